@@ -1,0 +1,1 @@
+"""Decisions and records. No framework, no I/O."""

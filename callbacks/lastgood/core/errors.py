@@ -1,0 +1,45 @@
+"""The errors that this package raises on its own account."""
+
+from typing import Any
+
+from lastgood.core.incident import Incident
+
+
+class TrainingHalted(RuntimeError):
+    """The guard stopped the run.
+
+    Attributes:
+        incident: The record of the halt.
+        checkpoint: What `lastgood.latest` gave at that moment.
+    """
+
+    def __init__(self, message: str, incident: Incident, checkpoint: str | None) -> None:
+        super().__init__(message)
+        self.incident = incident
+        self.checkpoint = checkpoint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.incident, self.checkpoint), vars(self)
+
+
+class CorruptState(ValueError):
+    """State that holds NaN was offered as a starting point, or for saving."""
+
+
+class DamagedCheckpoint(RuntimeError):
+    """A checkpoint's files are not the ones that were committed."""
+
+
+class NewerFormat(RuntimeError):
+    """Something was stored by a later release."""
+
+
+def check_format(found: object, known: int, what: object) -> None:
+    """Raises `NewerFormat` for a later version, and `ValueError` for what is no version."""
+    if not isinstance(found, int) or found < 1:
+        raise ValueError(f"{what} has no format version")
+    if found > known:
+        raise NewerFormat(
+            f"{what} has format {found}, and this release of lastgood reads formats up to "
+            f"{known}. Upgrade lastgood to open it."
+        )

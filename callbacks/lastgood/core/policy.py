@@ -1,0 +1,39 @@
+"""How much trouble a run may have before it is rolled back or halted."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from lastgood.core import arguments
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The limits of the ladder: skip, then roll back, then halt.
+
+    Args:
+        max_skips: Bad steps in a row that are skipped. One more starts a rollback.
+        max_skip_rate: The share of the last 100 steps that may be bad before a rollback.
+        max_rollbacks: Rollbacks without lasting progress before the run halts.
+        lr_factor: What each rollback multiplies the weights' update by.
+    """
+
+    max_skips: int = 5
+    max_skip_rate: float = 0.3
+    max_rollbacks: int = 3
+    lr_factor: float = 0.25
+
+    def __post_init__(self) -> None:
+        checked = {
+            "max_skips": arguments.count("max_skips", self.max_skips),
+            "max_skip_rate": arguments.fraction("max_skip_rate", self.max_skip_rate, zero=True),
+            "max_rollbacks": arguments.count("max_rollbacks", self.max_rollbacks),
+            "lr_factor": arguments.fraction("lr_factor", self.lr_factor, zero=False),
+        }
+        # NumPy scalars from a sweep become plain numbers, which checkpoints can hold.
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def halt(cls) -> Self:
+        """No skips and no rollbacks: stop at the first bad step."""
+        return cls(max_skips=0, max_rollbacks=0)

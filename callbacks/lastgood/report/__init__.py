@@ -1,0 +1,1 @@
+"""Incidents as text. No framework."""

@@ -1,0 +1,1 @@
+"""The coordinator that every framework reports to. No framework."""

@@ -1,0 +1,46 @@
+"""The arguments that all three guards share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from lastgood.core import arguments
+from lastgood.core.incident import Incident
+from lastgood.core.policy import Policy
+
+OnIncident = Callable[[Incident], object]
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: Policy
+    diagnose: bool
+    ignore: tuple[str, ...]
+    every_n_train_steps: int | None
+    keep: int
+    on_incident: OnIncident | None
+
+
+def checked_settings(
+    policy: Policy | None,
+    diagnose: bool,
+    ignore: Iterable[str],
+    every_n_train_steps: int | None,
+    keep: int,
+    on_incident: OnIncident | None,
+) -> Settings:
+    if not isinstance(policy, Policy | None):
+        raise TypeError(
+            f"`policy` must be a lastgood.Policy, such as Policy.halt(), not {policy!r}."
+        )
+    if on_incident is not None and not callable(on_incident):
+        raise TypeError(f"`on_incident` must be a function of an Incident, not {on_incident!r}.")
+    if every_n_train_steps is not None:
+        every_n_train_steps = arguments.count("every_n_train_steps", every_n_train_steps)
+    return Settings(
+        policy or Policy(),
+        arguments.flag("diagnose", diagnose),
+        arguments.patterns("ignore", ignore),
+        every_n_train_steps,
+        arguments.count("keep", keep, least=1),
+        on_incident,
+    )

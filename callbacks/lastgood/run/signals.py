@@ -1,0 +1,57 @@
+"""Turns SIGTERM into an exit that unwinds, and holds signals back while the state is in flux."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class Signals:
+    """Between `hold` and `release`, the first signal waits. A second one acts at once."""
+
+    def __init__(self) -> None:
+        self._save_requested = False
+        self._previous: dict[int, Any] = {}
+        self._holding = False
+        self._waiting: int | None = None
+
+    def install(self, numbers: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)) -> None:
+        if threading.current_thread() is not threading.main_thread() or self._previous:
+            return
+        for number in numbers:
+            # None is a handler set from C, which could not be put back.
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._previous[number] = signal.signal(number, self._handle)
+
+    def uninstall(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        while self._previous:
+            number, previous = self._previous.popitem()
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, previous)
+
+    def take_request(self) -> bool:
+        """Whether a signal has asked for a save since the last call."""
+        requested, self._save_requested = self._save_requested, False
+        return requested
+
+    def hold(self) -> None:
+        self._holding = True
+
+    def release(self) -> None:
+        self._holding = False
+        if self._waiting is not None:
+            self._handle(self._waiting, None)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._holding and self._waiting is None:
+            self._waiting = number
+            return
+        self._waiting = None
+        previous = self._previous.get(number)
+        if not callable(previous):
+            raise SystemExit(128 + number)
+        # The user's own handler may let the run go on, until a scheduler kills it outright.
+        self._save_requested = True
+        previous(number, frame)

@@ -1,0 +1,1 @@
+"""Checkpoints and the journal on disk. No framework."""

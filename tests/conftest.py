@@ -1,0 +1,29 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+# Set before any framework loads, and inherited by the processes that tests start.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_GCE_CHECK"] = "true"
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "LSB_", "OMPI_", "PMI_", "TORCHELASTIC_", "KUBERNETES_", "TPU_")):
+        del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def said(caplog):
+    """A function that gives the warnings and errors logged so far which hold a text."""
+
+    def messages(text=""):
+        ours = (r for r in caplog.records if r.name == "lastgood" and r.levelno >= logging.WARNING)
+        return [record.getMessage() for record in ours if text in record.getMessage()]
+
+    return messages

@@ -1,0 +1,39 @@
+"""Helpers that need no framework."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import lastgood
+
+ROOT = Path(__file__).parent.parent
+
+
+def actions(folder):
+    return [(incident.step, incident.action) for incident in lastgood.incidents(folder)]
+
+
+def names(incident):
+    return [tensor.name for tensor in incident.tensors]
+
+
+def saved_steps(folder):
+    """The attempt counts of the checkpoints on disk, in the order of their commits."""
+    manifests = sorted(Path(folder).glob("run-*/checkpoint-*/manifest.json"))
+    return [json.loads(path.read_text())["step"] for path in manifests]
+
+
+def flip_a_bit(path):
+    content = bytearray(Path(path).read_bytes())
+    content[len(content) // 2] ^= 1
+    Path(path).write_bytes(content)
+
+
+def python(code, *args, returncode=0, cwd=ROOT):
+    """Runs `code` in a new process, and returns what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300)
+    assert done.returncode == returncode, done.stderr[-3000:]
+    return done.stdout + done.stderr

@@ -1,0 +1,141 @@
+"""One attempt on a state's leaves: keep the new ones, or go back to the old."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from lastgood.core import arguments
+from lastgood.core.incident import BadTensor
+from lastgood.flax import results, roles
+from lastgood.flax.layout import Layout
+from lastgood.flax.leaves import suspect
+from lastgood.flax.live import Live
+from lastgood.flax.roles import Roles, Selector
+from lastgood.run.blame import Inputs
+from lastgood.run.coordinator import Verdict
+from lastgood.run.signals import Signals
+
+log = logging.getLogger("lastgood")
+
+
+class Options(NamedTuple):
+    """The keywords that `wrap` and `scan` share."""
+
+    loss: results.Loss
+    params: Selector
+    advance: tuple[str, ...]
+
+
+def checked_options(loss: results.Loss, params: Any, advance: Any) -> Options:
+    results.check_argument(loss)
+    if params is not None and not callable(params):
+        params = arguments.patterns("params", params)
+    return Options(loss, params, arguments.patterns("advance", advance))
+
+
+class Attempts:
+    """What one guard's wrapped steps and compiled loops have in common."""
+
+    def __init__(self, live: Live, signals: Signals) -> None:
+        self.live = live
+        self.signals = signals
+        self._stepped = False
+        self._warned = False
+
+    def enter(self, tree: Any, first: bool) -> list[Any]:
+        """Takes the state that a step is about to be given, and returns its leaves.
+
+        `first` is set for a function's first call. Only later ones may change the state's leaves.
+        """
+        live, run = self.live, self.live.run
+        leaves, structure = jax.tree.flatten(tree)
+        require_untraced(leaves)
+        if not run.started:
+            live.start(tree)
+        elif first or structure != live.layout.structure:
+            layout = Layout(tree, run.rules)
+            problem = live.layout.misfit(layout) or layout.misfit(live.layout)
+            if problem and first:
+                raise ValueError(
+                    f"This step's state is not the one that the guard holds: {problem}. A guard "
+                    "keeps one state, so give `restore` and every step all of it, and say where "
+                    "it is with `state_argnums=`."
+                )
+            if not self._stepped:
+                # The user may have loaded other weights since `restore`.
+                run.rules.require_clean(layout.suspects(leaves), "The starting state")
+            if structure != live.layout.structure:
+                live.layout = layout
+            live.leaves = leaves
+            if problem or not self._stepped:
+                run.rebase()
+        live.leaves = leaves
+        return leaves
+
+    def roles(self, options: Options, several: bool) -> Roles:
+        tree = self.live.layout.structure.unflatten(self.live.leaves)
+        found = roles.find(tree, several, options.params, options.advance)
+        if not (found.weights or self._warned) and self.live.run.settings.policy.max_rollbacks:
+            self._warned = True
+            log.warning(
+                "Cannot tell which leaves of the state are weights, so a rollback will not lower "
+                "the step size. Pass `params=` with patterns for their names."
+            )
+        return found
+
+    def passed(self, new: list[Any], inputs: Inputs, steps: int = 1) -> None:
+        self._stepped = True
+        self.live.leaves = new
+        self.live.run.passed(inputs, steps)
+
+    def settle(self) -> None:
+        self.live.cursor.attempt_ended()
+        self.live.run.settle(self.signals.take_request())
+
+    def conclude(
+        self, layout: Layout, new: list[Any], loss: Any, found: Roles, inputs: Inputs
+    ) -> bool:
+        """Judges the step from `live.leaves` to `new`, and leaves the state to go on with there."""
+        live, run = self.live, self.live.run
+        old, intact = live.leaves, live.intact
+        loss = None if run.rules.ignores("loss") else loss
+        grown = layout is not live.layout and layout.names != live.layout.names
+        scales = [s.collapsed(old, new) for s in found.scales if intact and not grown]
+        flags = layout.flags(new, loss)
+        require_untraced([flags])
+        flags, scales = jax.device_get((flags, scales)) if scales else (flags, scales)
+        flags, collapsed = np.asarray(flags), any(np.any(scale) for scale in scales)
+
+        bad: tuple[BadTensor, ...] = ()
+        if flags.any():
+            lost = [suspect("loss", loss)] if loss is not None and flags[-1] else []
+            bad = run.rules.judge(lost + layout.suspects(new, flags))
+        if not (bad or collapsed):
+            live.layout = layout
+            self.passed(new, inputs)
+            if grown:
+                run.rebase()
+            return True
+
+        self._stepped = True
+        moved = {live.layout.names[i] for i in found.advancing} - {tensor.name for tensor in bad}
+        undone = intact and not run.rules.judge(live.suspects())
+        remark = "the loss scale has collapsed" if collapsed else ""
+        run.failed(Verdict(bad, undone, remark), inputs)
+        # Random streams move on, or the same bad draw would repeat for ever.
+        latest = dict(zip(layout.names, new, strict=True))
+        pairs = zip(live.layout.names, live.leaves, strict=True)
+        live.leaves = [latest[name] if name in moved else leaf for name, leaf in pairs]
+        return False
+
+
+def require_untraced(leaves: Sequence[Any]) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise TypeError(
+            "A guarded step cannot run under a JAX trace (jit, scan, vmap, pmap or shard_map), "
+            "since the guard decides on the host. Wrap the compiled step, as in "
+            "guard.wrap(jax.jit(step)), or use guard.scan for many steps in one compiled loop."
+        )

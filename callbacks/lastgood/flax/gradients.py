@@ -1,0 +1,41 @@
+"""Makes a bad gradient show in the new state, whatever the optimizer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from lastgood.flax.leaves import is_float
+
+
+def checked(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Wraps an Optax chain so that a gradient with NaN or Inf gives NaN updates.
+
+    Some transformations hide such a gradient: `clip`, `sign_sgd`, `rprop`, `zero_nans`,
+    `set_to_zero` and `apply_if_finite`. Put this outermost. The optimizer's state keeps its
+    structure. Use it only under a `Guard`, which is what keeps those updates from the weights.
+    """
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"`checked` takes an Optax optimizer, such as optax.adam(1e-3), not {tx!r}."
+        )
+    inner = optax.with_extra_args_support(tx)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        updates, state = inner.update(grads, state, params, **extra)
+        if jax.tree.structure(grads) == jax.tree.structure(updates):
+            # Leaf by leaf, so that the incident names the weights whose gradients were bad.
+            return jax.tree.map(lambda g, u: _spoil(u, _finite([g])), grads, updates), state
+        finite = _finite(jax.tree.leaves(grads))
+        return jax.tree.map(lambda u: _spoil(u, finite), updates), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _finite(grads: list[Any]) -> jax.Array:
+    return jnp.array([jnp.isfinite(grad).all() for grad in grads if is_float(grad)]).all()
+
+
+def _spoil(update: Any, finite: jax.Array) -> Any:
+    return jnp.where(finite, update, jnp.nan) if is_float(update) else update

@@ -1,0 +1,132 @@
+"""The public face of the JAX guard."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from lastgood.core.policy import Policy
+from lastgood.flax import trees
+from lastgood.flax.attempt import Attempts, checked_options
+from lastgood.flax.live import Live
+from lastgood.flax.loop import Loops
+from lastgood.flax.places import Places
+from lastgood.flax.protect import protect
+from lastgood.flax.results import Default, Loss
+from lastgood.flax.step import GuardedStep
+from lastgood.run.guard import Cursor, LoopGuard
+from lastgood.run.settings import OnIncident, checked_settings
+from lastgood.run.signals import Signals
+from lastgood.store import runs
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Params = str | Iterable[str] | Callable[[Any], Any] | None
+
+
+class Guard(LoopGuard):
+    """Checks every step of a JAX training loop, and keeps its last finite state in Orbax.
+
+    Args:
+        dirpath: The folder for checkpoints and the incident journal.
+        policy: When to skip, roll back and halt. By default `Policy()`.
+        diagnose: Whether an incident may be traced to its origin.
+        ignore: `fnmatch` patterns for tensors that may hold NaN or Inf.
+        every_n_train_steps: Attempts between checkpoints. None: timed to cost under about 1% of
+            the run. 0: no periodic ones.
+        keep: How many checkpoints stay, besides the newest confirmed one.
+        on_incident: Called with each `Incident` once it is journaled.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str],
+        *,
+        policy: Policy | None = None,
+        diagnose: bool = True,
+        ignore: Iterable[str] = (),
+        every_n_train_steps: int | None = None,
+        keep: int = 3,
+        on_incident: OnIncident | None = None,
+    ) -> None:
+        settings = checked_settings(
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident
+        )
+        cursor, signals = Cursor(), Signals()
+        self._live = Live(runs.writable(dirpath), settings, cursor)
+        super().__init__(self._live.run, cursor, signals)
+        self._attempts = Attempts(self._live, signals)
+        self._loops = Loops(self._attempts)
+
+    def restore(self, *states: Any) -> Any:
+        """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
+
+        Several states come back as a tuple. NNX objects are updated in place.
+        """
+        if not states:
+            raise TypeError(
+                "`restore` needs the state to fill, as in state = guard.restore(state)."
+            )
+        live, state, entry = self._live, trees.join(states), self._resume_point()
+        live.start(trees.plain(state), entry)
+        live.restored_objects = trees.nnx_objects(state)
+        return trees.fill(state, live.layout.structure.unflatten(live.leaves)) if entry else state
+
+    def wrap(
+        self,
+        fn: Callable[P, T],
+        state_argnums: int | Sequence[int] = 0,
+        state_outnums: int | Sequence[int] = 0,
+        *,
+        loss: Loss = Default.FIND,
+        params: Params = None,
+        advance: str | Iterable[str] = (),
+    ) -> Callable[P, T]:
+        """`fn`, guarded. A rejected call returns the old state, with its real loss or metrics.
+
+        Args:
+            fn: The training step, compiled or not.
+            state_argnums: The arguments that hold the state. NNX objects are found unaided.
+            state_outnums: Where they are among the results. By default they come first.
+            loss: A key, a position among the results, or a function of the results that are not
+                state. None if there is no loss.
+            params: Which leaves are weights, for the back-off: patterns, or a function that picks
+                them from the state.
+            advance: Patterns for leaves that, like random keys, move on after a rejected step.
+        """
+        if not callable(fn):
+            raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
+        places = Places(fn, state_argnums, state_outnums)
+        step = GuardedStep(fn, places, checked_options(loss, params, advance), self._attempts)
+
+        # Not `updated`: a jitted function's attributes, such as `lower`, would get round the guard.
+        @functools.wraps(fn, updated=())
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+            self._require_open()
+            result: T = step(args, kwargs)
+            return result
+
+        return guarded
+
+    def scan(
+        self,
+        fn: Callable[[T, Any], tuple[T, Any]],
+        init: T,
+        xs: Any = None,
+        length: int | None = None,
+        *,
+        loss: Loss = Default.FIND,
+        params: Params = None,
+        advance: str | Iterable[str] = (),
+    ) -> tuple[T, Any]:
+        """`lax.scan(fn, init, xs, length)` with each step guarded. The keywords are `wrap`'s."""
+        self._require_open()
+        return self._loops.scan(fn, init, xs, length, checked_options(loss, params, advance))
+
+    def protect(self, saver: T) -> T:
+        """An Orbax manager or a save function that refuses a corrupt state, and returns False."""
+        protected: T = protect(saver, self._run)
+        return protected
+
+    def _wind_down(self, interrupted: bool) -> bool:
+        return self._live.intact

@@ -1,0 +1,69 @@
+"""The structure of a state, and the check of leaves that have it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from lastgood.flax import kernels, trees
+from lastgood.flax.leaves import is_deleted, is_float, shape_of, sharding_of, suspect
+from lastgood.run.rules import Rules, Suspect
+
+
+class Layout:
+    def __init__(self, tree: Any, rules: Rules) -> None:
+        found = trees.named(tree)
+        self.structure = jax.tree.structure(tree)
+        self.names = [name for name, _ in found]
+        self.shapes = [shape_of(leaf) for _, leaf in found]
+        self._rules = rules
+        self.check_as(leaf for _, leaf in found)
+
+    def check_as(self, leaves: Iterable[Any]) -> None:
+        """Picks the leaves to check, and puts their exempt elements on the device."""
+        self.checked: list[int] = []
+        self.exempt: list[jax.Array | None] = []
+        for i, leaf in enumerate(leaves):
+            # A step may turn a Python 0 into a float array.
+            if (is_float(leaf) or type(leaf) is int) and not self._rules.ignores(self.names[i]):
+                signs = self._rules.exempt(self.names[i], self.shapes[i])
+                self.checked.append(i)
+                self.exempt.append(
+                    signs if signs is None else jax.device_put(signs, sharding_of(leaf))
+                )
+
+    def flags(self, leaves: Sequence[Any], loss: Any = None) -> Any:
+        """On the device: a flag for each checked leaf, and one for the loss if there is one."""
+        chosen = [0.0 if type(leaves[i]) is int else leaves[i] for i in self.checked]
+        if loss is None:
+            return kernels.flags(chosen, self.exempt)
+        return kernels.flags([*chosen, loss], [*self.exempt, None])
+
+    def suspects(self, leaves: Sequence[Any], flags: Any = None) -> list[Suspect]:
+        flags = np.asarray(self.flags(leaves) if flags is None else flags)
+        flagged = (i for i, flag in zip(self.checked, flags, strict=False) if flag)
+        return [suspect(self.names[i], leaves[i]) for i in flagged]
+
+    def misfit(self, other: "Layout") -> str | None:
+        """The first way in which `other` lacks one of these leaves, or changes its shape."""
+        theirs = dict(zip(other.names, other.shapes, strict=True))
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            if name not in theirs:
+                return f"it has no leaf {name}"
+            if theirs[name] != shape:
+                return f"{name} has shape {theirs[name]}, not {shape}"
+        return None
+
+
+def loose_suspects(tree: Any) -> list[Suspect]:
+    """The leaves of any tree that hold NaN or Inf: a batch, or what a user is about to save."""
+    found = [(n, leaf) for n, leaf in trees.named(tree) if is_float(leaf) and not is_deleted(leaf)]
+    flags = np.asarray(kernels.flags([leaf for _, leaf in found], [None] * len(found)))
+    return [suspect(*entry) for entry, flag in zip(found, flags, strict=True) if flag]
+
+
+def nonfinite_inputs(batch: Any) -> frozenset[str]:
+    # On the host, since a compiled check would compile again for each new shape of batch.
+    found = (suspect(n, leaf) for n, leaf in trees.named(batch) if is_float(leaf))
+    return frozenset(s.name for s in found if not np.isfinite(s.values).all())

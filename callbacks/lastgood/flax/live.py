@@ -1,0 +1,74 @@
+"""The newest finite state of a JAX run, as the coordinator sees it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from lastgood.flax import checkpoint, trees
+from lastgood.flax.layout import Layout
+from lastgood.flax.leaves import dtype_of, from_host, is_deleted, to_host
+from lastgood.run.coordinator import Coordinator
+from lastgood.run.guard import Cursor
+from lastgood.run.rules import Suspect
+from lastgood.run.settings import Settings
+
+
+class Live:
+    layout: Layout
+
+    def __init__(self, root: Path, settings: Settings, cursor: Cursor) -> None:
+        self.run = Coordinator(root, settings, self)
+        self.leaves: list[Any] = []
+        self.restored_objects: list[Any] = []
+        self.cursor = cursor
+        self._first_dtypes: dict[str, str] = {}
+
+    @property
+    def intact(self) -> bool:
+        """False once the user has donated the state to something other than the wrapped step."""
+        return not any(map(is_deleted, self.leaves))
+
+    def start(self, tree: Any, entry: Path | None = None) -> None:
+        """Begins the run from `tree`, or from the checkpoint `entry`, which must fit `tree`."""
+        if jax.process_count() > 1:
+            raise NotImplementedError(
+                f"lastgood cannot guard a run of {jax.process_count()} processes: they would not "
+                "agree on which steps to reject. One process with many devices works."
+            )
+        layout, leaves = Layout(tree, self.run.rules), jax.tree.leaves(tree)
+        self._first_dtypes = {name: str(dtype_of(leaf)) for name, leaf in trees.named(tree)}
+        if not layout.checked and not any(dtype_of(leaf) is not None for leaf in leaves):
+            raise ValueError(
+                "The state holds no arrays. It must be a pytree or an NNX object; if it is not "
+                "the step's first argument, pass `state_argnums=`."
+            )
+        if entry:
+            leaves, notes = checkpoint.read(entry, layout, leaves)
+            self.run.load(notes["guard"])
+            self.cursor.resume(notes["used"], self.run.step)
+            layout.check_as(leaves)
+        self.layout, self.leaves = layout, leaves
+        self.run.start()
+        layout.check_as(leaves)
+
+    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        return list(zip(self.layout.names, self.layout.shapes, strict=True))
+
+    def suspects(self) -> list[Suspect]:
+        return self.layout.suspects(self.leaves)
+
+    def snapshot(self) -> tuple[Layout, Sequence[Any]]:
+        return self.layout, [to_host(leaf) for leaf in self.leaves]
+
+    def restore(self, snapshot: tuple[Layout, Sequence[Any]]) -> None:
+        self.layout = snapshot[0]
+        self.leaves = [from_host(leaf) for leaf in snapshot[1]]
+
+    def write(self, folder: Path) -> str:
+        notes = {"guard": self.run.dump(), "used": self.cursor.used}
+        return checkpoint.write(folder, self.layout, self.leaves, self._first_dtypes, notes)
+
+    def resume_line(self, root: Path) -> str:
+        return f"state = guard.restore(state), with Guard({str(root)!r})"

@@ -1,0 +1,192 @@
+"""`guard.scan`: steps run in one compiled loop, which stops for a bad step or for a save."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from lastgood.core import arguments
+from lastgood.flax import kernels, trees
+from lastgood.flax.attempt import Attempts, Options, require_untraced
+from lastgood.flax.layout import Layout, nonfinite_inputs
+from lastgood.flax.leaves import dtype_of
+from lastgood.flax.results import find_loss
+from lastgood.run.rules import Rules
+
+
+class Loop:
+    """One step function, traced for one kind of state and data.
+
+    The loop keeps the state from before each step, and ends after the first bad one. The host
+    then deals with that step as it does with a wrapped one, so no verdict is ever late.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[Any, Any], Any],
+        options: Options,
+        attempts: Attempts,
+        init: Any,
+        xs: Any,
+    ) -> None:
+        self._fn = fn
+        self._options = options
+        self._attempts = attempts
+        self._layout = attempts.live.layout
+        self._template = list(attempts.live.leaves)
+        self._moving = [i for i, leaf in enumerate(self._template) if dtype_of(leaf) is not None]
+        self._roles = attempts.roles(options, several=type(init) is tuple)
+
+        x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
+        trace = jax.make_jaxpr(partial(self._step, init), return_shape=True)
+        carry = [self._template[i] for i in self._moving]
+        self._jaxpr, shapes = trace(carry, x)
+        self._types = shapes[0]
+        if any(jax.typeof(a).dtype != b.dtype for a, b in zip(carry, self._types, strict=True)):
+            self._jaxpr, shapes = trace(self._typed(carry), x)
+        self._y, self._outputs = shapes[1], jax.tree.structure(shapes)
+        self._template = [None if i in self._moving else t for i, t in enumerate(self._template)]
+        self._chunk = jax.jit(self._run_chunk, donate_argnames="ys")
+
+    def run(self, xs: Any, length: int) -> Any:
+        """Advances the live state by `length` attempts, and returns their stacked outputs."""
+        attempts, live = self._attempts, self._attempts.live
+        ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), self._y)
+        done = 0
+        while done < length:
+            start, stop = done, min(length, done + live.run.room())
+            scale = live.run.ladder.lr_scale
+            carry = self._typed([live.leaves[i] for i in self._moving])
+            ended, bad, old, new, loss, ys = self._chunk(
+                self._jaxpr.consts, carry, xs, ys, start, stop, None if scale == 1 else scale
+            )
+            done, bad = map(int, jax.device_get((ended, bad)))
+            attempts.signals.hold()
+            try:
+                if healthy := done - start - bad:
+                    inputs = partial(_inputs, xs, start + healthy - 1)
+                    attempts.passed(self._leaves(old if bad else new), inputs, healthy)
+                if bad:
+                    inputs = partial(_inputs, xs, done - 1)
+                    attempts.conclude(live.layout, self._leaves(new), loss, self._roles, inputs)
+                attempts.settle()
+            finally:
+                attempts.signals.release()
+        return ys
+
+    def _leaves(self, carry: list[Any]) -> list[Any]:
+        leaves = list(self._template)
+        for position, leaf in zip(self._moving, carry, strict=True):
+            leaves[position] = leaf
+        return leaves
+
+    def _typed(self, carry: list[Any]) -> list[Any]:
+        """Promotes weak types to what the step returns, as `lax.scan` does."""
+        typed = []
+        for position, leaf, wanted in zip(self._moving, carry, self._types, strict=True):
+            if getattr(leaf, "dtype", None) != wanted.dtype:
+                if jax.typeof(leaf).dtype != wanted.dtype and not jax.typeof(leaf).weak_type:
+                    raise TypeError(
+                        f"The step turns {self._layout.names[position]} from {leaf.dtype} into "
+                        f"{wanted.dtype}, but the state of a compiled loop must keep its dtypes."
+                    )
+                leaf = jnp.asarray(
+                    leaf, None if jax.typeof(leaf).dtype == wanted.dtype else wanted.dtype
+                )
+            typed.append(leaf)
+        return typed
+
+    def _step(self, init: Any, carry: list[Any], x: Any) -> tuple[list[Any], Any, Any]:
+        state = self._layout.structure.unflatten(self._leaves(carry))
+        if trees.nnx_objects(init):
+            # An NNX object can only be changed under the trace in which it was made.
+            state = trees.fill(nnx.clone(init), state)
+        result = self._fn(state, x)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ValueError("The function given to `scan` must return a pair: (state, output).")
+        tree = trees.plain(result[0])
+        layout = Layout(tree, Rules(()))
+        if problem := self._layout.misfit(layout) or layout.misfit(self._layout):
+            raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
+        leaves = jax.tree.leaves(tree)
+        loss = find_loss(self._options.loss, result, result[1:])
+        if self._attempts.live.run.rules.ignores("loss"):
+            loss = None
+        return [leaves[i] for i in self._moving], result[1], loss
+
+    def _run_chunk(
+        self, consts: Any, carry: list[Any], xs: Any, ys: Any, start: Any, stop: Any, scale: Any
+    ) -> Any:
+        def body(loop: Any) -> Any:
+            index, _, _, before, _, ys = loop
+            x = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), xs)
+            flat = jax.core.eval_jaxpr(self._jaxpr.jaxpr, consts, *jax.tree.leaves((before, x)))
+            # The barrier keeps the check from being fused into the step and changing its rounding.
+            after, y, loss = self._outputs.unflatten(lax.optimization_barrier(flat))
+            old, new = self._leaves(before), self._leaves(after)
+            if scale is not None:
+                new = kernels.backed_off(old, new, self._roles.weights, scale)
+            bad = jnp.any(self._layout.flags(new, loss))
+            for loss_scale in self._roles.scales:
+                bad |= jnp.any(loss_scale.collapsed(old, new))
+            ys = jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), ys, y)
+            return index + 1, bad, before, [new[i] for i in self._moving], loss, ys
+
+        shapes = self._outputs.unflatten(self._jaxpr.out_avals)
+        loss = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes[2])
+        first = (start, False, carry, carry, loss, ys)
+        return lax.while_loop(lambda loop: (loop[0] < stop) & ~loop[1], body, first)
+
+
+class Loops:
+    """Keeps the last few loops compiled, for a `scan` that is called once an epoch."""
+
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts = attempts
+        self._recent: list[tuple[Any, Loop]] = []
+
+    def scan(
+        self,
+        fn: Callable[[Any, Any], Any],
+        init: Any,
+        xs: Any,
+        length: int | None,
+        options: Options,
+    ) -> tuple[Any, Any]:
+        live = self._attempts.live
+        require_untraced(jax.tree.leaves(xs))
+        xs = jax.tree.map(jnp.asarray, xs)
+        length = _length(xs, length)
+        self._attempts.enter(trees.plain(init), first=True)
+
+        key = (fn, options, live.layout, jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs))
+        loop = next((loop for known, loop in self._recent if known == key), None)
+        if loop is None:
+            loop = Loop(fn, options, self._attempts, init, xs)
+            self._recent = [*self._recent[-2:], (key, loop)]
+        try:
+            ys = loop.run(xs, length)
+        finally:
+            state = trees.fill(init, live.layout.structure.unflatten(live.leaves))
+        return state, ys
+
+
+def _length(xs: Any, length: int | None) -> int:
+    lengths = {np.shape(leaf)[0] if np.ndim(leaf) else None for leaf in jax.tree.leaves(xs)}
+    if length is not None:
+        lengths.add(arguments.count("length", length))
+    if len(lengths) != 1 or None in lengths:
+        raise ValueError(
+            "`scan` needs one number of steps, from `length` or the first axis of each array in "
+            f"`xs`, and got {sorted(lengths, key=str) or 'none'}."
+        )
+    return int(lengths.pop() or 0)
+
+
+def _inputs(xs: Any, index: int) -> frozenset[str]:
+    return nonfinite_inputs(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index), xs))

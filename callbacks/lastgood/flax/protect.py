@@ -1,0 +1,85 @@
+"""Makes the user's own savers refuse a corrupt state."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from lastgood.core.incident import BadTensor
+from lastgood.flax import private, trees
+from lastgood.flax.layout import loose_suspects
+from lastgood.flax.leaves import suspect
+from lastgood.run.coordinator import Coordinator
+
+
+def protect(saver: Any, run: Coordinator) -> Any:
+    """An object is changed in place, so that no other reference to it gets round the check."""
+    if isinstance(saver, ocp.CheckpointManager):
+        saver.save = _manager_save(saver, run)
+    elif callable(saver):
+        return _function(saver, run)
+    elif callable(getattr(saver, "save", None)):
+        saver.save = _function(saver.save, run)
+    else:
+        raise TypeError(f"`protect` takes an Orbax manager or a save function, not {saver!r}.")
+    return saver
+
+
+def _function(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
+    if isinstance(manager := getattr(save, "__self__", None), ocp.CheckpointManager):
+        return _manager_save(manager, run, save)
+
+    @functools.wraps(save)
+    def protected(*args: Any, **kwargs: Any) -> Any:
+        if bad := _corrupt([*args, *kwargs.values()], run):
+            run.refuse(bad, f"the checkpoint from {getattr(save, '__name__', 'the saver')}")
+            return False
+        return save(*args, **kwargs)
+
+    return protected
+
+
+def _manager_save(
+    manager: Any, run: Coordinator, save: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    inner = save or manager.save
+    signature = inspect.signature(inner)
+
+    @functools.wraps(inner)
+    def protected(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if given.get("force") or manager.should_save(given["step"]):
+            bad = _corrupt([given.get("items"), given.get("args")], run)
+            if bad := bad or _unrankable(manager, given.get("metrics")):
+                run.refuse(bad, f"checkpoint {given['step']} in {manager.directory}")
+                return False
+        return inner(*args, **kwargs)
+
+    return protected
+
+
+def _corrupt(values: list[Any], run: Coordinator) -> tuple[BadTensor, ...]:
+    suspects = [s for value in values for s in loose_suspects(trees.plain(_content(value)))]
+    return run.rules.judge_saved(suspects)
+
+
+def _content(value: Any) -> Any:
+    """The pytree inside Orbax's `args`, which are not pytrees themselves."""
+    if isinstance(value, ocp.args.Composite) or type(value) is dict:
+        items: Mapping[Any, Any] = value
+        return {str(key): _content(item) for key, item in items.items()}
+    if isinstance(value, ocp.args.CheckpointArgs):
+        return _content(getattr(value, "item", None))
+    return value
+
+
+def _unrankable(manager: Any, metrics: Any) -> tuple[BadTensor, ...]:
+    """A NaN score can sort as the best, and push the good checkpoints out."""
+    scores = [rank(metrics) for rank in private.rankings(manager)] if metrics is not None else []
+    if not any(np.isnan(suspect("", score).values).any() for score in jax.tree.leaves(scores)):
+        return ()
+    return (BadTensor("metrics", (), "float", 1, 0),)

@@ -1,0 +1,145 @@
+"""A wrapped step: the user's function runs untouched, and the host picks a state to keep."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from lastgood.flax import kernels, roles, trees
+from lastgood.flax.attempt import Attempts, Options
+from lastgood.flax.layout import Layout, nonfinite_inputs
+from lastgood.flax.leaves import is_deleted, shape_of
+from lastgood.flax.places import Places, repacked
+from lastgood.flax.results import find_loss
+from lastgood.flax.roles import Roles
+
+# Donation shows only in what a call deletes. The first call may get NumPy arrays or other
+# dtypes, which cannot be donated, so it takes a few to be sure.
+_PROBES = 3
+
+
+class GuardedStep:
+    def __init__(
+        self, fn: Callable[..., Any], places: Places, options: Options, attempts: Attempts
+    ) -> None:
+        self._fn = fn
+        self._places = places
+        self._options = options
+        self._attempts = attempts
+        self._calls = 0
+        self._donates = False
+        self._layout: Layout | None = None
+        self._roles = Roles([], [], [])
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        attempts, live, places = self._attempts, self._attempts.live, self._places
+        if not self._calls:
+            places.survey(args, kwargs, live.restored_objects)
+        states, passengers, batch = places.split(args, kwargs)
+        given = self._enter(states)
+        riding = self._held(passengers)
+
+        try:
+            result = self._fn(*args, **kwargs)
+            attempts.signals.hold()
+            self._donates = self._donates or any(map(is_deleted, given))
+            results, positions = places.returned(states, result)
+            alone = len(results) == 1 and results[0] is result
+            after = [results[positions[i]] if i in positions else s for i, s in enumerate(states)]
+            layout, new = self._fitted(after)
+            others = [r for i, r in enumerate(results) if i not in positions.values()]
+            loss = find_loss(self._options.loss, results, others)
+        except BaseException:
+            if places.has_nnx and live.intact:
+                self._filled(states)
+            attempts.signals.release()
+            raise
+
+        try:
+            self._calls += 1
+            kept = self._backed_off(layout, new)
+            if not attempts.conclude(
+                layout, kept, loss, self._roles, partial(nonfinite_inputs, batch)
+            ):
+                self._put_back(passengers, riding)
+                if places.has_nnx:
+                    self._filled(states)
+            if live.leaves is not new:
+                after = self._filled(after)
+                for index, position in positions.items():
+                    results[position] = after[index]
+                result = results[0] if alone else repacked(result, results)
+            attempts.settle()
+        finally:
+            attempts.signals.release()
+        return result
+
+    def _tree(self, states: list[Any]) -> Any:
+        state = trees.join(states)
+        return trees.plain(state) if self._places.has_nnx else state
+
+    def _filled(self, states: list[Any]) -> list[Any]:
+        """`states` with the live leaves in them. NNX objects are updated in place."""
+        live = self._attempts.live
+        state = live.layout.structure.unflatten(live.leaves)
+        if self._places.has_nnx:
+            state = trees.fill(trees.join(states), state)
+        return [state] if len(states) == 1 else list(state)
+
+    def _enter(self, states: list[Any]) -> list[Any]:
+        """Makes sure that the live leaves outlast the step, and returns the ones that it gets."""
+        live = self._attempts.live
+        given = self._attempts.enter(self._tree(states), first=not self._calls)
+        if live.layout is not self._layout:
+            self._roles = self._attempts.roles(self._options, len(states) > 1)
+            self._layout = live.layout
+        live.leaves = self._spared(given)
+        return given
+
+    def _spared(self, leaves: list[Any]) -> list[Any]:
+        if self._donates or self._calls < _PROBES:
+            leaves = kernels.copies(leaves)
+        return [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
+
+    def _fitted(self, states: list[Any]) -> tuple[Layout, list[Any]]:
+        """The new state may have more leaves than the old, as when a None has become an array."""
+        live, tree = self._attempts.live, self._tree(states)
+        leaves, structure = jax.tree.flatten(tree)
+        same = structure == live.layout.structure
+        if same and (self._calls or [shape_of(leaf) for leaf in leaves] == live.layout.shapes):
+            return live.layout, leaves
+        layout = Layout(tree, live.run.rules)
+        if problem := live.layout.misfit(layout):
+            raise ValueError(
+                f"What the step returns does not fit its state: {problem}. Say where the state is "
+                "with `state_argnums=` and `state_outnums=`."
+            )
+        return layout, leaves
+
+    def _backed_off(self, layout: Layout, new: list[Any]) -> list[Any]:
+        live = self._attempts.live
+        scale = live.run.ladder.lr_scale
+        if scale == 1 or not self._roles.weights or not live.intact:
+            return new
+        old, weights = live.leaves, self._roles.weights
+        if layout is not live.layout:
+            before = dict(zip(live.layout.names, old, strict=True))
+            old = [before.get(name) for name in layout.names]
+            weights = [layout.names.index(live.layout.names[i]) for i in weights]
+        return kernels.backed_off(old, new, weights, scale)
+
+    def _held(self, passengers: list[Any]) -> Any:
+        if not passengers:
+            return None
+        leaves, structure = jax.tree.flatten(trees.plain(passengers))
+        return structure.unflatten(kernels.copies(leaves))
+
+    def _put_back(self, passengers: list[Any], held: Any) -> None:
+        if passengers:
+            leaves, structure = jax.tree.flatten(held)
+            new = jax.tree.leaves(trees.plain(passengers))
+            for i in roles.find(held, True, None, ()).advancing:
+                leaves[i] = new[i]
+            trees.fill(passengers, structure.unflatten(leaves))

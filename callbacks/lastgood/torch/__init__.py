@@ -1,0 +1,9 @@
+"""The guard for plain PyTorch and Fabric."""
+
+from lastgood.run.extras import require_extra
+
+require_extra("torch", "torch", "numpy")
+
+from lastgood.torch.guard import Guard  # noqa: E402
+
+__all__ = ["Guard"]

@@ -1,0 +1,188 @@
+"""One attempt in PyTorch: veto a bad update before it is made, and undo the rest of the step."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lastgood.core.incident import BadTensor
+from lastgood.run.coordinator import COLLAPSED_SCALE, Coordinator, Verdict
+from lastgood.run.rules import Suspect
+from lastgood.run.signals import Signals
+from lastgood.torch import held, private, update
+from lastgood.torch.parts import Inventory
+from lastgood.torch.scan import Scanner
+
+Closure = Callable[[], Any]
+
+
+class _Veto(BaseException):
+    """Leaves an optimizer's step from inside its closure. Zeroed gradients would be no skip."""
+
+
+class Attempt:
+    """From before the first forward pass to the verdict.
+
+    Args:
+        careful: Copy the state ahead of every update, and not only of those that may fail.
+        everything: Copy all weights now, since something besides the optimizers changes them.
+        largest: The greatest norm in the state.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        scan: Scanner,
+        run: Coordinator,
+        signals: Signals,
+        *,
+        careful: bool,
+        everything: bool,
+        largest: float,
+    ) -> None:
+        self.inventory = inventory
+        self.largest = largest
+        self.offered: list[Optimizer] = []
+        self.updated = False
+        self.torn = False
+        self.uncopied = False
+        self.saw_loss = False
+        self.gradients_were_bad = False
+        self._scan = scan
+        self._rules = run.rules
+        self._lr_scale = run.ladder.lr_scale
+        self._signals = signals
+        self._careful = careful or len(inventory.parts.optimizers) > 1
+        self._losses: list[Tensor] = []
+        self._unclipped: tuple[BadTensor, ...] = ()
+        self._bad: dict[str, BadTensor] = {}
+        self._copies: dict[int, held.Held] = {}
+        self._before = held.before_forward(inventory, everything)
+        self._scales = [(s, private.scale_of(s)) for s in inventory.parts.scalers]
+
+    def add_loss(self, loss: Tensor) -> None:
+        self.saw_loss = True
+        self._losses.append(loss.detach())
+
+    def read_gradients(self) -> None:
+        """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
+        gradients = self.inventory.gradients(self.inventory.parts.optimizers)
+        self._unclipped = self._rules.judge(self._scan(gradients).suspects)
+        self.gradients_were_bad = bool(self._unclipped)
+
+    def mend(self) -> None:
+        """Between micro-batches: takes bad values out of the buffers before anything uses them."""
+        self._note(self._scan([*self._new_losses(), *self.inventory.buffers()]).suspects)
+        if self._bad:
+            self._before.restore()
+
+    @torch.compiler.disable(recursive=False)
+    def step(self, optimizer: Optimizer, step: Callable[..., Any], closure: Closure | None) -> Any:
+        """Runs `step`, the optimizer's own, unless the attempt is bad by then.
+
+        Under `torch.compile`, that and the closure are still compiled, and the checks are not.
+        """
+        self.offered.append(optimizer)
+        with ExitStack() as back_off:
+            try:
+                if closure is None:
+                    self._admit(optimizer, None)
+                    self._prepare(optimizer, back_off)
+                    result = step()
+                elif update.is_predictable(optimizer):
+                    result = step(closure=partial(self._closure, optimizer, closure, back_off))
+                else:
+                    self._prepare(optimizer, back_off)
+                    result = step(closure=partial(self._closure, optimizer, closure, None))
+            except _Veto as veto:
+                self.torn = False
+                return veto.args[0]
+        self.torn, self.updated = False, True
+        return result
+
+    def judge(self) -> Verdict | None:
+        """None for a healthy step. Otherwise the step is undone, as far as that can be done."""
+        inventory, remark = self.inventory, ""
+        if self._bad:
+            self._note(self._scan(self._new_losses()).suspects)
+        else:
+            scan = self._scan([*self._new_losses(), *inventory.state()])
+            self._note(scan.suspects)
+            self.largest = scan.largest
+        if not self._bad and self._scale_collapsed():
+            remark = "the loss scale has collapsed"
+            self._note(self._scan(inventory.gradients(inventory.parts.optimizers)).suspects)
+        if not (self._bad or remark):
+            return None
+
+        undone = self.undo() and not self._rules.judge(self._scan(inventory.state()).suspects)
+        if self.saw_loss or self.offered:
+            # Or NaN would live on in a loop that accumulates over several attempts.
+            for _, gradient in inventory.gradients(inventory.parts.optimizers):
+                gradient.detach().zero_()
+        return Verdict(tuple(self._bad.values()), undone, remark)
+
+    def undo(self) -> bool:
+        """Says whether every update was taken back."""
+        held.Bundle(*reversed(self._copies.values()), self._before).restore()
+        return not self.uncopied
+
+    @torch.compiler.disable(recursive=False)
+    def _closure(self, optimizer: Optimizer, closure: Closure, back_off: ExitStack | None) -> Any:
+        loss = closure()
+        self._admit(optimizer, loss)
+        # As late as can be, since the closure may itself read or set the learning rate.
+        if back_off is not None:
+            self._prepare(optimizer, back_off)
+        return loss
+
+    @torch.compiler.disable
+    def _admit(self, optimizer: Optimizer, loss: Any) -> None:
+        # A fused optimizer gets scaled gradients from a GradScaler, and skips an overflow itself.
+        left_to_scaler = getattr(optimizer, "found_inf", None) is not None
+        gradients = [] if left_to_scaler else list(self.inventory.gradients([optimizer]))
+        scan = self._scan([*self._new_losses(), *gradients, *self.inventory.buffers()])
+        self.largest = max(self.largest, scan.largest)
+        own = {name for name, _ in gradients}
+        unclipped = [bad for bad in self._unclipped if bad.name in own]
+        self._note([s for s in scan.suspects if not (unclipped and s.name in own)])
+        for bad in unclipped:
+            self._bad.setdefault(bad.name, bad)
+        self._unclipped = tuple(bad for bad in self._unclipped if bad.name not in own)
+        if self._bad:
+            private.mark_stepped(optimizer)
+            raise _Veto(loss)
+
+    @torch.compiler.disable
+    def _prepare(self, optimizer: Optimizer, back_off: ExitStack) -> None:
+        self._signals.hold()
+        if id(optimizer) not in self._copies:
+            foreseeable = self.saw_loss and update.is_predictable(optimizer) and not self._careful
+            if foreseeable and not update.may_fail(optimizer, self.largest):
+                self.uncopied = True
+            else:
+                self._copies[id(optimizer)] = held.before_update(optimizer)
+        if self._lr_scale != 1:
+            back_off.enter_context(update.backed_off(optimizer, self._lr_scale))
+        self.torn = True
+
+    def _scale_collapsed(self) -> bool:
+        """Also notes an ordinary overflow, after which the weights have not moved."""
+        for scaler, before in self._scales:
+            if before is not None and scaler.get_scale() < before.item():
+                self.updated = False
+                if before.item() < COLLAPSED_SCALE:
+                    return True
+        return False
+
+    def _new_losses(self) -> list[tuple[str, Tensor]]:
+        losses, self._losses = self._losses, []
+        return [("loss", loss) for loss in losses]
+
+    def _note(self, suspects: list[Suspect]) -> None:
+        for bad in self._rules.judge(suspects):
+            self._bad.setdefault(bad.name, bad)

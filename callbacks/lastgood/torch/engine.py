@@ -1,0 +1,181 @@
+"""The PyTorch side of a run, which the Lightning callback and the plain guard both drive."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lastgood.run.coordinator import Coordinator
+from lastgood.run.rules import Suspect
+from lastgood.run.settings import Settings
+from lastgood.run.signals import Signals
+from lastgood.torch import backward, files, held
+from lastgood.torch.attempt import Attempt
+from lastgood.torch.parts import Inventory, Parts
+from lastgood.torch.patches import Patches
+from lastgood.torch.scan import Scanner, nonfinite_inputs
+from lastgood.torch.schedules import Schedules
+
+_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
+
+log = logging.getLogger("lastgood")
+
+
+class Engine:
+    """Opens and concludes attempts, and is the coordinator's backend.
+
+    A subclass says what the parts are, and how they are saved and resumed.
+    """
+
+    def __init__(self, root: Path | None, settings: Settings) -> None:
+        self.run = Coordinator(root, settings, self)
+        self.attempt: Attempt | None = None
+        self.schedules = Schedules()
+        self.signals = Signals()
+        self._scan = Scanner(self.run.rules)
+        self._patches = Patches()
+        self._patched: list[Optimizer] = []
+        self._outline: tuple[Any, ...] = ()
+        self._largest = float("inf")
+        self._careful = self._everything = False
+        self._idle = 0
+        self._said: set[str] = set()
+
+    def parts(self) -> Parts:
+        raise NotImplementedError
+
+    def write(self, folder: Path) -> str:
+        raise NotImplementedError
+
+    def resume_line(self, root: Path) -> str:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            require_one_process(torch.distributed.get_world_size())
+        self._outline = Inventory(self.parts()).outline()
+        self.run.start()
+
+    def stop(self) -> None:
+        self._patches.remove()
+        self._patched = []
+        self.attempt = None
+        backward.stop(self.on_backward)
+
+    def begin(self, schedules: bool = True) -> Attempt:
+        """Opens an attempt. Without `schedules`, the caller holds those later."""
+        self.attempt = None
+        inventory = Inventory(self.parts())
+        for optimizer in inventory.parts.optimizers:
+            if not any(optimizer is known for known in self._patched):
+                self._patched.append(optimizer)
+                self._patches.wrap(optimizer, "step", partial(self._step, optimizer))
+        if self.run.started and (outline := inventory.outline()) != self._outline:
+            self._outline, self._largest = outline, float("inf")
+            self.run.rebase()
+        if schedules:
+            self.schedules.hold(inventory.parts)
+        self.attempt = Attempt(
+            inventory,
+            self._scan,
+            self.run,
+            self.signals,
+            careful=self._careful,
+            everything=self._everything,
+            largest=self._largest,
+        )
+        return self.attempt
+
+    def conclude(self, batches: Any) -> bool:
+        """Reports the open attempt to the ladder, and says whether it was healthy."""
+        attempt, self.attempt = self.attempt, None
+        assert attempt is not None
+        verdict = attempt.judge()
+        # An optimizer that steps twice in an attempt can be vetoed after it has changed the state.
+        self._careful = self._careful or len(attempt.offered) > 1
+        if verdict is None:
+            self._largest = attempt.largest
+            self._count_idle(attempt)
+            self.run.passed(partial(nonfinite_inputs, batches))
+            return True
+        if not verdict.undone:
+            self._everything = self._careful
+            self._careful = True
+        self._largest = float("inf")
+        self.schedules.restore()
+        self.run.failed(verdict, partial(nonfinite_inputs, batches))
+        self.schedules.hold(attempt.inventory.parts)
+        return False
+
+    def abandon(self) -> bool:
+        """Takes back an attempt that an exception cut short. False if that cannot be done."""
+        attempt, self.attempt = self.attempt, None
+        if attempt is None:
+            return True
+        self.schedules.restore()
+        return attempt.undo()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
+
+    def save_file(self, checkpoint: dict[str, Any], path: Path) -> str:
+        if refused := files.write(checkpoint, path):
+            self.warn_once(
+                f"Checkpoints hold {', '.join(sorted(refused))}, which weights_only=True refuses. "
+                "To resume, allow that with torch.serialization.add_safe_globals."
+            )
+        return path.name
+
+    def on_backward(self, losses: list[Tensor], run: Callable[[], None]) -> None:
+        """A listener for `backward.listen`."""
+        run()
+        if self.attempt:
+            for loss in losses:
+                self.attempt.add_loss(loss)
+            self.attempt.read_gradients()
+
+    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        return [(name, tuple(tensor.shape)) for name, tensor in Inventory(self.parts()).state()]
+
+    def suspects(self) -> list[Suspect]:
+        return self._scan(Inventory(self.parts()).state()).suspects
+
+    def snapshot(self) -> held.Held:
+        return held.snapshot(Inventory(self.parts()))
+
+    def restore(self, snapshot: held.Held) -> None:
+        snapshot.restore()
+
+    @torch.compiler.disable(recursive=False)
+    def _step(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Any = None, **kwargs: Any
+    ) -> Any:
+        if self.attempt is None:
+            return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
+        return self.attempt.step(optimizer, partial(step, **kwargs), closure)
+
+    def _count_idle(self, attempt: Attempt) -> None:
+        if attempt.updated:
+            self.schedules.updated()
+        self._idle = self._idle + 1 if attempt.saw_loss and not attempt.offered else 0
+        if self._idle == _IDLE:
+            log.warning(
+                "No guarded optimizer has stepped in %d attempts. If another optimizer or a "
+                "GradScaler is at work, lastgood must be given it too.",
+                _IDLE,
+            )
+
+
+def require_one_process(world_size: int) -> None:
+    if world_size > 1:
+        raise NotImplementedError(
+            f"lastgood cannot guard a run of {world_size} processes: they would not agree on "
+            "which steps to reject. Train on one device, or without lastgood."
+        )

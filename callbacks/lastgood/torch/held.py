@@ -1,0 +1,153 @@
+"""The copies that undo a step, and the snapshots that undo many."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lastgood.torch import copies, private
+from lastgood.torch.metrics import HeldMetrics
+from lastgood.torch.parts import Inventory, weights_of
+
+_SMALL = 16 * 2**20  # bytes of unoptimized weights that are always worth a copy
+
+
+class Held(Protocol):
+    def restore(self) -> None: ...
+
+
+class Bundle:
+    def __init__(self, *held: Held) -> None:
+        self._held = held
+
+    def restore(self) -> None:
+        for held in self._held:
+            held.restore()
+
+
+class Weights:
+    def __init__(self, weights: Iterable[Tensor], host: bool) -> None:
+        self._saved = [copies.Saved(weight, host) for weight in weights if not is_lazy(weight)]
+
+    def restore(self) -> None:
+        copies.restore(self._saved)
+
+
+class Buffers:
+    def __init__(self, modules: Iterable[nn.Module], host: bool) -> None:
+        self._saved = [
+            (module, key, copies.save(buffer, host))
+            for module in modules
+            for key, buffer in private.own_buffers(module).items()
+            if not is_lazy(buffer)
+        ]
+
+    def restore(self) -> None:
+        for module, key, saved in self._saved:
+            buffers = private.own_buffers(module)
+            now: Any = buffers.get(key)
+            # A cache that has grown, such as a rotary table: the module remembers its new size.
+            cache = now is not None and not private.is_persistent(module, key)
+            resized = cache and (saved is None or saved.shape != now.shape)
+            if not resized or now.isnan().any():
+                buffers[key] = copies.restore(saved)
+
+
+class Attributes:
+    def __init__(self, places: Iterable[tuple[Any, str]], host: bool) -> None:
+        self._saved = [(o, name, copies.save(getattr(o, name), host)) for o, name in places]
+
+    def restore(self) -> None:
+        for owner, name, saved in self._saved:
+            setattr(owner, name, copies.restore(saved))
+
+
+class Options:
+    """The learning rate, and whatever else an optimizer keeps in its parameter groups."""
+
+    def __init__(self, optimizers: Iterable[Optimizer], host: bool) -> None:
+        self._saved = [
+            (o, [copies.save({k: g[k] for k in g if k != "params"}, host) for g in o.param_groups])
+            for o in optimizers
+        ]
+
+    def restore(self) -> None:
+        for optimizer, saved in self._saved:
+            for group, options in zip(optimizer.param_groups, saved, strict=False):
+                group.update(copies.restore(options))
+
+
+class Moments:
+    def __init__(self, optimizer: Optimizer, host: bool) -> None:
+        self._optimizer = optimizer
+        self._saved = copies.save(dict(optimizer.state), host)
+
+    def restore(self) -> None:
+        self._optimizer.state.clear()
+        self._optimizer.state.update(copies.restore(self._saved))
+
+
+class Stateful:
+    def __init__(self, owner: Any, host: bool) -> None:
+        self._owner = owner
+        self._saved = copies.save(owner.state_dict(), host)
+
+    def restore(self) -> None:
+        self._owner.load_state_dict(copies.restore(self._saved))
+
+
+def before_update(optimizer: Optimizer) -> Held:
+    """All that one optimizer's step changes."""
+    return Bundle(
+        Weights(weights_of(optimizer), False),
+        Moments(optimizer, False),
+        Options([optimizer], False),
+    )
+
+
+def before_forward(inventory: Inventory, everything: bool) -> Held:
+    """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
+    optimized = {id(weight): weight for weight in inventory.optimized() if weight.requires_grad}
+    others = [w for _, w in inventory.weights() if everything or id(w) not in optimized]
+    if others and not everything:
+        # Enough for an average of the weights or a codebook, but not for a large frozen base.
+        others = _within(others, _SMALL + sum(_bytes(w) for w in optimized.values()))
+    return Bundle(_side(inventory, others, False), HeldMetrics(inventory.metrics))
+
+
+def snapshot(inventory: Inventory) -> Held:
+    parts = inventory.parts
+    return Bundle(
+        _side(inventory, [weight for _, weight in inventory.weights()], True),
+        *(Moments(optimizer, True) for optimizer in parts.optimizers),
+        *(Stateful(scheduler, True) for scheduler in parts.schedulers),
+        Options(parts.optimizers, True),
+    )
+
+
+def _side(inventory: Inventory, weights: list[Tensor], host: bool) -> Held:
+    places = [(scaler, name) for scaler in inventory.parts.scalers for name in private.SCALER_STATE]
+    modules = [module for _, module in inventory.buffered]
+    for owner, name in inventory.parts.shadows:
+        if isinstance(shadow := getattr(owner, name), nn.Module):
+            weights = [*weights, *shadow.parameters()]
+            modules += shadow.modules()
+        else:
+            places.append((owner, name))
+    return Bundle(Weights(weights, host), Buffers(modules, host), Attributes(places, host))
+
+
+def _within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
+    chosen = []
+    for weight in sorted(weights, key=_bytes):
+        budget -= _bytes(weight)
+        if budget < 0:
+            break
+        chosen.append(weight)
+    return chosen
+
+
+def _bytes(weight: Tensor) -> int:
+    return 0 if is_lazy(weight) else weight.numel() * weight.element_size()

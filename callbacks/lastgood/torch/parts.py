@@ -1,0 +1,96 @@
+"""The objects that make up a run's state, and the names of their tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lastgood.torch import private
+from lastgood.torch.scan import Named, tensors_in
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a framework hands over.
+
+    Attributes:
+        modules: By the prefix of their tensors' names.
+        hand_stepped: The schedulers that the user's own code steps.
+        shadows: Averages of the weights that live outside `modules`, as (owner, attribute).
+    """
+
+    modules: dict[str, nn.Module]
+    optimizers: Sequence[Optimizer]
+    schedulers: Sequence[Any] = ()
+    hand_stepped: Sequence[Any] = ()
+    scalers: Sequence[Any] = ()
+    shadows: Sequence[tuple[Any, str]] = ()
+
+
+class Inventory:
+    """One walk over the parts. Buffers and optimizer state are looked up afresh on each use."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.metrics: list[nn.Module] = []
+        self.buffered: list[tuple[str, nn.Module]] = []
+        self._weights: dict[int, Named] = {}
+        for prefix, root in parts.modules.items():
+            for path, module in root.named_modules(prefix=prefix):
+                self._add(f"{path}." if path else "", module)
+        self.loose = [p for p in self.optimized() if id(p) not in self._weights]
+        for index, weight in enumerate(self.loose):
+            self._weights[id(weight)] = f"optimizer.params.{index}", weight
+
+    def optimized(self) -> list[Tensor]:
+        return [p for optimizer in self.parts.optimizers for p in weights_of(optimizer)]
+
+    def weights(self) -> list[Named]:
+        return [named for named in self._weights.values() if not is_lazy(named[1])]
+
+    def buffers(self) -> Iterator[Named]:
+        for prefix, module in self.buffered:
+            for key, buffer in private.own_buffers(module).items():
+                if buffer is not None and not is_lazy(buffer):
+                    yield prefix + key, buffer
+
+    def gradients(self, optimizers: Sequence[Optimizer]) -> Iterator[Named]:
+        for optimizer in optimizers:
+            for weight in weights_of(optimizer):
+                if weight.grad is not None:
+                    yield f"{self._name(weight)}.grad", weight.grad
+
+    def state(self) -> Iterator[Named]:
+        yield from self.weights()
+        yield from self.buffers()
+        for optimizer in self.parts.optimizers:
+            for weight, state in optimizer.state.items():
+                yield from tensors_in(state, self._name(weight))
+
+    def outline(self) -> tuple[Any, ...]:
+        """Changes when the state gains or loses a piece, so that older snapshots no longer fit."""
+        parts = self.parts
+        return (
+            [id(weight) for _, weight in self.weights()],
+            [(id(o), [len(g["params"]) for g in o.param_groups]) for o in parts.optimizers],
+            [id(scheduler) for scheduler in parts.schedulers],
+        )
+
+    def _add(self, prefix: str, module: nn.Module) -> None:
+        for key, weight in private.own_parameters(module).items():
+            if weight is not None and id(weight) not in self._weights:
+                self._weights[id(weight)] = prefix + key, weight
+        if private.own_buffers(module):
+            self.buffered.append((prefix, module))
+        if private.metric_states(module) is not None:
+            self.metrics.append(module)
+
+    def _name(self, weight: Any) -> str:
+        return self._weights.get(id(weight), ("optimizer",))[0]
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]

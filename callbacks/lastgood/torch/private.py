@@ -1,0 +1,59 @@
+"""Every private attribute of PyTorch, torchmetrics and Fabric that this package touches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+SCALER_STATE = ("_scale", "_growth_tracker")
+METRIC_COUNTERS = ("_update_count", "_computed")
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Fused on an accelerator."""
+    return torch._foreach_norm(list(tensors))
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def metric_states(module: nn.Module) -> list[str] | None:
+    """The attributes in which a torchmetrics `Metric` accumulates. None for any other module."""
+    attributes = vars(module)
+    return list(attributes["_defaults"]) if "_update_count" in attributes else None
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """A copy on the device, where `get_scale` would wait for it. None before the first use."""
+    scale: Tensor | None = scaler._scale
+    return None if scale is None else scale.clone()
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Keeps a scheduler from warning that it was stepped before its optimizer."""
+    optimizer._opt_called = True
+
+
+def bare_model(model: nn.Module) -> nn.Module:
+    """The model inside Fabric's wrapper and `torch.compile`'s, whose names have no prefix."""
+    model = getattr(model, "_original_module", model)
+    return getattr(model, "_orig_mod", model)
+
+
+def fabric_scaler(optimizer: Any) -> Any:
+    strategy = getattr(optimizer, "_strategy", None)
+    return getattr(getattr(strategy, "precision", None), "scaler", None)
+
+
+def mark_updated(metric: Any) -> None:
+    metric._update_count = max(metric._update_count, 1)

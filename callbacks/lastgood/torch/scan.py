@@ -1,0 +1,122 @@
+"""Finds the tensors that may hold NaN or Inf, in one read of their bytes."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lastgood.run.rules import Rules, Suspect
+from lastgood.torch import private
+
+Named = tuple[str, Tensor]
+
+_READY = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+log = logging.getLogger("lastgood")
+
+
+class Scan(NamedTuple):
+    """`largest` is the greatest norm among the tensors."""
+
+    suspects: list[Suspect]
+    largest: float
+
+
+class Scanner:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._exempt: dict[str, tuple[Any, Tensor]] = {}
+        self._unreadable: set[str] = set()
+
+    @torch.no_grad()
+    def __call__(self, tensors: Iterable[Named]) -> Scan:
+        by_device: dict[torch.device, list[tuple[str, Tensor, Tensor]]] = {}
+        for name, tensor in tensors:
+            if name in self._unreadable or self._rules.ignores(name):
+                continue
+            if (values := self._values(name, tensor)) is not None:
+                by_device.setdefault(values.device, []).append((name, tensor, values))
+
+        suspects, largest = [], 0.0
+        for group in by_device.values():
+            for (name, tensor, values), norm in zip(group, self._norms(group), strict=True):
+                if math.isfinite(norm):
+                    largest = max(largest, norm)
+                    continue
+                # A norm also overflows on finite values, such as a mask of finfo.min.
+                peak = torch.stack(torch.aminmax(values)).abs().max().item()
+                largest = max(largest, peak)
+                if not math.isfinite(peak):
+                    suspects.append(suspect(name, tensor))
+        return Scan(suspects, largest)
+
+    def _values(self, name: str, tensor: Tensor) -> Tensor | None:
+        """Dense, real values with the exempt ones zeroed, or None if they cannot be bad."""
+        if tensor.layout is not torch.strided:
+            tensor = _stored_values(tensor)
+        if tensor.dtype not in _READY:
+            if tensor.is_complex():
+                return torch.view_as_real(tensor.resolve_conj())
+            if not tensor.is_floating_point():
+                return None
+            tensor = tensor.float()
+        if tensor.is_meta:
+            return None
+        signs = self._rules.exempt(name, tensor.shape)
+        if signs is None:
+            return tensor
+        known, allowed = self._exempt.get(name, (None, tensor))
+        if known is not signs.base or (allowed.device, allowed.dtype) != (
+            tensor.device,
+            tensor.dtype,
+        ):
+            allowed = torch.tensor(signs).to(tensor) * math.inf
+            self._exempt[name] = signs.base, allowed
+        return torch.where(tensor == allowed, 0, tensor)
+
+    def _norms(self, group: Sequence[tuple[str, Tensor, Tensor]]) -> list[float]:
+        try:
+            return torch.stack(list(private.norms([values for *_, values in group]))).tolist()
+        except (RuntimeError, TypeError) as error:
+            if len(group) > 1:
+                return [self._norms([entry])[0] for entry in group]
+            # A quantized weight, say, is a subclass that supports few operations.
+            self._unreadable.add(group[0][0])
+            log.warning("Cannot read %s, so it goes unchecked: %r", group[0][0], error)
+            return [0.0]
+
+
+def suspect(name: str, tensor: Tensor) -> Suspect:
+    values = tensor.detach()
+    if values.layout is not torch.strided:
+        values = _stored_values(values)
+    if values.dtype not in (torch.float64, torch.complex128):
+        values = values.to(torch.complex64 if values.is_complex() else torch.float32)
+    return Suspect(name, str(tensor.dtype).removeprefix("torch."), values.numpy(force=True))
+
+
+def tensors_in(value: Any, name: str = "") -> Iterator[Named]:
+    """The tensors in nested dicts, lists, tuples and dataclasses, under dotted names."""
+    if isinstance(value, Tensor):
+        yield name or "tensor", value
+        return
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        items = ((key, getattr(value, key)) for key in value.__dataclass_fields__)
+    for key, item in items:
+        yield from tensors_in(item, f"{name}.{key}" if name else str(key))
+
+
+def nonfinite_inputs(batch: Any) -> frozenset[str]:
+    return frozenset(s.name for s in Scanner(Rules(()))(tensors_in(batch)).suspects)
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()

@@ -1,0 +1,61 @@
+"""A small model and its data, for the PyTorch and Lightning tests."""
+
+import math
+
+import torch
+from torch import nn
+
+from lastgood.torch.scan import tensors_in
+
+
+def network(dropout=0.0, seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 1)
+    return nn.Sequential(*layers)
+
+
+def batches(count=8, bad=(), value=math.nan):
+    generator = torch.Generator().manual_seed(1)
+    inputs = [torch.randn(6, 4, generator=generator) for _ in range(count)]
+    data = [(x, x.sum(1, keepdim=True).sin()) for x in inputs]
+    for index in bad:
+        data[index][0][2, 1] = value
+    return data
+
+
+def without(data, dropped):
+    return [batch for index, batch in enumerate(data) if index not in dropped]
+
+
+def assert_same(left, right, path="state"):
+    """Bit for bit, through nested containers."""
+    if isinstance(left, torch.Tensor):
+        assert left.dtype == right.dtype, path
+        assert torch.equal(left.to_dense(), right.to_dense()), path
+    elif isinstance(left, dict):
+        assert left.keys() == right.keys(), path
+        for key in left:
+            assert_same(left[key], right[key], f"{path}.{key}")
+    elif isinstance(left, list | tuple):
+        assert len(left) == len(right), path
+        for index, pair in enumerate(zip(left, right, strict=True)):
+            assert_same(*pair, f"{path}.{index}")
+    else:
+        assert left == right, path
+
+
+def is_finite(state):
+    return all(tensor.to_dense().isfinite().all() for _, tensor in tensors_in(state))
+
+
+def spoil_gradient(tensor, value):
+    """`tensor`, with a backward pass that puts `value` in one element of its gradient."""
+
+    def spoil(gradient):
+        gradient = gradient.clone()
+        gradient.view(-1)[0] = value
+        return gradient
+
+    alias = tensor.clone()
+    alias.register_hook(spoil)
+    return alias

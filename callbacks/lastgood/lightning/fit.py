@@ -1,0 +1,212 @@
+"""Attempts in Lightning's fit loop: one for each accumulation window."""
+
+import logging
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from lastgood.lightning import shadows
+from lastgood.lightning.logged import HeldResults
+from lastgood.lightning.position import Position
+from lastgood.lightning.private import Internals
+from lastgood.run.settings import Settings
+from lastgood.torch import backward, held
+from lastgood.torch.engine import Engine
+from lastgood.torch.parts import Inventory, Parts
+from lastgood.torch.patches import Patches
+
+_ENTRY = "state.ckpt"
+
+log = logging.getLogger("lastgood")
+
+
+class FitEngine(Engine):
+    """The verdict comes between the update and the schedulers, ahead of `on_train_batch_end`.
+
+    Snapshots, saves and halts come after that hook, where a checkpoint resumes exactly.
+    """
+
+    position: Position
+
+    def __init__(self, root: Path | None, settings: Settings, trainer: Any, callback: Any) -> None:
+        super().__init__(root, settings)
+        self.trainer = trainer
+        self.module = trainer.lightning_module
+        self.internals = Internals(trainer)
+        self.hooks = Patches()
+        self.restoring = False
+        self.training = False
+        self.batches: list[Any] = []
+        self._callback = callback
+        self._mid_window = self._concluded = self._saved_mid_epoch = False
+        self._results: HeldResults | None = None
+        self._after_verdict: held.Held | None = None
+
+    @property
+    def active(self) -> bool:
+        """The Tuner borrows the loop for its trials, with the callbacks taken off."""
+        return self.training and any(c is self._callback for c in self.trainer.callbacks)
+
+    def attach(self) -> None:
+        self.detach()
+        self.position = Position(self.trainer, self.internals, self.hooks)
+        self.internals.wrap(
+            self.hooks,
+            batch=self._batch,
+            schedulers=self._schedulers,
+            after_batch=self._after_batch,
+        )
+
+    def start(self) -> None:
+        super().start()
+        self.training = True
+        self._mid_window = self._saved_mid_epoch = False
+        self.signals.install((signal.SIGINT,))  # Lightning itself puts SIGTERM off
+        self._publish()
+
+    def detach(self) -> None:
+        self.training = False
+        self.stop()
+        self.hooks.remove()
+        self.run.release()
+        self.batches, self._results, self._after_verdict = [], None, None
+        self.signals.uninstall()
+
+    def end(self) -> None:
+        if not self._saved_mid_epoch:
+            self.run.finish("end", force=True)
+
+    def interrupt(self) -> None:
+        """Saves the last finite state after an exception, if it is one that can be resumed."""
+        resumable = self.position.stage is not None and not self.trainer.validating
+        if self.attempt:
+            resumable = self.abandon() and not self.trainer.validating
+            self.position.rewind()
+            if self._results:
+                self._results.restore()
+        elif self.position.stage == "epoch":
+            resumable = self.internals.epoch_complete
+        self._undo_late_changes()
+        if resumable:
+            self.run.finish("interrupt")
+        elif self.run.unsaved:
+            self.position.stage = None
+            log.warning(
+                "The run stopped where it cannot be saved. Its newest checkpoint is %s.",
+                self.run.record.latest() or "none at all",
+            )
+
+    def parts(self) -> Parts:
+        trainer, module = self.trainer, self.module
+        configured = [config.scheduler for config in trainer.lr_scheduler_configs]
+        own = [
+            v for v in vars(module).values() if isinstance(v, LRScheduler) and v not in configured
+        ]
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        return Parts(
+            {"": module},
+            trainer.optimizers,
+            schedulers=configured + own,
+            hand_stepped=own if module.automatic_optimization else configured + own,
+            scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
+            shadows=shadows.find(trainer),
+        )
+
+    def write(self, folder: Path) -> str:
+        return self.save_file(self.internals.dump_checkpoint(), folder / _ENTRY)
+
+    def resume_line(self, root: Path) -> str:
+        return f"trainer.fit(model, ckpt_path=lastgood.latest({str(root)!r}))"
+
+    def _batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        if not self.active:
+            original(fetcher)
+            return
+        if not self._mid_window:
+            self.position.window_begins()
+            self._results = HeldResults(self.trainer, self.internals)
+            self.batches = []
+            self.begin()
+        if not self.module.automatic_optimization:
+            backward.listen(self.on_backward)
+        try:
+            original(fetcher)
+        except StopIteration:
+            # The data ran out, or `on_train_batch_start` ended the epoch.
+            if self._mid_window:
+                self._conclude()
+            self.attempt = None
+            self._settle()
+            raise
+        finally:
+            backward.stop(self.on_backward)
+        self._settle()
+
+    def _schedulers(
+        self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool
+    ) -> None:
+        """Lightning calls this first thing after a batch's optimization."""
+        if self.active and interval == "step":
+            if self.attempt and not update_plateau_schedulers:
+                self._mid_window = self.internals.accumulating
+                if self._mid_window:
+                    self.attempt.mend()
+                else:
+                    self._conclude()
+            if self.position.rejected:
+                return
+        original(interval, update_plateau_schedulers=update_plateau_schedulers)
+
+    def _after_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        try:
+            original(fetcher)
+        except SystemExit:
+            # Lightning raises its SIGTERM exception as the last thing there.
+            if self.position.stage and self.trainer.received_sigterm:
+                self.position.stage = "between"
+            raise
+        if self.position.stage:
+            self.position.stage = "between"
+
+    def _conclude(self) -> None:
+        self.signals.hold()
+        self._mid_window, self._concluded = False, True
+        self.position.rejected = not self.conclude(self.batches)
+        self.position.stage = "batch"
+        if self.position.rejected:
+            self._after_verdict = held.before_forward(Inventory(self.parts()), everything=False)
+            self._publish()
+
+    def _settle(self) -> None:
+        if not self._concluded:
+            return
+        self._concluded = False
+        self._undo_late_changes()
+        # Lightning would count the epoch as done, and a longer run could not pick up from there.
+        stopping = self.internals.stopping_mid_epoch
+        self.run.settle(urgent=stopping or self.trainer.received_sigterm)
+        self._saved_mid_epoch = stopping and not self.run.unsaved
+        self.signals.release()
+
+    def _undo_late_changes(self) -> None:
+        """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
+        if self._after_verdict and self._results:
+            held.Bundle(self._after_verdict, self.schedules, self._results).restore()
+        self._after_verdict = None
+
+    def _publish(self) -> None:
+        counts = self.run.record.counts
+        if not any(counts.values()):
+            return
+        self.trainer.progress_bar_metrics["skips"] = counts["skip"]
+        metrics = {
+            "lastgood/skips": counts["skip"],
+            "lastgood/rollbacks": counts["rollback"],
+            "lastgood/refused_saves": counts["refuse_save"],
+            "lastgood/lr_scale": self.run.ladder.lr_scale,
+        }
+        for logger in self.trainer.loggers:
+            logger.log_metrics(metrics, step=self.internals.logger_step)

@@ -54,7 +54,7 @@ def test_failed_rollbacks_go_further_back_then_halt_at_a_state_that_can_go_on(ru
 
 
 def test_corrupt_data_halts_in_place_of_a_rollback(run, tmp_path):
-    with pytest.raises(lastgood.TrainingHalted, match="the data holds NaN"):
+    with pytest.raises(lastgood.TrainingHalted, match="the data is to blame"):
         run(tmp_path, line(0.0), line_step, [1.0] * 3 + [NAN] * 9)
     assert actions(tmp_path)[-1] == (8, "halt")
 

@@ -282,7 +282,7 @@ def test_a_loss_scale_may_overflow_but_not_collapse(form, tmp_path):
     def always_overflows(state, batch):
         return scaled_step(state, (batch[0], batch[1] + 1e9))
 
-    with pytest.raises(lastgood.TrainingHalted, match="loss scale has collapsed"):
-        with Guard(tmp_path / "collapses") as guard:
-            form(lambda: scaled_state(4.0), jax.jit(always_overflows))(guard, batches(40))
+    halts = pytest.raises(lastgood.TrainingHalted, match="loss scale has collapsed")
+    with halts, Guard(tmp_path / "collapses") as guard:
+        form(lambda: scaled_state(4.0), jax.jit(always_overflows))(guard, batches(40))
     assert actions(tmp_path / "collapses")[0] == (3, "skip")

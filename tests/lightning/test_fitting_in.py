@@ -271,7 +271,7 @@ def test_what_cannot_be_protected_is_refused_at_the_start(tmp_path):
 
     with pytest.raises(NotImplementedError, match="FSDPStrategy"):
         fit(Module(), batches(), LastGood(tmp_path), strategy=FSDPStrategy())
-    with pytest.raises(RuntimeError, match="more than one stateful callback|two LastGood"):
+    with pytest.raises(RuntimeError, match="more than one stateful callback"):
         fit(Module(), batches(), LastGood(tmp_path), LastGood(tmp_path, policy=Policy.halt()))
     several = trainer(LastGood(tmp_path), devices=2, strategy="ddp")
     with pytest.raises(NotImplementedError, match="2 processes"):

@@ -167,7 +167,7 @@ def test_a_halt_that_cannot_save_says_so_and_names_what_exists(tmp_path, monkeyp
 
     train(tmp_path, [1.0])
     monkeypatch.setattr(torch, "save", full)
-    with pytest.raises(lastgood.TrainingHalted, match="nothing: .*No space left") as halt:
+    with pytest.raises(lastgood.TrainingHalted, match=r"nothing: .*No space left") as halt:
         train(tmp_path, [1.0, 1.0, math.nan], policy=lastgood.Policy.halt(), every_n_train_steps=1)
     assert halt.value.checkpoint == lastgood.latest(tmp_path)
     assert halt.value.checkpoint in str(halt.value)

@@ -7,6 +7,7 @@ from lastgood.core.policy import Policy
 
 WINDOW = 100  # attempts over which the skip rate is taken
 LASTING = 300  # healthy steps after a rollback that refill the budget of rollbacks
+_ONE = "it gave NaN or Inf"
 
 
 class Failure(NamedTuple):
@@ -64,16 +65,15 @@ def failed(ladder: Ladder, failure: Failure, policy: Policy) -> tuple[Ladder, De
     if not failure.undone:
         return _escalate(ladder, policy, "the step could not be undone", "newest", ())
     if ladder.streak > policy.max_skips:
-        trouble = f"{ladder.streak} steps in a row were bad" if ladder.streak > 1 else _ONE
+        trouble = f"{ladder.streak} steps in a row gave NaN or Inf" if ladder.streak > 1 else _ONE
         return _escalate(ladder, policy, trouble, "confirmed", recent[-ladder.streak :])
     # Rounded, because 100 * 0.29 is just under 29.
     if len(recent) > round(WINDOW * policy.max_skip_rate, 6):
-        trouble = f"{len(recent)} of the last {WINDOW} steps were bad" if recent[1:] else _ONE
+        trouble = (
+            f"{len(recent)} of the last {WINDOW} steps gave NaN or Inf" if recent[1:] else _ONE
+        )
         return _escalate(ladder, policy, trouble, "confirmed", recent)
     return ladder, Decision("skip", _ONE)
-
-
-_ONE = "the step was bad"
 
 
 def _escalate(
@@ -85,7 +85,7 @@ def _escalate(
 ) -> tuple[Ladder, Decision]:
     diverged = False
     if 2 * sum(f.blamed for f in evidence) > len(evidence):
-        obstacle = "the data holds NaN or Inf, which no rollback can mend"
+        obstacle = "the data is to blame, which no rollback can mend"
     elif policy.max_rollbacks == 0:
         obstacle = "the policy allows no rollback"
     elif evidence and not ladder.succeeded:

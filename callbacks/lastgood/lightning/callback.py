@@ -187,8 +187,6 @@ def _clips(trainer: Any) -> bool:
 
 
 def _require_supported(trainer: Any) -> None:
-    if sum(isinstance(callback, LastGood) for callback in trainer.callbacks) > 1:
-        raise ValueError("The Trainer has two LastGood callbacks. One guards the whole run.")
     require_one_process(trainer.world_size)
     for kind in type(trainer.strategy).__mro__:
         if any(word in kind.__name__ for word in _UNSUPPORTED):

@@ -23,7 +23,7 @@ def line(incident: Incident) -> str:
     }[incident.action]
     text = f"{start}: {incident.reason}."
     if incident.tensors:
-        text += f" Not finite: {tensors(incident.tensors)}."
+        text += f" Bad: {tensors(incident.tensors)}."
     if incident.action == "rollback" and incident.lr_scale != 1:
         text += f" Updates are now multiplied by {incident.lr_scale:g}."
     return text

@@ -1,6 +1,6 @@
 """NumPyro SVI in one compiled loop, in place of `svi.run`: python numpyro_svi.py [FOLDER]
 
-The variance has a Normal prior, so now and then the guide draws a negative one, and the loss is NaN.
+The variance has a Normal prior, so the guide sometimes draws a negative one, and the loss is NaN.
 """
 
 import sys

@@ -126,3 +126,10 @@ def test_a_checkpoint_written_ahead_of_the_schedulers_step_resumes_exactly(tmp_p
     with_schedule(batches(), tmp_path, every_n_train_steps=5)
     next(tmp_path.glob("*/*-step-8/manifest.json")).unlink()
     assert_same(with_schedule(batches(), tmp_path), with_schedule(batches()))
+
+
+def test_the_diagnosis_says_that_it_is_limited(tmp_path):
+    train(batches(4, bad=[2]), tmp_path)
+    (incident,) = lastgood.incidents(tmp_path)
+    assert (incident.origin.phase, incident.origin.op) == ("forward", None)
+    assert "limited" in incident.origin.hint

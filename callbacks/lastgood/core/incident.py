@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Action = Literal["skip", "rollback", "halt", "refuse_save"]
+Phase = Literal["input", "forward", "backward", "update"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,42 @@ class BadTensor:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a bad value was made. A field is None where it does not apply, or was not found.
+
+    Attributes:
+        phase: "input" if the value was in the batch; else "forward" if the loss is bad,
+            "backward" if only gradients are, and "update" if only the new state is.
+        op: The function that the user called, and in brackets the primitive, if that differs.
+        file: The innermost file of the user's own code.
+        line: The line in it. For a backward failure, the forward line whose derivative failed.
+        source: The text of that line.
+        module: The submodule's path in the model.
+        iteration: The iteration of a loop or scan, from 0.
+        rows: The rows of the batch that cause it.
+        site: The NumPyro sample site.
+        hint: The likely cause and the usual fix.
+        chain: Each place where the value was made or turned from Inf into NaN, in order.
+        blame: "batch" if other data passes on the same state, "state" if it fails too.
+        growth: How the loss or the gradients grew over the steps before.
+    """
+
+    phase: Phase
+    op: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    module: str | None = None
+    iteration: int | None = None
+    rows: tuple[int, ...] | None = None
+    site: str | None = None
+    hint: str | None = None
+    chain: tuple[str, ...] = ()
+    blame: Literal["batch", "state"] | None = None
+    growth: str | None = None
+
+
+@dataclass(frozen=True)
 class Incident:
     """A skip, a rollback, a halt or a refused save.
 
@@ -27,10 +64,12 @@ class Incident:
         cause: The kind of failure.
         tensors: What was bad.
         restored_step: Where a snapshot came back, the step that it was taken before.
-        origin: Where the bad value was made. None where no diagnosis ran.
+        origin: Where the bad value was made. None where no diagnosis ran, or none was found.
         reason: Why the guard took this action, as text for people.
         lr_scale: The factor on the weights' update from here on.
         time: Seconds since the Unix epoch.
+        diagnosis: What kept the diagnosis from running or from going further, if anything did.
+        batch: The path of the file that holds the failing batch, if that was saved.
     """
 
     step: int
@@ -38,7 +77,9 @@ class Incident:
     cause: str = "nonfinite"
     tensors: tuple[BadTensor, ...] = ()
     restored_step: int | None = None
-    origin: None = None
+    origin: Origin | None = None
     reason: str = ""
     lr_scale: float = 1.0
     time: float = 0.0
+    diagnosis: str | None = None
+    batch: str | None = None

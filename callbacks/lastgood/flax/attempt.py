@@ -9,12 +9,14 @@ import numpy as np
 
 from lastgood.core import arguments
 from lastgood.core.incident import BadTensor
+from lastgood.diagnosis.inquiry import NoReplay
 from lastgood.flax import results, roles
+from lastgood.flax.batch import Batch
 from lastgood.flax.layout import Layout
 from lastgood.flax.leaves import suspect
 from lastgood.flax.live import Live
+from lastgood.flax.replay import JaxReplay, Pure
 from lastgood.flax.roles import Roles, Selector
-from lastgood.run.blame import Inputs
 from lastgood.run.coordinator import Verdict
 from lastgood.run.signals import Signals
 
@@ -86,17 +88,17 @@ class Attempts:
             )
         return found
 
-    def passed(self, new: list[Any], inputs: Inputs, steps: int = 1) -> None:
+    def passed(self, new: list[Any], batch: Batch, losses: Sequence[Any]) -> None:
         self._stepped = True
         self.live.leaves = new
-        self.live.run.passed(inputs, steps)
+        self.live.run.passed(batch, *({"loss": loss} for loss in losses))
 
     def settle(self) -> None:
         self.live.cursor.attempt_ended()
         self.live.run.settle(self.signals.take_request())
 
     def conclude(
-        self, layout: Layout, new: list[Any], loss: Any, found: Roles, inputs: Inputs
+        self, layout: Layout, new: list[Any], loss: Any, found: Roles, batch: Batch, pure: Pure
     ) -> bool:
         """Judges the step from `live.leaves` to `new`, and leaves the state to go on with there."""
         live, run = self.live, self.live.run
@@ -115,7 +117,7 @@ class Attempts:
             bad = run.rules.judge(lost + layout.suspects(new, flags))
         if not (bad or collapsed):
             live.layout = layout
-            self.passed(new, inputs)
+            self.passed(new, batch, [loss])
             if grown:
                 run.rebase()
             return True
@@ -124,7 +126,9 @@ class Attempts:
         moved = {live.layout.names[i] for i in found.advancing} - {tensor.name for tensor in bad}
         undone = intact and not run.rules.judge(live.suspects())
         remark = "the loss scale has collapsed" if collapsed else ""
-        run.failed(Verdict(bad, undone, remark), inputs)
+        replay = JaxReplay(pure, live, layout, batch, bad, found.advancing)
+        hidden = NoReplay("the step drops its own bad gradients", "backward")
+        run.failed(Verdict(bad, undone, remark), batch, replay if bad else hidden)
         # Random streams move on, or the same bad draw would repeat for ever.
         latest = dict(zip(layout.names, new, strict=True))
         pairs = zip(live.layout.names, live.leaves, strict=True)

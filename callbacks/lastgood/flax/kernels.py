@@ -13,9 +13,12 @@ def flags(leaves: Sequence[Any], exempt: Sequence[Any]) -> Any:
     return _fused(_flags, leaves, exempt) if leaves else np.zeros(0, bool)
 
 
-def copies(leaves: Sequence[Any]) -> list[Any]:
-    arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-    return _replaced(leaves, arrays, _fused(_copies, [leaves[i] for i in arrays]))
+def spared(leaves: Sequence[Any], donated: bool) -> list[Any]:
+    """Copies of the leaves that a step may change in place or, if it donates them, delete."""
+    if donated:
+        arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+        leaves = _replaced(leaves, arrays, _fused(_copies, [leaves[i] for i in arrays]))
+    return [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
 
 
 def backed_off(old: Sequence[Any], new: Sequence[Any], weights: list[int], scale: Any) -> list[Any]:

@@ -29,9 +29,7 @@ class Layout:
             if (is_float(leaf) or type(leaf) is int) and not self._rules.ignores(self.names[i]):
                 signs = self._rules.exempt(self.names[i], self.shapes[i])
                 self.checked.append(i)
-                self.exempt.append(
-                    signs if signs is None else jax.device_put(signs, sharding_of(leaf))
-                )
+                self.exempt.append(None if signs is None else _beside(signs, leaf))
 
     def flags(self, leaves: Sequence[Any], loss: Any = None) -> Any:
         """On the device: a flag for each checked leaf, and one for the loss if there is one."""
@@ -56,14 +54,12 @@ class Layout:
         return None
 
 
+def _beside(signs: Any, leaf: Any) -> jax.Array:
+    return jax.device_put(signs, None if isinstance(leaf, jax.core.Tracer) else sharding_of(leaf))
+
+
 def loose_suspects(tree: Any) -> list[Suspect]:
     """The leaves of any tree that hold NaN or Inf: a batch, or what a user is about to save."""
     found = [(n, leaf) for n, leaf in trees.named(tree) if is_float(leaf) and not is_deleted(leaf)]
     flags = np.asarray(kernels.flags([leaf for _, leaf in found], [None] * len(found)))
     return [suspect(*entry) for entry, flag in zip(found, flags, strict=True) if flag]
-
-
-def nonfinite_inputs(batch: Any) -> frozenset[str]:
-    # On the host, since a compiled check would compile again for each new shape of batch.
-    found = (suspect(n, leaf) for n, leaf in trees.named(batch) if is_float(leaf))
-    return frozenset(s.name for s in found if not np.isfinite(s.values).all())

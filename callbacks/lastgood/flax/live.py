@@ -22,6 +22,7 @@ class Live:
         self.run = Coordinator(root, settings, self)
         self.leaves: list[Any] = []
         self.restored_objects: list[Any] = []
+        self.objects: list[Any] = []
         self.cursor = cursor
         self._first_dtypes: dict[str, str] = {}
 

@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from lastgood.core import arguments
+from lastgood.core import arguments, snapshots
 from lastgood.flax import kernels, trees
 from lastgood.flax.attempt import Attempts, Options, require_untraced
-from lastgood.flax.layout import Layout, nonfinite_inputs
+from lastgood.flax.batch import Batch
+from lastgood.flax.layout import Layout
 from lastgood.flax.leaves import dtype_of
 from lastgood.flax.results import find_loss
-from lastgood.run.rules import Rules
 
 
 class Loop:
@@ -43,7 +43,10 @@ class Loop:
         self._roles = attempts.roles(options, several=type(init) is tuple)
 
         x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
-        trace = jax.make_jaxpr(partial(self._step, init), return_shape=True)
+        # Only the NNX objects are needed of `init`, whose arrays must not be kept alive.
+        objects = init if trees.nnx_objects(init) else None
+        self._single = jax.jit(partial(self._step, objects))
+        trace = jax.make_jaxpr(partial(self._step, objects), return_shape=True)
         carry = [self._template[i] for i in self._moving]
         self._jaxpr, shapes = trace(carry, x)
         self._types = shapes[0]
@@ -62,22 +65,28 @@ class Loop:
             start, stop = done, min(length, done + live.run.room())
             scale = live.run.ladder.lr_scale
             carry = self._typed([live.leaves[i] for i in self._moving])
-            ended, bad, old, new, loss, ys = self._chunk(
+            ended, bad, old, new, loss, losses, ys = self._chunk(
                 self._jaxpr.consts, carry, xs, ys, start, stop, None if scale == 1 else scale
             )
-            done, bad = map(int, jax.device_get((ended, bad)))
+            ended, bad, losses = jax.device_get((ended, bad, losses))
+            done = int(ended)
             attempts.signals.hold()
             try:
-                if healthy := done - start - bad:
-                    inputs = partial(_inputs, xs, start + healthy - 1)
-                    attempts.passed(self._leaves(old if bad else new), inputs, healthy)
+                if healthy := done - start - int(bad):
+                    batch = Batch(partial(_row, xs, start + healthy - 1))
+                    attempts.passed(self._leaves(old if bad else new), batch, losses[:healthy])
                 if bad:
-                    inputs = partial(_inputs, xs, done - 1)
-                    attempts.conclude(live.layout, self._leaves(new), loss, self._roles, inputs)
+                    batch, new = Batch(partial(_row, xs, done - 1)), self._leaves(new)
+                    attempts.conclude(live.layout, new, loss, self._roles, batch, self._again)
                 attempts.settle()
             finally:
                 attempts.signals.release()
         return ys
+
+    def _again(self, leaves: list[Any], batch: Any) -> tuple[list[Any], Any]:
+        """One step by itself, for a diagnosis."""
+        new, _, loss = self._single(self._typed([leaves[i] for i in self._moving]), batch["x"])
+        return self._leaves(new), loss
 
     def _leaves(self, carry: list[Any]) -> list[Any]:
         leaves = list(self._template)
@@ -103,14 +112,14 @@ class Loop:
 
     def _step(self, init: Any, carry: list[Any], x: Any) -> tuple[list[Any], Any, Any]:
         state = self._layout.structure.unflatten(self._leaves(carry))
-        if trees.nnx_objects(init):
+        if init is not None:
             # An NNX object can only be changed under the trace in which it was made.
             state = trees.fill(nnx.clone(init), state)
         result = self._fn(state, x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError("The function given to `scan` must return a pair: (state, output).")
         tree = trees.plain(result[0])
-        layout = Layout(tree, Rules(()))
+        layout = Layout(tree, self._attempts.live.run.rules)
         if problem := self._layout.misfit(layout) or layout.misfit(self._layout):
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
         leaves = jax.tree.leaves(tree)
@@ -123,7 +132,7 @@ class Loop:
         self, consts: Any, carry: list[Any], xs: Any, ys: Any, start: Any, stop: Any, scale: Any
     ) -> Any:
         def body(loop: Any) -> Any:
-            index, _, _, before, _, ys = loop
+            index, _, _, before, _, losses, ys = loop
             x = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), xs)
             flat = jax.core.eval_jaxpr(self._jaxpr.jaxpr, consts, *jax.tree.leaves((before, x)))
             # The barrier keeps the check from being fused into the step and changing its rounding.
@@ -135,11 +144,13 @@ class Loop:
             for loss_scale in self._roles.scales:
                 bad |= jnp.any(loss_scale.collapsed(old, new))
             ys = jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), ys, y)
-            return index + 1, bad, before, [new[i] for i in self._moving], loss, ys
+            if loss is not None:
+                losses = losses.at[index - start].set(jnp.mean(jnp.abs(loss)).astype(losses.dtype))
+            return index + 1, bad, before, [new[i] for i in self._moving], loss, losses, ys
 
         shapes = self._outputs.unflatten(self._jaxpr.out_avals)
         loss = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes[2])
-        first = (start, False, carry, carry, loss, ys)
+        first = (start, False, carry, carry, loss, jnp.zeros(snapshots.EVERY), ys)
         return lax.while_loop(lambda loop: (loop[0] < stop) & ~loop[1], body, first)
 
 
@@ -163,6 +174,7 @@ class Loops:
         xs = jax.tree.map(jnp.asarray, xs)
         length = _length(xs, length)
         self._attempts.enter(trees.plain(init), first=True)
+        live.objects = trees.nnx_objects(init)
 
         key = (fn, options, live.layout, jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs))
         loop = next((loop for known, loop in self._recent if known == key), None)
@@ -188,5 +200,5 @@ def _length(xs: Any, length: int | None) -> int:
     return int(lengths.pop() or 0)
 
 
-def _inputs(xs: Any, index: int) -> frozenset[str]:
-    return nonfinite_inputs(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index), xs))
+def _row(xs: Any, index: int) -> dict[str, Any]:
+    return {"x": jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), xs)}

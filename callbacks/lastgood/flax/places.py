@@ -35,6 +35,7 @@ class Places:
             )
         self._outnums: dict[Slot, int] = dict(zip(declared, returned, strict=True))
         self._names = _positional_names(fn)
+        self._by_position: dict[Slot, str] = {i: name for name, i in self._names.items()}
         self.slots: list[Slot] = list(declared)
         self.passengers: list[Slot] = []
         self.has_nnx = False
@@ -76,7 +77,17 @@ class Places:
         given = self._given(args, kwargs)
         states = [given.pop(slot) for slot in self.slots]
         passengers = [given.pop(slot) for slot in self.passengers]
-        return states, passengers, {str(slot): value for slot, value in given.items()}
+        return states, passengers, {self._name(slot): value for slot, value in given.items()}
+
+    def joined(
+        self, args: Sequence[Any], kwargs: dict[str, Any], states: Any, passengers: Any, rest: Any
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The inverse of `split`: a call like the one with `args` and `kwargs`, on other values."""
+        new = dict(zip([*self.slots, *self.passengers], [*states, *passengers], strict=True))
+        new |= {
+            slot: rest[self._name(slot)] for slot in self._given(args, kwargs) if slot not in new
+        }
+        return [new[i] for i in range(len(args))], {k: new[self._names.get(k, k)] for k in kwargs}
 
     def returned(self, states: Sequence[Any], result: Any) -> tuple[list[Any], dict[int, int]]:
         """The results as a list, and for each state that is among them, its position."""
@@ -99,6 +110,9 @@ class Places:
                 )
             positions[index] = position
         return results, positions
+
+    def _name(self, slot: Slot) -> str:
+        return self._by_position.get(slot, slot if isinstance(slot, str) else f"arg{slot}")
 
     def _given(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Slot, Any]:
         given: dict[Slot, Any] = dict(enumerate(args))

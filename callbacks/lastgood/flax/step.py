@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+from flax import nnx
 
 from lastgood.flax import kernels, roles, trees
 from lastgood.flax.attempt import Attempts, Options
-from lastgood.flax.layout import Layout, nonfinite_inputs
+from lastgood.flax.batch import Batch
+from lastgood.flax.layout import Layout
 from lastgood.flax.leaves import is_deleted, shape_of
 from lastgood.flax.places import Places, repacked
 from lastgood.flax.results import find_loss
@@ -18,6 +19,17 @@ from lastgood.flax.roles import Roles
 # Donation shows only in what a call deletes. The first call may get NumPy arrays or other
 # dtypes, which cannot be donated, so it takes a few to be sure.
 _PROBES = 3
+
+
+class _Outcome(NamedTuple):
+    """`positions` says where among the `results` each of the new `states` is, if it is."""
+
+    results: list[Any]
+    positions: dict[int, int]
+    states: list[Any]
+    layout: Layout
+    leaves: list[Any]
+    loss: Any
 
 
 class GuardedStep:
@@ -45,12 +57,7 @@ class GuardedStep:
             result = self._fn(*args, **kwargs)
             attempts.signals.hold()
             self._donates = self._donates or any(map(is_deleted, given))
-            results, positions = places.returned(states, result)
-            alone = len(results) == 1 and results[0] is result
-            after = [results[positions[i]] if i in positions else s for i, s in enumerate(states)]
-            layout, new = self._fitted(after)
-            others = [r for i, r in enumerate(results) if i not in positions.values()]
-            loss = find_loss(self._options.loss, results, others)
+            results, positions, after, layout, new, loss = self._outcome(states, result)
         except BaseException:
             if places.has_nnx and live.intact:
                 self._filled(states)
@@ -60,13 +67,13 @@ class GuardedStep:
         try:
             self._calls += 1
             kept = self._backed_off(layout, new)
-            if not attempts.conclude(
-                layout, kept, loss, self._roles, partial(nonfinite_inputs, batch)
-            ):
+            again = partial(self._again, args, kwargs)
+            if not attempts.conclude(layout, kept, loss, self._roles, Batch(lambda: batch), again):
                 self._put_back(passengers, riding)
                 if places.has_nnx:
                     self._filled(states)
             if live.leaves is not new:
+                alone = len(results) == 1 and results[0] is result
                 after = self._filled(after)
                 for index, position in positions.items():
                     results[position] = after[index]
@@ -95,13 +102,36 @@ class GuardedStep:
         if live.layout is not self._layout:
             self._roles = self._attempts.roles(self._options, len(states) > 1)
             self._layout = live.layout
-        live.leaves = self._spared(given)
+            live.objects = trees.nnx_objects(states) if self._places.has_nnx else []
+        live.leaves = kernels.spared(given, self._donates or self._calls < _PROBES)
         return given
 
-    def _spared(self, leaves: list[Any]) -> list[Any]:
-        if self._donates or self._calls < _PROBES:
-            leaves = kernels.copies(leaves)
-        return [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
+    def _again(
+        self, args: Any, kwargs: Any, leaves: list[Any], batch: Any
+    ) -> tuple[list[Any], Any]:
+        """The step on other leaves and another batch. NNX objects are cloned for it."""
+        places, layout = self._places, self._attempts.live.layout
+        states, passengers, _ = places.split(args, kwargs)
+        state = layout.structure.unflatten(leaves)
+        if places.has_nnx:
+            held = self._held(passengers)
+            clones, passengers = nnx.clone((trees.join(states), passengers))
+            state, passengers = (
+                trees.fill(clones, state),
+                passengers and trees.fill(passengers, held),
+            )
+        states = [state] if len(states) == 1 else list(state)
+        args, kwargs = places.joined(args, kwargs, states, passengers, batch)
+        outcome = self._outcome(states, self._fn(*args, **kwargs))
+        return outcome.leaves, outcome.loss
+
+    def _outcome(self, states: list[Any], result: Any) -> _Outcome:
+        results, positions = self._places.returned(states, result)
+        after = [results[positions[i]] if i in positions else s for i, s in enumerate(states)]
+        layout, leaves = self._fitted(after)
+        others = [r for i, r in enumerate(results) if i not in positions.values()]
+        loss = find_loss(self._options.loss, results, others)
+        return _Outcome(results, positions, after, layout, leaves, loss)
 
     def _fitted(self, states: list[Any]) -> tuple[Layout, list[Any]]:
         """The new state may have more leaves than the old, as when a None has become an array."""
@@ -134,7 +164,7 @@ class GuardedStep:
         if not passengers:
             return None
         leaves, structure = jax.tree.flatten(trees.plain(passengers))
-        return structure.unflatten(kernels.copies(leaves))
+        return structure.unflatten(kernels.spared(leaves, donated=True))
 
     def _put_back(self, passengers: list[Any], held: Any) -> None:
         if passengers:

@@ -119,7 +119,7 @@ class LastGood(AnyCallback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._engine:
-            self._engine.batches.append(batch)
+            self._engine.tape.add(batch, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._engine and self._engine.attempt:

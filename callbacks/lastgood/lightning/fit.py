@@ -12,6 +12,7 @@ from lastgood.lightning import shadows
 from lastgood.lightning.logged import HeldResults
 from lastgood.lightning.position import Position
 from lastgood.lightning.private import Internals
+from lastgood.lightning.tape import Tape
 from lastgood.run.settings import Settings
 from lastgood.torch import backward, held
 from lastgood.torch.engine import Engine
@@ -39,7 +40,7 @@ class FitEngine(Engine):
         self.hooks = Patches()
         self.restoring = False
         self.training = False
-        self.batches: list[Any] = []
+        self.tape = Tape(trainer, self.internals, settings.diagnose)
         self._callback = callback
         self._mid_window = self._concluded = self._saved_mid_epoch = False
         self._results: HeldResults | None = None
@@ -53,6 +54,7 @@ class FitEngine(Engine):
     def attach(self) -> None:
         self.detach()
         self.position = Position(self.trainer, self.internals, self.hooks)
+        self.hooks.wrap(self.trainer.strategy, "on_train_batch_start", self.tape.step_begins)
         self.internals.wrap(
             self.hooks,
             batch=self._batch,
@@ -72,7 +74,8 @@ class FitEngine(Engine):
         self.stop()
         self.hooks.remove()
         self.run.release()
-        self.batches, self._results, self._after_verdict = [], None, None
+        self.tape.clear()
+        self._results = self._after_verdict = None
         self.signals.uninstall()
 
     def end(self) -> None:
@@ -128,7 +131,7 @@ class FitEngine(Engine):
         if not self._mid_window:
             self.position.window_begins()
             self._results = HeldResults(self.trainer, self.internals)
-            self.batches = []
+            self.tape.clear()
             self.begin()
         if not self.module.automatic_optimization:
             backward.listen(self.on_backward)
@@ -174,7 +177,7 @@ class FitEngine(Engine):
     def _conclude(self) -> None:
         self.signals.hold()
         self._mid_window, self._concluded = False, True
-        self.position.rejected = not self.conclude(self.batches)
+        self.position.rejected = not self.conclude(*self.tape.recording())
         self.position.stage = "batch"
         if self.position.rejected:
             self._after_verdict = held.before_forward(Inventory(self.parts()), everything=False)

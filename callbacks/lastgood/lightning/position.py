@@ -160,7 +160,7 @@ class Position:
         internals, loaders = self._internals, self._internals.loaders
         internals.forget_restart()
         self._epoch = saved["epoch"]
-        if not hasattr(internals.fetcher, "batches"):
+        if internals.draws_own_batches:
             problem: str | None = "training_step draws its own batches from dataloader_iter"
         elif _all_stateful(loaders) and len(loaders) == len(self._loader_states):
             problem = self._load_loaders(saved)

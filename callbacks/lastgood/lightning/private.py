@@ -1,6 +1,7 @@
 """Every private attribute of Lightning that this package touches."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -101,6 +102,19 @@ class Internals:
                 vars(counter).update(values)
 
         return rewind
+
+    @property
+    def draws_own_batches(self) -> bool:
+        """Whether `training_step` takes `dataloader_iter`."""
+        return not hasattr(self.fetcher, "batches")
+
+    def optimize(self, batch: Any, index: int) -> None:
+        """One batch's `training_step`, backward pass and update, without the loop around them."""
+        kwargs = self._epoch._build_kwargs(OrderedDict(), batch, index)
+        if self._trainer.lightning_module.automatic_optimization:
+            self._epoch.automatic_optimization.run(self._trainer.optimizers[0], index, kwargs)
+        else:
+            self._epoch.manual_optimization.run(kwargs)
 
     def forget_restart(self) -> None:
         """Lightning's guesses about where a checkpoint was taken skip or repeat parts of a run."""

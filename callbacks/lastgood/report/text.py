@@ -1,10 +1,12 @@
 """Incidents as text, for someone whose run just died."""
 
+import os
 from collections.abc import Sequence
 
-from lastgood.core.incident import BadTensor, Incident
+from lastgood.core.incident import BadTensor, Incident, Origin
 
 _SHOWN = 3
+_SHOWN_ROWS = 12
 
 
 def tensors(bad: Sequence[BadTensor]) -> str:
@@ -24,6 +26,9 @@ def line(incident: Incident) -> str:
     text = f"{start}: {incident.reason}."
     if incident.tensors:
         text += f" Bad: {tensors(incident.tensors)}."
+    if origin := incident.origin:
+        text += f" Origin: {_place(origin)}" + (f", rows {_rows(origin)}." if origin.rows else ".")
+    text += "".join(f" {more}" for more in (origin and origin.hint, incident.diagnosis) if more)
     if incident.action == "rollback" and incident.lr_scale != 1:
         text += f" Updates are now multiplied by {incident.lr_scale:g}."
     return text
@@ -31,9 +36,43 @@ def line(incident: Incident) -> str:
 
 def halt(incident: Incident, saved: str, resume: str | None) -> str:
     """The message of `TrainingHalted`."""
-    rows = {"bad": tensors(incident.tensors), "saved": saved, "resume": resume}
+    rows: dict[str, str | None] = {"bad": tensors(incident.tensors)}
+    if origin := incident.origin:
+        rows |= {
+            "origin": "\n".join(filter(None, (_place(origin), origin.source))),
+            "chain": "\n".join(origin.chain) if origin.chain[1:] else None,
+            "rows": _rows(origin),
+            "growth": origin.growth,
+            "hint": origin.hint,
+        }
+    rows |= {"note": incident.diagnosis, "batch": incident.batch, "saved": saved, "resume": resume}
+    indented = {key: text.replace("\n", "\n" + " " * 11) for key, text in rows.items() if text}
     headline = f"Training halted at step {incident.step}: {incident.reason}."
-    return "\n".join([headline, *(f"  {key:<8} {text}" for key, text in rows.items() if text)])
+    return "\n".join([headline, *(f"  {key:<8} {text}" for key, text in indented.items())])
+
+
+def _place(origin: Origin) -> str:
+    if origin.op is None:
+        stage = {"input": "batch", "update": "update"}.get(origin.phase, f"{origin.phase} pass")
+        return f"the {stage}"
+    details = {
+        "in {}": origin.module,
+        "at site {!r}": origin.site,
+        "iteration {}": origin.iteration,
+    }
+    action = {"backward": f"backward of {origin.op}", "update": f"{origin.op} in the update"}
+    parts = [action.get(origin.phase, origin.op)]
+    parts += [form.format(value) for form, value in details.items() if value is not None]
+    where = f" ({os.path.basename(origin.file)}:{origin.line})" if origin.file else ""
+    return ", ".join(parts) + where
+
+
+def _rows(origin: Origin) -> str | None:
+    if origin.blame == "state":
+        return "none: the last healthy batch now fails too, so the state is at fault"
+    rows = origin.rows or ()
+    more = f" and {len(rows) - _SHOWN_ROWS} more" if rows[_SHOWN_ROWS:] else ""
+    return ", ".join(map(str, rows[:_SHOWN_ROWS])) + more or None
 
 
 def _counts(tensor: BadTensor) -> str:

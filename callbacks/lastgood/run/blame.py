@@ -1,9 +1,6 @@
 """Whether a bad step's batch is at fault."""
 
-from collections.abc import Callable
-
-# Names the parts of one batch that hold NaN or Inf. A function, since most are never read.
-Inputs = Callable[[], frozenset[str]]
+from lastgood.diagnosis.inquiry import Batch
 
 _FIRST = 10
 _EVERY = 50
@@ -13,29 +10,24 @@ class Blame:
     """NaN in a batch may mark a missing label, so it counts only where healthy batches had none."""
 
     def __init__(self) -> None:
+        self.last_healthy: Batch | None = None
         self._harmless: set[str] = set()
-        self._unread: Inputs | None = None
         self._healthy = 0
 
-    def passed(self, inputs: Inputs) -> None:
-        self._unread = inputs
+    def passed(self, batch: Batch) -> None:
+        self.last_healthy = batch
         if self._healthy < _FIRST or self._healthy % _EVERY == 0:
-            self._read()
+            self._harmless |= _names(batch)
         self._healthy += 1
 
-    def failed(self, inputs: Inputs) -> bool:
-        self._read()
-        return bool(_names(inputs) - self._harmless)
-
-    def _read(self) -> None:
-        if self._unread:
-            self._harmless |= _names(self._unread)
-        self._unread = None
+    def failed(self, batch: Batch) -> bool:
+        self._harmless |= _names(self.last_healthy)
+        return bool(_names(batch) - self._harmless)
 
 
-def _names(inputs: Inputs) -> frozenset[str]:
+def _names(batch: Batch | None) -> frozenset[str]:
     try:
-        return inputs()
+        return batch.nonfinite() if batch else frozenset()
     except Exception:
         # A batch can be any object, and may be gone by now. One that is unreadable proves nothing.
         return frozenset()

@@ -12,8 +12,9 @@ from lastgood.core.errors import TrainingHalted, check_format
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.ladder import Decision, Failure, Ladder
 from lastgood.core.snapshots import Snapshot, Snapshots
+from lastgood.diagnosis.inquiry import Batch, Finding, Inquiry, NoReplay, Replay
 from lastgood.report import text
-from lastgood.run.blame import Blame, Inputs
+from lastgood.run.blame import Blame
 from lastgood.run.cadence import Cadence
 from lastgood.run.record import Record
 from lastgood.run.rules import Rules, Suspect
@@ -79,6 +80,7 @@ class Coordinator:
         self._claimed = False
         self._cadence = Cadence(settings.every_n_train_steps)
         self._blame = Blame()
+        self._inquiry = Inquiry()
         self._snapshots: Snapshots | None = None
         self._snapshot_due = 0
         self._unsettled: tuple[Incident, Decision] | None = None
@@ -138,22 +140,29 @@ class Coordinator:
         """Frees the memory of a run that has ended."""
         self._snapshots = None
         self._blame = Blame()
+        self._inquiry.rewound()
 
     def room(self) -> int:
         """How many healthy steps may be reported at once without missing a snapshot or a save."""
         room = max(self._snapshot_due - self._progress, 1)
         return min(room, self._cadence.steps_to_periodic(self.step) or room)
 
-    def passed(self, inputs: Inputs, steps: int = 1) -> None:
+    def passed(self, batch: Batch, *sizes: dict[str, Any]) -> None:
+        """Reports healthy steps: each one's loss and such, and the last one's batch."""
+        steps = len(sizes)
         self.step += steps
         self._progress += steps
         self.ladder = ladder.passed(self.ladder, steps)
         self.last_incident = None
-        self._blame.passed(inputs)
+        self._blame.passed(batch)
+        for step_sizes in sizes:
+            self._inquiry.passed(step_sizes)
 
-    def failed(self, verdict: Verdict, inputs: Inputs) -> None:
-        failure = Failure(self.step, self._blame.failed(inputs), verdict.undone)
-        self.ladder, decision = ladder.failed(self.ladder, failure, self.settings.policy)
+    def failed(self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay) -> None:
+        failure = Failure(self.step, self._blame.failed(batch), verdict.undone)
+        after, decision = ladder.failed(self.ladder, failure, self.settings.policy)
+        finding, saved_batch = self._diagnose(verdict, batch, replay, decision.action == "halt")
+        self.ladder = after
         self.step += 1
         restored = None
         if decision.restore and self._snapshots is None:
@@ -162,6 +171,7 @@ class Coordinator:
             newest = decision.restore == "newest"
             snapshot = self._snapshots.newest if newest else self._snapshots.fall_back()
             self._go_back(snapshot)
+            self._inquiry.rewound()
             restored = snapshot.step
         self.last_incident = Incident(
             failure.step,
@@ -171,6 +181,9 @@ class Coordinator:
             reason=decision.reason + (f" ({verdict.remark})" if verdict.remark else ""),
             lr_scale=self.ladder.lr_scale,
             time=time.time(),
+            origin=finding.origin,
+            diagnosis=finding.note,
+            batch=saved_batch,
         )
         self.record.note(self.last_incident)
         self._unsettled = self.last_incident, decision
@@ -239,6 +252,20 @@ class Coordinator:
             log.warning("The state is not sound. Saving the one from step %d.", snapshot.step)
             self._go_back(snapshot)
             self.save(reason)
+
+    def _diagnose(
+        self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay, halting: bool
+    ) -> tuple[Finding, str | None]:
+        """Also saves the batch, if it shows something new, and gives its path."""
+        if not self.settings.diagnose:
+            return Finding(), None
+        if not verdict.undone:
+            replay = NoReplay("the state from before the step is gone, or was spoilt already")
+        healthy = self._blame.last_healthy
+        finding = self._inquiry(self.step, verdict.tensors, replay, batch, healthy, halting)
+        if isinstance(replay, NoReplay) or not finding.new:
+            return finding, None
+        return finding, self.record.keep_batch(self.step, replay.save, always=halting)
 
     def _fit_to_save(self) -> bool:
         bad = self.rules.judge(self._backend.suspects())

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from lastgood.core.errors import DamagedCheckpoint
 from lastgood.core.incident import BadTensor, Incident
@@ -11,6 +12,8 @@ from lastgood.report import text
 from lastgood.run.settings import Settings
 from lastgood.store import atomic, checkpoint, journal, retention, runs
 from lastgood.store.retention import Ancestor
+
+_BATCHES = 20  # failing batches kept for a run, besides those of halts
 
 log = logging.getLogger("lastgood")
 
@@ -59,6 +62,19 @@ class Record:
                 journal.append(self.run, incident)
         except OSError as error:
             log.error("Could not write that incident to the journal in %s: %s", self.run, error)
+
+    def keep_batch(self, step: int, write: Callable[[BinaryIO], None], always: bool) -> str | None:
+        if self.run is None or (len(list(self.run.glob("*.batch"))) >= _BATCHES and not always):
+            return None
+        path = self.run / f"failed-step-{step}.batch"
+        try:
+            atomic.make_folder(self.run)
+            with atomic.writing(path) as file:
+                write(file)
+        except Exception as error:
+            log.warning("Could not save the batch of step %d: %r", step, error)
+            return None
+        return str(path)
 
     def notify(self, incident: Incident) -> None:
         if self._settings.on_incident:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lastgood.core.errors import check_format
-from lastgood.core.incident import BadTensor, Incident
+from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.store import atomic
 
 FORMAT = 1
@@ -18,7 +18,9 @@ log = logging.getLogger("lastgood")
 
 
 def append(run: Path, incident: Incident) -> None:
-    line = json.dumps({"format": FORMAT, **asdict(incident)}).encode() + b"\n"
+    # The batch's file is stored by name, so that a run's folder can be moved.
+    record = asdict(incident) | {"batch": incident.batch and Path(incident.batch).name}
+    line = json.dumps({"format": FORMAT, **record}).encode() + b"\n"
     atomic.make_folder(run)
     with open(run / NAME, "a+b") as file:
         if file.tell():
@@ -41,18 +43,22 @@ def read(run: Path) -> list[Incident]:
         try:
             record = dict(json.loads(line))
             check_format(record.get("format"), FORMAT, path)
-            found.append(_incident(record))
+            found.append(_incident(record, run))
         except (KeyError, TypeError, ValueError):
             log.warning("Line %d of %s is damaged, and was left out.", number, path)
     return found
 
 
-def _incident(record: dict[str, Any]) -> Incident:
-    tensors = tuple(_build(BadTensor, t | {"shape": tuple(t["shape"])}) for t in record["tensors"])
-    incident: Incident = _build(Incident, record | {"tensors": tensors})
-    return incident
+def _incident(record: dict[str, Any], run: Path) -> Incident:
+    parts = {
+        "tensors": [_build(BadTensor, tensor) for tensor in record["tensors"]],
+        "origin": record["origin"] and _build(Origin, record["origin"]),
+        "batch": record.get("batch") and str(run / record["batch"]),
+    }
+    return _build(Incident, record | parts)
 
 
 def _build(kind: Any, record: dict[str, Any]) -> Any:
     """Fields may be added within a format, so unknown ones are passed over."""
-    return kind(**{f.name: record[f.name] for f in fields(kind) if f.name in record})
+    known = {field.name: record[field.name] for field in fields(kind) if field.name in record}
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()})

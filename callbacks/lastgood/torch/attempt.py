@@ -1,5 +1,6 @@
 """One attempt in PyTorch: veto a bad update before it is made, and undo the rest of the step."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lastgood.core.incident import BadTensor
+from lastgood.core.incident import BadTensor, Phase
 from lastgood.run.coordinator import COLLAPSED_SCALE, Coordinator, Verdict
 from lastgood.run.rules import Suspect
 from lastgood.run.signals import Signals
@@ -51,7 +52,9 @@ class Attempt:
         self.torn = False
         self.uncopied = False
         self.saw_loss = False
+        self.loss_came_late = False
         self.gradients_were_bad = False
+        self.sizes: dict[str, Any] = {}
         self._scan = scan
         self._rules = run.rules
         self._lr_scale = run.ladder.lr_scale
@@ -64,9 +67,17 @@ class Attempt:
         self._before = held.before_forward(inventory, everything)
         self._scales = [(s, private.scale_of(s)) for s in inventory.parts.scalers]
 
+    @property
+    def phase(self) -> Phase:
+        """The first part of the step that was seen to be bad."""
+        if "loss" in self._bad:
+            return "forward"
+        return "backward" if any(name.endswith(".grad") for name in self._bad) else "update"
+
     def add_loss(self, loss: Tensor) -> None:
         self.saw_loss = True
         self._losses.append(loss.detach())
+        self.sizes["loss"] = self._losses[-1]
 
     def read_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
@@ -106,19 +117,20 @@ class Attempt:
 
     def judge(self) -> Verdict | None:
         """None for a healthy step. Otherwise the step is undone, as far as that can be done."""
-        inventory, remark = self.inventory, ""
+        inventory, remark, loss_was_bad = self.inventory, "", "loss" in self._bad
         if self._bad:
             self._note(self._scan(self._new_losses()).suspects)
         else:
             scan = self._scan([*self._new_losses(), *inventory.state()])
             self._note(scan.suspects)
-            self.largest = scan.largest
+            self.largest = max(scan.norms.values(), default=0.0)
         if not self._bad and self._scale_collapsed():
             remark = "the loss scale has collapsed"
             self._note(self._scan(inventory.gradients(inventory.parts.optimizers)).suspects)
         if not (self._bad or remark):
             return None
 
+        self.loss_came_late = "loss" in self._bad and not loss_was_bad and bool(self.offered)
         undone = self.undo() and not self._rules.judge(self._scan(inventory.state()).suspects)
         if self.saw_loss or self.offered:
             # Or NaN would live on in a loop that accumulates over several attempts.
@@ -146,8 +158,9 @@ class Attempt:
         left_to_scaler = getattr(optimizer, "found_inf", None) is not None
         gradients = [] if left_to_scaler else list(self.inventory.gradients([optimizer]))
         scan = self._scan([*self._new_losses(), *gradients, *self.inventory.buffers()])
-        self.largest = max(self.largest, scan.largest)
+        self.largest = max(self.largest, *scan.norms.values(), 0.0)
         own = {name for name, _ in gradients}
+        self.sizes["gradient norm"] = math.hypot(*(scan.norms.get(name, 0.0) for name in own))
         unclipped = [bad for bad in self._unclipped if bad.name in own]
         self._note([s for s in scan.suspects if not (unclipped and s.name in own)])
         for bad in unclipped:

@@ -36,6 +36,7 @@ class Belongings:
             _require_storable(name, value)
 
         values = list(self.extra.values())
+        self.generators = [value for value in values if isinstance(value, torch.Generator)]
         modules = {
             name: value for name, value in self.extra.items() if isinstance(value, nn.Module)
         }

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lastgood.diagnosis.inquiry import NoReplay
 from lastgood.run.coordinator import Coordinator
 from lastgood.run.rules import Suspect
 from lastgood.run.settings import Settings
 from lastgood.run.signals import Signals
 from lastgood.torch import backward, files, held
 from lastgood.torch.attempt import Attempt
+from lastgood.torch.batch import Window
 from lastgood.torch.parts import Inventory, Parts
 from lastgood.torch.patches import Patches
-from lastgood.torch.scan import Scanner, nonfinite_inputs
+from lastgood.torch.replay import Script, TorchReplay
+from lastgood.torch.scan import Scanner
 from lastgood.torch.schedules import Schedules
 
 _IDLE = 100  # attempts with a loss but no update, after which something must be wrong
@@ -91,8 +94,11 @@ class Engine:
         )
         return self.attempt
 
-    def conclude(self, batches: Any) -> bool:
-        """Reports the open attempt to the ladder, and says whether it was healthy."""
+    def conclude(self, window: Window, script: Script | str) -> bool:
+        """Reports the open attempt to the ladder, and says whether it was healthy.
+
+        `script` is the way to run it again, or the reason why there is none.
+        """
         attempt, self.attempt = self.attempt, None
         assert attempt is not None
         verdict = attempt.judge()
@@ -101,14 +107,17 @@ class Engine:
         if verdict is None:
             self._largest = attempt.largest
             self._count_idle(attempt)
-            self.run.passed(partial(nonfinite_inputs, batches))
+            self.run.passed(window, attempt.sizes)
             return True
         if not verdict.undone:
             self._everything = self._careful
             self._careful = True
         self._largest = float("inf")
         self.schedules.restore()
-        self.run.failed(verdict, partial(nonfinite_inputs, batches))
+        if isinstance(script, str):
+            self.run.failed(verdict, window, NoReplay(script, attempt.phase))
+        else:
+            self.run.failed(verdict, window, TorchReplay(attempt, window, script, self.run.rules))
         self.schedules.hold(attempt.inventory.parts)
         return False
 

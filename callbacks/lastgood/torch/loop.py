@@ -1,6 +1,6 @@
 """Attempts in a hand-written loop: one for each wrapped call, or as `watch` marks them out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,15 @@ from lastgood.core.errors import check_format
 from lastgood.run.guard import Cursor
 from lastgood.run.settings import Settings
 from lastgood.torch import backward, files, held, private, rng
+from lastgood.torch.batch import Window
 from lastgood.torch.belongings import Belongings
 from lastgood.torch.engine import Engine
 from lastgood.torch.parts import Parts
+from lastgood.torch.replay import Script
 
 FORMAT = 1
 _ENTRY = "state.pt"
+_WATCHED = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
 
 
 class LoopEngine(Engine):
@@ -33,7 +36,7 @@ class LoopEngine(Engine):
         self._rng = rng.capture(belongings.device)
         self._sources: dict[str, Any] = {}
         self._mode: str | None = None
-        self._wrapped = self._watching = False
+        self._wrapped = self._watching = self._replaying = False
 
     def parts(self) -> Parts:
         return self.belongings.parts
@@ -59,6 +62,7 @@ class LoopEngine(Engine):
             self.run.rebase()
         self._hold_late_schedulers()
         attempt = self.begin()
+        script = self._script(fn, args, kwargs)
         self._wrapped = True
         backward.listen(self.on_backward)
         try:
@@ -72,11 +76,13 @@ class LoopEngine(Engine):
         finally:
             self._wrapped = False
             backward.stop(self.on_backward)
-        self._end((args, kwargs))
+        self._end(Window([_as_batch(args, kwargs)]), script)
         return result
 
     @torch.compiler.disable
     def watch(self, loss: Tensor) -> None:
+        if self._replaying:
+            return
         if not self._wrapped:
             self._watch_loop()
         assert self.attempt is not None
@@ -87,7 +93,7 @@ class LoopEngine(Engine):
         attempt = self.attempt
         try:
             if attempt and attempt.uncopied and not attempt.torn:
-                self.conclude(None)
+                self.conclude(Window(), "an exception cut the step short")
                 self._mark_end()
             elif attempt and (self._wrapped or self._watching or attempt.offered):
                 self.intact = self.abandon()
@@ -145,6 +151,23 @@ class LoopEngine(Engine):
     def resume_line(self, root: Path) -> str:
         return f"guard.restore(), with Guard({str(root)!r}, model, optimizer)"
 
+    def _script(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Script | str:
+        given = [*args, *kwargs.values()]
+        if not self.run.settings.diagnose:
+            return "it is turned off"
+        if all(isinstance(v, int | str | None) for v in given) or any(
+            isinstance(v, Iterator) for v in given
+        ):
+            return "the step is not passed its batch, so a replay might draw more data"
+
+        def run(_: int, batch: Any) -> Tensor | None:
+            if len(args) == 1 and not kwargs:
+                return _loss_in(fn(batch))
+            return _loss_in(fn(*batch["args"], **batch["kwargs"]))
+
+        device, generators = self.belongings.device, self.belongings.generators
+        return Script(run, [rng.capture(device, generators)], device, generators)
+
     def _catch_up(self, scheduler: Any) -> None:
         """The checkpoint was written after the update, but before the loop stepped `scheduler`."""
         if scheduler is None or isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -169,7 +192,7 @@ class LoopEngine(Engine):
         attempt, parts = self.attempt, self.parts()
         result = super()._step(optimizer, step, closure, **kwargs)
         if not parts.scalers and len(attempt.offered) >= len(parts.optimizers):
-            self._end(None)
+            self._end(Window(), _WATCHED)
         return result
 
     @torch.compiler.disable
@@ -196,14 +219,14 @@ class LoopEngine(Engine):
                     "Bad gradients were dropped without a call to optimizer.step(). If a "
                     "GradScaler did that, pass it in `extra=`."
                 )
-                self._end(None)
+                self._end(Window(), _WATCHED)
         self._watching = True
         backward.listen(self.on_backward)
 
     def _scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
         if self._watching and not self._wrapped:
-            self._end(None)
+            self._end(Window(), _WATCHED)
 
     def _hold_late_schedulers(self) -> None:
         """The loop may have stepped them since the attempt that was rejected."""
@@ -211,15 +234,17 @@ class LoopEngine(Engine):
             self.schedules.restore()
 
     @torch.compiler.disable
-    def _end(self, batch: Any) -> None:
+    def _end(self, window: Window, script: Script | str) -> None:
         self.signals.hold()
         self._watching = False
         backward.stop(self.on_backward)
         try:
-            self.conclude(batch)
+            self._replaying = True
+            self.conclude(window, script)
             self._mark_end()
             self.run.settle(self.signals.take_request())
         finally:
+            self._replaying = False
             if self._mode == "watch":
                 self.begin(schedules=False)
             self.signals.release()
@@ -230,6 +255,10 @@ class LoopEngine(Engine):
         self._sources = self.belongings.sources()
         self.rng_at_resume = None
         self.cursor.attempt_ended()
+
+
+def _as_batch(args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
 
 
 def _loss_in(result: Any) -> Tensor | None:

@@ -5,9 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 SCALER_STATE = ("_scale", "_growth_tracker")
 METRIC_COUNTERS = ("_update_count", "_computed")
+MODULE_CALL = nn.Module._call_impl.__code__
+BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
+DispatchMode = TorchDispatchMode
+flatten, unflatten = tree_flatten, tree_unflatten
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -57,3 +63,35 @@ def fabric_scaler(optimizer: Any) -> Any:
 
 def mark_updated(metric: Any) -> None:
     metric._update_count = max(metric._update_count, 1)
+
+
+def forget_unscaling(scaler: Any) -> None:
+    scaler._per_optimizer_states.clear()
+
+
+def running_node() -> Any:
+    """The autograd node whose backward is running, if any."""
+    return torch._C._current_autograd_node()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def newest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operation changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    names = [a.name for a in declared if a.alias_info and a.alias_info.is_write]
+    if op._schema.name.endswith("batch_norm") and not names:
+        names = ["running_mean", "running_var"]  # their schema does not own up to it
+    return [given.get(name) for name in names]
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """A view of a sparse tensor's values, also where it is not coalesced."""
+    return sparse._values() if sparse.is_sparse else sparse.values()

@@ -19,10 +19,8 @@ log = logging.getLogger("lastgood")
 
 
 class Scan(NamedTuple):
-    """`largest` is the greatest norm among the tensors."""
-
     suspects: list[Suspect]
-    largest: float
+    norms: dict[str, float]
 
 
 class Scanner:
@@ -40,18 +38,16 @@ class Scanner:
             if (values := self._values(name, tensor)) is not None:
                 by_device.setdefault(values.device, []).append((name, tensor, values))
 
-        suspects, largest = [], 0.0
+        scan = Scan([], {})
         for group in by_device.values():
             for (name, tensor, values), norm in zip(group, self._norms(group), strict=True):
-                if math.isfinite(norm):
-                    largest = max(largest, norm)
-                    continue
-                # A norm also overflows on finite values, such as a mask of finfo.min.
-                peak = torch.stack(torch.aminmax(values)).abs().max().item()
-                largest = max(largest, peak)
-                if not math.isfinite(peak):
-                    suspects.append(suspect(name, tensor))
-        return Scan(suspects, largest)
+                if not math.isfinite(norm):
+                    # A norm also overflows on finite values, such as a mask of finfo.min.
+                    norm = torch.stack(torch.aminmax(values)).abs().max().item()
+                if not math.isfinite(norm):
+                    scan.suspects.append(suspect(name, tensor))
+                scan.norms[name] = norm
+        return scan
 
     def _values(self, name: str, tensor: Tensor) -> Tensor | None:
         """Dense, real values with the exempt ones zeroed, or None if they cannot be bad."""
@@ -112,10 +108,6 @@ def tensors_in(value: Any, name: str = "") -> Iterator[Named]:
         items = ((key, getattr(value, key)) for key in value.__dataclass_fields__)
     for key, item in items:
         yield from tensors_in(item, f"{name}.{key}" if name else str(key))
-
-
-def nonfinite_inputs(batch: Any) -> frozenset[str]:
-    return frozenset(s.name for s in Scanner(Rules(()))(tensors_in(batch)).suspects)
 
 
 def _stored_values(tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Where a bad value came from: all of the search that needs no framework."""

@@ -1,0 +1,228 @@
+"""Labels each NaN and Inf in a replayed step with the place where it was made.
+
+Labels are per element, since a mask or a `where` leaves harmless bad values beside harmful ones.
+No operation needs a rule of its own: to learn which results a cause reaches, the operation is run
+again on harmless operands, with NaN in just that cause's elements.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lastgood.diagnosis.frames import Frame
+
+HARMLESS = 0.5  # inside the domain of nearly every function
+_LARGEST_PROBE = 2**26  # elements; a larger operation is taken to pass its bad operands on
+
+Array = NDArray[Any]
+Labels = Array | int  # a cause's number for each element, or one for all that are bad
+Probe = Callable[[list[Array]], Sequence[Array]]
+
+
+class OutOfTime(BaseException):
+    """Not an `Exception`, which the user's step might catch."""
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
+
+    def check(self) -> None:
+        if time.monotonic() > self._end:
+            raise OutOfTime
+
+
+class Place(NamedTuple):
+    """An operation in the step. For a derivative, all but `primitive` describe the forward one.
+
+    Attributes:
+        frame: The user's innermost frame.
+        function: What that frame calls, where the source would not say it as well.
+        forward: For a derivative, the primitive that it is the derivative of, if that is known.
+        history: The greatest magnitudes that this place gave earlier in the step.
+    """
+
+    primitive: str
+    frame: Frame | None = None
+    function: str | None = None
+    forward: str | None = None
+    derivative: bool = False
+    module: str | None = None
+    iteration: int | None = None
+    site: str | None = None
+    history: tuple[float, ...] = ()
+
+    @property
+    def op(self) -> str:
+        function = self.function or (self.frame and self.frame.callee)
+        primitive = self.forward or self.primitive
+        same = not function or function.lower().strip("_") == primitive.lower()
+        return primitive if same else f"{function} ({primitive})"
+
+
+@dataclass
+class Cause:
+    """Bad values of one kind that one operation made, or that one input held.
+
+    Attributes:
+        parent: For NaN that was made from an infinity, that infinity's cause.
+        constant: It was written on purpose, as a mask is.
+        backward: It has passed through a backward operation.
+    """
+
+    place: Place | None
+    value: float
+    dtype: str
+    parent: "Cause | None" = None
+    input: str | None = None
+    constant: bool = False
+    operands: tuple[float, ...] = ()
+    largest: float = 0.0
+    count: int = 1
+    backward: bool = False
+
+    @property
+    def nan(self) -> bool:
+        return self.value != self.value
+
+    def chain(self) -> list["Cause"]:
+        return [*(self.parent.chain() if self.parent else ()), self]
+
+
+class Operation(NamedTuple):
+    """An operation that gave a bad result. Only floating-point operands and results are listed.
+
+    Attributes:
+        labels: For each operand. None if it is finite, or has not been seen before.
+        scalars: Its Python numbers.
+        probe: Runs it again with NaN where each mask is set, and says which results are NaN.
+    """
+
+    place: Place
+    operands: Sequence[Array]
+    labels: Sequence[Labels | None]
+    scalars: Sequence[float]
+    results: Sequence[Array]
+    dtypes: Sequence[str]
+    probe: Probe
+
+
+class Causes:
+    def __init__(self) -> None:
+        self._causes: list[Cause] = []
+
+    def of_input(self, name: str, values: Array) -> Labels | None:
+        return self._fresh(values, None, str(values.dtype), input=name)
+
+    def follow(self, operation: Operation) -> list[Labels | None]:
+        """The labels of the operation's results."""
+        place, operands = operation.place, operation.operands
+        # A bad operand with no label comes from outside the step: a stored mask, or a literal.
+        labels = [
+            self._fresh(values, place, str(values.dtype), constant=True) if known is None else known
+            for values, known in zip(operands, operation.labels, strict=True)
+        ]
+        bad = [~np.isfinite(values) for values in operands]
+        present = {
+            n for known, mask in zip(labels, bad, strict=True) for n in _numbers(known, mask)
+        }
+        found = [np.full(result.shape, -1, np.int32) for result in operation.results]
+        waiting = [~np.isfinite(result) for result in operation.results]
+
+        for number in sorted(present, key=self._rank):
+            cause = self._causes[number]
+            masks = [mask & (known == number) for known, mask in zip(labels, bad, strict=True)]
+            reach = _reach(operation, masks)
+            for i, result in enumerate(operation.results):
+                taken = waiting[i] & reach[i]
+                if cause.nan:
+                    taken &= np.isnan(result)
+                found[i][taken], waiting[i] = number, waiting[i] & ~taken
+                cause.backward |= place.derivative and bool(taken.any())
+                if not cause.nan and (turned := taken & np.isnan(result)).any():
+                    found[i][turned] = self._made(operation, i, turned, cause)
+
+        for i, result in enumerate(operation.results):
+            for kind in (np.isnan(result), np.isinf(result)):
+                if (made := waiting[i] & kind).any():
+                    found[i][made] = self._made(operation, i, made, None)
+        return [_compact(labels) for labels in found]
+
+    def behind(self, sinks: Sequence[tuple[Array, Labels | None]]) -> Cause | None:
+        """The first real cause among the bad elements of the loss, the gradients or the state."""
+        numbers = {n for values, labels in sinks for n in _numbers(labels, ~np.isfinite(values))}
+        causes = [self._causes[number] for number in sorted(numbers)]
+        return next((c for c in causes if not c.constant), causes[0] if causes else None)
+
+    def _rank(self, number: int) -> tuple[bool, bool, int]:
+        """Where several causes reach a result: NaN ahead of Inf, and accidents ahead of masks."""
+        cause = self._causes[number]
+        return not cause.nan, cause.constant, number if cause.nan or cause.constant else -number
+
+    def _fresh(self, values: Array, place: Place | None, dtype: str, **kind: Any) -> Labels | None:
+        labels = np.full(values.shape, -1, np.int32)
+        for mask in (np.isnan(values), np.isinf(values)):
+            if mask.any():
+                labels[mask] = self._add(Cause(place, _real(values[mask][0]), dtype, **kind))
+        return _compact(labels)
+
+    def _made(self, operation: Operation, index: int, mask: Array, parent: Cause | None) -> int:
+        result, operands = operation.results[index], operation.operands
+        at = np.unravel_index(mask.argmax(), mask.shape)
+        seen = []
+        for values in operands:
+            if values.ndim in (0, mask.ndim) and all(
+                n in (1, m) for n, m in zip(values.shape, mask.shape, strict=False)
+            ):
+                seen.append(_real(np.broadcast_to(values, mask.shape)[at]))
+        finite = (np.abs(values[np.isfinite(values)]) for values in operands)
+        value = _real(result[at])
+        written = any(s == value or (s != s and value != value) for s in operation.scalars)
+        return self._add(
+            Cause(
+                operation.place,
+                value,
+                operation.dtypes[index],
+                parent,
+                constant=written and parent is None,
+                operands=(*seen, *operation.scalars) if len(seen) == len(operands) else (),
+                largest=max((float(values.max()) for values in finite if values.size), default=0),
+                count=operands[0].size if operands else 1,
+                backward=operation.place.derivative,
+            )
+        )
+
+    def _add(self, cause: Cause) -> int:
+        self._causes.append(cause)
+        return len(self._causes) - 1
+
+
+def _reach(operation: Operation, masks: list[Array]) -> Sequence[Any]:
+    if max(values.size for values in (*operation.operands, *operation.results)) <= _LARGEST_PROBE:
+        try:
+            return operation.probe(masks)
+        except Exception:
+            pass  # it refuses NaN, or harmless operands, as a factorization does
+    return [True] * len(operation.results)
+
+
+def _numbers(labels: Labels | None, bad: Array) -> list[int]:
+    if labels is None or not bad.any():
+        return []
+    numbers = [labels] if isinstance(labels, int) else np.unique(labels[bad]).tolist()
+    return [number for number in numbers if number >= 0]
+
+
+def _compact(labels: Array) -> Labels | None:
+    last = int(labels.max(initial=-1))
+    if last < 0:
+        return None
+    return last if ((labels == last) | (labels < 0)).all() else labels
+
+
+def _real(value: Any) -> float:
+    return float(abs(value) if np.iscomplexobj(value) else value)

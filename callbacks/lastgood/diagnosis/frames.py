@@ -1,0 +1,102 @@
+"""Finds the user's own line in a call stack, and the function that it calls."""
+
+import ast
+import functools
+import itertools
+import linecache
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+_PACKAGE = str(Path(__file__).parent.parent)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FRAMEWORKS = {
+    *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
+    *("jax", "jaxlib", "flax", "optax", "equinox", "numpyro", "torchmetrics"),
+}
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.Mod: "mod",
+    ast.MatMult: "matmul",
+}
+
+
+class Frame(NamedTuple):
+    """A function, and the offset of the instruction that it is running."""
+
+    code: CodeType
+    offset: int
+
+    @property
+    def line(self) -> int | None:
+        return self._position()[0]
+
+    @property
+    def source(self) -> str | None:
+        return linecache.getline(self.code.co_filename, self.line or 0).strip() or None
+
+    @property
+    def callee(self) -> str | None:
+        """From the source, since a compiled function leaves no frame, and a derivative no name."""
+        _, end_line, column, end_column = self._position()
+        nodes = _calls(self.code.co_filename).get((end_line, end_column), [])
+        # A method call on a line of its own starts at the method's name, and is the innermost.
+        node = next((n for n in nodes if n.col_offset == column), nodes[-1] if nodes else None)
+        return _name(node) if node else None
+
+    def _position(self) -> tuple[int | None, ...]:
+        return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
+
+
+def users(frames: Sequence[Frame]) -> int | None:
+    """The position of the user's innermost frame. `frames` run from the inside out.
+
+    If all of the code is installed, the user's is whatever is not a framework.
+    """
+    owners = [owner(frame.code.co_filename) for frame in frames]
+    if None in owners:
+        return owners.index(None)
+    return next((i for i, name in enumerate(owners) if name and name not in _FRAMEWORKS), None)
+
+
+@functools.cache
+def owner(filename: str) -> str | None:
+    """The installed package that a file is in; "" for Python's and ours; None for the user's."""
+    generated = filename.startswith(("<frozen", "<eval_with_key"))
+    if generated or filename.startswith(_PACKAGE + "/"):
+        return ""
+    parts = Path(filename).parts
+    for folder in ("site-packages", "dist-packages"):
+        if folder in parts:
+            return parts[parts.index(folder) + 1]
+    return "" if filename.startswith(_STANDARD_LIBRARY) else None
+
+
+@functools.lru_cache(maxsize=32)
+def _calls(filename: str) -> dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]:
+    """A file's calls and operations by where they end, outermost first."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:
+        return {}
+    found: dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call | ast.BinOp | ast.AugAssign):
+            found.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+    return found
+
+
+def _name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.BinOp | ast.AugAssign):
+        return _OPERATORS.get(type(node.op))
+    if isinstance(node, ast.Call):
+        return _name(node.func)
+    if isinstance(node, ast.Attribute):
+        return _name(node.value) if node.attr == "apply" else node.attr
+    return node.id if isinstance(node, ast.Name) else None

@@ -1,0 +1,237 @@
+"""One diagnosis: which replays to make, and what to conclude from them."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+import numpy as np
+
+from lastgood.core.incident import BadTensor, Origin, Phase
+from lastgood.diagnosis import origin
+from lastgood.diagnosis.causes import Cause, Deadline, OutOfTime
+from lastgood.diagnosis.rows import Arrays, Rows
+
+_SECONDS = 25.0  # for one diagnosis, or as long as `_STEPS` replays take if that is more
+_STEPS = 30
+_ALLOWANCE, _SHARE = 120.0, 0.05  # for all diagnoses: seconds, plus a share of the run
+_REPEATS = 4  # traced in any case; after these, only the 8th, the 16th and so on
+_KINDS = 256
+_RECENT = 20
+
+_NO_REPEAT = (
+    "The failure did not repeat with the same state, batch and random numbers. That points to "
+    "faulty hardware or a nondeterministic kernel, or to code outside of the step."
+)
+_ONLY_COMPILED = (
+    "Only the compiled step fails: the op-by-op replay is clean. Fusion may have changed the "
+    "precision or the order of the arithmetic, so compile less of the step, or use float32 there."
+)
+
+
+class Batch(Protocol):
+    """What one attempt was given. Most are never read."""
+
+    def nonfinite(self) -> frozenset[str]:
+        """The names of the parts that hold NaN or Inf."""
+
+    def arrays(self) -> Arrays:
+        """Host copies of its arrays, by name."""
+
+
+class Replay(Protocol):
+    """A failed step that can be run again, with no effect on the run."""
+
+    @property
+    def phase(self) -> Phase:
+        """As far as is known without a trace."""
+
+    def fails(self, substitutes: Arrays) -> bool:
+        """Runs the step as it ran before, but with these arrays in the batch."""
+
+    def own_rows(self, arrays: Arrays) -> Arrays:
+        """Of a batch's arrays, those of the micro-batch that failed."""
+
+    def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
+        """Runs it op by op. None if it is clean that way."""
+
+    def narrow(self, deadline: Deadline) -> Cause | None:
+        """Looks for the cause inside the compiled step."""
+
+    def save(self, file: BinaryIO) -> None:
+        """Writes the batch and the random state."""
+
+
+class NoReplay(NamedTuple):
+    """Why a step cannot be run again, and its phase if that is known."""
+
+    why: str
+    phase: Phase | None = None
+
+
+@dataclass
+class Finding:
+    """`new` is set if the batch is worth saving."""
+
+    origin: Origin | None = None
+    note: str | None = None
+    new: bool = False
+
+
+@dataclass
+class _Kind:
+    """Failures that look alike from outside."""
+
+    count: int = 0
+    step: int = 0
+    origin: Origin | None = None
+    mixed: bool = False
+
+
+class Inquiry:
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._spent = 0.0
+        self._kinds: dict[int, _Kind] = {}
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT)
+
+    def passed(self, sizes: dict[str, Any]) -> None:
+        """Notes a healthy step's loss and such. They stay on the device unless a step fails."""
+        self._recent.append(sizes)
+
+    def rewound(self) -> None:
+        self._recent.clear()
+
+    def __call__(
+        self,
+        step: int,
+        tensors: tuple[BadTensor, ...],
+        replay: Replay | NoReplay,
+        batch: Batch,
+        healthy: Batch | None,
+        halting: bool,
+    ) -> Finding:
+        """Never raises an `Exception`: a diagnosis that crashes costs only the diagnosis."""
+        finding, began = Finding(), time.monotonic()
+        try:
+            if isinstance(replay, NoReplay):
+                finding.note = f"Diagnosis is limited: {replay.why}."
+                finding.origin = replay.phase and Origin(replay.phase, hint=finding.note)
+            elif kind := self._worth_a_replay(finding, tensors, batch, halting):
+                self._examine(finding, replay, batch, healthy, None if halting else kind.origin)
+                kind.mixed |= kind.count > 1 and not _same(kind.origin, finding.origin)
+                kind.step, kind.origin = step, finding.origin
+            if finding.origin:
+                finding.origin = replace(finding.origin, growth=self._growth())
+        except OutOfTime:
+            finding.note = "The diagnosis ran out of time, and is incomplete."
+        except Exception as error:
+            finding.note = f"The diagnosis failed, and is incomplete: {error!r:.300}"
+        self._spent += time.monotonic() - began
+        return finding
+
+    def _worth_a_replay(
+        self, finding: Finding, tensors: tuple[BadTensor, ...], batch: Batch, halting: bool
+    ) -> _Kind | None:
+        key = hash((tuple(tensor.name for tensor in tensors), batch.nonfinite()))
+        if key not in self._kinds and len(self._kinds) >= _KINDS:
+            del self._kinds[next(iter(self._kinds))]
+        kind = self._kinds.setdefault(key, _Kind())
+        kind.count += 1
+        if halting:
+            return kind
+        if kind.count > _REPEATS and kind.count.bit_count() > 1:
+            finding.note = f"Not replayed: it looks like the failure at step {kind.step}."
+            if kind.origin and not kind.mixed:
+                finding.origin = replace(kind.origin, rows=None, iteration=None, blame=None)
+            return None
+        if self._spent > _ALLOWANCE + _SHARE * (time.monotonic() - self._began):
+            finding.note = "Not replayed: diagnoses have used up their share of the run's time."
+            return None
+        return kind
+
+    def _examine(
+        self,
+        finding: Finding,
+        replay: Replay,
+        batch: Batch,
+        healthy: Batch | None,
+        known: Origin | None,
+    ) -> None:
+        """Fills in `finding` as it goes, so that what is found in time is kept."""
+        finding.new, began = known is None, time.monotonic()
+        if not replay.fails({}):
+            finding.note = _NO_REPEAT
+            return
+        deadline = Deadline(max(_SECONDS, _STEPS * (time.monotonic() - began)))
+        finding.origin = Origin(replay.phase)
+        root = None
+        try:
+            traced = replay.trace(deadline)
+        except Exception as error:
+            finding.note = f"The step could not be replayed op by op: {error!r:.300}"
+        else:
+            if traced:
+                finding.origin, root = origin.of_cause(*traced), traced[0].chain()[0]
+            else:
+                finding.origin = Origin(replay.phase, hint=_ONLY_COMPILED)
+                if cause := replay.narrow(deadline):
+                    found = origin.of_cause(cause, replay.phase)
+                    finding.origin = replace(found, hint=_ONLY_COMPILED, chain=())
+
+        arrays = batch.arrays()
+        rows = Rows(replay.own_rows(arrays))
+        if root and root.input and finding.origin.phase == "input" and _was_clean(healthy):
+            finding.origin = replace(finding.origin, rows=rows.nonfinite(root.input), blame="batch")
+        elif not _same(known, finding.origin):
+            finding.new = True
+            _find_rows(finding, replay, rows, _comparable(healthy, arrays), deadline)
+
+    def _growth(self) -> str | None:
+        found = []
+        for name in self._recent[-1] if self._recent else ():
+            seen = (sizes[name] for sizes in self._recent if sizes.get(name) is not None)
+            if grown := origin.growth([abs(_number(size)) for size in seen], least=1000):
+                found.append(f"the {name} {grown} steps")
+        return ", and ".join(found) or None
+
+
+def _find_rows(
+    finding: Finding, replay: Replay, rows: Rows, healthy: Arrays | None, deadline: Deadline
+) -> None:
+    def fails(substitutes: Arrays) -> bool:
+        deadline.check()
+        return replay.fails(substitutes)
+
+    assert finding.origin is not None
+    if healthy:
+        finding.origin = replace(finding.origin, blame="state" if fails(healthy) else "batch")
+    if finding.origin.blame != "state" and rows.count:
+        culprits = rows.culprits(fails, healthy)
+        blame = "batch" if culprits else finding.origin.blame
+        finding.origin = replace(finding.origin, rows=culprits, blame=blame)
+
+
+def _comparable(healthy: Batch | None, arrays: Arrays) -> Arrays | None:
+    try:
+        found = healthy.arrays() if healthy else {}
+    except RuntimeError:
+        return None  # it was donated
+    return found if found.keys() == arrays.keys() else None
+
+
+def _was_clean(healthy: Batch | None) -> bool:
+    """If healthy batches hold NaN too, the rows that have it need not be the rows that fail."""
+    try:
+        return not (healthy and healthy.nonfinite())
+    except RuntimeError:
+        return True
+
+
+def _same(left: Origin | None, right: Origin | None) -> bool:
+    places = [o and (o.phase, o.op, o.file, o.line) for o in (left, right)]
+    return places[0] == places[1]
+
+
+def _number(size: Any) -> float:
+    return float(np.mean(size.tolist() if hasattr(size, "tolist") else size).real)

@@ -1,0 +1,82 @@
+"""Turns the cause behind a bad step into an `Origin`."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+
+from lastgood.core import hints
+from lastgood.core.incident import Origin, Phase
+from lastgood.diagnosis.causes import Cause
+
+_TAKES_MASKS = re.compile("softmax|logsumexp|attention|cross_entropy")
+
+
+def of_cause(cause: Cause, phase: Phase) -> Origin:
+    chain = cause.chain()
+    culprit = chain[-1] if _is_mask(chain) else chain[0]
+    links = tuple(map(_link, chain))
+    place = culprit.place
+    if place is None:
+        return Origin("input", hint=hints.for_input(culprit.input or "", culprit.nan), chain=links)
+    grown = None if culprit.constant or culprit.parent else growth(place.history)
+    what = "Gradients" if place.derivative else "Values"
+    evidence = hints.Evidence(
+        phase,
+        place.op,
+        place.primitive,
+        culprit.dtype,
+        culprit.nan,
+        culprit.operands or ((culprit.parent.value,) if culprit.parent else ()),
+        culprit.largest,
+        culprit.count,
+        place.derivative,
+        culprit.constant,
+        None if not grown or 0 in culprit.operands else f"{what} here {grown} iterations",
+    )
+    frame = place.frame
+    return Origin(
+        phase,
+        op=place.op,
+        file=frame.code.co_filename if frame else None,
+        line=frame.line if frame else None,
+        source=frame.source if frame else None,
+        module=place.module,
+        iteration=place.iteration,
+        site=place.site,
+        hint=hints.for_operation(evidence),
+        chain=links,
+    )
+
+
+def growth(sizes: Sequence[float], least: float = 30.0) -> str | None:
+    """How `sizes` grew, if they end at their peak after a rise by a factor of `least` or more."""
+    if len(sizes) < 2 or not all(map(math.isfinite, sizes)) or sizes[-1] < max(sizes) / 10:
+        return None
+    start = min(range(len(sizes)), key=lambda i: (sizes[i] or math.inf, -i))
+    if not sizes[-1] >= least * sizes[start] > 0:
+        return None
+    return f"grew from {sizes[start]:.2g} to {sizes[-1]:.2g} over {len(sizes) - start}"
+
+
+def _is_mask(chain: list[Cause]) -> bool:
+    """An infinity that is there on purpose is not at fault, but what turns it into NaN is."""
+    first, last = chain[0], chain[-1].place
+    if len(chain) == 1 or last is None:
+        return False
+    masking = first.value == -math.inf and not last.derivative and _TAKES_MASKS.search(last.op)
+    return first.constant or bool(masking)
+
+
+def _link(cause: Cause) -> str:
+    value = "NaN" if cause.nan else "-Inf" if cause.value < 0 else "Inf"
+    place = cause.place
+    if place is None:
+        return f"{value} in the batch, in {cause.input}"
+    how = "from a constant in" if cause.constant else "by"
+    text = f"{value} {how} {'backward of ' * place.derivative}{place.op}"
+    if cause.operands and not cause.constant:
+        text += " on " + " and ".join(f"{operand:.3g}" for operand in cause.operands[:3])
+    if place.frame:
+        text += f" ({os.path.basename(place.frame.code.co_filename)}:{place.frame.line})"
+    return text

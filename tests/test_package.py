@@ -13,10 +13,11 @@ LAYERS = {
     "core": [],
     "store": ["core"],
     "report": ["core"],
-    "run": ["core", "store", "report"],
-    "torch": ["core", "store", "report", "run"],
-    "flax": ["core", "store", "report", "run"],
-    "lightning": ["core", "store", "report", "run", "torch"],
+    "diagnosis": ["core"],
+    "run": ["core", "store", "report", "diagnosis"],
+    "torch": ["core", "store", "report", "diagnosis", "run"],
+    "flax": ["core", "store", "report", "diagnosis", "run"],
+    "lightning": ["core", "store", "report", "diagnosis", "run", "torch"],
 }
 BLOCK = "import sys; sys.modules.update(dict.fromkeys(sys.argv[1].split()))\n"
 FRAMEWORKS = "torch jax flax optax orbax numpy lightning pytorch_lightning"

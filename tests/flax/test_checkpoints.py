@@ -75,7 +75,7 @@ def test_neither_a_resume_nor_a_rollback_compiles_the_step_again(tmp_path):
     train(tmp_path, state, step, data[:3])
     compiled = step._cache_size()
     data[4] = data[4][0], data[4][1] * 1e30
-    train(tmp_path, state, step, data, policy=lastgood.Policy(max_skips=0))
+    train(tmp_path, state, step, data, policy=lastgood.Policy(max_skips=0), diagnose=False)
     assert lastgood.incidents(tmp_path)[0].action == "rollback"
     assert step._cache_size() == compiled
 

@@ -92,7 +92,7 @@ def test_scan_traces_once_however_often_it_is_called(tmp_path):
         traces.append(push)
         return line_step(state, push)
 
-    with Guard(tmp_path) as guard:
+    with Guard(tmp_path, diagnose=False) as guard:
         state = line(0.0)
         for _ in range(3):
             state, _ = guard.scan(step, state, np.float32([1, NAN] + [1] * 60))

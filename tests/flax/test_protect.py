@@ -9,7 +9,7 @@ from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, BestN, L
 
 import lastgood
 from lastgood.flax import Guard
-from tests.flax.support import line, nnx_state
+from tests.flax.support import line, line_step, nnx_state, train
 from tests.support import actions
 
 NAN, INF = float("nan"), float("inf")
@@ -87,3 +87,14 @@ def test_a_function_or_a_checkpointer_is_protected_too(tmp_path):
     assert written == ["ignored"]
     assert not list(tmp_path.glob("corrupt*"))
     assert lastgood.incidents(tmp_path)[0].tensors[0].name == "model.last.bias"
+
+
+def test_a_save_ahead_of_the_first_step_is_the_starting_state(tmp_path):
+    train(tmp_path, line(), line_step, [1.0])
+    written = []
+    with Guard(tmp_path) as guard:
+        save = guard.protect(written.append)
+        for mask in ([0.0, -INF], [-INF, -INF], [0.0, NAN]):
+            save(line(mask=jnp.array(mask)))
+        assert guard.restore(line())["params"][0] == 2
+    assert (len(written), len(actions(tmp_path))) == (1, 2)

@@ -287,3 +287,12 @@ def test_on_a_slurm_requeue_the_newer_checkpoint_wins(newer, tmp_path, monkeypat
     requeued.fit(Module(), DataLoader(batches(), batch_size=None))
     assert requeued.ckpt_path == (ours if newer == "ours" else str(hpc))
     assert requeued.global_step == 16
+
+
+def test_the_same_trainer_resumes_after_a_halt(tmp_path):
+    module, data = Module(), DataLoader(batches(bad=[3]), batch_size=None)
+    made = trainer(LastGood(tmp_path, policy=lastgood.Policy.halt(), resume=True))
+    with pytest.raises(lastgood.TrainingHalted):
+        made.fit(module, data)
+    made.fit(module, data)
+    assert_same(state_of(made), state_of(fit(Module(), batches()[:3] + batches()[4:])))

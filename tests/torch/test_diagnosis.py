@@ -56,12 +56,9 @@ def test_a_harmless_nan_in_the_same_tensor_is_not_blamed(tmp_path):
     assert origin.source == "both[4:] = both[4:].sqrt()"
 
 
-def test_rows_that_fail_only_together_are_found_with_no_healthy_batch(tmp_path):
-    def loss_fn(model, x):
-        gaps = model(x + torch.arange(8.0)[:, None] * 10)
-        return (torch.pdist(gaps).log()).sum()
-
-    (incident,) = incidents(tmp_path, loss_fn, [column(0.0, 50, 0, 0, 0, 0, 0, 0)])
+def test_rows_that_fail_only_together_are_found(tmp_path):
+    data = [torch.arange(8.0)[:, None], column(10.0, 16, 12, 13, 14, 15, 16, 17)]
+    (incident,) = incidents(tmp_path, lambda model, x: torch.pdist(model(x)).log().sum(), data)
     assert (incident.origin.op, incident.origin.rows) == ("log", (1, 6))
 
 
@@ -101,7 +98,7 @@ def test_a_python_loop_gives_its_iteration(tmp_path):
 def test_the_replay_draws_the_same_random_numbers(tmp_path):
     def loss_fn(model, x):
         draw = torch.rand(()) + random.random() + np.random.rand()
-        return model(x).sum() * torch.sqrt(draw - 1.0)
+        return model(x).sum() * torch.sqrt(draw - 1.3)
 
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     found = incidents(tmp_path, loss_fn, [column(1.0)] * 20)
@@ -200,3 +197,50 @@ def test_the_saved_batch_fails_again_from_the_halts_checkpoint(tmp_path):
     loop.model.load_state_dict(torch.load(halt.value.checkpoint)["model"])
     torch.set_rng_state(saved["rng"]["torch"])
     assert loop.step(saved["batch"]).isnan()
+
+
+class Sample:
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (torch.Tensor.numpy, torch.from_numpy),
+        (torch.Tensor.numpy, lambda x: torch.tensor(x * 2)),
+        (Sample, lambda sample: sample.x),
+        (lambda x: {"x": x, "frozen": torch.ones(9, 9), "more": torch.ones(9)}, lambda b: b["x"]),
+    ],
+)
+def test_a_batch_of_any_form_can_be_the_origin(pack, unpack, tmp_path):
+    data = [pack(column(1.0, 2, 3)), pack(column(1.0, math.nan, 3))]
+    (incident,) = incidents(tmp_path, lambda model, batch: model(unpack(batch)).sum(), data)
+    assert (incident.origin.phase, incident.origin.rows) == ("input", (1,))
+
+
+def test_a_cell_in_a_loop_gives_its_iteration(tmp_path):
+    def loss_fn(cell, sequence):
+        hidden = None
+        for x in sequence:
+            hidden = cell(x, hidden)
+        return hidden.sum()
+
+    cell = nn.RNNCell(1, 1, bias=False, nonlinearity="relu")
+    cell.weight_ih.data.fill_(1), cell.weight_hh.data.fill_(1e10)
+    (incident,) = incidents(tmp_path, loss_fn, [torch.ones(7, 1, 1)], model=cell)
+    assert (incident.origin.op, incident.origin.iteration) == ("RNNCell (mm)", 4)
+
+
+def test_the_derivative_of_a_gradient_penalty_has_its_line(tmp_path):
+    def loss_fn(model, x):
+        x = x.clone().requires_grad_()
+        score = model(x).pow(1.5)
+        (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
+        return slope.sum()
+
+    (incident,) = incidents(tmp_path, loss_fn, [column(1.0, 2), column(1.0, 0)])
+    assert (incident.origin.phase, incident.origin.source) == (
+        "backward",
+        "score = model(x).pow(1.5)",
+    )

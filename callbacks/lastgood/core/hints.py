@@ -49,8 +49,8 @@ def for_operation(seen: Evidence) -> str:
     if seen.constant and not (seen.nan and _in_function(seen)):
         value = "NaN" if seen.nan else "an infinity"
         return (
-            f"This operation writes {value} from a constant, and it reaches the result. If that is "
-            "a mask or a check of the support, make sure that no target falls on it."
+            f"This operation takes {value} from a constant, or from a tensor made outside of the "
+            "step. If that is a mask or a check of the support, let no target fall on it."
         )
     if seen.growth:
         return (

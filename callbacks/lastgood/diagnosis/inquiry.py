@@ -9,7 +9,7 @@ import numpy as np
 
 from lastgood.core.incident import BadTensor, Origin, Phase
 from lastgood.diagnosis import origin
-from lastgood.diagnosis.causes import Cause, Deadline, OutOfTime
+from lastgood.diagnosis.causes import Array, Cause, Deadline, OutOfTime
 from lastgood.diagnosis.rows import Arrays, Rows
 
 _SECONDS = 25.0  # for one diagnosis, or as long as `_STEPS` replays take if that is more
@@ -165,27 +165,24 @@ class Inquiry:
             return
         deadline = Deadline(max(_SECONDS, _STEPS * (time.monotonic() - began)))
         finding.origin = Origin(replay.phase)
-        root = None
         try:
             traced = replay.trace(deadline)
         except Exception as error:
             finding.note = f"The step could not be replayed op by op: {error!r:.300}"
         else:
             if traced:
-                finding.origin, root = origin.of_cause(*traced), traced[0].chain()[0]
+                finding.origin = origin.of_cause(*traced)
+            elif not replay.fails({}):
+                finding.origin, finding.note = None, _NO_REPEAT
+                return
             else:
                 finding.origin = Origin(replay.phase, hint=_ONLY_COMPILED)
                 if cause := replay.narrow(deadline):
                     found = origin.of_cause(cause, replay.phase)
                     finding.origin = replace(found, hint=_ONLY_COMPILED, chain=())
 
-        arrays = batch.arrays()
-        rows = Rows(replay.own_rows(arrays))
-        if root and root.input and finding.origin.phase == "input" and _was_clean(healthy):
-            finding.origin = replace(finding.origin, rows=rows.nonfinite(root.input), blame="batch")
-        elif not _same(known, finding.origin):
-            finding.new = True
-            _find_rows(finding, replay, rows, _comparable(healthy, arrays), deadline)
+        finding.new |= not _same(known, finding.origin)
+        _find_rows(finding, replay, batch.arrays(), healthy, deadline)
 
     def _growth(self) -> str | None:
         found = []
@@ -197,19 +194,31 @@ class Inquiry:
 
 
 def _find_rows(
-    finding: Finding, replay: Replay, rows: Rows, healthy: Arrays | None, deadline: Deadline
+    finding: Finding, replay: Replay, arrays: Arrays, healthy: Batch | None, deadline: Deadline
 ) -> None:
     def fails(substitutes: Arrays) -> bool:
         deadline.check()
         return replay.fails(substitutes)
 
-    assert finding.origin is not None
-    if healthy:
-        finding.origin = replace(finding.origin, blame="state" if fails(healthy) else "batch")
-    if finding.origin.blame != "state" and rows.count:
-        culprits = rows.culprits(fails, healthy)
-        blame = "batch" if culprits else finding.origin.blame
-        finding.origin = replace(finding.origin, rows=culprits, blame=blame)
+    found, good = finding.origin, _comparable(healthy, arrays)
+    assert found is not None
+    # What every step is given alike, such as frozen weights, has no rows to blame.
+    varying = {n: v for n, v in arrays.items() if not (good and _equal(v, good[n]))}
+    rows = Rows(replay.own_rows(varying))
+    marked = rows.nonfinite() if found.phase == "input" else ()
+    if marked:
+        finding.origin = found = replace(found, rows=marked, blame="batch")
+    # With several marked rows, some may be missing labels that the step masks.
+    if len(marked) == 1 or not finding.new:
+        return
+    if good and not marked:
+        finding.origin = found = replace(found, blame="state" if fails(good) else "batch")
+    if found.blame != "state" and rows.count and (culprits := rows.culprits(fails, good)):
+        finding.origin = replace(found, rows=culprits, blame="batch")
+
+
+def _equal(left: Array, right: Array) -> bool:
+    return left.shape == right.shape and left.tobytes() == right.tobytes()
 
 
 def _comparable(healthy: Batch | None, arrays: Arrays) -> Arrays | None:
@@ -218,14 +227,6 @@ def _comparable(healthy: Batch | None, arrays: Arrays) -> Arrays | None:
     except RuntimeError:
         return None  # it was donated
     return found if found.keys() == arrays.keys() else None
-
-
-def _was_clean(healthy: Batch | None) -> bool:
-    """If healthy batches hold NaN too, the rows that have it need not be the rows that fail."""
-    try:
-        return not (healthy and healthy.nonfinite())
-    except RuntimeError:
-        return True
 
 
 def _same(left: Origin | None, right: Origin | None) -> bool:

@@ -64,8 +64,11 @@ def _is_mask(chain: list[Cause]) -> bool:
     first, last = chain[0], chain[-1].place
     if len(chain) == 1 or last is None:
         return False
-    masking = first.value == -math.inf and not last.derivative and _TAKES_MASKS.search(last.op)
-    return first.constant or bool(masking)
+    if first.constant and first.place:
+        # No mask is written in a backward pass, or by arithmetic with +Inf.
+        arithmetic = first.value > 0 and first.place.primitive in ("add", "sub", "mul", "div")
+        return not (arithmetic or first.place.derivative)
+    return first.value == -math.inf and not last.derivative and bool(_TAKES_MASKS.search(last.op))
 
 
 def _link(cause: Cause) -> str:

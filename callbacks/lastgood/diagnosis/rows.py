@@ -29,11 +29,12 @@ class Rows:
         self._arrays = {n: v for n, v in arrays.items() if self.count in v.shape[:axes]}
         self._axes = {name: v.shape.index(self.count) for name, v in self._arrays.items()}
 
-    def nonfinite(self, name: str) -> tuple[int, ...] | None:
-        if name not in self._arrays:
-            return None
-        bad = np.moveaxis(~np.isfinite(self._arrays[name]), self._axes[name], 0)
-        return tuple(np.flatnonzero(bad.reshape(self.count, -1).any(1)).tolist())
+    def nonfinite(self) -> tuple[int, ...]:
+        found = np.zeros(self.count, bool)
+        for name, values in self._arrays.items():
+            others = tuple(axis for axis in range(values.ndim) if axis != self._axes[name])
+            found |= ~np.isfinite(values).all(others)
+        return tuple(np.flatnonzero(found).tolist())
 
     def culprits(self, fails: Fails, healthy: Arrays | None) -> tuple[int, ...] | None:
         """Each row that fails by itself, or else a smallest group. None if it takes all of them."""

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from lastgood.diagnosis.rows import Arrays
-from lastgood.flax import trees
+from lastgood.flax import kernels, trees
 from lastgood.flax.leaves import dtype_of, is_float, is_key, suspect
+
+_LARGE = 2**18
 
 
 class Batch:
@@ -18,8 +20,8 @@ class Batch:
         self.get = get
 
     def nonfinite(self) -> frozenset[str]:
-        # On the host, since a compiled check would compile again for each new shape of batch.
-        return frozenset(name for name, v in self.arrays().items() if not np.isfinite(v).all())
+        floats = ((name, leaf) for name, leaf in trees.named(self.get()) if is_float(leaf))
+        return frozenset(name for name, leaf in floats if not _is_finite(leaf))
 
     def arrays(self) -> Arrays:
         return {
@@ -28,14 +30,24 @@ class Batch:
             if dtype_of(leaf) is not None and not is_key(leaf) and not isinstance(leaf, int)
         }
 
-    def substituted(self, substitutes: dict[str, Any]) -> Any:
-        """The batch, with some leaves replaced by ones of the same kind, so nothing recompiles."""
+    def substituted(self, substitutes: dict[str, Any], copied: bool = False) -> Any:
+        """The batch, with some leaves replaced by ones of the same kind, so nothing recompiles.
+
+        If `copied`, a step is free to donate it.
+        """
         batch = self.get()
         leaves = [
             _like(substitutes[name], leaf) if name in substitutes else leaf
             for name, leaf in trees.named(batch)
         ]
-        return jax.tree.structure(batch).unflatten(leaves)
+        return jax.tree.structure(batch).unflatten(kernels.spared(leaves, donated=copied))
+
+
+def _is_finite(leaf: Any) -> bool:
+    # A check on the device compiles for each new shape, which only a large array is worth.
+    if isinstance(leaf, jax.Array) and leaf.size > _LARGE:
+        return not kernels.flags([leaf], [None])[0]
+    return bool(np.isfinite(suspect("", leaf).values).all())
 
 
 def _like(values: Any, leaf: Any) -> Any:

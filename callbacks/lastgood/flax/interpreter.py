@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from lastgood.diagnosis.causes import HARMLESS, Array, Causes, Deadline, Labels, Operation
+from lastgood.diagnosis.causes import HARMLESS, Array, Cause, Causes, Deadline, Labels, Operation
 from lastgood.flax.leaves import is_float, suspect
 from lastgood.flax.sites import Scope, Sites
 
@@ -36,6 +36,14 @@ class Interpreter:
         self._sites = sites
         self._deadline = deadline
         self._peaks: dict[Any, list[float]] = defaultdict(list)
+        self._tested: dict[Any, Cause | None] = {}
+
+    def behind(self, results: Sequence[Value]) -> Cause | None:
+        """A line that tests for NaN and writes its own, as `checked` does, only passes it on."""
+        cause = self._causes.behind([(host(result.array), result.labels) for result in results])
+        if cause and cause.constant and cause.nan and cause.place:
+            return self._tested.get(cause.place.frame) or cause
+        return cause
 
     def run(self, body: Any, arguments: Sequence[Value], scope: Scope) -> list[Value]:
         jaxpr, constants = opened(body)
@@ -102,6 +110,11 @@ class Interpreter:
     def _primitive(self, equation: Any, inputs: list[Value], scope: Scope) -> list[Value]:
         arrays = [value.array for value in inputs]
         results = bind(equation, arrays)
+        if equation.primitive.name in ("is_finite", "ne") and inputs[0].labels is not None:
+            frame = self._sites.place(equation, scope).frame
+            self._tested.setdefault(
+                frame, self._causes.behind([(host(arrays[0]), inputs[0].labels)])
+            )
         floats = [i for i, result in enumerate(results) if is_float(result)]
         if not floats or equation.primitive.name.startswith("empty"):
             return [Value(result) for result in results]

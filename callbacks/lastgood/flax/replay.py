@@ -51,7 +51,7 @@ class JaxReplay:
 
     def fails(self, substitutes: Arrays) -> bool:
         old = kernels.spared(self._live.leaves, donated=True)
-        new, loss = self._pure(old, self._batch.substituted(self._batch.arrays() | substitutes))
+        new, loss = self._pure(old, self._batch.substituted(substitutes, copied=True))
         lost = [] if loss is None else [suspect("loss", loss)]
         return bool(self._live.run.rules.judge(lost + self._layout.suspects(new)))
 
@@ -111,10 +111,10 @@ class JaxReplay:
         causes, places = Causes(), self._sites()
         labels = [causes.of_input(name, values) for name, values in self._dirty.items()]
         values = list(map(Value, arguments, labels))
-        results = Interpreter(causes, places, deadline).run(program, values, Scope())
+        interpreter = Interpreter(causes, places, deadline)
+        cause = interpreter.behind(interpreter.run(program, values, Scope()))
         self._saw_numpyro |= places.saw_numpyro
-        seen = [(host(result.array), result.labels) for result in results]
-        return causes.behind(seen)
+        return cause
 
     def _program(self, loss: bool) -> tuple[Any, list[Any]]:
         """The part of the step that leads to the loss, or to the bad leaves, and its arguments.

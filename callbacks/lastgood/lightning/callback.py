@@ -159,8 +159,8 @@ class LastGood(AnyCallback):
         engine = self._engine
         assert engine is not None
         root = engine.run.record.root
-        # A second `fit` goes on from the weights in memory.
-        if self._resume and root and not engine.run.started:
+        # After a `fit` that ran to its end, the next goes on from the weights in memory.
+        if self._resume and root and not engine.ended:
             path = _resume_path(engine.trainer, path, root)
         engine.restoring = True
         try:

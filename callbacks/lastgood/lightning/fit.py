@@ -38,7 +38,7 @@ class FitEngine(Engine):
         self.module = trainer.lightning_module
         self.internals = Internals(trainer)
         self.hooks = Patches()
-        self.restoring = False
+        self.restoring = self.ended = False
         self.training = False
         self.tape = Tape(trainer, self.internals, settings.diagnose)
         self._callback = callback
@@ -65,7 +65,7 @@ class FitEngine(Engine):
     def start(self) -> None:
         super().start()
         self.training = True
-        self._mid_window = self._saved_mid_epoch = False
+        self._mid_window = self._saved_mid_epoch = self.ended = False
         self.signals.install((signal.SIGINT,))  # Lightning itself puts SIGTERM off
         self._publish()
 
@@ -79,6 +79,7 @@ class FitEngine(Engine):
         self.signals.uninstall()
 
     def end(self) -> None:
+        self.ended = True
         if not self._saved_mid_epoch:
             self.run.finish("end", force=True)
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lastgood.core.errors import CorruptState
@@ -18,7 +19,7 @@ from lastgood.lightning import private
 from lastgood.report import text
 from lastgood.run.coordinator import Coordinator
 from lastgood.store import atomic
-from lastgood.torch.protect import corruption
+from lastgood.torch.protect import suspects_in
 
 _STATE = ("state_dict", "current_model_state", "optimizer_states")
 _NOT_STATE = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
@@ -61,9 +62,7 @@ class Gate:
     def save(
         self, original: Any, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
-        # Before the first step nothing says which infinities are meant, as when the Tuner saves.
         bad = self._corruption(checkpoint)
-        bad = bad if self._run.started else tuple(b for b in bad if b.nan_count)
         self._refused = bool(bad)
         if not bad:
             original(checkpoint, filepath, *args, **kwargs)
@@ -93,12 +92,12 @@ class Gate:
         rules = self._run.rules
         state = {key: checkpoint[key] for key in _STATE[1:] if key in checkpoint}
         rest = {key: v for key, v in checkpoint.items() if key not in _STATE + _NOT_STATE}
-        return (
-            *corruption(checkpoint.get("state_dict"), rules),
-            *corruption(state, rules),
-            # Callbacks keep best scores, which are infinite at first, and the NaN that they saw.
-            *(bad for bad in corruption(rest, rules) if bad.shape and bad.nan_count),
-        )
+        suspects = suspects_in(checkpoint.get("state_dict"), rules) + suspects_in(state, rules)
+        # Callbacks keep best scores, which are infinite at first, and the NaN that they saw.
+        suspects += [
+            s for s in suspects_in(rest, rules) if s.values.ndim and np.isnan(s.values).any()
+        ]
+        return rules.judge_saved(suspects)
 
 
 def _save_durably(original: Any, checkpoint: Any, path: Any, storage_options: Any = None) -> None:

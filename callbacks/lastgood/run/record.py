@@ -28,6 +28,7 @@ class Record:
         self.counts = {"skip": 0, "rollback": 0, "halt": 0, "refuse_save": 0}
         self.refused_at: int | None = None
         self._settings = settings
+        self._borrowed = False
 
     def open(self, resumed: str | None) -> bool:
         """Goes on with the run named `resumed`, or this one, if that is the newest in the folder.
@@ -36,6 +37,8 @@ class Record:
         """
         if self.root is None:
             return False
+        if self._borrowed:
+            self.run, self._borrowed = None, False
         newest = runs.newest(self.root)
         if newest and newest.name == (resumed or (self.run and self.run.name)):
             self.run = newest
@@ -82,6 +85,10 @@ class Record:
 
     def refuse(self, attempts: int, bad: tuple[BadTensor, ...], what: str, scale: float) -> None:
         self.refused_at = attempts
+        if self.run is None and self.root is not None:
+            # Ahead of the first step. A new run here would hide the one that is about to resume.
+            self.run = runs.newest(self.root) or runs.new(self.root)
+            self._borrowed = self.run.exists()
         incident = Incident(
             max(attempts - 1, 0),
             "refuse_save",

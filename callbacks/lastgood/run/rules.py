@@ -30,6 +30,7 @@ class Rules:
 
     def __init__(self, ignore: tuple[str, ...]) -> None:
         self._ignore = ignore
+        self._begun = False
         self._ignored: dict[str, bool] = {}
         self._signs: dict[str, NDArray[np.int8]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -46,6 +47,7 @@ class Rules:
 
     def begin(self, suspects: Iterable[Suspect]) -> None:
         """Exempts the infinities of a starting state."""
+        self._begun = True
         self._signs = {s.name: signs for s in suspects if (signs := _signs(s.values)).any()}
 
     def require_clean(self, suspects: Iterable[Suspect], what: str) -> None:
@@ -65,7 +67,9 @@ class Rules:
 
     def judge_saved(self, suspects: Iterable[Suspect]) -> tuple[BadTensor, ...]:
         """Judges a user's own checkpoint, where live tensors stand under other prefixes."""
-        found = []
+        found, suspects = [], list(suspects)
+        if not self._begun:
+            self.begin(suspects)  # saved ahead of the first step, so this is the starting state
         for suspect in suspects:
             aliases = self._aliases(suspect)
             bad = self._judge(suspect, [suspect.name, *aliases])
@@ -84,7 +88,7 @@ class Rules:
         }
 
     def load(self, stored: dict[str, Any]) -> None:
-        self._signs = {}
+        self._signs, self._begun = {}, True
         for name, entry in stored.items():
             raw = zlib.decompress(base64.b64decode(entry["signs"]))
             self._signs[name] = np.frombuffer(raw, np.int8).reshape(entry["shape"])

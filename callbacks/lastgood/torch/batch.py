@@ -20,10 +20,14 @@ class Window:
     def __init__(self, units: Sequence[Any] = ()) -> None:
         self.units = units
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def leaves(self) -> dict[str, Any]:
+        """Its tensors, NumPy arrays and Python floats."""
         found: dict[str, Any] = {}
         self.changed(found.setdefault)
-        for name, leaf in found.items():
+        return found
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, leaf in self.leaves().items():
             yield name, leaf if isinstance(leaf, Tensor) else torch.tensor(np.asarray(leaf))
 
     def nonfinite(self) -> frozenset[str]:
@@ -74,5 +78,10 @@ def _changed(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
         for field in dataclasses.fields(value):
             item = _changed(getattr(value, field.name), f"{name}.{field.name}", change)
             object.__setattr__(result, field.name, item)
+        return result
+    own = {} if callable(value) else getattr(value, "__dict__", {})
+    if tensors := {key: item for key, item in own.items() if isinstance(item, Tensor)}:
+        result = copy.copy(value)
+        vars(result).update(_changed(tensors, name, change))
         return result
     return value

@@ -1,8 +1,8 @@
 """Says where in the user's code an ATen operation runs, or which line it is the derivative of."""
 
+import inspect
 import re
-import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,7 +29,7 @@ class Places:
         self._modules = modules
         self._entry = entry
         self._forward: dict[int, tuple[Place, Any]] = {}
-        self._runs: Counter[Any] = Counter()
+        self._runs: dict[Any, Counter[str]] = defaultdict(Counter)
 
     def here(self, primitive: str) -> tuple[Place, Any]:
         """The place, and a key that is the same each time that a loop passes through it."""
@@ -38,12 +38,16 @@ class Places:
         # In a backward pass, the user's frames are those of a hook or of a recomputed block.
         custom = isinstance(node, torch.autograd.function.FunctionCtx)
         if node is None or (place.frame and (not custom or "Checkpoint" in node.name())):
-            self._runs[key] += 1
-            place = place._replace(iteration=self._runs[key] - 1)
+            runs = self._runs[key[0]]
+            place = place._replace(iteration=runs[primitive])
+            runs[primitive] += 1
             self._note_forward(stack, place, key)
             hook = node is not None and not torch.is_grad_enabled()
             return place._replace(derivative=hook), key
         place, key = self._forward.get(private.number_of(node), (Place(primitive), None))
+        if torch.is_grad_enabled():
+            # A gradient penalty differentiates this backward pass in turn.
+            self._forward.setdefault(private.newest_node_number(), (place, key))
         name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
         forward = name if custom else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
         place = place._replace(primitive=primitive, forward=forward, derivative=True)
@@ -51,10 +55,17 @@ class Places:
 
     def in_loop(self, place: Place, key: Any) -> Place:
         """Call once the replay is over: `place`, with no iteration unless it is in a loop."""
-        runs = self._runs[key[0] if place.forward else key]
-        # A library function may run a primitive twice, and an optimizer runs it for each weight.
-        looping = runs > (1 if place.function is None else 3) and place.frame is not None
-        return place if looping else place._replace(iteration=None, history=())
+        forward = key[0] if place.forward else key
+        runs = self._runs[forward[0]] if forward else Counter()
+        # One call may run a primitive twice, so the rarest one counts the calls. In a single call,
+        # many runs are the steps of a recurrent layer, or an optimizer's pass over the weights.
+        steps = min(runs.values(), default=1)
+        if steps == 1:
+            steps = min((count for count in runs.values() if count > 3), default=1)
+        updating = self.optimizer is not None and place.function == self.optimizer
+        if place.iteration is None or updating or not 1 < steps <= runs[forward[1]]:
+            return place._replace(iteration=None, history=())
+        return place._replace(iteration=place.iteration * steps // runs[forward[1]])
 
     def _note_forward(self, stack: list[FrameType], place: Place, key: Any) -> None:
         """A graph node is made just ahead of its operation, or of a custom function's body."""
@@ -70,7 +81,7 @@ class Places:
 
     def _stack(self) -> list[FrameType]:
         stack = []
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = inspect.currentframe()
         while frame and frame.f_code not in (self._entry, private.BACKWARD_ENTRY):
             stack.append(frame)
             frame = frame.f_back
@@ -90,4 +101,4 @@ class Places:
         place = Place(
             primitive, None if user is None else listed[user], function, module=path or None
         )
-        return place, (tuple(listed), path, primitive)
+        return place, ((tuple(listed), path), primitive)

@@ -7,17 +7,16 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from lastgood.core.incident import BadTensor
 from lastgood.run.coordinator import Coordinator
-from lastgood.run.rules import Rules
+from lastgood.run.rules import Rules, Suspect
 from lastgood.torch.copies import mapped
 from lastgood.torch.scan import Scanner, tensors_in
 
 
-def corruption(content: Any, rules: Rules) -> tuple[BadTensor, ...]:
+def suspects_in(content: Any, rules: Rules) -> list[Suspect]:
     # Fabric's `save`, and `torch.save(model)`, take the objects themselves.
     content = mapped(content, nn.Module | Optimizer, lambda owner: owner.state_dict())
-    return rules.judge_saved(Scanner(rules)(tensors_in(content)).suspects)
+    return Scanner(rules)(tensors_in(content)).suspects
 
 
 def protect(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
@@ -26,8 +25,8 @@ def protect(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
 
     @functools.wraps(save)
     def protected(*args: Any, **kwargs: Any) -> Any:
-        bad = tuple(b for value in (*args, *kwargs.values()) for b in corruption(value, run.rules))
-        if bad:
+        found = [s for value in (*args, *kwargs.values()) for s in suspects_in(value, run.rules)]
+        if bad := run.rules.judge_saved(found):
             run.refuse(bad, f"the checkpoint from {getattr(save, '__name__', 'the saver')}")
             return False
         return save(*args, **kwargs)

@@ -82,8 +82,11 @@ class TorchReplay:
         window = self._window.copied({})
         self._tracer = Tracer(Places(paths, self._units.__code__), deadline)
         try:
-            for name, tensor in window.tensors():
-                self._tracer.label_input(name, tensor)
+            for name, leaf in window.leaves().items():
+                if isinstance(leaf, Tensor):
+                    self._tracer.label_input(name, leaf)
+                else:
+                    self._tracer.expect_input(name, leaf)
             with torch.compiler.set_stance("force_eager"):
                 failed = self._trial(window)
         finally:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -28,6 +29,7 @@ class Tracer(private.DispatchMode):
         self._labels = WeakIdKeyDictionary()
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._keys: dict[int, tuple[Any, Any]] = {}
+        self._inputs: list[tuple[str, bool]] = []
         self._paused = False
 
     @contextmanager
@@ -40,7 +42,12 @@ class Tracer(private.DispatchMode):
 
     def label_input(self, name: str, tensor: Tensor) -> None:
         if _is_float(tensor):
-            self._store(tensor, self._causes.of_input(name, _host(tensor)))
+            self._store(_dense(tensor), self._causes.of_input(name, _host(tensor)))
+
+    def expect_input(self, name: str, values: Array) -> None:
+        """For NumPy's or Python's values, which become a tensor only inside the step."""
+        if not np.isfinite(values).all():
+            self._inputs.append((name, bool(np.isnan(values).any())))
 
     def behind(self, sinks: Sequence[Tensor]) -> Cause | None:
         dense = map(_dense, sinks)
@@ -57,6 +64,8 @@ class Tracer(private.DispatchMode):
             return op(*args, **kwargs)
         self._deadline.check()
         place, key = self.places.here(primitive)
+        if self._inputs and primitive in ("lift_fresh", "scalar_tensor"):
+            return self._arrived(op(*args, **kwargs))
         if op.is_view:
             return op(*args, **kwargs)
 
@@ -87,6 +96,13 @@ class Tracer(private.DispatchMode):
         for tensor, labels in zip(results, self._causes.follow(operation), strict=True):
             self._store(_dense(tensor), labels)
         return result
+
+    def _arrived(self, tensor: Tensor) -> Tensor:
+        if _is_float(tensor) and _peak(tensor) == math.inf:
+            has_nan = bool(tensor.isnan().any())
+            for name in [name for name, nan in self._inputs if nan == has_nan][:1]:
+                self.label_input(name, tensor)
+        return tensor
 
     def _load(self, tensor: Tensor) -> Labels | None:
         known = self._labels.get(tensor.untyped_storage())

@@ -1,4 +1,4 @@
-"""An illegal action is masked with -inf, and the entropy multiplies that by its zero probability."""
+"""An illegal action is masked with -inf, and the entropy multiplies that by zero."""
 
 import lightning.pytorch as pl
 import torch

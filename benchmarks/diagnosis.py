@@ -32,6 +32,7 @@ def torch_run():
     from lastgood.torch import Guard
 
     yield
+    torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, batch_first=True)
     body = nn.TransformerEncoder(layer, LAYERS)
     model = nn.ModuleList([nn.Embedding(VOCABULARY, WIDTH), body, nn.Linear(WIDTH, VOCABULARY)])
@@ -40,7 +41,7 @@ def torch_run():
     def step(batch):
         tokens, gain = map(torch.from_numpy, batch)
         optimizer.zero_grad()
-        hidden = torch.sqrt(model[0](tokens).square() * gain)
+        hidden = torch.sqrt((1 + model[0](tokens).square()) * gain)
         loss = nn.functional.cross_entropy(model[2](model[1](hidden)).mT, tokens)
         loss.backward()
         optimizer.step()
@@ -61,7 +62,7 @@ def flax_run():
     class Transformer(nn.Module):
         @nn.compact
         def __call__(self, tokens, gain):
-            x = jax.numpy.sqrt(nn.Embed(VOCABULARY, WIDTH)(tokens) ** 2 * gain)
+            x = jax.numpy.sqrt((1 + nn.Embed(VOCABULARY, WIDTH)(tokens) ** 2) * gain)
             for _ in range(LAYERS):
                 x += nn.MultiHeadAttention(HEADS)(nn.LayerNorm()(x))
                 x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))

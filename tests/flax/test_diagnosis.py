@@ -147,3 +147,23 @@ def test_a_step_that_cannot_be_traced_still_gets_its_rows(tmp_path):
     incident = only_incident(tmp_path, step, [rows(1, 1), rows(1, 0)])
     assert (incident.origin.op, incident.origin.rows) == (None, (1,))
     assert "could not be replayed op by op" in incident.diagnosis
+
+
+def test_a_hand_written_derivative_is_shown_where_its_function_is_called(tmp_path):
+    root = jax.custom_jvp(jnp.cbrt)
+    root.defjvp(lambda x, dx: (root(*x), dx[0] / (3 * root(*x) ** 2)))
+
+    def loss_fn(params, x):
+        return root(params * x).sum()
+
+    origin = only_incident(tmp_path, jax.jit(descending(loss_fn)), [rows(1, 0)]).origin
+    assert (origin.op, origin.source) == ("root (div)", "return root(params * x).sum()")
+
+
+def test_the_saved_batch_fails_again_from_the_halts_checkpoint(tmp_path):
+    with pytest.raises(lastgood.TrainingHalted) as halt:
+        train(tmp_path, linen_state(), jitted_step, batches(bad=[3]), policy=Policy.halt())
+    saved = np.load(halt.value.incident.batch)
+    with Guard(tmp_path) as guard, jax.disable_jit():
+        _, loss = jitted_step(guard.restore(linen_state()), (saved["batch.0"], saved["batch.1"]))
+    assert np.isnan(loss)

@@ -218,3 +218,22 @@ def test_a_collapsing_scale_is_an_incident(tmp_path):
         fit(module, batches(60), LastGood(tmp_path), **scaled(4.0))
     assert actions(tmp_path)[0] == (3, "skip")
     assert names(halt.value.incident) == ["net.4.bias.grad"]
+
+
+def test_a_half_precision_loss_may_overflow_when_it_is_scaled(tmp_path):
+    class HalfLoss(Module):
+        def loss(self, batch):
+            return (super().loss(batch) + 100).half().reshape(1)
+
+    guarded = fit(HalfLoss(), batches(), LastGood(tmp_path), **scaled(1024.0))
+    assert_same(state_of(guarded), state_of(fit(HalfLoss(), batches(), **scaled(1024.0))))
+
+
+def test_a_quantization_observer_may_start_infinite_and_is_put_back(tmp_path):
+    class Observed(Module):
+        def __init__(self):
+            super().__init__()
+            self.net.insert(0, torch.ao.quantization.MovingAverageMinMaxObserver())
+
+    guarded = fit(Observed(), batches(bad=[0, 4], value=math.inf), LastGood(tmp_path))
+    assert_same(state_of(guarded), state_of(fit(Observed(), without(batches(), [0, 4]))))

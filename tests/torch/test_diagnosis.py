@@ -80,6 +80,7 @@ def test_a_diverged_state_is_told_from_a_bad_batch_and_its_growth_is_given(tmp_p
     assert incident.origin.growth.startswith(
         "the loss grew from 1 to 8.3e+35 over 10 steps, and the grad"
     )
+    assert "diverged" in incident.origin.hint
     assert "the state is at fault" in capsys.readouterr().out
 
 

@@ -434,3 +434,12 @@ def test_a_guard_given_the_wrong_optimizer_says_so(tmp_path, said):
         for batch in batches(100):
             step(batch)
     assert len(said("No guarded optimizer has stepped")) == 1
+
+
+def test_an_update_outside_of_the_wrapped_step_is_reported(tmp_path, said):
+    loop = Loop()
+    with loop.guard(tmp_path) as guard:
+        for batch in batches(3):
+            guard.wrap(lambda batch: loop.loss(batch).backward())(batch)
+            loop.optimizers[0].step()
+    assert len(said("is unguarded")) == 1

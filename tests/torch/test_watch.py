@@ -133,3 +133,21 @@ def test_the_diagnosis_says_that_it_is_limited(tmp_path):
     (incident,) = lastgood.incidents(tmp_path)
     assert (incident.origin.phase, incident.origin.op) == ("forward", None)
     assert "limited" in incident.origin.hint
+
+
+def test_an_average_that_the_loop_updates_keeps_every_healthy_step(tmp_path):
+    def run(data, folder):
+        model = network()
+        optimizer, average = optim.Adam(model.parameters()), optim.swa_utils.AveragedModel(model)
+        with Guard(folder, model, optimizer, extra={"average": average}) as guard:
+            for x, y in data:
+                optimizer.zero_grad()
+                guard.watch(F.mse_loss(model(x), y)).backward()
+                optimizer.step()
+                if guard.last_incident is None:
+                    average.update_parameters(model)
+        return average.state_dict()
+
+    guarded = run(batches(bad=[4]), tmp_path / "bad")
+    assert_same(guarded, run(without(batches(), [4]), tmp_path / "clean"))
+    assert guarded["n_averaged"] == 7

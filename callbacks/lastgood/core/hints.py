@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 from lastgood.core.incident import Phase
 
+DIVERGED = (
+    "The run has diverged: its values grew from step to step until they overflowed. Lower the "
+    "learning rate, lengthen the warm-up, or clip the gradients."
+)
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -66,7 +71,7 @@ def for_operation(seen: Evidence) -> str:
 
 
 def _in_update(seen: Evidence) -> str | None:
-    if seen.phase != "update":
+    if seen.phase != "update" or seen.named("batch_norm", "batchnorm"):
         return None
     if seen.dtype == "float16" and seen.primitive in ("addcdiv", "div", "rsqrt"):
         return (
@@ -84,6 +89,7 @@ def _in_update(seen: Evidence) -> str | None:
 def _in_derivative(seen: Evidence) -> str | None:
     # JAX works out a part of each derivative in the forward pass.
     early = seen.phase == "backward" and seen.primitive in ("div", "mul", "rsqrt", "integer_pow")
+    early |= seen.phase == "backward" and seen.primitive == "pow" and seen.operands[:1] == (0,)
     overflow = not seen.nan and seen.largest > 1e4 and 0 not in seen.operands
     if not (seen.derivative or early) or overflow:
         return None
@@ -156,6 +162,8 @@ def _in_arithmetic(seen: Evidence) -> str:
     if seen.primitive in ("div", "reciprocal", "pow", "integer_pow") and 0 in operands:
         form = "0/0" if seen.nan else "A division by zero"
         return f"{form} is not finite. Add an epsilon to the denominator, or clamp it."
+    if operands == (0,):
+        return f"{seen.primitive} is not finite at 0. Keep its argument away from zero."
     if not seen.nan or seen.largest > 1e15:
         wider = "bfloat16 or float32" if seen.dtype == "float16" else "a lower learning rate"
         return (

@@ -122,7 +122,7 @@ class Inquiry:
                 kind.mixed |= kind.count > 1 and not _same(kind.origin, finding.origin)
                 kind.step, kind.origin = step, finding.origin
             if finding.origin:
-                finding.origin = replace(finding.origin, growth=self._growth())
+                finding.origin = origin.with_growth(finding.origin, self._growth())
         except OutOfTime:
             finding.note = "The diagnosis ran out of time, and is incomplete."
         except Exception as error:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lastgood.core import hints
 from lastgood.core.incident import Origin, Phase
@@ -47,6 +48,12 @@ def of_cause(cause: Cause, phase: Phase) -> Origin:
         hint=hints.for_operation(evidence),
         chain=links,
     )
+
+
+def with_growth(found: Origin, grown: str | None) -> Origin:
+    """In a run that has diverged, the operation that overflowed first is beside the point."""
+    diverged = grown is not None and found.blame == "state"
+    return replace(found, growth=grown, hint=hints.DIVERGED if diverged else found.hint)
 
 
 def growth(sizes: Sequence[float], least: float = 30.0) -> str | None:

@@ -96,7 +96,7 @@ class JaxReplay:
         np.savez(file, format=FORMAT, **self._batch.arrays(), **words)  # type: ignore[arg-type]
 
     def _sites(self) -> Sites:
-        return Sites(self._sinks.__code__, self._live.objects)
+        return Sites(self._sinks.__code__, self._live.objects, self.phase != "forward")
 
     def _cause(self, deadline: Deadline) -> Cause | None:
         cause = self._follow(deadline, loss=self.phase == "forward")

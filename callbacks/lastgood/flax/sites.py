@@ -42,9 +42,11 @@ class Sites:
     Args:
         entry: The code that starts the step. Frames further out are not part of it.
         objects: The state's NNX objects, for the paths of their modules.
+        hidden: The loss is finite.
     """
 
-    def __init__(self, entry: CodeType, objects: Sequence[Any]) -> None:
+    def __init__(self, entry: CodeType, objects: Sequence[Any], hidden: bool) -> None:
+        self._hidden = hidden
         self.saw_numpyro = False
         self._entry = entry
         self._keys: dict[Any, int] = {}
@@ -60,6 +62,8 @@ class Sites:
         stack = [frame for outer in reversed(nest) for frame in self._frames(outer)]
         names = "/".join(str(outer.source_info.name_stack) for outer in nest)
         user = frames.users(stack)
+        if self._hidden and user is not None:
+            user = _outside_custom_rule(stack, user)
         frame, site = None if user is None else stack[user], None
         function = _library_function(stack[:user])
         if sampled := _SITE.findall(names):
@@ -129,6 +133,15 @@ def _caller() -> Frame | None:
     stack = [Frame(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(None)]
     user = frames.users(stack)
     return None if user is None else stack[user]
+
+
+def _outside_custom_rule(stack: list[Frame], user: int) -> int:
+    """For a hand-written derivative, the line to show is the one that calls the function."""
+    for index in range(user, len(stack)):
+        if stack[index].code.co_qualname in ("custom_jvp.__call__", "custom_vjp.__call__"):
+            caller = frames.users(stack[index:])
+            return user if caller is None else index + caller
+    return user
 
 
 def _library_function(stack: list[Frame]) -> str | None:

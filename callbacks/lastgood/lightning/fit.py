@@ -181,7 +181,7 @@ class FitEngine(Engine):
         self.position.rejected = not self.conclude(*self.tape.recording())
         self.position.stage = "batch"
         if self.position.rejected:
-            self._after_verdict = held.before_forward(Inventory(self.parts()), everything=False)
+            self._after_verdict = held.before_forward(Inventory(self.parts()))
             self._publish()
 
     def _settle(self) -> None:

@@ -28,6 +28,8 @@ def line(incident: Incident) -> str:
         text += f" Bad: {tensors(incident.tensors)}."
     if origin := incident.origin:
         text += f" Origin: {_place(origin)}" + (f", rows {_rows(origin)}." if origin.rows else ".")
+    if origin and origin.growth:
+        text += f" Before this, {origin.growth}."
     text += "".join(f" {more}" for more in (origin and origin.hint, incident.diagnosis) if more)
     if incident.action == "rollback" and incident.lr_scale != 1:
         text += f" Updates are now multiplied by {incident.lr_scale:g}."

@@ -74,10 +74,17 @@ class Attempt:
             return "forward"
         return "backward" if any(name.endswith(".grad") for name in self._bad) else "update"
 
+    def also_undo(self, earlier: held.Held) -> None:
+        self._before = held.Bundle(self._before, earlier)
+
     def add_loss(self, loss: Tensor) -> None:
         self.saw_loss = True
-        self._losses.append(loss.detach())
-        self.sizes["loss"] = self._losses[-1]
+        loss = loss.detach()
+        if self._scales and loss.dtype is torch.float16:
+            # Scaling it may overflow in a step whose gradients are sound.
+            loss = loss.nan_to_num(math.nan)
+        self._losses.append(loss)
+        self.sizes["loss"] = loss
 
     def read_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""

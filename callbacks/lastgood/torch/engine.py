@@ -41,7 +41,7 @@ class Engine:
         self.schedules = Schedules()
         self.signals = Signals()
         self._scan = Scanner(self.run.rules)
-        self._patches = Patches()
+        self.patches = Patches()
         self._patched: list[Optimizer] = []
         self._outline: tuple[Any, ...] = ()
         self._largest = float("inf")
@@ -65,24 +65,25 @@ class Engine:
         self.run.start()
 
     def stop(self) -> None:
-        self._patches.remove()
+        self.patches.remove()
         self._patched = []
         self.attempt = None
         backward.stop(self.on_backward)
 
-    def begin(self, schedules: bool = True) -> Attempt:
-        """Opens an attempt. Without `schedules`, the caller holds those later."""
-        self.attempt = None
-        inventory = Inventory(self.parts())
-        for optimizer in inventory.parts.optimizers:
+    def guard_optimizers(self, parts: Parts) -> None:
+        for optimizer in parts.optimizers:
             if not any(optimizer is known for known in self._patched):
                 self._patched.append(optimizer)
-                self._patches.wrap(optimizer, "step", partial(self._step, optimizer))
-        if self.run.started and (outline := inventory.outline()) != self._outline:
+                self.patches.wrap(optimizer, "step", partial(self._step, optimizer))
+
+    def begin(self) -> Attempt:
+        self.attempt = None
+        inventory = Inventory(self.parts())
+        self.guard_optimizers(inventory.parts)
+        if (outline := inventory.outline()) != self._outline:
             self._outline, self._largest = outline, float("inf")
             self.run.rebase()
-        if schedules:
-            self.schedules.hold(inventory.parts)
+        self.schedules.hold(inventory.parts)
         self.attempt = Attempt(
             inventory,
             self._scan,

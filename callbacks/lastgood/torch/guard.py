@@ -62,7 +62,6 @@ class Guard(LoopGuard):
         belongings = Belongings(model, optimizer, extra)
         self._engine = LoopEngine(runs.writable(dirpath), settings, belongings)
         super().__init__(self._engine.run, self._engine.cursor, self._engine.signals)
-        self._engine.await_watch()
 
     def restore(self) -> bool:
         """Loads the newest checkpoint, random streams included, and says whether there was one."""

@@ -107,7 +107,7 @@ def before_update(optimizer: Optimizer) -> Held:
     )
 
 
-def before_forward(inventory: Inventory, everything: bool) -> Held:
+def before_forward(inventory: Inventory, everything: bool = False) -> Held:
     """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
     optimized = {id(weight): weight for weight in inventory.optimized() if weight.requires_grad}
     others = [w for _, w in inventory.weights() if everything or id(w) not in optimized]

@@ -11,105 +11,99 @@ from torch.optim import Optimizer
 from lastgood.core.errors import check_format
 from lastgood.run.guard import Cursor
 from lastgood.run.settings import Settings
-from lastgood.torch import backward, files, held, private, rng
+from lastgood.torch import backward, files, private, rng
+from lastgood.torch.attempt import Attempt
 from lastgood.torch.batch import Window
 from lastgood.torch.belongings import Belongings
 from lastgood.torch.engine import Engine
 from lastgood.torch.parts import Parts
 from lastgood.torch.replay import Script
+from lastgood.torch.watch import Watcher
 
 FORMAT = 1
 _ENTRY = "state.pt"
-_WATCHED = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
 
 
 class LoopEngine(Engine):
-    """Between steps an attempt stays open, since `watch` comes only after the forward pass."""
+    """`watcher` stands by until the first wrapped call shows that the loop has a step function."""
 
     def __init__(self, root: Path, settings: Settings, belongings: Belongings) -> None:
         super().__init__(root, settings)
         self.belongings = belongings
         self.rng_at_pass: dict[str, Any] | None = None
         self.rng_at_resume: dict[str, Any] | None = None
-        self.intact = True
         self.cursor = Cursor()
+        self.watcher: Watcher | None = Watcher(self)
         self._rng = rng.capture(belongings.device)
         self._sources: dict[str, Any] = {}
-        self._mode: str | None = None
-        self._wrapped = self._watching = self._replaying = False
+        self._intact = True
+        self._in_call = False
+        self.guard_optimizers(belongings.parts)
 
     def parts(self) -> Parts:
         return self.belongings.parts
 
     def start(self) -> None:
         super().start()
-        self.await_watch()
+        if self.watcher:
+            self.watcher.refresh()
 
-    def await_watch(self) -> None:
-        if self._mode != "wrap":
-            self.begin(schedules=False)
+    def begin(self) -> Attempt:
+        self._hold_late_schedulers()
+        return super().begin()
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs one wrapped step."""
-        if self._wrapped:
+        if self._in_call:
             raise RuntimeError("A guarded step called another. Wrap only the outer one.")
-        first, self._mode = self._mode is None, "wrap"
+        first, self.watcher = self.watcher is not None, None
         if not self.run.started:
             self.start()
         elif first:
             # The user may have loaded other weights since `restore`.
             self.run.rules.require_clean(self.suspects(), "The starting state")
             self.run.rebase()
-        self._hold_late_schedulers()
-        attempt = self.begin()
-        script = self._script(fn, args, kwargs)
-        self._wrapped = True
+        attempt, script = self.begin(), self._script(fn, args, kwargs)
+        self._in_call = True
         backward.listen(self.on_backward)
         try:
             result = fn(*args, **kwargs)
-            self.signals.hold()
             if (loss := _loss_in(result)) is not None:
                 attempt.add_loss(loss)
+            self.end(Window([_as_batch(args, kwargs)]), script)
         except BaseException:
-            self.cut_short()
+            self._cut_short()
             raise
         finally:
-            self._wrapped = False
-            backward.stop(self.on_backward)
-        self._end(Window([_as_batch(args, kwargs)]), script)
+            self._in_call = False
         return result
 
     @torch.compiler.disable
     def watch(self, loss: Tensor) -> None:
-        if self._replaying:
-            return
-        if not self._wrapped:
-            self._watch_loop()
-        assert self.attempt is not None
-        self.attempt.add_loss(loss)
+        if not self._in_call and self.watcher is None:
+            raise RuntimeError("This guard has a wrapped step, so call `watch` only inside that.")
+        # A replay runs the wrapped step with no attempt open.
+        if attempt := (self.watcher.attempt() if self.watcher else self.attempt):
+            attempt.add_loss(loss)
 
-    def cut_short(self) -> None:
-        """After an exception: takes the open attempt back, or keeps it if its update stands."""
-        attempt = self.attempt
+    def end(self, window: Window, script: Script | str) -> None:
+        self.signals.hold()
+        backward.stop(self.on_backward)
         try:
-            if attempt and attempt.uncopied and not attempt.torn:
-                self.conclude(Window(), "an exception cut the step short")
-                self._mark_end()
-            elif attempt and (self._wrapped or self._watching or attempt.offered):
-                self.intact = self.abandon()
+            self.conclude(window, script)
+            self._mark_end()
+            self.run.settle(self.signals.take_request())
         finally:
-            self._watching = False
-            backward.stop(self.on_backward)
             self.signals.release()
 
     def wind_down(self, interrupted: bool) -> bool:
         self._hold_late_schedulers()
-        if interrupted and self._mode == "watch":
-            self._watching = True  # a forward pass may have run
-        self.cut_short()
+        if interrupted and self.watcher:
+            self.watcher.interrupted()
+        self._cut_short()
         self.signals.hold()
         self.stop()
-        return self.intact
+        return self._intact
 
     def write(self, folder: Path) -> str:
         overdue = self.schedules.overdue()
@@ -155,9 +149,8 @@ class LoopEngine(Engine):
         given = [*args, *kwargs.values()]
         if not self.run.settings.diagnose:
             return "it is turned off"
-        if all(isinstance(v, int | str | None) for v in given) or any(
-            isinstance(v, Iterator) for v in given
-        ):
+        only_indices = all(isinstance(value, int | str | None) for value in given)
+        if only_indices or any(isinstance(value, Iterator) for value in given):
             return "the step is not passed its batch, so a replay might draw more data"
 
         def run(_: int, batch: Any) -> Tensor | None:
@@ -180,80 +173,46 @@ class LoopEngine(Engine):
     def _step(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Any = None, **kwargs: Any
     ) -> Any:
-        if self._wrapped or self.attempt is None:
-            return super()._step(optimizer, step, closure, **kwargs)
-        if not self._watching:
-            if closure is None:
+        watcher = self.watcher
+        if watcher is None:
+            if not self._in_call:
                 self.warn_once(
-                    "optimizer.step() ran with no guard.watch(loss) before it, and outside of any "
-                    "wrapped step. It is guarded, but its loss goes unchecked."
+                    "optimizer.step() ran outside of the wrapped step, and is unguarded."
                 )
-            self._watch_loop()
-        attempt, parts = self.attempt, self.parts()
+            return super()._step(optimizer, step, closure, **kwargs)
+        if self.attempt is None and closure is None:
+            self.warn_once(
+                "optimizer.step() ran with no guard.watch(loss) before it, and outside of any "
+                "wrapped step. It is guarded, but its loss goes unchecked."
+            )
+        attempt = self.attempt or watcher.attempt()
         result = super()._step(optimizer, step, closure, **kwargs)
-        if not parts.scalers and len(attempt.offered) >= len(parts.optimizers):
-            self._end(Window(), _WATCHED)
+        watcher.stepped(attempt)
         return result
 
-    @torch.compiler.disable
-    def _watch_loop(self) -> None:
-        if self._mode is None:
-            for scaler in self.parts().scalers:
-                # On an overflow it never calls the optimizer, so the attempt ends with its update.
-                self._patches.wrap(scaler, "update", self._scaler_update)
-        self._mode = "watch"
-        attempt = self.attempt or self.begin(schedules=False)
-        if not self.run.started:
-            # The run starts from the state before the forward pass that has just been made.
-            after = held.before_forward(attempt.inventory, everything=False)
-            attempt.undo()
-            super().start()
-            after.restore()
-        if not self._watching:
-            self._hold_late_schedulers()
-            self.schedules.hold(self.parts())
-        elif attempt.gradients_were_bad and not self.parts().scalers:
-            attempt.read_gradients()
-            if not attempt.gradients_were_bad:
-                self.warn_once(
-                    "Bad gradients were dropped without a call to optimizer.step(). If a "
-                    "GradScaler did that, pass it in `extra=`."
-                )
-                self._end(Window(), _WATCHED)
-        self._watching = True
-        backward.listen(self.on_backward)
-
-    def _scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        update(*args, **kwargs)
-        if self._watching and not self._wrapped:
-            self._end(Window(), _WATCHED)
+    def _cut_short(self) -> None:
+        """After an exception: takes the open attempt back, or keeps it if its update stands."""
+        attempt = self.attempt
+        try:
+            if attempt and attempt.uncopied and not attempt.torn:
+                self.conclude(Window(), "an exception cut the step short")
+                self._mark_end()
+            elif attempt:
+                self._intact = self.abandon()
+        finally:
+            backward.stop(self.on_backward)
+            self.signals.release()
 
     def _hold_late_schedulers(self) -> None:
         """The loop may have stepped them since the attempt that was rejected."""
         if self.run.last_incident:
             self.schedules.restore()
 
-    @torch.compiler.disable
-    def _end(self, window: Window, script: Script | str) -> None:
-        self.signals.hold()
-        self._watching = False
-        backward.stop(self.on_backward)
-        try:
-            self._replaying = True
-            self.conclude(window, script)
-            self._mark_end()
-            self.run.settle(self.signals.take_request())
-        finally:
-            self._replaying = False
-            if self._mode == "watch":
-                self.begin(schedules=False)
-            self.signals.release()
-
     def _mark_end(self) -> None:
         """Notes where the data and the random streams are. The loop moves them on before a step."""
         self._rng = rng.capture(self.belongings.device)
         self._sources = self.belongings.sources()
-        self.rng_at_resume = None
+        self.rng_at_resume, self._intact = None, True
         self.cursor.attempt_ended()
 
 

@@ -200,7 +200,7 @@ def _untouched(inventory: Inventory, script: Script) -> Iterator[None]:
     parts, streams = inventory.parts, rng.capture(script.device, script.generators)
     state = held.Bundle(
         *(_Attributes(module) for root in parts.modules.values() for module in root.modules()),
-        held.before_forward(inventory, everything=False),
+        held.before_forward(inventory),
         *(held.Stateful(scheduler, False) for scheduler in parts.schedulers),
         held.Options(parts.optimizers, False),
     )

@@ -138,6 +138,8 @@ def test_a_signal_leaves_the_last_state_on_disk(name, status, tmp_path):
     code = """
         import os, signal, sys, time
         from tests.flax.support import Guard, line, line_step
+        # A job in the background inherits Ctrl-C as ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with Guard(sys.argv[1]) as guard:
             step, state = guard.wrap(line_step), line(0.0)
             for _ in range(3):

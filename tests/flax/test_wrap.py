@@ -22,7 +22,7 @@ from tests.flax.support import (
     train,
     values,
 )
-from tests.support import actions, names
+from tests.support import actions, names, saved_steps
 
 NAN = float("nan")
 
@@ -268,3 +268,10 @@ def test_leaves_may_live_on_different_devices(tmp_path):
     state = {"params": jax.device_put(jnp.ones(3), first), "b": jax.device_put(jnp.ones(3), second)}
     state = train(tmp_path, state, lambda s, x: (s | {"b": s["b"] + x}, 0.0), [1.0, NAN, 1.0])
     assert state["b"].tolist() == [3.0] * 3
+
+
+def test_a_mask_that_is_set_after_restore_is_part_of_the_starting_state(tmp_path):
+    with Guard(tmp_path) as guard:
+        state = guard.restore(line(mask=jnp.zeros(2))) | {"mask": jnp.array([0.0, -np.inf])}
+        guard.wrap(line_step)(state, 1.0)
+    assert (guard.last_incident, saved_steps(tmp_path)) == (None, [1])

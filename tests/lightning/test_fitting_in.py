@@ -276,3 +276,15 @@ def test_what_cannot_be_protected_is_refused_at_the_start(tmp_path):
     several = trainer(LastGood(tmp_path), devices=2, strategy="ddp")
     with pytest.raises(NotImplementedError, match="2 processes"):
         several.callbacks[0].setup(several, Module(), "fit")
+
+
+def test_what_the_module_sets_up_late_is_part_of_the_starting_state(tmp_path):
+    class Late(Module):
+        def on_train_epoch_start(self):
+            self.register_buffer("mask", torch.tensor([0.0, -math.inf]))
+            self.net[4].bias.data.fill_(7.0)
+
+    module, data = Late(), batches(2)
+    data[1][1].mul_(1e30)
+    fit(module, data, LastGood(tmp_path, policy=Policy(max_skips=0)))
+    assert (actions(tmp_path), module.net[4].bias.item()) == ([(1, "rollback")], 7.0)

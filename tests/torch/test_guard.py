@@ -443,3 +443,20 @@ def test_an_update_outside_of_the_wrapped_step_is_reported(tmp_path, said):
             guard.wrap(lambda batch: loop.loss(batch).backward())(batch)
             loop.optimizers[0].step()
     assert len(said("is unguarded")) == 1
+
+
+def test_a_guard_that_cannot_copy_or_read_says_so_and_the_run_goes_on(tmp_path, said):
+    class Opaque(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func.__name__ in ("clone", "_foreach_norm"):
+                raise torch.OutOfMemoryError
+            return super().__torch_function__(func, types, args, kwargs or {})
+
+    loop = Loop()
+    loop.optimizers[0].state[torch.zeros(1)] = {"packed": torch.zeros(2).as_subclass(Opaque)}
+    with loop.guard(tmp_path) as guard:
+        for batch in batches():
+            guard.wrap(loop.step)(batch)
+    assert_same(loop.model.state_dict(), Loop().run(batches())[0])
+    assert (len(said("Could not copy")), len(said("goes unchecked"))) == (1, 1)

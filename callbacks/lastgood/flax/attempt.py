@@ -44,7 +44,6 @@ class Attempts:
     def __init__(self, live: Live, signals: Signals) -> None:
         self.live = live
         self.signals = signals
-        self._stepped = False
         self._warned = False
 
     def enter(self, tree: Any, first: bool) -> list[Any]:
@@ -66,15 +65,14 @@ class Attempts:
                     "keeps one state, so give `restore` and every step all of it, and say where "
                     "it is with `state_argnums=`."
                 )
-            if not self._stepped:
-                # The user may have loaded other weights since `restore`.
-                run.rules.require_clean(layout.suspects(leaves), "The starting state")
             if structure != live.layout.structure:
                 live.layout = layout
-            live.leaves = leaves
-            if problem or not self._stepped:
+            if problem:
+                live.leaves = leaves
                 run.rebase()
         live.leaves = leaves
+        if run.before_step():
+            live.layout.check_as(leaves)
         return leaves
 
     def roles(self, options: Options, several: bool) -> Roles:
@@ -89,7 +87,6 @@ class Attempts:
         return found
 
     def passed(self, new: list[Any], batch: Batch, losses: Sequence[Any]) -> None:
-        self._stepped = True
         self.live.leaves = new
         self.live.run.passed(batch, *({"loss": loss} for loss in losses))
 
@@ -122,7 +119,6 @@ class Attempts:
                 run.rebase()
             return True
 
-        self._stepped = True
         moved = {live.layout.names[i] for i in found.advancing} - {tensor.name for tensor in bad}
         undone = intact and not run.rules.judge(live.suspects())
         remark = "the loss scale has collapsed" if collapsed else ""

@@ -54,7 +54,7 @@ class Live:
         self.run.start()
         layout.check_as(leaves)
 
-    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+    def survey(self) -> list[tuple[str, tuple[int, ...]]]:
         return list(zip(self.layout.names, self.layout.shapes, strict=True))
 
     def suspects(self) -> list[Suspect]:

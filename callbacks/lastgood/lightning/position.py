@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +102,10 @@ class Position:
 
     def _streams(self) -> Streams:
         loaders = self._internals.loaders
-        states = [loader.state_dict() for loader in loaders] if _all_stateful(loaders) else []
+        try:
+            states = [loader.state_dict() for loader in loaders] if _all_stateful(loaders) else []
+        except Exception:
+            states = []  # Lightning asks again for a checkpoint, and that failure is reported
         return Streams(self._rng(), states, list(getattr(self._internals.fetcher, "batches", ())))
 
     def _rng(self) -> dict[str, Any]:
@@ -246,7 +250,8 @@ def _packed(value: Any) -> tuple[bytes, bool]:
 def _fingerprint(batch: Any) -> int:
     checksum = 0
     for _, tensor in tensors_in(batch):
-        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested:
+        # A tensor whose bytes cannot be had, such as a sparse one, is left out.
+        with suppress(RuntimeError, TypeError):
             flat = tensor.detach().resolve_conj().flatten().contiguous()
             checksum = zlib.crc32(flat.view(torch.uint8).numpy(force=True).data, checksum)
     return checksum

@@ -31,8 +31,8 @@ log = logging.getLogger("lastgood")
 class Backend(Protocol):
     """A framework's live training state."""
 
-    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
-        """The name and shape of every tensor."""
+    def survey(self) -> list[tuple[str, tuple[int, ...]]]:
+        """Takes stock of a state that is new or has changed shape: each tensor's name and shape."""
 
     def suspects(self) -> list[Suspect]:
         """The tensors that may be corrupt."""
@@ -73,11 +73,12 @@ class Coordinator:
         self.ladder = Ladder()
         self.last_incident: Incident | None = None
         self.started = False
+        self.awaits_first_step = True
         self._backend = backend
         self._progress = 0
         self._saved_at = 0
         self._resumed: str | None = None
-        self._claimed = False
+        self._claimed = self._fresh = False
         self._cadence = Cadence(settings.every_n_train_steps)
         self._blame = Blame()
         self._inquiry = Inquiry()
@@ -119,20 +120,30 @@ class Coordinator:
 
     def start(self) -> None:
         """Refuses a corrupt starting state. Call `load` first for a resume."""
-        if self._resumed is None and self.step == 0:
-            self.rules.begin(self._backend.suspects())
-        self.rules.require_clean(self._backend.suspects(), "The starting state")
+        self._fresh = self._resumed is None and self.step == 0
+        self._vet_start()
         self._claimed = self.record.open(self._resumed)
-        self.started = True
+        self.started = self.awaits_first_step = True
         self.last_incident = None
-        self.rebase()
         self._resumed = None
         if self.ladder.lr_scale != 1:
             log.warning("Resuming with updates multiplied by %g.", self.ladder.lr_scale)
 
+    def before_step(self) -> bool:
+        """Ahead of the first step, takes the state anew: users load weights and add masks late.
+
+        Says whether this was the first step.
+        """
+        if not self.awaits_first_step:
+            return False
+        self._vet_start()
+        self.awaits_first_step = False
+        self.rebase()
+        return True
+
     def rebase(self) -> None:
         """Starts the snapshots afresh, since older ones no longer fit the state."""
-        self.rules.know(self._backend.shapes())
+        self.rules.know(self._backend.survey())
         self._snapshots = None
         self._take_snapshot()
 
@@ -252,6 +263,13 @@ class Coordinator:
             log.warning("The state is not sound. Saving the one from step %d.", snapshot.step)
             self._go_back(snapshot)
             self.save(reason)
+
+    def _vet_start(self) -> None:
+        suspects = self._backend.suspects()
+        if self._fresh:
+            self.rules.begin(suspects)
+        self.rules.require_clean(suspects, "The starting state")
+        self.rules.know(self._backend.survey())
 
     def _diagnose(
         self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay, halting: bool

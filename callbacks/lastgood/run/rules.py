@@ -48,7 +48,7 @@ class Rules:
     def begin(self, suspects: Iterable[Suspect]) -> None:
         """Exempts the infinities of a starting state."""
         self._begun = True
-        self._signs = {s.name: signs for s in suspects if (signs := _signs(s.values)).any()}
+        self._signs |= {s.name: signs for s in suspects if (signs := _signs(s.values)).any()}
 
     def require_clean(self, suspects: Iterable[Suspect], what: str) -> None:
         if bad := self.judge(suspects):

@@ -51,6 +51,7 @@ class Attempt:
         self.updated = False
         self.torn = False
         self.uncopied = False
+        self.copy_error: str | None = None
         self.saw_loss = False
         self.loss_came_late = False
         self.gradients_were_bad = False
@@ -185,10 +186,16 @@ class Attempt:
             if foreseeable and not update.may_fail(optimizer, self.largest):
                 self.uncopied = True
             else:
-                self._copies[id(optimizer)] = held.before_update(optimizer)
+                self._copy(optimizer)
         if self._lr_scale != 1:
             back_off.enter_context(update.backed_off(optimizer, self._lr_scale))
         self.torn = True
+
+    def _copy(self, optimizer: Optimizer) -> None:
+        try:
+            self._copies[id(optimizer)] = held.before_update(optimizer)
+        except (MemoryError, RuntimeError) as error:
+            self.uncopied, self.copy_error = True, type(error).__name__
 
     def _scale_collapsed(self) -> bool:
         """Also notes an ordinary overflow, after which the weights have not moved."""

@@ -61,7 +61,6 @@ class Engine:
     def start(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             require_one_process(torch.distributed.get_world_size())
-        self._outline = Inventory(self.parts()).outline()
         self.run.start()
 
     def stop(self) -> None:
@@ -80,8 +79,9 @@ class Engine:
         self.attempt = None
         inventory = Inventory(self.parts())
         self.guard_optimizers(inventory.parts)
-        if (outline := inventory.outline()) != self._outline:
-            self._outline, self._largest = outline, float("inf")
+        self.run.before_step()
+        if inventory.outline() != self._outline:
+            self._largest = float("inf")
             self.run.rebase()
         self.schedules.hold(inventory.parts)
         self.attempt = Attempt(
@@ -103,6 +103,11 @@ class Engine:
         attempt, self.attempt = self.attempt, None
         assert attempt is not None
         verdict = attempt.judge()
+        if attempt.copy_error:
+            self.warn_once(
+                f"Could not copy the state ahead of an update ({attempt.copy_error}). If such an "
+                "update fails, the run goes back to the newest snapshot."
+            )
         # An optimizer that steps twice in an attempt can be vetoed after it has changed the state.
         self._careful = self._careful or len(attempt.offered) > 1
         if verdict is None:
@@ -151,8 +156,10 @@ class Engine:
                 self.attempt.add_loss(loss)
             self.attempt.read_gradients()
 
-    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
-        return [(name, tuple(tensor.shape)) for name, tensor in Inventory(self.parts()).state()]
+    def survey(self) -> list[tuple[str, tuple[int, ...]]]:
+        inventory = Inventory(self.parts())
+        self._outline = inventory.outline()
+        return [(name, tuple(tensor.shape)) for name, tensor in inventory.state()]
 
     def suspects(self) -> list[Suspect]:
         return self._scan(Inventory(self.parts()).state()).suspects

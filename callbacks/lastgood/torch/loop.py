@@ -56,13 +56,9 @@ class LoopEngine(Engine):
         """Runs one wrapped step."""
         if self._in_call:
             raise RuntimeError("A guarded step called another. Wrap only the outer one.")
-        first, self.watcher = self.watcher is not None, None
+        self.watcher = None
         if not self.run.started:
             self.start()
-        elif first:
-            # The user may have loaded other weights since `restore`.
-            self.run.rules.require_clean(self.suspects(), "The starting state")
-            self.run.rebase()
         attempt, script = self.begin(), self._script(fn, args, kwargs)
         self._in_call = True
         backward.listen(self.on_backward)

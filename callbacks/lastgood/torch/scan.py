@@ -35,7 +35,12 @@ class Scanner:
         for name, tensor in tensors:
             if name in self._unreadable or self._rules.ignores(name):
                 continue
-            if (values := self._values(name, tensor)) is not None:
+            try:
+                values = self._values(name, tensor)
+            except (RuntimeError, TypeError) as error:
+                values = None
+                self._give_up(name, error)
+            if values is not None:
                 by_device.setdefault(values.device, []).append((name, tensor, values))
 
         scan = Scan([], {})
@@ -79,10 +84,13 @@ class Scanner:
         except (RuntimeError, TypeError) as error:
             if len(group) > 1:
                 return [self._norms([entry])[0] for entry in group]
-            # A quantized weight, say, is a subclass that supports few operations.
-            self._unreadable.add(group[0][0])
-            log.warning("Cannot read %s, so it goes unchecked: %r", group[0][0], error)
+            self._give_up(group[0][0], error)
             return [0.0]
+
+    def _give_up(self, name: str, error: Exception) -> None:
+        """A quantized weight, say, is a subclass that supports few operations."""
+        self._unreadable.add(name)
+        log.warning("Cannot read %s, so it goes unchecked: %.200r", name, error)
 
 
 def suspect(name: str, tensor: Tensor) -> Suspect:

@@ -78,11 +78,13 @@ class Watcher:
             for scaler in engine.parts().scalers:
                 # On an overflow it never calls the optimizer, so its update ends the attempt.
                 engine.patches.wrap(scaler, "update", self._scaler_update)
-        if not engine.run.started:
+        if engine.run.awaits_first_step:
             # The run starts from the state before the forward pass that has just been made.
             before, after = self._before, held.before_forward(Inventory(engine.parts()))
             before.restore()
-            engine.start()
+            if not engine.run.started:
+                engine.start()
+            engine.run.before_step()
             after.restore()
             self._before = before
         attempt = engine.begin()

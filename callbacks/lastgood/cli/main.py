@@ -1,0 +1,77 @@
+"""The command line. A subcommand's module is imported only to run it, so that each starts fast."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
+    try:
+        status = _run(argv)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        arguments = _parser().parse_args(argv, argparse.Namespace(json=False))
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    return import_module(arguments.module).run(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    # With a default, the subcommand's parser would undo a `--json` that came before it.
+    shared.add_argument(
+        "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
+    )
+    parser = argparse.ArgumentParser(
+        "lastgood", description="Keeps a training run from being lost to NaN.", parents=[shared]
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        """`module` has a function `run(arguments) -> int`."""
+        added = commands.add_parser(name, help=summary, description=summary, parents=[shared])
+        added.set_defaults(module=module)
+        return added
+
+    scan = command("scan", "lastgood.cli.scan.command", "check checkpoints for NaN and Inf")
+    scan.epilog = "Exit status: 1 if any is corrupt, else 2 if any is unreadable, else 0."
+    scan.add_argument("paths", nargs="+", metavar="PATH", help="a checkpoint, or a folder of them")
+    scan.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="pass over the tensors whose names match this fnmatch pattern; may be repeated",
+    )
+    return parser
+
+
+class _Version(argparse.Action):
+    """argparse's own wants the version up front, and looking it up slows every start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        try:
+            print("lastgood", metadata.version("lastgood"))
+        except metadata.PackageNotFoundError:
+            print("lastgood (not installed)")
+        parser.exit()

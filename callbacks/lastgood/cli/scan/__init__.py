@@ -1,0 +1,1 @@
+"""`lastgood scan`: finds checkpoints, and judges their tensors."""

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.store.test_store import train
 from tests.support import ROOT, python
+from tests.torch.support import pushed
 
 SOURCE = ROOT / "callbacks" / "lastgood"
 LAYERS = {
@@ -18,6 +18,7 @@ LAYERS = {
     "torch": ["core", "store", "report", "diagnosis", "run"],
     "flax": ["core", "store", "report", "diagnosis", "run"],
     "lightning": ["core", "store", "report", "diagnosis", "run", "torch"],
+    "cli": ["core", "store", "report", "run"],
 }
 BLOCK = "import sys; sys.modules.update(dict.fromkeys(sys.argv[1].split()))\n"
 FRAMEWORKS = "torch jax flax optax orbax numpy lightning pytorch_lightning"
@@ -25,7 +26,7 @@ FRAMEWORKS = "torch jax flax optax orbax numpy lightning pytorch_lightning"
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    for path in (SOURCE / layer).glob("*.py"):
+    for path in (SOURCE / layer).rglob("*.py"):
         imported = re.findall(r"^\s*from lastgood\.(\w+)", path.read_text(), re.MULTILINE)
         assert set(imported) <= {layer, *LAYERS[layer]}, path
 
@@ -39,7 +40,7 @@ def test_private_attributes_of_frameworks_are_touched_only_in_private_py():
 
 
 def test_a_run_can_be_read_with_no_framework(tmp_path):
-    train(tmp_path, [1.0, float("nan")])
+    pushed(tmp_path, [1.0, float("nan")])
     code = "import lastgood as l; print(l.latest(sys.argv[2]), l.incidents(sys.argv[2])[0].action)"
     assert python(BLOCK + code, FRAMEWORKS, tmp_path).endswith("state.pt skip\n")
 

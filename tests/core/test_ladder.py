@@ -11,6 +11,7 @@ from lastgood.core import ladder
 from lastgood.core.ladder import Failure, Ladder
 
 KINDS = {"x": {}, "b": {"blamed": True}, "u": {"undone": False}}
+KINDS |= {"s": {"trouble": "spike"}, "c": {"trouble": "collapse"}}
 
 policies = st.builds(
     Policy,
@@ -20,7 +21,7 @@ policies = st.builds(
     lr_factor=st.floats(0.01, 1),
 )
 stretches = st.one_of(
-    st.integers(1, 350).map(".".__mul__), st.text(".xxbu", min_size=1, max_size=30)
+    st.integers(1, 350).map(".".__mul__), st.text(".xxbusc", min_size=1, max_size=30)
 )
 histories = st.lists(stretches, max_size=10).map("".join)
 
@@ -51,6 +52,8 @@ def initials(history, **policy):
         (".bbbbbb", ".sssssh", {}),
         (".bxxxxx", ".sssssr", {}),
         (".u", ".r", {}),
+        (".sxsxsx", ".sssssr", {}),
+        (".c.c.c.c", ".r.r.r.h", {}),
         (".u", ".h", {"max_rollbacks": 0}),
         (".x" * 31, ".s" * 30 + ".r", {}),
         (".b" * 31, ".s" * 30 + ".h", {}),
@@ -104,8 +107,16 @@ def test_skips_stay_within_the_policy_and_only_rollbacks_lower_the_rate(history,
         scale *= policy.lr_factor if action == "rollback" else 1
         assert streak <= policy.max_skips
         assert sum(s > step - 100 for s in skips) <= 100 * policy.max_skip_rate + 1e-6
-        assert state.lr_scale == scale
+        assert state.lr_scale in ((scale,) if action else (scale, min(2 * scale, 1)))
+        scale = state.lr_scale
         assert len(state.recent) <= 100
+
+
+def test_the_rate_recovers_and_waits_longer_after_a_relapse():
+    history = ".x" + "." * 1500 + "x" + "." * 12500
+    scales = [state.lr_scale for _, _, state in climb(history, Policy(max_skips=0))]
+    changes = {step: scale for step, scale in enumerate(scales[1:], 1) if scale != scales[step - 1]}
+    assert changes == {1: 0.25, 1001: 0.5, 1502: 0.125, 5502: 0.25, 9502: 0.5, 13502: 1}
 
 
 @given(histories, policies, st.integers(1, 400))
@@ -129,6 +140,8 @@ def test_the_halting_policy_stops_at_every_bad_step(history):
         ("max_skip_rate", 30),
         ("max_skip_rate", float("nan")),
         ("lr_factor", 0),
+        ("spikes", "yes"),
+        ("snapshot_bytes", -1),
         ("lr_factor", "0.5"),
     ],
 )

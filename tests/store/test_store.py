@@ -9,27 +9,8 @@ import pytest
 import torch
 
 import lastgood
-from lastgood.torch import Guard
 from tests.support import actions, flip_a_bit, saved_steps
-
-
-def train(folder, pushes, **options):
-    """Returns the one weight, which is the sum of the finite pushes."""
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.zeros_(model.weight)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-
-    def step(push):
-        optimizer.zero_grad()
-        (-model.weight.sum() * torch.tensor(push).sqrt()).backward()
-        optimizer.step()
-
-    with Guard(folder, model, optimizer, **options) as guard:
-        guard.restore()
-        guarded = guard.wrap(step)
-        for _, push in guard.steps(pushes):
-            guarded(push)
-    return model.weight.item()
+from tests.torch.support import pushed as train
 
 
 def test_a_folder_with_no_run_has_nothing(tmp_path):

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from lastgood.torch import Guard
 from lastgood.torch.scan import tensors_in
 
 
@@ -21,6 +22,25 @@ def batches(count=8, bad=(), value=math.nan):
     for index in bad:
         data[index][0][2, 1] = value
     return data
+
+
+def pushed(folder, pushes, size=1, **options):
+    """A guarded run. Returns a weight that is the sum of the pushes; a negative one gives NaN."""
+    model = torch.nn.Linear(size, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+
+    def step(push):
+        optimizer.zero_grad()
+        (-model.weight.sum() * torch.tensor(push).sqrt()).backward()
+        optimizer.step()
+
+    with Guard(folder, model, optimizer, **options) as guard:
+        guard.restore()
+        guarded = guard.wrap(step)
+        for _, push in guard.steps(pushes):
+            guarded(push)
+    return model.weight[0, -1].item()
 
 
 def without(data, dropped):

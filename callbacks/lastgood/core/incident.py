@@ -61,7 +61,7 @@ class Incident:
     Attributes:
         step: The attempt that failed. For a refused save, the last attempt before it.
         action: What the guard did.
-        cause: The kind of failure.
+        cause: "nonfinite", or "spike" for a huge but finite step and for a collapse.
         tensors: What was bad.
         restored_step: Where a snapshot came back, the step that it was taken before.
         origin: Where the bad value was made. None where no diagnosis ran, or none was found.

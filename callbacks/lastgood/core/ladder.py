@@ -7,7 +7,11 @@ from lastgood.core.policy import Policy
 
 WINDOW = 100  # attempts over which the skip rate is taken
 LASTING = 300  # healthy steps after a rollback that refill the budget of rollbacks
-_ONE = "it gave NaN or Inf"
+RECOVERY = 1000  # healthy steps after which a lowered step size doubles
+_RELAPSE = 4  # the factor on that wait, each time that a doubling is followed by a rollback
+
+Trouble = Literal["nonfinite", "spike", "collapse"]
+_GAVE = {"nonfinite": "NaN or Inf", "spike": "huge values"}
 
 
 class Failure(NamedTuple):
@@ -17,11 +21,13 @@ class Failure(NamedTuple):
         step: The attempt's index.
         blamed: Its batch held NaN or Inf where the healthy batches did not.
         undone: The state from before the step is back, and finite.
+        trouble: A "collapse" is the fault of the steps before, so no skip can help.
     """
 
     step: int
     blamed: bool = False
     undone: bool = True
+    trouble: Trouble = "nonfinite"
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Decision:
 
 
 class Ladder(NamedTuple):
-    """All that the ladder remembers."""
+    """All that the ladder remembers. `raised` says that `lr_scale` last went up."""
 
     streak: int = 0
     recent: tuple[Failure, ...] = ()
@@ -48,13 +54,25 @@ class Ladder(NamedTuple):
     healthy_since_rollback: int = 0
     succeeded: bool = False
     lr_scale: float = 1.0
+    patience: int = RECOVERY
+    raised: bool = False
 
 
 def passed(ladder: Ladder, steps: int = 1) -> Ladder:
     """The ladder after one or more healthy steps in a row."""
     healthy = ladder.healthy_since_rollback + steps
     rollbacks = 0 if healthy >= LASTING else ladder.rollbacks
-    return Ladder(0, ladder.recent, rollbacks, healthy, True, ladder.lr_scale)
+    scale, patience, raised = ladder.lr_scale, ladder.patience, ladder.raised
+    if scale < 1 and (doublings := healthy // patience - (healthy - steps) // patience):
+        scale, raised = min(1.0, scale * 2**doublings), True
+    return Ladder(0, ladder.recent, rollbacks, healthy, True, scale, patience, raised)
+
+
+def room(ladder: Ladder) -> int | None:
+    """The healthy steps until the step size changes."""
+    if ladder.lr_scale == 1:
+        return None
+    return ladder.patience - ladder.healthy_since_rollback % ladder.patience
 
 
 def failed(ladder: Ladder, failure: Failure, policy: Policy) -> tuple[Ladder, Decision]:
@@ -64,16 +82,23 @@ def failed(ladder: Ladder, failure: Failure, policy: Policy) -> tuple[Ladder, De
 
     if not failure.undone:
         return _escalate(ladder, policy, "the step could not be undone", "newest", ())
+    if failure.trouble == "collapse":
+        return _escalate(ladder, policy, "the run has collapsed", "confirmed", ())
     if ladder.streak > policy.max_skips:
-        trouble = f"{ladder.streak} steps in a row gave NaN or Inf" if ladder.streak > 1 else _ONE
-        return _escalate(ladder, policy, trouble, "confirmed", recent[-ladder.streak :])
+        streak = recent[-ladder.streak :]
+        trouble = _described(streak, f"{ladder.streak} steps in a row")
+        return _escalate(ladder, policy, trouble, "confirmed", streak)
     # Rounded, because 100 * 0.29 is just under 29.
     if len(recent) > round(WINDOW * policy.max_skip_rate, 6):
-        trouble = (
-            f"{len(recent)} of the last {WINDOW} steps gave NaN or Inf" if recent[1:] else _ONE
-        )
+        trouble = _described(recent, f"{len(recent)} of the last {WINDOW} steps")
         return _escalate(ladder, policy, trouble, "confirmed", recent)
-    return ladder, Decision("skip", _ONE)
+    return ladder, Decision("skip", _described(recent[-1:], "it"))
+
+
+def _described(failures: tuple[Failure, ...], several: str) -> str:
+    troubles = {failure.trouble for failure in failures}
+    gave = [text for trouble, text in _GAVE.items() if trouble in troubles]
+    return f"{several if failures[1:] else 'it'} gave {', or '.join(gave)}"
 
 
 def _escalate(
@@ -99,10 +124,11 @@ def _escalate(
             rollbacks=ladder.rollbacks + 1,
             succeeded=ladder.succeeded,
             lr_scale=ladder.lr_scale * policy.lr_factor,
+            patience=ladder.patience * (_RELAPSE if ladder.raised else 1),
         )
         return after, Decision("rollback", trouble, restore)
 
     # Whoever goes on after a halt gets fresh budgets, and keeps the back-off.
-    after = Ladder(succeeded=ladder.succeeded, lr_scale=ladder.lr_scale)
+    after = Ladder(succeeded=ladder.succeeded, lr_scale=ladder.lr_scale, patience=ladder.patience)
     needed = restore if restore == "newest" else None
     return after, Decision("halt", f"{trouble}, and {obstacle}", needed, diverged)

@@ -1,7 +1,7 @@
 """How much trouble a run may have before it is rolled back or halted."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from lastgood.core import arguments
 
@@ -15,12 +15,18 @@ class Policy:
         max_skip_rate: The share of the last 100 steps that may be bad before a rollback.
         max_rollbacks: Rollbacks without lasting progress before the run halts.
         lr_factor: What each rollback multiplies the weights' update by.
+        spikes: Whether huge but finite steps, and a collapse of the loss, count as trouble. True
+            acts only on unmistakable evidence, and "eager" on less.
+        snapshot_bytes: The host memory that snapshots may take. Larger ones go to disk. By default
+            a quarter of the machine's memory, shared among its training processes.
     """
 
     max_skips: int = 5
     max_skip_rate: float = 0.3
     max_rollbacks: int = 3
     lr_factor: float = 0.25
+    spikes: bool | Literal["eager"] = True
+    snapshot_bytes: int | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -29,11 +35,15 @@ class Policy:
             "max_rollbacks": arguments.count("max_rollbacks", self.max_rollbacks),
             "lr_factor": arguments.fraction("lr_factor", self.lr_factor, zero=False),
         }
+        if self.snapshot_bytes is not None:
+            checked["snapshot_bytes"] = arguments.count("snapshot_bytes", self.snapshot_bytes)
+        if not isinstance(self.spikes, bool) and self.spikes != "eager":
+            raise ValueError(f'`spikes` must be True, False or "eager", not {self.spikes!r}.')
         # NumPy scalars from a sweep become plain numbers, which checkpoints can hold.
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
     @classmethod
     def halt(cls) -> Self:
-        """No skips and no rollbacks: stop at the first bad step."""
-        return cls(max_skips=0, max_rollbacks=0)
+        """No skips and no rollbacks: stop at the first step that gives NaN or Inf."""
+        return cls(max_skips=0, max_rollbacks=0, spikes=False)

@@ -3,11 +3,10 @@
 import time
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple, Protocol
-
-import numpy as np
+from typing import BinaryIO, NamedTuple, Protocol
 
 from lastgood.core.incident import BadTensor, Origin, Phase
+from lastgood.core.spikes import Sizes
 from lastgood.diagnosis import origin
 from lastgood.diagnosis.causes import Array, Cause, Deadline, OutOfTime
 from lastgood.diagnosis.rows import Arrays, Rows
@@ -93,10 +92,9 @@ class Inquiry:
         self._began = time.monotonic()
         self._spent = 0.0
         self._kinds: dict[int, _Kind] = {}
-        self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT)
+        self._recent: deque[Sizes] = deque(maxlen=_RECENT)
 
-    def passed(self, sizes: dict[str, Any]) -> None:
-        """Notes a healthy step's loss and such. They stay on the device unless a step fails."""
+    def passed(self, sizes: Sizes) -> None:
         self._recent.append(sizes)
 
     def rewound(self) -> None:
@@ -187,8 +185,8 @@ class Inquiry:
     def _growth(self) -> str | None:
         found = []
         for name in self._recent[-1] if self._recent else ():
-            seen = (sizes[name] for sizes in self._recent if sizes.get(name) is not None)
-            if grown := origin.growth([abs(_number(size)) for size in seen], least=1000):
+            seen = [abs(sizes[name]) for sizes in self._recent if name in sizes]
+            if grown := origin.growth(seen, least=1000):
                 found.append(f"the {name} {grown} steps")
         return ", and ".join(found) or None
 
@@ -232,7 +230,3 @@ def _comparable(healthy: Batch | None, arrays: Arrays) -> Arrays | None:
 def _same(left: Origin | None, right: Origin | None) -> bool:
     places = [o and (o.phase, o.op, o.file, o.line) for o in (left, right)]
     return places[0] == places[1]
-
-
-def _number(size: Any) -> float:
-    return float(np.mean(size.tolist() if hasattr(size, "tolist") else size).real)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from lastgood.core.incident import BadTensor
 from lastgood.diagnosis.inquiry import NoReplay
 from lastgood.flax import results, roles
 from lastgood.flax.batch import Batch
+from lastgood.flax.gauge import Gauge
 from lastgood.flax.layout import Layout
 from lastgood.flax.leaves import suspect
 from lastgood.flax.live import Live
@@ -84,11 +86,11 @@ class Attempts:
                 "Cannot tell which leaves of the state are weights, so a rollback will not lower "
                 "the step size. Pass `params=` with patterns for their names."
             )
+        self.live.weigh(found.weights)
         return found
 
-    def passed(self, new: list[Any], batch: Batch, losses: Sequence[Any]) -> None:
-        self.live.leaves = new
-        self.live.run.passed(batch, *({"loss": loss} for loss in losses))
+    def passed(self, gauge: Gauge, batch: Batch, squares: Any) -> None:
+        self.live.run.passed(batch, gauge.sizes(squares), partial(gauge.norms, squares))
 
     def settle(self) -> None:
         self.live.cursor.attempt_ended()
@@ -103,18 +105,20 @@ class Attempts:
         loss = None if run.rules.ignores("loss") else loss
         grown = layout is not live.layout and layout.names != live.layout.names
         scales = [s.collapsed(old, new) for s in found.scales if intact and not grown]
-        flags = layout.flags(new, loss)
-        require_untraced([flags])
-        flags, scales = jax.device_get((flags, scales)) if scales else (flags, scales)
-        flags, collapsed = np.asarray(flags), any(np.any(scale) for scale in scales)
+        squares = layout.squares(new, loss)
+        require_untraced([squares])
+        squares, scales = jax.device_get((squares, scales)) if scales else (squares, scales)
+        squares, collapsed = np.asarray(squares), any(np.any(scale) for scale in scales)
 
         bad: tuple[BadTensor, ...] = ()
-        if flags.any():
-            lost = [suspect("loss", loss)] if loss is not None and flags[-1] else []
-            bad = run.rules.judge(lost + layout.suspects(new, flags))
-        if not (bad or collapsed):
-            live.layout = layout
-            self.passed(new, batch, [loss])
+        if np.isnan(squares).any():
+            lost = [suspect("loss", loss)] if loss is not None and np.isnan(squares[-1]) else []
+            bad = run.rules.judge(lost + layout.suspects(new, squares))
+        gauge = live.gauge(layout)
+        alarm = None if bad or collapsed else run.screen(gauge.sizes(squares))
+        if not (bad or collapsed or alarm):
+            live.layout, live.leaves = layout, new
+            self.passed(gauge, batch, squares)
             if grown:
                 run.rebase()
             return True
@@ -124,7 +128,8 @@ class Attempts:
         remark = "the loss scale has collapsed" if collapsed else ""
         replay = JaxReplay(pure, live, layout, batch, bad, found.advancing)
         hidden = NoReplay("the step drops its own bad gradients", "backward")
-        run.failed(Verdict(bad, undone, remark), batch, replay if bad else hidden)
+        verdict = alarm or Verdict(bad, remark=remark)
+        run.failed(verdict._replace(undone=undone), batch, replay if bad else hidden)
         # Random streams move on, or the same bad draw would repeat for ever.
         latest = dict(zip(layout.names, new, strict=True))
         pairs = zip(live.layout.names, live.leaves, strict=True)

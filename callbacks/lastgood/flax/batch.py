@@ -46,7 +46,7 @@ class Batch:
 def _is_finite(leaf: Any) -> bool:
     # A check on the device compiles for each new shape, which only a large array is worth.
     if isinstance(leaf, jax.Array) and leaf.size > _LARGE:
-        return not kernels.flags([leaf], [None])[0]
+        return not kernels.flags([leaf])[0]
     return bool(np.isfinite(suspect("", leaf).values).all())
 
 

@@ -8,9 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def flags(leaves: Sequence[Any], exempt: Sequence[Any]) -> Any:
-    """For each leaf, whether it holds NaN, or an infinity whose sign `exempt` does not give."""
-    return _fused(_flags, leaves, exempt) if leaves else np.zeros(0, bool)
+def squares(leaves: Sequence[Any], exempt: Sequence[Any], loss: Any = None) -> Any:
+    """Each leaf's sum of squares, and then the loss's mean if there is one.
+
+    An entry is NaN if the leaf holds NaN, or an infinity whose sign `exempt` does not give.
+    """
+    if not leaves and loss is None:
+        return np.zeros(0, np.float32)
+    try:
+        return _squares(leaves, exempt, loss)
+    except ValueError:
+        # One call cannot take arrays that are pinned to different sets of devices.
+        apart = [
+            _squares([leaf], [signs], None) for leaf, signs in zip(leaves, exempt, strict=True)
+        ]
+        return np.concatenate(apart + ([] if loss is None else [_squares([], [], loss)]))
+
+
+def flags(leaves: Sequence[Any]) -> Any:
+    """For each leaf, whether it holds NaN or Inf."""
+    return np.isnan(np.asarray(squares(leaves, [None] * len(leaves))))
 
 
 def spared(leaves: Sequence[Any], donated: bool) -> list[Any]:
@@ -51,16 +68,20 @@ def _wide(leaf: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _flags(leaves: Sequence[jax.Array], exempt: Sequence[jax.Array | None]) -> jax.Array:
+def _squares(leaves: Sequence[jax.Array], exempt: Sequence[Any], loss: Any) -> jax.Array:
     found = []
     for leaf, signs in zip(map(_wide, leaves), exempt, strict=True):
         if signs is not None:
             leaf = jnp.where(
                 jnp.isinf(leaf) & (jnp.sign(leaf) == signs.astype(leaf.dtype)), 0, leaf
             )
-        # Times zero, so that the sum cannot overflow. `max` would not do: it can drop a NaN.
-        found.append(jnp.isnan(jnp.sum(leaf * 0)))
-    return jnp.stack(found)
+        # An overflow gives Inf, and only an infinity times zero gives NaN. `max` can drop a NaN.
+        parts = (leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,)
+        found.append(jnp.sum(sum(part * part + part * 0 for part in parts)))
+    if loss is not None:
+        loss = _wide(loss)
+        found.append(jnp.where(jnp.isfinite(loss).all(), jnp.nan_to_num(loss.real.mean()), jnp.nan))
+    return jnp.stack([value.astype(jnp.float32) for value in found])
 
 
 @jax.jit

@@ -31,15 +31,13 @@ class Layout:
                 self.checked.append(i)
                 self.exempt.append(None if signs is None else _beside(signs, leaf))
 
-    def flags(self, leaves: Sequence[Any], loss: Any = None) -> Any:
-        """On the device: a flag for each checked leaf, and one for the loss if there is one."""
+    def squares(self, leaves: Sequence[Any], loss: Any = None) -> Any:
+        """On the device: `kernels.squares` of the checked leaves."""
         chosen = [0.0 if type(leaves[i]) is int else leaves[i] for i in self.checked]
-        if loss is None:
-            return kernels.flags(chosen, self.exempt)
-        return kernels.flags([*chosen, loss], [*self.exempt, None])
+        return kernels.squares(chosen, self.exempt, loss)
 
-    def suspects(self, leaves: Sequence[Any], flags: Any = None) -> list[Suspect]:
-        flags = np.asarray(self.flags(leaves) if flags is None else flags)
+    def suspects(self, leaves: Sequence[Any], squares: Any = None) -> list[Suspect]:
+        flags = np.isnan(np.asarray(self.squares(leaves) if squares is None else squares))
         flagged = (i for i, flag in zip(self.checked, flags, strict=False) if flag)
         return [suspect(self.names[i], leaves[i]) for i in flagged]
 
@@ -61,5 +59,5 @@ def _beside(signs: Any, leaf: Any) -> jax.Array:
 def loose_suspects(tree: Any) -> list[Suspect]:
     """The leaves of any tree that hold NaN or Inf: a batch, or what a user is about to save."""
     found = [(n, leaf) for n, leaf in trees.named(tree) if is_float(leaf) and not is_deleted(leaf)]
-    flags = np.asarray(kernels.flags([leaf for _, leaf in found], [None] * len(found)))
+    flags = kernels.flags([leaf for _, leaf in found])
     return [suspect(*entry) for entry, flag in zip(found, flags, strict=True) if flag]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastgood.run.rules import Suspect
+from lastgood.run.shelf import Shelf, Shelved
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -50,26 +51,28 @@ def sharding_of(leaf: Any) -> Any:
 
 
 class HostArray(NamedTuple):
-    values: np.ndarray[Any, Any]
+    values: np.ndarray[Any, Any] | Shelved
     sharding: Any
     weak: bool
     key_impl: Any
 
 
-def to_host(leaf: Any) -> Any:
+def to_host(leaf: Any, shelf: Shelf | None = None) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
     # np.array copies: on a CPU, asarray would share the buffer that a step may donate.
     if is_key(leaf):
         data = np.array(jax.random.key_data(leaf))
         return HostArray(data, sharding_of(leaf), False, jax.random.key_impl(leaf))
-    return HostArray(np.array(leaf), sharding_of(leaf), leaf.weak_type, None)
+    # Through a copy, since an array on an accelerator keeps the host's view of it alive.
+    values = shelf.put(np.asarray(leaf.copy())) if shelf else np.array(leaf)
+    return HostArray(values, sharding_of(leaf), leaf.weak_type, None)
 
 
 def from_host(leaf: Any) -> Any:
     if not isinstance(leaf, HostArray):
         return to_host(leaf)
-    values: Any = leaf.values.copy()
+    values: Any = leaf.values.get() if isinstance(leaf.values, Shelved) else leaf.values.copy()
     if leaf.key_impl is not None:
         values = jax.random.wrap_key_data(values, impl=leaf.key_impl)
     elif leaf.weak:

@@ -5,14 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from lastgood.flax import checkpoint, trees
+from lastgood.flax.gauge import Gauge
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import dtype_of, from_host, is_deleted, to_host
+from lastgood.flax.leaves import dtype_of, from_host, is_deleted, is_float, shape_of, to_host
 from lastgood.run.coordinator import Coordinator
 from lastgood.run.guard import Cursor
 from lastgood.run.rules import Suspect
 from lastgood.run.settings import Settings
+from lastgood.run.shelf import Shelf
+from lastgood.run.trend import Norm
 
 
 class Live:
@@ -25,6 +29,8 @@ class Live:
         self.objects: list[Any] = []
         self.cursor = cursor
         self._first_dtypes: dict[str, str] = {}
+        self._weights: set[str] = set()
+        self._gauge: Gauge | None = None
 
     @property
     def intact(self) -> bool:
@@ -60,8 +66,30 @@ class Live:
     def suspects(self) -> list[Suspect]:
         return self.layout.suspects(self.leaves)
 
-    def snapshot(self) -> tuple[Layout, Sequence[Any]]:
-        return self.layout, [to_host(leaf) for leaf in self.leaves]
+    def weigh(self, weights: Sequence[int]) -> None:
+        """Takes these leaves as weights, besides those that another step trains."""
+        self._weights.update(self.layout.names[i] for i in weights)
+        self._gauge = None
+
+    def gauge(self, layout: Layout) -> Gauge:
+        if self._gauge is None or self._gauge.checked is not layout.checked:
+            weights = [i for i, name in enumerate(layout.names) if name in self._weights]
+            self._gauge = Gauge(layout, weights)
+        return self._gauge
+
+    def measure(self) -> list[Norm]:
+        return self.gauge(self.layout).norms(np.asarray(self.layout.squares(self.leaves)))
+
+    def size(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
+
+    def snapshot(self, shelf: Shelf | None) -> tuple[Layout, Sequence[Any]]:
+        return self.layout, [to_host(leaf, shelf) for leaf in self.leaves]
+
+    def recall(self, entry: Path) -> dict[str, Any]:
+        self.leaves, notes = checkpoint.read(entry, self.layout, self.leaves)
+        guard: dict[str, Any] = notes["guard"]
+        return guard
 
     def restore(self, snapshot: tuple[Layout, Sequence[Any]]) -> None:
         self.layout = snapshot[0]

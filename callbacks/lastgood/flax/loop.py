@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 
 from lastgood.core import arguments, snapshots
-from lastgood.flax import kernels, trees
+from lastgood.flax import gauge, kernels, trees
 from lastgood.flax.attempt import Attempts, Options, require_untraced
 from lastgood.flax.batch import Batch
 from lastgood.flax.layout import Layout
@@ -41,6 +41,7 @@ class Loop:
         self._template = list(attempts.live.leaves)
         self._moving = [i for i, leaf in enumerate(self._template) if dtype_of(leaf) is not None]
         self._roles = attempts.roles(options, several=type(init) is tuple)
+        self._gauge = attempts.live.gauge(self._layout)
 
         x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
         # Only the NNX objects are needed of `init`, whose arrays must not be kept alive.
@@ -65,16 +66,20 @@ class Loop:
             start, stop = done, min(length, done + live.run.room())
             scale = live.run.ladder.lr_scale
             carry = self._typed([live.leaves[i] for i in self._moving])
-            ended, bad, old, new, loss, losses, ys = self._chunk(
-                self._jaxpr.consts, carry, xs, ys, start, stop, None if scale == 1 else scale
+            trend = live.run.past.trend
+            bounds = start, stop, gauge.packed(trend.limits, trend.collapsed)
+            ended, bad, old, new, loss, squares, ys = self._chunk(
+                self._jaxpr.consts, carry, xs, ys, bounds, None if scale == 1 else scale
             )
-            ended, bad, losses = jax.device_get((ended, bad, losses))
+            ended, bad, squares = jax.device_get((ended, bad, squares))
             done = int(ended)
             attempts.signals.hold()
             try:
                 if healthy := done - start - int(bad):
                     batch = Batch(partial(_row, xs, start + healthy - 1))
-                    attempts.passed(self._leaves(old if bad else new), batch, losses[:healthy])
+                    live.leaves = self._leaves(old if bad else new)
+                    for row in squares[:healthy]:
+                        attempts.passed(self._gauge, batch, row)
                 if bad:
                     batch, new = Batch(partial(_row, xs, done - 1)), self._leaves(new)
                     attempts.conclude(live.layout, new, loss, self._roles, batch, self._again)
@@ -129,10 +134,12 @@ class Loop:
         return [leaves[i] for i in self._moving], result[1], loss
 
     def _run_chunk(
-        self, consts: Any, carry: list[Any], xs: Any, ys: Any, start: Any, stop: Any, scale: Any
+        self, consts: Any, carry: list[Any], xs: Any, ys: Any, bounds: Any, scale: Any
     ) -> Any:
+        start, stop, limits = bounds
+
         def body(loop: Any) -> Any:
-            index, _, _, before, _, losses, ys = loop
+            index, _, _, before, _, rows, ys = loop
             x = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), xs)
             flat = jax.core.eval_jaxpr(self._jaxpr.jaxpr, consts, *jax.tree.leaves((before, x)))
             # The barrier keeps the check from being fused into the step and changing its rounding.
@@ -140,17 +147,20 @@ class Loop:
             old, new = self._leaves(before), self._leaves(after)
             if scale is not None:
                 new = kernels.backed_off(old, new, self._roles.weights, scale)
-            bad = jnp.any(self._layout.flags(new, loss))
+            squares = jnp.asarray(self._layout.squares(new, loss))
+            bad = jnp.isnan(squares).any() | self._gauge.exceeds(squares, limits)
             for loss_scale in self._roles.scales:
                 bad |= jnp.any(loss_scale.collapsed(old, new))
             ys = jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), ys, y)
-            if loss is not None:
-                losses = losses.at[index - start].set(jnp.mean(jnp.abs(loss)).astype(losses.dtype))
-            return index + 1, bad, before, [new[i] for i in self._moving], loss, losses, ys
+            rows = rows.at[index - start].set(squares)
+            return index + 1, bad, before, [new[i] for i in self._moving], loss, rows, ys
 
         shapes = self._outputs.unflatten(self._jaxpr.out_avals)
         loss = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes[2])
-        first = (start, False, carry, carry, loss, jnp.zeros(snapshots.EVERY), ys)
+        rows = jnp.zeros(
+            (snapshots.EVERY, len(self._layout.checked) + (loss is not None)), jnp.float32
+        )
+        first = (start, False, carry, carry, loss, rows, ys)
         return lax.while_loop(lambda loop: (loop[0] < stop) & ~loop[1], body, first)
 
 

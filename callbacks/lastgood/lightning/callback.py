@@ -123,7 +123,7 @@ class LastGood(AnyCallback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._engine and self._engine.attempt:
-            self._engine.attempt.add_loss(loss)
+            self._engine.attempt.add_loss(loss, backward=True)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         engine = self._engine

@@ -14,7 +14,7 @@ from lastgood.lightning.position import Position
 from lastgood.lightning.private import Internals
 from lastgood.lightning.tape import Tape
 from lastgood.run.settings import Settings
-from lastgood.torch import backward, held
+from lastgood.torch import backward, files, held
 from lastgood.torch.engine import Engine
 from lastgood.torch.parts import Inventory, Parts
 from lastgood.torch.patches import Patches
@@ -118,6 +118,24 @@ class FitEngine(Engine):
             scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
             shadows=shadows.find(trainer),
         )
+
+    def recall(self, entry: Path) -> dict[str, Any]:
+        trainer, saved = self.trainer, files.read(entry)
+        # Weight averaging saves the average as the model, and the trained weights beside it.
+        trainer.strategy.load_model_state_dict(
+            saved | {"state_dict": saved.get("current_model_state", saved["state_dict"])}
+        )
+        trainer.strategy.load_optimizer_state_dict(saved)
+        for config, state in zip(trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=True):
+            config.scheduler.load_state_dict(state)
+        if precision := saved.get(type(trainer.precision_plugin).__qualname__):
+            trainer.precision_plugin.load_state_dict(precision)
+        for callback in shadows.keepers(trainer):
+            callback.on_load_checkpoint(trainer, self.module, saved)
+            if state := saved["callbacks"].get(callback.state_key):
+                callback.load_state_dict(state)
+        guard: dict[str, Any] = saved["callbacks"][self._callback.state_key]["guard"]
+        return guard
 
     def write(self, folder: Path) -> str:
         return self.save_file(self.internals.dump_checkpoint(), folder / _ENTRY)

@@ -24,6 +24,13 @@ def find(trainer: Any) -> list[tuple[Any, str]]:
     return found
 
 
+def keepers(trainer: Any) -> list[Any]:
+    """The callbacks that keep one."""
+    module = trainer.lightning_module
+    named = ((c, _says(type(c).__name__, _AVERAGE)) for c in trainer.callbacks)
+    return [callback for callback, whole in named if any(_in(callback, module, whole))]
+
+
 def _in(owner: Any, module: nn.Module, whole: bool, top: bool = True) -> Iterator[tuple[Any, str]]:
     """`whole` is set if `owner` itself is named as an average."""
     for name, value in vars(owner).items():

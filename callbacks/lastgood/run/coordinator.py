@@ -2,52 +2,32 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from lastgood.core import ladder, snapshots
+from lastgood.core import ladder
 from lastgood.core.errors import TrainingHalted, check_format
 from lastgood.core.incident import BadTensor, Incident
-from lastgood.core.ladder import Decision, Failure, Ladder
-from lastgood.core.snapshots import Snapshot, Snapshots
+from lastgood.core.ladder import Decision, Failure, Ladder, Trouble
+from lastgood.core.spikes import Sizes
 from lastgood.diagnosis.inquiry import Batch, Finding, Inquiry, NoReplay, Replay
 from lastgood.report import text
+from lastgood.run.backend import Backend
 from lastgood.run.blame import Blame
 from lastgood.run.cadence import Cadence
+from lastgood.run.past import Past
 from lastgood.run.record import Record
-from lastgood.run.rules import Rules, Suspect
+from lastgood.run.rules import Rules
 from lastgood.run.settings import Settings
+from lastgood.run.trend import Measure
 from lastgood.store.retention import Ancestor
 
 FORMAT = 1
 COLLAPSED_SCALE = 1.0  # a loss scale below this protects nothing, so its overflows are incidents
+_LEVEL = 3  # recent spikes that may be a new level of the data, and no outliers
 _NOT_FINITE = "the state is not finite"
 
 log = logging.getLogger("lastgood")
-
-
-class Backend(Protocol):
-    """A framework's live training state."""
-
-    def survey(self) -> list[tuple[str, tuple[int, ...]]]:
-        """Takes stock of a state that is new or has changed shape: each tensor's name and shape."""
-
-    def suspects(self) -> list[Suspect]:
-        """The tensors that may be corrupt."""
-
-    def snapshot(self) -> Any:
-        """A copy on the host."""
-
-    def restore(self, snapshot: Any) -> None:
-        """Brings a copy back, and leaves it fit to be brought back again."""
-
-    def write(self, folder: Path) -> str:
-        """Saves the state with `Coordinator.dump()`, and names the file that a resume opens."""
-
-    def resume_line(self, root: Path) -> str:
-        """The code that resumes the run."""
 
 
 class Verdict(NamedTuple):
@@ -56,6 +36,7 @@ class Verdict(NamedTuple):
     tensors: tuple[BadTensor, ...]
     undone: bool = True
     remark: str = ""
+    trouble: Trouble = "nonfinite"
 
 
 class Coordinator:
@@ -75,20 +56,18 @@ class Coordinator:
         self.started = False
         self.awaits_first_step = True
         self._backend = backend
-        self._progress = 0
+        self.past = Past(backend, self.rules, self.record, settings.policy)
         self._saved_at = 0
         self._resumed: str | None = None
         self._claimed = self._fresh = False
         self._cadence = Cadence(settings.every_n_train_steps)
         self._blame = Blame()
         self._inquiry = Inquiry()
-        self._snapshots: Snapshots | None = None
-        self._snapshot_due = 0
         self._unsettled: tuple[Incident, Decision] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy can still judge a save and journal a refusal, but has no live state."""
-        return vars(self) | {"_backend": None, "_snapshots": None, "_blame": Blame()}
+        return vars(self) | {"_backend": None, "past": None, "_blame": Blame()}
 
     @property
     def unsaved(self) -> bool:
@@ -100,7 +79,8 @@ class Coordinator:
             "format": FORMAT,
             "run": self.record.run.name if self.record.run else "",
             "step": self.step,
-            "progress": self._progress,
+            "progress": self.past.progress,
+            "trend": self.past.trend.dump(),
             "ladder": self.ladder._asdict() | {"recent": [list(f) for f in self.ladder.recent]},
             "counts": dict(self.record.counts),
             "lineage": [list(ancestor) for ancestor in self.record.lineage],
@@ -111,7 +91,8 @@ class Coordinator:
         check_format(stored.get("format"), FORMAT, "The guard's state in this checkpoint")
         self._resumed = stored["run"]
         self.step = self._saved_at = stored["step"]
-        self._progress = stored["progress"]
+        self.past.progress = stored["progress"]
+        self.past.trend.load(stored["trend"])
         recent = tuple(Failure(*failure) for failure in stored["ladder"]["recent"])
         self.ladder = Ladder(**stored["ladder"] | {"recent": recent})
         self.record.counts.update(stored["counts"])
@@ -138,57 +119,85 @@ class Coordinator:
             return False
         self._vet_start()
         self.awaits_first_step = False
-        self.rebase()
+        self.past.begin(self.step, resumed=not self._fresh)
         return True
 
     def rebase(self) -> None:
         """Starts the snapshots afresh, since older ones no longer fit the state."""
         self.rules.know(self._backend.survey())
-        self._snapshots = None
-        self._take_snapshot()
+        self.past.begin(self.step, resumed=False)
 
     def release(self) -> None:
         """Frees the memory of a run that has ended."""
-        self._snapshots = None
+        self.past.release()
         self._blame = Blame()
         self._inquiry.rewound()
 
     def room(self) -> int:
-        """How many healthy steps may be reported at once without missing a snapshot or a save."""
-        room = max(self._snapshot_due - self._progress, 1)
-        return min(room, self._cadence.steps_to_periodic(self.step) or room)
+        """How many healthy steps may be reported at once, with nothing falling due among them."""
+        due = self._cadence.steps_to_periodic(self.step), ladder.room(self.ladder)
+        return min(filter(None, (self.past.room, self.past.trend.room, *due)))
 
-    def passed(self, batch: Batch, *sizes: dict[str, Any]) -> None:
-        """Reports healthy steps: each one's loss and such, and the last one's batch."""
-        steps = len(sizes)
-        self.step += steps
-        self._progress += steps
-        self.ladder = ladder.passed(self.ladder, steps)
+    def screen(self, sizes: Sizes) -> Verdict | None:
+        """Judges a step that is finite. Call it before the update if that can be done."""
+        trend = self.past.trend
+        alarm = trend.alarm(sizes)
+        if alarm is None:
+            return None
+        if alarm.spike is None:
+            return Verdict((), remark=alarm.evidence, trouble="collapse")
+        failure = Failure(self.step, trouble="spike")
+        escalates = ladder.failed(self.ladder, failure, self.settings.policy)[1].action != "skip"
+        spikes = sum(
+            f.trouble == "spike" and f.step > self.step - ladder.WINDOW for f in self.ladder.recent
+        )
+        if escalates and spikes >= _LEVEL and trend.could_be_the_data(alarm):
+            log.warning(
+                "At step %d %s. That has lasted while the weights are as they were, so it is taken "
+                "for new data, and such steps are no longer skipped.",
+                self.step,
+                alarm.evidence,
+            )
+            trend.accept(sizes)
+            return None
+        return Verdict((), remark=alarm.evidence, trouble="spike")
+
+    def passed(self, batch: Batch, sizes: Sizes, measure: Measure | None = None) -> None:
+        scale, self.ladder = self.ladder.lr_scale, ladder.passed(self.ladder)
+        # Lesser evidence may start another rollback, but never a halt.
+        wary = scale < 1 and self.ladder.rollbacks < self.settings.policy.max_rollbacks
+        self.past.trend.passed(self.step, sizes, measure, wary)
+        self.step += 1
+        self.past.progress += 1
         self.last_incident = None
         self._blame.passed(batch)
-        for step_sizes in sizes:
-            self._inquiry.passed(step_sizes)
+        self._inquiry.passed(sizes)
+        if self.ladder.lr_scale != scale:
+            log.warning(
+                "The last %d steps were healthy. From step %d, updates are multiplied by %g.",
+                self.ladder.healthy_since_rollback,
+                self.step,
+                self.ladder.lr_scale,
+            )
 
     def failed(self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay) -> None:
-        failure = Failure(self.step, self._blame.failed(batch), verdict.undone)
+        failure = Failure(self.step, self._blame.failed(batch), verdict.undone, verdict.trouble)
         after, decision = ladder.failed(self.ladder, failure, self.settings.policy)
         finding, saved_batch = self._diagnose(verdict, batch, replay, decision.action == "halt")
         self.ladder = after
         self.step += 1
-        restored = None
-        if decision.restore and self._snapshots is None:
-            decision = Decision("halt", f"{decision.reason}, and there is no snapshot to go to")
-        elif decision.restore and self._snapshots:
-            newest = decision.restore == "newest"
-            snapshot = self._snapshots.newest if newest else self._snapshots.fall_back()
-            self._go_back(snapshot)
+        restored = decision.restore and self.past.go_back(decision.restore == "confirmed")
+        if restored:
             self._inquiry.rewound()
-            restored = snapshot.step
+        elif decision.restore:
+            decision = Decision("halt", f"{decision.reason}, and there is no snapshot to go to")
+        self.past.trend.forgive()
         self.last_incident = Incident(
             failure.step,
             decision.action,
+            cause="nonfinite" if verdict.trouble == "nonfinite" else "spike",
             tensors=verdict.tensors,
-            restored_step=restored,
+            restored_step=restored.step if restored else None,
             reason=decision.reason + (f" ({verdict.remark})" if verdict.remark else ""),
             lr_scale=self.ladder.lr_scale,
             time=time.time(),
@@ -207,8 +216,7 @@ class Coordinator:
         if not self._claimed:
             self._claimed = True
             self.record.claim()
-        if self._progress >= self._snapshot_due:
-            self._take_snapshot()
+        self.past.tend(self.step)
         due = urgent or self._cadence.periodic(self.step)
         if self._unsettled is None:
             if due:
@@ -237,7 +245,14 @@ class Coordinator:
             return _NOT_FINITE
         began = time.monotonic()
         try:
-            self.record.commit(self.step, self._progress, reason, confirmed, self._backend.write)
+            self.record.commit(
+                self.step,
+                self.past.progress,
+                self.past.calm,
+                reason,
+                confirmed,
+                self._backend.write,
+            )
         except Exception as error:
             log.error("Could not save a checkpoint in %s: %r", self.record.run, error)
             return repr(error)
@@ -258,10 +273,9 @@ class Coordinator:
             return
         if intact and self.save(reason) != _NOT_FINITE:
             return
-        if self._snapshots and self._snapshots.newest.step > self._saved_at:
-            snapshot = self._snapshots.newest
+        if (snapshot := self.past.newest) and snapshot.step > self._saved_at:
             log.warning("The state is not sound. Saving the one from step %d.", snapshot.step)
-            self._go_back(snapshot)
+            self.past.go_back(confirmed=False)
             self.save(reason)
 
     def _vet_start(self) -> None:
@@ -275,7 +289,7 @@ class Coordinator:
         self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay, halting: bool
     ) -> tuple[Finding, str | None]:
         """Also saves the batch, if it shows something new, and gives its path."""
-        if not self.settings.diagnose:
+        if not self.settings.diagnose or verdict.trouble != "nonfinite":
             return Finding(), None
         if not verdict.undone:
             replay = NoReplay("the state from before the step is gone, or was spoilt already")
@@ -296,10 +310,10 @@ class Coordinator:
         saved = "the state before that step"
         if incident.restored_step is not None:
             saved = f"the state before step {incident.restored_step}"
-        if decision.diverged and self._snapshots and not failure:
+        if decision.diverged and self.past.newest and not failure:
             # Committed last, so that a requeued job does not start from a doomed state.
-            with self._visiting(snapshot := self._snapshots.fall_back()):
-                if not self.save("confirmed", confirmed=True):
+            with self.past.visiting_confirmed(self.step) as snapshot:
+                if snapshot and not self.save("confirmed", confirmed=True):
                     saved += (
                         f", then the confirmed state before step {snapshot.step} to resume from"
                     )
@@ -310,34 +324,3 @@ class Coordinator:
             saved += f", finite and verified, in {root}"
         resume = self._backend.resume_line(root) if root and checkpoint else None
         return TrainingHalted(text.halt(incident, saved, resume), incident, checkpoint)
-
-    @contextmanager
-    def _visiting(self, snapshot: Snapshot) -> Iterator[None]:
-        here = Snapshot(self.step, self._progress, self._backend.snapshot())
-        self._go_back(snapshot)
-        try:
-            yield
-        finally:
-            self._go_back(here)
-
-    def _go_back(self, snapshot: Snapshot) -> None:
-        self._backend.restore(snapshot.state)
-        self.record.rewind(self._progress, snapshot.progress)
-        self._progress = snapshot.progress
-        self._snapshot_due = self._progress + snapshots.EVERY
-
-    def _take_snapshot(self) -> None:
-        self._snapshot_due = self._progress + snapshots.EVERY
-        if self.rules.judge(self._backend.suspects()):
-            return  # spoilt from outside a step: the next attempt fails, and reports it
-        if self._snapshots:
-            self._snapshots.confirm(self._progress)
-        try:
-            snapshot = Snapshot(self.step, self._progress, self._backend.snapshot())
-        except Exception as error:
-            log.error("Could not take a snapshot to roll back to: %r", error)
-            return
-        if self._snapshots:
-            self._snapshots.add(snapshot)
-        else:
-            self._snapshots = Snapshots(snapshot)

@@ -11,6 +11,7 @@ from lastgood.core.incident import BadTensor, Incident
 from lastgood.report import text
 from lastgood.run.settings import Settings
 from lastgood.store import atomic, checkpoint, journal, retention, runs
+from lastgood.store.checkpoint import Checkpoint
 from lastgood.store.retention import Ancestor
 
 _BATCHES = 20  # failing batches kept for a run, besides those of halts
@@ -100,17 +101,28 @@ class Record:
         self.note(incident)
         self.notify(incident)
 
-    def rewind(self, now: int, then: int) -> None:
-        """After a rollback from progress `now` to `then`, later checkpoints are no ancestors."""
-        self.lineage = [a for a in retention.confirm(self.lineage, now) if a.progress <= then]
+    def ancestors(self) -> list[tuple[Ancestor, Checkpoint]]:
+        """The checkpoints on disk that the live state descends from, oldest first."""
+        found = {c.number: c for c in checkpoint.committed(self.run)} if self.run else {}
+        return [(a, found[a.number]) for a in self.lineage if a.number in found]
+
+    def rewind(self, calm: int, then: int) -> None:
+        """After a rollback to progress `then`, later checkpoints are no ancestors."""
+        self.lineage = [a for a in retention.confirm(self.lineage, calm) if a.progress <= then]
 
     def commit(
-        self, step: int, progress: int, reason: str, confirmed: bool, write: Callable[[Path], str]
+        self,
+        step: int,
+        progress: int,
+        calm: int,
+        reason: str,
+        confirmed: bool,
+        write: Callable[[Path], str],
     ) -> Path:
         assert self.run is not None
         number = checkpoint.next_number(self.run)
         # The checkpoint stores the lineage, and is part of it for whoever resumes from it.
-        self.lineage = retention.confirm(self.lineage, progress)
+        self.lineage = retention.confirm(self.lineage, calm)
         self.lineage.append(Ancestor(number, progress, confirmed))
         try:
             entry = checkpoint.commit(self.run, number, step, reason, write)

@@ -18,7 +18,7 @@ from lastgood.store import atomic
 FORMAT = 1
 _MANIFEST = "manifest.json"
 _RETIRED = "retired.json"
-_NAME = re.compile(r"checkpoint-(\d+)-step-\d+")
+_NAME = re.compile(r"checkpoint-(\d+)-step-(\d+)")
 
 
 @dataclass(frozen=True, order=True)
@@ -26,6 +26,7 @@ class Checkpoint:
     """`number` counts commits. It orders resume points, which steps cannot do after a rollback."""
 
     number: int
+    step: int
     folder: Path
 
     def verify(self) -> Path:
@@ -108,7 +109,11 @@ def _staging(folder: Path) -> Path:
 
 def _folders(run: Path) -> list[Checkpoint]:
     matches = ((_NAME.fullmatch(path.name), path) for path in run.glob("checkpoint-*"))
-    return [Checkpoint(int(match[1]), path) for match, path in matches if match and path.is_dir()]
+    return [
+        Checkpoint(int(match[1]), int(match[2]), path)
+        for match, path in matches
+        if match and path.is_dir()
+    ]
 
 
 def _delete_retired(folder: Path) -> None:

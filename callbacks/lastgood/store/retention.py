@@ -14,8 +14,9 @@ class Ancestor(NamedTuple):
     confirmed: bool = False
 
 
-def confirm(lineage: Sequence[Ancestor], progress: int) -> list[Ancestor]:
-    return [a._replace(confirmed=a.confirmed or progress - a.progress >= CONFIRM) for a in lineage]
+def confirm(lineage: Sequence[Ancestor], calm: int) -> list[Ancestor]:
+    """`calm` is the progress up to which the loss gave no cause for doubt."""
+    return [a._replace(confirmed=a.confirmed or calm - a.progress >= CONFIRM) for a in lineage]
 
 
 def survivors(numbers: Sequence[int], lineage: Sequence[Ancestor], keep: int) -> set[int]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor, Phase
+from lastgood.core.spikes import GRADIENT, LOSS
 from lastgood.run.coordinator import COLLAPSED_SCALE, Coordinator, Verdict
 from lastgood.run.rules import Suspect
 from lastgood.run.signals import Signals
@@ -55,7 +56,12 @@ class Attempt:
         self.saw_loss = False
         self.loss_came_late = False
         self.gradients_were_bad = False
-        self.sizes: dict[str, Any] = {}
+        self._run = run
+        self._alarm: Verdict | None = None
+        self._gradient_norms: dict[int, float] = {}
+        self._sum: Tensor | None = None
+        self._summed_backward = False
+        self._searching: Optimizer | None = None
         self._scan = scan
         self._rules = run.rules
         self._lr_scale = run.ladder.lr_scale
@@ -78,14 +84,31 @@ class Attempt:
     def also_undo(self, earlier: held.Held) -> None:
         self._before = held.Bundle(self._before, earlier)
 
-    def add_loss(self, loss: Tensor) -> None:
+    @property
+    def sizes(self) -> dict[str, float]:
+        sizes = {} if self._sum is None else {LOSS: self._sum.item()}
+        if self._gradient_norms:
+            sizes[GRADIENT] = math.hypot(*self._gradient_norms.values())
+        return sizes
+
+    def add_loss(self, loss: Tensor, backward: bool = False) -> None:
+        """`backward` is set for a loss as a backward pass gets it, and so as a scaler scaled it."""
         self.saw_loss = True
         loss = loss.detach()
         if self._scales and loss.dtype is torch.float16:
             # Scaling it may overflow in a step whose gradients are sound.
             loss = loss.nan_to_num(math.nan)
         self._losses.append(loss)
-        self.sizes["loss"] = loss
+        # A step shows one loss twice if it also returns it, or watches it. LBFGS tries many.
+        if id(self._searching) in self._gradient_norms or (self._summed_backward and not backward):
+            return
+        value = loss.real.float().mean()
+        if backward and self._scales:
+            scaler, scale = self._scales[0]
+            value = value / (scaler.get_scale() if scale is None else scale.to(value.device))
+        first = self._sum is None or backward != self._summed_backward
+        self._sum = value if first else value + self._sum.to(value.device)  # type: ignore[union-attr]
+        self._summed_backward = backward
 
     def read_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
@@ -116,6 +139,8 @@ class Attempt:
                     result = step(closure=partial(self._closure, optimizer, closure, back_off))
                 else:
                     self._prepare(optimizer, back_off)
+                    self._searching = optimizer
+                    back_off.callback(setattr, self, "_searching", None)
                     result = step(closure=partial(self._closure, optimizer, closure, None))
             except _Veto as veto:
                 self.torn = False
@@ -135,7 +160,8 @@ class Attempt:
         if not self._bad and self._scale_collapsed():
             remark = "the loss scale has collapsed"
             self._note(self._scan(inventory.gradients(inventory.parts.optimizers)).suspects)
-        if not (self._bad or remark):
+        alarm = None if self._bad or remark else self._alarm or self._run.screen(self.sizes)
+        if not (self._bad or remark or alarm):
             return None
 
         self.loss_came_late = "loss" in self._bad and not loss_was_bad and bool(self.offered)
@@ -144,7 +170,7 @@ class Attempt:
             # Or NaN would live on in a loop that accumulates over several attempts.
             for _, gradient in inventory.gradients(inventory.parts.optimizers):
                 gradient.detach().zero_()
-        return Verdict(tuple(self._bad.values()), undone, remark)
+        return (alarm or Verdict(tuple(self._bad.values()), remark=remark))._replace(undone=undone)
 
     def undo(self) -> bool:
         """Says whether every update was taken back."""
@@ -168,13 +194,17 @@ class Attempt:
         scan = self._scan([*self._new_losses(), *gradients, *self.inventory.buffers()])
         self.largest = max(self.largest, *scan.norms.values(), 0.0)
         own = {name for name, _ in gradients}
-        self.sizes["gradient norm"] = math.hypot(*(scan.norms.get(name, 0.0) for name in own))
+        norm = math.hypot(*(scan.norms.get(name, 0.0) for name in own))
+        self._gradient_norms.setdefault(id(optimizer), norm)
         unclipped = [bad for bad in self._unclipped if bad.name in own]
         self._note([s for s in scan.suspects if not (unclipped and s.name in own)])
         for bad in unclipped:
             self._bad.setdefault(bad.name, bad)
         self._unclipped = tuple(bad for bad in self._unclipped if bad.name not in own)
-        if self._bad:
+        # An update that is copied first may as well run: if it overflows, a diagnosis says why.
+        if not (self._bad or self._alarm) and self._goes_uncopied(optimizer):
+            self._alarm = self._run.screen(self.sizes)
+        if self._bad or self._alarm:
             private.mark_stepped(optimizer)
             raise _Veto(loss)
 
@@ -182,14 +212,17 @@ class Attempt:
     def _prepare(self, optimizer: Optimizer, back_off: ExitStack) -> None:
         self._signals.hold()
         if id(optimizer) not in self._copies:
-            foreseeable = self.saw_loss and update.is_predictable(optimizer) and not self._careful
-            if foreseeable and not update.may_fail(optimizer, self.largest):
+            if self._goes_uncopied(optimizer):
                 self.uncopied = True
             else:
                 self._copy(optimizer)
         if self._lr_scale != 1:
             back_off.enter_context(update.backed_off(optimizer, self._lr_scale))
         self.torn = True
+
+    def _goes_uncopied(self, optimizer: Optimizer) -> bool:
+        foreseeable = self.saw_loss and update.is_predictable(optimizer) and not self._careful
+        return foreseeable and not update.may_fail(optimizer, self.largest)
 
     def _copy(self, optimizer: Optimizer) -> None:
         try:

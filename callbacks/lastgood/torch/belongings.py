@@ -89,7 +89,8 @@ class Belongings:
             return f"its optimizers' groups have {theirs} parameters, not {ours}"
         return None
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any], rolling_back: bool = False) -> None:
+        """A rollback leaves loaders, generators and counters where they are."""
         self.model.load_state_dict(saved["model"])
         states = (
             saved["optimizer"] if isinstance(saved["optimizer"], list) else [saved["optimizer"]]
@@ -99,7 +100,9 @@ class Belongings:
         for weight, value in zip(Inventory(self.parts).loose, saved["params"], strict=True):
             weight.detach().copy_(value)
         for name, value in self.extra.items():
-            _load(value, saved["extra"][name])
+            rewinds = isinstance(value, nn.Module | Optimizer | torch.amp.GradScaler)
+            if rewinds or _is_scheduler(value) or not rolling_back:
+                _load(value, saved["extra"][name])
 
 
 def _bare(value: Any) -> Any:

@@ -3,29 +3,40 @@
 import copy
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from lastgood.run.shelf import Shelf, Shelved
+
+# Where a copy goes: beside the tensor, into host memory, or onto a shelf.
+Where = Literal["device", "host"] | Shelf
+
+_SHELVED = 2**12  # elements, below which a tensor is not worth a write
 
 
 class Saved:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
-    __slots__ = ("_device", "_tensor", "_value")
+    __slots__ = ("_device", "_dtype", "_tensor", "_value", "shape")
 
-    def __init__(self, tensor: Tensor, host: bool) -> None:
+    def __init__(self, tensor: Tensor, where: Where) -> None:
         self._tensor = weakref.ref(tensor)
-        self._device = tensor.device
+        self._device, self._dtype, self.shape = tensor.device, tensor.dtype, tensor.shape
         value = tensor.detach()
-        self._value = value.to("cpu", copy=True) if host and not value.is_meta else value.clone()
-
-    @property
-    def shape(self) -> torch.Size:
-        return self._value.shape
+        self._value: Tensor | Shelved
+        if where == "device" or value.is_meta:
+            self._value = value.clone()
+        elif isinstance(where, Shelf) and _is_plain(value) and value.numel() >= _SHELVED:
+            self._value = where.put(value.contiguous().view(-1).view(torch.uint8).numpy(force=True))
+        else:
+            self._value = value.to("cpu", copy=True)
 
     def restore(self) -> Tensor:
         tensor, value = self._tensor(), self._value
+        if isinstance(value, Shelved):
+            value = torch.from_numpy(value.get()).view(self._dtype).view(self.shape)
         if tensor is None or tensor.grad_fn is not None or tensor.is_inference():
             return value.to(self._device, copy=True)
         # Through `data`, so that a graph which has saved this tensor still runs backward.
@@ -36,8 +47,8 @@ class Saved:
         return tensor
 
 
-def save(state: Any, host: bool = False) -> Any:
-    return mapped(state, Tensor, lambda tensor: Saved(tensor, host))
+def save(state: Any, where: Where = "device") -> Any:
+    return mapped(state, Tensor, lambda tensor: Saved(tensor, where))
 
 
 def restore(saved: Any) -> Any:
@@ -57,6 +68,11 @@ def mapped(state: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if type(state) in (list, tuple):
         return type(state)(mapped(value, kind, change) for value in state)
     return state
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return type(tensor) is Tensor and dense and not tensor.is_conj()
 
 
 def _overlaps(tensor: Tensor) -> bool:

@@ -14,7 +14,9 @@ from lastgood.diagnosis.inquiry import NoReplay
 from lastgood.run.coordinator import Coordinator
 from lastgood.run.rules import Suspect
 from lastgood.run.settings import Settings
+from lastgood.run.shelf import Shelf
 from lastgood.run.signals import Signals
+from lastgood.run.trend import Norm
 from lastgood.torch import backward, files, held
 from lastgood.torch.attempt import Attempt
 from lastgood.torch.batch import Window
@@ -50,6 +52,9 @@ class Engine:
         self._said: set[str] = set()
 
     def parts(self) -> Parts:
+        raise NotImplementedError
+
+    def recall(self, entry: Path) -> dict[str, Any]:
         raise NotImplementedError
 
     def write(self, folder: Path) -> str:
@@ -153,7 +158,7 @@ class Engine:
         run()
         if self.attempt:
             for loss in losses:
-                self.attempt.add_loss(loss)
+                self.attempt.add_loss(loss, backward=True)
             self.attempt.read_gradients()
 
     def survey(self) -> list[tuple[str, tuple[int, ...]]]:
@@ -164,8 +169,18 @@ class Engine:
     def suspects(self) -> list[Suspect]:
         return self._scan(Inventory(self.parts()).state()).suspects
 
-    def snapshot(self) -> held.Held:
-        return held.snapshot(Inventory(self.parts()))
+    def measure(self) -> list[Norm]:
+        inventory = Inventory(self.parts())
+        trained = {id(weight) for weight in inventory.optimized() if weight.requires_grad}
+        weights = {name: w for name, w in inventory.weights() if id(w) in trained}
+        norms = self._scan(weights.items()).norms
+        return [Norm(name, weights[name].dim(), norm) for name, norm in norms.items()]
+
+    def size(self) -> int:
+        return sum(t.numel() * t.element_size() for _, t in Inventory(self.parts()).state())
+
+    def snapshot(self, shelf: Shelf | None) -> held.Held:
+        return held.snapshot(Inventory(self.parts()), shelf or "host")
 
     def restore(self, snapshot: held.Held) -> None:
         snapshot.restore()

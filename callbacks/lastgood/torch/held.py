@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import copies, private
+from lastgood.torch.copies import Where
 from lastgood.torch.metrics import HeldMetrics
 from lastgood.torch.parts import Inventory, weights_of
 
@@ -28,17 +29,17 @@ class Bundle:
 
 
 class Weights:
-    def __init__(self, weights: Iterable[Tensor], host: bool) -> None:
-        self._saved = [copies.Saved(weight, host) for weight in weights if not is_lazy(weight)]
+    def __init__(self, weights: Iterable[Tensor], where: Where) -> None:
+        self._saved = [copies.Saved(weight, where) for weight in weights if not is_lazy(weight)]
 
     def restore(self) -> None:
         copies.restore(self._saved)
 
 
 class Buffers:
-    def __init__(self, modules: Iterable[nn.Module], host: bool) -> None:
+    def __init__(self, modules: Iterable[nn.Module], where: Where) -> None:
         self._saved = [
-            (module, key, copies.save(buffer, host))
+            (module, key, copies.save(buffer, where))
             for module in modules
             for key, buffer in private.own_buffers(module).items()
             if not is_lazy(buffer)
@@ -56,8 +57,8 @@ class Buffers:
 
 
 class Attributes:
-    def __init__(self, places: Iterable[tuple[Any, str]], host: bool) -> None:
-        self._saved = [(o, name, copies.save(getattr(o, name), host)) for o, name in places]
+    def __init__(self, places: Iterable[tuple[Any, str]], where: Where) -> None:
+        self._saved = [(o, name, copies.save(getattr(o, name), where)) for o, name in places]
 
     def restore(self) -> None:
         for owner, name, saved in self._saved:
@@ -67,9 +68,9 @@ class Attributes:
 class Options:
     """The learning rate, and whatever else an optimizer keeps in its parameter groups."""
 
-    def __init__(self, optimizers: Iterable[Optimizer], host: bool) -> None:
+    def __init__(self, optimizers: Iterable[Optimizer], where: Where) -> None:
         self._saved = [
-            (o, [copies.save({k: g[k] for k in g if k != "params"}, host) for g in o.param_groups])
+            (o, [copies.save({k: g[k] for k in g if k != "params"}, where) for g in o.param_groups])
             for o in optimizers
         ]
 
@@ -80,9 +81,9 @@ class Options:
 
 
 class Moments:
-    def __init__(self, optimizer: Optimizer, host: bool) -> None:
+    def __init__(self, optimizer: Optimizer, where: Where) -> None:
         self._optimizer = optimizer
-        self._saved = copies.save(dict(optimizer.state), host)
+        self._saved = copies.save(dict(optimizer.state), where)
 
     def restore(self) -> None:
         self._optimizer.state.clear()
@@ -90,9 +91,9 @@ class Moments:
 
 
 class Stateful:
-    def __init__(self, owner: Any, host: bool) -> None:
+    def __init__(self, owner: Any, where: Where) -> None:
         self._owner = owner
-        self._saved = copies.save(owner.state_dict(), host)
+        self._saved = copies.save(owner.state_dict(), where)
 
     def restore(self) -> None:
         self._owner.load_state_dict(copies.restore(self._saved))
@@ -101,9 +102,9 @@ class Stateful:
 def before_update(optimizer: Optimizer) -> Held:
     """All that one optimizer's step changes."""
     return Bundle(
-        Weights(weights_of(optimizer), False),
-        Moments(optimizer, False),
-        Options([optimizer], False),
+        Weights(weights_of(optimizer), "device"),
+        Moments(optimizer, "device"),
+        Options([optimizer], "device"),
     )
 
 
@@ -114,20 +115,20 @@ def before_forward(inventory: Inventory, everything: bool = False) -> Held:
     if others and not everything:
         # Enough for an average of the weights or a codebook, but not for a large frozen base.
         others = _within(others, _SMALL + sum(_bytes(w) for w in optimized.values()))
-    return Bundle(_side(inventory, others, False), HeldMetrics(inventory.metrics))
+    return Bundle(_side(inventory, others, "device"), HeldMetrics(inventory.metrics))
 
 
-def snapshot(inventory: Inventory) -> Held:
+def snapshot(inventory: Inventory, where: Where) -> Held:
     parts = inventory.parts
     return Bundle(
-        _side(inventory, [weight for _, weight in inventory.weights()], True),
-        *(Moments(optimizer, True) for optimizer in parts.optimizers),
-        *(Stateful(scheduler, True) for scheduler in parts.schedulers),
-        Options(parts.optimizers, True),
+        _side(inventory, [weight for _, weight in inventory.weights()], where),
+        *(Moments(optimizer, where) for optimizer in parts.optimizers),
+        *(Stateful(scheduler, where) for scheduler in parts.schedulers),
+        Options(parts.optimizers, where),
     )
 
 
-def _side(inventory: Inventory, weights: list[Tensor], host: bool) -> Held:
+def _side(inventory: Inventory, weights: list[Tensor], where: Where) -> Held:
     places = [(scaler, name) for scaler in inventory.parts.scalers for name in private.SCALER_STATE]
     modules = [module for _, module in inventory.buffered]
     for owner, name in inventory.parts.shadows:
@@ -136,7 +137,7 @@ def _side(inventory: Inventory, weights: list[Tensor], host: bool) -> Held:
             modules += shadow.modules()
         else:
             places.append((owner, name))
-    return Bundle(Weights(weights, host), Buffers(modules, host), Attributes(places, host))
+    return Bundle(Weights(weights, where), Buffers(modules, where), Attributes(places, where))
 
 
 def _within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:

@@ -117,6 +117,14 @@ class LoopEngine(Engine):
             self.belongings.state_dict(self._sources) | {"lastgood": notes}, folder / _ENTRY
         )
 
+    def recall(self, entry: Path) -> dict[str, Any]:
+        saved = files.read(entry)
+        self.belongings.load_state_dict(saved, rolling_back=True)
+        for name in saved["lastgood"]["overdue"]:
+            self._catch_up(self.belongings.extra.get(name))
+        guard: dict[str, Any] = saved["lastgood"]["guard"]
+        return guard
+
     def read(self, entry: Path) -> None:
         if entry.name != _ENTRY:
             raise ValueError(

@@ -201,8 +201,8 @@ def _untouched(inventory: Inventory, script: Script) -> Iterator[None]:
     state = held.Bundle(
         *(_Attributes(module) for root in parts.modules.values() for module in root.modules()),
         held.before_forward(inventory),
-        *(held.Stateful(scheduler, False) for scheduler in parts.schedulers),
-        held.Options(parts.optimizers, False),
+        *(held.Stateful(scheduler, "device") for scheduler in parts.schedulers),
+        held.Options(parts.optimizers, "device"),
     )
     weights = [(weight, weight.grad, weight.requires_grad) for _, weight in inventory.weights()]
     for weight, _, _ in weights:

@@ -28,8 +28,8 @@ class Schedules:
                 )
         self._updated = False
         per_step = [s for s in parts.hand_stepped if id(s) not in self._idle]
-        self._held = [(s, _position(s), held.Stateful(s, False)) for s in per_step]
-        self._options = held.Options(parts.optimizers if per_step else (), False)
+        self._held = [(s, _position(s), held.Stateful(s, "device")) for s in per_step]
+        self._options = held.Options(parts.optimizers if per_step else (), "device")
 
     def updated(self) -> None:
         """The attempt was healthy, and stepped an optimizer."""

@@ -1,0 +1,60 @@
+"""Reads a step's sizes from the check's sums of squares.
+
+The gradients are out of sight, but a huge one shows in the optimizer's moments or in the weights.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from lastgood.core.spikes import LOSS, MOMENTS, WEIGHTS
+from lastgood.flax.layout import Layout
+from lastgood.run.trend import Norm
+
+_ORDER = (WEIGHTS, MOMENTS, LOSS)
+
+
+class Gauge:
+    """Any leaf in the shape of a weight counts as a moment."""
+
+    def __init__(self, layout: Layout, weights: Sequence[int]) -> None:
+        self.checked = layout.checked
+        self._layout = layout
+        own, shapes = set(weights), {layout.shapes[i] for i in weights} - {()}
+        entries = list(enumerate(layout.checked))
+        self._weights = np.array([at for at, i in entries if i in own], int)
+        moments = [at for at, i in entries if i not in own and layout.shapes[i] in shapes]
+        self._moments = np.array(moments, int)
+
+    def sizes(self, squares: Any) -> dict[str, float]:
+        sizes = {
+            name: math.sqrt(sum(squares[places].tolist()))
+            for name, places in ((WEIGHTS, self._weights), (MOMENTS, self._moments))
+            if len(places)
+        }
+        if len(squares) > len(self.checked):
+            sizes[LOSS] = float(squares[-1])
+        return sizes
+
+    def norms(self, squares: Any) -> list[Norm]:
+        layout = self._layout
+        places = ((at, self.checked[at]) for at in self._weights)
+        return [
+            Norm(layout.names[i], len(layout.shapes[i]), math.sqrt(squares[at])) for at, i in places
+        ]
+
+    def exceeds(self, squares: Any, limits: Any) -> Any:
+        """On the device: whether the step may be a spike. Takes the result of `packed`."""
+        loss = squares[-1] if len(squares) > len(self.checked) else 0.0
+        norms = [jnp.sqrt(squares[places].sum()) for places in (self._weights, self._moments)]
+        return jnp.any(jnp.stack([*norms, jnp.abs(loss)]) > limits)
+
+
+def packed(limits: dict[str, float], collapsed: bool) -> Any:
+    """A little low, so that the host sees every step that it might call a spike."""
+    values = [-1.0 if collapsed else 0.99 * limits.get(name, math.inf) for name in _ORDER]
+    with np.errstate(over="ignore"):
+        return np.array(values, np.float32)

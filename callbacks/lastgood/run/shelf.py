@@ -1,0 +1,54 @@
+"""Where a snapshot's bytes are kept: in memory, or in a file once they are too many."""
+
+import os
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SHARE = 0.25  # of the machine's memory, for the snapshots of all its processes
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Shelf:
+    """The bytes of one snapshot, in a file with no name: not even a crash leaves it behind."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def put(self, values: NDArray[Any]) -> "Shelved":
+        offset = self._file.seek(0, os.SEEK_END)
+        self._file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        self._file.flush()
+        return Shelved(self, offset, values.shape, values.dtype)
+
+    def read_into(self, offset: int, values: NDArray[Any]) -> None:
+        self._file.seek(offset)
+        if self._file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
+            raise OSError("A snapshot's file is shorter than it was.")
+
+
+class Shelved:
+    def __init__(self, shelf: Shelf, offset: int, shape: tuple[int, ...], dtype: Any) -> None:
+        self._shelf, self._offset, self._shape, self._dtype = shelf, offset, shape, dtype
+
+    def get(self) -> NDArray[Any]:
+        values = np.empty(self._shape, self._dtype)
+        self._shelf.read_into(self._offset, values)
+        return values
+
+
+def default_budget() -> int:
+    """The bytes of host memory that this process's snapshots may take."""
+    limits = []
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return int(_SHARE * min(limits, default=16 * 2**30))

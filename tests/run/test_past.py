@@ -1,0 +1,105 @@
+"""Where a rollback goes after a restart, and with snapshots on disk, in all three guards."""
+
+import math
+
+import jax.numpy as jnp
+import lightning.pytorch as pl
+import pytest
+import torch
+
+import lastgood
+from lastgood import Policy
+from lastgood.lightning import LastGood
+from tests.flax import support as flax
+from tests.flax.test_ladder import overflowing, scanned
+from tests.lightning.support import fit
+from tests.support import actions, flip_a_bit, saved_steps
+from tests.torch.support import pushed
+
+FAILING = [-1.0] * 6
+
+
+class Line(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(5000))
+
+    def training_step(self, push):
+        return -self.weight.sum() * push.sqrt()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)
+
+
+def in_lightning(folder, pushes, **options):
+    module, data = Line(), list(torch.tensor(pushes + [1.0] * 999))
+    fit(module, data, LastGood(folder, resume=True, **options), max_steps=len(pushes))
+    return module.weight[-1].item()
+
+
+def in_flax(folder, pushes, run=flax.train, **options):
+    return run(folder, {"params": jnp.zeros(5000)}, overflowing, pushes, **options)["params"][-1]
+
+
+def in_scan(folder, pushes, **options):
+    return in_flax(folder, pushes, scanned, **options)
+
+
+def in_torch(folder, pushes, **options):
+    return pushed(folder, pushes, size=5000, **options)
+
+
+@pytest.fixture(params=[in_torch, in_lightning, in_flax, in_scan])
+def run(request):
+    """Trains a weight that is the sum of the pushes. A negative one gives NaN."""
+    return lambda *args, **options: request.param(*args, diagnose=False, **options)
+
+
+def test_after_a_restart_a_rollback_goes_to_the_confirmed_checkpoint(run, tmp_path):
+    run(tmp_path, [1.0] * 260, every_n_train_steps=50, keep=2)
+    assert run(tmp_path, [1.0] * 270 + FAILING + [1.0] * 4) == 150 + 4 * 0.25
+    assert lastgood.incidents(tmp_path)[-1].restored_step == 150
+
+
+def test_a_damaged_checkpoint_costs_only_that_way_back(tmp_path, said):
+    in_torch(tmp_path, [1.0] * 260, every_n_train_steps=50)
+    flip_a_bit(next(tmp_path.glob("*/*-step-150/state.pt")))
+    assert in_torch(tmp_path, [1.0] * 270 + FAILING) == 260
+    assert len(said("Could not bring back the state of step 150")) == 1
+
+
+def test_snapshots_over_the_budget_go_to_disk_and_leave_nothing_there(run, tmp_path):
+    policy = Policy(snapshot_bytes=0)
+    assert run(tmp_path, [1.0] * 620 + FAILING + [1.0] * 4, policy=policy) == 500 + 4 * 0.25
+    assert [path.name[:4] for path in tmp_path.iterdir() if path.name != ".lock"] == ["run-"]
+
+
+@pytest.mark.parametrize("run", [in_torch, in_scan])
+def test_the_step_size_recovers_and_says_so(run, tmp_path, said):
+    pushes = [1.0] * 20 + FAILING + [1.0] * 1010
+    assert run(tmp_path, pushes, diagnose=False) == 1000 * 0.25 + 10 * 0.5
+    assert len(said("updates are multiplied by 0.5")) == 1
+
+
+@pytest.mark.parametrize("run", [flax.train, scanned])
+def test_a_slow_collapse_confirms_nothing_on_its_way(run, tmp_path):
+    def step(state, row):
+        return {"params": state["params"] * row[1]}, row[0]
+
+    falling = [(2 * math.exp(-i / 20) + 0.1, 1.0) for i in range(300)]
+    rising = [(min(0.4 + i / 150, 2.0), 1.004) for i in range(400)]
+    data = [jnp.array(row) for row in falling + rising]
+    run(tmp_path, flax.line(), step, data, every_n_train_steps=50, keep=1)
+    rollback = lastgood.incidents(tmp_path)[0]
+    assert rollback.step > 450
+    assert (rollback.action, rollback.restored_step) == ("rollback", 200)
+
+
+def test_retention_keeps_a_state_from_before_the_trouble(tmp_path):
+    def step(state, loss):
+        return {"params": state["params"] * 1.001}, loss
+
+    losses = [2 * math.exp(-i / 20) + 0.1 for i in range(300)] + [1.9] * 240
+    flax.train(tmp_path, flax.line(), step, losses, every_n_train_steps=30, keep=1)
+    assert actions(tmp_path) == []
+    assert saved_steps(tmp_path)[0] <= 200

@@ -19,7 +19,7 @@ def torch_guard(dirpath, **options):
     [
         ("dirpath", 3),
         ("dirpath", ""),
-        ("dirpath", "memory://bucket/run"),
+        ("dirpath", "s3:/bucket/run"),
         ("policy", "halt"),
         ("policy", lastgood.Policy.halt),
         ("diagnose", "no"),

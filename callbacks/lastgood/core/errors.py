@@ -30,6 +30,14 @@ class DamagedCheckpoint(RuntimeError):
     """A checkpoint's files are not the ones that were committed."""
 
 
+class FolderInUse(RuntimeError):
+    """A second run was started in a live run's folder."""
+
+    def __str__(self) -> str:
+        folder, holder = self.args
+        return f"{folder} is in use by {holder}. Let that one end, or choose another `dirpath`."
+
+
 class NewerFormat(RuntimeError):
     """Something was stored by a later release."""
 

@@ -70,6 +70,8 @@ class Incident:
         time: Seconds since the Unix epoch.
         diagnosis: What kept the diagnosis from running or from going further, if anything did.
         batch: The path of the file that holds the failing batch, if that was saved.
+        ranks: With several processes, those where it began, if that is known. `origin` and `batch`
+            are the first one's.
     """
 
     step: int
@@ -83,3 +85,4 @@ class Incident:
     time: float = 0.0
     diagnosis: str | None = None
     batch: str | None = None
+    ranks: tuple[int, ...] = ()

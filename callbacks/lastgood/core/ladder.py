@@ -8,6 +8,7 @@ from lastgood.core.policy import Policy
 WINDOW = 100  # attempts over which the skip rate is taken
 LASTING = 300  # healthy steps after a rollback that refill the budget of rollbacks
 RECOVERY = 1000  # healthy steps after which a lowered step size doubles
+_SEVERAL = 3
 _RELAPSE = 4  # the factor on that wait, each time that a doubling is followed by a rollback
 
 Trouble = Literal["nonfinite", "spike", "collapse"]
@@ -93,6 +94,13 @@ def failed(ladder: Ladder, failure: Failure, policy: Policy) -> tuple[Ladder, De
         trouble = _described(recent, f"{len(recent)} of the last {WINDOW} steps")
         return _escalate(ladder, policy, trouble, "confirmed", recent)
     return ladder, Decision("skip", _described(recent[-1:], "it"))
+
+
+def spikes_have_lasted(ladder: Ladder, step: int, policy: Policy) -> bool:
+    """Whether a spike at `step` would be one too many to skip, and follows several others."""
+    after = sum(f.trouble == "spike" and f.step > step - WINDOW for f in ladder.recent)
+    decision = failed(ladder, Failure(step, trouble="spike"), policy)[1]
+    return after >= _SEVERAL and decision.action != "skip"
 
 
 def _described(failures: tuple[Failure, ...], several: str) -> str:

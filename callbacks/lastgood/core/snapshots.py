@@ -70,6 +70,13 @@ class Snapshots:
         self._tried = self._trusted[-1]
         return self._tried
 
-    def discard(self, snapshot: Snapshot, successor: Snapshot) -> None:
-        """For one that can no longer be read. `successor` stands in if no other is trusted."""
-        self._trusted = [kept for kept in self._trusted if kept is not snapshot] or [successor]
+    def discard(self, snapshot: Snapshot, spare: Snapshot) -> bool:
+        """For one that cannot be brought back. `spare` stands in if no other is trusted.
+
+        Says whether any is left.
+        """
+        self._pending = [kept for kept in self._pending if kept is not snapshot]
+        self._trusted = [kept for kept in self._trusted if kept is not snapshot]
+        if not self._trusted and spare is not snapshot:
+            self._trusted = [spare]
+        return bool(self._trusted)

@@ -28,11 +28,14 @@ class OutOfTime(BaseException):
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
+    """Processes that replay together pass `agree`, so that all give up at one point."""
+
+    def __init__(self, seconds: float, agree: Callable[[bool], bool] = bool) -> None:
         self._end = time.monotonic() + seconds
+        self._agree = agree
 
     def check(self) -> None:
-        if time.monotonic() > self._end:
+        if self._agree(time.monotonic() > self._end):
             raise OutOfTime
 
 

@@ -1,7 +1,9 @@
 """One diagnosis: which replays to make, and what to conclude from them."""
 
+import math
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -39,7 +41,15 @@ class Batch(Protocol):
 
 
 class Replay(Protocol):
-    """A failed step that can be run again, with no effect on the run."""
+    """A failed step that can be run again, with no effect on the run.
+
+    Attributes:
+        shared: All processes must run it at once.
+        once: It can be traced one time, to its end, and not be run in any other way.
+    """
+
+    shared: bool
+    once: bool
 
     @property
     def phase(self) -> Phase:
@@ -60,6 +70,9 @@ class Replay(Protocol):
     def save(self, file: BinaryIO) -> None:
         """Writes the batch and the random state."""
 
+    def localized(self, finding: "Finding") -> "Finding":
+        """What `finding` means for this process's own part of the batch."""
+
 
 class NoReplay(NamedTuple):
     """Why a step cannot be run again, and its phase if that is known."""
@@ -70,11 +83,12 @@ class NoReplay(NamedTuple):
 
 @dataclass
 class Finding:
-    """`new` is set if the batch is worth saving."""
+    """`new` is set if the batch is worth saving, and `began_here` if this process's own fails."""
 
     origin: Origin | None = None
     note: str | None = None
     new: bool = False
+    began_here: bool = False
 
 
 @dataclass
@@ -88,7 +102,10 @@ class _Kind:
 
 
 class Inquiry:
-    def __init__(self) -> None:
+    """`agree` gives every process the first one's answer to a question."""
+
+    def __init__(self, agree: Callable[[bool], bool]) -> None:
+        self._agree = agree
         self._began = time.monotonic()
         self._spent = 0.0
         self._kinds: dict[int, _Kind] = {}
@@ -108,6 +125,7 @@ class Inquiry:
         batch: Batch,
         healthy: Batch | None,
         halting: bool,
+        blamed: bool,
     ) -> Finding:
         """Never raises an `Exception`: a diagnosis that crashes costs only the diagnosis."""
         finding, began = Finding(), time.monotonic()
@@ -115,8 +133,13 @@ class Inquiry:
             if isinstance(replay, NoReplay):
                 finding.note = f"Diagnosis is limited: {replay.why}."
                 finding.origin = replay.phase and Origin(replay.phase, hint=finding.note)
-            elif kind := self._worth_a_replay(finding, tensors, batch, halting):
-                self._examine(finding, replay, batch, healthy, None if halting else kind.origin)
+                if marked := Rows(batch.arrays()).nonfinite() if blamed else ():
+                    finding.origin = Origin("input", rows=marked, hint=finding.note, blame="batch")
+            elif kind := self._worth_a_replay(finding, tensors, batch, halting, replay.shared):
+                if replay.once:
+                    _examine_once(finding, replay, batch)
+                else:
+                    self._examine(finding, replay, batch, healthy, None if halting else kind.origin)
                 kind.mixed |= kind.count > 1 and not _same(kind.origin, finding.origin)
                 kind.step, kind.origin = step, finding.origin
             if finding.origin:
@@ -129,24 +152,30 @@ class Inquiry:
         return finding
 
     def _worth_a_replay(
-        self, finding: Finding, tensors: tuple[BadTensor, ...], batch: Batch, halting: bool
+        self,
+        finding: Finding,
+        tensors: tuple[BadTensor, ...],
+        batch: Batch,
+        halting: bool,
+        shared: bool,
     ) -> _Kind | None:
         key = hash((tuple(tensor.name for tensor in tensors), batch.nonfinite()))
         if key not in self._kinds and len(self._kinds) >= _KINDS:
             del self._kinds[next(iter(self._kinds))]
         kind = self._kinds.setdefault(key, _Kind())
         kind.count += 1
-        if halting:
+        seen = kind.count > _REPEATS and kind.count.bit_count() > 1
+        spent = self._spent > _ALLOWANCE + _SHARE * (time.monotonic() - self._began)
+        worth = halting or not (seen or spent)
+        if self._agree(worth) if shared else worth:
             return kind
-        if kind.count > _REPEATS and kind.count.bit_count() > 1:
+        if spent and not seen:
+            finding.note = "Not replayed: diagnoses have used up their share of the run's time."
+        else:
             finding.note = f"Not replayed: it looks like the failure at step {kind.step}."
             if kind.origin and not kind.mixed:
                 finding.origin = replace(kind.origin, rows=None, iteration=None, blame=None)
-            return None
-        if self._spent > _ALLOWANCE + _SHARE * (time.monotonic() - self._began):
-            finding.note = "Not replayed: diagnoses have used up their share of the run's time."
-            return None
-        return kind
+        return None
 
     def _examine(
         self,
@@ -161,8 +190,9 @@ class Inquiry:
         if not replay.fails({}):
             finding.note = _NO_REPEAT
             return
-        deadline = Deadline(max(_SECONDS, _STEPS * (time.monotonic() - began)))
-        finding.origin = Origin(replay.phase)
+        seconds = max(_SECONDS, _STEPS * (time.monotonic() - began))
+        deadline = Deadline(seconds, self._agree if replay.shared else bool)
+        finding.origin, finding.began_here = Origin(replay.phase), True
         try:
             traced = replay.trace(deadline)
         except Exception as error:
@@ -189,6 +219,18 @@ class Inquiry:
             if grown := origin.growth(seen, least=1000):
                 found.append(f"the {name} {grown} steps")
         return ", and ".join(found) or None
+
+
+def _examine_once(finding: Finding, replay: Replay, batch: Batch) -> None:
+    traced = replay.trace(Deadline(math.inf))
+    finding.origin = Origin(replay.phase)
+    # What arrived from another process looks like a constant here.
+    if traced and not all(link.constant for link in traced[0].chain()):
+        finding.origin, finding.new, finding.began_here = origin.of_cause(*traced), True, True
+        finding.note = "Rows are not searched for where the ranks can only replay together."
+    if finding.origin.phase == "input":
+        rows = Rows(replay.own_rows(batch.arrays())).nonfinite()
+        finding.origin, finding.note = replace(finding.origin, rows=rows, blame="batch"), None
 
 
 def _find_rows(

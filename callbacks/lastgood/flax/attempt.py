@@ -10,17 +10,18 @@ import numpy as np
 
 from lastgood.core import arguments
 from lastgood.core.incident import BadTensor
+from lastgood.core.spikes import BLOCK, Sizes
 from lastgood.diagnosis.inquiry import NoReplay
 from lastgood.flax import results, roles
 from lastgood.flax.batch import Batch
 from lastgood.flax.gauge import Gauge
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import suspect
+from lastgood.flax.leaves import is_global, own_suspects
 from lastgood.flax.live import Live
 from lastgood.flax.replay import JaxReplay, Pure
 from lastgood.flax.roles import Roles, Selector
-from lastgood.run.coordinator import Verdict
-from lastgood.run.signals import Signals
+from lastgood.run.inquest import Verdict, merged_tensors
+from lastgood.run.trend import size_of
 
 log = logging.getLogger("lastgood")
 
@@ -43,10 +44,11 @@ def checked_options(loss: results.Loss, params: Any, advance: Any) -> Options:
 class Attempts:
     """What one guard's wrapped steps and compiled loops have in common."""
 
-    def __init__(self, live: Live, signals: Signals) -> None:
+    def __init__(self, live: Live) -> None:
         self.live = live
-        self.signals = signals
-        self._warned = False
+        self.signals = live.run.signals
+        self._warned = self._has_agreed = False
+        self._next_poll = 0
 
     def enter(self, tree: Any, first: bool) -> list[Any]:
         """Takes the state that a step is about to be given, and returns its leaves.
@@ -89,12 +91,18 @@ class Attempts:
         self.live.weigh(found.weights)
         return found
 
-    def passed(self, gauge: Gauge, batch: Batch, squares: Any) -> None:
-        self.live.run.passed(batch, gauge.sizes(squares), partial(gauge.norms, squares))
+    def passed(self, gauge: Gauge, batch: Batch, squares: Any, sizes: Sizes) -> None:
+        self.live.run.passed(batch, sizes, partial(gauge.norms, squares))
 
     def settle(self) -> None:
         self.live.cursor.attempt_ended()
-        self.live.run.settle(self.signals.take_request())
+        run = self.live.run
+        # A check of global arrays is itself the step's collective. Clocks and signals can wait.
+        if run.team.size > 1 and not self._has_agreed and run.step >= self._next_poll:
+            self._next_poll = run.step + BLOCK
+            run.agree({})
+        self._has_agreed = False
+        run.settle()
 
     def conclude(
         self, layout: Layout, new: list[Any], loss: Any, found: Roles, batch: Batch, pure: Pure
@@ -111,25 +119,40 @@ class Attempts:
         squares, collapsed = np.asarray(squares), any(np.any(scale) for scale in scales)
 
         bad: tuple[BadTensor, ...] = ()
-        if np.isnan(squares).any():
-            lost = [suspect("loss", loss)] if loss is not None and np.isnan(squares[-1]) else []
+        if flagged := np.isnan(squares).any():
+            lost = own_suspects("loss", loss) if loss is not None and np.isnan(squares[-1]) else []
             bad = run.rules.judge(lost + layout.suspects(new, squares))
         gauge = live.gauge(layout)
-        alarm = None if bad or collapsed else run.screen(gauge.sizes(squares))
-        if not (bad or collapsed or alarm):
+        sizes, failed = gauge.sizes(squares), bool(bad or collapsed)
+        several = run.team.size > 1
+        shared = several and all(map(is_global, [*layout.arrays(new), *jax.tree.leaves(loss)]))
+        if several and (flagged or not shared):
+            ballot = run.agree(sizes, failed, size=size_of(gauge.norms(squares)))
+            sizes, failed = sizes if shared else ballot.sizes, bool(ballot.bad)
+            self._has_agreed = True
+        alarm = None if failed else run.screen(sizes)
+        if not (failed or alarm):
             live.layout, live.leaves = layout, new
-            self.passed(gauge, batch, squares)
+            self.passed(gauge, batch, squares, sizes)
             if grown:
                 run.rebase()
             return True
 
+        own, bad = bad, merged_tensors(run.team.gather(bad))
         moved = {live.layout.names[i] for i in found.advancing} - {tensor.name for tensor in bad}
         undone = intact and not run.rules.judge(live.suspects())
         remark = "the loss scale has collapsed" if collapsed else ""
-        replay = JaxReplay(pure, live, layout, batch, bad, found.advancing)
-        hidden = NoReplay("the step drops its own bad gradients", "backward")
-        verdict = alarm or Verdict(bad, remark=remark)
-        run.failed(verdict._replace(undone=undone), batch, replay if bad else hidden)
+        replay: JaxReplay | NoReplay = JaxReplay(pure, live, layout, batch, bad, found.advancing)
+        if not bad:
+            replay = NoReplay("the step drops its own bad gradients", "backward")
+        elif several and not (shared and batch.is_shared):
+            why = (
+                "several processes can replay a step only if its state and batch are global arrays"
+            )
+            replay, batch = NoReplay(why, replay.phase), Batch(batch.get, local=True)
+        # A global loss is bad on every process, and says nothing of where that began.
+        verdict = alarm or Verdict(own, remark=remark, own_loss=not is_global(loss))
+        run.failed(verdict._replace(undone=undone), batch, replay)
         # Random streams move on, or the same bad draw would repeat for ever.
         latest = dict(zip(layout.names, new, strict=True))
         pairs = zip(live.layout.names, live.leaves, strict=True)

@@ -8,7 +8,17 @@ import numpy as np
 
 from lastgood.diagnosis.rows import Arrays
 from lastgood.flax import kernels, trees
-from lastgood.flax.leaves import dtype_of, is_float, is_key, suspect
+from lastgood.flax.leaves import (
+    dtype_of,
+    is_float,
+    is_global,
+    is_key,
+    own_part,
+    own_suspects,
+    shape_of,
+    suspect,
+    whole,
+)
 
 _LARGE = 2**18
 
@@ -16,19 +26,39 @@ _LARGE = 2**18
 class Batch:
     """Takes a function, since in a compiled loop even picking out a step's data is work."""
 
-    def __init__(self, get: Callable[[], Any]) -> None:
+    def __init__(self, get: Callable[[], Any], local: bool = False) -> None:
         self.get = get
+        self._local = local
 
     def nonfinite(self) -> frozenset[str]:
         floats = ((name, leaf) for name, leaf in trees.named(self.get()) if is_float(leaf))
         return frozenset(name for name, leaf in floats if not _is_finite(leaf))
 
-    def arrays(self) -> Arrays:
-        return {
-            name: suspect(name, leaf).values if is_float(leaf) else np.asarray(leaf)
+    def arrays(self, own: bool = False) -> Arrays:
+        """Of a global array, only this process's part if `own`, which takes no collective."""
+        found = {
+            name: own_part(leaf) if own or self._local else leaf
             for name, leaf in trees.named(self.get())
             if dtype_of(leaf) is not None and not is_key(leaf) and not isinstance(leaf, int)
         }
+        return {n: suspect(n, v).values if is_float(v) else whole(v) for n, v in found.items()}
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether several processes are sure to have the same one: it is all global arrays."""
+        leaves = jax.tree.leaves(self.get())
+        return all(is_global(leaf) or not shape_of(leaf) for leaf in leaves)
+
+    def own_rows(self) -> list[int]:
+        """The rows of a shared batch that this process holds."""
+        arrays = [leaf for leaf in jax.tree.leaves(self.get()) if is_global(leaf) and leaf.ndim]
+        split = [array for array in arrays if array.addressable_shards[0].index[0] != slice(None)]
+        if not split:
+            return []
+        rows = range(split[0].shape[0])
+        return sorted(
+            {row for shard in split[0].addressable_shards for row in rows[shard.index[0]]}
+        )
 
     def substituted(self, substitutes: dict[str, Any], copied: bool = False) -> Any:
         """The batch, with some leaves replaced by ones of the same kind, so nothing recompiles.
@@ -45,15 +75,17 @@ class Batch:
 
 def _is_finite(leaf: Any) -> bool:
     # A check on the device compiles for each new shape, which only a large array is worth.
-    if isinstance(leaf, jax.Array) and leaf.size > _LARGE:
+    if isinstance(leaf, jax.Array) and leaf.size > _LARGE and not is_global(leaf):
         return not kernels.flags([leaf])[0]
-    return bool(np.isfinite(suspect("", leaf).values).all())
+    return all(np.isfinite(part.values).all() for part in own_suspects("", leaf))
 
 
 def _like(values: Any, leaf: Any) -> Any:
     if isinstance(values, jax.core.Tracer):
         return values
     values = np.array(values, dtype_of(leaf))
+    if is_global(leaf):
+        return jax.make_array_from_callback(leaf.shape, leaf.sharding, values.__getitem__)
     if isinstance(leaf, jax.Array):
         return jax.device_put(values, leaf.sharding if leaf.committed else None)
     return values.item() if type(leaf) is float else values

@@ -1,6 +1,7 @@
 """A state as an ordinary Orbax checkpoint, with the guard's notes in a file beside it."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,33 +11,77 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from lastgood.core.errors import check_format
+from lastgood.flax import local
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import dtype_of, from_host, is_key, shape_of, sharding_of, to_host
-from lastgood.store import atomic
+from lastgood.flax.leaves import (
+    HostArray,
+    dtype_of,
+    from_host,
+    is_global,
+    is_key,
+    shape_of,
+    sharding_of,
+    to_host,
+)
+from lastgood.run.backend import Draft
+from lastgood.run.team import Team
 
 FORMAT = 1
 _ENTRY = "state"
 _NOTES = "guard.json"
 
 
-def write(
-    folder: Path,
+def draft(
     layout: Layout,
     leaves: Sequence[Any],
     first_dtypes: dict[str, str],
     notes: dict[str, Any],
-) -> str:
+    team: Team,
+    detach: bool,
+) -> Draft:
     described = {
         name: _describe(leaf) | {"first_dtype": first_dtypes.get(name)}
         for name, leaf in zip(layout.names, leaves, strict=True)
         if _is_stored(leaf)
     }
     stored = [leaf if _is_stored(leaf) else None for leaf in leaves]
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
-        orbax.save(folder / _ENTRY, args=ocp.args.StandardSave(_tree(layout, stored)))
-    with atomic.writing(folder / _NOTES) as file:
-        file.write(json.dumps({"format": FORMAT, "leaves": described, **notes}).encode())
-    return _ENTRY
+    # Orbax's processes wait for each other on the devices, which only the main thread may do.
+    copies = _copied(stored) if detach and team.size == 1 else None
+    stored = copies or stored
+    own: dict[str, Any] = {}
+    if team.size > 1:
+        stored, own = local.gathered(layout.names, stored, team)
+        described |= {name: described[name] | {"local": True} for name in own}
+    content = json.dumps({"format": FORMAT, "leaves": described, **notes}).encode()
+
+    def write(folder: Path) -> None:
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
+            orbax.save(folder / _ENTRY, args=ocp.args.StandardSave(_tree(layout, stored)))
+        if team.leads:
+            (folder / _NOTES).write_bytes(content)
+        local.write(folder, own, team.rank)
+
+    return Draft(_ENTRY, write, copies is not None, _owner if team.size > 1 else None)
+
+
+def _copied(leaves: Sequence[Any]) -> list[Any] | None:
+    """On the host, as arrays that Orbax does not copy again. None if JAX has no CPU backend."""
+    try:
+        host = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+
+    def copy(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return to_host(leaf)
+        return jax.device_put(leaf, host, may_alias=False)
+
+    return jax.block_until_ready([copy(leaf) for leaf in leaves])
+
+
+def _owner(name: str) -> int:
+    match = re.search(r"(?:process_|^local-)(\d+)", name)
+    return int(match[1]) if match else 0
 
 
 def read(entry: Path, layout: Layout, template: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -55,8 +100,9 @@ def read(entry: Path, layout: Layout, template: Sequence[Any]) -> tuple[list[Any
     targets = [_target(leaf, saved[name]) if name in saved else None for name, leaf in pairs]
     with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
         tree = orbax.restore(entry, args=ocp.args.StandardRestore(_tree(layout, targets)))
-    loaded = iter(jax.tree.leaves(tree))
-    leaves = [_placed(next(loaded), t, saved[name]) if name in saved else t for name, t in pairs]
+    loaded = dict(zip((n for n, _ in pairs if n in saved), jax.tree.leaves(tree), strict=True))
+    loaded |= local.read(entry.parent, loaded, len(notes["used"]))
+    leaves = [_placed(loaded[name], t, saved[name]) if name in saved else t for name, t in pairs]
     return leaves, notes
 
 
@@ -99,6 +145,8 @@ def _target(leaf: Any, saved: dict[str, Any]) -> Any:
         return np.zeros((), saved["dtype"]).item()
     if saved["kind"] == "numpy":
         return np.empty(saved["shape"], saved["dtype"])
+    if saved.get("local"):
+        return np.empty_like(local.values(leaf), None if is_key(leaf) else saved["dtype"])
     sharding = sharding_of(leaf) or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     dtype = leaf.dtype if is_key(leaf) else np.dtype(saved["dtype"])
     return jax.ShapeDtypeStruct(tuple(saved["shape"]), dtype, sharding=sharding)
@@ -107,6 +155,9 @@ def _target(leaf: Any, saved: dict[str, Any]) -> Any:
 def _placed(loaded: Any, template: Any, saved: dict[str, Any]) -> Any:
     """Orbax pins every array and drops weak types, and either would recompile the step."""
     sharding = sharding_of(template)
-    if saved["kind"] != "jax" or (sharding is not None and not saved["weak"]):
+    if saved["kind"] == "jax" and saved.get("local"):
+        impl = jax.random.key_impl(template) if is_key(template) else None
+        return from_host(HostArray({...: loaded}, loaded.shape, sharding, saved["weak"], impl))
+    if saved["kind"] != "jax" or is_global(loaded) or (sharding is not None and not saved["weak"]):
         return loaded
     return from_host(to_host(loaded)._replace(sharding=sharding, weak=saved["weak"]))

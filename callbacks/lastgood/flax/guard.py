@@ -14,9 +14,8 @@ from lastgood.flax.places import Places
 from lastgood.flax.protect import protect
 from lastgood.flax.results import Default, Loss
 from lastgood.flax.step import GuardedStep
-from lastgood.run.guard import Cursor, LoopGuard
+from lastgood.run.guard import LoopGuard
 from lastgood.run.settings import OnIncident, checked_settings
-from lastgood.run.signals import Signals
 from lastgood.store import runs
 
 P = ParamSpec("P")
@@ -52,10 +51,9 @@ class Guard(LoopGuard):
         settings = checked_settings(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident
         )
-        cursor, signals = Cursor(), Signals()
-        self._live = Live(runs.writable(dirpath), settings, cursor)
-        super().__init__(self._live.run, cursor, signals)
-        self._attempts = Attempts(self._live, signals)
+        self._live = Live(runs.locate(dirpath), settings)
+        super().__init__(self._live.run, self._live.cursor)
+        self._attempts = Attempts(self._live)
         self._loops = Loops(self._attempts)
 
     def restore(self, *states: Any) -> Any:
@@ -67,8 +65,9 @@ class Guard(LoopGuard):
             raise TypeError(
                 "`restore` needs the state to fill, as in state = guard.restore(state)."
             )
-        live, state, entry = self._live, trees.join(states), self._resume_point()
-        live.start(trees.plain(state), entry)
+        live, state = self._live, trees.join(states)
+        with self._resume_point() as entry:
+            live.start(trees.plain(state), entry)
         live.restored_objects = trees.nnx_objects(state)
         return trees.fill(state, live.layout.structure.unflatten(live.leaves)) if entry else state
 

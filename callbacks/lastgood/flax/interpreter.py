@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from lastgood.diagnosis.causes import HARMLESS, Array, Cause, Causes, Deadline, Labels, Operation
-from lastgood.flax.leaves import is_float, suspect
+from lastgood.flax.leaves import is_float, suspect, whole
 from lastgood.flax.sites import Scope, Sites
 
 # The parameter that holds the body, for the primitives that only call one.
@@ -84,9 +84,7 @@ class Interpreter:
         carry, iteration = inputs[second:], 0
         while True:
             inner = scope.inside(equation, iteration)
-            going = np.asarray(
-                self.run(params["cond_jaxpr"], inputs[:first] + carry, inner)[0].array
-            )
+            going = whole(self.run(params["cond_jaxpr"], inputs[:first] + carry, inner)[0].array)
             if going.ndim:
                 return self._primitive(equation, inputs, scope)  # under vmap, rows stop one by one
             if not going:

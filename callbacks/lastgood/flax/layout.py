@@ -7,7 +7,14 @@ import jax
 import numpy as np
 
 from lastgood.flax import kernels, trees
-from lastgood.flax.leaves import is_deleted, is_float, shape_of, sharding_of, suspect
+from lastgood.flax.leaves import (
+    is_deleted,
+    is_float,
+    is_global,
+    own_suspects,
+    shape_of,
+    sharding_of,
+)
 from lastgood.run.rules import Rules, Suspect
 
 
@@ -31,6 +38,10 @@ class Layout:
                 self.checked.append(i)
                 self.exempt.append(None if signs is None else _beside(signs, leaf))
 
+    def arrays(self, leaves: Sequence[Any]) -> list[Any]:
+        """The checked leaves that a step can have computed from its data."""
+        return [leaves[i] for i in self.checked if type(leaves[i]) is not int]
+
     def squares(self, leaves: Sequence[Any], loss: Any = None) -> Any:
         """On the device: `kernels.squares` of the checked leaves."""
         chosen = [0.0 if type(leaves[i]) is int else leaves[i] for i in self.checked]
@@ -39,7 +50,7 @@ class Layout:
     def suspects(self, leaves: Sequence[Any], squares: Any = None) -> list[Suspect]:
         flags = np.isnan(np.asarray(self.squares(leaves) if squares is None else squares))
         flagged = (i for i, flag in zip(self.checked, flags, strict=False) if flag)
-        return [suspect(self.names[i], leaves[i]) for i in flagged]
+        return [part for i in flagged for part in own_suspects(self.names[i], leaves[i])]
 
     def misfit(self, other: "Layout") -> str | None:
         """The first way in which `other` lacks one of these leaves, or changes its shape."""
@@ -59,5 +70,10 @@ def _beside(signs: Any, leaf: Any) -> jax.Array:
 def loose_suspects(tree: Any) -> list[Suspect]:
     """The leaves of any tree that hold NaN or Inf: a batch, or what a user is about to save."""
     found = [(n, leaf) for n, leaf in trees.named(tree) if is_float(leaf) and not is_deleted(leaf)]
-    flags = kernels.flags([leaf for _, leaf in found])
-    return [suspect(*entry) for entry, flag in zip(found, flags, strict=True) if flag]
+    # One process may be saving alone, so a global array is checked by its local shards.
+    arrays = [[s.data for s in a.addressable_shards] if is_global(a) else [a] for _, a in found]
+    each = iter(kernels.flags([array for own in arrays for array in own]))
+    flags = [max([next(each) for _ in own], default=False) for own in arrays]
+    return [
+        s for entry, flag in zip(found, flags, strict=True) if flag for s in own_suspects(*entry)
+    ]

@@ -7,27 +7,43 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastgood.flax import checkpoint, trees
+from lastgood.flax import checkpoint, team, trees
 from lastgood.flax.gauge import Gauge
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import dtype_of, from_host, is_deleted, is_float, shape_of, to_host
+from lastgood.flax.leaves import (
+    dtype_of,
+    from_host,
+    is_deleted,
+    is_float,
+    own_bytes,
+    shape_of,
+    to_host,
+)
+from lastgood.report import text
+from lastgood.run.backend import Draft
 from lastgood.run.coordinator import Coordinator
 from lastgood.run.guard import Cursor
 from lastgood.run.rules import Suspect
 from lastgood.run.settings import Settings
 from lastgood.run.shelf import Shelf
 from lastgood.run.trend import Norm
+from lastgood.store.folder import Folder
 
 
 class Live:
     layout: Layout
 
-    def __init__(self, root: Path, settings: Settings, cursor: Cursor) -> None:
-        self.run = Coordinator(root, settings, self)
+    def __init__(self, root: Folder, settings: Settings) -> None:
+        self.run = Coordinator(root, settings, self, team.current())
+        if self.run.team.size > 1 and root.path is None:
+            raise NotImplementedError(
+                f"Several JAX processes write one Orbax checkpoint together, which they cannot do "
+                f"in {root}. Use a folder that all of them share, such as a mounted bucket."
+            )
         self.leaves: list[Any] = []
         self.restored_objects: list[Any] = []
         self.objects: list[Any] = []
-        self.cursor = cursor
+        self.cursor = Cursor()
         self._first_dtypes: dict[str, str] = {}
         self._weights: set[str] = set()
         self._gauge: Gauge | None = None
@@ -39,11 +55,6 @@ class Live:
 
     def start(self, tree: Any, entry: Path | None = None) -> None:
         """Begins the run from `tree`, or from the checkpoint `entry`, which must fit `tree`."""
-        if jax.process_count() > 1:
-            raise NotImplementedError(
-                f"lastgood cannot guard a run of {jax.process_count()} processes: they would not "
-                "agree on which steps to reject. One process with many devices works."
-            )
         layout, leaves = Layout(tree, self.run.rules), jax.tree.leaves(tree)
         self._first_dtypes = {name: str(dtype_of(leaf)) for name, leaf in trees.named(tree)}
         if not layout.checked and not any(dtype_of(leaf) is not None for leaf in leaves):
@@ -54,7 +65,10 @@ class Live:
         if entry:
             leaves, notes = checkpoint.read(entry, layout, leaves)
             self.run.load(notes["guard"])
-            self.cursor.resume(notes["used"], self.run.step)
+            used, team = notes["used"], self.run.team
+            self.cursor.resume(used[team.rank % len(used)], self.run.step)
+            if len(used) != team.size:
+                self.run.warn(text.OTHER_WORLD, len(used), team.size)
             layout.check_as(leaves)
         self.layout, self.leaves = layout, leaves
         self.run.start()
@@ -81,7 +95,7 @@ class Live:
         return self.gauge(self.layout).norms(np.asarray(self.layout.squares(self.leaves)))
 
     def size(self) -> int:
-        return sum(leaf.nbytes for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
+        return sum(own_bytes(leaf) for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
 
     def snapshot(self, shelf: Shelf | None) -> tuple[Layout, Sequence[Any]]:
         return self.layout, [to_host(leaf, shelf) for leaf in self.leaves]
@@ -95,9 +109,10 @@ class Live:
         self.layout = snapshot[0]
         self.leaves = [from_host(leaf) for leaf in snapshot[1]]
 
-    def write(self, folder: Path) -> str:
-        notes = {"guard": self.run.dump(), "used": self.cursor.used}
-        return checkpoint.write(folder, self.layout, self.leaves, self._first_dtypes, notes)
+    def draft(self, detach: bool) -> Draft:
+        team = self.run.team
+        notes = {"guard": self.run.dump(), "used": team.gather(self.cursor.used)}
+        return checkpoint.draft(self.layout, self.leaves, self._first_dtypes, notes, team, detach)
 
-    def resume_line(self, root: Path) -> str:
-        return f"state = guard.restore(state), with Guard({str(root)!r})"
+    def resume_line(self, root: str) -> str:
+        return f"state = guard.restore(state), with Guard({root!r})"

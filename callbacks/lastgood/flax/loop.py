@@ -15,7 +15,7 @@ from lastgood.flax import gauge, kernels, trees
 from lastgood.flax.attempt import Attempts, Options, require_untraced
 from lastgood.flax.batch import Batch
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import dtype_of
+from lastgood.flax.leaves import dtype_of, is_global
 from lastgood.flax.results import find_loss
 
 
@@ -79,7 +79,7 @@ class Loop:
                     batch = Batch(partial(_row, xs, start + healthy - 1))
                     live.leaves = self._leaves(old if bad else new)
                     for row in squares[:healthy]:
-                        attempts.passed(self._gauge, batch, row)
+                        attempts.passed(self._gauge, batch, row, self._gauge.sizes(row))
                 if bad:
                     batch, new = Batch(partial(_row, xs, done - 1)), self._leaves(new)
                     attempts.conclude(live.layout, new, loss, self._roles, batch, self._again)
@@ -183,7 +183,12 @@ class Loops:
         require_untraced(jax.tree.leaves(xs))
         xs = jax.tree.map(jnp.asarray, xs)
         length = _length(xs, length)
-        self._attempts.enter(trees.plain(init), first=True)
+        leaves = self._attempts.enter(trees.plain(init), first=True)
+        if live.run.team.size > 1 and not any(map(is_global, leaves)):
+            raise NotImplementedError(
+                "With several processes, `scan` needs a state of global arrays, or they would not "
+                "stop at the same step. Place it on the mesh with jax.device_put."
+            )
         live.objects = trees.nnx_objects(init)
 
         key = (fn, options, live.layout, jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs))

@@ -1,7 +1,20 @@
-"""Every private attribute of Orbax that this package touches."""
+"""Every private attribute of Orbax and JAX that this package touches."""
 
 from collections.abc import Callable
 from typing import Any
+
+from jax._src import distributed
+
+
+def barrier(name: str, seconds: float) -> None:
+    """Raises if a process is late, which a collective on the devices cannot do."""
+    client: Any = distributed.global_state.client
+    client.wait_at_barrier(name, int(1000 * seconds))
+
+
+def is_collective(manager: Any) -> bool:
+    """Whether every process takes part in a `CheckpointManager`'s saves."""
+    return manager._options.multiprocessing_options.active_processes is None
 
 
 def rankings(manager: Any) -> list[Callable[[Any], Any]]:

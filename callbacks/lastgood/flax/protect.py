@@ -12,8 +12,9 @@ import orbax.checkpoint as ocp
 from lastgood.core.incident import BadTensor
 from lastgood.flax import private, trees
 from lastgood.flax.layout import loose_suspects
-from lastgood.flax.leaves import suspect
+from lastgood.flax.leaves import is_global, suspect
 from lastgood.run.coordinator import Coordinator
+from lastgood.run.inquest import merged_tensors
 
 
 def protect(saver: Any, run: Coordinator) -> Any:
@@ -53,7 +54,9 @@ def _manager_save(
     def protected(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         if given.get("force") or manager.should_save(given["step"]):
-            bad = _corrupt([given.get("items"), given.get("args")], run)
+            bad = _corrupt(
+                [given.get("items"), given.get("args")], run, private.is_collective(manager)
+            )
             if bad := bad or _unrankable(manager, given.get("metrics")):
                 run.refuse(bad, f"checkpoint {given['step']} in {manager.directory}")
                 return False
@@ -62,9 +65,14 @@ def _manager_save(
     return protected
 
 
-def _corrupt(values: list[Any], run: Coordinator) -> tuple[BadTensor, ...]:
+def _corrupt(values: list[Any], run: Coordinator, together: bool = False) -> tuple[BadTensor, ...]:
     suspects = [s for value in values for s in loose_suspects(trees.plain(_content(value)))]
-    return run.rules.judge_saved(suspects)
+    bad = run.rules.judge_saved(suspects)
+    leaves = jax.tree.leaves([trees.plain(_content(value)) for value in values])
+    # A process alone could not save another's shards. Any other save may be its own.
+    if together or any(is_global(leaf) and not leaf.is_fully_replicated for leaf in leaves):
+        return merged_tensors(run.team.gather(bad))
+    return bad
 
 
 def _content(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs a failed JAX step again: whole, op by op, or compiled with a flag on every operation."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import jax
@@ -11,12 +12,13 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from lastgood.core.incident import BadTensor, Phase
 from lastgood.diagnosis.causes import Cause, Causes, Deadline
+from lastgood.diagnosis.inquiry import Finding
 from lastgood.diagnosis.rows import Arrays
 from lastgood.flax import kernels, sites, trees
 from lastgood.flax.batch import Batch
 from lastgood.flax.interpreter import CALLS, Interpreter, Value, bind, host, opened
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import is_float, is_key, suspect
+from lastgood.flax.leaves import is_float, is_key, own_part, own_suspects
 from lastgood.flax.live import Live
 from lastgood.flax.sites import Scope, Sites
 
@@ -40,6 +42,7 @@ class JaxReplay:
         names = {tensor.name for tensor in bad}
         # Only a trace can tell a bad gradient from a bad update, since both show in the state.
         self.phase: Phase = "forward" if "loss" in names else "update"
+        self.shared, self.once = live.run.team.size > 1, False
         self._pure = pure
         self._live = live
         self._layout = layout
@@ -52,8 +55,9 @@ class JaxReplay:
     def fails(self, substitutes: Arrays) -> bool:
         old = kernels.spared(self._live.leaves, donated=True)
         new, loss = self._pure(old, self._batch.substituted(substitutes, copied=True))
-        lost = [] if loss is None else [suspect("loss", loss)]
-        return bool(self._live.run.rules.judge(lost + self._layout.suspects(new)))
+        lost = [] if loss is None else own_suspects("loss", loss)
+        run = self._live.run
+        return any(run.team.gather(bool(run.rules.judge(lost + self._layout.suspects(new)))))
 
     def own_rows(self, arrays: Arrays) -> Arrays:
         return arrays
@@ -89,11 +93,22 @@ class JaxReplay:
             return None
         return Cause(self._sites().place(*order[differing[0]]), float("nan"), "")
 
+    def localized(self, finding: Finding) -> Finding:
+        if self.shared and finding.origin:
+            own = self._batch.own_rows()
+            rows = tuple(own.index(row) for row in finding.origin.rows or () if row in own)
+            finding.began_here = bool(rows)
+            finding.origin = replace(
+                finding.origin, rows=rows or (None if own else finding.origin.rows)
+            )
+        return finding
+
     def save(self, file: BinaryIO) -> None:
         live = self._live
         streams = {f"state.{live.layout.names[i]}": live.leaves[i] for i in self._streams}
         words = {n: jax.random.key_data(v) if is_key(v) else v for n, v in streams.items()}
-        np.savez(file, format=FORMAT, **self._batch.arrays(), **words)  # type: ignore[arg-type]
+        arrays = self._batch.arrays(own=True) | {name: own_part(v) for name, v in words.items()}
+        np.savez(file, format=FORMAT, **arrays)  # type: ignore[arg-type]
 
     def _sites(self) -> Sites:
         return Sites(self._sinks.__code__, self._live.objects, self.phase != "forward")
@@ -123,7 +138,8 @@ class JaxReplay:
         static arguments need no handling.
         """
         batch = dict(trees.named(self._batch.get()))
-        self._dirty = {name: host(batch[name]) for name in sorted(self._batch.nonfinite())}
+        dirty = frozenset().union(*self._live.run.team.gather(self._batch.nonfinite()))
+        self._dirty = {name: host(batch[name]) for name in sorted(dirty)}
         inputs = [batch[name] for name in self._dirty]
         closed = jax.make_jaxpr(lambda *given: self._sinks(given, loss))(*inputs)
         needed, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)

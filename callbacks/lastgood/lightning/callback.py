@@ -8,18 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from lastgood.core import arguments
-from lastgood.core.errors import TrainingHalted, check_format
+from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import Incident
 from lastgood.core.policy import Policy
+from lastgood.lightning import strategies
 from lastgood.lightning.base import AnyCallback
 from lastgood.lightning.fit import FitEngine
 from lastgood.lightning.gate import Gate
 from lastgood.run.settings import checked_settings
 from lastgood.store import runs
-from lastgood.torch.engine import require_one_process
-
-FORMAT = 1
-_UNSUPPORTED = ("DeepSpeed", "FSDP", "ModelParallel", "XLA")
+from lastgood.torch import sharded
 
 
 class LastGood(AnyCallback):
@@ -78,23 +76,29 @@ class LastGood(AnyCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        _require_supported(trainer)
+        root = self._root or runs.locate(trainer.default_root_dir) / "lastgood"
         # A dry run writes nothing, or it would become the folder's newest run.
-        root = self._root or Path(runs.locate(trainer.default_root_dir), "lastgood")
-        folder = None if trainer.fast_dev_run else runs.writable(root)
+        folder = None if trainer.fast_dev_run else root
+        strategies.require_supported(trainer.strategy, folder)
         engine = self._engine
+        if engine:
+            engine.detach()
         if not (engine and engine.trainer is trainer and engine.module is pl_module):
             engine = self._engine = FitEngine(folder, self._settings, trainer, self)
+        if engine.run.team.size != trainer.world_size:
+            raise NotImplementedError(
+                f"lastgood cannot guard {type(trainer.strategy).__name__}: its processes are "
+                "not those of torch.distributed, so they could not agree on a step."
+            )
         self._loaded = {}
         engine.attach()
+        engine.run.record.lock()
         engine.internals.wrap(engine.hooks, restore=self._restore)
-        Gate(trainer, engine.run)
+        Gate(trainer, engine.run, engine.checkpoints.on_all_ranks)
 
     def state_dict(self) -> dict[str, Any]:
         engine = self._engine
-        if engine is None or not engine.run.started:
-            return self._loaded
-        return {"format": FORMAT, "guard": engine.run.dump(), "position": engine.position.dump()}
+        return engine.checkpoints.state() if engine and engine.run.started else self._loaded
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._engine:
@@ -106,10 +110,7 @@ class LastGood(AnyCallback):
         if engine is None or not engine.restoring:
             return
         self._loaded = checkpoint["callbacks"].get(self.state_key, {})
-        if self._loaded:
-            check_format(self._loaded.get("format"), FORMAT, "LastGood's state in this checkpoint")
-            engine.run.load(self._loaded["guard"])
-        engine.position.load(self._loaded.get("position"), checkpoint)
+        engine.checkpoints.load(self._loaded, checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._engine:
@@ -161,21 +162,14 @@ class LastGood(AnyCallback):
         root = engine.run.record.root
         # After a `fit` that ran to its end, the next goes on from the weights in memory.
         if self._resume and root and not engine.ended:
-            path = _resume_path(engine.trainer, path, root)
+            path = engine.checkpoints.resume_path(path)
+        if path and Path(path, ".metadata").exists() and kwargs.get("weights_only") is not False:
+            sharded.vet(Path(path))
         engine.restoring = True
         try:
             original(path, *args, **kwargs)
         finally:
             engine.restoring = False
-
-
-def _resume_path(trainer: Any, path: Any, root: Path) -> Any:
-    """A path that the user passed wins. Of ours and one that Lightning chose, the newer does."""
-    automatic = [getattr(callback, "ckpt_path", None) for callback in trainer.checkpoint_callbacks]
-    if path and not (os.path.basename(path).startswith("hpc_ckpt_") or path in automatic):
-        return path
-    ours = runs.latest(root)
-    return max(filter(None, (ours, path)), key=os.path.getmtime, default=None)
 
 
 def _clips(trainer: Any) -> bool:
@@ -184,13 +178,3 @@ def _clips(trainer: Any) -> bool:
     hooks = module.configure_gradient_clipping, module.on_before_optimizer_step
     stock = all(hook.__module__.startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)
     return bool(trainer.gradient_clip_val) or not stock
-
-
-def _require_supported(trainer: Any) -> None:
-    require_one_process(trainer.world_size)
-    for kind in type(trainer.strategy).__mro__:
-        if any(word in kind.__name__ for word in _UNSUPPORTED):
-            raise NotImplementedError(
-                f"lastgood cannot guard {kind.__name__}, which keeps the weights or makes the "
-                "update out of its sight. Use the default strategy, or train without LastGood."
-            )

@@ -8,18 +8,19 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from lastgood.lightning import shadows
+from lastgood.lightning import shadows, strategies
+from lastgood.lightning.checkpoints import Checkpoints
 from lastgood.lightning.logged import HeldResults
 from lastgood.lightning.position import Position
 from lastgood.lightning.private import Internals
 from lastgood.lightning.tape import Tape
+from lastgood.run.backend import Draft
 from lastgood.run.settings import Settings
-from lastgood.torch import backward, files, held
+from lastgood.store.folder import Folder
+from lastgood.torch import backward, held
 from lastgood.torch.engine import Engine
 from lastgood.torch.parts import Inventory, Parts
 from lastgood.torch.patches import Patches
-
-_ENTRY = "state.ckpt"
 
 log = logging.getLogger("lastgood")
 
@@ -32,7 +33,9 @@ class FitEngine(Engine):
 
     position: Position
 
-    def __init__(self, root: Path | None, settings: Settings, trainer: Any, callback: Any) -> None:
+    def __init__(
+        self, root: Folder | None, settings: Settings, trainer: Any, callback: Any
+    ) -> None:
         super().__init__(root, settings)
         self.trainer = trainer
         self.module = trainer.lightning_module
@@ -41,6 +44,7 @@ class FitEngine(Engine):
         self.restoring = self.ended = False
         self.training = False
         self.tape = Tape(trainer, self.internals, settings.diagnose)
+        self.checkpoints = Checkpoints(self, callback)
         self._callback = callback
         self._mid_window = self._concluded = self._saved_mid_epoch = False
         self._results: HeldResults | None = None
@@ -52,7 +56,6 @@ class FitEngine(Engine):
         return self.training and any(c is self._callback for c in self.trainer.callbacks)
 
     def attach(self) -> None:
-        self.detach()
         self.position = Position(self.trainer, self.internals, self.hooks)
         self.hooks.wrap(self.trainer.strategy, "on_train_batch_start", self.tape.step_begins)
         self.internals.wrap(
@@ -63,10 +66,13 @@ class FitEngine(Engine):
         )
 
     def start(self) -> None:
+        self.checkpoints.blank_again()
         super().start()
         self.training = True
         self._mid_window = self._saved_mid_epoch = self.ended = False
-        self.signals.install((signal.SIGINT,))  # Lightning itself puts SIGTERM off
+        # Lightning puts SIGTERM off by itself, but not to the same step on every rank.
+        several = self.run.team.size > 1
+        self.signals.install((signal.SIGINT, signal.SIGTERM) if several else (signal.SIGINT,))
         self._publish()
 
     def detach(self) -> None:
@@ -81,7 +87,7 @@ class FitEngine(Engine):
     def end(self) -> None:
         self.ended = True
         if not self._saved_mid_epoch:
-            self.run.finish("end", force=True)
+            self.run.endings.finish("end", force=True)
 
     def interrupt(self) -> None:
         """Saves the last finite state after an exception, if it is one that can be resumed."""
@@ -95,8 +101,8 @@ class FitEngine(Engine):
             resumable = self.internals.epoch_complete
         self._undo_late_changes()
         if resumable:
-            self.run.finish("interrupt")
-        elif self.run.unsaved:
+            self.run.endings.finish("interrupt")
+        elif self._unsaved():
             self.position.stage = None
             log.warning(
                 "The run stopped where it cannot be saved. Its newest checkpoint is %s.",
@@ -117,31 +123,21 @@ class FitEngine(Engine):
             hand_stepped=own if module.automatic_optimization else configured + own,
             scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
             shadows=shadows.find(trainer),
+            wrappers=[trainer.strategy.model],
         )
 
     def recall(self, entry: Path) -> dict[str, Any]:
-        trainer, saved = self.trainer, files.read(entry)
-        # Weight averaging saves the average as the model, and the trained weights beside it.
-        trainer.strategy.load_model_state_dict(
-            saved | {"state_dict": saved.get("current_model_state", saved["state_dict"])}
-        )
-        trainer.strategy.load_optimizer_state_dict(saved)
-        for config, state in zip(trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=True):
-            config.scheduler.load_state_dict(state)
-        if precision := saved.get(type(trainer.precision_plugin).__qualname__):
-            trainer.precision_plugin.load_state_dict(precision)
-        for callback in shadows.keepers(trainer):
-            callback.on_load_checkpoint(trainer, self.module, saved)
-            if state := saved["callbacks"].get(callback.state_key):
-                callback.load_state_dict(state)
-        guard: dict[str, Any] = saved["callbacks"][self._callback.state_key]["guard"]
-        return guard
+        return self.checkpoints.recall(entry)
 
-    def write(self, folder: Path) -> str:
-        return self.save_file(self.internals.dump_checkpoint(), folder / _ENTRY)
+    def draft(self, detach: bool) -> Draft:
+        return self.checkpoints.draft(detach)
 
-    def resume_line(self, root: Path) -> str:
-        return f"trainer.fit(model, ckpt_path=lastgood.latest({str(root)!r}))"
+    def resume_line(self, root: str) -> str:
+        return f"trainer.fit(model, ckpt_path=lastgood.latest({root!r}))"
+
+    def _unsaved(self) -> bool:
+        self.run.saves.wait()
+        return self.run.saves.saved_at != self.run.step
 
     def _batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         if not self.active:
@@ -196,7 +192,10 @@ class FitEngine(Engine):
     def _conclude(self) -> None:
         self.signals.hold()
         self._mid_window, self._concluded = False, True
-        self.position.rejected = not self.conclude(*self.tape.recording())
+        window, script = self.tape.recording()
+        if strategies.flattens_weights(self.trainer.strategy):
+            script = "steps are not replayed under FSDPStrategy"
+        self.position.rejected = not self.conclude(window, script)
         self.position.stage = "batch"
         if self.position.rejected:
             self._after_verdict = held.before_forward(Inventory(self.parts()))
@@ -209,8 +208,10 @@ class FitEngine(Engine):
         self._undo_late_changes()
         # Lightning would count the epoch as done, and a longer run could not pick up from there.
         stopping = self.internals.stopping_mid_epoch
-        self.run.settle(urgent=stopping or self.trainer.received_sigterm)
-        self._saved_mid_epoch = stopping and not self.run.unsaved
+        self.run.settle(
+            urgent=stopping or (self.run.team.size == 1 and self.trainer.received_sigterm)
+        )
+        self._saved_mid_epoch = stopping and self.run.team.lead(lambda: not self._unsaved())
         self.signals.release()
 
     def _undo_late_changes(self) -> None:

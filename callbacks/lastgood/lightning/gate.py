@@ -6,6 +6,7 @@ The wrappers are plain classes, since they stay on after `fit` and must pickle w
 import copy
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ import torch
 
 from lastgood.core.errors import CorruptState
 from lastgood.core.incident import BadTensor
-from lastgood.lightning import private
+from lastgood.lightning import private, strategies
 from lastgood.report import text
 from lastgood.run.coordinator import Coordinator
+from lastgood.run.inquest import merged_tensors
 from lastgood.store import atomic
 from lastgood.torch.protect import suspects_in
 
@@ -41,7 +43,11 @@ class _Wrapper:
 
 
 class Gate:
-    def __init__(self, trainer: Any, run: Coordinator) -> None:
+    """`on_all_ranks` is entered around the saves that every rank is known to make."""
+
+    def __init__(self, trainer: Any, run: Coordinator, on_all_ranks: Callable[[], Any]) -> None:
+        self._on_all_ranks = on_all_ranks
+        self._together = False
         self._run = run
         self._status = trainer.state
         self._strategy = trainer.strategy
@@ -57,12 +63,23 @@ class Gate:
         for callback in trainer.checkpoint_callbacks:
             if all(hasattr(callback, name) for name in private.SAVE_METHODS):
                 for name in private.SAVE_METHODS:
-                    _Wrapper(callback, name, partial(self.transaction, callback))
+                    _Wrapper(callback, name, partial(self.transaction, callback, name))
+                _Wrapper(callback, private.SAVE_ONE, self.dump)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_all_ranks": nullcontext}
+
+    def dump(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        with self._on_all_ranks() if self._together else nullcontext():
+            original(*args, **kwargs)
 
     def save(
         self, original: Any, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
         bad = self._corruption(checkpoint)
+        # Otherwise the user's code may be saving on one rank alone, where a collective would hang.
+        if self._together or strategies.model_key(self._strategy):
+            bad = merged_tensors(self._run.team.gather(bad))
         self._refused = bool(bad)
         if not bad:
             original(checkpoint, filepath, *args, **kwargs)
@@ -77,16 +94,20 @@ class Gate:
         if not self._refused:
             private.after_pending_saves(self._strategy.checkpoint_io, partial(original, filepath))
 
-    def transaction(self, callback: Any, original: Any, *args: Any, **kwargs: Any) -> None:
+    def transaction(
+        self, callback: Any, name: str, original: Any, *args: Any, **kwargs: Any
+    ) -> None:
         """`ModelCheckpoint` updates its list of files first, and saves afterwards."""
         fields = {k: copy.copy(v) if type(v) is dict else v for k, v in vars(callback).items()}
         self._transactions += 1
+        self._together = name != "on_exception"
         try:
             original(*args, **kwargs)
         except CorruptState:
             vars(callback).update(fields)
         finally:
             self._transactions -= 1
+            self._together = False
 
     def _corruption(self, checkpoint: dict[str, Any]) -> tuple[BadTensor, ...]:
         rules = self._run.rules

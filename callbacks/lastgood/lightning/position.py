@@ -46,7 +46,7 @@ class Position:
         self._rewound: Streams | None = None
         self._resume: dict[str, Any] | None = None
         self._loader_states: list[Any] = []
-        self._started_as_before = False
+        self._started_as_before = self._foreign = False
         internals.wrap(
             patches,
             new_loader=self._new_loader,
@@ -89,13 +89,27 @@ class Position:
         if self._rewound and self._rewound.loaders:
             private.set_loader_states(checkpoint, self._rewound.loaders)
 
-    def load(self, saved: dict[str, Any] | None, checkpoint: dict[str, Any]) -> None:
-        """Call before Lightning restores its loops from `checkpoint`."""
+    def loader_states(self) -> list[Any]:
+        return (self._rewound or self._streams()).loaders
+
+    def load(
+        self, saved: dict[str, Any] | None, checkpoint: dict[str, Any], own: bool = True
+    ) -> None:
+        """Call before Lightning restores its loops from `checkpoint`.
+
+        Of a place that is not this rank's `own`, only the count of batches is taken.
+        """
         if not saved or saved["stage"] is None:
             _inexact(
                 "the checkpoint was saved " + ("within a step" if saved else "without LastGood")
             )
             return
+        self._foreign = not own
+        if not own:
+            saved = saved | {
+                "prefetched": files.packed([])[0],
+                "epoch": saved["epoch"] | {"first": None},
+            }
         self._resume = saved
         self._loader_states = private.loader_states(checkpoint)
         private.complete_counters(checkpoint, saved["stage"])
@@ -114,7 +128,8 @@ class Position:
 
     def _set_rng(self, state: dict[str, Any]) -> None:
         generators = rng.generators_of(self._internals.loaders)
-        rng.apply(state, self._trainer.strategy.root_device, generators)
+        if not self._foreign:
+            rng.apply(state, self._trainer.strategy.root_device, generators)
 
     def _new_loader(self, original: Callable[[], None]) -> None:
         original()
@@ -166,7 +181,11 @@ class Position:
         self._epoch = saved["epoch"]
         if internals.draws_own_batches:
             problem: str | None = "training_step draws its own batches from dataloader_iter"
-        elif _all_stateful(loaders) and len(loaders) == len(self._loader_states):
+        elif (
+            _all_stateful(loaders)
+            and len(loaders) == len(self._loader_states)
+            and not self._foreign
+        ):
             problem = self._load_loaders(saved)
         else:
             problem = self._replay_loaders(saved["prefetched"])

@@ -3,12 +3,14 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lastgood.torch.patches import Patches
 
 # The methods of `ModelCheckpoint` that change its fields, save, and then delete an older file.
 SAVE_METHODS = ("_save_topk_checkpoint", "_save_last_checkpoint", "on_exception")
+SAVE_ONE = "_save_checkpoint"
 STEP_VALUE = "_forward_cache"
 
 Around = Callable[..., Any]
@@ -146,6 +148,17 @@ def set_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
 
 def loader_states(checkpoint: dict[str, Any]) -> list[Any]:
     return list(checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", []))
+
+
+@contextmanager
+def sharded_checkpoints(strategy: Any) -> Iterator[None]:
+    wanted = {"_save_distributed_checkpoint": True, "_state_dict_type": "sharded"}
+    before = {name: vars(strategy)[name] for name in wanted if name in vars(strategy)}
+    vars(strategy).update({name: wanted[name] for name in before})
+    try:
+        yield
+    finally:
+        vars(strategy).update(before)
 
 
 def after_pending_saves(io: Any, action: Callable[[], None]) -> None:

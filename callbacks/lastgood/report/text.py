@@ -5,6 +5,11 @@ from collections.abc import Sequence
 
 from lastgood.core.incident import BadTensor, Incident, Origin
 
+OTHER_WORLD = (
+    "This resume is not exact in its data and random numbers: the checkpoint is from %d "
+    "processes, and there are now %d."
+)
+
 _SHOWN = 3
 _SHOWN_ROWS = 12
 
@@ -24,6 +29,8 @@ def line(incident: Incident) -> str:
         "refuse_save": f"Refused a save after step {step}",
     }[incident.action]
     text = f"{start}: {incident.reason}."
+    if incident.ranks:
+        text += f" It began on {_ranks(incident)}."
     if incident.tensors:
         text += f" Bad: {tensors(incident.tensors)}."
     if origin := incident.origin:
@@ -38,7 +45,8 @@ def line(incident: Incident) -> str:
 
 def halt(incident: Incident, saved: str, resume: str | None) -> str:
     """The message of `TrainingHalted`."""
-    rows: dict[str, str | None] = {"bad": tensors(incident.tensors)}
+    rows: dict[str, str | None] = {"began": f"on {_ranks(incident)}" if incident.ranks else None}
+    rows["bad"] = tensors(incident.tensors)
     if origin := incident.origin:
         rows |= {
             "origin": "\n".join(filter(None, (_place(origin), origin.source))),
@@ -72,9 +80,16 @@ def _place(origin: Origin) -> str:
 def _rows(origin: Origin) -> str | None:
     if origin.blame == "state":
         return "none: the last healthy batch now fails too, so the state is at fault"
-    rows = origin.rows or ()
-    more = f" and {len(rows) - _SHOWN_ROWS} more" if rows[_SHOWN_ROWS:] else ""
-    return ", ".join(map(str, rows[:_SHOWN_ROWS])) + more or None
+    return _numbers(origin.rows or ()) or None
+
+
+def _ranks(incident: Incident) -> str:
+    return f"rank{'s' * (len(incident.ranks) > 1)} {_numbers(incident.ranks)}"
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - _SHOWN_ROWS} more" if numbers[_SHOWN_ROWS:] else ""
+    return ", ".join(map(str, numbers[:_SHOWN_ROWS])) + more
 
 
 def _counts(tensor: BadTensor) -> str:

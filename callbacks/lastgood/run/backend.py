@@ -1,11 +1,28 @@
 """What the coordinator needs of a framework."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lastgood.run.rules import Suspect
 from lastgood.run.shelf import Shelf
 from lastgood.run.trend import Norm
+
+
+class Draft(NamedTuple):
+    """A checkpoint that is ready to be written.
+
+    Attributes:
+        entry: The name of the file that a resume opens.
+        write: Puts the files in a folder.
+        detached: It holds a copy of the state, so training can go on meanwhile.
+        owner: If all processes write, the rank that writes each file. Otherwise rank 0 does.
+    """
+
+    entry: str
+    write: Callable[[Path], None]
+    detached: bool = False
+    owner: Callable[[str], int] | None = None
 
 
 class Backend(Protocol):
@@ -32,8 +49,8 @@ class Backend(Protocol):
     def recall(self, entry: Path) -> dict[str, Any]:
         """Like `restore`, from a checkpoint. Returns the `Coordinator.dump()` in it."""
 
-    def write(self, folder: Path) -> str:
-        """Saves the state with `Coordinator.dump()`, and names the file that a resume opens."""
+    def draft(self, detach: bool) -> Draft:
+        """The state and `Coordinator.dump()`: a copy of them if `detach`, and if that can be."""
 
-    def resume_line(self, root: Path) -> str:
+    def resume_line(self, root: str) -> str:
         """The code that resumes the run."""

@@ -4,6 +4,7 @@ import time
 
 _SHORTEST = 10.0  # seconds between timed saves
 _TIMED_SHARE = 0.008
+_BACKGROUND = 0.25  # the share of a background save's time that training is taken to lose
 _BURST = 10  # attempts after a skip's save in which no other skip is saved
 _SKIP_SHARE = 0.05
 _SKIP_ALLOWANCE = 5.0  # seconds
@@ -17,10 +18,11 @@ class Cadence:
         self._last_skip: int | None = None
         self._spent_on_skips = 0.0
 
-    def periodic(self, step: int) -> bool:
-        if self._every is None:
-            return time.monotonic() >= self._due
-        return self._every > 0 and step % self._every == 0
+    def by_time(self) -> bool:
+        return self._every is None and time.monotonic() >= self._due
+
+    def by_count(self, step: int) -> bool:
+        return bool(self._every and step % self._every == 0)
 
     def steps_to_periodic(self, step: int) -> int | None:
         return self._every - step % self._every if self._every else None
@@ -31,8 +33,10 @@ class Cadence:
         budget = _SKIP_ALLOWANCE + _SKIP_SHARE * (time.monotonic() - self._began)
         return step - self._last_skip >= _BURST and self._spent_on_skips < budget
 
-    def tried(self, step: int, reason: str, seconds: float) -> None:
-        self._due = time.monotonic() + max(_SHORTEST, seconds / _TIMED_SHARE)
+    def tried(self, step: int, reason: str, paused: float, writing: float) -> None:
+        """`paused` is the time that training waited, and `writing` the time that the write took."""
+        cost = paused + _BACKGROUND * writing if writing > paused else paused
+        self._due = time.monotonic() + max(_SHORTEST, cost / _TIMED_SHARE)
         if reason == "skip":
             self._last_skip = step
-            self._spent_on_skips += seconds
+            self._spent_on_skips += paused

@@ -1,77 +1,72 @@
 """Verdicts in; snapshots, rollbacks, checkpoints and incidents out."""
 
 import logging
+import signal
 import time
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lastgood.core import ladder
 from lastgood.core.errors import TrainingHalted, check_format
 from lastgood.core.incident import BadTensor, Incident
-from lastgood.core.ladder import Decision, Failure, Ladder, Trouble
+from lastgood.core.ladder import Decision, Failure, Ladder
 from lastgood.core.spikes import Sizes
-from lastgood.diagnosis.inquiry import Batch, Finding, Inquiry, NoReplay, Replay
-from lastgood.report import text
+from lastgood.diagnosis.inquiry import Batch, NoReplay, Replay
 from lastgood.run.backend import Backend
-from lastgood.run.blame import Blame
-from lastgood.run.cadence import Cadence
+from lastgood.run.ballot import Ballot
+from lastgood.run.diary import Diary
+from lastgood.run.endings import Endings
+from lastgood.run.inquest import Inquest, Verdict
 from lastgood.run.past import Past
 from lastgood.run.record import Record
 from lastgood.run.rules import Rules
+from lastgood.run.saves import Saves
 from lastgood.run.settings import Settings
+from lastgood.run.signals import Signals
+from lastgood.run.team import Team
 from lastgood.run.trend import Measure
+from lastgood.store.folder import Folder
 from lastgood.store.retention import Ancestor
 
 FORMAT = 1
 COLLAPSED_SCALE = 1.0  # a loss scale below this protects nothing, so its overflows are incidents
-_LEVEL = 3  # recent spikes that may be a new level of the data, and no outliers
-_NOT_FINITE = "the state is not finite"
 
 log = logging.getLogger("lastgood")
 
 
-class Verdict(NamedTuple):
-    """A bad step. `undone` is False if the state from before it could not be put back."""
-
-    tensors: tuple[BadTensor, ...]
-    undone: bool = True
-    remark: str = ""
-    trouble: Trouble = "nonfinite"
-
-
 class Coordinator:
-    """Runs the ladder for one guard.
+    """Runs the ladder for one guard, alike in each of the run's processes.
 
     Each attempt is reported by `passed` or `failed`, which leave the live state sound. `settle`
     follows at a point from which the run could be resumed, and does the slow work.
     """
 
-    def __init__(self, root: Path | None, settings: Settings, backend: Backend) -> None:
+    def __init__(
+        self, root: Folder | None, settings: Settings, backend: Backend, team: Team
+    ) -> None:
         self.settings = settings
+        self.team = team
+        self.backend = backend
         self.rules = Rules(settings.ignore)
-        self.record = Record(root, settings)
+        self.record = Record(root, settings, team)
+        self.saves = Saves(self.record, settings, team)
+        self.past = Past(backend, self.rules, self.record, self.saves, settings.policy, team)
+        self.endings = Endings(self)
+        self.signals = Signals(shared=team.size > 1)
+        self.diary = Diary()
         self.step = 0
         self.ladder = Ladder()
         self.last_incident: Incident | None = None
         self.started = False
         self.awaits_first_step = True
-        self._backend = backend
-        self.past = Past(backend, self.rules, self.record, settings.policy)
-        self._saved_at = 0
+        self._inquest = Inquest(self.record, team, settings.diagnose)
         self._resumed: str | None = None
         self._claimed = self._fresh = False
-        self._cadence = Cadence(settings.every_n_train_steps)
-        self._blame = Blame()
-        self._inquiry = Inquiry()
+        self._agreed = Ballot()
         self._unsettled: tuple[Incident, Decision] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy can still judge a save and journal a refusal, but has no live state."""
-        return vars(self) | {"_backend": None, "past": None, "_blame": Blame()}
-
-    @property
-    def unsaved(self) -> bool:
-        return self.step != self._saved_at
+        return {name: vars(self)[name] for name in ("rules", "record", "team", "step", "ladder")}
 
     def dump(self) -> dict[str, Any]:
         """The guard's own state, as plain data that goes into every checkpoint."""
@@ -83,38 +78,45 @@ class Coordinator:
             "trend": self.past.trend.dump(),
             "ladder": self.ladder._asdict() | {"recent": [list(f) for f in self.ladder.recent]},
             "counts": dict(self.record.counts),
-            "lineage": [list(ancestor) for ancestor in self.record.lineage],
+            "lineage": [list(ancestor) for ancestor in self.saves.lineage],
             "infinities": self.rules.dump(),
+            "ignore": list(self.settings.ignore),
         }
 
     def load(self, stored: dict[str, Any]) -> None:
         check_format(stored.get("format"), FORMAT, "The guard's state in this checkpoint")
+        self.saves.wait()
         self._resumed = stored["run"]
-        self.step = self._saved_at = stored["step"]
+        self.step = self.saves.saved_at = stored["step"]
         self.past.progress = stored["progress"]
         self.past.trend.load(stored["trend"])
         recent = tuple(Failure(*failure) for failure in stored["ladder"]["recent"])
         self.ladder = Ladder(**stored["ladder"] | {"recent": recent})
         self.record.counts.update(stored["counts"])
-        self.record.lineage = [Ancestor(*ancestor) for ancestor in stored["lineage"]]
+        self.saves.lineage = [Ancestor(*ancestor) for ancestor in stored["lineage"]]
         self.rules.load(stored["infinities"])
 
     def start(self) -> None:
         """Refuses a corrupt starting state. Call `load` first for a resume."""
         self._fresh = self._resumed is None and self.step == 0
         self._vet_start()
+        self.record.lock()
+        self.saves.wait()
         self._claimed = self.record.open(self._resumed)
+        self.saves.open(continued=self._claimed)
         self.started = self.awaits_first_step = True
         self.last_incident = None
         self._resumed = None
         if self.ladder.lr_scale != 1:
-            log.warning("Resuming with updates multiplied by %g.", self.ladder.lr_scale)
+            self.warn("Resuming with updates multiplied by %g.", self.ladder.lr_scale)
 
     def before_step(self) -> bool:
         """Ahead of the first step, takes the state anew: users load weights and add masks late.
 
         Says whether this was the first step.
         """
+        if not self.record.locked:
+            self.record.lock()
         if not self.awaits_first_step:
             return False
         self._vet_start()
@@ -124,19 +126,36 @@ class Coordinator:
 
     def rebase(self) -> None:
         """Starts the snapshots afresh, since older ones no longer fit the state."""
-        self.rules.know(self._backend.survey())
+        self.rules.know(self.backend.survey())
         self.past.begin(self.step, resumed=False)
 
     def release(self) -> None:
-        """Frees the memory of a run that has ended."""
+        """Frees the memory and the folder of a run that has ended."""
         self.past.release()
-        self._blame = Blame()
-        self._inquiry.rewound()
+        self._inquest = Inquest(self.record, self.team, self.settings.diagnose)
+        self.endings.let_go()
 
     def room(self) -> int:
         """How many healthy steps may be reported at once, with nothing falling due among them."""
-        due = self._cadence.steps_to_periodic(self.step), ladder.room(self.ladder)
+        due = self.saves.cadence.steps_to_periodic(self.step), ladder.room(self.ladder)
         return min(filter(None, (self.past.room, self.past.trend.room, *due)))
+
+    def agree(
+        self, sizes: Sizes, bad: bool = False, risky: bool = False, size: float = 0
+    ) -> Ballot:
+        """With several processes: the one collective of a step. `size` is the weights'."""
+        own = Ballot(
+            bad,
+            risky,
+            save=self.team.leads and self._timed_save_is_due(),
+            terminate=self.signals.waiting == signal.SIGTERM,
+            interrupt=self.signals.waiting == signal.SIGINT,
+            large=self.past.on_disk,
+        )
+        ballot = own.showing(sizes, size).counted(self.team)
+        self._agreed = ballot._replace(save=ballot.save or self._agreed.save)
+        self.past.sparse = bool(ballot.large)
+        return ballot
 
     def screen(self, sizes: Sizes) -> Verdict | None:
         """Judges a step that is finite. Call it before the update if that can be done."""
@@ -146,13 +165,9 @@ class Coordinator:
             return None
         if alarm.spike is None:
             return Verdict((), remark=alarm.evidence, trouble="collapse")
-        failure = Failure(self.step, trouble="spike")
-        escalates = ladder.failed(self.ladder, failure, self.settings.policy)[1].action != "skip"
-        spikes = sum(
-            f.trouble == "spike" and f.step > self.step - ladder.WINDOW for f in self.ladder.recent
-        )
-        if escalates and spikes >= _LEVEL and trend.could_be_the_data(alarm):
-            log.warning(
+        lasting = ladder.spikes_have_lasted(self.ladder, self.step, self.settings.policy)
+        if lasting and all(self.team.gather(trend.could_be_the_data(alarm))):
+            self.warn(
                 "At step %d %s. That has lasted while the weights are as they were, so it is taken "
                 "for new data, and such steps are no longer skipped.",
                 self.step,
@@ -166,29 +181,35 @@ class Coordinator:
         scale, self.ladder = self.ladder.lr_scale, ladder.passed(self.ladder)
         # Lesser evidence may start another rollback, but never a halt.
         wary = scale < 1 and self.ladder.rollbacks < self.settings.policy.max_rollbacks
-        self.past.trend.passed(self.step, sizes, measure, wary)
+        self.past.trend.passed(self.step, sizes, wary, measure, self._agreed.size)
+        self.diary.passed(self.step, sizes)
         self.step += 1
         self.past.progress += 1
         self.last_incident = None
-        self._blame.passed(batch)
-        self._inquiry.passed(sizes)
+        self._inquest.blame.passed(batch)
+        self._inquest.inquiry.passed(sizes)
         if self.ladder.lr_scale != scale:
-            log.warning(
+            self.warn(
                 "The last %d steps were healthy. From step %d, updates are multiplied by %g.",
                 self.ladder.healthy_since_rollback,
                 self.step,
                 self.ladder.lr_scale,
             )
 
-    def failed(self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay) -> None:
-        failure = Failure(self.step, self._blame.failed(batch), verdict.undone, verdict.trouble)
+    def failed(self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay) -> bool:
+        """Says whether every process had undone the step."""
+        account = self._inquest.hear(verdict, batch)
+        verdict = account.verdict
+        failure = Failure(self.step, bool(account.blamed), verdict.undone, verdict.trouble)
         after, decision = ladder.failed(self.ladder, failure, self.settings.policy)
-        finding, saved_batch = self._diagnose(verdict, batch, replay, decision.action == "halt")
+        self._inquest.examine(self.step, account, batch, replay, decision.action == "halt")
+        if decision.action != "skip":
+            self.diary.trouble(self.step, self.past.trend.course(self.step))
         self.ladder = after
         self.step += 1
         restored = decision.restore and self.past.go_back(decision.restore == "confirmed")
         if restored:
-            self._inquiry.rewound()
+            self._inquest.inquiry.rewound()
         elif decision.restore:
             decision = Decision("halt", f"{decision.reason}, and there is no snapshot to go to")
         self.past.trend.forgive()
@@ -201,126 +222,69 @@ class Coordinator:
             reason=decision.reason + (f" ({verdict.remark})" if verdict.remark else ""),
             lr_scale=self.ladder.lr_scale,
             time=time.time(),
-            origin=finding.origin,
-            diagnosis=finding.note,
-            batch=saved_batch,
+            origin=account.finding.origin,
+            diagnosis=account.finding.note,
+            batch=account.batch,
+            ranks=account.ranks,
         )
         self.record.note(self.last_incident)
         self._unsettled = self.last_incident, decision
+        return verdict.undone
 
     def settle(self, urgent: bool = False) -> None:
         """Takes the snapshot and the checkpoint that are due, and raises the halt if there is one.
 
-        `urgent` makes a checkpoint due, as after SIGTERM.
+        `urgent` makes a checkpoint due. All processes must pass the same.
         """
         if not self._claimed:
             self._claimed = True
             self.record.claim()
         self.past.tend(self.step)
-        due = urgent or self._cadence.periodic(self.step)
-        if self._unsettled is None:
-            if due:
-                self.save("periodic")
-            return
-
-        (incident, decision), self._unsettled = self._unsettled, None
-        halt = None
-        if decision.action == "halt":
-            halt = self._halt(incident, decision)
-        elif decision.action == "rollback":
-            self.save("rollback", confirmed=decision.restore == "confirmed")
-        elif self.ladder.streak == 1 and self._cadence.after_skip(self.step):
-            self.save("skip")
-        elif due:
-            self.save("periodic")
-        self.record.notify(incident)
-        if halt:
-            raise halt
-
-    def save(self, reason: str, confirmed: bool = False) -> str | None:
-        """Commits the live state. Returns None, or why it could not: that is logged, not raised."""
-        if self.record.run is None:
-            return "this run writes no checkpoints"
-        if not self._fit_to_save():
-            return _NOT_FINITE
-        began = time.monotonic()
-        try:
-            self.record.commit(
-                self.step,
-                self.past.progress,
-                self.past.calm,
-                reason,
-                confirmed,
-                self._backend.write,
-            )
-        except Exception as error:
-            log.error("Could not save a checkpoint in %s: %r", self.record.run, error)
-            return repr(error)
-        finally:
-            self._cadence.tried(self.step, reason, time.monotonic() - began)
-        self._saved_at = self.step
-        return None
+        self.diary.tend(self.record.run if self.team.leads else None)
+        agreed, self._agreed = self._agreed, Ballot()
+        stop = signal.SIGTERM if agreed.terminate else signal.SIGINT if agreed.interrupt else None
+        due = bool(agreed.save) or self.saves.cadence.by_count(self.step)
+        if self.team.size == 1:
+            urgent, due = urgent or self.signals.take_request(), due or self._timed_save_is_due()
+        reason = "stop" if urgent or stop else "periodic" if due else None
+        if self._unsettled:
+            self._settle_incident(*self._unsettled, reason)
+        elif reason:
+            self.endings.save(reason)
+        if stop:
+            self.signals.deliver(stop)
 
     def refuse(self, bad: tuple[BadTensor, ...], what: str) -> None:
         self.record.refuse(self.step, bad, what, self.ladder.lr_scale)
 
-    def finish(self, reason: str, intact: bool = True, force: bool = False) -> None:
-        """Saves the last finite state, if there has been an attempt since the last save or `force`.
+    def warn(self, message: str, *args: object) -> None:
+        """For what every process has to say alike."""
+        if self.team.leads:
+            log.warning(message, *args)
 
-        `intact` is False if the live state was left half updated.
-        """
-        if not (self.unsaved or force):
-            return
-        if intact and self.save(reason) != _NOT_FINITE:
-            return
-        if (snapshot := self.past.newest) and snapshot.step > self._saved_at:
-            log.warning("The state is not sound. Saving the one from step %d.", snapshot.step)
-            self.past.go_back(confirmed=False)
-            self.save(reason)
+    def _timed_save_is_due(self) -> bool:
+        return not self.saves.busy and self.saves.cadence.by_time()
+
+    def _settle_incident(self, incident: Incident, decision: Decision, due: str | None) -> None:
+        self._unsettled = None
+        halt: TrainingHalted | None = None
+        if decision.action == "halt":
+            halt = self.endings.halt(incident, decision)
+        elif decision.action == "rollback":
+            self.endings.save("rollback", confirmed=decision.restore == "confirmed")
+        elif self.ladder.streak == 1 and self.team.lead(
+            lambda: self.saves.cadence.after_skip(self.step)
+        ):
+            self.endings.save("skip")
+        elif due:
+            self.endings.save(due)
+        self.team.lead(lambda: self.record.notify(incident))
+        if halt:
+            raise halt
 
     def _vet_start(self) -> None:
-        suspects = self._backend.suspects()
+        suspects = self.backend.suspects()
         if self._fresh:
-            self.rules.begin(suspects)
-        self.rules.require_clean(suspects, "The starting state")
-        self.rules.know(self._backend.survey())
-
-    def _diagnose(
-        self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay, halting: bool
-    ) -> tuple[Finding, str | None]:
-        """Also saves the batch, if it shows something new, and gives its path."""
-        if not self.settings.diagnose or verdict.trouble != "nonfinite":
-            return Finding(), None
-        if not verdict.undone:
-            replay = NoReplay("the state from before the step is gone, or was spoilt already")
-        healthy = self._blame.last_healthy
-        finding = self._inquiry(self.step, verdict.tensors, replay, batch, healthy, halting)
-        if isinstance(replay, NoReplay) or not finding.new:
-            return finding, None
-        return finding, self.record.keep_batch(self.step, replay.save, always=halting)
-
-    def _fit_to_save(self) -> bool:
-        bad = self.rules.judge(self._backend.suspects())
-        if bad and self.record.refused_at != self.step:
-            self.refuse(bad, "the guard's own checkpoint")
-        return not bad
-
-    def _halt(self, incident: Incident, decision: Decision) -> TrainingHalted:
-        failure = self.save("halt")
-        saved = "the state before that step"
-        if incident.restored_step is not None:
-            saved = f"the state before step {incident.restored_step}"
-        if decision.diverged and self.past.newest and not failure:
-            # Committed last, so that a requeued job does not start from a doomed state.
-            with self.past.visiting_confirmed(self.step) as snapshot:
-                if snapshot and not self.save("confirmed", confirmed=True):
-                    saved += (
-                        f", then the confirmed state before step {snapshot.step} to resume from"
-                    )
-        root, checkpoint = self.record.root, self.record.latest()
-        if failure:
-            saved = f"nothing: {failure}. The newest checkpoint is {checkpoint or 'none at all'}"
-        else:
-            saved += f", finite and verified, in {root}"
-        resume = self._backend.resume_line(root) if root and checkpoint else None
-        return TrainingHalted(text.halt(incident, saved, resume), incident, checkpoint)
+            self.rules.begin(suspects, self.team)
+        self.team.each(lambda: self.rules.require_clean(suspects, "The starting state"))
+        self.rules.know(self.backend.survey())

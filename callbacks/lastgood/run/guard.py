@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
@@ -10,8 +11,6 @@ from typing import Any, Self, TypeVar
 
 from lastgood.core.incident import Incident
 from lastgood.run.coordinator import Coordinator
-from lastgood.run.signals import Signals
-from lastgood.store import runs
 
 T = TypeVar("T")
 
@@ -37,10 +36,11 @@ class Cursor:
 
 
 class LoopGuard(ABC):
-    def __init__(self, run: Coordinator, cursor: Cursor, signals: Signals) -> None:
+    def __init__(self, run: Coordinator, cursor: Cursor) -> None:
+        run.record.lock()
         self._run = run
         self._cursor = cursor
-        self._signals = signals
+        self._signals = run.signals
         self._closed = False
 
     @property
@@ -104,10 +104,20 @@ class LoopGuard(ABC):
             pass
         return batches
 
-    def _resume_point(self) -> Path | None:
+    @contextmanager
+    def _resume_point(self) -> Iterator[Path | None]:
+        """The file to resume from. A start that fails leaves the folder free for another."""
         self._require_open()
-        entry = self._run.record.root and runs.latest(self._run.record.root)
-        return Path(entry) if entry else None
+        self._run.saves.wait()
+        try:
+            if found := self._run.record.resume_point():
+                with found[0].folder.fetched() as folder:
+                    yield folder / found[1]
+            else:
+                yield None
+        except BaseException:
+            self._run.record.unlock()
+            raise
 
     def _require_open(self) -> None:
         if self._closed:
@@ -120,7 +130,7 @@ class LoopGuard(ABC):
         self._signals.hold()
         try:
             intact = self._wind_down(error is not None)
-            self._run.finish("interrupt" if error else "end", intact)
+            self._run.endings.finish("interrupt" if error else "end", intact)
         finally:
             self._run.release()
             try:

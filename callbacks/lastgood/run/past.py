@@ -11,7 +11,9 @@ from lastgood.run import shelf
 from lastgood.run.backend import Backend
 from lastgood.run.record import Record
 from lastgood.run.rules import Rules
+from lastgood.run.saves import Saves
 from lastgood.run.shelf import Shelf
+from lastgood.run.team import Team
 from lastgood.run.trend import Trend
 from lastgood.store.checkpoint import Checkpoint
 
@@ -21,18 +23,35 @@ log = logging.getLogger("lastgood")
 
 
 class Past:
-    """`progress` counts the healthy steps that went into the live state."""
+    """Every process has snapshots of the same steps.
 
-    def __init__(self, backend: Backend, rules: Rules, record: Record, policy: Policy) -> None:
+    Attributes:
+        progress: The healthy steps that went into the live state.
+        on_disk: This process's snapshots are too large for its memory.
+        sparse: Some process's are, so they are taken less often.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        rules: Rules,
+        record: Record,
+        saves: Saves,
+        policy: Policy,
+        team: Team,
+    ) -> None:
         self.progress = 0
+        self.on_disk = self.sparse = False
         self.trend = Trend(policy, backend.measure)
         self._backend = backend
         self._rules = rules
         self._record = record
-        self._budget = policy.snapshot_bytes
+        self._saves = saves
+        self._team = team
+        given = policy.snapshot_bytes
+        self._budget = shelf.default_budget() // team.neighbours if given is None else given
         self._snapshots: Snapshots | None = None
         self._due = 0
-        self._on_disk = False
 
     @property
     def calm(self) -> int:
@@ -53,7 +72,7 @@ class Past:
         self._take(step)
         if not (resumed and self._snapshots):
             return
-        here, ancestors = self._snapshots.newest, self._record.ancestors()
+        here, ancestors = self._snapshots.newest, self._saves.ancestors()
         older = [
             (Snapshot(stored.step, ancestor.progress, stored), ancestor.confirmed)
             for ancestor, stored in ancestors
@@ -77,7 +96,7 @@ class Past:
         if self._snapshots:
             self._snapshots.confirm(self.calm)
             age = self.progress - self._snapshots.newest.progress
-            if self._on_disk and age < snapshots.EVERY_ON_DISK:
+            if self.sparse and age < snapshots.EVERY_ON_DISK:
                 return
         self._take(step)
 
@@ -85,50 +104,58 @@ class Past:
         """Brings back the newest snapshot, or a confirmed one, and says which it was."""
         if self._snapshots is None:
             return None
-        newest = self._snapshots.newest
+        self._saves.wait()
+        spare = self._snapshots.newest
         if self.trend.collapsed:
             self._snapshots.acquit(self.calm)
         while True:
-            snapshot = self._snapshots.fall_back() if confirmed else newest
+            snapshot = self._snapshots.fall_back() if confirmed else self._snapshots.newest
             try:
                 self._restore(snapshot)
-            except Exception as error:
-                if snapshot is newest:
-                    raise
-                log.error("Could not bring back the state of step %d: %r", snapshot.step, error)
-                self._snapshots.discard(snapshot, newest)
-            else:
                 return snapshot
+            except Exception as error:
+                log.error("Could not bring back the state of step %d: %r", snapshot.step, error)
+            if not self._snapshots.discard(snapshot, spare):
+                self._snapshots = None
+                return None
 
     @contextmanager
     def visiting_confirmed(self, step: int) -> Iterator[Snapshot | None]:
+        """Leaves the run at the confirmed state if there is no room to keep the live one."""
         here = self._copy(step)
         try:
             yield self.go_back(confirmed=True)
         finally:
-            self._restore(here)
+            if all(self._team.gather(here.state is not None)):
+                self._restore(here)
 
     def _restore(self, snapshot: Snapshot) -> None:
-        trend = snapshot.trend
-        if isinstance(snapshot.state, Checkpoint):
-            trend = self._backend.recall(snapshot.state.verify())["trend"]
+        trend, state = snapshot.trend, snapshot.state
+        if not all(self._team.gather(state is not None)):
+            raise LookupError("not every process has a snapshot of it")
+        if isinstance(state, Checkpoint):
+            entry = self._record.verify(state)
+            with state.folder.fetched() as folder:
+                trend = self._team.each(lambda: self._backend.recall(folder / entry))[0]["trend"]
         else:
-            self._backend.restore(snapshot.state)
-        self._record.rewind(self.calm, snapshot.progress)
+            self._team.each(lambda: self._backend.restore(state))
+        self._saves.rewind(self.calm, snapshot.progress)
         self.trend.load(trend)
         self.progress = snapshot.progress
         self._due = self.progress + snapshots.EVERY
 
     def _take(self, step: int) -> None:
-        self._due = self.progress + snapshots.EVERY
-        if self._rules.judge(self._backend.suspects()):
-            return  # spoilt from outside a step: the next attempt fails, and reports it
+        """One that fails on one of several processes keeps its place, so that theirs stay alike."""
+        self._due, alone = self.progress + snapshots.EVERY, self._team.size == 1
+        # Spoilt from outside a step: the next attempt fails, and reports it.
+        spoilt = self._rules.judge(self._backend.suspects())
+        if spoilt and alone:
+            return
         if self._snapshots:
             self._snapshots.make_room()
-        try:
-            snapshot = self._copy(step)
-        except Exception as error:
-            log.error("Could not take a snapshot to roll back to: %r", error)
+        snapshot = Snapshot(step, self.progress, None) if spoilt else self._copy(step)
+        self.sparse = self.on_disk if alone else self.sparse
+        if snapshot.state is None and alone:
             return
         if self._snapshots:
             self._snapshots.add(snapshot)
@@ -136,8 +163,12 @@ class Past:
             self._snapshots = Snapshots([snapshot])
 
     def _copy(self, step: int) -> Snapshot:
-        if self._budget is None:
-            self._budget = shelf.default_budget()
-        self._on_disk = snapshots.MOST * self._backend.size() > self._budget
-        state = self._backend.snapshot(Shelf(self._record.root) if self._on_disk else None)
+        root, state = self._record.root, None
+        try:
+            self.on_disk = snapshots.MOST * self._backend.size() > self._budget
+            state = self._backend.snapshot(
+                Shelf(root.path if root else None) if self.on_disk else None
+            )
+        except Exception as error:
+            log.error("Could not take a snapshot to roll back to: %r", error)
         return Snapshot(step, self.progress, state, self.trend.dump())

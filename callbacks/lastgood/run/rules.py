@@ -15,14 +15,27 @@ from numpy.typing import NDArray
 from lastgood.core.errors import CorruptState
 from lastgood.core.incident import BadTensor
 from lastgood.report import text
+from lastgood.run.team import Team
+
+
+class Part(NamedTuple):
+    """Where one shard lies in a tensor."""
+
+    whole: tuple[int, ...]
+    place: tuple[slice, ...]
 
 
 class Suspect(NamedTuple):
-    """A host copy of a tensor. `dtype` is the original's, which NumPy may not have."""
+    """A host copy of a tensor or a part of one. `dtype` is the original's, which NumPy may lack."""
 
     name: str
     dtype: str
     values: NDArray[Any]
+    part: Part | None = None
+
+    @property
+    def where(self) -> Part:
+        return self.part or Part(self.values.shape, ())
 
 
 class Rules:
@@ -45,10 +58,15 @@ class Rules:
         signs = self._signs.get(name)
         return signs[..., 0] if signs is not None and signs.shape == (*shape, 1) else None
 
-    def begin(self, suspects: Iterable[Suspect]) -> None:
-        """Exempts the infinities of a starting state."""
+    def begin(self, suspects: Iterable[Suspect], team: Team | None = None) -> None:
+        """Exempts the infinities of a starting state, in every process's part of it."""
         self._begun = True
-        self._signs |= {s.name: signs for s in suspects if (signs := _signs(s.values)).any()}
+        own = [(s.name, s.where, signs) for s in suspects if (signs := _signs(s.values)).any()]
+        found: dict[str, NDArray[np.int8]] = {}
+        for name, part, signs in (entry for each in (team or Team()).gather(own) for entry in each):
+            whole = found.setdefault(name, np.zeros((*part.whole, signs.shape[-1]), np.int8))
+            whole[part.place] |= signs
+        self._signs |= found
 
     def require_clean(self, suspects: Iterable[Suspect], what: str) -> None:
         if bad := self.judge(suspects):
@@ -58,8 +76,7 @@ class Rules:
             )
 
     def judge(self, suspects: Iterable[Suspect]) -> tuple[BadTensor, ...]:
-        found = (self._judge(suspect, [suspect.name]) for suspect in suspects)
-        return tuple(bad for bad in found if bad)
+        return _summed(self._judge(suspect, [suspect.name]) for suspect in suspects)
 
     def know(self, tensors: Iterable[tuple[str, tuple[int, ...]]]) -> None:
         """Notes the names and shapes of the live state, for `judge_saved`."""
@@ -76,7 +93,7 @@ class Rules:
             # A scheduler's or a callback's scalar, such as a best score, may be infinite.
             if bad and (aliases or bad.shape or bad.nan_count):
                 found.append(bad)
-        return tuple(found)
+        return _summed(found)
 
     def dump(self) -> dict[str, Any]:
         return {
@@ -97,25 +114,36 @@ class Rules:
         if any(self.ignores(name) for name in names):
             return None
         signs = _signs(suspect.values)
-        new = signs != 0
+        new, (whole, place) = signs != 0, suspect.where
         for allowed in (self._signs[name] for name in names if name in self._signs):
-            if allowed.shape == signs.shape:
-                new &= signs != allowed
+            if allowed.shape == (*whole, signs.shape[-1]):
+                new &= signs != allowed[place]
         nan = np.isnan(suspect.values)
         counts = int(nan.sum()), int((new.any(-1) & ~nan).sum())
         if not any(counts):
             return None
-        return BadTensor(suspect.name, suspect.values.shape, suspect.dtype, *counts)
+        return BadTensor(suspect.name, whole, suspect.dtype, *counts)
 
     def _aliases(self, suspect: Suspect) -> list[str]:
         """The live tensors of that shape whose names share the longest ending with the suspect."""
-        alike = [name for name, shape in self._shapes.items() if shape == suspect.values.shape]
+        alike = [name for name, shape in self._shapes.items() if shape == suspect.where.whole]
         parts = suspect.name.split(".")
         for start in range(len(parts)):
             ending = "." + ".".join(parts[start:])
             if found := [name for name in alike if f".{name}".endswith(ending)]:
                 return found
         return []
+
+
+def _summed(found: Iterable[BadTensor | None]) -> tuple[BadTensor, ...]:
+    """Adds up the counts in the parts of each tensor."""
+    total: dict[tuple[str, tuple[int, ...]], BadTensor] = {}
+    for bad in filter(None, found):
+        if known := total.get((bad.name, bad.shape)):
+            counts = known.nan_count + bad.nan_count, known.inf_count + bad.inf_count
+            bad = BadTensor(bad.name, bad.shape, bad.dtype, *counts)
+        total[bad.name, bad.shape] = bad
+    return tuple(total.values())
 
 
 def _signs(values: NDArray[Any]) -> NDArray[np.int8]:

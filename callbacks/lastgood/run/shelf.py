@@ -44,7 +44,7 @@ class Shelved:
 
 
 def default_budget() -> int:
-    """The bytes of host memory that this process's snapshots may take."""
+    """The bytes of host memory that the snapshots of this machine's processes may take."""
     limits = []
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

@@ -7,13 +7,17 @@ from typing import Any
 
 
 class Signals:
-    """Between `hold` and `release`, the first signal waits. A second one acts at once."""
+    """Between `hold` and `release`, the first signal waits. A second one acts at once.
 
-    def __init__(self) -> None:
+    If `shared`, the first one waits until all processes have heard of it, and `deliver` it.
+    """
+
+    def __init__(self, shared: bool) -> None:
+        self.waiting: int | None = None
+        self._shared = shared
         self._save_requested = False
         self._previous: dict[int, Any] = {}
         self._holding = False
-        self._waiting: int | None = None
 
     def install(self, numbers: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)) -> None:
         if threading.current_thread() is not threading.main_thread() or self._previous:
@@ -30,6 +34,9 @@ class Signals:
             number, previous = self._previous.popitem()
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, previous)
+        if waiting := self.waiting:
+            self.waiting = None
+            signal.raise_signal(waiting)
 
     def take_request(self) -> bool:
         """Whether a signal has asked for a save since the last call."""
@@ -41,17 +48,20 @@ class Signals:
 
     def release(self) -> None:
         self._holding = False
-        if self._waiting is not None:
-            self._handle(self._waiting, None)
+        if self.waiting is not None and not self._shared:
+            self.deliver(self.waiting)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._holding and self._waiting is None:
-            self._waiting = number
-            return
-        self._waiting = None
+    def deliver(self, number: int, frame: FrameType | None = None) -> None:
+        self.waiting = None
         previous = self._previous.get(number)
         if not callable(previous):
             raise SystemExit(128 + number)
         # The user's own handler may let the run go on, until a scheduler kills it outright.
-        self._save_requested = True
+        self._save_requested = not self._shared
         previous(number, frame)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if (self._holding or self._shared) and self.waiting is None:
+            self.waiting = number
+        else:
+            self.deliver(number, frame)

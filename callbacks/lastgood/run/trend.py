@@ -35,7 +35,6 @@ class Trend:
     """`measure` reads the weights' norms from the live state."""
 
     def __init__(self, policy: Policy, measure: Measure) -> None:
-        self.norms: deque[tuple[int, list[Norm]]] = deque(maxlen=_REMEMBERED)
         self._mode = policy.spikes
         self._measure = measure
         self.load(None)
@@ -53,6 +52,7 @@ class Trend:
         self._spikes = Spikes(eager, stored and stored["spikes"])
         self._collapse = Collapse(eager, **Collapse(**stored["collapse"]).dump() if stored else {})
         self._losses: list[float] = list(stored["losses"]) if stored else []
+        self._norms: deque[tuple[int, list[Norm]]] = deque(maxlen=_REMEMBERED)
         self._steps: int = stored["steps"] if stored else 0
 
     @property
@@ -73,6 +73,11 @@ class Trend:
         return BLOCK - self._steps if self._mode and not self._collapse.sizes else None
 
     @property
+    def ends_block(self) -> bool:
+        """Whether the next healthy step needs the weights' norms."""
+        return self._steps == BLOCK - 1
+
+    @property
     def limits(self) -> dict[str, float]:
         return self._spikes.limits if self._mode else {}
 
@@ -88,22 +93,31 @@ class Trend:
         spike = self._spikes.judge(sizes)
         return spike and Alarm(str(spike), spike)
 
-    def passed(self, step: int, sizes: Sizes, measure: Measure | None, wary: bool) -> None:
-        """`measure` gives the weights' norms after this step, if they are known already."""
+    def passed(
+        self, step: int, sizes: Sizes, wary: bool, measure: Measure | None, size: float | None
+    ) -> None:
+        """`measure` gives the weights' norms after this step, if they are known already.
+
+        `size` is the one that several processes have agreed on.
+        """
         self._spikes.passed(sizes)
         if LOSS in sizes:
             self._losses.append(sizes[LOSS])
         self._steps += 1
         if self._steps == BLOCK:
-            self.norms.append((step, (measure or self._measure)()))
-            self._collapse.passed(self._losses, _size(self.norms[-1][1]), wary)
+            self._norms.append((step, (measure or self._measure)()))
+            self._collapse.passed(self._losses, size or size_of(self._norms[-1][1]), wary)
             self._losses, self._steps = [], 0
+
+    def course(self, step: int) -> list[tuple[int, list[Norm]]]:
+        """The weights' norms at the latest ends of blocks, and now."""
+        return [*self._norms, (step, self._measure())]
 
     def could_be_the_data(self, alarm: Alarm) -> bool:
         """Whether the weights are much as they were, and the size is within reason."""
         if alarm.spike is None or alarm.spike.absurd:
             return False
-        return self._collapse.swelling(_size(self._measure())) < _SWOLLEN
+        return self._collapse.swelling(size_of(self._measure())) < _SWOLLEN
 
     def accept(self, sizes: Sizes) -> None:
         self._spikes.accept(sizes)
@@ -114,7 +128,7 @@ class Trend:
             self._collapse = Collapse(self._collapse.eager)
 
 
-def _size(norms: list[Norm]) -> float:
+def size_of(norms: list[Norm]) -> float:
     """A geometric mean, since one large embedding would hide the rest in a plain norm.
 
     Biases begin at zero, so their growth means nothing. They count only where there is no matrix.

@@ -2,23 +2,20 @@
 
 import hashlib
 import json
-import os
 import re
-import shutil
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from lastgood.core.errors import DamagedCheckpoint, check_format
-from lastgood.store import atomic
+from lastgood.store.folder import Folder
+from lastgood.store.stage import MANIFEST, RETIRED, UNFINISHED, Files, describe, stage_for
 
 FORMAT = 1
-_MANIFEST = "manifest.json"
-_RETIRED = "retired.json"
 _NAME = re.compile(r"checkpoint-(\d+)-step-(\d+)")
+_HIDDEN = re.compile(r"\.(checkpoint-\d+-step-\d+)\.tmp")
+_TEMP = re.compile(r"\.[0-9a-f]{12}\.lastgood-tmp")
 
 
 @dataclass(frozen=True, order=True)
@@ -27,124 +24,100 @@ class Checkpoint:
 
     number: int
     step: int
-    folder: Path
+    folder: Folder = field(compare=False)
 
-    def verify(self) -> Path:
-        """Checks every file, and returns the one that the framework opens."""
-        manifest = _read_manifest(self.folder / _MANIFEST)
-        for name, expected in manifest["files"].items():
+    def manifest(self, name: str = MANIFEST) -> dict[str, Any]:
+        try:
+            manifest = dict(json.loads(self.folder.read(name)))
+            check_format(manifest.get("format"), FORMAT, self.folder / name)
+        except (OSError, TypeError, ValueError) as error:
+            raise self._problem(name, error) from error
+        if manifest.pop("sha256", None) != _digest(manifest):
+            raise DamagedCheckpoint(f"{self.folder / name} does not match its checksum")
+        return manifest
+
+    def verify(self, share: slice = slice(None)) -> str:
+        """Checks its files, or a share of them, and names the one that the framework opens."""
+        manifest = self.manifest()
+        for name, expected in list(manifest["files"].items())[share]:
             try:
-                found = _describe(self.folder / name)
+                with self.folder.open(name) as file:
+                    found = describe(file)
             except OSError as error:
-                raise DamagedCheckpoint(f"{self.folder / name}: {error.strerror}") from error
+                raise self._problem(name, error) from error
             if found != expected:
                 raise DamagedCheckpoint(f"{self.folder / name} does not match its checksum")
-        return self.folder / str(manifest["entry"])
+        return str(manifest["entry"])
 
     def remove(self) -> None:
         """Deletes the files that the manifest lists, and no others."""
-        _read_manifest(self.folder / _MANIFEST)
-        # Withdrawn first, so that a crash leaves debris and not a damaged checkpoint.
-        atomic.rename(self.folder / _MANIFEST, self.folder / _RETIRED)
-        _delete_retired(self.folder)
+        stage_for(self.folder).retire(self.manifest()["files"])
+
+    def _problem(self, name: str, error: Exception) -> Exception:
+        # A network that is down says nothing about the checkpoint, and must not cost its steps.
+        lost = isinstance(error, FileNotFoundError) or not isinstance(error, OSError)
+        if self.folder.path is None and not lost:
+            return OSError(f"{self.folder / name} cannot be reached: {error}")
+        cause = getattr(error, "strerror", None) or error
+        return DamagedCheckpoint(f"{self.folder / name} cannot be read: {cause}")
 
 
-def committed(run: Path) -> list[Checkpoint]:
+def named(run: Folder, number: int, step: int) -> Checkpoint:
+    return Checkpoint(number, step, run / f"checkpoint-{number:06d}-step-{step}")
+
+
+def manifest_for(step: int, reason: str, entry: str, files: Files) -> bytes:
+    manifest = {
+        "format": FORMAT,
+        "step": step,
+        "reason": reason,
+        "time": time.time(),
+        "entry": entry,
+        "files": files,
+    }
+    return json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode()
+
+
+def committed(run: Folder) -> list[Checkpoint]:
     """A run's checkpoints, sound or not, newest first."""
-    found = [c for c in _folders(run) if not (c.folder / _RETIRED).exists()]
-    return sorted(found, reverse=True)
+    return sorted((found for found in _folders(run) if _is_committed(found.folder)), reverse=True)
 
 
-def next_number(run: Path) -> int:
-    return 1 + max((checkpoint.number for checkpoint in _folders(run)), default=0)
+def last_number(run: Folder) -> int:
+    return max((checkpoint.number for checkpoint in _folders(run)), default=0)
 
 
-def commit(run: Path, number: int, step: int, reason: str, write: Callable[[Path], str]) -> Path:
-    """Makes a checkpoint of the files that `write` puts in a folder.
-
-    `write` returns the name of the one that the framework opens, and this returns its path.
-    """
-    folder = run / f"checkpoint-{number:06d}-step-{step}"
-    staging = _staging(folder)
-    shutil.rmtree(staging, ignore_errors=True)
-    atomic.make_folder(staging)
-    try:
-        entry = write(staging)
-        files = {}
-        # Orbax syncs its arrays, but neither its metadata nor its renames.
-        for path in sorted(staging.rglob("*")):
-            atomic.sync(path)
-            if path.is_file():
-                files[path.relative_to(staging).as_posix()] = _describe(path)
-        manifest = {
-            "format": FORMAT,
-            "step": step,
-            "reason": reason,
-            "time": time.time(),
-            "entry": entry,
-            "files": files,
-        }
-        with atomic.writing(staging / _MANIFEST) as file:
-            file.write(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode())
-        atomic.rename(staging, folder)
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    return folder / entry
-
-
-def clear_debris(run: Path) -> None:
+def clear_debris(run: Folder) -> None:
     """Finishes what a crash left half written or half deleted."""
-    for staging in run.glob(".checkpoint-*-step-*.tmp"):
-        shutil.rmtree(staging, ignore_errors=True)
+    for name in run.entries():
+        with suppress(OSError):
+            if hidden := _HIDDEN.fullmatch(name):
+                stage_for(run / hidden[1]).abort()
+            elif _TEMP.fullmatch(name):
+                run.delete(name)
     for checkpoint in _folders(run):
         with suppress(DamagedCheckpoint, OSError):
-            if (checkpoint.folder / _RETIRED).exists():
-                _delete_retired(checkpoint.folder)
+            names = checkpoint.folder.entries()
+            if RETIRED in names:
+                stage_for(checkpoint.folder).retire(checkpoint.manifest(RETIRED)["files"])
+            elif UNFINISHED in names:
+                stage_for(checkpoint.folder).abort()
 
 
-def _staging(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.tmp")
-
-
-def _folders(run: Path) -> list[Checkpoint]:
-    matches = ((_NAME.fullmatch(path.name), path) for path in run.glob("checkpoint-*"))
-    return [
-        Checkpoint(int(match[1]), int(match[2]), path)
-        for match, path in matches
-        if match and path.is_dir()
-    ]
-
-
-def _delete_retired(folder: Path) -> None:
-    listed = _read_manifest(folder / _RETIRED)["files"]
-    for parent, _, names in os.walk(folder, topdown=False):
-        for path in (Path(parent, name) for name in names):
-            if path.relative_to(folder).as_posix() in listed:
-                path.unlink()
-        with suppress(OSError):
-            os.rmdir(parent)
-    # The mark stays beside somebody else's files, or the folder would look damaged.
-    if os.listdir(folder) == [_RETIRED]:
-        shutil.rmtree(folder.rename(_staging(folder)))
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _is_committed(folder: Folder) -> bool:
     try:
-        manifest = dict(json.loads(path.read_bytes()))
-        check_format(manifest.get("format"), FORMAT, path)
-    except (OSError, TypeError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} cannot be read: {error}") from error
-    if manifest.pop("sha256", None) != _digest(manifest):
-        raise DamagedCheckpoint(f"{path} does not match its checksum")
-    return manifest
+        names = folder.entries()
+    except PermissionError:
+        return True  # and `verify` says what is wrong with it
+    if not names and folder.path is None:
+        return False
+    return RETIRED not in names and (MANIFEST in names or UNFINISHED not in names)
+
+
+def _folders(run: Folder) -> list[Checkpoint]:
+    matches = (_NAME.fullmatch(name) for name, is_folder in run.entries().items() if is_folder)
+    return [Checkpoint(int(m[1]), int(m[2]), run / m[0]) for m in matches if m]
 
 
 def _digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _describe(path: Path) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return {"bytes": os.fstat(file.fileno()).st_size, "sha256": digest}

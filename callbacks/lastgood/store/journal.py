@@ -1,55 +1,31 @@
-"""The incident journal: one line of JSON for each incident, only ever appended to."""
+"""The incident journal: one line of JSON for each incident."""
 
-import json
-import logging
-import os
+from collections.abc import Sequence
 from dataclasses import asdict, fields
-from pathlib import Path
+from functools import partial
+from pathlib import PurePath
 from typing import Any
 
-from lastgood.core.errors import check_format
 from lastgood.core.incident import BadTensor, Incident, Origin
-from lastgood.store import atomic
+from lastgood.store.folder import Folder
+from lastgood.store.lines import Lines
 
 FORMAT = 1
-NAME = "incidents.jsonl"
-
-log = logging.getLogger("lastgood")
+_LINES = Lines("incidents.jsonl", FORMAT)
 
 
-def append(run: Path, incident: Incident) -> None:
+def append(run: Folder, incidents: Sequence[Incident]) -> None:
     # The batch's file is stored by name, so that a run's folder can be moved.
-    record = asdict(incident) | {"batch": incident.batch and Path(incident.batch).name}
-    line = json.dumps({"format": FORMAT, **record}).encode() + b"\n"
-    atomic.make_folder(run)
-    with open(run / NAME, "a+b") as file:
-        if file.tell():
-            # A crash may have torn the last line, which must not take this one with it.
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":
-                line = b"\n" + line
-        file.write(line)
-        file.flush()
-        os.fsync(file.fileno())
-    atomic.sync(run)
+    records = [asdict(i) | {"batch": i.batch and PurePath(i.batch).name} for i in incidents]
+    _LINES.append(run, records, durable=True)
 
 
-def read(run: Path) -> list[Incident]:
-    path = run / NAME
-    if not path.exists():
-        return []
-    found = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        try:
-            record = dict(json.loads(line))
-            check_format(record.get("format"), FORMAT, path)
-            found.append(_incident(record, run))
-        except (KeyError, TypeError, ValueError):
-            log.warning("Line %d of %s is damaged, and was left out.", number, path)
-    return found
+def read(run: Folder) -> list[Incident]:
+    # A write that failed only in its sync is made again.
+    return list(dict.fromkeys(_LINES.read(run, partial(_incident, run))))
 
 
-def _incident(record: dict[str, Any], run: Path) -> Incident:
+def _incident(run: Folder, record: dict[str, Any]) -> Incident:
     parts = {
         "tensors": [_build(BadTensor, tensor) for tensor in record["tensors"]],
         "origin": record["origin"] and _build(Origin, record["origin"]),

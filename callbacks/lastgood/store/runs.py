@@ -5,14 +5,24 @@ import os
 import re
 import secrets
 import tempfile
+import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from lastgood.core.errors import DamagedCheckpoint
 from lastgood.core.incident import Incident
-from lastgood.store import atomic, checkpoint, journal
+from lastgood.store import checkpoint, journal
+from lastgood.store.checkpoint import Checkpoint
+from lastgood.store.folder import Folder, Local
+from lastgood.store.lock import Lock
+from lastgood.store.remote import Remote
 
 # The random part tells a checkpoint's own run from the first run in some other folder.
 _NAME = re.compile(r"run-(\d+)-[0-9a-f]{8}")
+
+# This process's background saves, and the folder that each is for.
+saving: "weakref.WeakKeyDictionary[threading.Thread, Folder]" = weakref.WeakKeyDictionary()
 
 log = logging.getLogger("lastgood")
 
@@ -22,9 +32,13 @@ def latest(dirpath: str | os.PathLike[str]) -> str | None:
 
     Returns None if that run has never had one. Raises `RuntimeError` if all are damaged.
     """
-    run = newest(locate(dirpath))
-    entry = run and resume_point(run)
-    return str(entry) if entry else None
+    root = locate(dirpath)
+    for thread, folder in list(saving.items()):
+        if folder == root and thread is not threading.current_thread():
+            thread.join()
+    run = newest(root)
+    found = resume_point(checkpoint.committed(run)) if run else None
+    return str(found[0].folder / found[1]) if found else None
 
 
 def incidents(dirpath: str | os.PathLike[str]) -> list[Incident]:
@@ -33,44 +47,53 @@ def incidents(dirpath: str | os.PathLike[str]) -> list[Incident]:
     return journal.read(run) if run else []
 
 
-def locate(dirpath: object) -> Path:
+def locate(dirpath: object) -> Folder:
     """Absolute, because Orbax needs that, and the working directory may change."""
-    text = os.fspath(dirpath) if isinstance(dirpath, str | os.PathLike) else None
+    # A path object for a URL, such as etils' or upath's, gives the URL only as its text.
+    url = isinstance(dirpath, os.PathLike) and "://" in str(dirpath)
+    text = (
+        str(dirpath) if url else os.fspath(dirpath) if isinstance(dirpath, str | os.PathLike) else 0
+    )
     if not isinstance(text, str):
         raise TypeError(f"`dirpath` must be the path of a folder, not {dirpath!r}.")
     text = text.removeprefix("file://")
     if not text:
         raise ValueError("`dirpath` is empty. Name a folder for the run.")
     if re.match(r"[a-zA-Z][\w+.:-]+://", text):
-        raise ValueError(f"`dirpath` must be a local or mounted folder, not the URL {text!r}.")
-    return Path(text).expanduser().absolute()
+        return Remote(text.rstrip("/"))
+    if re.match(r"(s3|gs|gcs|az|abfs):/", text):
+        raise ValueError(f"`dirpath` is {text!r}, a URL that Path has mangled. Pass it as a str.")
+    return Local(Path(text).expanduser().absolute())
 
 
-def writable(dirpath: object) -> Path:
-    """`locate`, for a folder that a run is about to write to."""
-    root = locate(dirpath)
+def claim(root: Folder) -> Lock:
+    """Makes sure that a run can write to `root`, and is the only one to do so."""
     if _NAME.fullmatch(root.name):
-        raise ValueError(f"`dirpath` is the folder of one run. Pass its parent, {root.parent}.")
+        raise ValueError(f"`dirpath` is the folder of one run, {root}. Pass its parent.")
     try:
-        atomic.make_folder(root)
-        with tempfile.TemporaryFile(dir=root, buffering=0) as probe:
-            probe.write(b"lastgood")
+        if root.path:
+            root.make()
+            with tempfile.TemporaryFile(dir=root.path, buffering=0) as probe:
+                probe.write(b"lastgood")
+        return Lock(root)
     except OSError as error:
-        cause = "it is a file, not a folder" if root.is_file() else error.strerror or error
-        raise type(error)(f"lastgood cannot write checkpoints to {root}: {cause}.") from error
-    return root
+        is_file = root.path and root.path.is_file()
+        cause = "it is a file, not a folder" if is_file else error.strerror or error
+        kind = type(error) if root.path else OSError
+        raise kind(f"lastgood cannot write checkpoints to {root}: {cause}.") from error
 
 
-def newest(root: Path) -> Path | None:
-    if _NAME.fullmatch(root.name) and root.is_dir():
+def newest(root: Folder) -> Folder | None:
+    if _NAME.fullmatch(root.name) and root.entries():
         return root
-    return max(_numbered(root), default=(0, None))[1]
+    numbered = _numbered(root)
+    return root / max(numbered)[1] if numbered else None
 
 
-def new(root: Path) -> Path:
+def new(root: Folder) -> Folder:
     """The folder for a run that starts afresh. The caller makes it, once the run is under way."""
     old = newest(root)
-    if old and not any(old.iterdir()):
+    if old and all(name.startswith(".") for name in old.entries()):
         return old
     if old:
         log.warning(
@@ -83,29 +106,28 @@ def new(root: Path) -> Path:
     return root / f"run-{number:04d}-{secrets.token_hex(4)}"
 
 
-def resume_point(run: Path) -> Path | None:
+def resume_point(
+    candidates: list[Checkpoint], verify: Callable[[Checkpoint], str] = Checkpoint.verify
+) -> tuple[Checkpoint, str] | None:
+    """The first that is sound, and the name of the file that the framework opens."""
     problems = []
-    for candidate in checkpoint.committed(run):
+    for candidate in candidates:
         try:
-            entry = candidate.verify()
+            entry = verify(candidate)
         except DamagedCheckpoint as problem:
             problems.append(str(problem))
             continue
         for text in problems:
-            log.warning("A checkpoint is damaged: %s. Falling back to %s.", text, entry)
-        return entry
+            log.warning("A checkpoint is damaged: %s. Falling back to %s.", text, candidate.folder)
+        return candidate, entry
     if problems:
         raise DamagedCheckpoint(
-            f"Every checkpoint in {run} is damaged:\n  " + "\n  ".join(problems) + "\n"
+            "Every checkpoint of the run is damaged:\n  " + "\n  ".join(problems) + "\n"
             "Put them back from a backup, or use another folder to start afresh."
         )
     return None
 
 
-def _numbered(root: Path) -> list[tuple[int, Path]]:
-    try:
-        paths = list(root.iterdir())
-    except FileNotFoundError:
-        return []
-    matches = ((_NAME.fullmatch(path.name), path) for path in paths)
-    return [(int(match[1]), path) for match, path in matches if match and path.is_dir()]
+def _numbered(root: Folder) -> list[tuple[int, str]]:
+    matches = (_NAME.fullmatch(name) for name, is_folder in root.entries().items() if is_folder)
+    return [(int(match[1]), match[0]) for match in matches if match]

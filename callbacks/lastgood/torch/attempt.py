@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor, Phase
 from lastgood.core.spikes import GRADIENT, LOSS
-from lastgood.run.coordinator import COLLAPSED_SCALE, Coordinator, Verdict
+from lastgood.run.ballot import Ballot
+from lastgood.run.coordinator import COLLAPSED_SCALE, Coordinator
+from lastgood.run.inquest import Verdict
 from lastgood.run.rules import Suspect
-from lastgood.run.signals import Signals
-from lastgood.torch import held, private, update
+from lastgood.run.trend import size_of
+from lastgood.torch import held, private, shards, update
 from lastgood.torch.parts import Inventory
 from lastgood.torch.scan import Scanner
 
@@ -33,6 +35,7 @@ class Attempt:
         careful: Copy the state ahead of every update, and not only of those that may fail.
         everything: Copy all weights now, since something besides the optimizers changes them.
         largest: The greatest norm in the state.
+        overdue: What the attempt before found too late to tell the other processes.
     """
 
     def __init__(
@@ -40,11 +43,11 @@ class Attempt:
         inventory: Inventory,
         scan: Scanner,
         run: Coordinator,
-        signals: Signals,
         *,
         careful: bool,
         everything: bool,
         largest: float,
+        overdue: tuple[BadTensor, ...],
     ) -> None:
         self.inventory = inventory
         self.largest = largest
@@ -65,11 +68,13 @@ class Attempt:
         self._scan = scan
         self._rules = run.rules
         self._lr_scale = run.ladder.lr_scale
-        self._signals = signals
+        self._signals = run.signals
         self._careful = careful or len(inventory.parts.optimizers) > 1
         self._losses: list[Tensor] = []
         self._unclipped: tuple[BadTensor, ...] = ()
-        self._bad: dict[str, BadTensor] = {}
+        self._bad = {bad.name: bad for bad in overdue}
+        self._agreed: Ballot | None = None
+        self.overdue: tuple[BadTensor, ...] = ()
         self._copies: dict[int, held.Held] = {}
         self._before = held.before_forward(inventory, everything)
         self._scales = [(s, private.scale_of(s)) for s in inventory.parts.scalers]
@@ -86,6 +91,14 @@ class Attempt:
 
     @property
     def sizes(self) -> dict[str, float]:
+        return self._agreed.sizes if self._agreed else self._own_sizes()
+
+    @property
+    def found_bad(self) -> bool:
+        """Whether this process saw anything wrong by itself."""
+        return bool(self._bad)
+
+    def _own_sizes(self) -> dict[str, float]:
         sizes = {} if self._sum is None else {LOSS: self._sum.item()}
         if self._gradient_norms:
             sizes[GRADIENT] = math.hypot(*self._gradient_norms.values())
@@ -94,7 +107,7 @@ class Attempt:
     def add_loss(self, loss: Tensor, backward: bool = False) -> None:
         """`backward` is set for a loss as a backward pass gets it, and so as a scaler scaled it."""
         self.saw_loss = True
-        loss = loss.detach()
+        loss = shards.local(loss).detach()
         if self._scales and loss.dtype is torch.float16:
             # Scaling it may overflow in a step whose gradients are sound.
             loss = loss.nan_to_num(math.nan)
@@ -160,8 +173,16 @@ class Attempt:
         if not self._bad and self._scale_collapsed():
             remark = "the loss scale has collapsed"
             self._note(self._scan(inventory.gradients(inventory.parts.optimizers)).suspects)
-        alarm = None if self._bad or remark else self._alarm or self._run.screen(self.sizes)
-        if not (self._bad or remark or alarm):
+        bad = bool(self._bad or remark)
+        if self._agreed and (self._agreed.bad or self._alarm):
+            bad = bool(self._agreed.bad)
+        elif self._agreed and not self._agreed.risky:
+            # The update was foreseen to be safe, which is not worth a second collective.
+            self.overdue, bad = tuple(self._bad.values()), False
+        else:
+            bad = self._agree(bad)
+        alarm = None if bad else self._alarm or self._run.screen(self.sizes)
+        if not (bad or alarm):
             return None
 
         self.loss_came_late = "loss" in self._bad and not loss_was_bad and bool(self.offered)
@@ -169,7 +190,7 @@ class Attempt:
         if self.saw_loss or self.offered:
             # Or NaN would live on in a loop that accumulates over several attempts.
             for _, gradient in inventory.gradients(inventory.parts.optimizers):
-                gradient.detach().zero_()
+                shards.local(gradient).detach().zero_()
         return (alarm or Verdict(tuple(self._bad.values()), remark=remark))._replace(undone=undone)
 
     def undo(self) -> bool:
@@ -198,13 +219,15 @@ class Attempt:
         self._gradient_norms.setdefault(id(optimizer), norm)
         unclipped = [bad for bad in self._unclipped if bad.name in own]
         self._note([s for s in scan.suspects if not (unclipped and s.name in own)])
-        for bad in unclipped:
-            self._bad.setdefault(bad.name, bad)
+        for tensor in unclipped:
+            self._bad.setdefault(tensor.name, tensor)
         self._unclipped = tuple(bad for bad in self._unclipped if bad.name not in own)
         # An update that is copied first may as well run: if it overflows, a diagnosis says why.
-        if not (self._bad or self._alarm) and self._goes_uncopied(optimizer):
+        risky = not self._goes_uncopied(optimizer)
+        bad = self._agree(bool(self._bad), risky)
+        if not (bad or self._alarm or (self._agreed.risky if self._agreed else risky)):
             self._alarm = self._run.screen(self.sizes)
-        if self._bad or self._alarm:
+        if bad or self._alarm:
             private.mark_stepped(optimizer)
             raise _Veto(loss)
 
@@ -220,7 +243,20 @@ class Attempt:
             back_off.enter_context(update.backed_off(optimizer, self._lr_scale))
         self.torn = True
 
+    def _agree(self, bad: bool, risky: bool = False) -> bool:
+        """Whether the attempt is bad in any process."""
+        run, earlier = self._run, self._agreed
+        if run.team.size == 1:
+            return bad
+        if earlier and earlier.bad:
+            return True
+        size = size_of(run.backend.measure()) if run.past.trend.ends_block else 0.0
+        self._agreed = run.agree(self._own_sizes(), bad, risky or bool(earlier), size)
+        return bool(self._agreed.bad)
+
     def _goes_uncopied(self, optimizer: Optimizer) -> bool:
+        if self._agreed and self._agreed.risky:
+            return False
         foreseeable = self.saw_loss and update.is_predictable(optimizer) and not self._careful
         return foreseeable and not update.may_fail(optimizer, self.largest)
 

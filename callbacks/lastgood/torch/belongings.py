@@ -28,7 +28,7 @@ class Belongings:
             raise TypeError(f'`extra` must be a dict, such as {{"scheduler": s}}, not {extra!r}.')
         self.model = private.bare_model(model)
         self.extra = {name: _bare(value) for name, value in (extra or {}).items()}
-        self._optimizers = [_bare(o) for o in given]
+        self.optimizers = [_bare(o) for o in given]
         scaler = private.fabric_scaler(given[0])
         if scaler is not None and not any(scaler is value for value in self.extra.values()):
             self.extra["fabric_scaler"] = scaler
@@ -43,10 +43,11 @@ class Belongings:
         schedulers = [value for value in values if _is_scheduler(value)]
         self.parts = Parts(
             {"": self.model, **modules},
-            self._optimizers + [value for value in values if isinstance(value, Optimizer)],
+            self.optimizers + [value for value in values if isinstance(value, Optimizer)],
             schedulers=schedulers,
             hand_stepped=schedulers,
             scalers=[v for v in values if isinstance(v, torch.amp.GradScaler) and v.is_enabled()],
+            wrappers=[model, *(v for v in (extra or {}).values() if isinstance(v, nn.Module))],
         )
 
     @property
@@ -58,7 +59,7 @@ class Belongings:
         return {name: _state_of(value) for name, value in self.extra.items() if _is_source(value)}
 
     def state_dict(self, sources: dict[str, Any]) -> dict[str, Any]:
-        optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
         return {
             "model": self.model.state_dict(),
             "optimizer": optimizers if self._several else optimizers[0],
@@ -76,7 +77,7 @@ class Belongings:
             saved["optimizer"] if isinstance(saved["optimizer"], list) else [saved["optimizer"]]
         )
         theirs = [[len(group["params"]) for group in state["param_groups"]] for state in states]
-        ours = [[len(group["params"]) for group in o.param_groups] for o in self._optimizers]
+        ours = [[len(group["params"]) for group in o.param_groups] for o in self.optimizers]
         for prefix, module in self.parts.modules.items():
             state, live = saved["extra"][prefix] if prefix else saved["model"], module.state_dict()
             if differing := sorted(state.keys() ^ live.keys()):
@@ -89,13 +90,13 @@ class Belongings:
             return f"its optimizers' groups have {theirs} parameters, not {ours}"
         return None
 
-    def load_state_dict(self, saved: dict[str, Any], rolling_back: bool = False) -> None:
+    def load_state_dict(self, saved: dict[str, Any], rolling_back: bool) -> None:
         """A rollback leaves loaders, generators and counters where they are."""
         self.model.load_state_dict(saved["model"])
         states = (
             saved["optimizer"] if isinstance(saved["optimizer"], list) else [saved["optimizer"]]
         )
-        for optimizer, state in zip(self._optimizers, states, strict=True):
+        for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
         for weight, value in zip(Inventory(self.parts).loose, saved["params"], strict=True):
             weight.detach().copy_(value)

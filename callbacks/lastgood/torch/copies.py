@@ -9,22 +9,26 @@ import torch
 from torch import Tensor
 
 from lastgood.run.shelf import Shelf, Shelved
+from lastgood.torch import shards
 
 # Where a copy goes: beside the tensor, into host memory, or onto a shelf.
 Where = Literal["device", "host"] | Shelf
 
+_PLAIN = (int, float, str, bytes, bool, type(None))
 _SHELVED = 2**12  # elements, below which a tensor is not worth a write
 
 
 class Saved:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
-    __slots__ = ("_device", "_dtype", "_tensor", "_value", "shape")
+    __slots__ = ("_device", "_dtype", "_tensor", "_value", "_wrap", "shape")
 
     def __init__(self, tensor: Tensor, where: Where) -> None:
         self._tensor = weakref.ref(tensor)
-        self._device, self._dtype, self.shape = tensor.device, tensor.dtype, tensor.shape
-        value = tensor.detach()
+        value = shards.local(tensor)
+        self._wrap = None if value is tensor else shards.wrapper(tensor)
+        self._device, self._dtype, self.shape = value.device, value.dtype, value.shape
+        value = value.detach()
         self._value: Tensor | Shelved
         if where == "device" or value.is_meta:
             self._value = value.clone()
@@ -38,7 +42,11 @@ class Saved:
         if isinstance(value, Shelved):
             value = torch.from_numpy(value.get()).view(self._dtype).view(self.shape)
         if tensor is None or tensor.grad_fn is not None or tensor.is_inference():
-            return value.to(self._device, copy=True)
+            value = value.to(self._device, copy=True)
+            return self._wrap(value) if self._wrap else value
+        if self._wrap:
+            shards.local(tensor).data.copy_(value)
+            return tensor
         # Through `data`, so that a graph which has saved this tensor still runs backward.
         if tensor.shape == value.shape and tensor.layout is torch.strided and not _overlaps(tensor):
             tensor.data.copy_(value)
@@ -54,6 +62,33 @@ def save(state: Any, where: Where = "device") -> Any:
 def restore(saved: Any) -> Any:
     """The state that `save` was given: new containers, around the old tensors where they live."""
     return mapped(saved, Saved, Saved.restore)
+
+
+def detached(checkpoint: Any) -> Any:
+    """A copy on the host that nothing else refers to. Tied tensors stay tied."""
+    seen: dict[Any, Tensor] = {}
+
+    def duplicate(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        if not _is_plain(value):
+            return value.detach().to("cpu", copy=True)
+        key = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+        if key not in seen:
+            seen[key] = value.detach().to("cpu", copy=True)
+        return seen[key]
+
+    def walk(value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, dict):
+            result = copy.copy(value)
+            for key, item in value.items():
+                result[key] = walk(item)
+            return result
+        return type(value)(map(walk, value)) if type(value) in (list, tuple) else duplicate(value)
+
+    return walk(checkpoint)
 
 
 def mapped(state: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

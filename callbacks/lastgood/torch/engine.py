@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lastgood.diagnosis.inquiry import NoReplay
+from lastgood.core.incident import BadTensor
+from lastgood.run.backend import Draft
 from lastgood.run.coordinator import Coordinator
 from lastgood.run.rules import Suspect
 from lastgood.run.settings import Settings
 from lastgood.run.shelf import Shelf
-from lastgood.run.signals import Signals
 from lastgood.run.trend import Norm
-from lastgood.torch import backward, files, held
+from lastgood.store.folder import Folder
+from lastgood.torch import backward, copies, files, held, sharded, shards, team
 from lastgood.torch.attempt import Attempt
 from lastgood.torch.batch import Window
 from lastgood.torch.parts import Inventory, Parts
 from lastgood.torch.patches import Patches
-from lastgood.torch.replay import Script, TorchReplay
+from lastgood.torch.replay import Script, replay_of
 from lastgood.torch.scan import Scanner
 from lastgood.torch.schedules import Schedules
 
@@ -37,11 +38,11 @@ class Engine:
     A subclass says what the parts are, and how they are saved and resumed.
     """
 
-    def __init__(self, root: Path | None, settings: Settings) -> None:
-        self.run = Coordinator(root, settings, self)
+    def __init__(self, root: Folder | None, settings: Settings) -> None:
+        self.run = Coordinator(root, settings, self, team.current())
         self.attempt: Attempt | None = None
         self.schedules = Schedules()
-        self.signals = Signals()
+        self.signals = self.run.signals
         self._scan = Scanner(self.run.rules)
         self.patches = Patches()
         self._patched: list[Optimizer] = []
@@ -49,6 +50,7 @@ class Engine:
         self._largest = float("inf")
         self._careful = self._everything = False
         self._idle = 0
+        self._overdue: tuple[BadTensor, ...] = ()
         self._said: set[str] = set()
 
     def parts(self) -> Parts:
@@ -57,15 +59,18 @@ class Engine:
     def recall(self, entry: Path) -> dict[str, Any]:
         raise NotImplementedError
 
-    def write(self, folder: Path) -> str:
+    def draft(self, detach: bool) -> Draft:
         raise NotImplementedError
 
-    def resume_line(self, root: Path) -> str:
+    def resume_line(self, root: str) -> str:
         raise NotImplementedError
 
     def start(self) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            require_one_process(torch.distributed.get_world_size())
+        if team.current().size != self.run.team.size:
+            raise RuntimeError(
+                "The guard was made before torch.distributed was initialized, so its processes "
+                "would not agree on which steps to reject. Make it after init_process_group."
+            )
         self.run.start()
 
     def stop(self) -> None:
@@ -93,10 +98,10 @@ class Engine:
             inventory,
             self._scan,
             self.run,
-            self.signals,
             careful=self._careful,
             everything=self._everything,
             largest=self._largest,
+            overdue=self._overdue,
         )
         return self.attempt
 
@@ -108,6 +113,7 @@ class Engine:
         attempt, self.attempt = self.attempt, None
         assert attempt is not None
         verdict = attempt.judge()
+        self._overdue = attempt.overdue
         if attempt.copy_error:
             self.warn_once(
                 f"Could not copy the state ahead of an update ({attempt.copy_error}). If such an "
@@ -120,15 +126,12 @@ class Engine:
             self._count_idle(attempt)
             self.run.passed(window, attempt.sizes)
             return True
-        if not verdict.undone:
-            self._everything = self._careful
-            self._careful = True
         self._largest = float("inf")
         self.schedules.restore()
-        if isinstance(script, str):
-            self.run.failed(verdict, window, NoReplay(script, attempt.phase))
-        else:
-            self.run.failed(verdict, window, TorchReplay(attempt, window, script, self.run.rules))
+        replay = replay_of(attempt, window, script, self.run)
+        if not self.run.failed(verdict, window, replay):
+            self._everything = self._careful
+            self._careful = True
         self.schedules.hold(attempt.inventory.parts)
         return False
 
@@ -143,15 +146,30 @@ class Engine:
     def warn_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            log.warning(message)
+            self.run.warn(message)
 
-    def save_file(self, checkpoint: dict[str, Any], path: Path) -> str:
-        if refused := files.write(checkpoint, path):
-            self.warn_once(
-                f"Checkpoints hold {', '.join(sorted(refused))}, which weights_only=True refuses. "
-                "To resume, allow that with torch.serialization.add_safe_globals."
-            )
-        return path.name
+    def file_draft(self, entry: str, checkpoint: dict[str, Any], detach: bool) -> Draft:
+        """For a state that every process holds whole, and that rank 0 writes."""
+
+        def copied() -> bool:
+            nonlocal checkpoint
+            try:
+                checkpoint = copies.detached(checkpoint)
+            except Exception as error:
+                self.warn_once(f"Saves block training, since the state cannot be copied: {error!r}")
+                return False
+            return True
+
+        def write(folder: Path) -> None:
+            self._note_refused(files.write(checkpoint, folder / entry))
+
+        return Draft(entry, write, detach and self.run.team.lead(copied))
+
+    def sharded_draft(self, entry: str, parts: dict[str, Any], rest: dict[str, Any]) -> Draft:
+        def write(folder: Path) -> None:
+            self._note_refused(sharded.write(parts, rest, folder / entry, self.run.team))
+
+        return Draft(entry, write, owner=sharded.owner)
 
     def on_backward(self, losses: list[Tensor], run: Callable[[], None]) -> None:
         """A listener for `backward.listen`."""
@@ -177,7 +195,9 @@ class Engine:
         return [Norm(name, weights[name].dim(), norm) for name, norm in norms.items()]
 
     def size(self) -> int:
-        return sum(t.numel() * t.element_size() for _, t in Inventory(self.parts()).state())
+        return sum(
+            shards.local(t).numel() * t.element_size() for _, t in Inventory(self.parts()).state()
+        )
 
     def snapshot(self, shelf: Shelf | None) -> held.Held:
         return held.snapshot(Inventory(self.parts()), shelf or "host")
@@ -193,6 +213,13 @@ class Engine:
             return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
         return self.attempt.step(optimizer, partial(step, **kwargs), closure)
 
+    def _note_refused(self, refused: list[str]) -> None:
+        if refused:
+            self.warn_once(
+                f"Checkpoints hold {', '.join(sorted(refused))}, which weights_only=True refuses. "
+                "To resume, allow that with torch.serialization.add_safe_globals."
+            )
+
     def _count_idle(self, attempt: Attempt) -> None:
         if attempt.updated:
             self.schedules.updated()
@@ -203,11 +230,3 @@ class Engine:
                 "GradScaler is at work, lastgood must be given it too.",
                 _IDLE,
             )
-
-
-def require_one_process(world_size: int) -> None:
-    if world_size > 1:
-        raise NotImplementedError(
-            f"lastgood cannot guard a run of {world_size} processes: they would not agree on "
-            "which steps to reject. Train on one device, or without lastgood."
-        )

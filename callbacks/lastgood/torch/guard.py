@@ -60,15 +60,15 @@ class Guard(LoopGuard):
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident
         )
         belongings = Belongings(model, optimizer, extra)
-        self._engine = LoopEngine(runs.writable(dirpath), settings, belongings)
-        super().__init__(self._engine.run, self._engine.cursor, self._engine.signals)
+        self._engine = LoopEngine(runs.locate(dirpath), settings, belongings)
+        super().__init__(self._engine.run, self._engine.cursor)
 
     def restore(self) -> bool:
         """Loads the newest checkpoint, random streams included, and says whether there was one."""
-        entry = self._resume_point()
-        if entry:
-            self._engine.read(entry)
-        self._engine.start()
+        with self._resume_point() as entry:
+            if entry:
+                self._run.team.each(lambda: self._engine.read(entry))
+            self._engine.start()
         return entry is not None
 
     def wrap(self, fn: Callable[P, T]) -> Callable[P, T]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lastgood.torch import copies, private
+from lastgood.torch import copies, private, shards
 from lastgood.torch.copies import Where
 from lastgood.torch.metrics import HeldMetrics
 from lastgood.torch.parts import Inventory, weights_of
@@ -151,4 +151,4 @@ def _within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
 
 
 def _bytes(weight: Tensor) -> int:
-    return 0 if is_lazy(weight) else weight.numel() * weight.element_size()
+    return 0 if is_lazy(weight) else shards.local(weight).numel() * weight.element_size()

@@ -8,26 +8,25 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lastgood.core.errors import check_format
+from lastgood.report import text
+from lastgood.run.backend import Draft
 from lastgood.run.guard import Cursor
 from lastgood.run.settings import Settings
-from lastgood.torch import backward, files, private, rng
+from lastgood.store.folder import Folder
+from lastgood.torch import backward, private, rng, stored
 from lastgood.torch.attempt import Attempt
 from lastgood.torch.batch import Window
 from lastgood.torch.belongings import Belongings
 from lastgood.torch.engine import Engine
-from lastgood.torch.parts import Parts
+from lastgood.torch.parts import Inventory, Parts
 from lastgood.torch.replay import Script
 from lastgood.torch.watch import Watcher
-
-FORMAT = 1
-_ENTRY = "state.pt"
 
 
 class LoopEngine(Engine):
     """`watcher` stands by until the first wrapped call shows that the loop has a step function."""
 
-    def __init__(self, root: Path, settings: Settings, belongings: Belongings) -> None:
+    def __init__(self, root: Folder, settings: Settings, belongings: Belongings) -> None:
         super().__init__(root, settings)
         self.belongings = belongings
         self.rng_at_pass: dict[str, Any] | None = None
@@ -88,7 +87,7 @@ class LoopEngine(Engine):
         try:
             self.conclude(window, script)
             self._mark_end()
-            self.run.settle(self.signals.take_request())
+            self.run.settle()
         finally:
             self.signals.release()
 
@@ -101,53 +100,59 @@ class LoopEngine(Engine):
         self.stop()
         return self._intact
 
-    def write(self, folder: Path) -> str:
+    def draft(self, detach: bool) -> Draft:
         overdue = self.schedules.overdue()
+        ranks = self.run.team.each(self._place)
         notes = {
-            "format": FORMAT,
+            "format": stored.FORMAT,
             "guard": self.run.dump(),
-            "used": self.cursor.used,
-            "rng": rng.storable(self._rng),
-            "rng_at_pass": self.rng_at_pass and rng.storable(self.rng_at_pass),
+            "ranks": ranks,
             "overdue": [
                 name for name, v in self.belongings.extra.items() if any(v is s for s in overdue)
             ],
         }
-        return self.save_file(
-            self.belongings.state_dict(self._sources) | {"lastgood": notes}, folder / _ENTRY
-        )
+        checkpoint = self.belongings.state_dict(self._sources) | {"lastgood": notes}
+        if Inventory(self.parts()).sharded:
+            return self.sharded_draft(stored.FOLDER, *stored.split(checkpoint))
+        return self.file_draft(stored.FILE, checkpoint, detach)
 
     def recall(self, entry: Path) -> dict[str, Any]:
-        saved = files.read(entry)
-        self.belongings.load_state_dict(saved, rolling_back=True)
-        for name in saved["lastgood"]["overdue"]:
-            self._catch_up(self.belongings.extra.get(name))
-        guard: dict[str, Any] = saved["lastgood"]["guard"]
+        notes = self._load(stored.read(entry, self.belongings), rolling_back=True)
+        guard: dict[str, Any] = notes["guard"]
         return guard
 
     def read(self, entry: Path) -> None:
-        if entry.name != _ENTRY:
-            raise ValueError(
-                f"{entry} was not written by lastgood.torch.Guard. Use another `dirpath`."
-            )
-        saved = files.read(entry)
-        notes = saved["lastgood"]
-        check_format(notes.get("format"), FORMAT, entry)
-        if problem := self.belongings.misfit(saved):
-            raise ValueError(
-                f"The checkpoint {entry} does not fit what the Guard was given: {problem}. Build "
-                "the model as that run did, or use another `dirpath`."
-            )
-        self.run.load(notes["guard"])
-        self.belongings.load_state_dict(saved)
-        for scheduler in (self.belongings.extra.get(name) for name in notes["overdue"]):
-            self._catch_up(scheduler)
-        self.cursor.resume(notes["used"], self.run.step)
-        self.rng_at_pass, self.rng_at_resume = notes["rng_at_pass"], notes["rng"]
-        rng.apply(notes["rng"], self.belongings.device)
+        saved, team = stored.read(entry, self.belongings), self.run.team
+        self.run.load(saved["lastgood"]["guard"])
+        ranks = saved["lastgood"]["ranks"]
+        place = ranks[team.rank % len(ranks)]
+        saved["extra"] |= place["sources"]
+        self._load(saved, rolling_back=False)
+        self.cursor.resume(place["used"], self.run.step)
+        if len(ranks) != team.size:
+            self.run.warn(text.OTHER_WORLD, len(ranks), team.size)
+        if team.rank < len(ranks):
+            self.rng_at_pass, self.rng_at_resume = place["rng_at_pass"], place["rng"]
+            rng.apply(place["rng"], self.belongings.device)
 
-    def resume_line(self, root: Path) -> str:
-        return f"guard.restore(), with Guard({str(root)!r}, model, optimizer)"
+    def resume_line(self, root: str) -> str:
+        return f"guard.restore(), with Guard({root!r}, model, optimizer)"
+
+    def _place(self) -> dict[str, Any]:
+        """What each process has of its own. Rank 0's loaders are in the checkpoint's `extra`."""
+        return {
+            "used": self.cursor.used,
+            "rng": rng.storable(self._rng),
+            "rng_at_pass": self.rng_at_pass and rng.storable(self.rng_at_pass),
+            "sources": {} if self.run.team.leads else self._sources,
+        }
+
+    def _load(self, saved: dict[str, Any], rolling_back: bool) -> dict[str, Any]:
+        notes: dict[str, Any] = saved["lastgood"]
+        self.belongings.load_state_dict(saved, rolling_back)
+        for name in notes["overdue"]:
+            self._catch_up(self.belongings.extra.get(name))
+        return notes
 
     def _script(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Script | str:
         given = [*args, *kwargs.values()]

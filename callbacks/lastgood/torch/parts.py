@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lastgood.torch import private
+from lastgood.torch import private, shards
 from lastgood.torch.scan import Named, tensors_in
 
 
@@ -20,6 +20,7 @@ class Parts:
         modules: By the prefix of their tensors' names.
         hand_stepped: The schedulers that the user's own code steps.
         shadows: Averages of the weights that live outside `modules`, as (owner, attribute).
+        wrappers: The modules as the step calls them, within DDP.
     """
 
     modules: dict[str, nn.Module]
@@ -28,6 +29,7 @@ class Parts:
     hand_stepped: Sequence[Any] = ()
     scalers: Sequence[Any] = ()
     shadows: Sequence[tuple[Any, str]] = ()
+    wrappers: Sequence[nn.Module] = ()
 
 
 class Inventory:
@@ -70,6 +72,10 @@ class Inventory:
             for weight, state in optimizer.state.items():
                 yield from tensors_in(state, self._name(weight))
 
+    @property
+    def sharded(self) -> bool:
+        return any(shards.is_sharded(weight) for _, weight in self._weights.values())
+
     def outline(self) -> tuple[Any, ...]:
         """Changes when the state gains or loses a piece, so that older snapshots no longer fit."""
         parts = self.parts
@@ -80,6 +86,9 @@ class Inventory:
         )
 
     def _add(self, prefix: str, module: nn.Module) -> None:
+        # After a forward pass with no backward one, FSDP2 leaves gathered copies in their place.
+        if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
+            module.reshard()  # type: ignore[operator]
         for key, weight in private.own_parameters(module).items():
             if weight is not None and id(weight) not in self._weights:
                 self._weights[id(weight)] = prefix + key, weight

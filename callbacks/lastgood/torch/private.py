@@ -51,8 +51,11 @@ def mark_stepped(optimizer: Any) -> None:
 
 
 def bare_model(model: nn.Module) -> nn.Module:
-    """The model inside Fabric's wrapper and `torch.compile`'s, whose names have no prefix."""
+    """The model inside the wrappers of Fabric, DDP and `torch.compile`, with no prefix to names."""
     model = getattr(model, "_original_module", model)
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
     return getattr(model, "_orig_mod", model)
 
 
@@ -80,6 +83,25 @@ def number_of(node: Any) -> int:
 
 def newest_node_number() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def local_tensor(sharded: Any) -> Tensor:
+    """The shard itself, where `to_local` gives a new view of it."""
+    return sharded._local_tensor
+
+
+def shard_offset(sharded: Any) -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as place
+
+    return tuple(place(sharded.shape, sharded.device_mesh, sharded.placements)[1])
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

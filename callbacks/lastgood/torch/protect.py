@@ -4,19 +4,27 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from lastgood.run.coordinator import Coordinator
+from lastgood.run.inquest import merged_tensors
 from lastgood.run.rules import Rules, Suspect
+from lastgood.torch import shards
 from lastgood.torch.copies import mapped
 from lastgood.torch.scan import Scanner, tensors_in
 
+_COLLECTIVE = ("lightning.fabric", "lightning_fabric")
+
 
 def suspects_in(content: Any, rules: Rules) -> list[Suspect]:
-    # Fabric's `save`, and `torch.save(model)`, take the objects themselves.
-    content = mapped(content, nn.Module | Optimizer, lambda owner: owner.state_dict())
-    return Scanner(rules)(tensors_in(content)).suspects
+    return Scanner(rules)(tensors_in(_opened(content))).suspects
+
+
+def _opened(content: Any) -> Any:
+    """Fabric's `save`, and `torch.save(model)`, take the objects themselves."""
+    return mapped(content, nn.Module | Optimizer, lambda owner: owner.state_dict())
 
 
 def protect(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
@@ -25,8 +33,14 @@ def protect(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
 
     @functools.wraps(save)
     def protected(*args: Any, **kwargs: Any) -> Any:
-        found = [s for value in (*args, *kwargs.values()) for s in suspects_in(value, run.rules)]
-        if bad := run.rules.judge_saved(found):
+        given = [_opened(value) for value in (*args, *kwargs.values())]
+        bad = run.rules.judge_saved(s for value in given for s in suspects_in(value, run.rules))
+        # Any other saver may be called on one rank alone, where a collective would hang.
+        if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE) or (
+            save is not torch.save and any(shards.is_sharded(t) for _, t in tensors_in(given))
+        ):
+            bad = merged_tensors(run.team.gather(bad))
+        if bad:
             run.refuse(bad, f"the checkpoint from {getattr(save, '__name__', 'the saver')}")
             return False
         return save(*args, **kwargs)

@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 
 from lastgood.core.incident import Phase
 from lastgood.diagnosis.causes import Cause, Deadline
+from lastgood.diagnosis.inquiry import Finding, NoReplay
 from lastgood.diagnosis.rows import Arrays
+from lastgood.run.coordinator import Coordinator
 from lastgood.run.rules import Rules
-from lastgood.torch import backward, files, held, private, rng
+from lastgood.torch import backward, files, held, isolation, private, rng, shards
 from lastgood.torch.attempt import Attempt
 from lastgood.torch.batch import Window, prefix
 from lastgood.torch.parts import Inventory
@@ -47,8 +49,37 @@ class _Stop(BaseException):
     """Ends a replay as early as can be. What follows an update is mostly logging and counting."""
 
 
+def replay_of(
+    attempt: Attempt, window: Window, script: Script | str, run: Coordinator
+) -> "TorchReplay | NoReplay":
+    """`script` is the way to run the step again, or the reason why there is none."""
+    several, inventory = run.team.size > 1, attempt.inventory
+    modules = (m for root in inventory.parts.modules.values() for m in root.modules())
+    together = several and (
+        inventory.sharded or any(isinstance(m, nn.SyncBatchNorm) for m in modules)
+    )
+    phase = attempt.phase if attempt.found_bad else None
+    if isinstance(script, str):
+        return NoReplay(script, phase)
+    if several and not together and phase in (None, "update"):
+        return NoReplay("an update cannot be replayed without the other ranks' gradients", phase)
+    return TorchReplay(attempt, window, script, run.rules, several, together)
+
+
 class TorchReplay:
-    def __init__(self, attempt: Attempt, window: Window, script: Script, rules: Rules) -> None:
+    """One of `several` processes replays alone, unless the model binds them `together`."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        window: Window,
+        script: Script,
+        rules: Rules,
+        several: bool,
+        together: bool,
+    ) -> None:
+        self.shared = self.once = together
+        self._alone = several and not together
         self.phase = attempt.phase
         self._attempt = attempt
         self._window = window
@@ -80,7 +111,7 @@ class TorchReplay:
             for path, module in root.named_modules(prefix=name)
         }
         window = self._window.copied({})
-        self._tracer = Tracer(Places(paths, self._units.__code__), deadline)
+        self._tracer = Tracer(Places(paths, self._units.__code__), deadline, self.shared)
         try:
             for name, leaf in window.leaves().items():
                 if isinstance(leaf, Tensor):
@@ -89,14 +120,19 @@ class TorchReplay:
                     self._tracer.expect_input(name, leaf)
             with torch.compiler.set_stance("force_eager"):
                 failed = self._trial(window)
+            if self.shared and self.phase != "forward" and self._tracer.escaped:
+                return self._tracer.escaped, "backward"
         finally:
             self._tracer = None
-        if failed and self._cause is None:
+        if failed and self._cause is None and not self.shared:
             raise LookupError("the bad value was made outside of PyTorch's operations")
         return (self._cause, self.phase) if failed and self._cause else None
 
     def narrow(self, deadline: Deadline) -> Cause | None:
         return None
+
+    def localized(self, finding: Finding) -> Finding:
+        return finding
 
     def save(self, file: BinaryIO) -> None:
         saved = {
@@ -113,6 +149,8 @@ class TorchReplay:
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             undo.enter_context(_untouched(inventory, script))
             undo.enter_context(script.quiet())
+            if self._alone:
+                undo.enter_context(isolation.alone(inventory.parts.wrappers))
             patches = Patches()
             undo.callback(patches.remove)
             for optimizer in inventory.parts.optimizers:
@@ -157,7 +195,9 @@ class TorchReplay:
         self._steps += 1
         attempt = self._attempt
         last = self._steps >= len(attempt.offered) and not attempt.loss_came_late
-        if last and self.phase != "update" and not isinstance(optimizer, torch.optim.LBFGS):
+        last = last or (self.shared and self._steps >= len(attempt.offered))
+        early = self.phase != "update" and not isinstance(optimizer, torch.optim.LBFGS)
+        if last and (early or self.shared):
             if closure:
                 with torch.enable_grad():
                     closure()
@@ -183,12 +223,15 @@ class TorchReplay:
     def _check(self, tensors: list[Named]) -> None:
         with self._aside():
             bad = {tensor.name for tensor in self._rules.judge(self._scan(tensors).suspects)}
-            if not bad:
+            if not bad or self._failed:
                 return
-            self._failed = True
+            self._failed, self._failed_unit = True, self._unit if self.once else self._failed_unit
             if self._tracer:
-                self._cause = self._tracer.behind([t for name, t in tensors if name in bad])
-        raise _Stop
+                sinks = [shards.local(tensor) for name, tensor in tensors if name in bad]
+                self._cause = self._tracer.behind(sinks)
+        # The other ranks would wait for ever in their next collective.
+        if not self.shared:
+            raise _Stop
 
     def _aside(self) -> AbstractContextManager[Any]:
         return self._tracer.paused() if self._tracer else nullcontext()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lastgood.run.rules import Rules, Suspect
-from lastgood.torch import private
+from lastgood.torch import private, shards
 
 Named = tuple[str, Tensor]
 
@@ -56,6 +56,7 @@ class Scanner:
 
     def _values(self, name: str, tensor: Tensor) -> Tensor | None:
         """Dense, real values with the exempt ones zeroed, or None if they cannot be bad."""
+        whole, tensor = tensor, shards.local(tensor)
         if tensor.layout is not torch.strided:
             tensor = _stored_values(tensor)
         if tensor.dtype not in _READY:
@@ -66,7 +67,7 @@ class Scanner:
             tensor = tensor.float()
         if tensor.is_meta:
             return None
-        signs = self._rules.exempt(name, tensor.shape)
+        signs = self._rules.exempt(name, whole.shape)
         if signs is None:
             return tensor
         known, allowed = self._exempt.get(name, (None, tensor))
@@ -74,7 +75,8 @@ class Scanner:
             tensor.device,
             tensor.dtype,
         ):
-            allowed = torch.tensor(signs).to(tensor) * math.inf
+            part = shards.part(whole)
+            allowed = torch.tensor(signs[part.place] if part else signs).to(tensor) * math.inf
             self._exempt[name] = signs.base, allowed
         return torch.where(tensor == allowed, 0, tensor)
 
@@ -94,12 +96,13 @@ class Scanner:
 
 
 def suspect(name: str, tensor: Tensor) -> Suspect:
-    values = tensor.detach()
+    values = shards.local(tensor).detach()
     if values.layout is not torch.strided:
         values = _stored_values(values)
     if values.dtype not in (torch.float64, torch.complex128):
         values = values.to(torch.complex64 if values.is_complex() else torch.float32)
-    return Suspect(name, str(tensor.dtype).removeprefix("torch."), values.numpy(force=True))
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Suspect(name, dtype, values.numpy(force=True), shards.part(tensor))
 
 
 def tensors_in(value: Any, name: str = "") -> Iterator[Named]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,16 +13,22 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lastgood.diagnosis.causes import HARMLESS, Array, Cause, Causes, Deadline, Labels, Operation
-from lastgood.torch import private
+from lastgood.torch import isolation, private, shards
 from lastgood.torch.places import Places
 from lastgood.torch.scan import suspect
 
 
 class Tracer(private.DispatchMode):
-    """Labels belong to storages, so views need no handling, and they go when the storage does."""
+    """Labels belong to storages, so views need no handling, and they go when the storage does.
 
-    def __init__(self, places: Places, deadline: Deadline) -> None:
+    If `shared`, other ranks are replaying too, so no failure of its own may end the step early.
+    `escaped` is then the cause of the first bad value that this rank sent them.
+    """
+
+    def __init__(self, places: Places, deadline: Deadline, shared: bool) -> None:
         super().__init__()
+        self.escaped: Cause | None = None
+        self._shared = shared
         self.places = places
         self._deadline = deadline
         self._causes = Causes()
@@ -59,20 +65,41 @@ class Tracer(private.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        results: list[Any] = []
+        if any(shards.is_sharded(leaf) for leaf in private.flatten((args, kwargs))[0]):
+            return NotImplemented  # it comes back as operations on the local tensors
+
+        def run() -> Any:
+            results.append(None)
+            results[0] = (op(*args, **kwargs),)
+            return results[0][0]
+
+        try:
+            return self._watched(op, args, kwargs, run)
+        except Exception:
+            if not self._shared or (results and results[0] is None):
+                raise
+            return results[0][0] if results else run()
+
+    def _watched(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         primitive = op.overloadpacket.__name__.strip("_").removeprefix("foreach_")
         if self._paused or "empty" in primitive:
-            return op(*args, **kwargs)
+            return run()
+        if isolation.is_collective(op):
+            cause = self.behind(_floats(isolation.sent_by(op, args)))
+            self.escaped = self.escaped or (cause if cause and not cause.constant else None)
+            return run()
         self._deadline.check()
         place, key = self.places.here(primitive)
         if self._inputs and primitive in ("lift_fresh", "scalar_tensor"):
-            return self._arrived(op(*args, **kwargs))
+            return self._arrived(run())
         if op.is_view:
-            return op(*args, **kwargs)
+            return run()
 
         flat, structure = private.flatten((args, kwargs))
         written = _floats(private.written_by(op, args, kwargs))
         before = [a.clone() if any(a is w for w in written) else a for a in flat]
-        result = op(*args, **kwargs)
+        result = run()
         results = _results(result, written)
         peak = max(map(_peak, results), default=0.0)
         if peak < math.inf:

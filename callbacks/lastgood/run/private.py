@@ -1,0 +1,9 @@
+"""The one private function of the standard library that this package calls."""
+
+import threading
+from collections.abc import Callable
+
+
+def before_threads_end(action: Callable[[], None]) -> None:
+    """`atexit` is too late: by then, thread pools such as Orbax's refuse new work."""
+    threading._register_atexit(action)  # type: ignore[attr-defined]

@@ -1,0 +1,59 @@
+"""The sizes of a run's healthy steps, and its weights' norms ahead of trouble, for the report."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lastgood.core.spikes import GRADIENT, LOSS, WEIGHTS, Sizes
+from lastgood.store.folder import Folder
+from lastgood.store.lines import Lines
+
+FORMAT = 1
+_LINES = Lines("history.ndjson", FORMAT)
+_COLUMNS = {"loss": LOSS, "gradient": GRADIENT, "weights": WEIGHTS}
+
+
+class Stretch(NamedTuple):
+    """Healthy attempts in a row. A column is left out if it is unknown, and may hold None.
+
+    A resume from an older checkpoint repeats attempts, and the later stretch then stands.
+    """
+
+    first: int
+    columns: dict[str, list[float | None]]
+
+
+class Layers(NamedTuple):
+    """Each trained weight's norm at `steps`, which lead up to the rollback or halt at `step`."""
+
+    step: int
+    steps: list[int]
+    norms: dict[str, list[float | None]]
+
+
+def append(
+    run: Folder, stretches: Sequence[tuple[int, list[Sizes]]], layers: Sequence[Layers]
+) -> None:
+    records: list[dict[str, Any]] = []
+    for first, steps in stretches:
+        known = {key: name for key, name in _COLUMNS.items() if any(name in s for s in steps)}
+        columns = {key: [_short(sizes.get(name)) for sizes in steps] for key, name in known.items()}
+        records.append({"first": first, "columns": columns})
+    for step, at, norms in layers:
+        short = {name: [_short(value) for value in values] for name, values in norms.items()}
+        records.append({"step": step, "steps": at, "norms": short})
+    _LINES.append(run, records, durable=False)
+
+
+def read(run: Folder) -> list[Stretch | Layers]:
+    return list(_LINES.read(run, _entry))
+
+
+def _entry(record: dict[str, Any]) -> Stretch | Layers:
+    if "first" in record:
+        return Stretch(record["first"], record["columns"])
+    return Layers(record["step"], record["steps"], record["norms"])
+
+
+def _short(value: float | None) -> float | None:
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None

@@ -238,7 +238,7 @@ def test_nan_in_the_starting_weights_fails_before_the_first_step(tmp_path):
     module.net[4].bias.data.fill_(math.nan)
     with pytest.raises(ValueError, match=r"net\.4\.bias \(1 NaN\)"):
         fit(module, batches(), LastGood(tmp_path), At("on_train_batch_start", 0, pytest.fail))
-    assert list(tmp_path.iterdir()) == []
+    assert not list(tmp_path.glob("run-*"))
 
 
 def test_an_ignored_tensor_may_hold_nan(tmp_path):
@@ -266,15 +266,15 @@ def test_an_exception_from_on_incident_propagates(tmp_path):
 
 
 def test_what_cannot_be_protected_is_refused_at_the_start(tmp_path):
-    class FSDPStrategy(L.strategies.SingleDeviceStrategy):
+    class DeepSpeedStrategy(L.strategies.SingleDeviceStrategy):
         pass
 
-    with pytest.raises(NotImplementedError, match="FSDPStrategy"):
-        fit(Module(), batches(), LastGood(tmp_path), strategy=FSDPStrategy())
+    with pytest.raises(NotImplementedError, match="DeepSpeedStrategy"):
+        fit(Module(), batches(), LastGood(tmp_path), strategy=DeepSpeedStrategy())
     with pytest.raises(RuntimeError, match="more than one stateful callback"):
         fit(Module(), batches(), LastGood(tmp_path), LastGood(tmp_path, policy=Policy.halt()))
     several = trainer(LastGood(tmp_path), devices=2, strategy="ddp")
-    with pytest.raises(NotImplementedError, match="2 processes"):
+    with pytest.raises(NotImplementedError, match="could not agree"):
         several.callbacks[0].setup(several, Module(), "fit")
 
 

@@ -3,50 +3,16 @@
 import math
 
 import jax.numpy as jnp
-import lightning.pytorch as pl
 import pytest
-import torch
 
 import lastgood
 from lastgood import Policy
-from lastgood.lightning import LastGood
 from tests.flax import support as flax
-from tests.flax.test_ladder import overflowing, scanned
-from tests.lightning.support import fit
+from tests.flax.test_ladder import scanned
+from tests.run.support import in_flax, in_lightning, in_scan, in_torch
 from tests.support import actions, flip_a_bit, saved_steps
-from tests.torch.support import pushed
 
 FAILING = [-1.0] * 6
-
-
-class Line(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(5000))
-
-    def training_step(self, push):
-        return -self.weight.sum() * push.sqrt()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1.0)
-
-
-def in_lightning(folder, pushes, **options):
-    module, data = Line(), list(torch.tensor(pushes + [1.0] * 999))
-    fit(module, data, LastGood(folder, resume=True, **options), max_steps=len(pushes))
-    return module.weight[-1].item()
-
-
-def in_flax(folder, pushes, run=flax.train, **options):
-    return run(folder, {"params": jnp.zeros(5000)}, overflowing, pushes, **options)["params"][-1]
-
-
-def in_scan(folder, pushes, **options):
-    return in_flax(folder, pushes, scanned, **options)
-
-
-def in_torch(folder, pushes, **options):
-    return pushed(folder, pushes, size=5000, **options)
 
 
 @pytest.fixture(params=[in_torch, in_lightning, in_flax, in_scan])

@@ -32,7 +32,7 @@ def pushed(folder, pushes, size=1, **options):
 
     def step(push):
         optimizer.zero_grad()
-        (-model.weight.sum() * torch.tensor(push).sqrt()).backward()
+        (-model.weight.sum() * torch.tensor(push).sqrt() ** 2).backward()
         optimizer.step()
 
     with Guard(folder, model, optimizer, **options) as guard:

@@ -69,10 +69,10 @@ def _corrupt(values: list[Any], run: Coordinator, together: bool = False) -> tup
     suspects = [s for value in values for s in loose_suspects(trees.plain(_content(value)))]
     bad = run.rules.judge_saved(suspects)
     leaves = jax.tree.leaves([trees.plain(_content(value)) for value in values])
-    # A process alone could not save another's shards. Any other save may be its own.
-    if together or any(is_global(leaf) and not leaf.is_fully_replicated for leaf in leaves):
+    if together:
         return merged_tensors(run.team.gather(bad))
-    return bad
+    sharded = any(is_global(leaf) and not leaf.is_fully_replicated for leaf in leaves)
+    return run.shared_verdict(bad) if sharded else bad
 
 
 def _content(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from collections import Counter
 from typing import TypeVar
 
 import jax
@@ -27,7 +28,7 @@ class _Processes(Team):
     def __init__(self) -> None:
         self.rank, self.size = jax.process_index(), jax.process_count()
         self.neighbours = max(min(self.size, 8 // jax.local_device_count()), 1)
-        self._meetings = 0
+        self._meetings: Counter[str] = Counter()
 
     def sum(self, values: list[float]) -> list[float]:
         # As bytes, since JAX would round them to single precision.
@@ -41,10 +42,10 @@ class _Processes(Team):
         padded = content.ljust(max(1 << longest.bit_length(), 256), b"\0")
         return [pickle.loads(row.tobytes()) for row in _gathered(np.frombuffer(padded, np.uint8))]
 
-    def convene(self, seconds: float) -> bool:
-        self._meetings += 1
+    def convene(self, name: str, seconds: float) -> bool:
+        self._meetings[name] += 1
         try:
-            private.barrier(f"lastgood-{self._meetings}", seconds)
+            private.barrier(f"lastgood-{name}-{self._meetings[name]}", seconds)
         except RuntimeError:
             return False
         return True

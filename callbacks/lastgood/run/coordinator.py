@@ -15,7 +15,7 @@ from lastgood.run.backend import Backend
 from lastgood.run.ballot import Ballot
 from lastgood.run.diary import Diary
 from lastgood.run.endings import Endings
-from lastgood.run.inquest import Inquest, Verdict
+from lastgood.run.inquest import Inquest, Verdict, merged_tensors
 from lastgood.run.past import Past
 from lastgood.run.record import Record
 from lastgood.run.rules import Rules
@@ -29,6 +29,7 @@ from lastgood.store.retention import Ancestor
 
 FORMAT = 1
 COLLAPSED_SCALE = 1.0  # a loss scale below this protects nothing, so its overflows are incidents
+PATIENCE = 30.0  # seconds
 
 log = logging.getLogger("lastgood")
 
@@ -256,6 +257,12 @@ class Coordinator:
 
     def refuse(self, bad: tuple[BadTensor, ...], what: str) -> None:
         self.record.refuse(self.step, bad, what, self.ladder.lr_scale)
+
+    def shared_verdict(self, bad: tuple[BadTensor, ...]) -> tuple[BadTensor, ...]:
+        """For a user's save of shards, which all processes most likely make, but need not."""
+        run = self.record.run.name if self.record.run else ""
+        met = self.team.convene(f"save-{run}-{self.step}", PATIENCE)
+        return merged_tensors(self.team.gather(bad)) if met else bad
 
     def warn(self, message: str, *args: object) -> None:
         """For what every process has to say alike."""

@@ -46,7 +46,7 @@ class Endings:
         run.saves.wait()
         if not run.started:
             return
-        met = team.convene(_AT_THE_END if reason == "end" else _AFTER_ERROR)
+        met = team.convene("end", _AT_THE_END if reason == "end" else _AFTER_ERROR)
         states = team.gather((run.step, intact, run.saves.saved_at)) if met else []
         if len({step for step, _, _ in states}) != 1:
             log.warning(

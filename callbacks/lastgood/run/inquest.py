@@ -10,6 +10,8 @@ from lastgood.run.blame import Blame
 from lastgood.run.record import Record
 from lastgood.run.team import Team
 
+_REPLAY = 300.0  # seconds to wait for the others after a replay that all took part in
+
 
 class Verdict(NamedTuple):
     """A bad step. `undone` is False if the state from before it could not be put back.
@@ -72,6 +74,11 @@ class Inquest:
             finding = self.inquiry(step, verdict.tensors, replay, batch, healthy, halting, blamed)
             if not isinstance(replay, NoReplay):
                 finding = replay.localized(finding)
+                if replay.shared and not team.convene("replay", _REPLAY):
+                    raise RuntimeError(
+                        f"The processes fell out of step while they replayed step {step} "
+                        f"({finding.note}). Resume the run with diagnose=False."
+                    )
         findings = team.gather(finding)
         began = [rank for rank, found in enumerate(findings) if found.began_here]
         ranks = began or account.blamed or account.lost

@@ -24,8 +24,11 @@ class Team:
     def gather(self, value: T) -> list[T]:
         return [value]
 
-    def convene(self, seconds: float) -> bool:
-        """Whether every process turns up in time. The only call that some may leave out."""
+    def convene(self, name: str, seconds: float) -> bool:
+        """Whether every process turns up in time. The only call that some may leave out.
+
+        Meetings are counted by name, so one that some leave out spoils the later ones of its name.
+        """
         return True
 
     @property

@@ -33,7 +33,7 @@ class Saved:
         if where == "device" or value.is_meta:
             self._value = value.clone()
         elif isinstance(where, Shelf) and _is_plain(value) and value.numel() >= _SHELVED:
-            self._value = where.put(value.contiguous().view(-1).view(torch.uint8).numpy(force=True))
+            self._value = where.put(value.flatten().to("cpu", copy=True).view(torch.uint8).numpy())
         else:
             self._value = value.to("cpu", copy=True)
 

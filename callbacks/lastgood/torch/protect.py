@@ -15,6 +15,7 @@ from lastgood.torch import shards
 from lastgood.torch.copies import mapped
 from lastgood.torch.scan import Scanner, tensors_in
 
+# Any other saver may be called on one rank alone, where a collective would hang.
 _COLLECTIVE = ("lightning.fabric", "lightning_fabric")
 
 
@@ -35,11 +36,11 @@ def protect(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
     def protected(*args: Any, **kwargs: Any) -> Any:
         given = [_opened(value) for value in (*args, *kwargs.values())]
         bad = run.rules.judge_saved(s for value in given for s in suspects_in(value, run.rules))
-        # Any other saver may be called on one rank alone, where a collective would hang.
-        if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE) or (
-            save is not torch.save and any(shards.is_sharded(t) for _, t in tensors_in(given))
-        ):
+        sharded = any(shards.is_sharded(tensor) for _, tensor in tensors_in(given))
+        if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE):
             bad = merged_tensors(run.team.gather(bad))
+        elif sharded and save is not torch.save:
+            bad = run.shared_verdict(bad)
         if bad:
             run.refuse(bad, f"the checkpoint from {getattr(save, '__name__', 'the saver')}")
             return False

@@ -99,8 +99,10 @@ def suspect(name: str, tensor: Tensor) -> Suspect:
     values = shards.local(tensor).detach()
     if values.layout is not torch.strided:
         values = _stored_values(values)
-    if values.dtype not in (torch.float64, torch.complex128):
-        values = values.to(torch.complex64 if values.is_complex() else torch.float32)
+    wide = values.dtype in (torch.float64, torch.complex128)
+    single = torch.complex64 if values.is_complex() else torch.float32
+    # A copy, since a storage that NumPy has seen can never be resized again, as FSDP does.
+    values = values.to("cpu", values.dtype if wide else single, copy=True)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Suspect(name, dtype, values.numpy(force=True), shards.part(tensor))
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -30,7 +31,7 @@ class _Gloo(Team):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group = dist.new_group(backend="gloo")
-        self._meetings = 0
+        self._meetings: Counter[str] = Counter()
         self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", min(self.size, 8)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,9 +47,9 @@ class _Gloo(Team):
         dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def convene(self, seconds: float) -> bool:
-        self._meetings += 1
-        key, deadline = f"lastgood/{self._meetings}", time.monotonic() + seconds
+    def convene(self, name: str, seconds: float) -> bool:
+        self._meetings[name] += 1
+        key, deadline = f"lastgood/{name}/{self._meetings[name]}", time.monotonic() + seconds
         try:
             store = private.default_store()
             arrived = store.add(key, 1)

@@ -1,0 +1,195 @@
+"""What each rank's process runs: python -m tests.ranks.scenes ENGINE FOLDER SCENE...
+
+Each scene's result goes into a file, for the tests to judge.
+"""
+
+import faulthandler
+import json
+import logging
+import os
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import lastgood
+from lastgood.store import atomic
+from tests.support import flip_a_bit
+
+ENGINE, ROOT = sys.argv[1], Path(sys.argv[2])
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+JAX = ENGINE in ("sharding", "shard_map", "pmap")
+SHARDED = ENGINE in ("fsdp", "model_parallel", "sharding")
+
+if JAX:
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+    jax.distributed.initialize(
+        address,
+        RANKS,
+        RANK,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    from tests.ranks import in_flax
+
+    train = partial(in_flax.train, ENGINE)
+    barrier = partial(jax.experimental.multihost_utils.sync_global_devices, "scene")
+else:
+    import torch
+    import torch.distributed as dist
+
+    from tests.ranks import in_torch
+
+    dist.init_process_group("gloo")
+    train = partial(in_torch.plain if ENGINE in ("ddp", "fsdp") else in_torch.lightning, ENGINE)
+    barrier = dist.barrier
+
+
+def skip(folder):
+    return train(folder, "..n..z.."), train(f"{folder}-clean", "..-..-..")
+
+
+def rollback(folder):
+    """After a restart, so that the way back is a checkpoint. Then to a snapshot."""
+    plan = "...." + "z" * 6 + "."
+    train(folder, plan, stop=4, every_n_train_steps=2)
+    return train(folder, plan, diagnose=False), train(f"{folder}-fresh", plan, diagnose=False)
+
+
+def halt(folder):
+    try:
+        train(folder, "..n", policy=lastgood.Policy.halt())
+    except lastgood.TrainingHalted as error:
+        return str(error), error.checkpoint
+
+
+def exact(folder):
+    train(folder, "." * 9, random=True, stop=4)
+    return train(folder, "." * 9, random=True), train(f"{folder}-whole", "." * 9, random=True)
+
+
+def damage(folder):
+    train(folder, ".....", stop=4, every_n_train_steps=2)
+    if RANK == 0:
+        files = [p for p in Path(lastgood.latest(folder)).parent.rglob("*") if p.is_file()]
+        own = [p for p in files if "__1_" in p.name or "process_1/d/" in str(p)]
+        flip_a_bit(max(own or files, key=os.path.getsize))
+    barrier()
+    return train(folder, "....."), train(f"{folder}-whole", ".....")
+
+
+def failing_save(folder):
+    """The last rank that writes cannot make its files durable."""
+    real, writer = atomic.sync, (RANKS - 1 if SHARDED else 0) == RANK
+
+    def sync(path):
+        if writer and "step-2" in str(path) and path.is_file():
+            raise OSError(28, "No space left on device")
+        real(path)
+
+    with mock.patch.object(atomic, "sync", sync):
+        return train(folder, ".....", every_n_train_steps=2)
+
+
+def lone_save(folder):
+    saved = []
+
+    def after(guard, state):
+        if RANK == 0:
+            good = state if JAX else state.state_dict()
+            bad = {"x": jax.numpy.nan if JAX else torch.tensor([torch.nan])}
+            save = guard.protect((lambda *args: None) if JAX else torch.save)
+            saved.append([save(content, f"{folder}.pt") for content in (good, bad)])
+
+    with mock.patch("lastgood.run.coordinator.PATIENCE", 0.5):
+        train(folder, "..", after=after)
+    return saved
+
+
+def trainer_saves(folder):
+    """Rank 1 alone holds a NaN when the Trainer is about to save."""
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    def after(guard, net):
+        if RANK == 1 and guard.step == 3:
+            net.norm.running_var[0] = torch.nan
+
+    saver = ModelCheckpoint(f"{folder}-own", every_n_train_steps=1, save_top_k=-1)
+    train(folder, "....", after=after, callbacks=[saver])
+    return sorted(path.name for path in Path(f"{folder}-own").iterdir())
+
+
+def sigterm(folder):
+    def after(guard, state):
+        if RANK == 1 and guard.step == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        train(folder, "." * 30, after=after)
+    except SystemExit:
+        return lastgood.latest(folder)
+
+
+def collectives(folder):
+    """How many the guard makes over 20 healthy steps."""
+    seen = []
+    module, names = (
+        (sys.modules["lastgood.flax.team"], ["process_allgather"])
+        if JAX
+        else (dist, ["all_reduce", "all_gather_object"])
+    )
+    spies = {name: mock.Mock(wraps=getattr(module, name)) for name in names}
+    with mock.patch.multiple(module, **spies):
+        train(
+            folder,
+            "." * 23,
+            after=lambda *_: seen.append(sum(s.call_count for s in spies.values())),
+        )
+    return seen[22] - seen[2]
+
+
+def kill(folder):
+    """Rank 1 dies while the checkpoint of step 4 is being written."""
+    real = atomic.sync
+    (ROOT / f"pid-{RANK}").write_text(str(os.getpid()))
+
+    def sync(path):
+        if "step-4" in str(path) and path.is_file() and (1 if SHARDED else 0) == RANK:
+            for rank in sorted({1, RANK}, reverse=True):
+                os.kill(int((ROOT / f"pid-{rank}").read_text()), signal.SIGKILL)
+        real(path)
+
+    with mock.patch.object(atomic, "sync", sync):
+        train(folder, "." * 9, every_n_train_steps=2)
+
+
+def revive(folder):
+    steps = []
+    first = train(ROOT / "kill", "...n..", stop=2)
+    train(ROOT / "kill", "...n..", after=lambda guard, _: steps.append(guard.step))
+    return first, steps
+
+
+def two_steps(folder):
+    return train(folder, "..")
+
+
+class Said(logging.Handler):
+    def emit(self, record):
+        said.append(record.getMessage())
+
+
+logging.getLogger("lastgood").addHandler(Said(logging.WARNING))
+for scene in sys.argv[3:]:
+    said = []
+    faulthandler.dump_traceback_later(150, exit=True)
+    result = globals()[scene](ROOT / scene)
+    (ROOT / f"{scene}-{RANK}.json").write_text(json.dumps({"result": result, "said": said}))
+    barrier()
+if not JAX:
+    dist.destroy_process_group()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,13 +37,18 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{self.folder / name} does not match its checksum")
         return manifest
 
-    def verify(self, share: slice = slice(None)) -> str:
-        """Checks its files, or a share of them, and names the one that the framework opens."""
+    def verify(
+        self, share: slice = slice(None), advance: Callable[[int], None] | None = None
+    ) -> str:
+        """Checks its files, or a share of them, and names the one that the framework opens.
+
+        `advance` is given the size of each piece that is read.
+        """
         manifest = self.manifest()
         for name, expected in list(manifest["files"].items())[share]:
             try:
                 with self.folder.open(name) as file:
-                    found = describe(file)
+                    found = describe(file, advance)
             except OSError as error:
                 raise self._problem(name, error) from error
             if found != expected:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lastgood.core.spikes import GRADIENT, LOSS, WEIGHTS, Sizes
 from lastgood.store.folder import Folder
-from lastgood.store.lines import Lines
+from lastgood.store.lines import Lines, OnDamage
 
 FORMAT = 1
 _LINES = Lines("history.ndjson", FORMAT)
@@ -45,14 +45,29 @@ def append(
     _LINES.append(run, records, durable=False)
 
 
-def read(run: Folder) -> list[Stretch | Layers]:
-    return list(_LINES.read(run, _entry))
+def read(run: Folder, on_damage: OnDamage | None = None) -> list[Stretch | Layers]:
+    return list(_LINES.read(run, _entry, on_damage))
+
+
+def reached(run: Folder) -> int:
+    """The count of attempts at the end of the latest stretch."""
+    for entry in _LINES.tail(run, _entry):
+        if isinstance(entry, Stretch):
+            return entry.first + max(map(len, entry.columns.values()), default=1)
+    return 0
 
 
 def _entry(record: dict[str, Any]) -> Stretch | Layers:
     if "first" in record:
-        return Stretch(record["first"], record["columns"])
-    return Layers(record["step"], record["steps"], record["norms"])
+        return Stretch(int(record["first"]), _lists(record["columns"]))
+    return Layers(int(record["step"]), list(map(int, record["steps"])), _lists(record["norms"]))
+
+
+def _lists(found: Any) -> dict[str, list[float | None]]:
+    lists = dict(found)
+    if any(set(map(type, values)) - {float, int, type(None)} for values in lists.values()):
+        raise TypeError("not lists of numbers")
+    return lists
 
 
 def _short(value: float | None) -> float | None:

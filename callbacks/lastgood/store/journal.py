@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
-from functools import partial
+from functools import cache, partial
 from pathlib import PurePath
 from typing import Any
 
 from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.store.folder import Folder
-from lastgood.store.lines import Lines
+from lastgood.store.lines import Lines, OnDamage
 
 FORMAT = 1
 _LINES = Lines("incidents.jsonl", FORMAT)
@@ -20,12 +20,14 @@ def append(run: Folder, incidents: Sequence[Incident]) -> None:
     _LINES.append(run, records, durable=True)
 
 
-def read(run: Folder) -> list[Incident]:
+def read(run: Folder, on_damage: OnDamage | None = None) -> list[Incident]:
     # A write that failed only in its sync is made again.
-    return list(dict.fromkeys(_LINES.read(run, partial(_incident, run))))
+    return list(dict.fromkeys(_LINES.read(run, partial(_incident, run), on_damage)))
 
 
 def _incident(run: Folder, record: dict[str, Any]) -> Incident:
+    if not (isinstance(record["step"], int) and isinstance(record["action"], str)):
+        raise TypeError("not an incident")
     parts = {
         "tensors": [_build(BadTensor, tensor) for tensor in record["tensors"]],
         "origin": record["origin"] and _build(Origin, record["origin"]),
@@ -36,5 +38,10 @@ def _incident(run: Folder, record: dict[str, Any]) -> Incident:
 
 def _build(kind: Any, record: dict[str, Any]) -> Any:
     """Fields may be added within a format, so unknown ones are passed over."""
-    known = {field.name: record[field.name] for field in fields(kind) if field.name in record}
+    known = {name: record[name] for name in _names(kind) if name in record}
     return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()})
+
+
+@cache
+def _names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]

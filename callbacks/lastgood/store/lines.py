@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 from lastgood.core.errors import check_format
 from lastgood.store.folder import Folder
@@ -12,8 +14,24 @@ from lastgood.store.folder import Folder
 T = TypeVar("T")
 
 _SEGMENT = 2**18  # bytes. To append to an object is to write it again, so none grows past this.
+_TAIL = 2**20  # bytes: more than the longest line
 
 log = logging.getLogger("lastgood")
+
+
+class Damage(NamedTuple):
+    """A line that cannot be read. A `torn` one is still being written, or a crash cut it short."""
+
+    file: str
+    line: int
+    torn: bool
+
+    def __str__(self) -> str:
+        state = "unfinished" if self.torn else "damaged"
+        return f"Line {self.line} of {self.file} is {state}, and was left out."
+
+
+OnDamage = Callable[[Damage], None]
 
 
 class Lines:
@@ -30,15 +48,35 @@ class Lines:
         lines = (json.dumps({"format": self._version, **record}) + "\n" for record in records)
         run.append(self._file(number), "".join(lines).encode(), durable)
 
-    def read(self, run: Folder, build: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    def read(
+        self, run: Folder, build: Callable[[dict[str, Any]], T], on_damage: OnDamage | None = None
+    ) -> Iterator[T]:
+        """Without `on_damage`, a line that cannot be read is logged."""
         for name in map(self._file, sorted(self._segments(run))):
-            for number, line in enumerate(run.read(name).splitlines(), 1):
+            for number, line in enumerate(run.read(name).splitlines(keepends=True), 1):
                 try:
                     record = dict(json.loads(line))
                     check_format(record.get("format"), self._version, run / name)
                     yield build(record)
                 except (KeyError, TypeError, ValueError):
-                    log.warning("Line %d of %s is damaged, and was left out.", number, run / name)
+                    if on_damage:
+                        on_damage(Damage(str(run / name), number, not line.endswith(b"\n")))
+                    else:
+                        log.warning(
+                            "Line %d of %s is damaged, and was left out.", number, run / name
+                        )
+
+    def tail(self, run: Folder, build: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+        """The last few sound lines, newest first, at a cost that does not grow with the file."""
+        for name in map(self._file, sorted(self._segments(run))[-1:]):
+            with run.open(name) as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
+                lines = file.read().splitlines()
+            for line in reversed(lines):
+                with suppress(KeyError, TypeError, ValueError):
+                    record = dict(json.loads(line))
+                    check_format(record.get("format"), self._version, run / name)
+                    yield build(record)
 
     def _file(self, number: int) -> str:
         return f"{self._stem}{f'.{number}' * (number > 1)}.{self._suffix}"

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-import fsspec
-
 from lastgood.store.folder import Folder
 
 _MARK = ".lastgood"
@@ -101,6 +99,8 @@ class Remote(Folder):
     @contextmanager
     def _at(self, name: str, writing: bool = False) -> Iterator[tuple[Any, str]]:
         """The filesystem and the path. Each client library has errors of its own."""
+        import fsspec  # half of this package's import time, which a local run need not pay
+
         try:
             system, path = fsspec.url_to_fs(f"{self.url}/{name}".rstrip("/"))
             # Another process may have written since the client last listed this folder.

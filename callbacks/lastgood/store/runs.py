@@ -90,6 +90,11 @@ def newest(root: Folder) -> Folder | None:
     return root / max(numbered)[1] if numbered else None
 
 
+def every(root: Folder) -> list[Folder]:
+    """The runs in `root`, oldest first."""
+    return [root / name for _, name in sorted(_numbered(root))]
+
+
 def new(root: Folder) -> Folder:
     """The folder for a run that starts afresh. The caller makes it, once the run is under way."""
     old = newest(root)

@@ -67,11 +67,13 @@ def stage_for(folder: Folder) -> Stage:
     return _Upload(folder) if isinstance(folder, Remote) else _Rename(Path(str(folder)))
 
 
-def describe(file: BinaryIO) -> dict[str, Any]:
+def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> dict[str, Any]:
     digest, size = hashlib.sha256(), 0
     while chunk := file.read(2**22):
         digest.update(chunk)
         size += len(chunk)
+        if advance:
+            advance(len(chunk))
     return {"bytes": size, "sha256": digest.hexdigest()}
 
 

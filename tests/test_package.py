@@ -12,7 +12,7 @@ SOURCE = ROOT / "callbacks" / "lastgood"
 LAYERS = {
     "core": [],
     "store": ["core"],
-    "report": ["core"],
+    "report": ["core", "store"],
     "diagnosis": ["core"],
     "run": ["core", "store", "report", "diagnosis"],
     "torch": ["core", "store", "report", "diagnosis", "run"],

@@ -51,6 +51,22 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(module=module)
         return added
 
+    folder = "a guard's dirpath, or the folder of one run; a path or a URL"
+
+    status = command("status", "lastgood.cli.status", "show what happened, and where to resume")
+    status.epilog = "Exit status: 1 if anything is damaged, 2 if no run can be read, else 0."
+    status.add_argument("folder", metavar="DIR", help=folder)
+    status.add_argument(
+        "--no-verify", action="store_true", help="read the checkpoints' manifests, not their files"
+    )
+
+    report = command("report", "lastgood.cli.report", "write a run's story as one HTML page")
+    report.epilog = "Exit status: 0 if the page was written, else 2."
+    report.add_argument("folder", metavar="DIR", help=folder)
+    report.add_argument(
+        "-o", "--output", metavar="PATH", help="by default report.html in the run's folder"
+    )
+
     scan = command("scan", "lastgood.cli.scan.command", "check checkpoints for NaN and Inf")
     scan.epilog = "Exit status: 1 if any is corrupt, else 2 if any is unreadable, else 0."
     scan.add_argument("paths", nargs="+", metavar="PATH", help="a checkpoint, or a folder of them")

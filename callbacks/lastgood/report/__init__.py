@@ -1,1 +1,1 @@
-"""Incidents as text. No framework."""
+"""An incident as text, and a run as a summary or an HTML page. No framework."""

@@ -43,8 +43,16 @@ def line(incident: Incident) -> str:
     return text
 
 
-def halt(incident: Incident, saved: str, resume: str | None) -> str:
+def halt(incident: Incident, saved: str, resume: str | None, page: str | None = None) -> str:
     """The message of `TrainingHalted`."""
+    rows = details(incident) | {"saved": saved, "report": page, "resume": resume}
+    indented = {key: text.replace("\n", "\n" + " " * 11) for key, text in rows.items() if text}
+    headline = f"Training halted at step {incident.step}: {incident.reason}."
+    return "\n".join([headline, *(f"  {key:<8} {text}" for key, text in indented.items())])
+
+
+def details(incident: Incident) -> dict[str, str | None]:
+    """What is known of an incident, under short labels."""
     rows: dict[str, str | None] = {"began": f"on {_ranks(incident)}" if incident.ranks else None}
     rows["bad"] = tensors(incident.tensors)
     if origin := incident.origin:
@@ -55,10 +63,7 @@ def halt(incident: Incident, saved: str, resume: str | None) -> str:
             "growth": origin.growth,
             "hint": origin.hint,
         }
-    rows |= {"note": incident.diagnosis, "batch": incident.batch, "saved": saved, "resume": resume}
-    indented = {key: text.replace("\n", "\n" + " " * 11) for key, text in rows.items() if text}
-    headline = f"Training halted at step {incident.step}: {incident.reason}."
-    return "\n".join([headline, *(f"  {key:<8} {text}" for key, text in indented.items())])
+    return rows | {"note": incident.diagnosis, "batch": incident.batch}
 
 
 def _place(origin: Origin) -> str:

@@ -1,0 +1,96 @@
+"""What `status` and `report` share: finding the run, reading it, and failing in one line."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from lastgood.cli import terminal
+from lastgood.core.errors import NewerFormat
+from lastgood.report import inventory, summary
+from lastgood.report.inventory import Depth
+from lastgood.report.summary import Summary
+from lastgood.store import runs
+from lastgood.store.folder import Folder, Local
+
+FORMAT = 1
+_UNREADABLE = 2
+_PATIENCE = 0.4  # seconds of work before a bar appears
+_OF_A_RUN = "incidents.jsonl", "history.ndjson"
+
+
+class Refusal(Exception):
+    """A cause that is worded for the user already."""
+
+
+def read(text: str) -> Summary:
+    """Quick: of the checkpoints, it reads only the manifests."""
+    run = _find(text)
+    return summary.read(run, inventory.take(run, "none"))
+
+
+def verified(known: Summary, depth: Depth) -> Summary:
+    with _late_progress("verifying checkpoints") as show:
+        return replace(known, checkpoints=inventory.take(known.run, depth, show))
+
+
+def fail(error: Exception, folder: str, as_json: bool) -> int:
+    """Prints the cause, and gives the exit status."""
+    if isinstance(error, Refusal | NewerFormat):
+        cause = str(error)
+    elif isinstance(error, OSError):
+        cause = f"{error.filename or folder} cannot be read: {error.strerror or error}"
+    else:
+        cause = f"{folder} cannot be read: {error}"
+    cause = " ".join(cause.splitlines())
+    if as_json:
+        print(json.dumps({"format": FORMAT, "error": cause}, indent=2))
+    complain(cause)
+    return _UNREADABLE
+
+
+def complain(line: str) -> None:
+    print(f"lastgood: {terminal.printable(line)}", file=sys.stderr)
+
+
+def _find(text: str) -> Folder:
+    if not text:
+        raise Refusal("the path is empty")
+    root = runs.locate(text)
+    if root.path:
+        root = Local(Path(os.path.abspath(root.path)))
+        if root.path.is_file():
+            raise Refusal(f"{root} is a file, not a run's folder. `lastgood scan` checks a file.")
+        if not root.path.exists():
+            raise Refusal(f"{root} does not exist")
+    if run := runs.newest(root):
+        return run
+    names = root.entries()
+    if names.get("lastgood") and (run := runs.newest(root / "lastgood")):
+        return run
+    if any(name in names for name in _OF_A_RUN):  # a run's folder under another name
+        return root
+    if not names:
+        raise Refusal(f"{root} is empty" + ("" if root.path else ", or does not exist"))
+    raise Refusal(f"{root} holds no run. Name the guard's dirpath, once it has made a step.")
+
+
+@contextmanager
+def _late_progress(label: str) -> Iterator[Callable[[float], None]]:
+    """Quick work shows no bar, and so does not wait for Rich to load."""
+    due = time.monotonic() + _PATIENCE
+    bar: Callable[[float], None] | None = None
+    with ExitStack() as stack:
+
+        def show(fraction: float) -> None:
+            nonlocal bar
+            if bar is None and time.monotonic() >= due:
+                bar = stack.enter_context(terminal.progress(label))
+            if bar:
+                bar(fraction)
+
+        yield show

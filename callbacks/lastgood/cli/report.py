@@ -1,0 +1,58 @@
+"""`lastgood report DIR`"""
+
+import json
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from lastgood.cli import reading, terminal
+from lastgood.cli.reading import Refusal
+from lastgood.report import publish
+from lastgood.store import runs
+from lastgood.store.folder import Folder, Local
+
+
+def run(arguments: Namespace) -> int:
+    try:
+        summary = reading.verified(reading.read(arguments.folder), "newest")
+        folder, name = _place(arguments.output) if arguments.output else (summary.run, publish.NAME)
+        with terminal.progress("drawing the report") as show:
+            content, summary = publish.page(summary)
+            show(0.9)
+            _write(folder, name, content)
+    # Each of fsspec's filesystems has errors of its own.
+    except Exception as error:
+        return reading.fail(error, arguments.folder, arguments.json)
+    problems = [saved.cause for saved in summary.checkpoints if saved.cause]
+    problems += map(str, summary.damage)
+    if arguments.json:
+        document = {"path": str(folder / name), "run": str(summary.run), "problems": problems}
+        print(json.dumps({"format": reading.FORMAT} | document, indent=2))
+    else:
+        for problem in problems:
+            reading.complain(problem)
+        terminal.say(str(folder / name))
+    return 0
+
+
+def _place(text: str) -> tuple[Folder, str]:
+    target = runs.locate(text)
+    if text.endswith(("/", os.sep)) or (target.path and target.path.is_dir()):
+        return target, publish.NAME
+    if target.path is None:
+        return runs.locate(str(target).rpartition("/")[0]), target.name
+    # The atomic rename would take the place of a device or a link, and not write through it.
+    if target.path.exists() and not target.path.is_file():
+        raise Refusal(f"{target} is not a regular file. Choose another place with -o.")
+    path = Path(os.path.realpath(target.path)) if target.path.is_symlink() else target.path
+    return Local(path.parent), path.name
+
+
+def _write(folder: Folder, name: str, content: bytes) -> None:
+    try:
+        folder.write(name, content)
+    except OSError as error:
+        cause = error.strerror or error
+        raise Refusal(
+            f"{folder / name} cannot be written: {cause}. Choose another place with -o."
+        ) from error

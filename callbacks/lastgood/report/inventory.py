@@ -1,0 +1,89 @@
+"""A run's checkpoints and whether they verify, read while the run may be rotating them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from lastgood.core.errors import DamagedCheckpoint
+from lastgood.report.resume import FRAMEWORKS, Framework
+from lastgood.store import checkpoint
+from lastgood.store.checkpoint import Checkpoint
+from lastgood.store.folder import Folder
+
+# "newest" stops at the first that is sound, as `lastgood.latest` does.
+Depth = Literal["all", "newest", "none"]
+Progress = Callable[[float], None]
+
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Saved:
+    """`path` is what the framework opens, or the folder if the manifest cannot be read."""
+
+    path: str
+    name: str
+    step: int
+    status: Literal["verified", "damaged", "unchecked"]
+    reason: str | None = None
+    time: float | None = None
+    bytes: int | None = None
+    framework: Framework | None = None
+    cause: str | None = None
+
+
+def take(run: Folder, depth: Depth, show: Progress = lambda fraction: None) -> list[Saved]:
+    """Newest first."""
+    for _ in range(_ROUNDS):
+        listed = checkpoint.committed(run)
+        found = _check(run, listed, depth, show)
+        if len(found) == len(listed) or any(saved.status != "damaged" for saved in found):
+            return found
+    # The run replaces its checkpoints faster than they can be read.
+    return _check(run, checkpoint.committed(run), "none", show)
+
+
+def _check(run: Folder, listed: list[Checkpoint], depth: Depth, show: Progress) -> list[Saved]:
+    found = [_described(stored) for stored in listed]
+    total = sum(saved.bytes or 0 for saved in found[: None if depth == "all" else 1])
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        show(min(1.0, done / max(total, 1)))
+
+    for index, stored in enumerate(listed if depth != "none" else ()):
+        if found[index].status == "damaged":
+            continue
+        try:
+            stored.verify(advance=advance)
+        except DamagedCheckpoint as problem:
+            found[index] = replace(found[index], status="damaged", cause=str(problem))
+            continue
+        found[index] = replace(found[index], status="verified")
+        if depth == "newest":
+            break
+    if all(saved.status != "damaged" for saved in found):
+        return found
+    # Twice, because a folder that vanishes in the middle of a listing passes for an empty one.
+    remaining = set(checkpoint.committed(run)) & set(checkpoint.committed(run))
+    return [saved for saved, stored in zip(found, listed, strict=True) if stored in remaining]
+
+
+def _described(stored: Checkpoint) -> Saved:
+    folder = stored.folder
+    try:
+        manifest = stored.manifest()
+    except DamagedCheckpoint as problem:
+        return Saved(str(folder), folder.name, stored.step, "damaged", cause=str(problem))
+    return Saved(
+        str(folder / manifest["entry"]),
+        folder.name,
+        stored.step,
+        "unchecked",
+        manifest["reason"],
+        manifest["time"],
+        sum(file["bytes"] for file in manifest["files"].values()),
+        FRAMEWORKS.get(manifest["entry"]),
+    )

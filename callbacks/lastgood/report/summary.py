@@ -1,0 +1,126 @@
+"""What a run's folder says: how the run stands, whether to trust it, and where to resume."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from lastgood.core.incident import Incident
+from lastgood.report import groups, resume
+from lastgood.report.groups import Group
+from lastgood.report.inventory import Saved
+from lastgood.report.wording import counted
+from lastgood.store import history, journal, runs
+from lastgood.store.folder import Folder
+from lastgood.store.lines import Damage
+
+State = Literal["halted", "ended", "stopped", "open"]
+
+# By the reason for the last checkpoint.
+_ENDINGS: dict[str | None, State] = {"end": "ended", "stop": "stopped", "interrupt": "stopped"}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One run.
+
+    Attributes:
+        root: The `dirpath` whose newest run this is, if there is one.
+        others: The other runs beside it, oldest first.
+        checkpoints: Newest first.
+        attempts: How many there have been, as far as the files show.
+    """
+
+    run: Folder
+    root: Folder | None
+    others: list[Folder]
+    checkpoints: list[Saved]
+    incidents: list[Incident]
+    attempts: int
+    damage: list[Damage]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return groups.by_origin(self.incidents)
+
+    @property
+    def halt(self) -> Incident | None:
+        """The halt that the run has not gone on from."""
+        last = next((i for i in reversed(self.incidents) if i.action != "refuse_save"), None)
+        return last if last and last.action == "halt" and self.attempts <= last.step + 1 else None
+
+    @property
+    def state(self) -> State:
+        if self.halt:
+            return "halted"
+        if self.checkpoints and self.checkpoints[0].step >= self.attempts:
+            return _ENDINGS.get(self.checkpoints[0].reason, "open")
+        return "open"
+
+    @property
+    def headline(self) -> str:
+        if halt := self.halt:
+            return f"Halted at step {halt.step}: {halt.reason}."
+        steps = counted(self.attempts, "step")
+        return {
+            "ended": f"Ended after {steps}.",
+            "stopped": f"Stopped early, and saved, after {steps}.",
+            "open": f"No end is recorded after {steps}: it is still running, or was killed.",
+        }[self.state]
+
+    @property
+    def assessment(self) -> str:
+        """What the incidents mean for the weights."""
+        if not self.incidents:
+            return "None that can be read." if self.damage else "None."
+        actions = {incident.action for incident in self.incidents}
+        sentences = [f"{groups.tally(self.incidents)}."]
+        if "refuse_save" in actions:
+            sentences.append("The live state was corrupt when a save was refused.")
+        elif actions == {"skip"}:
+            sentences.append("Each bad step was thrown away, and changed nothing.")
+        if rollbacks := [incident for incident in self.incidents if incident.action == "rollback"]:
+            last = rollbacks[-1]
+            scale = f", with updates multiplied by {last.lr_scale:g}" * (last.lr_scale != 1)
+            sentences.append(
+                f"The last rollback went from step {last.step} to step {last.restored_step}{scale}."
+            )
+        return " ".join(sentences)
+
+    @property
+    def resume_point(self) -> Saved | None:
+        return next((saved for saved in self.checkpoints if saved.status != "damaged"), None)
+
+    @property
+    def resume_line(self) -> str | None:
+        point = self.resume_point
+        if point is None or point.framework is None:
+            return None
+        if self.root is None:
+            return resume.line_for_other(point.framework, point.path)
+        return resume.line(point.framework, str(self.root))
+
+    @property
+    def no_resume(self) -> str:
+        """Why there is no resume point."""
+        return "every checkpoint is damaged" if self.checkpoints else "the run has no checkpoint"
+
+    @property
+    def damaged(self) -> bool:
+        lost_lines = any(not line.torn for line in self.damage)
+        return lost_lines or any(saved.status == "damaged" for saved in self.checkpoints)
+
+
+def read(run: Folder, checkpoints: list[Saved]) -> Summary:
+    damage: list[Damage] = []
+    incidents = journal.read(run, damage.append)
+    reached = [history.reached(run)]
+    reached += [saved.step for saved in checkpoints[:1]]
+    reached += [incident.step + 1 for incident in incidents[-1:]]
+    parent = runs.locate(str(run.path.parent) if run.path else str(run).rpartition("/")[0])
+    try:
+        beside = runs.every(parent)
+    except OSError:  # a reader may be let into one run's folder alone
+        beside = []
+    root = parent if beside[-1:] == [run] else None
+    others = [other for other in beside if other != run]
+    return Summary(run, root, others, checkpoints, incidents, max(reached), damage)

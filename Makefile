@@ -1,9 +1,10 @@
 PYTHON ?= python3.11
 VENV ?= .venv
+OPTIONS ?= --memory
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint gpt2 clean
+.PHONY: demo test lint bench rescue soak gpt2 clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +16,23 @@ lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(VENV)/bench.installed
+	for setting in plain lightning flax donating; do \
+		$(BIN)/python -m benchmarks.cost $$setting $(OPTIONS) || exit 1; \
+	done
+	$(BIN)/python -m benchmarks.cost scan
+	$(BIN)/python benchmarks/saves.py
+
+rescue: $(VENV)/bench.installed
+	for framework in flax lightning; do \
+		$(BIN)/python -m benchmarks.rescue diverging $$framework || exit 1; \
+		$(BIN)/python -m benchmarks.rescue healthy $$framework --seeds 3 || exit 1; \
+	done
+
+soak: $(VENV)/installed
+	$(BIN)/python benchmarks/soak.py torch
+	$(BIN)/python benchmarks/soak.py orbax
 
 # Downloads distilbert/distilgpt2.
 gpt2: $(VENV)/gpt2.installed

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -16,6 +17,11 @@ for name in list(os.environ):
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all that the frameworks have imported."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -33,6 +33,9 @@ _ONLY_COMPILED = (
 class Batch(Protocol):
     """What one attempt was given. Most are never read."""
 
+    def size(self) -> float:
+        """The bytes that it keeps alive."""
+
     def nonfinite(self) -> frozenset[str]:
         """The names of the parts that hold NaN or Inf."""
 

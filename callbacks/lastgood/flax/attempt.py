@@ -1,7 +1,8 @@
 """One attempt on a state's leaves: keep the new ones, or go back to the old."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from lastgood.flax import results, roles
 from lastgood.flax.batch import Batch
 from lastgood.flax.gauge import Gauge
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import is_global, own_suspects
+from lastgood.flax.leaves import is_global, own_suspects, require_untraced
 from lastgood.flax.live import Live
 from lastgood.flax.replay import JaxReplay, Pure
 from lastgood.flax.roles import Roles, Selector
@@ -49,6 +50,7 @@ class Attempts:
         self.signals = live.run.signals
         self._warned = self._has_agreed = False
         self._next_poll = 0
+        self.pending: Any = None  # the step whose verdict is late, if there is one
 
     def enter(self, tree: Any, first: bool) -> list[Any]:
         """Takes the state that a step is about to be given, and returns its leaves.
@@ -79,6 +81,10 @@ class Attempts:
             live.layout.check_as(leaves)
         return leaves
 
+    def catch_up(self) -> None:
+        if self.pending:
+            self.pending.step.finish(self.pending)
+
     def roles(self, options: Options, several: bool) -> Roles:
         tree = self.live.layout.structure.unflatten(self.live.leaves)
         found = roles.find(tree, several, options.params, options.advance)
@@ -105,21 +111,29 @@ class Attempts:
         run.settle()
 
     def conclude(
-        self, layout: Layout, new: list[Any], loss: Any, found: Roles, batch: Batch, pure: Pure
+        self,
+        layout: Layout,
+        new: list[Any],
+        loss: Any,
+        found: Roles,
+        batch: Batch,
+        pure: Pure,
+        recover: Callable[[], None] | None = None,
     ) -> bool:
-        """Judges the step from `live.leaves` to `new`, and leaves the state to go on with there."""
+        """Judges the step from `live.leaves` to `new`, and leaves the state to go on with there.
+
+        `recover` brings `live.leaves` back, if the step has donated them.
+        """
         live, run = self.live, self.live.run
-        old, intact = live.leaves, live.intact
+        old = live.leaves
         loss = None if run.rules.ignores("loss") else loss
         grown = layout is not live.layout and layout.names != live.layout.names
-        scales = [s.collapsed(old, new) for s in found.scales if intact and not grown]
-        squares = layout.squares(new, loss)
-        require_untraced([squares])
-        squares, scales = jax.device_get((squares, scales)) if scales else (squares, scales)
-        squares, collapsed = np.asarray(squares), any(np.any(scale) for scale in scales)
+        scales = [s.collapsed(old, new) for s in found.scales if live.intact and not grown]
+        squares, scales = layout.read(new, loss, scales)
+        collapsed = any(np.any(scale) for scale in scales)
 
         bad: tuple[BadTensor, ...] = ()
-        if flagged := np.isnan(squares).any():
+        if flagged := math.isnan(sum(squares.tolist())):
             lost = own_suspects("loss", loss) if loss is not None and np.isnan(squares[-1]) else []
             bad = run.rules.judge(lost + layout.suspects(new, squares))
         gauge = live.gauge(layout)
@@ -140,7 +154,9 @@ class Attempts:
 
         own, bad = bad, merged_tensors(run.team.gather(bad))
         moved = {live.layout.names[i] for i in found.advancing} - {tensor.name for tensor in bad}
-        undone = intact and not run.rules.judge(live.suspects())
+        if not live.intact and recover:
+            recover()
+        undone = live.intact and not run.rules.judge(live.suspects())
         remark = "the loss scale has collapsed" if collapsed else ""
         replay: JaxReplay | NoReplay = JaxReplay(pure, live, layout, batch, bad, found.advancing)
         if not bad:
@@ -158,12 +174,3 @@ class Attempts:
         pairs = zip(live.layout.names, live.leaves, strict=True)
         live.leaves = [latest[name] if name in moved else leaf for name, leaf in pairs]
         return False
-
-
-def require_untraced(leaves: Sequence[Any]) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        raise TypeError(
-            "A guarded step cannot run under a JAX trace (jit, scan, vmap, pmap or shard_map), "
-            "since the guard decides on the host. Wrap the compiled step, as in "
-            "guard.wrap(jax.jit(step)), or use guard.scan for many steps in one compiled loop."
-        )

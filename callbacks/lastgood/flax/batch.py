@@ -30,6 +30,11 @@ class Batch:
         self.get = get
         self._local = local
 
+    def size(self) -> float:
+        """One row of a compiled loop's data keeps all of it alive."""
+        leaves = jax.tree.leaves(getattr(self.get, "args", None) or self.get())
+        return sum(leaf.nbytes for leaf in leaves if shape_of(leaf) and not is_key(leaf))
+
     def nonfinite(self) -> frozenset[str]:
         floats = ((name, leaf) for name, leaf in trees.named(self.get()) if is_float(leaf))
         return frozenset(name for name, leaf in floats if not _is_finite(leaf))

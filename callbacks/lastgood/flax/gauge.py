@@ -25,22 +25,20 @@ class Gauge:
         self._layout = layout
         own, shapes = set(weights), {layout.shapes[i] for i in weights} - {()}
         entries = list(enumerate(layout.checked))
-        self._weights = np.array([at for at, i in entries if i in own], int)
-        moments = [at for at, i in entries if i not in own and layout.shapes[i] in shapes]
-        self._moments = np.array(moments, int)
+        self._weights = [at for at, i in entries if i in own]
+        self._moments = [at for at, i in entries if i not in own and layout.shapes[i] in shapes]
 
     def sizes(self, squares: Any) -> dict[str, float]:
-        sizes = {
-            name: math.sqrt(sum(squares[places].tolist()))
-            for name, places in ((WEIGHTS, self._weights), (MOMENTS, self._moments))
-            if len(places)
-        }
-        if len(squares) > len(self.checked):
-            sizes[LOSS] = float(squares[-1])
+        sizes, values = {}, squares.tolist()
+        for name, places in ((WEIGHTS, self._weights), (MOMENTS, self._moments)):
+            if places:
+                sizes[name] = math.sqrt(sum(map(values.__getitem__, places)))
+        if len(values) > len(self.checked):
+            sizes[LOSS] = values[-1]
         return sizes
 
     def norms(self, squares: Any) -> list[Norm]:
-        layout = self._layout
+        layout, squares = self._layout, squares.tolist()
         places = ((at, self.checked[at]) for at in self._weights)
         return [
             Norm(layout.names[i], len(layout.shapes[i]), math.sqrt(squares[at])) for at, i in places
@@ -49,7 +47,9 @@ class Gauge:
     def exceeds(self, squares: Any, limits: Any) -> Any:
         """On the device: whether the step may be a spike. Takes the result of `packed`."""
         loss = squares[-1] if len(squares) > len(self.checked) else 0.0
-        norms = [jnp.sqrt(squares[places].sum()) for places in (self._weights, self._moments)]
+        norms = [
+            jnp.sqrt(squares[np.array(at, int)].sum()) for at in (self._weights, self._moments)
+        ]
         return jnp.any(jnp.stack([*norms, jnp.abs(loss)]) > limits)
 
 

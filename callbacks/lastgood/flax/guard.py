@@ -5,9 +5,12 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from lastgood.core import arguments
 from lastgood.core.policy import Policy
 from lastgood.flax import trees
 from lastgood.flax.attempt import Attempts, checked_options
+from lastgood.flax.late import LateStep
+from lastgood.flax.lean import LeanStep
 from lastgood.flax.live import Live
 from lastgood.flax.loop import Loops
 from lastgood.flax.places import Places
@@ -35,6 +38,8 @@ class Guard(LoopGuard):
             the run. 0: no periodic ones.
         keep: How many checkpoints stay, besides the newest confirmed one.
         on_incident: Called with each `Incident` once it is journaled.
+        low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
+        late: Read each verdict during the next step, so that the device never waits for the host.
     """
 
     def __init__(
@@ -47,14 +52,26 @@ class Guard(LoopGuard):
         every_n_train_steps: int | None = None,
         keep: int = 3,
         on_incident: OnIncident | None = None,
+        low_memory: bool = False,
+        late: bool = False,
     ) -> None:
         settings = checked_settings(
-            policy, diagnose, ignore, every_n_train_steps, keep, on_incident
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
         self._live = Live(runs.locate(dirpath), settings)
+        if arguments.flag("late", late) and (low_memory or self._live.run.team.size > 1):
+            raise ValueError(
+                "`late=True` works neither with `low_memory` nor in several processes."
+            )
+        self._kind = LateStep if late else LeanStep if low_memory else GuardedStep
         super().__init__(self._live.run, self._live.cursor)
         self._attempts = Attempts(self._live)
         self._loops = Loops(self._attempts)
+
+    @property
+    def step(self) -> int:
+        """The index of the next attempt. Rejected ones count."""
+        return self._run.step + bool(self._attempts.pending)
 
     def restore(self, *states: Any) -> Any:
         """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
@@ -65,6 +82,7 @@ class Guard(LoopGuard):
             raise TypeError(
                 "`restore` needs the state to fill, as in state = guard.restore(state)."
             )
+        self._attempts.catch_up()
         live, state = self._live, trees.join(states)
         with self._resume_point() as entry:
             live.start(trees.plain(state), entry)
@@ -96,7 +114,7 @@ class Guard(LoopGuard):
         if not callable(fn):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
         places = Places(fn, state_argnums, state_outnums)
-        step = GuardedStep(fn, places, checked_options(loss, params, advance), self._attempts)
+        step = self._kind(fn, places, checked_options(loss, params, advance), self._attempts)
 
         # Not `updated`: a jitted function's attributes, such as `lower`, would get round the guard.
         @functools.wraps(fn, updated=())
@@ -120,6 +138,7 @@ class Guard(LoopGuard):
     ) -> tuple[T, Any]:
         """`lax.scan(fn, init, xs, length)` with each step guarded. The keywords are `wrap`'s."""
         self._require_open()
+        self._attempts.catch_up()
         return self._loops.scan(fn, init, xs, length, checked_options(loss, params, advance))
 
     def protect(self, saver: T) -> T:
@@ -128,4 +147,5 @@ class Guard(LoopGuard):
         return protected
 
     def _wind_down(self, interrupted: bool) -> bool:
+        self._attempts.catch_up()
         return self._live.intact

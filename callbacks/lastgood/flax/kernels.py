@@ -1,28 +1,33 @@
 """The guard's own work on the device: check, copy and back off. Each is one compiled call."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+Exact = Literal[True] | frozenset[int]
 
-def squares(leaves: Sequence[Any], exempt: Sequence[Any], loss: Any = None) -> Any:
+
+def squares(
+    leaves: Sequence[Any], exempt: Sequence[Any], loss: Any = None, exact: Exact = True
+) -> Any:
     """Each leaf's sum of squares, and then the loss's mean if there is one.
 
-    An entry is NaN if the leaf holds NaN, or an infinity whose sign `exempt` does not give.
+    An entry is NaN if the leaf holds NaN, or an infinity whose sign `exempt` does not give. That
+    takes a second operation on each value, so a leaf not in `exact` may give Inf for an infinity.
     """
     if not leaves and loss is None:
         return np.zeros(0, np.float32)
     try:
-        return _squares(leaves, exempt, loss)
+        return _squares(leaves, exempt, loss, exact)
     except ValueError:
         # One call cannot take arrays that are pinned to different sets of devices.
-        apart = [
-            _squares([leaf], [signs], None) for leaf, signs in zip(leaves, exempt, strict=True)
-        ]
-        return np.concatenate(apart + ([] if loss is None else [_squares([], [], loss)]))
+        pairs = zip(leaves, exempt, strict=True)
+        apart = [_squares([leaf], [signs], None, True) for leaf, signs in pairs]
+        return np.concatenate(apart + ([] if loss is None else [_squares([], [], loss, True)]))
 
 
 def flags(leaves: Sequence[Any]) -> Any:
@@ -48,6 +53,11 @@ def backed_off(old: Sequence[Any], new: Sequence[Any], weights: list[int], scale
     return leaves
 
 
+def unless_bad(bad: Any, old: Sequence[Any], new: Sequence[Any], places: list[int]) -> list[Any]:
+    """`new`, with the arrays at `places` from `old` if the device's flag `bad` is set."""
+    return _replaced(new, places, _chosen(bad, [old[i] for i in places], [new[i] for i in places]))
+
+
 def _fused(kernel: Any, *columns: Sequence[Any]) -> Any:
     try:
         return kernel(*columns)
@@ -67,21 +77,28 @@ def _wide(leaf: jax.Array) -> jax.Array:
     return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
 
 
-@jax.jit
-def _squares(leaves: Sequence[jax.Array], exempt: Sequence[Any], loss: Any) -> jax.Array:
-    found = []
-    for leaf, signs in zip(map(_wide, leaves), exempt, strict=True):
+@partial(jax.jit, static_argnums=3)
+def _squares(leaves: Sequence[Any], exempt: Sequence[Any], loss: Any, exact: Exact) -> jax.Array:
+    found: list[Any] = []
+    for position, (leaf, signs) in enumerate(zip(map(_wide, leaves), exempt, strict=True)):
         if signs is not None:
             leaf = jnp.where(
                 jnp.isinf(leaf) & (jnp.sign(leaf) == signs.astype(leaf.dtype)), 0, leaf
             )
         # An overflow gives Inf, and only an infinity times zero gives NaN. `max` can drop a NaN.
         parts = (leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,)
-        found.append(jnp.sum(sum(part * part + part * 0 for part in parts)))
+        careful = exact is True or position in exact
+        found.append(sum(jnp.sum(p * p + p * 0 if careful else p * p) for p in parts))
     if loss is not None:
         loss = _wide(loss)
         found.append(jnp.where(jnp.isfinite(loss).all(), jnp.nan_to_num(loss.real.mean()), jnp.nan))
     return jnp.stack([value.astype(jnp.float32) for value in found])
+
+
+@jax.jit
+def _chosen(bad: jax.Array, old: list[jax.Array], new: list[jax.Array]) -> list[jax.Array]:
+    pairs = zip(old, new, strict=True)
+    return [jnp.where(bad, before, after) for before, after in pairs]
 
 
 @jax.jit

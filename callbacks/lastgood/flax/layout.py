@@ -1,6 +1,6 @@
 """The structure of a state, and the check of leaves that have it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,11 @@ from lastgood.flax.leaves import (
     is_float,
     is_global,
     own_suspects,
+    require_untraced,
     shape_of,
     sharding_of,
 )
+from lastgood.flax.small import Small
 from lastgood.run.rules import Rules, Suspect
 
 
@@ -25,9 +27,9 @@ class Layout:
         self.names = [name for name, _ in found]
         self.shapes = [shape_of(leaf) for _, leaf in found]
         self._rules = rules
-        self.check_as(leaf for _, leaf in found)
+        self.check_as([leaf for _, leaf in found])
 
-    def check_as(self, leaves: Iterable[Any]) -> None:
+    def check_as(self, leaves: Sequence[Any]) -> None:
         """Picks the leaves to check, and puts their exempt elements on the device."""
         self.checked: list[int] = []
         self.exempt: list[jax.Array | None] = []
@@ -37,15 +39,34 @@ class Layout:
                 signs = self._rules.exempt(self.names[i], self.shapes[i])
                 self.checked.append(i)
                 self.exempt.append(None if signs is None else _beside(signs, leaf))
+        self._exact: frozenset[int] = frozenset()
+        plain = all(signs is None for signs in self.exempt)
+        self.small = Small.of(leaves, self.checked) if plain else None
 
     def arrays(self, leaves: Sequence[Any]) -> list[Any]:
         """The checked leaves that a step can have computed from its data."""
         return [leaves[i] for i in self.checked if type(leaves[i]) is not int]
 
-    def squares(self, leaves: Sequence[Any], loss: Any = None) -> Any:
+    def squares(self, leaves: Sequence[Any], loss: Any = None, exact: kernels.Exact = True) -> Any:
         """On the device: `kernels.squares` of the checked leaves."""
         chosen = [0.0 if type(leaves[i]) is int else leaves[i] for i in self.checked]
-        return kernels.squares(chosen, self.exempt, loss)
+        return kernels.squares(chosen, self.exempt, loss, exact)
+
+    def read(self, leaves: Sequence[Any], loss: Any, more: Any = ()) -> tuple[Any, Any]:
+        """`squares` on the host, and `more` with them, for one wait in all."""
+        if self.small and (found := self.small.squares(leaves, loss)) is not None:
+            return found, more and jax.device_get(more)
+        squares = self.squares(leaves, loss, self._exact)
+        require_untraced([squares])
+        squares, more = jax.device_get((squares, more)) if more else (np.asarray(squares), more)
+        doubtful = np.flatnonzero(np.isinf(squares[: len(self.checked)])).tolist()
+        if self._exact.issuperset(doubtful):
+            return squares, more
+        squares = np.asarray(self.squares(leaves, loss))
+        # A mask of finfo.min overflows at every step, and is not worth a second look at each.
+        if not np.isnan(squares).any():
+            self._exact = self._exact.union(doubtful)
+        return squares, more
 
     def suspects(self, leaves: Sequence[Any], squares: Any = None) -> list[Suspect]:
         flags = np.isnan(np.asarray(self.squares(leaves) if squares is None else squares))

@@ -1,5 +1,7 @@
 """Single leaves of a state: their kinds, and their way to the host and back."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,9 +27,14 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
 
 
 def is_float(leaf: Any) -> bool:
-    # NumPy's own issubdtype does not count bfloat16.
     dtype = dtype_of(leaf)
-    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+    return dtype is not None and _is_inexact(dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    # NumPy's own issubdtype does not count bfloat16.
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def is_key(leaf: Any) -> bool:
@@ -37,6 +44,15 @@ def is_key(leaf: Any) -> bool:
 
 def is_deleted(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def require_untraced(leaves: Sequence[Any]) -> None:
+    if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
+        raise TypeError(
+            "A guarded step cannot run under a JAX trace (jit, scan, vmap, pmap or shard_map), "
+            "since the guard decides on the host. Wrap the compiled step, as in "
+            "guard.wrap(jax.jit(step)), or use guard.scan for many steps in one compiled loop."
+        )
 
 
 def is_global(leaf: Any) -> bool:

@@ -20,6 +20,7 @@ from lastgood.flax.leaves import (
     to_host,
 )
 from lastgood.report import text
+from lastgood.report.resume import Framework
 from lastgood.run.backend import Draft
 from lastgood.run.coordinator import Coordinator
 from lastgood.run.guard import Cursor
@@ -31,6 +32,7 @@ from lastgood.store.folder import Folder
 
 
 class Live:
+    framework: Framework = "flax"
     layout: Layout
 
     def __init__(self, root: Folder, settings: Settings) -> None:
@@ -113,6 +115,3 @@ class Live:
         team = self.run.team
         notes = {"guard": self.run.dump(), "used": team.gather(self.cursor.used)}
         return checkpoint.draft(self.layout, self.leaves, self._first_dtypes, notes, team, detach)
-
-    def resume_line(self, root: str) -> str:
-        return f"state = guard.restore(state), with Guard({root!r})"

@@ -12,10 +12,10 @@ from jax import lax
 
 from lastgood.core import arguments, snapshots
 from lastgood.flax import gauge, kernels, trees
-from lastgood.flax.attempt import Attempts, Options, require_untraced
+from lastgood.flax.attempt import Attempts, Options
 from lastgood.flax.batch import Batch
 from lastgood.flax.layout import Layout
-from lastgood.flax.leaves import dtype_of, is_global
+from lastgood.flax.leaves import dtype_of, is_global, require_untraced
 from lastgood.flax.results import find_loss
 
 

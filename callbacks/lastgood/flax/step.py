@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
-from lastgood.flax import kernels, roles, trees
+from lastgood.flax import kernels, roles, small, trees
 from lastgood.flax.attempt import Attempts, Options
 from lastgood.flax.batch import Batch
 from lastgood.flax.layout import Layout
@@ -32,6 +33,19 @@ class _Outcome(NamedTuple):
     loss: Any
 
 
+class Call(NamedTuple):
+    """One call of the user's function. `riding` is what the passengers held before it."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    states: list[Any]
+    passengers: list[Any]
+    riding: Any
+    batch: Any
+    result: Any
+    outcome: _Outcome
+
+
 class GuardedStep:
     def __init__(
         self, fn: Callable[..., Any], places: Places, options: Options, attempts: Attempts
@@ -40,48 +54,81 @@ class GuardedStep:
         self._places = places
         self._options = options
         self._attempts = attempts
-        self._calls = 0
+        self._calls = self._probes = 0
         self._donates = False
         self._layout: Layout | None = None
         self._roles = Roles([], [], [])
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        attempts = self._attempts
+        call = self._run(args, kwargs)
+        try:
+            outcome, batch = call.outcome, call.batch
+            kept = self._backed_off(outcome.layout, outcome.leaves)
+            again, told = partial(self._again, args, kwargs), Batch(lambda: batch)
+            recover = self._recovery(call, kept)
+            if not attempts.conclude(
+                outcome.layout, kept, outcome.loss, self._roles, told, again, recover
+            ):
+                self._put_back(call.passengers, call.riding)
+                if self._places.has_nnx:
+                    self._filled(call.states)
+            result = self._result(call)
+            attempts.settle()
+        finally:
+            attempts.signals.release()
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Calls the user's function. Signals are held from when it returns."""
         attempts, live, places = self._attempts, self._attempts.live, self._places
         if not self._calls:
             places.survey(args, kwargs, live.restored_objects)
         states, passengers, batch = places.split(args, kwargs)
-        given = self._enter(states)
+        given = attempts.enter(self._tree(states), first=not self._calls)
+        if live.layout is not self._layout:
+            self._roles = attempts.roles(self._options, len(states) > 1)
+            self._layout = live.layout
+            live.objects = trees.nnx_objects(states) if places.has_nnx else []
+        pins = self._spare(given)
         riding = self._held(passengers)
-
         try:
             result = self._fn(*args, **kwargs)
             attempts.signals.hold()
-            self._donates = self._donates or any(map(is_deleted, given))
-            results, positions, after, layout, new, loss = self._outcome(states, result)
+            if pins is None and not self._donates:
+                self._donates = any(map(is_deleted, given))
+            outcome = self._outcome(states, result)
         except BaseException:
             if places.has_nnx and live.intact:
                 self._filled(states)
             attempts.signals.release()
             raise
+        self._calls += 1
+        return Call(args, kwargs, states, passengers, riding, batch, result, outcome)
 
-        try:
-            self._calls += 1
-            kept = self._backed_off(layout, new)
-            again = partial(self._again, args, kwargs)
-            if not attempts.conclude(layout, kept, loss, self._roles, Batch(lambda: batch), again):
-                self._put_back(passengers, riding)
-                if places.has_nnx:
-                    self._filled(states)
-            if live.leaves is not new:
-                alone = len(results) == 1 and results[0] is result
-                after = self._filled(after)
-                for index, position in positions.items():
-                    results[position] = after[index]
-                result = results[0] if alone else repacked(result, results)
-            attempts.settle()
-        finally:
-            attempts.signals.release()
-        return result
+    def _spare(self, given: list[Any]) -> Any:
+        """Makes the live leaves outlast the step. They may need the result to be kept meanwhile."""
+        live = self._attempts.live
+        pinnable = live.layout.small and np.ndarray not in map(type, given)
+        if pinnable and (pins := small.pinned(given)):
+            return pins
+        self._probes += 1
+        live.leaves = kernels.spared(given, self._donates or self._probes <= _PROBES)
+        return None
+
+    def _recovery(self, call: Call, kept: list[Any]) -> Callable[[], None] | None:
+        return None
+
+    def _result(self, call: Call) -> Any:
+        """What the call returned, with the live leaves as its state."""
+        results, positions, after, _, new, _ = call.outcome
+        if self._attempts.live.leaves is new:
+            return call.result
+        alone = len(results) == 1 and results[0] is call.result
+        results, after = list(results), self._filled(after)
+        for index, position in positions.items():
+            results[position] = after[index]
+        return results[0] if alone else repacked(call.result, results)
 
     def _tree(self, states: list[Any]) -> Any:
         state = trees.join(states)
@@ -94,17 +141,6 @@ class GuardedStep:
         if self._places.has_nnx:
             state = trees.fill(trees.join(states), state)
         return [state] if len(states) == 1 else list(state)
-
-    def _enter(self, states: list[Any]) -> list[Any]:
-        """Makes sure that the live leaves outlast the step, and returns the ones that it gets."""
-        live = self._attempts.live
-        given = self._attempts.enter(self._tree(states), first=not self._calls)
-        if live.layout is not self._layout:
-            self._roles = self._attempts.roles(self._options, len(states) > 1)
-            self._layout = live.layout
-            live.objects = trees.nnx_objects(states) if self._places.has_nnx else []
-        live.leaves = kernels.spared(given, self._donates or self._calls < _PROBES)
-        return given
 
     def _again(
         self, args: Any, kwargs: Any, leaves: list[Any], batch: Any

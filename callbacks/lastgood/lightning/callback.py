@@ -33,6 +33,7 @@ class LastGood(AnyCallback):
             the run. 0: no periodic ones.
         keep: How many checkpoints stay, besides the newest confirmed one.
         on_incident: Called with each `Incident` once it is journaled.
+        low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
         resume: Resume from the newest checkpoint in `dirpath`, if `fit` is given no `ckpt_path`.
     """
 
@@ -46,10 +47,11 @@ class LastGood(AnyCallback):
         every_n_train_steps: int | None = None,
         keep: int = 3,
         on_incident: Callable[[Incident], Any] | None = None,
+        low_memory: bool = False,
         resume: bool = False,
     ) -> None:
         self._settings = checked_settings(
-            policy, diagnose, ignore, every_n_train_steps, keep, on_incident
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
         self._root = None if dirpath is None else runs.locate(dirpath)
         self._resume = arguments.flag("resume", resume)
@@ -124,12 +126,12 @@ class LastGood(AnyCallback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._engine and self._engine.attempt:
-            self._engine.attempt.add_loss(loss, backward=True)
+            self._engine.attempt.findings.add_loss(loss, backward=True)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         engine = self._engine
         if engine and engine.attempt and pl_module.automatic_optimization and _clips(trainer):
-            engine.attempt.read_gradients()
+            engine.attempt.findings.read_gradients()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._engine and self._engine.active and self._engine.position.stage == "batch":

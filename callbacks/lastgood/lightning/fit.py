@@ -19,7 +19,7 @@ from lastgood.run.settings import Settings
 from lastgood.store.folder import Folder
 from lastgood.torch import backward, held
 from lastgood.torch.engine import Engine
-from lastgood.torch.parts import Inventory, Parts
+from lastgood.torch.parts import Parts
 from lastgood.torch.patches import Patches
 
 log = logging.getLogger("lastgood")
@@ -31,6 +31,7 @@ class FitEngine(Engine):
     Snapshots, saves and halts come after that hook, where a checkpoint resumes exactly.
     """
 
+    framework = "lightning"
     position: Position
 
     def __init__(
@@ -132,9 +133,6 @@ class FitEngine(Engine):
     def draft(self, detach: bool) -> Draft:
         return self.checkpoints.draft(detach)
 
-    def resume_line(self, root: str) -> str:
-        return f"trainer.fit(model, ckpt_path=lastgood.latest({root!r}))"
-
     def _unsaved(self) -> bool:
         self.run.saves.wait()
         return self.run.saves.saved_at != self.run.step
@@ -198,7 +196,9 @@ class FitEngine(Engine):
         self.position.rejected = not self.conclude(window, script)
         self.position.stage = "batch"
         if self.position.rejected:
-            self._after_verdict = held.before_forward(Inventory(self.parts()))
+            self._after_verdict = held.before_forward(
+                self.inventory(), lean=self.run.settings.low_memory
+            )
             self._publish()
 
     def _settle(self) -> None:

@@ -24,7 +24,7 @@ class Internals:
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
         loops = self._epoch, self._epoch.automatic_optimization, self._epoch.manual_optimization
-        self._counters = [counter for loop in loops for counter in _dataclasses_in(loop)]
+        self._counters = [vars(counter) for loop in loops for counter in _dataclasses_in(loop)]
 
     def wrap(self, patches: Patches, **arounds: Around) -> None:
         places = {
@@ -97,11 +97,11 @@ class Internals:
 
     def counts(self) -> Callable[[], None]:
         """Returns a function that puts the loop's counters back to where they are now."""
-        held = [(counter, vars(counter).copy()) for counter in self._counters]
+        held = [*map(dict.copy, self._counters)]
 
         def rewind() -> None:
-            for counter, values in held:
-                vars(counter).update(values)
+            for counter, values in zip(self._counters, held, strict=True):
+                counter.update(values)
 
         return rewind
 

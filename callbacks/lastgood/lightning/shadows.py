@@ -33,14 +33,24 @@ def keepers(trainer: Any) -> list[Any]:
 
 def _in(owner: Any, module: nn.Module, whole: bool, top: bool = True) -> Iterator[tuple[Any, str]]:
     """`whole` is set if `owner` itself is named as an average."""
-    for name, value in vars(owner).items():
-        named = _says(name, _AVERAGE) or _says(type(value).__name__, _AVERAGE)
-        if not (whole or named) or value is module:
+    attributes = vars(owner)
+    for name, named in _candidates(tuple(attributes), tuple(map(type, attributes.values())), whole):
+        if (value := attributes[name]) is module:
             continue
         if _holds_tensors(value) or (type(value) is int and _says(name, _COUNT)):
             yield owner, name
         elif top and named and hasattr(value, "__dict__") and not callable(value):
             yield from _in(value, module, whole=True, top=False)
+
+
+@functools.lru_cache(64)
+def _candidates(
+    names: tuple[str, ...], kinds: tuple[type, ...], whole: bool
+) -> list[tuple[str, bool]]:
+    """The attributes that may be part of an average, and whether each is named as one."""
+    pairs = zip(names, kinds, strict=True)
+    named = ((n, _says(n, _AVERAGE) or _says(kind.__name__, _AVERAGE)) for n, kind in pairs)
+    return [(name, says) for name, says in named if says or whole]
 
 
 def _holds_tensors(value: Any) -> bool:

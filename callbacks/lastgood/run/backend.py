@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from lastgood.report.resume import Framework
 from lastgood.run.rules import Suspect
 from lastgood.run.shelf import Shelf
 from lastgood.run.trend import Norm
@@ -28,6 +29,8 @@ class Draft(NamedTuple):
 class Backend(Protocol):
     """A framework's live training state."""
 
+    framework: Framework
+
     def survey(self) -> list[tuple[str, tuple[int, ...]]]:
         """Takes stock of a state that is new or has changed shape: each tensor's name and shape."""
 
@@ -51,6 +54,3 @@ class Backend(Protocol):
 
     def draft(self, detach: bool) -> Draft:
         """The state and `Coordinator.dump()`: a copy of them if `detach`, and if that can be."""
-
-    def resume_line(self, root: str) -> str:
-        """The code that resumes the run."""

@@ -1,9 +1,12 @@
 """Whether a bad step's batch is at fault."""
 
+from collections import deque
+
 from lastgood.diagnosis.inquiry import Batch
 
 _FIRST = 10
 _EVERY = 50
+_LIGHT = 2**20  # bytes of a batch that is kept to be read later, which spares a wait for the device
 
 
 class Blame:
@@ -13,16 +16,28 @@ class Blame:
         self.last_healthy: Batch | None = None
         self._harmless: set[str] = set()
         self._healthy = 0
+        self._unread: deque[Batch] = deque(maxlen=_FIRST)
 
     def passed(self, batch: Batch) -> None:
         self.last_healthy = batch
         if self._healthy < _FIRST or self._healthy % _EVERY == 0:
-            self._harmless |= _names(batch)
+            if _is_light(batch):
+                self._unread.append(batch)
+            else:
+                self._harmless |= _names(batch)
         self._healthy += 1
 
     def failed(self, batch: Batch) -> bool:
-        self._harmless |= _names(self.last_healthy)
+        self._harmless.update(*map(_names, (*self._unread, self.last_healthy)))
+        self._unread.clear()
         return bool(_names(batch) - self._harmless)
+
+
+def _is_light(batch: Batch) -> bool:
+    try:
+        return batch.size() <= _LIGHT
+    except Exception:
+        return False
 
 
 def _names(batch: Batch | None) -> frozenset[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import Incident
 from lastgood.core.ladder import Decision
-from lastgood.report import publish, text
+from lastgood.report import publish, resume, text
 from lastgood.run.inquest import merged_tensors
 from lastgood.store.retention import Ancestor
 
@@ -85,9 +85,9 @@ class Endings:
             saved += f", finite and verified: {checkpoint}"
         # A loop with no `with` block never closes its guard, and its successor must not be refused.
         self.let_go()
-        resume = run.backend.resume_line(str(root)) if root and checkpoint else None
-        page = publish.at_halt(run.record.run, checkpoint) if run.team.leads else None
-        return TrainingHalted(text.halt(incident, saved, resume, page), incident, checkpoint)
+        line = resume.line(run.backend.framework, str(root)) if root and checkpoint else None
+        page = run.team.lead(lambda: publish.at_halt(run.record.run, checkpoint))
+        return TrainingHalted(text.halt(incident, saved, line, page), incident, checkpoint)
 
     def let_go(self) -> None:
         """Completes what is being written to the folder, and gives up the claim on it."""

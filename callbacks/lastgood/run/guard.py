@@ -26,6 +26,19 @@ class Cursor:
         self.used: tuple[int, int] | None = None
         self.resume_at = (0, 0)
 
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.passes, self.drawn
+
+    @contextmanager
+    def at(self, place: tuple[int, int]) -> Iterator[None]:
+        """For an attempt that ends when the loop has drawn the next batch already."""
+        now, (self.passes, self.drawn) = self.place, place
+        try:
+            yield
+        finally:
+            self.passes, self.drawn = now
+
     def attempt_ended(self) -> None:
         self.used = (self.passes - 1, self.drawn) if self.passes else None
 

@@ -18,6 +18,7 @@ class Settings:
     every_n_train_steps: int | None
     keep: int
     on_incident: OnIncident | None
+    low_memory: bool
 
 
 def checked_settings(
@@ -27,6 +28,7 @@ def checked_settings(
     every_n_train_steps: int | None,
     keep: int,
     on_incident: OnIncident | None,
+    low_memory: bool,
 ) -> Settings:
     if not isinstance(policy, Policy | None):
         raise TypeError(
@@ -43,4 +45,5 @@ def checked_settings(
         every_n_train_steps,
         arguments.count("keep", keep, least=1),
         on_incident,
+        arguments.flag("low_memory", low_memory),
     )

@@ -30,6 +30,9 @@ class Window:
         for name, leaf in self.leaves().items():
             yield name, leaf if isinstance(leaf, Tensor) else torch.tensor(np.asarray(leaf))
 
+    def size(self) -> float:
+        return sum(getattr(leaf, "nbytes", 0) for leaf in self.leaves().values())
+
     def nonfinite(self) -> frozenset[str]:
         suspects = Scanner(Rules(()))(self.tensors()).suspects
         return frozenset(found.name.partition(".")[2] for found in suspects)

@@ -35,6 +35,8 @@ class Belongings:
         for name, value in self.extra.items():
             _require_storable(name, value)
 
+        self._first = next(self.model.parameters(), torch.empty(0))
+        self._sources = {name: v for name, v in self.extra.items() if _is_source(v)}
         values = list(self.extra.values())
         self.generators = [value for value in values if isinstance(value, torch.Generator)]
         modules = {
@@ -52,11 +54,13 @@ class Belongings:
 
     @property
     def device(self) -> torch.device:
-        return next(self.model.parameters(), torch.empty(0)).device
+        if self._first.is_meta:
+            self._first = next(self.model.parameters())
+        return self._first.device
 
     def sources(self) -> dict[str, Any]:
         """The state of the loaders and generators."""
-        return {name: _state_of(value) for name, value in self.extra.items() if _is_source(value)}
+        return {name: _state_of(value) for name, value in self._sources.items()}
 
     def state_dict(self, sources: dict[str, Any]) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]

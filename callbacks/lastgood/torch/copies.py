@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lastgood.run.shelf import Shelf, Shelved
-from lastgood.torch import shards
+from lastgood.torch import private, shards
 
 # Where a copy goes: beside the tensor, into host memory, or onto a shelf.
 Where = Literal["device", "host"] | Shelf
@@ -23,13 +23,16 @@ class Saved:
 
     __slots__ = ("_device", "_dtype", "_tensor", "_value", "_wrap", "shape")
 
-    def __init__(self, tensor: Tensor, where: Where) -> None:
+    def __init__(self, tensor: Tensor, where: Where, clone: Tensor | None = None) -> None:
         self._tensor = weakref.ref(tensor)
         value = shards.local(tensor)
         self._wrap = None if value is tensor else shards.wrapper(tensor)
         self._device, self._dtype, self.shape = value.device, value.dtype, value.shape
-        value = value.detach()
         self._value: Tensor | Shelved
+        if clone is not None:
+            self._value = clone
+            return
+        value = value.detach()
         if where == "device" or value.is_meta:
             self._value = value.clone()
         elif isinstance(where, Shelf) and _is_plain(value) and value.numel() >= _SHELVED:
@@ -57,6 +60,21 @@ class Saved:
 
 def save(state: Any, where: Where = "device") -> Any:
     return mapped(state, Tensor, lambda tensor: Saved(tensor, where))
+
+
+@torch.no_grad()
+def save_all(tensors: list[Tensor], where: Where) -> list[Saved]:
+    """On the device, with one kernel for each dtype."""
+    alike: dict[Any, list[Tensor]] = {}
+    for tensor in tensors if where == "device" else ():
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
+            alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    clones = {
+        id(tensor): clone
+        for group in alike.values()
+        for tensor, clone in zip(group, private.clones(group), strict=True)
+    }
+    return [Saved(tensor, where, clones.get(id(tensor))) for tensor in tensors]
 
 
 def restore(saved: Any) -> Any:

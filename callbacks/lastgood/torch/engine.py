@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor
+from lastgood.report.resume import Framework
 from lastgood.run.backend import Draft
 from lastgood.run.coordinator import Coordinator
 from lastgood.run.rules import Suspect
@@ -18,16 +19,18 @@ from lastgood.run.settings import Settings
 from lastgood.run.shelf import Shelf
 from lastgood.run.trend import Norm
 from lastgood.store.folder import Folder
-from lastgood.torch import backward, copies, files, held, sharded, shards, team
-from lastgood.torch.attempt import Attempt
+from lastgood.torch import backward, copies, files, held, sharded, shards, sweep, team
+from lastgood.torch.attempt import Attempt, Copying
 from lastgood.torch.batch import Window
+from lastgood.torch.findings import Findings
 from lastgood.torch.parts import Inventory, Parts
 from lastgood.torch.patches import Patches
 from lastgood.torch.replay import Script, replay_of
-from lastgood.torch.scan import Scanner
 from lastgood.torch.schedules import Schedules
+from lastgood.torch.sweep import Sweeper
 
 _IDLE = 100  # attempts with a loss but no update, after which something must be wrong
+_MORE: dict[Copying, Copying] = {"if it may fail": "always", "always": "everything"}
 
 log = logging.getLogger("lastgood")
 
@@ -38,17 +41,21 @@ class Engine:
     A subclass says what the parts are, and how they are saved and resumed.
     """
 
+    framework: Framework = "torch"
+
     def __init__(self, root: Folder | None, settings: Settings) -> None:
         self.run = Coordinator(root, settings, self, team.current())
         self.attempt: Attempt | None = None
         self.schedules = Schedules()
         self.signals = self.run.signals
-        self._scan = Scanner(self.run.rules)
+        self._sweep = Sweeper(self.run.rules)
+        self._inventory: Inventory | None = None
+        self._surveyed: Inventory | None = None
         self.patches = Patches()
         self._patched: list[Optimizer] = []
         self._outline: tuple[Any, ...] = ()
         self._largest = float("inf")
-        self._careful = self._everything = False
+        self._copying: Copying = "never" if settings.low_memory else "if it may fail"
         self._idle = 0
         self._overdue: tuple[BadTensor, ...] = ()
         self._said: set[str] = set()
@@ -62,8 +69,10 @@ class Engine:
     def draft(self, detach: bool) -> Draft:
         raise NotImplementedError
 
-    def resume_line(self, root: str) -> str:
-        raise NotImplementedError
+    def inventory(self) -> Inventory:
+        known, parts = self._inventory, self.parts()
+        self._inventory = known.refreshed(parts) if known else Inventory(parts)
+        return self._inventory
 
     def start(self) -> None:
         if team.current().size != self.run.team.size:
@@ -76,7 +85,7 @@ class Engine:
     def stop(self) -> None:
         self.patches.remove()
         self._patched = []
-        self.attempt = None
+        self.attempt = self._inventory = self._surveyed = None
         backward.stop(self.on_backward)
 
     def guard_optimizers(self, parts: Parts) -> None:
@@ -86,23 +95,19 @@ class Engine:
                 self.patches.wrap(optimizer, "step", partial(self._step, optimizer))
 
     def begin(self) -> Attempt:
-        self.attempt = None
-        inventory = Inventory(self.parts())
-        self.guard_optimizers(inventory.parts)
-        self.run.before_step()
-        if inventory.outline() != self._outline:
-            self._largest = float("inf")
-            self.run.rebase()
+        self.attempt, run, inventory = None, self.run, self.inventory()
+        if run.before_step() or inventory is not self._surveyed:
+            self.guard_optimizers(inventory.parts)
+            self._sweep.forget()
+            if inventory.outline() != self._outline:
+                self._largest = float("inf")
+                run.rebase()
+            self._surveyed = inventory
         self.schedules.hold(inventory.parts)
-        self.attempt = Attempt(
-            inventory,
-            self._scan,
-            self.run,
-            careful=self._careful,
-            everything=self._everything,
-            largest=self._largest,
-            overdue=self._overdue,
-        )
+        weigh = run.past.trend.ends_block
+        findings = Findings(inventory, self._sweep, run.rules, self._largest, weigh)
+        findings.bad.update((bad.name, bad) for bad in self._overdue)
+        self.attempt = Attempt(inventory, findings, run, self._copying)
         return self.attempt
 
     def conclude(self, window: Window, script: Script | str) -> bool:
@@ -120,18 +125,19 @@ class Engine:
                 "update fails, the run goes back to the newest snapshot."
             )
         # An optimizer that steps twice in an attempt can be vetoed after it has changed the state.
-        self._careful = self._careful or len(attempt.offered) > 1
+        if len(attempt.offered) > 1 and self._copying == "if it may fail":
+            self._copying = "always"
         if verdict is None:
-            self._largest = attempt.largest
+            self._largest, norms = attempt.findings.largest, attempt.findings.norms
             self._count_idle(attempt)
-            self.run.passed(window, attempt.sizes)
+            self.run.passed(window, attempt.sizes, None if norms is None else lambda: norms)
             return True
         self._largest = float("inf")
         self.schedules.restore()
         replay = replay_of(attempt, window, script, self.run)
         if not self.run.failed(verdict, window, replay):
-            self._everything = self._careful
-            self._careful = True
+            self._copying = _MORE.get(self._copying, self._copying)
+        self._sweep.forget()
         self.schedules.hold(attempt.inventory.parts)
         return False
 
@@ -176,31 +182,26 @@ class Engine:
         run()
         if self.attempt:
             for loss in losses:
-                self.attempt.add_loss(loss, backward=True)
-            self.attempt.read_gradients()
+                self.attempt.findings.add_loss(loss, backward=True)
+            self.attempt.findings.read_gradients()
 
     def survey(self) -> list[tuple[str, tuple[int, ...]]]:
-        inventory = Inventory(self.parts())
+        inventory = self.inventory()
         self._outline = inventory.outline()
         return [(name, tuple(tensor.shape)) for name, tensor in inventory.state()]
 
     def suspects(self) -> list[Suspect]:
-        return self._scan(Inventory(self.parts()).state()).suspects
+        return self._sweep.scan(self.inventory().state()).suspects
 
     def measure(self) -> list[Norm]:
-        inventory = Inventory(self.parts())
-        trained = {id(weight) for weight in inventory.optimized() if weight.requires_grad}
-        weights = {name: w for name, w in inventory.weights() if id(w) in trained}
-        norms = self._scan(weights.items()).norms
-        return [Norm(name, weights[name].dim(), norm) for name, norm in norms.items()]
+        weights, norms = self._sweep.weigh(self.inventory().trained())
+        return sweep.as_norms(weights, sweep.read([norms])[0])
 
     def size(self) -> int:
-        return sum(
-            shards.local(t).numel() * t.element_size() for _, t in Inventory(self.parts()).state()
-        )
+        return sum(shards.local(t).numel() * t.element_size() for _, t in self.inventory().state())
 
     def snapshot(self, shelf: Shelf | None) -> held.Held:
-        return held.snapshot(Inventory(self.parts()), shelf or "host")
+        return held.snapshot(self.inventory(), shelf or "host")
 
     def restore(self, snapshot: held.Held) -> None:
         snapshot.restore()
@@ -223,7 +224,7 @@ class Engine:
     def _count_idle(self, attempt: Attempt) -> None:
         if attempt.updated:
             self.schedules.updated()
-        self._idle = self._idle + 1 if attempt.saw_loss and not attempt.offered else 0
+        self._idle = self._idle + 1 if attempt.findings.saw_loss and not attempt.offered else 0
         if self._idle == _IDLE:
             log.warning(
                 "No guarded optimizer has stepped in %d attempts. If another optimizer or a "

@@ -40,6 +40,7 @@ class Guard(LoopGuard):
             the run. 0: no periodic ones.
         keep: How many checkpoints stay, besides the newest confirmed one.
         on_incident: Called with each `Incident` once it is journaled.
+        low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
     """
 
     def __init__(
@@ -55,9 +56,10 @@ class Guard(LoopGuard):
         every_n_train_steps: int | None = None,
         keep: int = 3,
         on_incident: OnIncident | None = None,
+        low_memory: bool = False,
     ) -> None:
         settings = checked_settings(
-            policy, diagnose, ignore, every_n_train_steps, keep, on_incident
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
         belongings = Belongings(model, optimizer, extra)
         self._engine = LoopEngine(runs.locate(dirpath), settings, belongings)

@@ -30,7 +30,7 @@ class Bundle:
 
 class Weights:
     def __init__(self, weights: Iterable[Tensor], where: Where) -> None:
-        self._saved = [copies.Saved(weight, where) for weight in weights if not is_lazy(weight)]
+        self._saved = copies.save_all([w for w in weights if not is_lazy(w)], where)
 
     def restore(self) -> None:
         copies.restore(self._saved)
@@ -38,12 +38,14 @@ class Weights:
 
 class Buffers:
     def __init__(self, modules: Iterable[nn.Module], where: Where) -> None:
-        self._saved = [
-            (module, key, copies.save(buffer, where))
+        found = [
+            (module, key, buffer)
             for module in modules
             for key, buffer in private.own_buffers(module).items()
             if not is_lazy(buffer)
         ]
+        saved = iter(copies.save_all([buffer for *_, buffer in found if buffer is not None], where))
+        self._saved = [(m, key, None if b is None else next(saved)) for m, key, b in found]
 
     def restore(self) -> None:
         for module, key, saved in self._saved:
@@ -99,22 +101,24 @@ class Stateful:
         self._owner.load_state_dict(copies.restore(self._saved))
 
 
-def before_update(optimizer: Optimizer) -> Held:
+def before_update(optimizer: Optimizer, where: Where = "device") -> Held:
     """All that one optimizer's step changes."""
-    return Bundle(
-        Weights(weights_of(optimizer), "device"),
-        Moments(optimizer, "device"),
-        Options([optimizer], "device"),
-    )
+    weights = Weights(weights_of(optimizer), where)
+    return Bundle(weights, Moments(optimizer, where), Options([optimizer], where))
 
 
-def before_forward(inventory: Inventory, everything: bool = False) -> Held:
+def before_forward(inventory: Inventory, everything: bool = False, lean: bool = False) -> Held:
     """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
-    optimized = {id(weight): weight for weight in inventory.optimized() if weight.requires_grad}
-    others = [w for _, w in inventory.weights() if everything or id(w) not in optimized]
+    others = inventory.unoptimized + [
+        w for w in inventory.optimized if everything or not w.requires_grad
+    ]
     if others and not everything:
         # Enough for an average of the weights or a codebook, but not for a large frozen base.
-        others = _within(others, _SMALL + sum(_bytes(w) for w in optimized.values()))
+        trained = (weight for weight in inventory.optimized if weight.requires_grad)
+        others = _within(others, _SMALL + (0 if lean else sum(map(_bytes, trained))))
+    parts = inventory.parts
+    if not (others or inventory.buffered or inventory.metrics or parts.scalers or parts.shadows):
+        return Bundle()
     return Bundle(_side(inventory, others, "device"), HeldMetrics(inventory.metrics))
 
 

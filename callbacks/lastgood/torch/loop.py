@@ -18,7 +18,7 @@ from lastgood.torch.attempt import Attempt
 from lastgood.torch.batch import Window
 from lastgood.torch.belongings import Belongings
 from lastgood.torch.engine import Engine
-from lastgood.torch.parts import Inventory, Parts
+from lastgood.torch.parts import Parts
 from lastgood.torch.replay import Script
 from lastgood.torch.watch import Watcher
 
@@ -64,7 +64,7 @@ class LoopEngine(Engine):
         try:
             result = fn(*args, **kwargs)
             if (loss := _loss_in(result)) is not None:
-                attempt.add_loss(loss)
+                attempt.findings.add_loss(loss)
             self.end(Window([_as_batch(args, kwargs)]), script)
         except BaseException:
             self._cut_short()
@@ -79,7 +79,7 @@ class LoopEngine(Engine):
             raise RuntimeError("This guard has a wrapped step, so call `watch` only inside that.")
         # A replay runs the wrapped step with no attempt open.
         if attempt := (self.watcher.attempt() if self.watcher else self.attempt):
-            attempt.add_loss(loss)
+            attempt.findings.add_loss(loss)
 
     def end(self, window: Window, script: Script | str) -> None:
         self.signals.hold()
@@ -112,7 +112,7 @@ class LoopEngine(Engine):
             ],
         }
         checkpoint = self.belongings.state_dict(self._sources) | {"lastgood": notes}
-        if Inventory(self.parts()).sharded:
+        if self.inventory().sharded:
             return self.sharded_draft(stored.FOLDER, *stored.split(checkpoint))
         return self.file_draft(stored.FILE, checkpoint, detach)
 
@@ -134,9 +134,6 @@ class LoopEngine(Engine):
         if team.rank < len(ranks):
             self.rng_at_pass, self.rng_at_resume = place["rng_at_pass"], place["rng"]
             rng.apply(place["rng"], self.belongings.device)
-
-    def resume_line(self, root: str) -> str:
-        return f"guard.restore(), with Guard({root!r}, model, optimizer)"
 
     def _place(self) -> dict[str, Any]:
         """What each process has of its own. Rank 0's loaders are in the checkpoint's `extra`."""

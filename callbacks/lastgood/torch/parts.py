@@ -2,14 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import private, shards
 from lastgood.torch.scan import Named, tensors_in
+
+# Their state is flat. Their update is proportional to the rate, and finite on moderate values.
+STOCK = frozenset(
+    [
+        optim.SGD,
+        optim.Adam,
+        optim.AdamW,
+        optim.Adamax,
+        optim.NAdam,
+        optim.RAdam,
+        optim.Adagrad,
+        optim.Adadelta,
+        optim.RMSprop,
+        optim.SparseAdam,
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -39,19 +56,50 @@ class Inventory:
         self.parts = parts
         self.metrics: list[nn.Module] = []
         self.buffered: list[tuple[str, nn.Module]] = []
+        self.optimized = [p for optimizer in parts.optimizers for p in weights_of(optimizer)]
         self._weights: dict[int, Named] = {}
+        self._resharded: list[Any] = []
+        self._members: list[dict[str, Any]] = []
+        self._buffers: list[dict[str, Any]] = []
         for prefix, root in parts.modules.items():
             for path, module in root.named_modules(prefix=prefix):
                 self._add(f"{path}." if path else "", module)
-        self.loose = [p for p in self.optimized() if id(p) not in self._weights]
+        self.loose = [p for p in self.optimized if id(p) not in self._weights]
         for index, weight in enumerate(self.loose):
             self._weights[id(weight)] = f"optimizer.params.{index}", weight
+        own = set(map(id, self.optimized))
+        self.unoptimized = [w for _, w in self.weights() if id(w) not in own]
+        self._filled = [buffers for buffers in self._buffers if buffers]
+        self._lazy = any(map(is_lazy, [*self._all_weights(), *self.buffer_values()]))
+        self._mark = self._marks(parts)
 
-    def optimized(self) -> list[Tensor]:
-        return [p for optimizer in self.parts.optimizers for p in weights_of(optimizer)]
+    def refreshed(self, parts: Parts) -> "Inventory":
+        """This one if no module or weight has come or gone, which is far quicker to see."""
+        for module in self._resharded:
+            module.reshard()
+        if self._lazy or self._marks(parts) != self._mark:
+            return Inventory(parts)
+        self.parts = parts
+        return self
 
     def weights(self) -> list[Named]:
         return [named for named in self._weights.values() if not is_lazy(named[1])]
+
+    def trained(self) -> list[Named]:
+        named = (self._weights[id(weight)] for weight in self.optimized if weight.requires_grad)
+        return [entry for entry in named if not is_lazy(entry[1])]
+
+    def buffer_values(self) -> list[Any]:
+        return [buffer for buffers in self._filled for buffer in buffers.values()]
+
+    def moments(self) -> list[Any]:
+        found: list[Any] = []
+        for optimizer in self.parts.optimizers:
+            if type(optimizer) in STOCK:
+                found += [value for state in optimizer.state.values() for value in state.values()]
+            else:
+                found += [tensor for _, tensor in tensors_in(list(optimizer.state.values()))]
+        return found
 
     def buffers(self) -> Iterator[Named]:
         for prefix, module in self.buffered:
@@ -88,7 +136,10 @@ class Inventory:
     def _add(self, prefix: str, module: nn.Module) -> None:
         # After a forward pass with no backward one, FSDP2 leaves gathered copies in their place.
         if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
-            module.reshard()  # type: ignore[operator]
+            self._resharded.append(module)
+            self._resharded[-1].reshard()
+        self._members += [private.own_parameters(module), private.own_modules(module)]
+        self._buffers.append(private.own_buffers(module))
         for key, weight in private.own_parameters(module).items():
             if weight is not None and id(weight) not in self._weights:
                 self._weights[id(weight)] = prefix + key, weight
@@ -96,6 +147,15 @@ class Inventory:
             self.buffered.append((prefix, module))
         if private.metric_states(module) is not None:
             self.metrics.append(module)
+
+    def _all_weights(self) -> list[Tensor]:
+        return [weight for _, weight in self._weights.values()]
+
+    def _marks(self, parts: Parts) -> list[int]:
+        owners = *parts.modules.values(), *parts.optimizers, *parts.schedulers
+        groups = [g["params"] for optimizer in parts.optimizers for g in optimizer.param_groups]
+        members = chain(owners, *groups, *[members.values() for members in self._members])
+        return [*map(id, members), *map(len, groups), *map(len, self._buffers)]
 
     def _name(self, weight: Any) -> str:
         return self._weights.get(id(weight), ("optimizer",))[0]

@@ -13,12 +13,27 @@ METRIC_COUNTERS = ("_update_count", "_computed")
 MODULE_CALL = nn.Module._call_impl.__code__
 BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
 DispatchMode = TorchDispatchMode
+set_grad_mode = torch._C._set_grad_enabled  # a tenth of the cost of `torch.no_grad`
 flatten, unflatten = tree_flatten, tree_unflatten
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def norms(tensors: list[Tensor], order: float = 2) -> Sequence[Tensor]:
     """Fused on an accelerator."""
-    return torch._foreach_norm(list(tensors))
+    return torch._foreach_norm(tensors, order)
+
+
+def clones(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Fused on an accelerator."""
+    return torch._foreach_clone(tensors)
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """A copy of tensors of any shapes, end to end."""
+    return torch._C._nn.flatten_dense_tensors(list(tensors))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from lastgood.diagnosis.causes import Cause, Deadline
 from lastgood.diagnosis.inquiry import Finding, NoReplay
 from lastgood.diagnosis.rows import Arrays
 from lastgood.run.coordinator import Coordinator
-from lastgood.run.rules import Rules
 from lastgood.torch import backward, files, held, isolation, private, rng, shards
 from lastgood.torch.attempt import Attempt
 from lastgood.torch.batch import Window, prefix
+from lastgood.torch.copies import Where
 from lastgood.torch.parts import Inventory
 from lastgood.torch.patches import Patches
 from lastgood.torch.places import Places
@@ -58,12 +58,12 @@ def replay_of(
     together = several and (
         inventory.sharded or any(isinstance(m, nn.SyncBatchNorm) for m in modules)
     )
-    phase = attempt.phase if attempt.found_bad else None
+    phase = attempt.findings.phase if attempt.findings.bad else None
     if isinstance(script, str):
         return NoReplay(script, phase)
     if several and not together and phase in (None, "update"):
         return NoReplay("an update cannot be replayed without the other ranks' gradients", phase)
-    return TorchReplay(attempt, window, script, run.rules, several, together)
+    return TorchReplay(attempt, window, script, run, together)
 
 
 class TorchReplay:
@@ -74,18 +74,18 @@ class TorchReplay:
         attempt: Attempt,
         window: Window,
         script: Script,
-        rules: Rules,
-        several: bool,
+        run: Coordinator,
         together: bool,
     ) -> None:
         self.shared = self.once = together
-        self._alone = several and not together
-        self.phase = attempt.phase
+        self._where: Where = "host" if run.settings.low_memory else "device"
+        self._alone = run.team.size > 1 and not together
+        self.phase = attempt.findings.phase
         self._attempt = attempt
         self._window = window
         self._script = script
-        self._rules = rules
-        self._scan = Scanner(rules)
+        self._rules = run.rules
+        self._scan = Scanner(run.rules)
         self._unit = self._failed_unit = self._steps = 0
         self._tracer: Tracer | None = None
         self._failed = False
@@ -215,7 +215,7 @@ class TorchReplay:
     @torch.compiler.disable
     def _before_update(self, undo: ExitStack, optimizer: Optimizer) -> None:
         with self._aside():
-            undo.callback(held.before_update(optimizer).restore)
+            undo.callback(held.before_update(optimizer, self._where).restore)
         if self._tracer:
             self._tracer.places.optimizer = type(optimizer).__name__
 

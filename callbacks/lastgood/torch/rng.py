@@ -1,5 +1,6 @@
 """The random streams of a run: the global ones, and the generators of its data loaders."""
 
+import ctypes
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +9,10 @@ import numpy as np
 import torch
 
 from lastgood.torch.copies import mapped
+
+_TWISTER = 625 * 4  # bytes in the state of a Mersenne Twister
+
+_last: tuple[bytes, Any] = (b"", None)
 
 
 def generators_of(loaders: Iterable[Any]) -> list[torch.Generator]:
@@ -24,12 +29,26 @@ def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) ->
     """Quick enough for every step. Pass the result through `storable` to save it."""
     state = {
         "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
+        "numpy": _numpy(),
         "torch": torch.get_rng_state(),
         "generators": [generator.get_state() for generator in generators],
     }
     if device.type not in ("cpu", "meta"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _numpy() -> Any:
+    """Reading it takes as long as a small model's forward pass, and most steps leave it alone."""
+    global _last
+    generator, (known, state) = np.random.get_bit_generator(), _last  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER)
+    # A spare normal deviate is kept apart, and can be drawn with no change to these bytes.
+    if raw != known or state["has_gauss"]:
+        state = np.random.get_state(legacy=False)
+        _last = raw, state
     return state
 
 

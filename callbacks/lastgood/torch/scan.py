@@ -1,4 +1,4 @@
-"""Finds the tensors that may hold NaN or Inf, in one read of their bytes."""
+"""Finds by name the tensors that hold NaN or Inf, whatever their kind."""
 
 import logging
 import math
@@ -21,6 +21,7 @@ log = logging.getLogger("lastgood")
 class Scan(NamedTuple):
     suspects: list[Suspect]
     norms: dict[str, float]
+    overflowing: list[str]
 
 
 class Scanner:
@@ -33,29 +34,43 @@ class Scanner:
     def __call__(self, tensors: Iterable[Named]) -> Scan:
         by_device: dict[torch.device, list[tuple[str, Tensor, Tensor]]] = {}
         for name, tensor in tensors:
-            if name in self._unreadable or self._rules.ignores(name):
-                continue
-            try:
-                values = self._values(name, tensor)
-            except (RuntimeError, TypeError) as error:
-                values = None
-                self._give_up(name, error)
-            if values is not None:
+            if (values := self.values(name, tensor)) is not None:
                 by_device.setdefault(values.device, []).append((name, tensor, values))
 
-        scan = Scan([], {})
+        scan = Scan([], {}, [])
         for group in by_device.values():
-            for (name, tensor, values), norm in zip(group, self._norms(group), strict=True):
+            norms = torch.stack(self.norms([(name, values) for name, _, values in group])).tolist()
+            for (name, tensor, values), norm in zip(group, norms, strict=True):
                 if not math.isfinite(norm):
                     # A norm also overflows on finite values, such as a mask of finfo.min.
                     norm = torch.stack(torch.aminmax(values)).abs().max().item()
-                if not math.isfinite(norm):
-                    scan.suspects.append(suspect(name, tensor))
+                    if math.isfinite(norm):
+                        scan.overflowing.append(name)
+                    else:
+                        scan.suspects.append(suspect(name, tensor))
                 scan.norms[name] = norm
         return scan
 
+    def values(self, name: str, tensor: Tensor) -> Tensor | None:
+        """Dense, real values with the exempt ones zeroed, or None if they are not to be checked."""
+        if name in self._unreadable or self._rules.ignores(name):
+            return None
+        try:
+            return self._values(name, tensor)
+        except (RuntimeError, TypeError) as error:
+            self._give_up(name, error)
+            return None
+
+    def norms(self, dense: Sequence[Named]) -> list[Tensor]:
+        try:
+            return list(private.norms([values for _, values in dense])) if dense else []
+        except (RuntimeError, TypeError) as error:
+            if len(dense) > 1:
+                return [self.norms([entry])[0] for entry in dense]
+            self._give_up(dense[0][0], error)
+            return [torch.zeros((), device=dense[0][1].device)]
+
     def _values(self, name: str, tensor: Tensor) -> Tensor | None:
-        """Dense, real values with the exempt ones zeroed, or None if they cannot be bad."""
         whole, tensor = tensor, shards.local(tensor)
         if tensor.layout is not torch.strided:
             tensor = _stored_values(tensor)
@@ -79,15 +94,6 @@ class Scanner:
             allowed = torch.tensor(signs[part.place] if part else signs).to(tensor) * math.inf
             self._exempt[name] = signs.base, allowed
         return torch.where(tensor == allowed, 0, tensor)
-
-    def _norms(self, group: Sequence[tuple[str, Tensor, Tensor]]) -> list[float]:
-        try:
-            return torch.stack(list(private.norms([values for *_, values in group]))).tolist()
-        except (RuntimeError, TypeError) as error:
-            if len(group) > 1:
-                return [self._norms([entry])[0] for entry in group]
-            self._give_up(group[0][0], error)
-            return [0.0]
 
     def _give_up(self, name: str, error: Exception) -> None:
         """A quantized weight, say, is a subclass that supports few operations."""

@@ -4,31 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from lastgood.torch.parts import weights_of
+from lastgood.torch.parts import STOCK, weights_of
 
-# Their update is proportional to the learning rate, and finite on moderate values.
-_PREDICTABLE = (
-    optim.SGD,
-    optim.Adam,
-    optim.AdamW,
-    optim.Adamax,
-    optim.NAdam,
-    optim.RAdam,
-    optim.Adagrad,
-    optim.Adadelta,
-    optim.RMSprop,
-    optim.SparseAdam,
-)
 _HUGE = 1e12  # a square overflows float32 at 2e19
 _HUGE_OPTION = 1e6
 _TINY_EPS = 1e-30
+_FACTORS = ("lr", "momentum", "weight_decay", "dampening")
+_HALF = frozenset([torch.float16, torch.complex32])
 
 
 def is_predictable(optimizer: Optimizer) -> bool:
-    return type(optimizer) in _PREDICTABLE
+    return type(optimizer) in STOCK
 
 
 def may_fail(optimizer: Optimizer, largest: float) -> bool:
@@ -36,14 +24,17 @@ def may_fail(optimizer: Optimizer, largest: float) -> bool:
     if not largest < _HUGE:
         return True
     for group in optimizer.param_groups:
-        for option in group.values():
-            readable = isinstance(option, Tensor) and option.is_cpu and option.numel() == 1
-            if (readable or isinstance(option, float | int)) and not abs(option) < _HUGE_OPTION:
+        for option in map(group.get, _FACTORS):
+            if (
+                option is not None
+                and getattr(option, "is_cpu", True)
+                and not abs(option) < _HUGE_OPTION
+            ):
                 return True
         # Centred RMSprop takes the root of a difference, which rounding can make negative.
         if group.get("eps", 1) < _TINY_EPS or group.get("centered"):
             return True
-        if any(weight.dtype in (torch.float16, torch.complex32) for weight in group["params"]):
+        if not _HALF.isdisjoint([weight.dtype for weight in group["params"]]):
             return True
     return False
 

@@ -24,10 +24,10 @@ class BeforeForward:
     that far only if the forward pass has spoilt it.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, inventories: dict[str, Inventory], lean: bool) -> None:
         self._modules = [
-            (name, module, held.before_forward(Inventory(Parts({"": module}, parts.optimizers))))
-            for name, module in parts.modules.items()
+            (name, inventory.parts.modules[""], held.before_forward(inventory, lean=lean))
+            for name, inventory in inventories.items()
         ]
 
     def restore(self) -> None:
@@ -41,19 +41,24 @@ class Watcher:
 
     def __init__(self, engine: "LoopEngine") -> None:
         self._engine = engine
-        self._before = BeforeForward(engine.parts())
+        parts = engine.parts()
+        each = parts.modules.items()
+        self._inventories = {name: Inventory(Parts({"": m}, parts.optimizers)) for name, m in each}
         self._used = False
+        self.refresh()
 
     def refresh(self) -> None:
-        self._before = BeforeForward(self._engine.parts())
+        self._inventories = {n: i.refreshed(i.parts) for n, i in self._inventories.items()}
+        self._before = BeforeForward(self._inventories, self._engine.run.settings.low_memory)
 
     @torch.compiler.disable
     def attempt(self) -> Attempt:
         """The attempt that a loss or an update belongs to."""
         engine = self._engine
-        if engine.attempt and engine.attempt.gradients_were_bad and not engine.parts().scalers:
-            engine.attempt.read_gradients()
-            if not engine.attempt.gradients_were_bad:
+        findings = engine.attempt and not engine.parts().scalers and engine.attempt.findings
+        if findings and findings.gradients_were_bad():
+            findings.read_gradients()
+            if not findings.gradients_were_bad():
                 engine.warn_once(
                     "Bad gradients were dropped without a call to optimizer.step(). If a "
                     "GradScaler did that, pass it in `extra=`."
@@ -80,7 +85,7 @@ class Watcher:
                 engine.patches.wrap(scaler, "update", self._scaler_update)
         if engine.run.awaits_first_step:
             # The run starts from the state before the forward pass that has just been made.
-            before, after = self._before, held.before_forward(Inventory(engine.parts()))
+            before, after = self._before, held.before_forward(engine.inventory())
             before.restore()
             if not engine.run.started:
                 engine.start()

@@ -1,0 +1,139 @@
+"""The models and the variants of a step in Flax. A variant runs a number of steps."""
+
+import tempfile
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import checkify
+
+from lastgood.flax import Guard
+
+VARIANTS = [
+    "unguarded",
+    "lastgood",
+    "lastgood, low_memory",
+    "lastgood, late",
+    "waiting for the loss",
+    "apply_if_finite",
+    "jax_debug_nans",
+    "checkify",
+]
+
+
+class Transformer(nn.Module):
+    layers: int = 6
+    width: int = 256
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(1024, self.width)(tokens)
+        for _ in range(self.layers):
+            x += nn.MultiHeadAttention(4)(nn.LayerNorm()(x))
+            x += nn.Dense(self.width)(nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
+        return nn.Dense(1024)(x)
+
+
+class ResNet(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def convolution(x, width, size, stride):
+            x = nn.Conv(width, (size, size), stride, use_bias=False)(x)
+            return nn.BatchNorm(use_running_average=False)(x)
+
+        x = nn.relu(convolution(x, 64, 3, 1))
+        for width in (64, 64, 128, 128, 256, 256, 512, 512):
+            stride = width // x.shape[-1]
+            inner = convolution(nn.relu(convolution(x, width, 3, stride)), width, 3, 1)
+            x = nn.relu(inner + (convolution(x, width, 1, stride) if stride > 1 else x))
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+def _floats(*shape):
+    return jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
+
+
+def _labels(classes, *shape):
+    return jnp.asarray(np.random.default_rng(0).integers(classes, size=shape))
+
+
+def transformer(*size):
+    return Transformer(*size), optax.adamw(1e-4), tuple(_labels(1024, 2, 8, 128))
+
+
+def resnet():
+    return ResNet(), optax.sgd(1e-3, 0.9), (_floats(32, 32, 32, 3), _labels(10, 32))
+
+
+def mlp():
+    layers = [nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(10)]
+    return nn.Sequential(layers), optax.adam(1e-6), (_floats(32, 64), _labels(10, 32))
+
+
+MODELS = {
+    "transformer": transformer,
+    "ResNet-18": resnet,
+    "tiny MLP": mlp,
+    "transformer, 10 times larger": lambda: transformer(16, 512),
+}
+
+
+def flax(variant, make, donate=()):
+    net, tx, batch = make()
+    tx = optax.apply_if_finite(tx, 5) if variant == "apply_if_finite" else tx
+    state = jax.jit(net.init)(jax.random.key(0), batch[0])
+    state["moments"] = tx.init(state["params"])
+
+    def update(state, batch):
+        def loss_of(params):
+            variables = {"params": params, "batch_stats": state.get("batch_stats", {})}
+            logits, changed = net.apply(variables, batch[0], mutable="batch_stats")
+            chosen = jax.nn.log_softmax(logits) * jax.nn.one_hot(batch[1], logits.shape[-1])
+            return -chosen.sum(-1).mean(), changed
+
+        (loss, changed), grads = jax.value_and_grad(loss_of, has_aux=True)(state["params"])
+        updates, moments = tx.update(grads, state["moments"], state["params"])
+        new = {"params": optax.apply_updates(state["params"], updates), "moments": moments}
+        return new | (changed if "batch_stats" in state else {}), loss
+
+    step, folder = jax.jit(update, donate_argnums=donate), tempfile.TemporaryDirectory()
+    if variant.startswith("lastgood"):
+        step = Guard(folder.name, **dict.fromkeys(variant.split(", ")[1:], True)).wrap(step)
+    if variant == "checkify":
+        checked = jax.jit(checkify.checkify(update, checkify.nan_checks), donate_argnums=donate)
+
+        def step(state, batch):
+            error, result = checked(state, batch)
+            error.get()
+            return result
+
+    def run(steps, folder=folder):
+        nonlocal state
+        with jax.debug_nans(variant == "jax_debug_nans"):
+            for _ in range(steps):
+                state, loss = step(state, batch)
+                if variant == "waiting for the loss":
+                    loss.item()
+            jax.block_until_ready(state)
+
+    return run
+
+
+def donating(variant, make):
+    return flax(variant, make, donate=0)
+
+
+def scans(shapes, dtype):
+    """One flat read of some arrays' bytes, and the guard's scan of them."""
+    from lastgood.flax.layout import Layout
+    from lastgood.run.rules import Rules
+
+    arrays = [_floats(*shape).astype(dtype) for shape in shapes]
+    flat, layout = (
+        jnp.asarray(np.concatenate([np.ravel(a) for a in arrays])),
+        Layout(arrays, Rules(())),
+    )
+    total = jax.jit(lambda values: values.sum(dtype=jnp.float32))
+    return lambda: total(flat).item(), lambda: layout.read(arrays, None)

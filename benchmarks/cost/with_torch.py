@@ -1,0 +1,212 @@
+"""The models and the variants of a step, in plain PyTorch and in Lightning.
+
+A variant is a function that runs a number of steps.
+"""
+
+import queue
+import tempfile
+import threading
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from lastgood.lightning import LastGood
+from lastgood.torch import Guard
+
+VARIANTS = ["unguarded", "lastgood", "bare norms", "isfinite loop", "detect_anomaly"]
+VARIANTS += ["arc-training"] * bool(find_spec("arc"))
+
+
+def transformer(layers=6, width=256):
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True)
+    body = nn.TransformerEncoder(layer, layers)
+    model = nn.Sequential(nn.Embedding(1024, width), body, nn.Linear(width, 1024), nn.Flatten(0, 1))
+    tokens = torch.randint(1024, (2, 8, 128))
+    return model, torch.optim.AdamW(model.parameters(), 1e-4), (tokens[0], tokens[1].flatten())
+
+
+def convolution(inputs, outputs, size, stride):
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, width):
+        super().__init__()
+        stride = width // inputs
+        self.first, self.second = (
+            convolution(inputs, width, 3, stride),
+            convolution(width, width, 3, 1),
+        )
+        self.around = convolution(inputs, width, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return (self.second(self.first(x).relu()) + self.around(x)).relu()
+
+
+def resnet():
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+    model = nn.Sequential(
+        convolution(3, 64, 3, 1), nn.ReLU(), *map(Block, widths, widths[1:]), *head
+    )
+    batch = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+    return model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), batch
+
+
+def mlp():
+    model = nn.Sequential(
+        nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
+    )
+    batch = torch.randn(32, 64), torch.randint(10, (32,))
+    return model, torch.optim.Adam(model.parameters(), 1e-6), batch
+
+
+MODELS = {
+    "transformer": transformer,
+    "ResNet-18": resnet,
+    "tiny MLP": mlp,
+    "transformer, 10 times larger": lambda: transformer(16, 512),
+}
+
+
+def all_finite(model, loss):
+    """The usual check by hand. It looks at neither buffers nor the optimizer's state."""
+    weights = list(model.parameters())
+    return all(t.isfinite().all() for t in (loss, *weights, *(weight.grad for weight in weights)))
+
+
+def bare_norms(optimizer, loss=None):
+    """The least that the guard's checks could cost: with a loss the gradients, else the state."""
+    weights = optimizer.param_groups[0]["params"]
+    moments = [value for state in optimizer.state.values() for value in state.values()]
+    tensors = weights + moments if loss is None else [loss, *(weight.grad for weight in weights)]
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(tensors)).tolist()
+
+
+def plain(variant, make):
+    torch.manual_seed(0)
+    model, optimizer, batch = make()
+    if variant == "arc-training":
+        import arc
+
+        with redirect_stdout(None):
+            controller = arc.Controller(model, optimizer)
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = cross_entropy(model(batch[0]), batch[1])
+        loss.backward()
+        if variant == "isfinite loop":
+            assert all_finite(model, loss)
+        if variant == "arc-training":
+            controller.step(loss)
+        if variant == "bare norms":
+            bare_norms(optimizer, loss)
+        optimizer.step()
+        if variant == "bare norms":
+            bare_norms(optimizer)
+        return loss
+
+    folder = tempfile.TemporaryDirectory()
+    step = Guard(folder.name, model, optimizer).wrap(step) if variant == "lastgood" else step
+
+    def run(steps, folder=folder):
+        with torch.autograd.set_detect_anomaly(variant == "detect_anomaly"), redirect_stdout(None):
+            for _ in range(steps):
+                step(batch)
+
+    return run
+
+
+class Module(pl.LightningModule):
+    """Its Trainer runs in a thread, and waits here for its turn."""
+
+    def __init__(self, variant, make):
+        super().__init__()
+        self.model, self.optimizer, self.batch = make()
+        self.variant, self.left, self.turns, self.done = variant, 0, queue.Queue(), queue.Queue()
+
+    def configure_optimizers(self):
+        return self.optimizer
+
+    def training_step(self, batch):
+        if not self.left:
+            self.done.put(None)
+            self.left = self.turns.get()
+        self.left -= 1
+        return cross_entropy(self.model(batch[0]), batch[1])
+
+
+class ByHand(pl.Callback):
+    def on_before_backward(self, trainer, module, loss):
+        self.loss = loss
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        assert all_finite(module, self.loss)
+
+
+class BareNorms(ByHand):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        bare_norms(optimizer, self.loss)
+
+    def on_train_batch_end(self, trainer, module, *args):
+        bare_norms(module.optimizer)
+
+
+def lightning(variant, make):
+    torch.manual_seed(0)
+    module, folder = Module(variant, make), tempfile.TemporaryDirectory()
+    known = {
+        "lastgood": LastGood(folder.name),
+        "isfinite loop": ByHand(),
+        "bare norms": BareNorms(),
+    }
+    callbacks = [known[variant]] if variant in known else []
+    if variant == "arc-training":
+        from arc.api.integrations import LightningCallback
+
+        callbacks = [LightningCallback()]
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        callbacks=callbacks,
+        plugins=[LightningEnvironment()],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    data = torch.utils.data.DataLoader([module.batch] * 10**6, batch_size=None)
+    with redirect_stdout(None):
+        threading.Thread(target=trainer.fit, args=(module, data), daemon=True).start()
+        module.done.get()
+
+    def run(steps, folder=folder):
+        # The Trainer's own flag would switch the mode on for every thread.
+        with torch.autograd.set_detect_anomaly(variant == "detect_anomaly"), redirect_stdout(None):
+            module.turns.put(steps)
+            module.done.get(timeout=600)
+
+    return run
+
+
+def scans(shapes, dtype):
+    """One flat read of some tensors' bytes, and the guard's scan of them."""
+    from lastgood.run.rules import Rules
+    from lastgood.torch import sweep
+
+    tensors = [torch.randn(shape).to(getattr(torch, dtype)) for shape in shapes]
+    flat, scanner = torch.cat([tensor.flatten() for tensor in tensors]), sweep.Sweeper(Rules(()))
+    named = [(str(i), tensor) for i, tensor in enumerate(tensors)]
+
+    def scan():
+        assert sweep.read([scanner("state", tensors, lambda: named)])[0].finite
+
+    return lambda: flat.sum().item(), scan

@@ -1,0 +1,64 @@
+"""A small state on a CPU is read in place, since a compiled call costs more than its step."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from lastgood.flax.leaves import dtype_of
+
+_BYTES = 2**20
+
+
+class Small:
+    """The check, for leaves that are all float32."""
+
+    def __init__(self, positions: list[int], sizes: list[int]) -> None:
+        self._positions = positions
+        self._starts = np.array([0, *accumulate(sizes)][:-1])
+        self._bytes = 4 * sum(sizes)
+
+    @classmethod
+    def of(cls, leaves: Sequence[Any], positions: list[int]) -> Self | None:
+        chosen = [leaves[i] for i in positions]
+        if not chosen or not all(is_in_memory(a) and dtype_of(a) == np.float32 for a in chosen):
+            return None
+        sizes = [leaf.size for leaf in chosen]
+        return cls(positions, sizes) if all(sizes) and 4 * sum(sizes) <= _BYTES else None
+
+    def squares(self, leaves: Sequence[Any], loss: Any) -> Any:
+        """As `kernels.squares` gives them. None unless all is well and as expected."""
+        try:
+            joined = b"".join([leaves[i] for i in self._positions])
+            mean = None if loss is None else np.asarray(memoryview(loss)).item()
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            return None
+        if len(joined) != self._bytes or isinstance(mean, complex):
+            return None
+        values = np.frombuffer(joined, np.float32)
+        if not math.isfinite(np.vdot(values, values) + (mean or 0.0)) or abs(mean or 0.0) > 1e38:
+            return None
+        found = np.add.reduceat(values * values, self._starts)
+        return found if mean is None else np.append(found, mean)
+
+
+def is_in_memory(leaf: Any) -> bool:
+    """Whether it is a JAX array that Python can read where it is."""
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+        return False
+    try:
+        memoryview(leaf).release()
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def pinned(leaves: Sequence[Any]) -> list[memoryview] | None:
+    """While these views live, JAX copies the arrays that a step would donate, in the same call."""
+    try:
+        return [memoryview(leaf) for leaf in leaves]
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return None

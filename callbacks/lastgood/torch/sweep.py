@@ -1,0 +1,181 @@
+"""The check of a healthy step: a few fused kernels, and one wait for all of their results.
+
+It tells only whether all is finite, and how large. If not, `scan.py` finds out what is wrong.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from lastgood.run.rules import Rules, Suspect
+from lastgood.run.trend import Norm
+from lastgood.torch import plans, private
+from lastgood.torch.plans import Plan
+from lastgood.torch.scan import Named, Scanner, suspect
+
+T = TypeVar("T")
+Names = Callable[[], Iterable[Named]]
+
+
+class Result(NamedTuple):
+    """`sizes` are norms, or greatest magnitudes, of tensors or of pools of small ones."""
+
+    sizes: list[float]
+
+    @property
+    def finite(self) -> bool:
+        """False also where a norm has overflowed on finite values."""
+        return math.isfinite(sum(self.sizes))
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*self.sizes)
+
+
+class Imprint(NamedTuple):
+    """Enough of some tensors to say later, when they may have been changed, which were bad.
+
+    `sources` has for each of `peaks` its tensors, and the pool that still holds their values.
+    """
+
+    peaks: list[Tensor]
+    sources: list[tuple[list[int], Tensor | None]]
+    names: list[str | None]
+    values: Sequence[Any]
+
+    def suspects(self, read: Result) -> list[Suspect]:
+        found: dict[int, Suspect] = {}
+        for size, (positions, pool) in zip(read.sizes, self.sources, strict=True):
+            if math.isfinite(size):
+                continue
+            tensors = [self.values[i] for i in positions]
+            kept = tensors if pool is None else pool.flatten().split([t.numel() for t in tensors])
+            for i, old, new in zip(positions, kept, tensors, strict=True):
+                found[i] = suspect(self.names[i] or "", old if pool is None else old.view_as(new))
+                if pool is None and np.isfinite(found[i].values).all():
+                    found[i].values.flat[0] = size  # clipped since, so there was at least this one
+        return [found[i] for i in sorted(found)]
+
+
+class Sweeper:
+    """In its methods, `named` names the tensors among `values`, and is seldom called."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.scan = Scanner(rules)
+        self._rules = rules
+        self._plans: dict[Hashable, Plan] = {}
+        self._overflowing: set[str] = set()
+
+    def forget(self) -> None:
+        """Call when the tensors' names, or what is exempt in them, may have changed."""
+        self._plans.clear()
+
+    def overflowed(self, names: Sequence[str]) -> None:
+        """These finite tensors, such as masks of `finfo.min`, are too large for a norm."""
+        if not self._overflowing.issuperset(names):
+            self._overflowing.update(names)
+            self.forget()
+
+    def __call__(self, key: Hashable, values: Sequence[Any], named: Names) -> list[Tensor]:
+        """Starts the work, and gives what `read` takes."""
+        if not values:
+            return []
+        return self._by_plan(self._norms, key, values, named)
+
+    def imprint(self, values: Sequence[Any], named: Names) -> Imprint:
+        return self._by_plan(self._imprint, "imprint", values, named)
+
+    @torch.no_grad()
+    def weigh(self, weights: Iterable[Named]) -> tuple[list[Named], list[Tensor]]:
+        """Those that can be read, and each one's norm, for `read` and then `as_norms`."""
+        dense = [(named, self.scan.values(*named)) for named in weights]
+        kept = [(named, values) for named, values in dense if values is not None]
+        return [named for named, _ in kept], self.scan.norms([(n, v) for (n, _), v in kept])
+
+    def _by_plan(
+        self, run: Callable[[Plan, Sequence[Any]], T], key: Hashable, values: Any, named: Names
+    ) -> T:
+        plan, grad_mode = self._plans.get(key), torch.is_grad_enabled()
+        private.set_grad_mode(False)
+        try:
+            if plan and plan.signature == plans.signature_of(values):
+                # A tensor may have moved, changed its shape or become sparse.
+                with suppress(IndexError, RuntimeError, TypeError):
+                    return run(plan, values)
+            plan = self._plans[key] = plans.make(values, named(), self._rules, self._overflowing)
+            return run(plan, values)
+        finally:
+            private.set_grad_mode(grad_mode)
+
+    def _norms(self, plan: Plan, values: Sequence[Any]) -> list[Tensor]:
+        found = [vector_norm(join(pick(values))) for join, pick in plan.joins]
+        for positions in plan.fused:
+            found += private.norms([values[i] for i in positions])
+        for position in plan.peaked:
+            found += torch.aminmax(values[position])
+        if plan.special:
+            special = [(plan.names[i] or "", dense) for i, dense in self._special(plan, values)]
+            found += [peak(dense) for name, dense in special if name in self._overflowing]
+            found += self.scan.norms([s for s in special if s[0] not in self._overflowing])
+        return found
+
+    def _imprint(self, plan: Plan, values: Sequence[Any]) -> Imprint:
+        """Not norms, which leave it open whether there was an infinity or only an overflow."""
+        imprint = Imprint([], [], plan.names, values)
+        pools = [join(pick(values)) for join, pick in plan.joins]
+        read: list[tuple[list[int], Tensor | None, Tensor]] = [
+            (positions, pool, pool) for positions, pool in zip(plan.pools, pools, strict=True)
+        ]
+        for positions in (*plan.fused, plan.peaked):
+            if positions and not values[positions[0]].is_cpu:
+                imprint.peaks.extend(private.norms([values[i] for i in positions], math.inf))
+                imprint.sources.extend(([i], None) for i in positions)
+            else:
+                read += [([i], None, values[i]) for i in positions]
+        read += [([i], None, dense) for i, dense in self._special(plan, values)]
+        for positions, pool, tensor in read:
+            imprint.peaks.extend(torch.aminmax(tensor))
+            imprint.sources.extend([(positions, pool)] * 2)
+        return imprint
+
+    def _special(self, plan: Plan, values: Sequence[Any]) -> list[tuple[int, Tensor]]:
+        dense = ((i, self.scan.values(plan.names[i] or "", values[i])) for i in plan.special)
+        return [(i, tensor) for i, tensor in dense if tensor is not None and tensor.numel()]
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """The greatest magnitude, which no finite values can overflow."""
+    low, high = torch.aminmax(tensor)
+    return torch.maximum(-low, high)
+
+
+def as_norms(weights: Sequence[Named], read: Result) -> list[Norm]:
+    pairs = zip(weights, read.sizes, strict=True)
+    return [Norm(name, weight.dim(), norm) for (name, weight), norm in pairs]
+
+
+def read(pending: Sequence[Sequence[Tensor]]) -> list[Result]:
+    """Waits once for each device."""
+    scalars = [scalar for group in pending for scalar in group]
+    try:
+        numbers = torch.stack(scalars).tolist() if scalars else []
+    except RuntimeError:
+        numbers = _by_device(scalars)
+    results, start = [], 0
+    for group in pending:
+        results.append(Result(numbers[start : (start := start + len(group))]))
+    return results
+
+
+def _by_device(scalars: Sequence[Tensor]) -> list[float]:
+    found: dict[int, float] = {}
+    for device in {scalar.device for scalar in scalars}:
+        own = [i for i, scalar in enumerate(scalars) if scalar.device == device]
+        found.update(zip(own, torch.stack([scalars[i] for i in own]).tolist(), strict=True))
+    return [found[i] for i in range(len(scalars))]

@@ -1,0 +1,121 @@
+"""Every Python block of the manual runs, and every link in it leads somewhere."""
+
+import re
+from contextlib import closing
+from types import SimpleNamespace
+
+import equinox as eqx
+import jax
+import numpy as np
+import numpyro
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import torch
+from flax import nnx
+from numpyro.infer import SVI, Trace_ELBO, autoguide
+
+import lastgood
+import lastgood.flax
+import lastgood.torch
+from lastgood.lightning import LastGood
+from tests.flax import support as flax
+from tests.lightning import support as lightning
+from tests.support import ROOT
+from tests.torch.support import batches, network
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = [
+    pytest.param(page.stem, code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+]
+
+
+def for_lightning():
+    def trainer(callbacks):
+        return lightning.trainer(*callbacks)
+
+    data = lightning.loader(batches(bad=[3]))
+    return {"Trainer": trainer, "LastGood": LastGood, "model": lightning.Module(), "data": data}
+
+
+def for_torch():
+    model, data = network(), batches(bad=[3])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def loss_of(batch):
+        return (model(batch[0]) - batch[1]).square().mean()
+
+    def train_step(batch):
+        optimizer.zero_grad()
+        loss_of(batch).backward()
+        optimizer.step()
+
+    with (
+        pytest.raises(lastgood.TrainingHalted) as halt,
+        lastgood.torch.Guard("halted", model, optimizer, policy=lastgood.Policy.halt()) as guard,
+    ):
+        guard.wrap(train_step)(data[3])
+    scheduler, scaler = torch.optim.lr_scheduler.StepLR(optimizer, 9), torch.amp.GradScaler("cpu")
+    loops = {"batches": data, "loader": data, "epochs": 2, "windows": [data[:2], data[2:4]]}
+    return locals() | loops | {"Guard": lastgood.torch.Guard, "halt": halt.value}
+
+
+def for_flax(code):
+    given = {"Guard": lastgood.flax.Guard, "batches": flax.batches(bad=[3]), "steps": 8}
+    given |= {"state": flax.linen_state(), "train_step": flax.jitted_step, "options": None}
+    if "halt." in code:
+        with pytest.raises(lastgood.TrainingHalted) as halt:
+            data, policy = given["batches"], lastgood.Policy.halt()
+            flax.train("own", given["state"], flax.jitted_step, data, policy=policy)
+        given["halt"] = halt.value
+    if "NNX" in code:
+        given |= dict(zip(("model", "optimizer", "metrics"), flax.nnx_state(), strict=True))
+        given["train_step"] = flax.nnx_step
+    if "Equinox" in code:
+        model = eqx.nn.Linear(4, 1, key=jax.random.key(0))
+        given |= {"model": model, "opt_state": flax.ADAM.init(model), "make_step": equinox_step}
+    if "svi." in code:
+        svi = SVI(normal, autoguide.AutoNormal(normal), numpyro.optim.Adam(0.1), Trace_ELBO())
+        given |= {"svi": svi, "data": 1.0, "state": svi.init(jax.random.key(0), 1.0)}
+    return given
+
+
+def equinox_step(model, opt_state, x, y):
+    loss, grads = eqx.filter_value_and_grad(lambda m: ((jax.vmap(m)(x) - y) ** 2).mean())(model)
+    updates, opt_state = flax.ADAM.update(grads, opt_state)
+    return loss, eqx.apply_updates(model, updates), opt_state
+
+
+def normal(data):
+    mean = numpyro.sample("mean", numpyro.distributions.Normal())
+    numpyro.sample("seen", numpyro.distributions.Normal(mean), obs=data)
+
+
+@pytest.mark.parametrize(("page", "code"), BLOCKS)
+def test_the_code_runs(page, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "Trainer" in code:
+        given = for_lightning()
+    elif page == "torch" or "torch" in code:
+        given = for_torch()
+    else:
+        given = for_flax(code)
+    modules = SimpleNamespace(lastgood=lastgood, torch=torch, jax=jax, np=np, nnx=nnx, ocp=ocp)
+    with closing(lastgood.flax.Guard("own")) as guard:
+        names = vars(modules) | given | {"optax": optax, "guard": guard, "path": tmp_path / "saves"}
+        exec(code, names)
+    if "runs/a" in code:
+        assert [incident.action for incident in lastgood.incidents("runs/a")][:1] == ["skip"]
+        assert lastgood.latest("runs/a")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

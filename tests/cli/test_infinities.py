@@ -66,6 +66,15 @@ def test_ignore_takes_names_with_or_without_the_checkpoints_prefix(scan, tmp_pat
     assert (list(found.bad), found.checkpoints[0]["ignored"]) == (["state_dict.c.w"], 2)
 
 
+def test_what_a_guard_was_told_to_ignore_is_ignored(scan, tmp_path):
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("cache", torch.full((2,), NAN))
+    with Guard(tmp_path, model, torch.optim.SGD(model.parameters()), ignore="cache") as guard:
+        guard.wrap(lambda: 0.0)()
+    found = scan(tmp_path)
+    assert (list(found.bad), found.checkpoints[0]["ignored"]) == ([], 1)
+
+
 def with_torch_guard(model, folder):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with Guard(folder, model, optimizer) as guard:

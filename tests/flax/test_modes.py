@@ -88,6 +88,16 @@ def test_a_late_verdict_on_the_last_step_is_read_at_the_close(tmp_path):
     assert train(tmp_path, line(), line_step, [])["params"][0] == 5
 
 
+def test_a_large_state_that_is_first_donated_late_in_the_run_goes_back_to_a_snapshot(tmp_path):
+    donating, state = jax.jit(line_step, donate_argnums=0), {"params": jnp.zeros(300_000)}
+
+    def step(state, push):
+        return (line_step if push == 1 else donating)(state, push)
+
+    assert train(tmp_path, state, step, [1.0] * 55 + [np.nan])["params"][0] == 50
+    assert actions(tmp_path) == [(55, "rollback")]
+
+
 def test_the_two_modes_exclude_each_other(tmp_path):
     with pytest.raises(ValueError, match="low_memory"):
         Guard(tmp_path, late=True, low_memory=True)

@@ -17,7 +17,8 @@ from tests.support import ROOT, actions, python, saved_steps
 
 TORCH, LIGHTNING = ["ddp", "fsdp"], ["lightning_ddp", "model_parallel"]
 JAX = ["sharding", "shard_map", "pmap"]
-SCENES = ["skip", "rollback", "halt", "exact", "damage", "failing_save", "sigterm", "collectives"]
+SCENES = ["skip", "rollback", "halt", "exact", "collectives"]
+SAVES = ["damage", "failing_save", "sigterm"]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -99,16 +100,20 @@ def check_rollback_and_halt(folder):
     assert actions(folder / "halt") == [(2, "halt")]
 
 
-def check_saves(engine, folder):
-    for scene in ("exact", "damage"):
-        resumed, whole = agreed(folder, scene)
-        assert resumed == whole, scene
-    assert not results(folder, "exact")[0]["said"]
+def check_faults(engine, folder):
+    resumed, whole = agreed(folder, "damage")
+    assert resumed == whole
     assert len(said(folder, "damage", "damaged")) == 1
     assert len(said(folder, "failing_save", "No space left")) == 1
     assert saved_steps(folder / "failing_save") == [4, 5]
     assert saved_steps(folder / "sigterm") == [11 if engine in JAX[:2] else 4]
     assert agreed(folder, "sigterm") == lastgood.latest(folder / "sigterm")
+
+
+def check_resume_and_own_saves(engine, folder):
+    resumed, whole = agreed(folder, "exact")
+    assert resumed == whole
+    assert not results(folder, "exact")[0]["said"]
     if engine in LIGHTNING:
         assert "epoch=0-step=3.ckpt" not in agreed(folder, "trainer_saves")
         assert "epoch=0-step=2.ckpt" in agreed(folder, "trainer_saves")
@@ -121,15 +126,19 @@ def check_saves(engine, folder):
 def test_two_ranks_act_as_one_and_resume_after_a_kill(engine, tmp_path):
     """One test for each engine, since starting the processes takes most of the time."""
     own = "trainer_saves" if engine in LIGHTNING else "lone_save"
-    assert launch(engine, tmp_path, [*SCENES, own, "two_steps", "kill"]) != 0
+    # These two save as another engine does.
+    more = [] if engine in ("shard_map", "lightning_ddp") else SAVES
+    assert launch(engine, tmp_path, [*SCENES, *more, own, "two_steps", "kill"]) != 0
     check_skip(engine, tmp_path)
     check_rollback_and_halt(tmp_path)
-    check_saves(engine, tmp_path)
+    check_resume_and_own_saves(engine, tmp_path)
+    if more:
+        check_faults(engine, tmp_path)
     assert agreed(tmp_path, "collectives") == (2 if engine in JAX[:2] else 20)
 
     before = agreed(tmp_path, "two_steps")
     assert saved_steps(tmp_path / "kill") == [2]
-    ranks = {"fsdp": 4, "sharding": 4, "model_parallel": 3}.get(engine, 2)
+    ranks = 4 if engine in ("fsdp", "sharding") else 2
     assert launch(engine, tmp_path, ["revive"], ranks) == 0, (tmp_path / "output").read_text()
     assert agreed(tmp_path, "revive", ranks) == [before, [3, 4, 5, 6]]
     assert actions(tmp_path / "kill") == [(3, "skip")]

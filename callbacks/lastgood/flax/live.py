@@ -94,6 +94,8 @@ class Live:
         return self._gauge
 
     def measure(self) -> list[Norm]:
+        if not self.intact:
+            return []
         return self.gauge(self.layout).norms(np.asarray(self.layout.squares(self.leaves)))
 
     def size(self) -> int:

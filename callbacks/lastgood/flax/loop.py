@@ -191,7 +191,13 @@ class Loops:
             )
         live.objects = trees.nnx_objects(init)
 
-        key = (fn, options, live.layout, jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs))
+        key = (
+            fn,
+            options,
+            live.layout,
+            live.layout.checked,
+            jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs),
+        )
         loop = next((loop for known, loop in self._recent if known == key), None)
         if loop is None:
             loop = Loop(fn, options, self._attempts, init, xs)

@@ -90,6 +90,8 @@ class GuardedStep:
             self._roles = attempts.roles(self._options, len(states) > 1)
             self._layout = live.layout
             live.objects = trees.nnx_objects(states) if places.has_nnx else []
+        if self._calls == 1 and attempts.pending is None:
+            live.layout.check_as(given)  # a Python 0 has become an array by now
         pins = self._spare(given)
         riding = self._held(passengers)
         try:

@@ -208,9 +208,8 @@ class FitEngine(Engine):
         self._undo_late_changes()
         # Lightning would count the epoch as done, and a longer run could not pick up from there.
         stopping = self.internals.stopping_mid_epoch
-        self.run.settle(
-            urgent=stopping or (self.run.team.size == 1 and self.trainer.received_sigterm)
-        )
+        terminated = self.run.team.size == 1 and self.trainer.received_sigterm
+        self.run.settle("end" if stopping else "stop" if terminated else None)
         self._saved_mid_epoch = stopping and self.run.team.lead(lambda: not self._unsaved())
         self.signals.release()
 

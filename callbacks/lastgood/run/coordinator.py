@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from lastgood.core import ladder
-from lastgood.core.errors import TrainingHalted, check_format
+from lastgood.core.errors import CorruptState, TrainingHalted, check_format
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.ladder import Decision, Failure, Ladder
 from lastgood.core.spikes import Sizes
@@ -232,10 +232,10 @@ class Coordinator:
         self._unsettled = self.last_incident, decision
         return verdict.undone
 
-    def settle(self, urgent: bool = False) -> None:
+    def settle(self, urgent: str | None = None) -> None:
         """Takes the snapshot and the checkpoint that are due, and raises the halt if there is one.
 
-        `urgent` makes a checkpoint due. All processes must pass the same.
+        `urgent` is the reason for a checkpoint that cannot wait. All processes must pass the same.
         """
         if not self._claimed:
             self._claimed = True
@@ -245,9 +245,9 @@ class Coordinator:
         agreed, self._agreed = self._agreed, Ballot()
         stop = signal.SIGTERM if agreed.terminate else signal.SIGINT if agreed.interrupt else None
         due = bool(agreed.save) or self.saves.cadence.by_count(self.step)
-        if self.team.size == 1:
-            urgent, due = urgent or self.signals.take_request(), due or self._timed_save_is_due()
-        reason = "stop" if urgent or stop else "periodic" if due else None
+        due = due or (self.team.size == 1 and self._timed_save_is_due())
+        signalled = stop or self.signals.take_request()
+        reason = urgent or ("stop" if signalled else "periodic" if due else None)
         if self._unsettled:
             self._settle_incident(*self._unsettled, reason)
         elif reason:
@@ -293,5 +293,9 @@ class Coordinator:
         suspects = self.backend.suspects()
         if self._fresh:
             self.rules.begin(suspects, self.team)
-        self.team.each(lambda: self.rules.require_clean(suspects, "The starting state"))
+        try:
+            self.team.each(lambda: self.rules.require_clean(suspects, "The starting state"))
+        except CorruptState:
+            self.record.unlock()
+            raise
         self.rules.know(self.backend.survey())

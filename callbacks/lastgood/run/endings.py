@@ -52,7 +52,9 @@ class Endings:
             log.warning(
                 "The processes did not stop at one step, so there is no last save. The newest "
                 "checkpoint is %s.",
-                run.record.latest() if team.leads else "the one that rank 0 names",
+                (run.record.latest() or "none at all")
+                if team.leads
+                else "the one that rank 0 names",
             )
             return
         saved_at = states[0][2]

@@ -96,7 +96,7 @@ class Findings:
         named = partial(inventory.gradients, [] if left_to_scaler else [optimizer])
         values = [] if left_to_scaler else [weight.grad for weight in weights_of(optimizer)]
         gradients, buffers = self._read(
-            [self._sweep(id(optimizer), values, named), self._buffers()]
+            [self._sweep(id(optimizer), values, named, norms=True), self._buffers()]
         )
         if self._unclipped or not gradients.finite:
             own = dict(named())
@@ -107,7 +107,7 @@ class Findings:
                 self.bad.setdefault(bad.name, bad)
         if not buffers.finite:
             self.note(inventory.buffers(), lasting=True)
-        self.largest = max(self.largest, *gradients.sizes, 0.0)
+        self.largest = max(self.largest, gradients.largest)
         self._gradient_norms.setdefault(id(optimizer), gradients.norm)
 
     def at_the_end(self) -> None:
@@ -129,7 +129,7 @@ class Findings:
         if not (trained.finite and frozen.finite and buffers.finite):
             exact = self.note(inventory.state(), lasting=True)
             trained = trained if trained.finite else exact
-        self.largest = max(trained.sizes, default=0.0)
+        self.largest = trained.largest
 
     def note(self, tensors: Iterable[Named], lasting: bool = False) -> Result:
         """The slow and exact check. `lasting` tensors are the same at the next step."""

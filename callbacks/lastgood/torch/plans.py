@@ -15,6 +15,7 @@ _POOLED = 2**12  # elements, up to which a CPU spends more on a call than on a c
 _POOL = 2**17  # elements in one pool, so that it stays in the cache
 _ALIKE = 3  # tensors of one shape that get pools of their own, which are quicker to fill
 _MIXED = 12  # tensors of any shapes that are worth a pool
+_PARALLEL = 2**15  # elements, above which a CPU's threads share out any reduction but a norm
 _FUSED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -58,8 +59,8 @@ def make(
             or rules.exempt(name, tensor.shape) is not None
         ):
             plan.special.append(position)
-        elif tensor.is_cpu and tensor.dtype is torch.float16:
-            plan.peaked.append(position)  # its norm is slow there
+        elif tensor.is_cpu and (tensor.dtype is torch.float16 or tensor.numel() > _PARALLEL):
+            plan.peaked.append(position)
         else:
             small = tensor.is_cpu and tensor.numel() <= _POOLED
             shape = (tensor.ndim, tensor.shape[1:]) if small else None

@@ -6,6 +6,7 @@ It tells only whether all is finite, and how large. If not, `scan.py` finds out 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +25,7 @@ Names = Callable[[], Iterable[Named]]
 
 
 class Result(NamedTuple):
-    """`sizes` are norms, or greatest magnitudes, of tensors or of pools of small ones."""
+    """`sizes` are norms, or least and greatest values, of tensors or of pools of small ones."""
 
     sizes: list[float]
 
@@ -36,6 +37,10 @@ class Result(NamedTuple):
     @property
     def norm(self) -> float:
         return math.hypot(*self.sizes)
+
+    @property
+    def largest(self) -> float:
+        return max(map(abs, self.sizes), default=0.0)
 
 
 class Imprint(NamedTuple):
@@ -82,11 +87,13 @@ class Sweeper:
             self._overflowing.update(names)
             self.forget()
 
-    def __call__(self, key: Hashable, values: Sequence[Any], named: Names) -> list[Tensor]:
-        """Starts the work, and gives what `read` takes."""
+    def __call__(
+        self, key: Hashable, values: Sequence[Any], named: Names, norms: bool = False
+    ) -> list[Tensor]:
+        """Starts the work, and gives what `read` takes. `norms` prefers those to extremes."""
         if not values:
             return []
-        return self._by_plan(self._norms, key, values, named)
+        return self._by_plan(partial(self._sizes, norms), key, values, named)
 
     def imprint(self, values: Sequence[Any], named: Names) -> Imprint:
         return self._by_plan(self._imprint, "imprint", values, named)
@@ -113,12 +120,18 @@ class Sweeper:
         finally:
             private.set_grad_mode(grad_mode)
 
-    def _norms(self, plan: Plan, values: Sequence[Any]) -> list[Tensor]:
+    def _sizes(self, norms: bool, plan: Plan, values: Sequence[Any]) -> list[Tensor]:
         found = [vector_norm(join(pick(values))) for join, pick in plan.joins]
         for positions in plan.fused:
             found += private.norms([values[i] for i in positions])
-        for position in plan.peaked:
-            found += torch.aminmax(values[position])
+        for tensor in (values[position] for position in plan.peaked):
+            if norms and tensor.dtype is not torch.float16:
+                # Row by row, which is shared among threads.
+                found.append(
+                    vector_norm(vector_norm(tensor, dim=tuple(range(1, tensor.ndim)) or None))
+                )
+            else:
+                found += torch.aminmax(tensor)
         if plan.special:
             special = [(plan.names[i] or "", dense) for i, dense in self._special(plan, values)]
             found += [peak(dense) for name, dense in special if name in self._overflowing]

@@ -51,14 +51,14 @@ class Contents:
     """An open checkpoint.
 
     Attributes:
-        infinities: `Rules.dump()`, if a guard left it in the checkpoint.
+        guard: `Coordinator.dump()`, if a guard left it in the checkpoint.
         checks: To call once the tensors are read. They raise if a checksum does not match.
     """
 
     format: str
     tensors: list[Stored] = field(default_factory=list)
     step: int | None = None
-    infinities: dict[str, Any] | None = None
+    guard: dict[str, Any] | None = None
     checks: list[Callable[[], None]] = field(default_factory=list)
 
     def include(self, part: "Contents") -> None:
@@ -66,5 +66,5 @@ class Contents:
         self.checks += part.checks
         if self.step is None:
             self.step = part.step
-        if self.infinities is None:
-            self.infinities = part.infinities
+        if self.guard is None:
+            self.guard = part.guard

@@ -37,7 +37,7 @@ def read(location: Location, stack: ExitStack) -> Contents:
     for prefix, item in _items(folder):
         contents.include(_read_item(item, prefix, stack))
     if (notes := location.parent / "guard.json").is_file() and location.name == "state":
-        contents.infinities = inert.lookup(_json(notes), "guard", "infinities")
+        contents.guard = inert.lookup(_json(notes), "guard")
     for tensor in contents.tensors:
         if tensor.keys in (("step",), ("step", "value")) and "int" in tensor.dtype:
             contents.step = next((int(block.values.flat[0]) for block in tensor.blocks()), None)

@@ -45,7 +45,7 @@ def read(file: IO[bytes], prefix: Keys = ()) -> Contents:
         "lightning" if lightning else "torch",
         list(tensors_in(root, prefix)),
         _step({".".join(prefix): root} if prefix else top),
-        inert.lookup(notes, "guard", "infinities"),
+        inert.lookup(notes, "guard"),
         checks,
     )
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lastgood.cli.scan.verdict import Status, Verdict
 from lastgood.core.incident import BadTensor
+from lastgood.report.wording import counted
 
 FORMAT = 1
 _SHOWN_BAD = 20
@@ -28,7 +29,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
     facts = [
         verdict.format,
         f"step {verdict.step}" if verdict.step is not None else None,
-        _counted(verdict.checked, "tensor"),
+        counted(verdict.checked, "tensor"),
         f"{verdict.ignored} ignored" if verdict.ignored else None,
     ]
     yield f"{start} ({', '.join(filter(None, facts))})"
@@ -45,7 +46,7 @@ def folder_lines(folder: Folder) -> Iterator[str]:
     if folder.verdicts:
         counts = Counter(verdict.status for verdict in folder.verdicts)
         tallied = ", ".join(f"{n} {status}" for status, n in counts.items())
-        yield f"{_counted(len(folder.verdicts), 'checkpoint')} in {folder.path}: {tallied}"
+        yield f"{counted(len(folder.verdicts), 'checkpoint')} in {folder.path}: {tallied}"
         yield f"newest finite checkpoint: {folder.newest_finite or 'none'}"
 
 
@@ -87,7 +88,3 @@ def _tensor(tensor: BadTensor) -> str:
     held = ", ".join(f"{n:,} {kind}" if tensor.shape else kind for kind, n in counts.items() if n)
     where = f" in {tensor.dtype}{list(tensor.shape)}" if tensor.shape else ""
     return f"{tensor.name}: {held}{where}"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

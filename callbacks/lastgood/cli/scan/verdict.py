@@ -73,12 +73,13 @@ class _Judge:
         self._names = {tensor.name for tensor in contents.tensors}
         self._total = max(1, sum(tensor.size for tensor in contents.tensors))
         self._done = 0
+        self._guard = contents.guard or {}
 
     def run(self, rules: Rules) -> None:
-        verdict = self._verdict
+        verdict, own = self._verdict, Rules(tuple(self._guard.get("ignore", ())))
         for tensor in self._contents.tensors:
             verdict.has_floats |= arrays.can_be_bad(tensor.dtype) and not tensor.plain
-            if any(map(rules.ignores, exempt.names_of(tensor))):
+            if any(rules.ignores(n) or own.ignores(n) for n in exempt.names_of(tensor)):
                 verdict.ignored += 1
             else:
                 self._judge(tensor)
@@ -88,7 +89,7 @@ class _Judge:
             check()
 
     def _judge(self, tensor: Stored) -> None:
-        recorded = self._contents.infinities
+        recorded = self._guard.get("infinities")
         start, tally = exempt.start_of(tensor, recorded or {}), Tally()
         try:
             for block in tensor.blocks():

@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 VENV ?= .venv
 OPTIONS ?= --memory
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint bench rescue soak gpt2 clean
 

@@ -11,10 +11,10 @@ from importlib.util import find_spec
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from benchmarks.trainer import bare_trainer
 from lastgood.lightning import LastGood
 from lastgood.torch import Guard
 
@@ -173,16 +173,7 @@ def lightning(variant, make):
         from arc.api.integrations import LightningCallback
 
         callbacks = [LightningCallback()]
-    trainer = pl.Trainer(
-        accelerator="cpu",
-        max_epochs=1,
-        callbacks=callbacks,
-        plugins=[LightningEnvironment()],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    trainer = bare_trainer(callbacks)
     data = torch.utils.data.DataLoader([module.batch] * 10**6, batch_size=None)
     with redirect_stdout(None):
         threading.Thread(target=trainer.fit, args=(module, data), daemon=True).start()

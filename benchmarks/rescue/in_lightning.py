@@ -4,8 +4,8 @@ from contextlib import redirect_stdout, suppress
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from benchmarks.trainer import bare_trainer
 from lastgood import TrainingHalted
 from lastgood.lightning import LastGood
 
@@ -53,16 +53,7 @@ def train(workload, seed, folder=None, peer=False, **options):
         from arc.api.integrations import LightningCallback
 
         callbacks.append(LightningCallback())
-    trainer = pl.Trainer(
-        accelerator="cpu",
-        max_epochs=1,
-        callbacks=callbacks,
-        plugins=[LightningEnvironment()],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    trainer = bare_trainer(callbacks)
     module = Module(workload, seed)
     with suppress(TrainingHalted), redirect_stdout(None):
         trainer.fit(module, torch.utils.data.DataLoader(workload.data(seed), batch_size=None))

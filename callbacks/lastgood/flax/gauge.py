@@ -44,13 +44,13 @@ class Gauge:
             Norm(layout.names[i], len(layout.shapes[i]), math.sqrt(squares[at])) for at, i in places
         ]
 
-    def exceeds(self, squares: Any, limits: Any) -> Any:
-        """On the device: whether the step may be a spike. Takes the result of `packed`."""
+    def looks_bad(self, squares: Any, limits: Any) -> Any:
+        """On the device: whether the step is bad, or may be a spike. `limits` are `packed`."""
         loss = squares[-1] if len(squares) > len(self.checked) else 0.0
         norms = [
             jnp.sqrt(squares[np.array(at, int)].sum()) for at in (self._weights, self._moments)
         ]
-        return jnp.any(jnp.stack([*norms, jnp.abs(loss)]) > limits)
+        return jnp.isnan(squares).any() | jnp.any(jnp.stack([*norms, jnp.abs(loss)]) > limits)
 
 
 def packed(limits: dict[str, float], collapsed: bool) -> Any:

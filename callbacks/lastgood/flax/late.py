@@ -122,4 +122,4 @@ def _passed(attempts: Attempts, pending: _Pending) -> bool:
 
 @jax.jit(static_argnums=0)
 def _looks_bad(measure: gauge.Gauge, squares: jax.Array, limits: jax.Array) -> jax.Array:
-    return jnp.isnan(squares).any() | measure.exceeds(squares, limits)
+    return measure.looks_bad(squares, limits)

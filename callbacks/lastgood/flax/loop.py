@@ -148,7 +148,7 @@ class Loop:
             if scale is not None:
                 new = kernels.backed_off(old, new, self._roles.weights, scale)
             squares = jnp.asarray(self._layout.squares(new, loss))
-            bad = jnp.isnan(squares).any() | self._gauge.exceeds(squares, limits)
+            bad = self._gauge.looks_bad(squares, limits)
             for loss_scale in self._roles.scales:
                 bad |= jnp.any(loss_scale.collapsed(old, new))
             ys = jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), ys, y)

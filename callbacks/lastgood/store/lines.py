@@ -55,9 +55,7 @@ class Lines:
         for name in map(self._file, sorted(self._segments(run))):
             for number, line in enumerate(run.read(name).splitlines(keepends=True), 1):
                 try:
-                    record = dict(json.loads(line))
-                    check_format(record.get("format"), self._version, run / name)
-                    yield build(record)
+                    yield build(self._record(line, run / name))
                 except (KeyError, TypeError, ValueError):
                     if on_damage:
                         on_damage(Damage(str(run / name), number, not line.endswith(b"\n")))
@@ -74,9 +72,12 @@ class Lines:
                 lines = file.read().splitlines()
             for line in reversed(lines):
                 with suppress(KeyError, TypeError, ValueError):
-                    record = dict(json.loads(line))
-                    check_format(record.get("format"), self._version, run / name)
-                    yield build(record)
+                    yield build(self._record(line, run / name))
+
+    def _record(self, line: bytes, file: Folder) -> dict[str, Any]:
+        record = dict(json.loads(line))
+        check_format(record.get("format"), self._version, file)
+        return record
 
     def _file(self, number: int) -> str:
         return f"{self._stem}{f'.{number}' * (number > 1)}.{self._suffix}"

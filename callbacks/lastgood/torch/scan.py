@@ -43,7 +43,7 @@ class Scanner:
             for (name, tensor, values), norm in zip(group, norms, strict=True):
                 if not math.isfinite(norm):
                     # A norm also overflows on finite values, such as a mask of finfo.min.
-                    norm = torch.stack(torch.aminmax(values)).abs().max().item()
+                    norm = peak(values).item()
                     if math.isfinite(norm):
                         scan.overflowing.append(name)
                     else:
@@ -99,6 +99,12 @@ class Scanner:
         """A quantized weight, say, is a subclass that supports few operations."""
         self._unreadable.add(name)
         log.warning("Cannot read %s, so it goes unchecked: %.200r", name, error)
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """The greatest magnitude, which no finite values can overflow."""
+    low, high = torch.aminmax(tensor)
+    return torch.maximum(-low, high)
 
 
 def suspect(name: str, tensor: Tensor) -> Suspect:

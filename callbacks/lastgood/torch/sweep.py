@@ -18,7 +18,7 @@ from lastgood.run.rules import Rules, Suspect
 from lastgood.run.trend import Norm
 from lastgood.torch import plans, private
 from lastgood.torch.plans import Plan
-from lastgood.torch.scan import Named, Scanner, suspect
+from lastgood.torch.scan import Named, Scanner, peak, suspect
 
 T = TypeVar("T")
 Names = Callable[[], Iterable[Named]]
@@ -160,12 +160,6 @@ class Sweeper:
     def _special(self, plan: Plan, values: Sequence[Any]) -> list[tuple[int, Tensor]]:
         dense = ((i, self.scan.values(plan.names[i] or "", values[i])) for i in plan.special)
         return [(i, tensor) for i, tensor in dense if tensor is not None and tensor.numel()]
-
-
-def peak(tensor: Tensor) -> Tensor:
-    """The greatest magnitude, which no finite values can overflow."""
-    low, high = torch.aminmax(tensor)
-    return torch.maximum(-low, high)
 
 
 def as_norms(weights: Sequence[Named], read: Result) -> list[Norm]:

@@ -240,9 +240,14 @@ def test_sigterm_saves_before_the_exit(hook, count, tmp_path):
 
 def test_after_kill_9_in_another_process(tmp_path):
     code = """
-        import os, signal, sys
+        import os, signal, sys, lastgood
         from tests.lightning.test_resume import LOADERS, At, LastGood, run
-        kill = At("on_after_backward", 10, lambda _: os.kill(os.getpid(), signal.SIGKILL))
+
+        def die(trainer):
+            lastgood.latest(sys.argv[1])  # waits for the save in the background
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        kill = At("on_after_backward", 10, die)
         run(LOADERS["shuffled"], LastGood(sys.argv[1], every_n_train_steps=4), kill)
     """
     python(code, tmp_path, returncode=-signal.SIGKILL)

@@ -1,12 +1,13 @@
-"""A Trainer for one epoch on the CPU, which does nothing but train."""
+"""A Trainer for one epoch which does nothing but train."""
 
 import lightning.pytorch as pl
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 
-def bare_trainer(callbacks):
+def bare_trainer(callbacks, device="cpu"):
     return pl.Trainer(
-        accelerator="cpu",
+        accelerator=device,
+        devices=1,
         max_epochs=1,
         callbacks=callbacks,
         plugins=[LightningEnvironment()],

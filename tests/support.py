@@ -1,6 +1,7 @@
 """Helpers that need no framework."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 import lastgood
 
 ROOT = Path(__file__).parent.parent
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 
 def actions(folder):

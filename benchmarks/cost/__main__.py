@@ -1,11 +1,11 @@
-"""What the guard and its peers add to a healthy step.
+"""What the guard and its peers add to a healthy step, on a GPU if there is one.
 
-python -m benchmarks.cost {plain,lightning,flax,donating} [--model PART] [--variants PART,PART]
+python -m benchmarks.cost {plain,lightning,flax,donating} [--models END,END] [--variants END,END]
 python -m benchmarks.cost scan
 
 The variants take turns in one process. A ratio is of total times, so snapshots and saves count.
-Its spread is the middle half of the ratios of single turns. Peak memory is the resident size of
-another process, which runs the variant alone, with a snapshot at every step so that all are held.
+Peak memory is that of another process, which runs the variant alone, with a snapshot at every step
+so that all are held.
 """
 
 import argparse
@@ -15,18 +15,13 @@ import os
 import resource
 import subprocess
 import sys
-import time
 import warnings
+from functools import partial
 
-import numpy as np
-
+from benchmarks.cost import turns
 from lastgood.core import snapshots
 
-# Turns, and steps in a turn.
-PLANS = {"tiny MLP": (60, 200), "transformer, 10 times larger": (8, 1)}
-PLAN, WARM_UP = (50, 1), 5
-# These are far from the rest, and take only every fifth turn.
-SELDOM = ("detect_anomaly", "checkify", "lastgood, late")
+SLOW = ("detect_anomaly", "checkify")
 
 
 def load(setting):
@@ -34,81 +29,68 @@ def load(setting):
     return importlib.import_module(f"benchmarks.cost.with_{framework}")
 
 
-def timed(runs, turns, seldom=()):
-    seconds, order = np.full((turns, len(runs)), np.nan), np.random.default_rng(0)
-    for turn in range(turns):
-        for index in order.permutation(len(runs)):
-            if index in seldom and turn % 5:
-                continue
-            began = time.perf_counter()
-            runs[index]()
-            seconds[turn, index] = time.perf_counter() - began
-    return seconds
-
-
-def ratio(seconds, index):
-    seconds = seconds[~np.isnan(seconds[:, index])]
-    low, high = np.percentile(seconds[:, index] / seconds[:, 0], [25, 75])
-    return f"{seconds[:, index].sum() / seconds[:, 0].sum():.3f} ({low:.2f} to {high:.2f})"
-
-
 def peak(setting, model, variant):
     command = [sys.executable, "-m", "benchmarks.cost", setting, "--alone", model, variant]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return done.stdout.splitlines()[-1]
 
 
-def steps(setting, model, variants, memory):
-    module, (turns, each) = load(setting), PLANS.get(model, PLAN)
-    runs = [getattr(module, setting)(variant, module.MODELS[model]) for variant in variants]
-    for run in runs:
-        run(WARM_UP)
-    seldom = [index for index, variant in enumerate(variants) if variant in SELDOM]
-    seconds = timed([lambda run=run: run(each) for run in runs], turns, seldom)
+def alone(setting, model, variant):
+    module = load(setting)
+    snapshots.EVERY, snapshots.CONFIRM, snapshots.DEPTH = 1, 2, 4
+    getattr(module, setting)(variant, module.MODELS[model])(8)
+    host, device = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, module.device_peak()
+    print(f"{host}, and {device // 2**20} on the device" if device else host)
+
+
+def steps(setting, model, variants, seconds, memory):
+    module = load(setting)
+    makers = [partial(getattr(module, setting), v, module.MODELS[model]) for v in variants]
+    found = turns.timed(makers, seconds, [i for i, v in enumerate(variants) if v in SLOW])
     print(f"\n{setting}, {model}\n| variant | ms a step | ratio (spread) | peak MB |")
     for index, variant in enumerate(variants):
         megabytes = peak(setting, model, variant) if memory else ""
-        milliseconds = 1000 * np.nanmean(seconds[:, index]) / each
-        print(
-            f"| {variant} | {milliseconds:.4g} | {ratio(seconds, index)} | {megabytes} |",
-            flush=True,
-        )
+        milliseconds, ratio = 1000 * turns.pace(found, index), turns.ratio(found, index)
+        print(f"| {variant} | {milliseconds:.4g} | {ratio} | {megabytes} |", flush=True)
 
 
-def scan():
+def scan(seconds):
+    def repeating(call):
+        return lambda: lambda times: [call() for _ in range(times)]
+
     large, small = [(512, 512)] * 96, [(32, 32)] * 1000
     cases = [(large, "float32"), (large, "bfloat16"), (large, "float16"), (small, "float32")]
     print("| tensors | ratio to one read in PyTorch | in JAX |")
     for shapes, dtype in cases:
         pairs = [load(setting).scans(shapes, dtype) for setting in ("plain", "flax")]
-        cells = [ratio(timed(pair, 105)[5:], 1) for pair in pairs]
+        cells = [turns.ratio(turns.timed(map(repeating, pair), seconds), 1) for pair in pairs]
         print(f"| {len(shapes)} of {shapes[0]}, {dtype} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setting", choices=["plain", "lightning", "flax", "donating", "scan"])
-    parser.add_argument("--model", help="the end of a model's name")
+    parser.add_argument("--models", default="transformer,ResNet-18,MLP", help="ends of their names")
     parser.add_argument("--variants", default="", help="ends of the names of those to run")
+    parser.add_argument("--seconds", type=float, default=30, help="for each variant of each model")
     parser.add_argument("--memory", action="store_true", help="also measure peak memory")
     parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
     logging.disable()
     warnings.simplefilter("ignore")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
     module = load(given.setting)
     if given.setting == "scan":
-        scan()
+        scan(given.seconds / 30)
     elif given.alone:
-        model, variant = given.alone
-        snapshots.EVERY, snapshots.CONFIRM, snapshots.DEPTH = 1, 2, 4
-        getattr(module, given.setting)(variant, module.MODELS[model])(8)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+        alone(given.setting, *given.alone)
     else:
         ends = ("unguarded", *given.variants.split(","))
         variants = [variant for variant in module.VARIANTS if variant.endswith(ends)]
         for model in module.MODELS:
-            if model.endswith(given.model) if given.model else "larger" not in model:
-                steps(given.setting, model, variants, given.memory)
+            if model.endswith(tuple(given.models.split(","))):
+                steps(given.setting, model, variants, given.seconds, given.memory)
     sys.stdout.flush()
     os._exit(0)  # the Trainers are still waiting for their next turn
 

@@ -1,6 +1,7 @@
 """The models and the variants of a step in Flax. A variant runs a number of steps."""
 
 import tempfile
+from functools import cache, partial
 
 import flax.linen as nn
 import jax
@@ -26,13 +27,14 @@ VARIANTS = [
 class Transformer(nn.Module):
     layers: int = 6
     width: int = 256
+    dtype: object = None
 
     @nn.compact
     def __call__(self, tokens):
-        x = nn.Embed(1024, self.width)(tokens)
+        x, dense = nn.Embed(1024, self.width)(tokens), partial(nn.Dense, dtype=self.dtype)
         for _ in range(self.layers):
-            x += nn.MultiHeadAttention(4)(nn.LayerNorm()(x))
-            x += nn.Dense(self.width)(nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
+            x += nn.MultiHeadAttention(self.width // 64, self.dtype)(nn.LayerNorm()(x))
+            x += dense(self.width)(nn.relu(dense(4 * self.width)(nn.LayerNorm()(x))))
         return nn.Dense(1024)(x)
 
 
@@ -59,8 +61,8 @@ def _labels(classes, *shape):
     return jnp.asarray(np.random.default_rng(0).integers(classes, size=shape))
 
 
-def transformer(*size):
-    return Transformer(*size), optax.adamw(1e-4), tuple(_labels(1024, 2, 8, 128))
+def transformer(*size, shape=(8, 128)):
+    return Transformer(*size), optax.adamw(1e-4), tuple(_labels(1024, 2, *shape))
 
 
 def resnet():
@@ -77,14 +79,23 @@ MODELS = {
     "ResNet-18": resnet,
     "tiny MLP": mlp,
     "transformer, 10 times larger": lambda: transformer(16, 512),
+    "transformer for a GPU": lambda: transformer(12, 768, jnp.bfloat16, shape=(64, 512)),
 }
 
 
-def flax(variant, make, donate=()):
+def device_peak():
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
+@cache
+def compiled(make, skipping, donate):
+    """Shared among the variants, since compiling takes longer than measuring."""
     net, tx, batch = make()
-    tx = optax.apply_if_finite(tx, 5) if variant == "apply_if_finite" else tx
-    state = jax.jit(net.init)(jax.random.key(0), batch[0])
-    state["moments"] = tx.init(state["params"])
+    tx = optax.apply_if_finite(tx, 5) if skipping else tx
+
+    def begin():
+        state = net.init(jax.random.key(0), batch[0])
+        return state | {"moments": tx.init(state["params"])}
 
     def update(state, batch):
         def loss_of(params):
@@ -98,7 +109,12 @@ def flax(variant, make, donate=()):
         new = {"params": optax.apply_updates(state["params"], updates), "moments": moments}
         return new | (changed if "batch_stats" in state else {}), loss
 
-    step, folder = jax.jit(update, donate_argnums=donate), tempfile.TemporaryDirectory()
+    return jax.jit(begin), update, jax.jit(update, donate_argnums=donate), batch
+
+
+def flax(variant, make, donate=()):
+    begin, update, step, batch = compiled(make, variant == "apply_if_finite", donate)
+    state, folder = begin(), tempfile.TemporaryDirectory()
     if variant.startswith("lastgood"):
         step = Guard(folder.name, **dict.fromkeys(variant.split(", ")[1:], True)).wrap(step)
     if variant == "checkify":

@@ -20,13 +20,20 @@ from lastgood.torch import Guard
 
 VARIANTS = ["unguarded", "lastgood", "bare norms", "isfinite loop", "detect_anomaly"]
 VARIANTS += ["arc-training"] * bool(find_spec("arc"))
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def transformer(layers=6, width=256):
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True)
+class InBfloat16(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return super().forward(x).float()
+
+
+def transformer(layers=6, width=256, shape=(8, 128), kind=nn.Sequential):
+    layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
     body = nn.TransformerEncoder(layer, layers)
-    model = nn.Sequential(nn.Embedding(1024, width), body, nn.Linear(width, 1024), nn.Flatten(0, 1))
-    tokens = torch.randint(1024, (2, 8, 128))
+    model = kind(nn.Embedding(1024, width), body, nn.Linear(width, 1024), nn.Flatten(0, 1))
+    tokens = torch.randint(1024, (2, *shape))
     return model, torch.optim.AdamW(model.parameters(), 1e-4), (tokens[0], tokens[1].flatten())
 
 
@@ -72,7 +79,22 @@ MODELS = {
     "ResNet-18": resnet,
     "tiny MLP": mlp,
     "transformer, 10 times larger": lambda: transformer(16, 512),
+    "transformer for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16),
 }
+
+
+def built(make):
+    torch.manual_seed(0)
+    model, optimizer, batch = make()
+    return model.to(DEVICE), optimizer, tuple(part.to(DEVICE) for part in batch)
+
+
+def wait():
+    torch.get_device_module(DEVICE).synchronize()
+
+
+def device_peak():
+    return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
 
 
 def all_finite(model, loss):
@@ -84,15 +106,14 @@ def all_finite(model, loss):
 def bare_norms(optimizer, loss=None):
     """The least that the guard's checks could cost: with a loss the gradients, else the state."""
     weights = optimizer.param_groups[0]["params"]
-    moments = [value for state in optimizer.state.values() for value in state.values()]
+    moments = [v for state in optimizer.state.values() for v in state.values() if v.ndim]
     tensors = weights + moments if loss is None else [loss, *(weight.grad for weight in weights)]
     with torch.no_grad():
         return torch.stack(torch._foreach_norm(tensors)).tolist()
 
 
 def plain(variant, make):
-    torch.manual_seed(0)
-    model, optimizer, batch = make()
+    model, optimizer, batch = built(make)
     if variant == "arc-training":
         import arc
 
@@ -121,6 +142,7 @@ def plain(variant, make):
         with torch.autograd.set_detect_anomaly(variant == "detect_anomaly"), redirect_stdout(None):
             for _ in range(steps):
                 step(batch)
+        wait()
 
     return run
 
@@ -130,7 +152,7 @@ class Module(pl.LightningModule):
 
     def __init__(self, variant, make):
         super().__init__()
-        self.model, self.optimizer, self.batch = make()
+        self.model, self.optimizer, self.batch = built(make)
         self.variant, self.left, self.turns, self.done = variant, 0, queue.Queue(), queue.Queue()
 
     def configure_optimizers(self):
@@ -161,7 +183,6 @@ class BareNorms(ByHand):
 
 
 def lightning(variant, make):
-    torch.manual_seed(0)
     module, folder = Module(variant, make), tempfile.TemporaryDirectory()
     known = {
         "lastgood": LastGood(folder.name),
@@ -173,7 +194,7 @@ def lightning(variant, make):
         from arc.api.integrations import LightningCallback
 
         callbacks = [LightningCallback()]
-    trainer = bare_trainer(callbacks)
+    trainer = bare_trainer(callbacks, DEVICE)
     data = torch.utils.data.DataLoader([module.batch] * 10**6, batch_size=None)
     with redirect_stdout(None):
         threading.Thread(target=trainer.fit, args=(module, data), daemon=True).start()
@@ -184,6 +205,7 @@ def lightning(variant, make):
         with torch.autograd.set_detect_anomaly(variant == "detect_anomaly"), redirect_stdout(None):
             module.turns.put(steps)
             module.done.get(timeout=600)
+        wait()
 
     return run
 
@@ -193,7 +215,7 @@ def scans(shapes, dtype):
     from lastgood.run.rules import Rules
     from lastgood.torch import sweep
 
-    tensors = [torch.randn(shape).to(getattr(torch, dtype)) for shape in shapes]
+    tensors = [torch.randn(shape).to(DEVICE, getattr(torch, dtype)) for shape in shapes]
     flat, scanner = torch.cat([tensor.flatten() for tensor in tensors]), sweep.Sweeper(Rules(()))
     named = [(str(i), tensor) for i, tensor in enumerate(tensors)]
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from tests.support import DEVICE
 from tests.torch.support import is_finite, network
 
 
@@ -44,7 +45,8 @@ def trainer(*callbacks, pl=lightning.pytorch, **options):
     environments = importlib.import_module(f"{pl.__name__}.plugins.environments")
     plugins = [environments.LightningEnvironment(), *options.pop("plugins", [])]
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": DEVICE,
+        "devices": 1,
         "max_epochs": 1,
         "logger": False,
         "enable_checkpointing": any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),

@@ -13,7 +13,7 @@ import lastgood
 from lastgood import Policy
 from lastgood.lightning import LastGood
 from tests.lightning.support import At, Module, fit, is_finite_file, poison, state_of
-from tests.support import actions, names
+from tests.support import DEVICE, actions, names
 from tests.torch.support import assert_same, batches, is_finite, spoil_gradient, without
 
 
@@ -119,7 +119,7 @@ def test_the_random_streams_move_on_over_a_rejected_step(tmp_path):
     class ThrowsAway(Dropping):
         def on_train_batch_start(self, batch, batch_idx):
             if batch_idx == 3:
-                F.dropout(torch.ones(6, 8), 0.5)
+                F.dropout(torch.ones(6, 8, device=DEVICE), 0.5)
 
     guarded = fit(Dropping(), batches(bad=[3]), LastGood(tmp_path))
     assert_same(state_of(guarded), state_of(fit(ThrowsAway(), without(batches(), [3]))))
@@ -195,7 +195,9 @@ def test_a_state_spoilt_after_the_last_step_is_not_saved(tmp_path):
 
 def scaled(scale):
     return {
-        "plugins": [L.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", scale))]
+        "plugins": [
+            L.plugins.MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, scale))
+        ]
     }
 
 

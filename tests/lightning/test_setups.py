@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from lastgood.lightning import LastGood
 from tests.lightning.support import Regression, fit, state_of
-from tests.support import actions
+from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, batches, is_finite, network, spoil_gradient, without
 
 FAULTS = ("input", "loss", "gradient")
@@ -112,7 +112,7 @@ class Sparse(Faulty):
         self.table = nn.Embedding(5, 4, sparse=True)
 
     def predict(self, x):
-        return self.net(x + self.table(torch.arange(6) % 3))
+        return self.net(x + self.table(torch.arange(6, device=x.device) % 3))
 
     def optimizer(self):
         return optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
@@ -202,7 +202,7 @@ def ema_callback(pl):
 
 
 def scaler(pl):
-    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0))
+    plugin = pl.plugins.MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, 256.0))
     return {"plugins": [plugin]}
 
 

@@ -7,17 +7,18 @@ from torch import nn
 
 from lastgood.torch import Guard
 from lastgood.torch.scan import tensors_in
+from tests.support import DEVICE
 
 
 def network(dropout=0.0, seed=0):
     torch.manual_seed(seed)
     layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 1)
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers).to(DEVICE)
 
 
 def batches(count=8, bad=(), value=math.nan):
     generator = torch.Generator().manual_seed(1)
-    inputs = [torch.randn(6, 4, generator=generator) for _ in range(count)]
+    inputs = [torch.randn(6, 4, generator=generator).to(DEVICE) for _ in range(count)]
     data = [(x, x.sum(1, keepdim=True).sin()) for x in inputs]
     for index in bad:
         data[index][0][2, 1] = value
@@ -26,7 +27,7 @@ def batches(count=8, bad=(), value=math.nan):
 
 def pushed(folder, pushes, size=1, **options):
     """A guarded run. Returns a weight that is the sum of the pushes; a negative one gives NaN."""
-    model = torch.nn.Linear(size, 1, bias=False)
+    model = torch.nn.Linear(size, 1, bias=False, device=DEVICE)
     torch.nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
 
@@ -51,7 +52,7 @@ def assert_same(left, right, path="state"):
     """Bit for bit, through nested containers."""
     if isinstance(left, torch.Tensor):
         assert left.dtype == right.dtype, path
-        assert torch.equal(left.to_dense(), right.to_dense()), path
+        assert torch.equal(left.to_dense().cpu(), right.to_dense().cpu()), path
     elif isinstance(left, dict):
         assert left.keys() == right.keys(), path
         for key in left:

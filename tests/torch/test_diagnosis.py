@@ -11,6 +11,7 @@ from torch import nn, optim
 import lastgood
 from lastgood import Policy
 from lastgood.torch import Guard
+from tests.support import DEVICE
 from tests.torch.support import assert_same, batches
 from tests.torch.test_guard import LOOPS, Loop
 
@@ -20,7 +21,7 @@ def incidents(folder, loss_fn, data, lr=0.0, model=None, **options):
     if model is None:
         model = nn.Linear(1, 1, bias=False)
         nn.init.ones_(model.weight)
-    optimizer = optim.SGD(model.parameters(), lr=lr)
+    optimizer = optim.SGD(model.to(DEVICE).parameters(), lr=lr)
 
     def train_step(batch):
         optimizer.zero_grad()
@@ -40,12 +41,12 @@ def incidents(folder, loss_fn, data, lr=0.0, model=None, **options):
 
 
 def column(*values):
-    return torch.tensor(values)[:, None]
+    return torch.tensor(values, device=DEVICE)[:, None]
 
 
 def test_a_harmless_nan_in_the_same_tensor_is_not_blamed(tmp_path):
     def loss_fn(model, x):
-        decoy = torch.zeros(4, 1) / 0
+        decoy = torch.zeros(4, 1, device=DEVICE) / 0
         both = torch.cat([decoy, x])
         both[4:] = both[4:].sqrt()
         return model(both[4:]).sum()
@@ -57,7 +58,7 @@ def test_a_harmless_nan_in_the_same_tensor_is_not_blamed(tmp_path):
 
 
 def test_rows_that_fail_only_together_are_found(tmp_path):
-    data = [torch.arange(8.0)[:, None], column(10.0, 16, 12, 13, 14, 15, 16, 17)]
+    data = [torch.arange(8.0, device=DEVICE)[:, None], column(10.0, 16, 12, 13, 14, 15, 16, 17)]
     (incident,) = incidents(tmp_path, lambda model, x: torch.pdist(model(x)).log().sum(), data)
     assert (incident.origin.op, incident.origin.rows) == ("log", (1, 6))
 
@@ -66,8 +67,9 @@ def test_only_the_missing_labels_that_do_harm_are_named(tmp_path):
     def loss_fn(model, batch):
         return model(batch["y"][batch["known"]]).sum()
 
-    labels, known = column(1.0, math.nan, 1, math.nan), torch.tensor([True, False, True, False])
-    data = [{"y": labels, "known": known}, {"y": labels, "known": known | (torch.arange(4) == 3)}]
+    labels, rows = column(1.0, math.nan, 1, math.nan), torch.arange(4, device=DEVICE)
+    known = rows % 2 == 0
+    data = [{"y": labels, "known": known}, {"y": labels, "known": known | (rows == 3)}]
     (incident,) = incidents(tmp_path, loss_fn, data)
     assert (incident.origin.phase, incident.origin.rows) == ("input", (3,))
 
@@ -98,7 +100,7 @@ def test_a_python_loop_gives_its_iteration(tmp_path):
 
 def test_the_replay_draws_the_same_random_numbers(tmp_path):
     def loss_fn(model, x):
-        draw = torch.rand(()) + random.random() + np.random.rand()
+        draw = torch.rand((), device=DEVICE) + random.random() + np.random.rand()
         return model(x).sum() * torch.sqrt(draw - 1.3)
 
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
@@ -209,7 +211,7 @@ class Sample:
     ("pack", "unpack"),
     [
         (torch.Tensor.numpy, torch.from_numpy),
-        (torch.Tensor.numpy, lambda x: torch.tensor(x * 2)),
+        (lambda x: x.numpy(force=True), lambda x: torch.tensor(x * 2, device=DEVICE)),
         (Sample, lambda sample: sample.x),
         (lambda x: {"x": x, "frozen": torch.ones(9, 9), "more": torch.ones(9)}, lambda b: b["x"]),
     ],
@@ -229,7 +231,7 @@ def test_a_cell_in_a_loop_gives_its_iteration(tmp_path):
 
     cell = nn.RNNCell(1, 1, bias=False, nonlinearity="relu")
     cell.weight_ih.data.fill_(1), cell.weight_hh.data.fill_(1e10)
-    (incident,) = incidents(tmp_path, loss_fn, [torch.ones(7, 1, 1)], model=cell)
+    (incident,) = incidents(tmp_path, loss_fn, [torch.ones(7, 1, 1, device=DEVICE)], model=cell)
     assert (incident.origin.op, incident.origin.iteration) == ("RNNCell (mm)", 4)
 
 

@@ -20,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import lastgood
 from lastgood import Policy
 from lastgood.torch import Guard
-from tests.support import actions, names, python, saved_steps
+from tests.support import DEVICE, actions, names, python, saved_steps
 from tests.torch.support import assert_same, batches, network, spoil_gradient, without
 
 
@@ -150,12 +150,12 @@ class Scaled(Loop):
 
     def __init__(self):
         super().__init__()
-        self.extra["scaler"] = torch.amp.GradScaler("cpu", 2.0**19, growth_interval=2)
+        self.extra["scaler"] = torch.amp.GradScaler(DEVICE, 2.0**19, growth_interval=2)
 
     def step(self, batch):
         scaler = self.extra["scaler"]
         self.model.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = self.loss(batch)
         scaler.scale(loss).backward()
         scaler.step(self.optimizers[0])
@@ -178,8 +178,10 @@ class OnFabric(Loop):
 
     def __init__(self):
         super().__init__()
-        self.precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**19))
-        self.fabric = Fabric(accelerator="cpu", plugins=[self.precision, LightningEnvironment()])
+        self.precision = MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, 2.0**19))
+        self.fabric = Fabric(
+            accelerator=DEVICE, devices=1, plugins=[self.precision, LightningEnvironment()]
+        )
         self.model, *self.optimizers = self.fabric.setup(self.model, *self.optimizers)
 
     def step(self, batch):
@@ -356,10 +358,10 @@ def test_a_weight_outside_the_model_is_checked_and_saved(tmp_path):
 
 def test_a_cache_that_grew_in_a_rejected_step_stays(tmp_path):
     loop = Loop()
-    loop.model.register_buffer("table", torch.zeros(2), persistent=False)
+    loop.model.register_buffer("table", torch.zeros(2, device=DEVICE), persistent=False)
 
     def step(batch):
-        loop.model.table = torch.zeros(9)
+        loop.model.table = torch.zeros(9, device=DEVICE)
         return loop.step(batch)
 
     with loop.guard(tmp_path) as guard:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import lastgood
 from lastgood import Policy
 from lastgood.torch import Guard
-from tests.support import actions
+from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, batches, is_finite, network, without
 
 MICRO = 2
@@ -22,7 +22,7 @@ def train(data, folder=None, *, scaled=True, fused=False, hand_over=True, crash_
     """Micro-batches, a scaler, a prefetched batch, a rate set by hand, and its own saves."""
     model = network()
     optimizer = optim.AdamW(model.parameters(), fused=fused)
-    scaler = torch.amp.GradScaler("cpu", 2.0**19, growth_interval=3, enabled=scaled)
+    scaler = torch.amp.GradScaler(DEVICE, 2.0**19, growth_interval=3, enabled=scaled)
     extra = {"scaler": scaler} if hand_over else {}
     guard = folder and Guard(folder, model, optimizer, extra=extra, **options)
     with guard or contextlib.nullcontext():
@@ -33,7 +33,7 @@ def train(data, folder=None, *, scaled=True, fused=False, hand_over=True, crash_
             for group in optimizer.param_groups:
                 group["lr"] = 0.01 * batch[1].abs().mean().item()
             for micro in range(MICRO):
-                with torch.autocast("cpu", torch.float16, enabled=scaled):
+                with torch.autocast(DEVICE, torch.float16, enabled=scaled):
                     loss = F.mse_loss(model(batch[0]).float(), batch[1]) / MICRO
                 batch = next(stream)
                 if (iteration, micro) == crash_at:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from lastgood.diagnosis.causes import HARMLESS, Array, Cause, Causes, Deadline, Labels, Operation
+from lastgood.flax import private
 from lastgood.flax.leaves import is_float, suspect, whole
 from lastgood.flax.sites import Scope, Sites
 
@@ -94,7 +95,7 @@ class Interpreter:
 
     def _scan(self, equation: Any, inputs: list[Value], scope: Scope) -> list[Value]:
         params = equation.params
-        fixed, carried = params["num_consts"], params["num_carry"]
+        fixed, carried = private.scan_counts(params)
         carry, outputs = inputs[fixed : fixed + carried], {}
         for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
             row = [_row(value, index) for value in inputs[fixed + carried :]]

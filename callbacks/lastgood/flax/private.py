@@ -12,6 +12,14 @@ def barrier(name: str, seconds: float) -> None:
     client.wait_at_barrier(name, int(1000 * seconds))
 
 
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a `scan` primitive's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # before JAX 0.11
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
 def is_collective(manager: Any) -> bool:
     """Whether every process takes part in a `CheckpointManager`'s saves."""
     return manager._options.multiprocessing_options.active_processes is None

@@ -24,7 +24,11 @@ def norms(tensors: list[Tensor], order: float = 2) -> Sequence[Tensor]:
 
 def clones(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Fused on an accelerator."""
-    return torch._foreach_clone(tensors)
+    if hasattr(torch, "_foreach_clone"):
+        return torch._foreach_clone(tensors)
+    copies = [torch.empty_like(tensor) for tensor in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
 
 
 def own_modules(module: nn.Module) -> dict[str, Any]:

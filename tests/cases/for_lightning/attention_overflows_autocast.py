@@ -34,7 +34,7 @@ class Module(pl.LightningModule):
         self.attention = Attention()
 
     def training_step(self, batch, batch_idx):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(self.device.type, torch.float16):
             return self.attention(batch).float().square().mean()
 
     def configure_optimizers(self):

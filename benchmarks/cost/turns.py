@@ -1,0 +1,66 @@
+"""Times variants that take turns in one process."""
+
+import time
+
+import numpy as np
+
+from lastgood.run import cadence
+from lastgood.store import runs
+
+TURN = 0.1  # seconds, at the least
+FEWEST = 12  # turns
+
+
+class Variant:
+    """`make()` gives a function that runs a number of steps."""
+
+    def __init__(self, make):
+        self._spent, self._began = 0.0, None
+        cadence.time = self
+        self._run = make()
+        self._run(5)
+
+    def monotonic(self):
+        """Saves are timed by the variant's own turns, as if it ran alone."""
+        return self._spent + (time.perf_counter() - self._began if self._began else 0)
+
+    def turn(self, steps):
+        """The seconds and the steps. It goes on through a save, which would slow the others."""
+        cadence.time, self._began, done = self, time.perf_counter(), 0
+        while not done or any(thread.is_alive() for thread in list(runs.saving)):
+            self._run(steps)
+            done += steps
+        seconds = time.perf_counter() - self._began
+        self._spent += seconds
+        return seconds, done
+
+
+def timed(makers, seconds, seldom=()):
+    """For each turn and variant, the seconds and the steps. The first one gets about `seconds`.
+
+    The variants at `seldom` take only every fifth turn.
+    """
+    variants, steps = [Variant(make) for make in makers], 1
+    while (length := variants[0].turn(steps)[0]) < TURN:
+        steps *= 2
+    order, turns = np.random.default_rng(0), max(FEWEST, round(seconds / length))
+    found = np.zeros((turns, len(variants), 2))
+    for turn in range(turns):
+        for index in order.permutation(len(variants)):
+            if turn % 5 == 0 or index not in seldom:
+                found[turn, index] = variants[index].turn(steps)
+    return found
+
+
+def pace(found, index):
+    """Seconds a step."""
+    seconds, steps = np.moveaxis(found[..., index, :].sum(-2), -1, 0)
+    return seconds / steps
+
+
+def ratio(found, index):
+    """To the first variant, with the range that holds 90% of resamplings of the turns."""
+    found = found[found[:, index, 1] > 0]
+    drawn = found[np.random.default_rng(0).integers(len(found), size=(1000, len(found)))]
+    low, high = np.percentile(pace(drawn, index) / pace(drawn, 0), [5, 95])
+    return f"{pace(found, index) / pace(found, 0):.3f} ({low:.3f} to {high:.3f})"

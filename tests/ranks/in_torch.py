@@ -5,15 +5,16 @@ import hashlib
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader
 
 from lastgood.lightning import LastGood
 from lastgood.torch import Guard
 from tests.lightning.support import At, trainer
 from tests.ranks.data import batches
+from tests.support import DEVICE
 
 
 class Net(nn.Module):
@@ -32,10 +33,15 @@ class Net(nn.Module):
 def digest(model, optimizer):
     """Of the weights and Adam's state, whole."""
     moments = [t for state in optimizer.state.values() for _, t in sorted(state.items())]
-    tensors = [
-        t.full_tensor() if hasattr(t, "full_tensor") else t for t in (*model.parameters(), *moments)
-    ]
-    return hashlib.sha256(b"".join(t.numpy(force=True).tobytes() for t in tensors)).hexdigest()
+    return hashlib.sha256(b"".join(map(content, (*model.parameters(), *moments)))).hexdigest()
+
+
+def content(tensor):
+    if not hasattr(tensor, "to_local"):
+        return tensor.numpy(force=True).tobytes()
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, content(tensor.to_local()))
+    return b"".join(parts)
 
 
 def loader(plan, shuffle):
@@ -45,14 +51,14 @@ def loader(plan, shuffle):
 
 
 def shard(net):
-    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (dist.get_world_size(),))
     fully_shard(net.first, mesh=mesh)
     return fully_shard(net, mesh=mesh)
 
 
 def plain(engine, folder, plan, random=False, stop=None, after=None, **options):
     """`random` adds dropout and shuffling. `after(guard, model)` is called after each step."""
-    net = Net(0.3 * random)
+    net = Net(0.3 * random).to(DEVICE)
     model = shard(net) if engine == "fsdp" else nn.parallel.DistributedDataParallel(net)
     optimizer, data = torch.optim.Adam(model.parameters(), 0.01), loader(plan, random)
 
@@ -66,7 +72,7 @@ def plain(engine, folder, plan, random=False, stop=None, after=None, **options):
         for index, batch in guard.steps(data):
             if index == stop:
                 break
-            guard.wrap(step)(batch)
+            guard.wrap(step)([part.to(DEVICE) for part in batch])
             if after:
                 after(guard, net)
     return digest(model, optimizer)
@@ -97,13 +103,21 @@ def lightning(engine, folder, plan, random=False, stop=None, after=None, callbac
     if after:
         callbacks = [*callbacks, At("on_train_batch_end", -1, None)]
         callbacks[-1].on_train_batch_end = lambda *args: after(guard, module.net)
+    strategy = ModelParallelStrategy(ranks, 1) if sharded else DDPStrategy()
+    if engine == "lightning_fsdp":
+        strategy = FSDPStrategy()
+    if DEVICE == "cuda":
+        strategy.parallel_devices = [torch.device("cuda", 0)] * ranks  # they share one
     made = trainer(
         guard,
         *callbacks,
-        strategy=ModelParallelStrategy(ranks, 1) if sharded else DDPStrategy(),
-        devices=ranks,
+        strategy=strategy,
+        devices=ranks if DEVICE == "cpu" else 1,
         max_steps=stop or -1,
         use_distributed_sampler=False,
     )
     made.fit(module)
+    if engine == "lightning_fsdp":
+        with FullyShardedDataParallel.summon_full_params(strategy.model.to(DEVICE)):
+            return digest(module, torch.optim.SGD(module.parameters()))
     return digest(module, made.optimizers[0])

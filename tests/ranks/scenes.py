@@ -15,16 +15,17 @@ from unittest import mock
 
 import lastgood
 from lastgood.store import atomic
-from tests.support import flip_a_bit
+from tests.support import DEVICE, flip_a_bit
 
 ENGINE, ROOT = sys.argv[1], Path(sys.argv[2])
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 JAX = ENGINE in ("sharding", "shard_map", "pmap")
-SHARDED = ENGINE in ("fsdp", "model_parallel", "sharding")
+SHARDED = ENGINE in ("fsdp", "model_parallel", "lightning_fsdp", "sharding")
 
 if JAX:
     import jax
 
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
@@ -45,6 +46,9 @@ else:
 
     from tests.ranks import in_torch
 
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+        torch.cuda.init()
     dist.init_process_group("gloo")
     train = partial(in_torch.plain if ENGINE in ("ddp", "fsdp") else in_torch.lightning, ENGINE)
     barrier = dist.barrier

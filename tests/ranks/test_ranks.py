@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 
 import lastgood
-from tests.support import ROOT, actions, python, saved_steps
+from tests.support import DEVICE, ROOT, actions, python, saved_steps
 
 TORCH, LIGHTNING = ["ddp", "fsdp"], ["lightning_ddp", "model_parallel"]
+LIGHTNING += ["lightning_fsdp"] * (DEVICE == "cuda")  # it refuses to run on a CPU
 JAX = ["sharding", "shard_map", "pmap"]
 SCENES = ["skip", "rollback", "halt", "exact", "collectives"]
 SAVES = ["damage", "failing_save", "sigterm"]
@@ -75,11 +76,11 @@ def check_skip(engine, folder):
     assert actions(folder / "skip") == [(2, "skip"), (5, "skip")]
     forward, backward = lastgood.incidents(folder / "skip")
     assert (forward.ranks, forward.origin.phase, forward.origin.rows) == ((1,), "input", (2,)) or (
-        engine == "pmap" and forward.ranks == (1,)
+        engine in ("pmap", "lightning_fsdp") and forward.ranks == (1,)
     )
     assert "It began on rank 1." in said(folder, "skip", "step 2")[0]
-    if engine == "pmap":
-        assert "global arrays" in backward.diagnosis
+    if engine in ("pmap", "lightning_fsdp"):
+        assert ("global arrays" if engine == "pmap" else "FSDPStrategy") in backward.diagnosis
         return
     assert backward.ranks == (1,)
     assert backward.origin.rows == (None if engine in ("fsdp", "model_parallel") else (3,))
@@ -154,6 +155,7 @@ def test_under_ddp_spawn_the_parent_gets_the_reason_and_the_path(tmp_path, monke
 
         guard = LastGood(sys.argv[1], policy=lastgood.Policy(1, max_rollbacks=1), resume=True)
         options = {"strategy": "ddp_spawn", "devices": 2, "use_distributed_sampler": False}
+        options["accelerator"] = "cpu"
         try:
             trainer(guard, **options).fit(Module(plan=".n..zz.zz."))
         except Exception as error:

@@ -12,11 +12,13 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+import lastgood
 from lastgood import flax as with_flax
 from lastgood.lightning import LastGood
 from lastgood.torch import Guard
 from tests.flax.support import line_step
 from tests.lightning.support import Module, fit
+from tests.support import DEVICE, actions, names
 from tests.torch.support import batches, network
 
 WAITS = {"tolist", "item", "numpy", "cpu", "__bool__", "__float__", "__int__", "__array__"}
@@ -88,18 +90,48 @@ def test_lightning_waits_twice_a_step(clip, tmp_path):
 def test_the_number_of_kernels_does_not_grow_with_the_number_of_large_tensors(tmp_path):
     def kernels(layers):
         linear = [torch.nn.Linear(80, 80, bias=False) for _ in range(layers)]
-        model = torch.nn.Sequential(torch.nn.Linear(4, 80, bias=False), *linear)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 80, bias=False), *linear).to(DEVICE)
         calls = torch_steps(tmp_path / str(layers), model, torch.optim.SGD(model.parameters()))
-        return calls.per_step(["_foreach_norm", "linalg_vector_norm", "cat", "stack", "clone"])
+        return calls.per_step(
+            ["_foreach_norm", "linalg_vector_norm", "cat", "stack", "hstack", "clone"]
+        )
 
     assert kernels(3) == kernels(30)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "noticed"),
+    [
+        (lambda state: state["exp_avg_sq"].fill_(torch.inf), 3),
+        (lambda state: state.update(exp_avg_sq=state["exp_avg_sq"] + torch.inf), 3),
+        (lambda state: state["exp_avg_sq"].data.fill_(torch.nan), 3),
+        (lambda state: state["exp_avg_sq"].data.fill_(torch.inf), 11),
+    ],
+)
+@pytest.mark.parametrize("fused", [False, True])
+def test_moments_that_are_seldom_read_cannot_be_spoilt_unseen(spoil, noticed, fused, tmp_path):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+
+    def step(batch):
+        optimizer.zero_grad()
+        model(batch[0]).square().mean().backward()
+        optimizer.step()
+
+    with Guard(tmp_path, model, optimizer) as guard:
+        for index, batch in enumerate(batches(14)):
+            if index == 3:
+                spoil(optimizer.state[model[0].weight])
+            guard.wrap(step)(batch)
+    assert actions(tmp_path) == [(noticed, "rollback")]
+    assert "0.weight.exp_avg_sq" in names(lastgood.incidents(tmp_path)[0])
+
+
 @pytest.mark.parametrize(("low_memory", "copied"), [(False, True), (True, False)])
 def test_low_memory_never_copies_the_state_ahead_of_an_update(low_memory, copied, tmp_path):
-    model = torch.nn.Linear(4, 1).half()
+    model = torch.nn.Linear(4, 1).to(DEVICE).half()
     calls = torch_steps(tmp_path, model, torch.optim.SGD(model.parameters()), low_memory=low_memory)
-    assert bool(calls.per_step(["clone", "_foreach_clone"])) is copied
+    assert bool(calls.per_step(["clone", "_foreach_clone", "_foreach_copy_"])) is copied
 
 
 def large():

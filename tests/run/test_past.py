@@ -1,16 +1,20 @@
 """Where a rollback goes after a restart, and with snapshots on disk, in all three guards."""
 
+import copy
 import math
 
 import jax.numpy as jnp
 import pytest
+import torch
 
 import lastgood
 from lastgood import Policy
+from lastgood.torch import Guard
 from tests.flax import support as flax
 from tests.flax.test_ladder import scanned
 from tests.run.support import in_flax, in_lightning, in_scan, in_torch
-from tests.support import actions, flip_a_bit, saved_steps
+from tests.support import DEVICE, actions, flip_a_bit, saved_steps
+from tests.torch.support import assert_same
 
 FAILING = [-1.0] * 6
 
@@ -69,3 +73,36 @@ def test_retention_keeps_a_state_from_before_the_trouble(tmp_path):
     flax.train(tmp_path, flax.line(), step, losses, every_n_train_steps=30, keep=1)
     assert actions(tmp_path) == []
     assert saved_steps(tmp_path)[0] <= 200
+
+
+@pytest.mark.parametrize("snapshot_bytes", [None, 0])
+def test_a_snapshot_keeps_every_dtype_and_layout(snapshot_bytes, tmp_path):
+    model = torch.nn.Conv2d(200, 200, 3).to(DEVICE, memory_format=torch.channels_last)
+    for dtype in (torch.bool, torch.int64, torch.bfloat16, torch.complex64):
+        for shape in ((), (0,), (5001,)):
+            values = torch.randn(shape, device=DEVICE).round().to(dtype)
+            model.register_buffer(f"{str(dtype)[6:]}_{values.numel()}", values)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+
+    def step(push):
+        optimizer.zero_grad()
+        (model.weight.square().sum() * push).backward()
+        optimizer.step()
+        for buffer in model.buffers():
+            buffer.zero_()
+
+    def state():
+        return copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+
+    buffers = [buffer.clone() for buffer in model.buffers()]
+    step(1.0)
+    for buffer, values in zip(model.buffers(), buffers, strict=True):
+        buffer.copy_(values)
+    start, policy = state(), Policy(max_skips=0, snapshot_bytes=snapshot_bytes)
+    with Guard(tmp_path, model, optimizer, policy=policy, diagnose=False) as guard:
+        guard.wrap(step)(1.0)
+        optimizer.load_state_dict(state()[1])  # the moments of the snapshot are gone
+        guard.wrap(step)(1e39)
+    assert actions(tmp_path) == [(1, "rollback")]
+    assert_same(state(), start)
+    assert optimizer.state[model.weight]["exp_avg"].stride() == model.weight.stride()

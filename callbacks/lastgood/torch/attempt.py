@@ -47,7 +47,7 @@ class Attempt:
         self._copying = copying
         self._alarm: Verdict | None = None
         self._agreed: Ballot | None = None
-        self._safe = False
+        self._safe = self._foreseen = False
         self._copies: dict[int, held.Held] = {}
         self._before = held.before_forward(inventory, copying == "everything", copying == "never")
 
@@ -88,6 +88,7 @@ class Attempt:
                 self.torn = False
                 return veto.args[0]
         self.torn, self.updated = False, True
+        self.findings.updated(self._foreseen)
         return result
 
     def judge(self) -> Verdict | None:
@@ -140,11 +141,9 @@ class Attempt:
         findings, several = self.findings, len(self.inventory.parts.optimizers) > 1
         findings.before_update(optimizer)
         foreseeable = findings.saw_loss and update.is_predictable(optimizer) and not several
-        safe = self._copying == "never" or (
-            self._copying == "if it may fail"
-            and foreseeable
-            and not update.may_fail(optimizer, findings.largest)
-        )
+        self._foreseen = foreseeable and not update.may_fail(optimizer, findings.largest)
+        findings.foresee(self._foreseen)
+        safe = self._copying == "never" or (self._copying == "if it may fail" and self._foreseen)
         bad = self._agree(bool(findings.bad), risky=not safe)
         self._safe = not self._agreed.risky if self._agreed else safe
         # An update that is copied first may as well run: if it overflows, a diagnosis says why.

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from lastgood.run.shelf import Shelf, Shelved
 from lastgood.torch import private, shards
+from lastgood.torch.pinned import Pinned
 
 # Where a copy goes: beside the tensor, into host memory, or onto a shelf.
-Where = Literal["device", "host"] | Shelf
+Where = Literal["device", "host"] | Pinned | Shelf
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
 _SHELVED = 2**12  # elements, below which a tensor is not worth a write
@@ -21,14 +22,15 @@ _SHELVED = 2**12  # elements, below which a tensor is not worth a write
 class Saved:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
-    __slots__ = ("_device", "_dtype", "_tensor", "_value", "_wrap", "shape")
+    __slots__ = ("_device", "_dtype", "_strides", "_tensor", "_value", "_wrap", "shape")
 
     def __init__(self, tensor: Tensor, where: Where, clone: Tensor | None = None) -> None:
         self._tensor = weakref.ref(tensor)
         value = shards.local(tensor)
         self._wrap = None if value is tensor else shards.wrapper(tensor)
         self._device, self._dtype, self.shape = value.device, value.dtype, value.shape
-        self._value: Tensor | Shelved
+        self._value: Tensor | Shelved | list[Tensor]
+        self._strides: tuple[int, ...] | None = None
         if clone is not None:
             self._value = clone
             return
@@ -36,14 +38,19 @@ class Saved:
         if where == "device" or value.is_meta:
             self._value = value.clone()
         elif isinstance(where, Shelf) and _is_plain(value) and value.numel() >= _SHELVED:
-            self._value = where.put(value.flatten().to("cpu", copy=True).view(torch.uint8).numpy())
+            self._value = where.put(self._bytes(value).to("cpu", copy=True).numpy())
+        elif isinstance(where, Pinned) and value.is_cuda and _is_plain(value) and value.numel():
+            self._value = where.put(self._bytes(value))
         else:
             self._value = value.to("cpu", copy=True)
 
     def restore(self) -> Tensor:
         tensor, value = self._tensor(), self._value
-        if isinstance(value, Shelved):
-            value = torch.from_numpy(value.get()).view(self._dtype).view(self.shape)
+        if not isinstance(value, Tensor):
+            flat = torch.from_numpy(value.get()) if isinstance(value, Shelved) else torch.cat(value)
+            value = flat.view(self._dtype).view(self.shape)
+            if self._strides:
+                value = value.new_empty_strided(self.shape, self._strides).copy_(value)
         if tensor is None or tensor.grad_fn is not None or tensor.is_inference():
             value = value.to(self._device, copy=True)
             return self._wrap(value) if self._wrap else value
@@ -56,6 +63,12 @@ class Saved:
         else:
             tensor.data = value.to(tensor.device, copy=True)
         return tensor
+
+    def _bytes(self, value: Tensor) -> Tensor:
+        if not value.is_contiguous():
+            # A fused optimizer needs its moments laid out as their weights are.
+            self._strides = torch.empty_like(value, device="meta").stride()
+        return value.contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8)
 
 
 def save(state: Any, where: Where = "device") -> Any:

@@ -22,9 +22,11 @@ from lastgood.store.folder import Folder
 from lastgood.torch import backward, copies, files, held, sharded, shards, sweep, team
 from lastgood.torch.attempt import Attempt, Copying
 from lastgood.torch.batch import Window
-from lastgood.torch.findings import Findings
+from lastgood.torch.findings import Findings, state_sizes
+from lastgood.torch.foresight import Foresight
 from lastgood.torch.parts import Inventory, Parts
 from lastgood.torch.patches import Patches
+from lastgood.torch.pinned import Pinned
 from lastgood.torch.replay import Script, replay_of
 from lastgood.torch.schedules import Schedules
 from lastgood.torch.sweep import Sweeper
@@ -54,7 +56,7 @@ class Engine:
         self.patches = Patches()
         self._patched: list[Optimizer] = []
         self._outline: tuple[Any, ...] = ()
-        self._largest = float("inf")
+        self._foresight = Foresight()
         self._copying: Copying = "never" if settings.low_memory else "if it may fail"
         self._idle = 0
         self._overdue: tuple[BadTensor, ...] = ()
@@ -100,12 +102,12 @@ class Engine:
             self.guard_optimizers(inventory.parts)
             self._sweep.forget()
             if inventory.outline() != self._outline:
-                self._largest = float("inf")
+                self._foresight.forget()
                 run.rebase()
             self._surveyed = inventory
         self.schedules.hold(inventory.parts)
         weigh = run.past.trend.ends_block
-        findings = Findings(inventory, self._sweep, run.rules, self._largest, weigh)
+        findings = Findings(inventory, self._sweep, run.rules, self._foresight, weigh)
         findings.bad.update((bad.name, bad) for bad in self._overdue)
         self.attempt = Attempt(inventory, findings, run, self._copying)
         return self.attempt
@@ -128,11 +130,11 @@ class Engine:
         if len(attempt.offered) > 1 and self._copying == "if it may fail":
             self._copying = "always"
         if verdict is None:
-            self._largest, norms = attempt.findings.largest, attempt.findings.norms
+            norms = attempt.findings.norms
             self._count_idle(attempt)
             self.run.passed(window, attempt.sizes, None if norms is None else lambda: norms)
             return True
-        self._largest = float("inf")
+        self._foresight.forget()
         self.schedules.restore()
         replay = replay_of(attempt, window, script, self.run)
         if not self.run.failed(verdict, window, replay):
@@ -191,7 +193,13 @@ class Engine:
         return [(name, tuple(tensor.shape)) for name, tensor in inventory.state()]
 
     def suspects(self) -> list[Suspect]:
-        return self._sweep.scan(self.inventory().state()).suspects
+        inventory = self.inventory()
+        # The sweep's plans hold only for the inventory that they were made from.
+        if inventory is self._surveyed:
+            results = sweep.read(state_sizes(self._sweep, inventory))
+            if all(result.finite for result in results):
+                return []
+        return self._sweep.scan(inventory.state()).suspects
 
     def measure(self) -> list[Norm]:
         weights, norms = self._sweep.weigh(self.inventory().trained())
@@ -201,7 +209,10 @@ class Engine:
         return sum(shards.local(t).numel() * t.element_size() for _, t in self.inventory().state())
 
     def snapshot(self, shelf: Shelf | None) -> held.Held:
-        return held.snapshot(self.inventory(), shelf or "host")
+        pinned = Pinned()
+        snapshot = held.snapshot(self.inventory(), shelf or pinned)
+        pinned.wait()
+        return snapshot
 
     def restore(self, snapshot: held.Held) -> None:
         snapshot.restore()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor, float16
 from torch.optim import Optimizer
 
@@ -12,6 +13,7 @@ from lastgood.core.spikes import GRADIENT, LOSS
 from lastgood.run.rules import Rules
 from lastgood.run.trend import Norm
 from lastgood.torch import private, shards, sweep
+from lastgood.torch.foresight import Foresight
 from lastgood.torch.parts import Inventory, weights_of
 from lastgood.torch.scan import Named, suspect
 from lastgood.torch.sweep import Imprint, Result, Sweeper
@@ -26,16 +28,23 @@ class Findings:
     """
 
     def __init__(
-        self, inventory: Inventory, sweeper: Sweeper, rules: Rules, largest: float, weigh: bool
+        self,
+        inventory: Inventory,
+        sweeper: Sweeper,
+        rules: Rules,
+        foresight: Foresight,
+        weigh: bool,
     ) -> None:
         self.bad: dict[str, BadTensor] = {}
-        self.largest = largest
+        self.largest = foresight.largest
         self.norms: list[Norm] | None = None
         self.scales: list[list[float]] = []
         self.saw_loss = self.searching = False
         self._inventory = inventory
         self._sweep = sweeper
         self._rules = rules
+        self._foresight = foresight
+        self._foreseen = self._gradients_unread = False
         self._weigh = weigh
         self._scales = [(s, private.scale_of(s)) for s in inventory.parts.scalers]
         self._losses: list[tuple[Tensor, Tensor, bool, bool]] = []
@@ -93,6 +102,7 @@ class Findings:
         inventory = self._inventory
         # A fused optimizer gets scaled gradients from a GradScaler, and skips an overflow itself.
         left_to_scaler = getattr(optimizer, "found_inf", None) is not None
+        self._gradients_unread |= left_to_scaler
         named = partial(inventory.gradients, [] if left_to_scaler else [optimizer])
         values = [] if left_to_scaler else [weight.grad for weight in weights_of(optimizer)]
         gradients, buffers = self._read(
@@ -110,6 +120,16 @@ class Findings:
         self.largest = max(self.largest, gradients.largest)
         self._gradient_norms.setdefault(id(optimizer), gradients.norm)
 
+    def foresee(self, safe: bool) -> None:
+        """Call just before an update, and `updated` just after it."""
+        known = safe and not self._gradients_unread
+        self._foreseen = known and self._foresight.untouched(self._inventory.moments())
+
+    @torch.compiler.disable
+    def updated(self, safe: bool) -> None:
+        if safe:
+            self._foresight.updated(self._inventory.moments())
+
     def at_the_end(self) -> None:
         inventory = self._inventory
         self._imprint = None
@@ -117,19 +137,15 @@ class Findings:
             self._read([])
             return
         scales = [[old, private.scale_of(s)] for s, old in self._scales if old is not None]
-        trained, frozen, buffers, *both = self._read(
-            [
-                self._sweep("trained", inventory.optimized + inventory.moments(), inventory.state),
-                self._sweep("frozen", inventory.unoptimized, inventory.weights),
-                self._buffers(),
-                *scales,  # type: ignore[list-item]
-            ]
+        spared = self._foreseen and self._foresight.spare()
+        trained, moments, frozen, buffers, *both = self._read(
+            [*state_sizes(self._sweep, inventory, not spared), *scales]  # type: ignore[list-item]
         )
         self.scales = [result.sizes for result in both]
-        if not (trained.finite and frozen.finite and buffers.finite):
+        if not (trained.finite and moments.finite and frozen.finite and buffers.finite):
             exact = self.note(inventory.state(), lasting=True)
-            trained = trained if trained.finite else exact
-        self.largest = trained.largest
+            trained, moments = (own if own.finite else exact for own in (trained, moments))
+        self._foresight.saw(trained.largest, None if spared else moments.largest)
 
     def note(self, tensors: Iterable[Named], lasting: bool = False) -> Result:
         """The slow and exact check. `lasting` tensors are the same at the next step."""
@@ -141,8 +157,7 @@ class Findings:
         return Result(list(scan.norms.values()))
 
     def _buffers(self) -> list[Tensor]:
-        inventory = self._inventory
-        return self._sweep("buffers", inventory.buffer_values(), inventory.buffers)
+        return _buffer_sizes(self._sweep, self._inventory)
 
     def _read(self, groups: list[Sequence[Tensor]]) -> list[Result]:
         """Also takes in all else that waits to be read."""
@@ -161,3 +176,17 @@ class Findings:
         if self._weigh:
             self._weigh, self.norms = False, sweep.as_norms(weighed, weights)
         return results
+
+
+def state_sizes(sweeper: Sweeper, inventory: Inventory, moments: bool = True) -> list[list[Tensor]]:
+    """For `sweep.read`: the trained weights, their moments, the frozen weights and the buffers."""
+    return [
+        sweeper("trained", inventory.optimized, inventory.weights),
+        sweeper("moments", inventory.moments(), inventory.state) if moments else [],
+        sweeper("frozen", inventory.unoptimized, inventory.weights),
+        _buffer_sizes(sweeper, inventory),
+    ]
+
+
+def _buffer_sizes(sweeper: Sweeper, inventory: Inventory) -> list[Tensor]:
+    return sweeper("buffers", inventory.buffer_values(), inventory.buffers)

@@ -17,9 +17,9 @@ set_grad_mode = torch._C._set_grad_enabled  # a tenth of the cost of `torch.no_g
 flatten, unflatten = tree_flatten, tree_unflatten
 
 
-def norms(tensors: list[Tensor], order: float = 2) -> Sequence[Tensor]:
+def norms(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
     """Fused on an accelerator."""
-    return torch._foreach_norm(tensors, order)
+    return list(torch._foreach_norm(tensors, order))
 
 
 def clones(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -29,6 +29,11 @@ def clones(tensors: list[Tensor]) -> Sequence[Tensor]:
     copies = [torch.empty_like(tensor) for tensor in tensors]
     torch._foreach_copy_(copies, tensors)
     return copies
+
+
+def versions(values: Sequence[Any]) -> list[int | None]:
+    """How often each tensor has been changed in place, other than through `data`."""
+    return [getattr(value, "_version", None) for value in values]
 
 
 def own_modules(module: nn.Module) -> dict[str, Any]:

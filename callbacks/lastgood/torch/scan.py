@@ -63,7 +63,7 @@ class Scanner:
 
     def norms(self, dense: Sequence[Named]) -> list[Tensor]:
         try:
-            return list(private.norms([values for _, values in dense])) if dense else []
+            return private.norms([values for _, values in dense]) if dense else []
         except (RuntimeError, TypeError) as error:
             if len(dense) > 1:
                 return [self.norms([entry])[0] for entry in dense]

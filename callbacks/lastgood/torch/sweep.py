@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,6 +42,9 @@ class Result(NamedTuple):
     @property
     def largest(self) -> float:
         return max(map(abs, self.sizes), default=0.0)
+
+
+_NOTHING = Result([])
 
 
 class Imprint(NamedTuple):
@@ -101,9 +105,11 @@ class Sweeper:
     @torch.no_grad()
     def weigh(self, weights: Iterable[Named]) -> tuple[list[Named], list[Tensor]]:
         """Those that can be read, and each one's norm, for `read` and then `as_norms`."""
-        dense = [(named, self.scan.values(*named)) for named in weights]
-        kept = [(named, values) for named, values in dense if values is not None]
-        return [named for named, _ in kept], self.scan.norms([(n, v) for (n, _), v in kept])
+        named = dict(weights)
+        dense = ((name, self.scan.values(name, weight)) for name, weight in named.items())
+        groups = _alike((name, values) for name, values in dense if values is not None)
+        kept = [(name, named[name]) for group in groups for name, _ in group]
+        return kept, [torch.stack(self.scan.norms(group)) for group in groups]
 
     def _by_plan(
         self, run: Callable[[Plan, Sequence[Any]], T], key: Hashable, values: Any, named: Names
@@ -123,7 +129,7 @@ class Sweeper:
     def _sizes(self, norms: bool, plan: Plan, values: Sequence[Any]) -> list[Tensor]:
         found = [vector_norm(join(pick(values))) for join, pick in plan.joins]
         for positions in plan.fused:
-            found += private.norms([values[i] for i in positions])
+            found.append(torch.stack(private.norms([values[i] for i in positions])))
         for tensor in (values[position] for position in plan.peaked):
             if norms and tensor.dtype is not torch.float16:
                 # Row by row, which is shared among threads.
@@ -135,7 +141,8 @@ class Sweeper:
         if plan.special:
             special = [(plan.names[i] or "", dense) for i, dense in self._special(plan, values)]
             found += [peak(dense) for name, dense in special if name in self._overflowing]
-            found += self.scan.norms([s for s in special if s[0] not in self._overflowing])
+            groups = _alike(entry for entry in special if entry[0] not in self._overflowing)
+            found += [torch.stack(self.scan.norms(group)) for group in groups]
         return found
 
     def _imprint(self, plan: Plan, values: Sequence[Any]) -> Imprint:
@@ -145,13 +152,20 @@ class Sweeper:
         read: list[tuple[list[int], Tensor | None, Tensor]] = [
             (positions, pool, pool) for positions, pool in zip(plan.pools, pools, strict=True)
         ]
-        for positions in (*plan.fused, plan.peaked):
-            if positions and not values[positions[0]].is_cpu:
-                imprint.peaks.extend(private.norms([values[i] for i in positions], math.inf))
+        read += [([i], None, values[i]) for i in plan.peaked]
+        fused = [[(i, values[i]) for i in positions] for positions in plan.fused]
+        special = self._special(plan, values)
+        read += [([i], None, dense) for i, dense in special if dense.is_cpu]
+        for group in fused + _alike(entry for entry in special if not entry[1].is_cpu):
+            positions, tensors = [i for i, _ in group], [tensor for _, tensor in group]
+            if not tensors[0].is_cpu:
+                imprint.peaks.append(torch.stack(private.norms(tensors, math.inf)))
                 imprint.sources.extend(([i], None) for i in positions)
+            elif len(group) > 1 and plans.fit_a_pool(tensors):
+                joined = private.flattened(tensors)
+                read.append((positions, joined, joined))
             else:
-                read += [([i], None, values[i]) for i in positions]
-        read += [([i], None, dense) for i, dense in self._special(plan, values)]
+                read += [([i], None, tensor) for i, tensor in group]
         for positions, pool, tensor in read:
             imprint.peaks.extend(torch.aminmax(tensor))
             imprint.sources.extend([(positions, pool)] * 2)
@@ -162,27 +176,37 @@ class Sweeper:
         return [(i, tensor) for i, tensor in dense if tensor is not None and tensor.numel()]
 
 
+def _alike(entries: Iterable[tuple[T, Tensor]]) -> list[list[tuple[T, Tensor]]]:
+    """By device and dtype. A kernel that is given a mixture falls back to one for each tensor."""
+    groups: dict[Any, list[tuple[T, Tensor]]] = {}
+    for entry in entries:
+        groups.setdefault((entry[1].device, entry[1].dtype), []).append(entry)
+    return list(groups.values())
+
+
 def as_norms(weights: Sequence[Named], read: Result) -> list[Norm]:
     pairs = zip(weights, read.sizes, strict=True)
     return [Norm(name, weight.dim(), norm) for (name, weight), norm in pairs]
 
 
 def read(pending: Sequence[Sequence[Tensor]]) -> list[Result]:
-    """Waits once for each device."""
-    scalars = [scalar for group in pending for scalar in group]
-    try:
-        numbers = torch.stack(scalars).tolist() if scalars else []
-    except RuntimeError:
-        numbers = _by_device(scalars)
+    """Takes groups of scalars and vectors, and waits once for each device."""
+    pieces = [piece for group in pending for piece in group]
+    if len({piece.device for piece in pieces}) == 1:
+        numbers = torch.hstack(pieces).tolist()
+    else:
+        numbers = _by_device(pieces)
     results, start = [], 0
     for group in pending:
-        results.append(Result(numbers[start : (start := start + len(group))]))
+        end = start + sum(map(Tensor.numel, group))
+        results.append(Result(numbers[start:end]) if group else _NOTHING)
+        start = end
     return results
 
 
-def _by_device(scalars: Sequence[Tensor]) -> list[float]:
-    found: dict[int, float] = {}
-    for device in {scalar.device for scalar in scalars}:
-        own = [i for i, scalar in enumerate(scalars) if scalar.device == device]
-        found.update(zip(own, torch.stack([scalars[i] for i in own]).tolist(), strict=True))
-    return [found[i] for i in range(len(scalars))]
+def _by_device(pieces: Sequence[Tensor]) -> list[float]:
+    numbers = {
+        device: iter(torch.hstack([p for p in pieces if p.device == device]).tolist())
+        for device in {piece.device for piece in pieces}
+    }
+    return [number for p in pieces for number in islice(numbers[p.device], p.numel())]

@@ -1,0 +1,38 @@
+"""Page-locked host memory for a snapshot, which a GPU fills at the full speed of its bus."""
+
+import torch
+from torch import Tensor
+
+_FIRST, _LARGEST = 2**20, 2**26  # bytes in a block
+
+
+class Pinned:
+    """Tensors lie end to end in blocks, since PyTorch would round each up to a power of two."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._next = _FIRST
+        self._devices: set[torch.device] = set()
+
+    def put(self, content: Tensor) -> list[Tensor]:
+        """Starts to copy a vector of bytes. Call `wait` before its pieces are read."""
+        self._devices.add(content.device)
+        pieces = []
+        while len(content):
+            if not len(self._free):
+                self._free = self._block()
+            size = min(len(content), len(self._free))
+            pieces.append(self._free[:size].copy_(content[:size], non_blocking=True))
+            content, self._free = content[size:], self._free[size:]
+        return pieces
+
+    def wait(self) -> None:
+        for device in self._devices:
+            torch.cuda.current_stream(device).synchronize()
+
+    def _block(self) -> Tensor:
+        size, self._next = self._next, min(2 * self._next, _LARGEST)
+        try:
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError:  # the system allows no more
+            return torch.empty(size, dtype=torch.uint8, device="cpu")

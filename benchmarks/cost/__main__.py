@@ -60,10 +60,14 @@ def scan(seconds):
 
     large, small = [(512, 512)] * 96, [(32, 32)] * 1000
     cases = [(large, "float32"), (large, "bfloat16"), (large, "float16"), (small, "float32")]
-    print("| tensors | ratio to one read in PyTorch | in JAX |")
+    print("| tensors | ratio to one read in PyTorch | in JAX | back to back: PyTorch | JAX |")
     for shapes, dtype in cases:
         pairs = [load(setting).scans(shapes, dtype) for setting in ("plain", "flax")]
-        cells = [turns.ratio(turns.timed(map(repeating, pair), seconds), 1) for pair in pairs]
+        cells = [
+            turns.ratio(turns.timed(map(repeating, pair), seconds, shortest=shortest), 1)
+            for shortest in (0, 0.05)
+            for pair in pairs
+        ]
         print(f"| {len(shapes)} of {shapes[0]}, {dtype} | {' | '.join(cells)} |", flush=True)
 
 
@@ -82,7 +86,7 @@ def main():
 
     module = load(given.setting)
     if given.setting == "scan":
-        scan(given.seconds / 30)
+        scan(given.seconds / 60)
     elif given.alone:
         alone(given.setting, *given.alone)
     else:

@@ -7,7 +7,6 @@ import numpy as np
 from lastgood.run import cadence
 from lastgood.store import runs
 
-TURN = 0.1  # seconds, at the least
 FEWEST = 12  # turns
 
 
@@ -35,13 +34,13 @@ class Variant:
         return seconds, done
 
 
-def timed(makers, seconds, seldom=()):
+def timed(makers, seconds, seldom=(), shortest=0.1):
     """For each turn and variant, the seconds and the steps. The first one gets about `seconds`.
 
-    The variants at `seldom` take only every fifth turn.
+    The variants at `seldom` take only every fifth turn. A turn lasts `shortest` seconds or more.
     """
     variants, steps = [Variant(make) for make in makers], 1
-    while (length := variants[0].turn(steps)[0]) < TURN:
+    while (length := variants[0].turn(steps)[0]) < shortest:
         steps *= 2
     order, turns = np.random.default_rng(0), max(FEWEST, round(seconds / length))
     found = np.zeros((turns, len(variants), 2))

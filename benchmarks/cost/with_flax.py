@@ -18,6 +18,7 @@ VARIANTS = [
     "lastgood, low_memory",
     "lastgood, late",
     "waiting for the loss",
+    "bare check",
     "apply_if_finite",
     "jax_debug_nans",
     "checkify",
@@ -112,6 +113,17 @@ def compiled(make, skipping, donate):
     return jax.jit(begin), update, jax.jit(update, donate_argnums=donate), batch
 
 
+squares = jax.jit(lambda leaves: sum(jnp.sum(leaf * leaf) for leaf in leaves))
+
+
+def bare_check(leaves):
+    """The least that the guard's check could cost, with no way to undo the step."""
+    if len(leaves) < 30 and jax.default_backend() == "cpu":
+        values = np.frombuffer(b"".join(leaves), np.float32)
+        return np.vdot(values, values)
+    return squares(leaves).item()
+
+
 def flax(variant, make, donate=()):
     begin, update, step, batch = compiled(make, variant == "apply_if_finite", donate)
     state, folder = begin(), tempfile.TemporaryDirectory()
@@ -132,6 +144,8 @@ def flax(variant, make, donate=()):
                 state, loss = step(state, batch)
                 if variant == "waiting for the loss":
                     loss.item()
+                if variant == "bare check":
+                    bare_check(jax.tree.leaves((state, loss)))
             jax.block_until_ready(state)
 
     return run

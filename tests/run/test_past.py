@@ -75,8 +75,10 @@ def test_retention_keeps_a_state_from_before_the_trouble(tmp_path):
     assert saved_steps(tmp_path)[0] <= 200
 
 
-@pytest.mark.parametrize("snapshot_bytes", [None, 0])
-def test_a_snapshot_keeps_every_dtype_and_layout(snapshot_bytes, tmp_path):
+@pytest.mark.parametrize("kept", ["in memory", "in a GPU's blocks", "on disk"])
+def test_a_snapshot_keeps_every_dtype_and_layout(kept, tmp_path, monkeypatch):
+    if "GPU" in kept:
+        monkeypatch.setattr("lastgood.torch.pinned.Pinned.takes", lambda _, t: t.numel() > 0)
     model = torch.nn.Conv2d(200, 200, 3).to(DEVICE, memory_format=torch.channels_last)
     for dtype in (torch.bool, torch.int64, torch.bfloat16, torch.complex64):
         for shape in ((), (0,), (5001,)):
@@ -98,7 +100,7 @@ def test_a_snapshot_keeps_every_dtype_and_layout(snapshot_bytes, tmp_path):
     step(1.0)
     for buffer, values in zip(model.buffers(), buffers, strict=True):
         buffer.copy_(values)
-    start, policy = state(), Policy(max_skips=0, snapshot_bytes=snapshot_bytes)
+    start, policy = state(), Policy(max_skips=0, snapshot_bytes=0 if kept == "on disk" else None)
     with Guard(tmp_path, model, optimizer, policy=policy, diagnose=False) as guard:
         guard.wrap(step)(1.0)
         optimizer.load_state_dict(state()[1])  # the moments of the snapshot are gone

@@ -51,6 +51,7 @@ class Attempts:
         self._warned = self._has_agreed = False
         self._next_poll = 0
         self.pending: Any = None  # the step whose verdict is late, if there is one
+        self.scrap: list[Any] = []  # for `kernels.spared`
 
     def enter(self, tree: Any, first: bool) -> list[Any]:
         """Takes the state that a step is about to be given, and returns its leaves.
@@ -84,6 +85,7 @@ class Attempts:
     def catch_up(self) -> None:
         if self.pending:
             self.pending.step.finish(self.pending)
+        self.scrap = []
 
     def roles(self, options: Options, several: bool) -> Roles:
         tree = self.live.layout.structure.unflatten(self.live.leaves)

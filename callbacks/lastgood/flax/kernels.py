@@ -35,11 +35,20 @@ def flags(leaves: Sequence[Any]) -> Any:
     return np.isnan(np.asarray(squares(leaves, [None] * len(leaves))))
 
 
-def spared(leaves: Sequence[Any], donated: bool) -> list[Any]:
-    """Copies of the leaves that a step may change in place or, if it donates them, delete."""
+def spared(leaves: Sequence[Any], donated: bool, scrap: Sequence[Any] = ()) -> list[Any]:
+    """Copies of the leaves that a step may change in place or, if it donates them, delete.
+
+    `scrap` is an earlier result that nothing needs any more. Its memory is used again if it fits.
+    """
     if donated:
         arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-        leaves = _replaced(leaves, arrays, _fused(_copies, [leaves[i] for i in arrays]))
+        sources = [leaves[i] for i in arrays]
+        targets = [leaf for leaf in scrap if isinstance(leaf, jax.Array)]
+        if targets and _kinds(targets) == _kinds(sources):
+            copies = _fused(_copies_into, targets, sources)
+        else:
+            copies = _fused(_copies, sources)
+        leaves = _replaced(leaves, arrays, copies)
     return [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
 
 
@@ -73,6 +82,10 @@ def _replaced(leaves: Sequence[Any], positions: list[int], values: Sequence[Any]
     return result
 
 
+def _kinds(arrays: Sequence[jax.Array]) -> list[Any]:
+    return [(array.shape, array.dtype, array.sharding) for array in arrays]
+
+
 def _wide(leaf: jax.Array) -> jax.Array:
     return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
 
@@ -103,6 +116,11 @@ def _chosen(bad: jax.Array, old: list[jax.Array], new: list[jax.Array]) -> list[
 
 @jax.jit
 def _copies(leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jnp.copy(leaf) for leaf in leaves]
+
+
+@jax.jit(donate_argnums=0, keep_unused=True)
+def _copies_into(targets: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
     return [jnp.copy(leaf) for leaf in leaves]
 
 

@@ -26,6 +26,10 @@ class LeanStep(GuardedStep):
         self._since: list[Call] = []
         self._result_leaves: list[Any] = []
 
+    @property
+    def _recycles(self) -> bool:
+        return False
+
     def _spare(self, given: list[Any]) -> Any:
         live, last = self._attempts.live, self._result_leaves
         if self._calls > 2 and not self._donates:

@@ -34,7 +34,10 @@ class _Outcome(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One call of the user's function. `riding` is what the passengers held before it."""
+    """One call of the user's function. `riding` is what the passengers held before it.
+
+    `scrap` is the guard's own copy of the old state, which the next step may write over.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -44,6 +47,7 @@ class Call(NamedTuple):
     batch: Any
     result: Any
     outcome: _Outcome
+    scrap: list[Any]
 
 
 class GuardedStep:
@@ -67,9 +71,11 @@ class GuardedStep:
             kept = self._backed_off(outcome.layout, outcome.leaves)
             again, told = partial(self._again, args, kwargs), Batch(lambda: batch)
             recover = self._recovery(call, kept)
-            if not attempts.conclude(
+            if attempts.conclude(
                 outcome.layout, kept, outcome.loss, self._roles, told, again, recover
             ):
+                attempts.scrap = call.scrap
+            else:
                 self._put_back(call.passengers, call.riding)
                 if self._places.has_nnx:
                     self._filled(call.states)
@@ -93,6 +99,8 @@ class GuardedStep:
         if self._calls == 1 and attempts.pending is None:
             live.layout.check_as(given)  # a Python 0 has become an array by now
         pins = self._spare(given)
+        # On a CPU, the faults of fresh pages cost twice what the copy itself does.
+        scrap = live.leaves if pins is None and self._recycles else []
         riding = self._held(passengers)
         try:
             result = self._fn(*args, **kwargs)
@@ -106,7 +114,11 @@ class GuardedStep:
             attempts.signals.release()
             raise
         self._calls += 1
-        return Call(args, kwargs, states, passengers, riding, batch, result, outcome)
+        return Call(args, kwargs, states, passengers, riding, batch, result, outcome, scrap)
+
+    @property
+    def _recycles(self) -> bool:
+        return self._donates and jax.default_backend() == "cpu"
 
     def _spare(self, given: list[Any]) -> Any:
         """Makes the live leaves outlast the step. They may need the result to be kept meanwhile."""
@@ -115,7 +127,8 @@ class GuardedStep:
         if pinnable and (pins := small.pinned(given)):
             return pins
         self._probes += 1
-        live.leaves = kernels.spared(given, self._donates or self._probes <= _PROBES)
+        scrap, self._attempts.scrap = self._attempts.scrap, []
+        live.leaves = kernels.spared(given, self._donates or self._probes <= _PROBES, scrap)
         return None
 
     def _recovery(self, call: Call, kept: list[Any]) -> Callable[[], None] | None:

@@ -39,7 +39,7 @@ class Saved:
             self._value = value.clone()
         elif isinstance(where, Shelf) and _is_plain(value) and value.numel() >= _SHELVED:
             self._value = where.put(self._bytes(value).to("cpu", copy=True).numpy())
-        elif isinstance(where, Pinned) and value.is_cuda and _is_plain(value) and value.numel():
+        elif isinstance(where, Pinned) and _is_plain(value) and where.takes(value):
             self._value = where.put(self._bytes(value))
         else:
             self._value = value.to("cpu", copy=True)

@@ -14,6 +14,9 @@ class Pinned:
         self._next = _FIRST
         self._devices: set[torch.device] = set()
 
+    def takes(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda and tensor.numel() > 0
+
     def put(self, content: Tensor) -> list[Tensor]:
         """Starts to copy a vector of bytes. Call `wait` before its pieces are read."""
         self._devices.add(content.device)
@@ -28,7 +31,7 @@ class Pinned:
 
     def wait(self) -> None:
         for device in self._devices:
-            torch.cuda.current_stream(device).synchronize()
+            torch.get_device_module(device).synchronize(device)
 
     def _block(self) -> Tensor:
         size, self._next = self._next, min(2 * self._next, _LARGEST)

@@ -14,7 +14,6 @@ from lastgood.torch.scan import Named
 _POOLED = 2**12  # elements, up to which a CPU spends more on a call than on a copy
 _POOL = 2**17  # elements in one pool, so that it stays in the cache
 _ALIKE = 8  # tensors of one shape that get pools of their own, which are quicker to fill
-_MIXED = 12  # tensors of any shapes that are worth a pool
 _PARALLEL = 2**15  # elements, above which a CPU's threads share out any reduction but a norm
 _FUSED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -72,15 +71,9 @@ def make(
             positions = _pool(plan, torch.cat if shape[0] else torch.stack, positions, values)
         (mixed if shape else single).setdefault((device, dtype), []).extend(positions)
     for kind, positions in mixed.items():
-        if len(positions) >= _MIXED:
-            positions = _pool(plan, private.flattened, positions, values)
-        single.setdefault(kind, []).extend(positions)
+        single.setdefault(kind, []).extend(_pool(plan, private.flattened, positions, values))
     plan.fused.extend(filter(None, single.values()))
     return plan
-
-
-def fit_a_pool(tensors: Sequence[Tensor]) -> bool:
-    return sum(map(Tensor.numel, tensors)) <= _POOL
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

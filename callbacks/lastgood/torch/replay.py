@@ -147,6 +147,8 @@ class TorchReplay:
         self._steps, self._failed = 0, False
         with ExitStack() as undo:
             undo.enter_context(warnings.catch_warnings(action="ignore"))
+            # A GPU's backward pass would have a thread of its own, which numbers graph nodes anew.
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(_untouched(inventory, script))
             undo.enter_context(script.quiet())
             if self._alone:

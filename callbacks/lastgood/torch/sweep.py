@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -130,14 +130,8 @@ class Sweeper:
         found = [vector_norm(join(pick(values))) for join, pick in plan.joins]
         for positions in plan.fused:
             found.append(torch.stack(private.norms([values[i] for i in positions])))
-        for tensor in (values[position] for position in plan.peaked):
-            if norms and tensor.dtype is not torch.float16:
-                # Row by row, which is shared among threads.
-                found.append(
-                    vector_norm(vector_norm(tensor, dim=tuple(range(1, tensor.ndim)) or None))
-                )
-            else:
-                found += torch.aminmax(tensor)
+        if plan.peaked:
+            found.append(torch.stack([n for i in plan.peaked for n in _gauged(values[i], norms)]))
         if plan.special:
             special = [(plan.names[i] or "", dense) for i, dense in self._special(plan, values)]
             found += [peak(dense) for name, dense in special if name in self._overflowing]
@@ -146,34 +140,31 @@ class Sweeper:
         return found
 
     def _imprint(self, plan: Plan, values: Sequence[Any]) -> Imprint:
-        """Not norms, which leave it open whether there was an infinity or only an overflow."""
-        imprint = Imprint([], [], plan.names, values)
+        """A norm leaves it open whether it saw Inf or overflowed. Only a pool can tell later."""
         pools = [join(pick(values)) for join, pick in plan.joins]
-        read: list[tuple[list[int], Tensor | None, Tensor]] = [
-            (positions, pool, pool) for positions, pool in zip(plan.pools, pools, strict=True)
-        ]
-        read += [([i], None, values[i]) for i in plan.peaked]
-        fused = [[(i, values[i]) for i in positions] for positions in plan.fused]
-        special = self._special(plan, values)
-        read += [([i], None, dense) for i, dense in special if dense.is_cpu]
-        for group in fused + _alike(entry for entry in special if not entry[1].is_cpu):
-            positions, tensors = [i for i, _ in group], [tensor for _, tensor in group]
-            if not tensors[0].is_cpu:
-                imprint.peaks.append(torch.stack(private.norms(tensors, math.inf)))
-                imprint.sources.extend(([i], None) for i in positions)
-            elif len(group) > 1 and plans.fit_a_pool(tensors):
-                joined = private.flattened(tensors)
-                read.append((positions, joined, joined))
-            else:
-                read += [([i], None, tensor) for i, tensor in group]
-        for positions, pool, tensor in read:
-            imprint.peaks.extend(torch.aminmax(tensor))
-            imprint.sources.extend([(positions, pool)] * 2)
-        return imprint
+        sources: list[Any] = [*zip(plan.pools, pools, strict=True)]
+        peaks = [*map(vector_norm, pools)]
+        if plan.fused or plan.peaked or plan.special:
+            apart = [(i, values[i]) for i in chain(*plan.fused, plan.peaked)]
+            for group in _alike(apart + self._special(plan, values)):
+                if group[0][1].is_cpu:
+                    peaks.append(torch.stack([b for _, t in group for b in torch.aminmax(t)]))
+                    sources += [([i], None) for i, _ in group for _ in range(2)]
+                else:
+                    peaks.append(torch.stack(private.norms([t for _, t in group], math.inf)))
+                    sources += [([i], None) for i, _ in group]
+        return Imprint(peaks, sources, plan.names, values)
 
     def _special(self, plan: Plan, values: Sequence[Any]) -> list[tuple[int, Tensor]]:
         dense = ((i, self.scan.values(plan.names[i] or "", values[i])) for i in plan.special)
         return [(i, tensor) for i, tensor in dense if tensor is not None and tensor.numel()]
+
+
+def _gauged(large: Tensor, norms: bool) -> Sequence[Tensor]:
+    if norms and large.dtype is not torch.float16:
+        # Row by row, which is shared among threads.
+        return [vector_norm(vector_norm(large, dim=tuple(range(1, large.ndim)) or None))]
+    return torch.aminmax(large)
 
 
 def _alike(entries: Iterable[tuple[T, Tensor]]) -> list[list[tuple[T, Tensor]]]:
@@ -191,16 +182,19 @@ def as_norms(weights: Sequence[Named], read: Result) -> list[Norm]:
 
 def read(pending: Sequence[Sequence[Tensor]]) -> list[Result]:
     """Takes groups of scalars and vectors, and waits once for each device."""
-    pieces = [piece for group in pending for piece in group]
+    pieces = [*chain(*pending)]
     if len({piece.device for piece in pieces}) == 1:
         numbers = torch.hstack(pieces).tolist()
     else:
         numbers = _by_device(pieces)
     results, start = [], 0
     for group in pending:
-        end = start + sum(map(Tensor.numel, group))
-        results.append(Result(numbers[start:end]) if group else _NOTHING)
-        start = end
+        if group:
+            results.append(
+                Result(numbers[start : (start := start + sum(map(Tensor.numel, group)))])
+            )
+        else:
+            results.append(_NOTHING)
     return results
 
 

@@ -2,7 +2,9 @@ PYTHON ?= python3.11
 VENV ?= .venv
 OPTIONS ?= --memory
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Python compiles, once, only the few modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench rescue soak gpt2 clean
 

@@ -18,7 +18,7 @@ import sys
 import warnings
 from functools import partial
 
-from benchmarks.cost import turns
+from benchmarks.cost import passes, turns
 from lastgood.core import snapshots
 
 SLOW = ("detect_anomaly", "checkify")
@@ -47,11 +47,12 @@ def steps(setting, model, variants, seconds, memory):
     module = load(setting)
     makers = [partial(getattr(module, setting), v, module.MODELS[model]) for v in variants]
     found = turns.timed(makers, seconds, [i for i, v in enumerate(variants) if v in SLOW])
-    print(f"\n{setting}, {model}\n| variant | ms a step | ratio (spread) | peak MB |")
+    print(f"\n{setting}, {model}\n| variant | ms a step | ratio (spread) | outside | peak MB |")
     for index, variant in enumerate(variants):
         megabytes = peak(setting, model, variant) if memory else ""
         milliseconds, ratio = 1000 * turns.pace(found, index), turns.ratio(found, index)
-        print(f"| {variant} | {milliseconds:.4g} | {ratio} | {megabytes} |", flush=True)
+        outside = turns.ratio(found, index, outside=True) if passes.enabled else ""
+        print(f"| {variant} | {milliseconds:.4g} | {ratio} | {outside} | {megabytes} |", flush=True)
 
 
 def scan(seconds):
@@ -78,8 +79,10 @@ def main():
     parser.add_argument("--variants", default="", help="ends of the names of those to run")
     parser.add_argument("--seconds", type=float, default=30, help="for each variant of each model")
     parser.add_argument("--memory", action="store_true", help="also measure peak memory")
+    parser.add_argument("--outside", action="store_true", help="also time outside of the passes")
     parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
+    passes.enabled = given.outside
     logging.disable()
     warnings.simplefilter("ignore")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

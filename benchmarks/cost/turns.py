@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from benchmarks.cost import passes
 from lastgood.run import cadence
 from lastgood.store import runs
 
@@ -24,18 +25,22 @@ class Variant:
         return self._spent + (time.perf_counter() - self._began if self._began else 0)
 
     def turn(self, steps):
-        """The seconds and the steps. It goes on through a save, which would slow the others."""
+        """The seconds, the steps, and the seconds outside of the passes.
+
+        It goes on through a save, which would slow the others.
+        """
+        passes.seconds = 0.0
         cadence.time, self._began, done = self, time.perf_counter(), 0
         while not done or any(thread.is_alive() for thread in list(runs.saving)):
             self._run(steps)
             done += steps
         seconds = time.perf_counter() - self._began
         self._spent += seconds
-        return seconds, done
+        return seconds, done, seconds - passes.seconds
 
 
 def timed(makers, seconds, seldom=(), shortest=0.1):
-    """For each turn and variant, the seconds and the steps. The first one gets about `seconds`.
+    """For each turn and variant, what `turn` gives. The first one gets about `seconds`.
 
     The variants at `seldom` take only every fifth turn. A turn lasts `shortest` seconds or more.
     """
@@ -43,7 +48,7 @@ def timed(makers, seconds, seldom=(), shortest=0.1):
     while (length := variants[0].turn(steps)[0]) < shortest:
         steps *= 2
     order, turns = np.random.default_rng(0), max(FEWEST, round(seconds / length))
-    found = np.zeros((turns, len(variants), 2))
+    found = np.zeros((turns, len(variants), 3))
     for turn in range(turns):
         for index in order.permutation(len(variants)):
             if turn % 5 == 0 or index not in seldom:
@@ -51,15 +56,20 @@ def timed(makers, seconds, seldom=(), shortest=0.1):
     return found
 
 
-def pace(found, index):
+def pace(found, index, column=0):
     """Seconds a step."""
-    seconds, steps = np.moveaxis(found[..., index, :].sum(-2), -1, 0)
-    return seconds / steps
+    totals = found[..., index, :].sum(-2)
+    return totals[..., column] / totals[..., 1]
 
 
-def ratio(found, index):
+def ratio(found, index, outside=False):
     """To the first variant, with the range that holds 90% of resamplings of the turns."""
+
+    def of(turns):
+        column = 2 * outside
+        return 1 + (pace(turns, index, column) - pace(turns, 0, column)) / pace(turns, 0)
+
     found = found[found[:, index, 1] > 0]
     drawn = found[np.random.default_rng(0).integers(len(found), size=(1000, len(found)))]
-    low, high = np.percentile(pace(drawn, index) / pace(drawn, 0), [5, 95])
-    return f"{pace(found, index) / pace(found, 0):.3f} ({low:.3f} to {high:.3f})"
+    low, high = np.percentile(of(drawn), [5, 95])
+    return f"{of(found):.3f} ({low:.3f} to {high:.3f})"

@@ -10,10 +10,12 @@ import numpy as np
 import optax
 from jax.experimental import checkify
 
+from benchmarks.cost import passes
 from lastgood.flax import Guard
 
 VARIANTS = [
     "unguarded",
+    "the same again",
     "lastgood",
     "lastgood, low_memory",
     "lastgood, late",
@@ -84,6 +86,11 @@ MODELS = {
 }
 
 
+def wait(result):
+    """With no result, for all arrays: the guard's copy is still being made when a step begins."""
+    jax.block_until_ready(result or jax.live_arrays())
+
+
 def device_peak():
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
@@ -127,6 +134,7 @@ def bare_check(leaves):
 def flax(variant, make, donate=()):
     begin, update, step, batch = compiled(make, variant == "apply_if_finite", donate)
     state, folder = begin(), tempfile.TemporaryDirectory()
+    step = passes.timed(step, wait)
     if variant.startswith("lastgood"):
         step = Guard(folder.name, **dict.fromkeys(variant.split(", ")[1:], True)).wrap(step)
     if variant == "checkify":

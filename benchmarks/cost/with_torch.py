@@ -14,11 +14,19 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from benchmarks.cost import passes
 from benchmarks.trainer import bare_trainer
 from lastgood.lightning import LastGood
 from lastgood.torch import Guard
 
-VARIANTS = ["unguarded", "lastgood", "bare norms", "isfinite loop", "detect_anomaly"]
+VARIANTS = [
+    "unguarded",
+    "the same again",
+    "lastgood",
+    "bare norms",
+    "isfinite loop",
+    "detect_anomaly",
+]
 VARIANTS += ["arc-training"] * bool(find_spec("arc"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -86,11 +94,15 @@ MODELS = {
 def built(make):
     torch.manual_seed(0)
     model, optimizer, batch = make()
+    model.forward = passes.timed(model.forward, wait)
     return model.to(DEVICE), optimizer, tuple(part.to(DEVICE) for part in batch)
 
 
-def wait():
+def wait(result=None):
     torch.get_device_module(DEVICE).synchronize()
+
+
+torch.autograd.backward = passes.timed(torch.autograd.backward, wait)
 
 
 def device_peak():

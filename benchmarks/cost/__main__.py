@@ -4,8 +4,7 @@ python -m benchmarks.cost {plain,lightning,flax,donating} [--models END,END] [--
 python -m benchmarks.cost scan
 
 The variants take turns in one process. A ratio is of total times, so snapshots and saves count.
-Peak memory is that of another process, which runs the variant alone, with a snapshot at every step
-so that all are held.
+Peak memory is that of another process, which runs the variant alone until all snapshots are held.
 """
 
 import argparse
@@ -19,7 +18,6 @@ import warnings
 from functools import partial
 
 from benchmarks.cost import passes, turns
-from lastgood.core import snapshots
 
 SLOW = ("detect_anomaly", "checkify")
 
@@ -37,8 +35,7 @@ def peak(setting, model, variant):
 
 def alone(setting, model, variant):
     module = load(setting)
-    snapshots.EVERY, snapshots.CONFIRM, snapshots.DEPTH = 1, 2, 4
-    getattr(module, setting)(variant, module.MODELS[model])(8)
+    turns.warmed(partial(getattr(module, setting), variant, module.MODELS[model]))
     host, device = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, module.device_peak()
     print(f"{host}, and {device // 2**20} on the device" if device else host)
 

@@ -1,14 +1,25 @@
 """Times variants that take turns in one process."""
 
 import time
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.cost import passes
+from lastgood.core import snapshots
 from lastgood.run import cadence
 from lastgood.store import runs
 
 FEWEST = 12  # turns
+
+
+def warmed(make):
+    """Compiled, and with all snapshots held: their memory is allocated only once in a run."""
+    with mock.patch.multiple(snapshots, EVERY=1, CONFIRM=2, DEPTH=4):
+        run = make()
+        run(7)
+    run(1)
+    return run
 
 
 class Variant:
@@ -17,8 +28,7 @@ class Variant:
     def __init__(self, make):
         self._spent, self._began = 0.0, None
         cadence.time = self
-        self._run = make()
-        self._run(5)
+        self._run = warmed(make)
 
     def monotonic(self):
         """Saves are timed by the variant's own turns, as if it ran alone."""

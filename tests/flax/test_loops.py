@@ -118,7 +118,8 @@ def scaled_state(scale=2.0**24):
 def scaled_step(state, batch):
     def loss_fn(params):
         half = jax.tree.map(lambda p: p.astype(jnp.float16), params)
-        return linen_loss(half, state, batch)
+        # Or a GPU's compiler would leave out the cast, and with it the overflow.
+        return linen_loss(jax.lax.optimization_barrier(half), state, batch)
 
     scale, finite, (loss, changed), grads = state.dynamic_scale.value_and_grad(
         loss_fn, has_aux=True

@@ -264,7 +264,7 @@ def test_nan_in_the_starting_state_is_refused_unless_ignored(tmp_path):
 
 
 def test_leaves_may_live_on_different_devices(tmp_path):
-    first, second = jax.devices()
+    first, second = jax.devices()[0], jax.devices("cpu")[1]
     state = {"params": jax.device_put(jnp.ones(3), first), "b": jax.device_put(jnp.ones(3), second)}
     state = train(tmp_path, state, lambda s, x: (s | {"b": s["b"] + x}, 0.0), [1.0, NAN, 1.0])
     assert state["b"].tolist() == [3.0] * 3

@@ -50,7 +50,8 @@ def test_a_replay_leaves_no_trace_in_state_logs_metrics_or_hooks(window, tmp_pat
             self.calls += 1
 
     def run(diagnose):
-        data = [(x.abs() - 9 * (i == 3) * torch.eye(6, 4), y) for i, (x, y) in enumerate(batches())]
+        data = [(x.abs(), y) for x, y in batches()]
+        data[3][0].fill_diagonal_(-9)
         folder, module, counter = tmp_path / str(diagnose), Busy(), Counter()
         options = {"logger": L.loggers.CSVLogger(folder), "log_every_n_steps": 1}
         options |= {"profiler": "simple", "accumulate_grad_batches": window}

@@ -20,7 +20,7 @@ import lastgood
 from lastgood import Policy
 from lastgood.lightning import LastGood
 from tests.lightning.support import At, Module, Regression, fit, loader, state_of, trainer
-from tests.support import actions, python, saved_steps
+from tests.support import DEVICE, actions, python, saved_steps
 from tests.torch.support import assert_same, batches, without
 
 
@@ -270,10 +270,10 @@ def test_what_cannot_be_protected_is_refused_at_the_start(tmp_path):
         pass
 
     with pytest.raises(NotImplementedError, match="DeepSpeedStrategy"):
-        fit(Module(), batches(), LastGood(tmp_path), strategy=DeepSpeedStrategy())
+        fit(Module(), batches(), LastGood(tmp_path), strategy=DeepSpeedStrategy(DEVICE))
     with pytest.raises(RuntimeError, match="more than one stateful callback"):
         fit(Module(), batches(), LastGood(tmp_path), LastGood(tmp_path, policy=Policy.halt()))
-    several = trainer(LastGood(tmp_path), devices=2, strategy="ddp")
+    several = trainer(LastGood(tmp_path), devices=2, strategy="ddp", accelerator="cpu")
     with pytest.raises(NotImplementedError, match="could not agree"):
         several.callbacks[0].setup(several, Module(), "fit")
 

@@ -121,7 +121,9 @@ def trainer_saves(folder):
 
     def after(guard, net):
         if RANK == 1 and guard.step == 3:
-            net.norm.running_var[0] = torch.nan
+            # FSDPStrategy saves the weights of all ranks, but only rank 0's buffers.
+            spoilt = net.last.weight if ENGINE == "lightning_fsdp" else net.norm.running_var
+            spoilt.data[0] = torch.nan
 
     saver = ModelCheckpoint(f"{folder}-own", every_n_train_steps=1, save_top_k=-1)
     train(folder, "....", after=after, callbacks=[saver])

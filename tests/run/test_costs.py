@@ -138,6 +138,11 @@ def large():
     return {"params": jnp.zeros(300_000), "other": jnp.zeros(300_000)}
 
 
+def large_on_the_device():
+    live = [a for a in jax.live_arrays() if a.size == 300_000 and not a.is_deleted()]
+    return len({a.unsafe_buffer_pointer() for a in live})
+
+
 @pytest.mark.parametrize("late", [False, True])
 def test_flax_waits_once_a_step_and_if_late_only_after_starting_the_next(
     late, tmp_path, monkeypatch
@@ -177,7 +182,7 @@ def test_low_memory_keeps_one_copy_of_a_donated_state(low_memory, copies, tmp_pa
 
     def step(state, push):
         result = donating(state, push)
-        held.append(sum(a.size == 300_000 for a in jax.live_arrays() if not a.is_deleted()))
+        held.append(large_on_the_device())
         return result
 
     gc.collect()
@@ -186,6 +191,20 @@ def test_low_memory_keeps_one_copy_of_a_donated_state(low_memory, copies, tmp_pa
         for push in [1.0] * 6 + [np.nan, 1.0]:
             state, _ = guarded(state, push)
     assert (max(held), state["params"][0]) == (2 * copies, 7)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_the_spare_copy_is_never_the_users_and_goes_with_the_guard(late, tmp_path):
+    pushes = [1.0] * 5 + [np.nan, 2.0, np.nan, np.nan, 3.0, 4.0]
+    with with_flax.Guard(tmp_path, late=late, diagnose=False) as guard:
+        step, state, kept = guard.wrap(jax.jit(line_step, donate_argnums=0)), large(), []
+        for push in pushes:
+            kept.append(state)
+            state, _ = step(jax.tree.map(jnp.copy, state), push)
+    assert [old["params"][-1] for old in (*kept[5:], state)] == [5, 5, 7, 7, 7, 10, 14]
+    del kept
+    gc.collect()
+    assert large_on_the_device() <= 2 + 2 * late
 
 
 def test_memory_does_not_grow_with_steps_or_incidents(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -108,3 +109,36 @@ def test_a_snapshot_keeps_every_dtype_and_layout(kept, tmp_path, monkeypatch):
     assert actions(tmp_path) == [(1, "rollback")]
     assert_same(state(), start)
     assert optimizer.state[model.weight]["exp_avg"].stride() == model.weight.stride()
+
+
+@pytest.mark.parametrize("kept", ["in memory", "on disk"])
+def test_a_jax_snapshot_keeps_every_dtype_and_placement(kept, tmp_path):
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+
+    def placed(values, *axes):
+        return jax.device_put(values, jax.NamedSharding(mesh, jax.P(*axes)))
+
+    def start():
+        return {
+            "params": placed(jnp.arange(8.0).reshape(2, 4), None, "data"),
+            "copied": placed(jnp.arange(3, dtype=jnp.bfloat16)),
+            "seeds": placed(jax.random.split(jax.random.key(1)), "data"),
+            "weak": placed(jnp.full(2, 0.5), "data"),
+            "free": [jnp.asarray(1.5), jnp.zeros(0), jnp.array([True, False]), jnp.array([2j])],
+        }
+
+    def step(state, push):
+        for leaf in (state["copied"], state["free"][3]):
+            leaf.delete()
+        changed = {"params": state["params"] + jnp.sqrt(push), "weak": state["weak"] + 1}
+        return start() | changed | {"seeds": state["seeds"]}, 0.0
+
+    def described(state):
+        keys = jax.random.key_data(state["seeds"])
+        leaves = jax.tree.leaves(state | {"seeds": keys})
+        return [(a.tolist(), jax.typeof(a), a.sharding, a.committed) for a in leaves]
+
+    policy = Policy(max_skips=0, snapshot_bytes=0 if kept == "on disk" else None)
+    state = flax.train(tmp_path, start(), step, [1.0, -1.0], policy=policy, diagnose=False)
+    assert actions(tmp_path) == [(1, "rollback")]
+    assert described(state) == described(start())

@@ -210,7 +210,7 @@ class Sample:
 @pytest.mark.parametrize(
     ("pack", "unpack"),
     [
-        (torch.Tensor.numpy, torch.from_numpy),
+        (lambda x: x.numpy(force=True), lambda x: torch.from_numpy(x).to(DEVICE)),
         (lambda x: x.numpy(force=True), lambda x: torch.tensor(x * 2, device=DEVICE)),
         (Sample, lambda sample: sample.x),
         (lambda x: {"x": x, "frozen": torch.ones(9, 9), "more": torch.ones(9)}, lambda b: b["x"]),

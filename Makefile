@@ -1,6 +1,6 @@
 PYTHON ?= python3.11
 VENV ?= .venv
-OPTIONS ?= --memory
+OPTIONS ?= --memory --outside
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Python compiles, once, only the few modules that are imported.

@@ -11,6 +11,13 @@ from tests.support import DEVICE
 os.environ["JAX_PLATFORMS"] = "cpu" if DEVICE == "cpu" else f"{DEVICE},cpu"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+if DEVICE == "cpu":
+    # Compiling is most of a JAX test's time, and these halve it. See `stock_compiler`.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+    )
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
@@ -25,6 +32,12 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """Or every full collection would walk all that the frameworks have imported."""
     gc.freeze()
+
+
+@pytest.fixture
+def stock_compiler(monkeypatch):
+    """The processes that the test starts compile as a user's do."""
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from examples import installs
 from tests.support import ROOT, actions
 
 
-def test_every_claim_of_the_demo_holds():
+def test_every_claim_of_the_demo_holds(stock_compiler):
     done = subprocess.run(
         [sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True
     )

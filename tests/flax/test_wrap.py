@@ -22,7 +22,7 @@ from tests.flax.support import (
     train,
     values,
 )
-from tests.support import actions, names, saved_steps
+from tests.support import actions, names, python, saved_steps
 
 NAN = float("nan")
 
@@ -275,3 +275,27 @@ def test_a_mask_that_is_set_after_restore_is_part_of_the_starting_state(tmp_path
         state = guard.restore(line(mask=jnp.zeros(2))) | {"mask": jnp.array([0.0, -np.inf])}
         guard.wrap(line_step)(state, 1.0)
     assert (guard.last_incident, saved_steps(tmp_path)) == (None, [1])
+
+
+def test_the_optimizing_compiler_loses_no_bad_value(stock_compiler, tmp_path):
+    code = """
+        import itertools, sys, jax.numpy as jnp, numpy as np, lastgood, lastgood.flax
+
+        def step(state, fault):
+            name, place, value = fault
+            values = np.array(state[name])
+            values[place] = value
+            return state | {name: jnp.asarray(values)}, 0.0
+
+        kinds = itertools.product(["float32", "bfloat16", "float16", "complex64"], [3, 100_003])
+        state = {f"{dtype}_{size}": jnp.asarray(np.ones(size), dtype) for dtype, size in kinds}
+        with lastgood.flax.Guard(sys.argv[1], diagnose=False) as guard:
+            guarded = guard.wrap(step, params="*")
+            for name, place, value in itertools.product(state, [0, -1], [np.nan, np.inf, -np.inf]):
+                state, _ = guarded(state, (name, place, value))
+                assert [tensor.name for tensor in guard.last_incident.tensors] == [name]
+                for _ in range(12):
+                    state, _ = guarded(state, (name, place, 1.0))
+    """
+    python(code, tmp_path)
+    assert [action for _, action in actions(tmp_path)] == ["skip"] * 48

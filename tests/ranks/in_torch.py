@@ -1,18 +1,14 @@
-"""Plain PyTorch under DDP and FSDP2, and Lightning under its strategies."""
+"""Plain PyTorch under DDP and FSDP2."""
 
 import hashlib
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from lastgood.lightning import LastGood
 from lastgood.torch import Guard
-from tests.lightning.support import At, trainer
 from tests.ranks.data import batches
 from tests.support import DEVICE
 
@@ -56,7 +52,7 @@ def shard(net):
     return fully_shard(net, mesh=mesh)
 
 
-def plain(engine, folder, plan, random=False, stop=None, after=None, **options):
+def train(engine, folder, plan, random=False, stop=None, after=None, **options):
     """`random` adds dropout and shuffling. `after(guard, model)` is called after each step."""
     net = Net(0.3 * random).to(DEVICE)
     model = shard(net) if engine == "fsdp" else nn.parallel.DistributedDataParallel(net)
@@ -76,48 +72,3 @@ def plain(engine, folder, plan, random=False, stop=None, after=None, **options):
             if after:
                 after(guard, net)
     return digest(model, optimizer)
-
-
-class Module(pl.LightningModule):
-    def __init__(self, sharded=False, random=False, plan=""):
-        super().__init__()
-        self.net, self.sharded, self.random, self.plan = Net(0.3 * random), sharded, random, plan
-
-    def configure_model(self):
-        if self.sharded:
-            shard(self.net)
-
-    def train_dataloader(self):
-        return loader(self.plan, self.random)
-
-    def training_step(self, batch):
-        return self.net(*batch)
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.01)
-
-
-def lightning(engine, folder, plan, random=False, stop=None, after=None, callbacks=(), **options):
-    sharded, guard = engine == "model_parallel", LastGood(folder, resume=True, **options)
-    ranks, module = dist.get_world_size(), Module(sharded, random, plan)
-    if after:
-        callbacks = [*callbacks, At("on_train_batch_end", -1, None)]
-        callbacks[-1].on_train_batch_end = lambda *args: after(guard, module.net)
-    strategy = ModelParallelStrategy(ranks, 1) if sharded else DDPStrategy()
-    if engine == "lightning_fsdp":
-        strategy = FSDPStrategy()
-    if DEVICE == "cuda":
-        strategy.parallel_devices = [torch.device("cuda", 0)] * ranks  # they share one
-    made = trainer(
-        guard,
-        *callbacks,
-        strategy=strategy,
-        devices=ranks if DEVICE == "cpu" else 1,
-        max_steps=stop or -1,
-        use_distributed_sampler=False,
-    )
-    made.fit(module)
-    if engine == "lightning_fsdp":
-        with FullyShardedDataParallel.summon_full_params(strategy.model.to(DEVICE)):
-            return digest(module, torch.optim.SGD(module.parameters()))
-    return digest(module, made.optimizers[0])

@@ -4,6 +4,7 @@ Each scene's result goes into a file, for the tests to judge.
 """
 
 import faulthandler
+import importlib
 import json
 import logging
 import os
@@ -44,13 +45,12 @@ else:
     import torch
     import torch.distributed as dist
 
-    from tests.ranks import in_torch
-
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
         torch.cuda.init()
     dist.init_process_group("gloo")
-    train = partial(in_torch.plain if ENGINE in ("ddp", "fsdp") else in_torch.lightning, ENGINE)
+    setting = "in_torch" if ENGINE in ("ddp", "fsdp") else "in_lightning"
+    train = partial(importlib.import_module(f"tests.ranks.{setting}").train, ENGINE)
     barrier = dist.barrier
 
 

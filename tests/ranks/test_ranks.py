@@ -151,7 +151,7 @@ def test_under_ddp_spawn_the_parent_gets_the_reason_and_the_path(tmp_path, monke
         import sys, lastgood
         from lastgood.lightning import LastGood
         from tests.lightning.support import trainer
-        from tests.ranks.in_torch import Module
+        from tests.ranks.in_lightning import Module
 
         guard = LastGood(sys.argv[1], policy=lastgood.Policy(1, max_rollbacks=1), resume=True)
         options = {"strategy": "ddp_spawn", "devices": 2, "use_distributed_sampler": False}

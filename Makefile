@@ -6,15 +6,17 @@ INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constra
 # Python compiles, once, only the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench rescue soak gpt2 clean
+.PHONY: demo install test lint bench rescue soak gpt2 clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/test.installed
+install: $(VENV)/test.installed
+
+test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
 
-lint: $(VENV)/test.installed
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -204,7 +204,7 @@ def test_the_spare_copy_is_never_the_users_and_goes_with_the_guard(late, tmp_pat
     assert [old["params"][-1] for old in (*kept[5:], state)] == [5, 5, 7, 7, 7, 10, 14]
     del kept
     gc.collect()
-    assert large_on_the_device() <= 2 + 2 * late
+    assert large_on_the_device() == 2
 
 
 def test_memory_does_not_grow_with_steps_or_incidents(tmp_path, monkeypatch):

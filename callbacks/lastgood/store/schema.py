@@ -1,0 +1,228 @@
+"""The stored keys of format 1.
+
+Users' folders hold these keys, so none is ever renamed or given another meaning. A key may be
+added if older files can be read without it. The journal's keys are the fields of the public
+`Incident`, `Origin` and `BadTensor`, and the file names are in `layout.py`.
+"""
+
+from typing import Any, Final, Literal, NotRequired, TypedDict
+
+FORMAT: Final = 1
+
+# The run's folder.
+
+
+class FileDigest(TypedDict):
+    bytes: int
+    sha256: str
+
+
+class Manifest(TypedDict):
+    """Commits a checkpoint. `entry` is the file to open, and `sha256` covers the other keys."""
+
+    format: int
+    step: int
+    reason: str
+    time: float
+    entry: str
+    files: dict[str, FileDigest]
+    sha256: NotRequired[str]
+
+
+class StepsLine(TypedDict):
+    """A line of the history: "loss", "gradient" and "weights" of healthy steps from `first` on."""
+
+    first: int
+    columns: dict[str, list[float | None]]
+
+
+class NormsLine(TypedDict):
+    """A line of the history: each weight's norm at `steps`, ahead of the incident at `step`."""
+
+    step: int
+    steps: list[int]
+    norms: dict[str, list[float | None]]
+
+
+# The guard's own state, which is the same in every framework's checkpoint.
+
+# The keys of one step's statistics.
+LOSS: Final = "loss"
+GRADIENT_NORM: Final = "gradient norm"
+OPTIMIZER_STATE_NORM: Final = "optimizer state's norm"
+WEIGHT_NORM: Final = "weights' norm"
+
+
+class StoredSpikes(TypedDict):
+    usual: dict[str, float]  # the highest level that each statistic has held
+    block: list[dict[str, float]]  # the steps of the unfinished block
+
+
+class StoredCollapse(TypedDict):
+    start: float  # the first level of the loss
+    best: float  # the lowest level since
+    losses: list[float]
+    levels: list[float]
+    sizes: list[float]  # the weights' mean norm after each block
+    doubt: int  # blocks since the last good level
+    bad: int  # of those, the latest ones in a row that were bad
+    found: str | None  # the evidence of a collapse
+
+
+class StoredMonitor(TypedDict):
+    spikes: StoredSpikes
+    collapse: StoredCollapse
+    losses: list[float]  # of the unfinished block
+    steps: int  # in the unfinished block
+
+
+class StoredEscalation(TypedDict):
+    streak: int  # bad steps in a row
+    recent: list[list[Any]]  # [step, batch at fault, undone, kind]; with no kind, "nonfinite"
+    rollbacks: int
+    healthy_since_rollback: int
+    succeeded: bool  # whether any step has been healthy
+    lr_scale: float
+    patience: int  # healthy steps after which `lr_scale` doubles
+    raised: bool  # whether `lr_scale` last went up
+
+
+class StoredCounts(TypedDict):
+    skip: int
+    rollback: int
+    halt: int
+    refuse_save: int
+
+
+class StoredInfinities(TypedDict):
+    """The infinities that one tensor began with."""
+
+    shape: list[int]  # the tensor's, and then an axis over its real and imaginary parts
+    signs: str  # 1, -1 or 0 for each value, as int8, compressed with zlib, in base64
+
+
+class StoredGuard(TypedDict):
+    format: int
+    run: str  # the name of the run's folder
+    step: int  # attempts so far
+    progress: int  # the healthy steps that went into this state
+    trend: StoredMonitor
+    ladder: StoredEscalation
+    counts: StoredCounts
+    lineage: list[list[Any]]  # [number, progress, confirmed] of this checkpoint and its ancestors
+    infinities: dict[str, StoredInfinities]
+    ignore: list[str]
+
+
+# Plain PyTorch.
+
+
+class StoredRng(TypedDict):
+    """An accelerator's generator goes under the device's type, such as "cuda"."""
+
+    python: Any
+    numpy: Any
+    torch: Any
+    generators: list[Any]
+
+
+class TorchRank(TypedDict):
+    used: tuple[int, int] | None  # the pass over the data, and the batches used in it
+    rng: StoredRng
+    rng_at_pass: StoredRng | None  # when that pass began
+    sources: dict[str, Any]  # its loaders and generators. Rank 0's are in `extra`
+
+
+class TorchNotes(TypedDict):
+    format: int
+    guard: StoredGuard
+    ranks: list[TorchRank]
+    overdue: list[str]  # the schedulers in `extra` that the loop had yet to step
+
+
+class TorchCheckpoint(TypedDict):
+    model: dict[str, Any]
+    optimizer: dict[str, Any] | list[dict[str, Any]]
+    extra: dict[str, Any]
+    params: list[Any]  # optimized weights that are in no module
+    lastgood: NotRequired[TorchNotes]
+
+
+class ShardedTensorMark(TypedDict):
+    """Stands in a `TorchCheckpoint` for a tensor that is in the shards."""
+
+    in_shards: list[Any]  # the keys that lead to it
+    shape: Any
+    dtype: Any
+
+
+class TorchFailedBatch(TypedDict):
+    format: int
+    batch: Any
+    rng: StoredRng
+
+
+# Lightning.
+
+LIGHTNING_STATE_KEY: Final = "LastGood"  # among a checkpoint's "callbacks"
+
+# What of the fit loop was done when a checkpoint was taken.
+ResumeStage = Literal["batch", "validated", "between", "epoch"]
+
+
+class StoredEpoch(TypedDict, total=False):
+    started: StoredRng  # when the loaders were started
+    new_workers: bool  # whether their workers started then too
+    fetching: StoredRng  # when the first batch was asked for
+    first: int | None  # a checksum of that batch
+
+
+class StoredLogged(TypedDict):
+    monitored: dict[str, Any]  # `trainer.callback_metrics`
+    sums: dict[str, dict[str, Any]]  # the epoch's running sums of `self.log`
+    metrics: dict[str, dict[str, Any]]  # the states of torchmetrics modules
+
+
+class StoredPosition(TypedDict, total=False):
+    """With a `stage` of None, there is no exact resume and no other key."""
+
+    stage: ResumeStage | None
+    rejected: bool  # whether the last step was
+    rng: StoredRng
+    epoch: StoredEpoch
+    epoch_complete: bool
+    reloaded: int  # the epoch in which the loaders were last made
+    prefetched: bytes | None  # the batches fetched ahead, from `torch.save`
+    logged: bytes | None  # a `StoredLogged`, from `torch.save`
+
+
+class LightningRank(TypedDict):
+    position: StoredPosition
+    loaders: NotRequired[list[Any]]  # rank 0's are in Lightning's own part
+
+
+class LightningNotes(TypedDict):
+    format: int
+    guard: StoredGuard
+    processes: int
+    ranks: list[LightningRank]
+    blank: list[int]  # the optimizers that had no state yet
+
+
+# Flax. A failed batch is an `.npz` file with `format` and an array for each leaf.
+
+
+class StoredLeaf(TypedDict):
+    kind: Literal["jax", "numpy", "python"]
+    shape: list[int]
+    dtype: str
+    weak: bool
+    first_dtype: str | None  # before the first step
+    local: NotRequired[bool]  # each process has one of its own
+
+
+class FlaxNotes(TypedDict):
+    format: int
+    leaves: dict[str, StoredLeaf]
+    guard: StoredGuard
+    used: list[Any]  # for each process, as in `TorchRank`

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from lastgood.core.incident import BadTensor, Incident, Origin
-from lastgood.core.spikes import GRADIENT, LOSS
-from lastgood.store import history, journal, runs
+from lastgood.detection.spikes import GRADIENT, LOSS
+from lastgood.storage import history, journal, runs
 
 _STRETCH = 20_000
 

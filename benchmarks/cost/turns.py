@@ -6,9 +6,9 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.cost import passes
-from lastgood.core import snapshots
-from lastgood.run import cadence
-from lastgood.store import runs
+from lastgood.recovery import snapshots
+from lastgood.runtime import save_schedule
+from lastgood.storage import runs
 
 FEWEST = 12  # turns
 
@@ -27,7 +27,7 @@ class Variant:
 
     def __init__(self, make):
         self._spent, self._began = 0.0, None
-        cadence.time = self
+        save_schedule.time = self
         self._run = warmed(make)
 
     def monotonic(self):
@@ -40,7 +40,7 @@ class Variant:
         It goes on through a save, which would slow the others.
         """
         passes.seconds = 0.0
-        cadence.time, self._began, done = self, time.perf_counter(), 0
+        save_schedule.time, self._began, done = self, time.perf_counter(), 0
         while not done or any(thread.is_alive() for thread in list(runs.saving)):
             self._run(steps)
             done += steps

@@ -165,8 +165,8 @@ def donating(variant, make):
 
 def scans(shapes, dtype):
     """One flat read of some arrays' bytes, and the guard's scan of them."""
-    from lastgood.flax.layout import Layout
-    from lastgood.run.rules import Rules
+    from lastgood.detection.finite import Rules
+    from lastgood.flax.checks.layout import Layout
 
     arrays = [_floats(*shape).astype(dtype) for shape in shapes]
     flat, layout = (

@@ -224,14 +224,14 @@ def lightning(variant, make):
 
 def scans(shapes, dtype):
     """One flat read of some tensors' bytes, and the guard's scan of them."""
-    from lastgood.run.rules import Rules
-    from lastgood.torch import sweep
+    from lastgood.detection.finite import Rules
+    from lastgood.torch.checks import fused
 
     tensors = [torch.randn(shape).to(DEVICE, getattr(torch, dtype)) for shape in shapes]
-    flat, scanner = torch.cat([tensor.flatten() for tensor in tensors]), sweep.Sweeper(Rules(()))
+    flat, scanner = torch.cat([tensor.flatten() for tensor in tensors]), fused.Sweeper(Rules(()))
     named = [(str(i), tensor) for i, tensor in enumerate(tensors)]
 
     def scan():
-        assert sweep.read([scanner("state", tensors, lambda: named)])[0].finite
+        assert fused.read([scanner("state", tensors, lambda: named)])[0].finite
 
     return lambda: flat.sum().item(), scan

@@ -16,7 +16,7 @@ import numpy as np
 
 import lastgood
 from benchmarks.rescue import workloads
-from lastgood.core.ladder import Ladder
+from lastgood.recovery.escalation import Ladder
 
 SKIP_ONLY = lastgood.Policy(max_skips=10**6, max_skip_rate=1, max_rollbacks=0, spikes=False)
 

@@ -7,6 +7,6 @@ framework.
 from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import Incident
 from lastgood.core.policy import Policy
-from lastgood.store.runs import incidents, latest
+from lastgood.storage.runs import incidents, latest
 
 __all__ = ["Incident", "Policy", "TrainingHalted", "incidents", "latest"]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lastgood import Policy
-from lastgood.core import ladder
-from lastgood.core.ladder import Failure, Ladder
+from lastgood.recovery import escalation
+from lastgood.recovery.escalation import Failure, Ladder
 
 KINDS = {"x": {}, "b": {"blamed": True}, "u": {"undone": False}}
 KINDS |= {"s": {"trouble": "spike"}, "c": {"trouble": "collapse"}}
@@ -32,9 +32,9 @@ def climb(history, policy):
     for step, mark in enumerate(history):
         decision = None
         if mark == ".":
-            state = ladder.passed(state)
+            state = escalation.passed(state)
         else:
-            state, decision = ladder.failed(state, Failure(step, **KINDS[mark]), policy)
+            state, decision = escalation.failed(state, Failure(step, **KINDS[mark]), policy)
         yield step, decision, state
 
 
@@ -90,7 +90,7 @@ def test_without_lasting_progress_rollbacks_run_out(history, policy):
     rollbacks = healthy = 0
     for _, decision, _ in climb(history, policy):
         healthy += decision is None
-        if healthy >= ladder.LASTING or (decision and decision.action == "halt"):
+        if healthy >= escalation.LASTING or (decision and decision.action == "halt"):
             rollbacks = 0
         if decision and decision.action == "rollback":
             rollbacks, healthy = rollbacks + 1, 0
@@ -123,7 +123,7 @@ def test_the_rate_recovers_and_waits_longer_after_a_relapse():
 def test_healthy_steps_may_come_in_batches(history, policy, count):
     *_, (_, _, before) = climb(history + "x", policy)
     *_, (_, _, one_by_one) = climb(history + "x" + "." * count, policy)
-    assert ladder.passed(before, count) == one_by_one
+    assert escalation.passed(before, count) == one_by_one
 
 
 @given(histories)

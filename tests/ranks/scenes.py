@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import lastgood
-from lastgood.store import atomic
+from lastgood.storage import atomic
 from tests.support import DEVICE, flip_a_bit
 
 ENGINE, ROOT = sys.argv[1], Path(sys.argv[2])
@@ -110,7 +110,7 @@ def lone_save(folder):
             save = guard.protect((lambda *args: None) if JAX else torch.save)
             saved.append([save(content, f"{folder}.pt") for content in (good, bad)])
 
-    with mock.patch("lastgood.run.coordinator.PATIENCE", 0.5):
+    with mock.patch("lastgood.runtime.controller.PATIENCE", 0.5):
         train(folder, "..", after=after)
     return saved
 
@@ -145,7 +145,7 @@ def collectives(folder):
     """How many the guard makes over 20 healthy steps."""
     seen = []
     module, names = (
-        (sys.modules["lastgood.flax.team"], ["process_allgather"])
+        (sys.modules["lastgood.flax.distributed"], ["process_allgather"])
         if JAX
         else (dist, ["all_reduce", "all_gather_object"])
     )

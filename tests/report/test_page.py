@@ -12,9 +12,9 @@ import pytest
 
 import lastgood
 from lastgood.core.incident import Incident, Origin
-from lastgood.core.spikes import LOSS
-from lastgood.store import history, journal, runs
-from lastgood.store.history import Layers
+from lastgood.detection.spikes import LOSS
+from lastgood.storage import history, journal, runs
+from lastgood.storage.history import Layers
 from tests.report.support import Page, command, only_run, report
 from tests.torch.support import pushed
 

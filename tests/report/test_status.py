@@ -10,7 +10,7 @@ import torch
 import lastgood
 from lastgood.flax import Guard as FlaxGuard
 from lastgood.lightning import LastGood
-from lastgood.store.checkpoint import Checkpoint
+from lastgood.storage.checkpoint import Checkpoint
 from lastgood.torch import Guard
 from tests.lightning.support import Module, fit
 from tests.report.support import command, only_run, report, status

@@ -16,7 +16,7 @@ from moto.server import ThreadedMotoServer
 
 import lastgood
 from lastgood.flax import Guard
-from lastgood.store import lease, lines
+from lastgood.storage import lease, lines
 from tests.run.support import in_flax, in_lightning, in_torch
 from tests.support import actions
 from tests.torch.support import pushed

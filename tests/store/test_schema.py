@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lastgood
-from lastgood.store import schema
+from lastgood.storage import schema
 from lastgood.torch import Guard
 from tests.run import support
 

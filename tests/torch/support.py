@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lastgood.torch import Guard
-from lastgood.torch.scan import tensors_in
+from lastgood.torch.checks.exact import tensors_in
 from tests.support import DEVICE
 
 

@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", metavar="PATH", help="by default report.html in the run's folder"
     )
 
-    scan = command("scan", "lastgood.cli.scan.command", "check checkpoints for NaN and Inf")
+    scan = command("scan", "lastgood.cli.scan", "check checkpoints for NaN and Inf")
     scan.epilog = "Exit status: 1 if any is corrupt, else 2 if any is unreadable, else 0."
     scan.add_argument("paths", nargs="+", metavar="PATH", help="a checkpoint, or a folder of them")
     scan.add_argument(

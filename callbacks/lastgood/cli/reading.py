@@ -14,8 +14,8 @@ from lastgood.core.errors import NewerFormat
 from lastgood.report import inventory, summary
 from lastgood.report.inventory import Depth
 from lastgood.report.summary import Summary
-from lastgood.store import runs
-from lastgood.store.folder import Folder, Local
+from lastgood.storage import runs
+from lastgood.storage.folder import Folder, Local
 
 FORMAT = 1
 _UNREADABLE = 2

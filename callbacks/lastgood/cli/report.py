@@ -8,8 +8,8 @@ from pathlib import Path
 from lastgood.cli import reading, terminal
 from lastgood.cli.reading import Refusal
 from lastgood.report import publish
-from lastgood.store import runs
-from lastgood.store.folder import Folder, Local
+from lastgood.storage import runs
+from lastgood.storage.folder import Folder, Local
 
 
 def run(arguments: Namespace) -> int:

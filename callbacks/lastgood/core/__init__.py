@@ -1,1 +1,4 @@
-"""Decisions and records. No framework, no I/O."""
+"""The public records and errors, and the options that all guards share.
+
+Pickles name the modules of the public classes, so those do not move.
+"""

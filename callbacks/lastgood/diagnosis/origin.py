@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lastgood.core import hints
 from lastgood.core.incident import Origin, Phase
-from lastgood.diagnosis.causes import Cause
+from lastgood.diagnosis import hints
+from lastgood.diagnosis.provenance import Cause
 
 _TAKES_MASKS = re.compile("softmax|logsumexp|attention|cross_entropy")
 

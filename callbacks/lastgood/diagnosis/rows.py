@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lastgood.diagnosis.causes import Array
+from lastgood.diagnosis.provenance import Array
 
 Arrays = dict[str, Array]
 Fails = Callable[[Arrays], bool]

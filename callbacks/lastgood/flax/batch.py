@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from lastgood.diagnosis.rows import Arrays
-from lastgood.flax import kernels, trees
+from lastgood.flax import pytree
+from lastgood.flax.checks import kernels
 from lastgood.flax.leaves import (
     dtype_of,
     is_float,
@@ -36,14 +37,14 @@ class Batch:
         return sum(leaf.nbytes for leaf in leaves if shape_of(leaf) and not is_key(leaf))
 
     def nonfinite(self) -> frozenset[str]:
-        floats = ((name, leaf) for name, leaf in trees.named(self.get()) if is_float(leaf))
+        floats = ((name, leaf) for name, leaf in pytree.named(self.get()) if is_float(leaf))
         return frozenset(name for name, leaf in floats if not _is_finite(leaf))
 
     def arrays(self, own: bool = False) -> Arrays:
         """Of a global array, only this process's part if `own`, which takes no collective."""
         found = {
             name: own_part(leaf) if own or self._local else leaf
-            for name, leaf in trees.named(self.get())
+            for name, leaf in pytree.named(self.get())
             if dtype_of(leaf) is not None and not is_key(leaf) and not isinstance(leaf, int)
         }
         return {n: suspect(n, v).values if is_float(v) else whole(v) for n, v in found.items()}
@@ -73,7 +74,7 @@ class Batch:
         batch = self.get()
         leaves = [
             _like(substitutes[name], leaf) if name in substitutes else leaf
-            for name, leaf in trees.named(batch)
+            for name, leaf in pytree.named(batch)
         ]
         return jax.tree.structure(batch).unflatten(kernels.spared(leaves, donated=copied))
 

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from lastgood.core import arguments
+from lastgood.core.options import OnIncident, checked_settings
 from lastgood.core.policy import Policy
-from lastgood.flax import trees
-from lastgood.flax.attempt import Attempts, checked_options
-from lastgood.flax.late import LateStep
-from lastgood.flax.lean import LeanStep
-from lastgood.flax.live import Live
-from lastgood.flax.loop import Loops
-from lastgood.flax.places import Places
+from lastgood.flax import pytree
 from lastgood.flax.protect import protect
-from lastgood.flax.results import Default, Loss
-from lastgood.flax.step import GuardedStep
-from lastgood.run.guard import LoopGuard
-from lastgood.run.settings import OnIncident, checked_settings
-from lastgood.store import runs
+from lastgood.flax.state import Live
+from lastgood.flax.step.backup import LeanStep
+from lastgood.flax.step.late import LateStep
+from lastgood.flax.step.losses import Default, Loss
+from lastgood.flax.step.scan import Loops
+from lastgood.flax.step.signature import Places
+from lastgood.flax.step.step_guard import Attempts, checked_options
+from lastgood.flax.step.wrapped import GuardedStep
+from lastgood.runtime.loop_guard import LoopGuard
+from lastgood.storage import runs
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,11 +83,11 @@ class Guard(LoopGuard):
                 "`restore` needs the state to fill, as in state = guard.restore(state)."
             )
         self._attempts.catch_up()
-        live, state = self._live, trees.join(states)
+        live, state = self._live, pytree.join(states)
         with self._resume_point() as entry:
-            live.start(trees.plain(state), entry)
-        live.restored_objects = trees.nnx_objects(state)
-        return trees.fill(state, live.layout.structure.unflatten(live.leaves)) if entry else state
+            live.start(pytree.plain(state), entry)
+        live.restored_objects = pytree.nnx_objects(state)
+        return pytree.fill(state, live.layout.structure.unflatten(live.leaves)) if entry else state
 
     def wrap(
         self,

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from lastgood.run.rules import Part, Suspect
-from lastgood.run.shelf import Shelf, Shelved
+from lastgood.detection.finite import Part, Suspect
+from lastgood.recovery.snapshot_file import Shelf, Shelved
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 

@@ -10,11 +10,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from lastgood.core.incident import BadTensor
-from lastgood.flax import private, trees
-from lastgood.flax.layout import loose_suspects
+from lastgood.flax import _compat, pytree
+from lastgood.flax.checks.layout import loose_suspects
 from lastgood.flax.leaves import is_global, suspect
-from lastgood.run.coordinator import Coordinator
-from lastgood.run.inquest import merged_tensors
+from lastgood.runtime.controller import Coordinator
+from lastgood.runtime.incidents import merged_tensors
 
 
 def protect(saver: Any, run: Coordinator) -> Any:
@@ -55,7 +55,7 @@ def _manager_save(
         given = signature.bind(*args, **kwargs).arguments
         if given.get("force") or manager.should_save(given["step"]):
             bad = _corrupt(
-                [given.get("items"), given.get("args")], run, private.is_collective(manager)
+                [given.get("items"), given.get("args")], run, _compat.is_collective(manager)
             )
             if bad := bad or _unrankable(manager, given.get("metrics")):
                 run.refuse(bad, f"checkpoint {given['step']} in {manager.directory}")
@@ -66,9 +66,9 @@ def _manager_save(
 
 
 def _corrupt(values: list[Any], run: Coordinator, together: bool = False) -> tuple[BadTensor, ...]:
-    suspects = [s for value in values for s in loose_suspects(trees.plain(_content(value)))]
+    suspects = [s for value in values for s in loose_suspects(pytree.plain(_content(value)))]
     bad = run.rules.judge_saved(suspects)
-    leaves = jax.tree.leaves([trees.plain(_content(value)) for value in values])
+    leaves = jax.tree.leaves([pytree.plain(_content(value)) for value in values])
     if together:
         return merged_tensors(run.team.gather(bad))
     sharded = any(is_global(leaf) and not leaf.is_fully_replicated for leaf in leaves)
@@ -87,7 +87,7 @@ def _content(value: Any) -> Any:
 
 def _unrankable(manager: Any, metrics: Any) -> tuple[BadTensor, ...]:
     """A NaN score can sort as the best, and push the good checkpoints out."""
-    scores = [rank(metrics) for rank in private.rankings(manager)] if metrics is not None else []
+    scores = [rank(metrics) for rank in _compat.rankings(manager)] if metrics is not None else []
     if not any(np.isnan(suspect("", score).values).any() for score in jax.tree.leaves(scores)):
         return ()
     return (BadTensor("metrics", (), "float", 1, 0),)

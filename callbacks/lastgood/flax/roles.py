@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 
-from lastgood.flax import trees
+from lastgood.flax import pytree
 from lastgood.flax.leaves import dtype_of, is_float, is_key, shape_of
-from lastgood.run.coordinator import COLLAPSED_SCALE
+from lastgood.runtime.controller import COLLAPSED_SCALE
 
 Selector = Callable[[Any], Any] | tuple[str, ...] | None
 
@@ -40,7 +40,7 @@ class Roles(NamedTuple):
 
 def find(tree: Any, several: bool, params: Selector, advance: tuple[str, ...]) -> Roles:
     leaves, structure = jax.tree.flatten(tree)
-    names = [name for name, _ in trees.named(tree)]
+    names = [name for name, _ in pytree.named(tree)]
     # With positions in place of arrays, a part of the state says which leaves it holds.
     positions = structure.unflatten(range(len(leaves)))
 

@@ -1,6 +1,6 @@
 """The callback for `lightning.pytorch` and `pytorch_lightning`."""
 
-from lastgood.run.extras import require_extra
+from lastgood.core.extras import require_extra
 
 require_extra("lightning", "torch", "numpy")
 

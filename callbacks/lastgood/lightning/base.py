@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lastgood.run.extras import missing_extra
+from lastgood.core.extras import missing_extra
 
 
 def _installed_callbacks() -> tuple[type, ...]:

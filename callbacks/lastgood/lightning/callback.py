@@ -10,14 +10,14 @@ from torch import Tensor
 from lastgood.core import arguments
 from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import Incident
+from lastgood.core.options import checked_settings
 from lastgood.core.policy import Policy
 from lastgood.lightning import strategies
 from lastgood.lightning.base import AnyCallback
-from lastgood.lightning.fit import FitEngine
-from lastgood.lightning.gate import Gate
-from lastgood.run.settings import checked_settings
-from lastgood.store import runs
-from lastgood.torch import sharded
+from lastgood.lightning.fit_loop import FitEngine
+from lastgood.lightning.save_gate import Gate
+from lastgood.storage import runs
+from lastgood.torch.checkpoint import sharded
 
 
 class LastGood(AnyCallback):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lastgood.lightning import private
-from lastgood.store.folder import Folder
-from lastgood.torch import held
-from lastgood.torch.parts import weights_of
+from lastgood.lightning import _compat
+from lastgood.storage.folder import Folder
+from lastgood.torch.state import weights_of
+from lastgood.torch.undo import saved_state
 
 _UNSUPPORTED = ("DeepSpeed", "XLA")
 # The key under which each sharding strategy looks for the model in a folder of shards.
@@ -45,11 +45,11 @@ def dumping_shards(strategy: Any) -> Iterator[None]:
     """
     blank = [optimizer for optimizer in strategy.optimizers if not optimizer.state]
     weights = [(w, w.grad) for optimizer in blank for w in weights_of(optimizer)]
-    before = held.Bundle(*(held.Moments(optimizer, "device") for optimizer in blank))
+    before = saved_state.Bundle(*(saved_state.Moments(optimizer, "device") for optimizer in blank))
     for weight, _ in weights:
         weight.grad = None
     try:
-        with private.sharded_checkpoints(strategy):
+        with _compat.sharded_checkpoints(strategy):
             yield
     finally:
         before.restore()

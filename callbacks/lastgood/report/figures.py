@@ -11,7 +11,7 @@ from lastgood.report.growth import Growth
 from lastgood.report.markup import Markup, swatch, table, tag
 from lastgood.report.series import Curve
 from lastgood.report.wording import counted
-from lastgood.store.history import Layers, Stretch
+from lastgood.storage.history import Layers, Stretch
 
 _LABELS = {"loss": "loss", "gradient": "gradient norm", "weights": "weights' norm"}
 _MARKS = {"rollback": "rollback, with the undone steps shaded", "refuse_save": "refused save"}

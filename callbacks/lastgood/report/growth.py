@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
-from lastgood.store.history import Layers
+from lastgood.storage.history import Layers
 
 GROWN = 1.5
 _SURE = 3.0  # more than ordinary learning does to a norm in a few hundred steps

@@ -6,9 +6,9 @@ from typing import Literal
 
 from lastgood.core.errors import DamagedCheckpoint
 from lastgood.report.resume import FRAMEWORKS, Framework
-from lastgood.store import checkpoint
-from lastgood.store.checkpoint import Checkpoint
-from lastgood.store.folder import Folder
+from lastgood.storage import checkpoint
+from lastgood.storage.checkpoint import Checkpoint
+from lastgood.storage.folder import Folder
 
 # "newest" stops at the first that is sound, as `lastgood.latest` does.
 Depth = Literal["all", "newest", "none"]

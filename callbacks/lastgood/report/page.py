@@ -10,7 +10,7 @@ from lastgood.report import figures, findings
 from lastgood.report.markup import Markup, table, tag
 from lastgood.report.summary import Summary
 from lastgood.report.wording import moment, size
-from lastgood.store.history import Layers, Stretch
+from lastgood.storage.history import Layers, Stretch
 
 _HEAD = Markup(
     '<meta charset="utf-8">'

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from lastgood.report import inventory, summary
 from lastgood.report.summary import Summary
-from lastgood.store import history
-from lastgood.store.folder import Folder
+from lastgood.storage import history
+from lastgood.storage.folder import Folder
 
 NAME = "report.html"
 

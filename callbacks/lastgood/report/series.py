@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lastgood.store.history import Stretch
+from lastgood.storage.history import Stretch
 
 BUCKETS = 900  # about one for each pixel
 

@@ -9,9 +9,9 @@ from lastgood.report import groups, resume
 from lastgood.report.groups import Group
 from lastgood.report.inventory import Saved
 from lastgood.report.wording import counted
-from lastgood.store import history, journal, runs
-from lastgood.store.folder import Folder
-from lastgood.store.lines import Damage
+from lastgood.storage import history, journal, runs
+from lastgood.storage.folder import Folder
+from lastgood.storage.lines import Damage
 
 State = Literal["halted", "ended", "stopped", "open"]
 

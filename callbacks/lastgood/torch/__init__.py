@@ -1,6 +1,6 @@
 """The guard for plain PyTorch and Fabric."""
 
-from lastgood.run.extras import require_extra
+from lastgood.core.extras import require_extra
 
 require_extra("torch", "torch", "numpy")
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lastgood.detection.finite import Rules
 from lastgood.diagnosis.rows import Arrays
-from lastgood.run.rules import Rules
-from lastgood.torch.scan import Scanner, suspect
+from lastgood.torch.checks.exact import Scanner, suspect
 
 
 class Window:

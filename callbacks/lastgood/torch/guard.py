@@ -9,13 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lastgood.core.options import OnIncident, checked_settings
 from lastgood.core.policy import Policy
-from lastgood.run.guard import LoopGuard
-from lastgood.run.settings import OnIncident, checked_settings
-from lastgood.store import runs
+from lastgood.runtime.loop_guard import LoopGuard
+from lastgood.storage import runs
 from lastgood.torch import rng
-from lastgood.torch.belongings import Belongings
-from lastgood.torch.loop import LoopEngine
+from lastgood.torch.loop.events import LoopEngine
+from lastgood.torch.loop.objects import Belongings
 from lastgood.torch.protect import protect
 
 P = ParamSpec("P")

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lastgood.run.coordinator import Coordinator
-from lastgood.run.inquest import merged_tensors
-from lastgood.run.rules import Rules, Suspect
-from lastgood.torch import shards
-from lastgood.torch.copies import mapped
-from lastgood.torch.scan import Scanner, tensors_in
+from lastgood.detection.finite import Rules, Suspect
+from lastgood.runtime.controller import Coordinator
+from lastgood.runtime.incidents import merged_tensors
+from lastgood.torch import dtensor
+from lastgood.torch.checks.exact import Scanner, tensors_in
+from lastgood.torch.undo.copies import mapped
 
 # Any other saver may be called on one rank alone, where a collective would hang.
 _COLLECTIVE = ("lightning.fabric", "lightning_fabric")
@@ -36,7 +36,7 @@ def protect(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
     def protected(*args: Any, **kwargs: Any) -> Any:
         given = [_opened(value) for value in (*args, *kwargs.values())]
         bad = run.rules.judge_saved(s for value in given for s in suspects_in(value, run.rules))
-        sharded = any(shards.is_sharded(tensor) for _, tensor in tensors_in(given))
+        sharded = any(dtensor.is_sharded(tensor) for _, tensor in tensors_in(given))
         if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE):
             bad = merged_tensors(run.team.gather(bad))
         elif sharded and save is not torch.save:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lastgood.torch.copies import mapped
+from lastgood.torch.undo.copies import mapped
 
 _TWISTER = 625 * 4  # bytes in the state of a Mersenne Twister
 

@@ -1,1 +1,0 @@
-"""`lastgood scan`: finds checkpoints, and judges their tensors."""

@@ -1,0 +1,1 @@
+"""Decides whether a step is bad: non-finite values, spikes and collapse. No I/O."""

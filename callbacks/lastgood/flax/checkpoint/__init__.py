@@ -1,0 +1,1 @@
+"""Writes and reads a state as an Orbax checkpoint."""

@@ -1,0 +1,53 @@
+"""The leaves that each of several processes has by itself, such as the state under `pmap`.
+
+Orbax refuses them as JAX arrays, and saves rank 0's as NumPy ones. Those that differ from rank 0's,
+such as random keys, go into a file for each rank.
+"""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from lastgood.flax.leaves import is_global, is_key
+from lastgood.runtime.distributed import Team
+
+
+def values(leaf: Any) -> Any:
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def gathered(
+    names: Sequence[str], leaves: Sequence[Any], team: Team
+) -> tuple[list[Any], dict[str, Any]]:
+    """The leaves as Orbax takes them, and each local one: None where it equals rank 0's."""
+    pairs = list(zip(names, leaves, strict=True))
+    own = {name: values(leaf) for name, leaf in pairs if leaf is not None and not is_global(leaf)}
+    sums = {name: zlib.crc32(array.tobytes()) for name, array in own.items()}
+    first = team.lead(lambda: sums)
+    stored = [own[n] if n in own and isinstance(leaf, jax.Array) else leaf for n, leaf in pairs]
+    return stored, {name: None if sums[name] == first[name] else own[name] for name in own}
+
+
+def write(folder: Path, own: dict[str, Any], rank: int) -> None:
+    # As bytes, since NumPy's files know no bfloat16.
+    differing = {n: np.frombuffer(a.tobytes(), np.uint8) for n, a in own.items() if a is not None}
+    if differing:
+        np.savez(folder / f"local-{rank}.npz", **differing)  # type: ignore[arg-type]
+
+
+def read(folder: Path, loaded: dict[str, Any], processes: int) -> dict[str, Any]:
+    """This process's own values for some of the `loaded` leaves."""
+    path = folder / f"local-{jax.process_index()}.npz"
+    if processes != jax.process_count() or not path.exists():
+        return {}
+    found = {}
+    with np.load(path) as file:
+        for name, raw in file.items():
+            like = np.asarray(loaded[name])
+            own = raw.view(like.dtype).reshape(like.shape)
+            found[name] = own if isinstance(loaded[name], np.ndarray | np.generic) else own.item()
+    return found

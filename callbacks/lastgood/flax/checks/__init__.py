@@ -1,0 +1,1 @@
+"""Finds NaN and Inf in the leaves of a state, and takes their norms."""

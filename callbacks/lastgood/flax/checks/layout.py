@@ -1,0 +1,101 @@
+"""The structure of a state, and the check of leaves that have it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from lastgood.detection.finite import Rules, Suspect
+from lastgood.flax import pytree
+from lastgood.flax.checks import kernels
+from lastgood.flax.checks.on_host import Small
+from lastgood.flax.leaves import (
+    is_deleted,
+    is_float,
+    is_global,
+    own_suspects,
+    require_untraced,
+    shape_of,
+    sharding_of,
+)
+
+
+class Layout:
+    def __init__(self, tree: Any, rules: Rules) -> None:
+        found = pytree.named(tree)
+        self.structure = jax.tree.structure(tree)
+        self.names = [name for name, _ in found]
+        self.shapes = [shape_of(leaf) for _, leaf in found]
+        self._rules = rules
+        self.check_as([leaf for _, leaf in found])
+
+    def check_as(self, leaves: Sequence[Any]) -> None:
+        """Picks the leaves to check, and puts their exempt elements on the device."""
+        self.checked: list[int] = []
+        self.exempt: list[jax.Array | None] = []
+        for i, leaf in enumerate(leaves):
+            # A step may turn a Python 0 into a float array.
+            if (is_float(leaf) or type(leaf) is int) and not self._rules.ignores(self.names[i]):
+                signs = self._rules.exempt(self.names[i], self.shapes[i])
+                self.checked.append(i)
+                self.exempt.append(None if signs is None else _beside(signs, leaf))
+        self._exact: frozenset[int] = frozenset()
+        plain = all(signs is None for signs in self.exempt)
+        self.small = Small.of(leaves, self.checked) if plain else None
+
+    def arrays(self, leaves: Sequence[Any]) -> list[Any]:
+        """The checked leaves that a step can have computed from its data."""
+        return [leaves[i] for i in self.checked if type(leaves[i]) is not int]
+
+    def squares(self, leaves: Sequence[Any], loss: Any = None, exact: kernels.Exact = True) -> Any:
+        """On the device: `kernels.squares` of the checked leaves."""
+        chosen = [0.0 if type(leaves[i]) is int else leaves[i] for i in self.checked]
+        return kernels.squares(chosen, self.exempt, loss, exact)
+
+    def read(self, leaves: Sequence[Any], loss: Any, more: Any = ()) -> tuple[Any, Any]:
+        """`squares` on the host, and `more` with them, for one wait in all."""
+        if self.small and (found := self.small.squares(leaves, loss)) is not None:
+            return found, more and jax.device_get(more)
+        squares = self.squares(leaves, loss, self._exact)
+        require_untraced([squares])
+        squares, more = jax.device_get((squares, more)) if more else (np.asarray(squares), more)
+        doubtful = np.flatnonzero(np.isinf(squares[: len(self.checked)])).tolist()
+        if self._exact.issuperset(doubtful):
+            return squares, more
+        squares = np.asarray(self.squares(leaves, loss))
+        # A mask of finfo.min overflows at every step, and is not worth a second look at each.
+        if not np.isnan(squares).any():
+            self._exact = self._exact.union(doubtful)
+        return squares, more
+
+    def suspects(self, leaves: Sequence[Any], squares: Any = None) -> list[Suspect]:
+        flags = np.isnan(np.asarray(self.squares(leaves) if squares is None else squares))
+        flagged = (i for i, flag in zip(self.checked, flags, strict=False) if flag)
+        return [part for i in flagged for part in own_suspects(self.names[i], leaves[i])]
+
+    def misfit(self, other: "Layout") -> str | None:
+        """The first way in which `other` lacks one of these leaves, or changes its shape."""
+        theirs = dict(zip(other.names, other.shapes, strict=True))
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            if name not in theirs:
+                return f"it has no leaf {name}"
+            if theirs[name] != shape:
+                return f"{name} has shape {theirs[name]}, not {shape}"
+        return None
+
+
+def _beside(signs: Any, leaf: Any) -> jax.Array:
+    return jax.device_put(signs, None if isinstance(leaf, jax.core.Tracer) else sharding_of(leaf))
+
+
+def loose_suspects(tree: Any) -> list[Suspect]:
+    """The leaves of any tree that hold NaN or Inf: a batch, or what a user is about to save."""
+    found = [(n, leaf) for n, leaf in pytree.named(tree) if is_float(leaf) and not is_deleted(leaf)]
+    # One process may be saving alone, so a global array is checked by its local shards.
+    arrays = [[s.data for s in a.addressable_shards] if is_global(a) else [a] for _, a in found]
+    each = iter(kernels.flags([array for own in arrays for array in own]))
+    flags = [max([next(each) for _ in own], default=False) for own in arrays]
+    return [
+        s for entry, flag in zip(found, flags, strict=True) if flag for s in own_suspects(*entry)
+    ]

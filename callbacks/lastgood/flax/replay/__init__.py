@@ -1,0 +1,1 @@
+"""Runs a failed step again, and traces its bad values to their source line."""

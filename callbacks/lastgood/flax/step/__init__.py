@@ -1,0 +1,1 @@
+"""Guarded JAX steps: a wrapped function, or a compiled loop."""

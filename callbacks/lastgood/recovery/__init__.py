@@ -1,0 +1,1 @@
+"""Decides what to do about a bad step, and which states to keep for a rollback."""

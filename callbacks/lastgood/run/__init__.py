@@ -1,1 +1,0 @@
-"""The coordinator that every framework reports to. No framework."""

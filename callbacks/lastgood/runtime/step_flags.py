@@ -1,0 +1,61 @@
+"""All that the processes must agree on in a healthy step, as one short vector that is summed."""
+
+import math
+from typing import NamedTuple
+
+from lastgood.detection.spikes import GRADIENT, LOSS, Sizes
+from lastgood.runtime.distributed import Team
+
+
+class Ballot(NamedTuple):
+    """A flag counts the processes that raised it.
+
+    Attributes:
+        bad: The step has failed.
+        risky: Its update may fail.
+        save: A timed checkpoint is due.
+        terminate, interrupt: SIGTERM or Ctrl-C has come.
+        large: Snapshots go to disk.
+        losses, loss: How many processes have a loss, and their sum.
+        gradients, square: The same for the gradient's squared norm.
+        weighed, log_size: The same for the logarithm of the weights' size.
+    """
+
+    bad: float = 0
+    risky: float = 0
+    save: float = 0
+    terminate: float = 0
+    interrupt: float = 0
+    large: float = 0
+    losses: float = 0
+    loss: float = 0
+    gradients: float = 0
+    square: float = 0
+    weighed: float = 0
+    log_size: float = 0
+
+    def showing(self, sizes: Sizes, size: float) -> "Ballot":
+        norm = sizes.get(GRADIENT, 0.0)
+        return self._replace(
+            losses=LOSS in sizes,
+            loss=sizes.get(LOSS, 0.0),
+            gradients=GRADIENT in sizes,
+            square=norm * norm,
+            weighed=size > 0,
+            log_size=math.log(size or 1),
+        )
+
+    def counted(self, team: Team) -> "Ballot":
+        return Ballot(*team.sum([float(value) for value in self]))
+
+    @property
+    def sizes(self) -> dict[str, float]:
+        """Means over the processes."""
+        sizes = {LOSS: self.loss / self.losses} if self.losses else {}
+        return sizes | (
+            {GRADIENT: math.sqrt(self.square / self.gradients)} if self.gradients else {}
+        )
+
+    @property
+    def size(self) -> float | None:
+        return math.exp(self.log_size / self.weighed) if self.weighed else None

@@ -1,0 +1,109 @@
+"""Tells values that are meant to be non-finite from damage, with no starting state to go by."""
+
+import re
+from collections.abc import Collection
+
+from lastgood.scan.counts import Tally, finite_values
+from lastgood.scan.readers.contents import Stored
+
+_FEW = 4  # distinct finite values in a mask
+
+# Each of these matches a whole part of a dotted name, in snake case.
+_WEIGHT = re.compile(
+    r"(.*_)?(weights?|kernel|embeddings?|gamma|beta)(_[gv]|_orig|_[a-z]+_l\d.*)?"
+    r"|[wb]\d*|scale|running_(mean|var)|mean|var"
+)
+_OPTIMIZER = re.compile(r"(.*_)?(opt|optim|optimizers?)(_.*|\d+)?|param_groups")
+_MOMENT = re.compile(r"(max_)?exp_(avg|inf).*|momentum_buffer|square_avg|sum_of_squares")
+_OPTAX_MOMENT = re.compile(r"mu|nu|trace|v|v_row|v_col")
+_BOOKKEEPING = re.compile(
+    r"callbacks?|.*schedul(e|er|ers)(_.*)?|sched|.*plateau.*|early_?stop.*|l_?bfgs.*|line_?search.*"
+    r"|(.*_)?observer|hyper_?param(eter)?s|hparams|config|cfg|args"
+    r"|best(_(metrics?|scores?|loss(es)?|results?|values?))?"
+)
+_RECORD = re.compile(
+    r"(.*_)?(best|worst|worse|lowest|highest)(?!.*_(weights?|params?|bias|kernel|w)$)(_.*)?"
+    r"|(min|max)_.*(loss|score|error|metric|reward|return)(es|s)?"
+    r"|(.*_)?(min|max|minimum|maximum)(_(val|value|seen|norm|so_far)s?)?"
+    r"|(decrease|curvature)_error"
+)
+_BOUND = re.compile(r"(.*_)?(low|high|lower|upper|bounds?|limits?|clip|clamp)")
+_MASK = re.compile(r".*masks?(_(\d+|buffer|cache|matrix))?|.*(causal|alibi)(_bias)?|att\w*_bias")
+_FILL = re.compile(r"(.*_)?(mask|masked|fill|pad)_(value|bias)|(.*_)?(inf|infinity|ninf)")
+
+
+def excuse(tensor: Stored, tally: Tally, names: Collection[str], guess_masks: bool) -> str | None:
+    """What makes these values healthy, or None if they are damage.
+
+    Args:
+        names: Those of all the tensors in the checkpoint.
+        guess_masks: Whether its values alone can show that a tensor is a mask.
+    """
+    *above, leaf = parts = _parts(tensor.name)
+    optimized = any(map(_OPTIMIZER.fullmatch, above))
+    trained = "params" in above and not any(map(_BOOKKEEPING.fullmatch, above))
+    if _is_moment(parts, optimized):
+        return None
+    if tensor.plain and not trained and not (tally.nan and optimized):
+        return "a plain number"
+    if tensor.size == 1 and tensor.keys[:1] == ("callbacks",):
+        return "a callback's score"
+    if tally.nan:
+        return None
+    if _MASK.fullmatch(leaf):
+        return "a mask" if not tally.positive or _is_subtracted(tensor, tally) else None
+    if _WEIGHT.fullmatch(leaf) or (leaf == "bias" and len(tensor.shape) < 2):
+        return None
+    if len(tensor.shape) < 2 or not tally.finite:
+        if _RECORD.fullmatch(leaf):
+            return "a best or extreme value"
+        if _BOUND.fullmatch(leaf) and not trained:
+            return "a bound"
+    if tensor.size == 1:
+        if _FILL.fullmatch(leaf):
+            return "a mask's fill value"
+        bookkeeping = any(map(_BOOKKEEPING.fullmatch, above)) and not trained
+        return "bookkeeping" if bookkeeping or _is_line_search(tensor, names) else None
+    if guess_masks and not optimized and _looks_like_a_mask(tensor, tally, trained):
+        return "a mask"
+    return None
+
+
+def _parts(name: str) -> list[str]:
+    snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    parts = [part.strip("_") for part in re.split(r"[./]", snake)]
+    # NNX puts each array under `value`.
+    return parts[:-1] if parts[1:] and parts[-1] in ("value", "raw_value") else parts
+
+
+def _is_moment(parts: list[str], optimized: bool) -> bool:
+    """Optax's moments take their weights' names, which so say nothing about them."""
+    if any(map(_MOMENT.fullmatch, parts)):
+        return True
+    return optimized and any(map(_OPTAX_MOMENT.fullmatch, parts))
+
+
+def _is_line_search(tensor: Stored, names: Collection[str]) -> bool:
+    """The state of Optax's L-BFGS starts with an infinite `value`, and only a sibling tells."""
+    match = re.fullmatch(r"(.*?)value((?:\.value)?)", tensor.name)
+    return match is not None and f"{match[1]}info.decrease_error{match[2]}" in names
+
+
+def _is_subtracted(tensor: Stored, tally: Tally) -> bool:
+    return not tally.negative and finite_values(tensor, 1) == {0}
+
+
+def _looks_like_a_mask(tensor: Stored, tally: Tally, trained: bool) -> bool:
+    if tally.positive or not tally.finite:
+        return False
+    rows, columns = (0, 0, *tensor.shape)[-2:]
+    # As many as lie above the diagonals: a causal mask, whatever position bias lies below.
+    if rows == columns > 3 and 2 * rows * tally.negative == tensor.size * (rows - 1):
+        return True
+    if trained and tally.negative == 1:
+        return False
+    values = finite_values(tensor, _FEW)
+    if values is None or values == {0}:
+        return values is not None
+    # A tiny tensor has few values anyway, and a constant one may be a weight as initialised.
+    return not trained and tally.negative > 1 and tally.finite >= 2 * len(values)

@@ -1,0 +1,119 @@
+"""Arrays that lie in a file as raw bytes."""
+
+import io
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+
+from lastgood.scan.readers.contents import Block, Keys, Shape, Stored, Unreadable
+
+Read = Callable[[int, int], bytes]  # takes an offset and a length
+
+_BLOCK = 2**20  # elements
+# The 4-bit and 6-bit floats have no code for NaN or Inf.
+_ALWAYS_FINITE = ("int", "uint", "bool", "bits", "qint", "quint", "float4_", "float6_")
+
+
+def can_be_bad(dtype: str) -> bool:
+    return not dtype.startswith(_ALWAYS_FINITE)
+
+
+@cache
+def numpy_dtype(name: str, byteorder: str = "<") -> np.dtype[Any]:
+    if not name.startswith(("float", "bfloat", "complex")):
+        raise Unreadable(f"it holds a tensor of the unknown type {name}")
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    return dtype if byteorder == "<" else dtype.newbyteorder(">")
+
+
+def reader(file: IO[bytes], base: int = 0) -> Read:
+    def read(offset: int, length: int) -> bytes:
+        file.seek(base + offset)
+        if len(data := file.read(length)) != length:
+            raise Unreadable("it is truncated: the data of a tensor is cut short")
+        return data
+
+    return read
+
+
+def size_of(file: IO[bytes]) -> int:
+    file.seek(0, io.SEEK_END)
+    return file.tell()
+
+
+def require_size(found: int, needed: int, what: str = "it") -> None:
+    if found < needed:
+        raise Unreadable(f"{what} is truncated: it has {found:,} bytes and needs {needed:,}")
+
+
+def number(keys: Keys, value: float | complex) -> Stored:
+    values = np.asarray(value)
+    return Stored(keys, (), values.dtype.name, lambda: [Block((), values)], plain=True)
+
+
+def raw(
+    keys: Keys,
+    shape: Shape,
+    dtype: str,
+    read: Read,
+    offset: int = 0,
+    strides: Shape | None = None,
+    byteorder: str = "<",
+) -> Stored:
+    """`offset` and `strides` count elements."""
+    if not all(type(n) is int and n >= 0 for n in (*shape, *(strides or ()), offset)):
+        raise Unreadable(f"it is damaged: {'.'.join(keys)} has an impossible shape")
+    steps = strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    def blocks() -> Iterator[Block]:
+        if 0 in shape or not can_be_bad(dtype):
+            return
+        kind = numpy_dtype(dtype, byteorder)
+        # An expanded tensor repeats its values, and once is enough.
+        distinct = tuple(n if step else 1 for n, step in zip(shape, steps, strict=True))
+        for start, box in _boxes((0,) * len(shape), distinct, steps):
+            first = offset + sum(i * step for i, step in zip(start, steps, strict=True))
+            data = read(first * kind.itemsize, _span(box, steps) * kind.itemsize)
+            in_bytes = [step * kind.itemsize for step in steps]
+            yield Block(start, np.ndarray(box, kind, data, strides=in_bytes))
+
+    return Stored(keys, shape, dtype, blocks)
+
+
+def split(block: Block) -> Iterator[Block]:
+    """Views that are small enough to compute on."""
+    values = block.values
+    steps = tuple(abs(stride) // values.itemsize for stride in values.strides)
+    for start, box in _boxes((0,) * values.ndim, values.shape, steps):
+        yield moved(Block(start, values[region(start, box)]), block.start)
+
+
+def moved(block: Block, by: Shape) -> Block:
+    return Block(tuple(i + j for i, j in zip(block.start, by, strict=True)), block.values)
+
+
+def region(start: Shape, shape: Shape) -> Any:
+    return (*(slice(i, i + n) for i, n in zip(start, shape, strict=True)), ...)
+
+
+def _boxes(start: Shape, shape: Shape, steps: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """Halves the outermost axis, so that the boxes come in the order of their bytes."""
+    if max(math.prod(shape), _span(shape, steps)) <= _BLOCK:
+        yield start, shape
+        return
+    axis = max((a for a, n in enumerate(shape) if n > 1), key=steps.__getitem__)
+    half = shape[axis] // 2
+    for skip, length in ((0, half), (half, shape[axis] - half)):
+        yield from _boxes(
+            (*start[:axis], start[axis] + skip, *start[axis + 1 :]),
+            (*shape[:axis], length, *shape[axis + 1 :]),
+            steps,
+        )
+
+
+def _span(shape: Shape, steps: Shape) -> int:
+    return 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))

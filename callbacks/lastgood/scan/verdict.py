@@ -1,0 +1,116 @@
+"""Reads one checkpoint, and judges it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from lastgood.core.incident import BadTensor
+from lastgood.detection.finite import Rules
+from lastgood.scan import exempt, intended
+from lastgood.scan.counts import Tally
+from lastgood.scan.readers import arrays
+from lastgood.scan.readers.contents import Contents, Stored, Unreadable
+from lastgood.scan.search import Candidate
+
+Status = Literal["finite", "corrupt", "unreadable"]
+
+_LONGEST_CAUSE = 300
+
+
+class Healthy(NamedTuple):
+    tensor: BadTensor
+    reason: str
+
+
+@dataclass
+class Verdict:
+    """`cause` says why a checkpoint could not be read to its end. It may be corrupt besides."""
+
+    path: str
+    format: str | None = None
+    step: int | None = None
+    checked: int = 0
+    ignored: int = 0
+    has_floats: bool = False
+    bad: list[BadTensor] = field(default_factory=list)
+    healthy: list[Healthy] = field(default_factory=list)
+    cause: str | None = None
+
+    @property
+    def status(self) -> Status:
+        return "corrupt" if self.bad else "unreadable" if self.cause else "finite"
+
+
+def judge(candidate: Candidate, rules: Rules, show: Callable[[float], None]) -> Verdict:
+    verdict = Verdict(str(candidate.path))
+    try:
+        with ExitStack() as stack:
+            contents = candidate.read(stack)
+            verdict.format, verdict.step = contents.format, contents.step
+            _Judge(contents, verdict, show).run(rules)
+    # Damaged bytes can make a parser raise anything, and the other checkpoints are still due.
+    except Exception as error:
+        verdict.cause = cause_of(error)
+    return verdict
+
+
+def cause_of(error: Exception, otherwise: str = "it is damaged: {kind}: {error}") -> str:
+    if isinstance(error, Unreadable):
+        text = str(error)
+    elif isinstance(error, OSError):
+        text = f"it cannot be read: {error.strerror or error}"
+    elif isinstance(error, MemoryError):
+        text = "reading it needs more memory than there is"
+    else:
+        text = otherwise.format(kind=type(error).__name__, error=error)
+    return " ".join(text.split())[:_LONGEST_CAUSE]
+
+
+class _Judge:
+    def __init__(self, contents: Contents, verdict: Verdict, show: Callable[[float], None]) -> None:
+        self._contents, self._verdict, self._show = contents, verdict, show
+        self._names = {tensor.name for tensor in contents.tensors}
+        self._total = max(1, sum(tensor.size for tensor in contents.tensors))
+        self._done = 0
+        self._guard = contents.guard or {}
+
+    def run(self, rules: Rules) -> None:
+        verdict, own = self._verdict, Rules(tuple(self._guard.get("ignore", ())))
+        for tensor in self._contents.tensors:
+            verdict.has_floats |= arrays.can_be_bad(tensor.dtype) and not tensor.plain
+            if any(rules.ignores(n) or own.ignores(n) for n in exempt.names_of(tensor)):
+                verdict.ignored += 1
+            else:
+                self._judge(tensor)
+                verdict.checked += not tensor.plain
+            self._done += tensor.size
+        for check in self._contents.checks:
+            check()
+
+    def _judge(self, tensor: Stored) -> None:
+        recorded = self._guard.get("infinities")
+        start, tally = exempt.start_of(tensor, recorded or {}), Tally()
+        try:
+            for block in tensor.blocks():
+                tally.add(block, start.signs)
+                self._show((self._done + tally.finite) / self._total)
+                # A view would keep the whole of one Orbax chunk alive while the next is read.
+                del block
+        except Unreadable as error:
+            self._verdict.cause = self._verdict.cause or cause_of(error)
+        if not (tally.nan or tally.inf):
+            return
+        if not tally.nan and tally.exempt == tally.inf:
+            reason: str | None = "there from the start"
+        elif start.certain:
+            reason = None
+        else:
+            # A guard would have recorded a mask, so there is then no need to guess.
+            reason = intended.excuse(tensor, tally, self._names, guess_masks=recorded is None)
+        inf = tally.inf if reason else tally.inf - tally.exempt
+        found = BadTensor(tensor.name, tensor.shape, tensor.dtype, tally.nan, inf)
+        if reason:
+            self._verdict.healthy.append(Healthy(found, reason))
+        else:
+            self._verdict.bad.append(found)

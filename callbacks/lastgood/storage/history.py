@@ -1,0 +1,74 @@
+"""The sizes of a run's healthy steps, and its weights' norms ahead of trouble, for the report."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lastgood.detection.spikes import GRADIENT, LOSS, WEIGHTS, Sizes
+from lastgood.storage.folder import Folder
+from lastgood.storage.lines import Lines, OnDamage
+
+FORMAT = 1
+_LINES = Lines("history.ndjson", FORMAT)
+_COLUMNS = {"loss": LOSS, "gradient": GRADIENT, "weights": WEIGHTS}
+
+
+class Stretch(NamedTuple):
+    """Healthy attempts in a row. A column is left out if it is unknown, and may hold None.
+
+    A resume from an older checkpoint repeats attempts, and the later stretch then stands.
+    """
+
+    first: int
+    columns: dict[str, list[float | None]]
+
+
+class Layers(NamedTuple):
+    """Each trained weight's norm at `steps`, which lead up to the rollback or halt at `step`."""
+
+    step: int
+    steps: list[int]
+    norms: dict[str, list[float | None]]
+
+
+def append(
+    run: Folder, stretches: Sequence[tuple[int, list[Sizes]]], layers: Sequence[Layers]
+) -> None:
+    records: list[dict[str, Any]] = []
+    for first, steps in stretches:
+        known = {key: name for key, name in _COLUMNS.items() if any(name in s for s in steps)}
+        columns = {key: [_short(sizes.get(name)) for sizes in steps] for key, name in known.items()}
+        records.append({"first": first, "columns": columns})
+    for step, at, norms in layers:
+        short = {name: [_short(value) for value in values] for name, values in norms.items()}
+        records.append({"step": step, "steps": at, "norms": short})
+    _LINES.append(run, records, durable=False)
+
+
+def read(run: Folder, on_damage: OnDamage | None = None) -> list[Stretch | Layers]:
+    return list(_LINES.read(run, _entry, on_damage))
+
+
+def reached(run: Folder) -> int:
+    """The count of attempts at the end of the latest stretch."""
+    for entry in _LINES.tail(run, _entry):
+        if isinstance(entry, Stretch):
+            return entry.first + max(map(len, entry.columns.values()), default=1)
+    return 0
+
+
+def _entry(record: dict[str, Any]) -> Stretch | Layers:
+    if "first" in record:
+        return Stretch(int(record["first"]), _lists(record["columns"]))
+    return Layers(int(record["step"]), list(map(int, record["steps"])), _lists(record["norms"]))
+
+
+def _lists(found: Any) -> dict[str, list[float | None]]:
+    lists = dict(found)
+    if any(set(map(type, values)) - {float, int, type(None)} for values in lists.values()):
+        raise TypeError("not lists of numbers")
+    return lists
+
+
+def _short(value: float | None) -> float | None:
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None

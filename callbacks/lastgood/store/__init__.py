@@ -1,1 +1,0 @@
-"""Checkpoints and the journal on disk. No framework."""

@@ -1,0 +1,1 @@
+"""Finds NaN and Inf in tensors, and takes their norms."""

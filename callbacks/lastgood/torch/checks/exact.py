@@ -1,0 +1,139 @@
+"""Finds by name the tensors that hold NaN or Inf, whatever their kind."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lastgood.detection.finite import Rules, Suspect
+from lastgood.torch import _compat, dtensor
+
+Named = tuple[str, Tensor]
+
+_READY = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+log = logging.getLogger("lastgood")
+
+
+class Scan(NamedTuple):
+    suspects: list[Suspect]
+    norms: dict[str, float]
+    overflowing: list[str]
+
+
+class Scanner:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._exempt: dict[str, tuple[Any, Tensor]] = {}
+        self._unreadable: set[str] = set()
+
+    @torch.no_grad()
+    def __call__(self, tensors: Iterable[Named]) -> Scan:
+        by_device: dict[torch.device, list[tuple[str, Tensor, Tensor]]] = {}
+        for name, tensor in tensors:
+            if (values := self.values(name, tensor)) is not None:
+                by_device.setdefault(values.device, []).append((name, tensor, values))
+
+        scan = Scan([], {}, [])
+        for group in by_device.values():
+            norms = torch.stack(self.norms([(name, values) for name, _, values in group])).tolist()
+            for (name, tensor, values), norm in zip(group, norms, strict=True):
+                if not math.isfinite(norm):
+                    # A norm also overflows on finite values, such as a mask of finfo.min.
+                    norm = peak(values).item()
+                    if math.isfinite(norm):
+                        scan.overflowing.append(name)
+                    else:
+                        scan.suspects.append(suspect(name, tensor))
+                scan.norms[name] = norm
+        return scan
+
+    def values(self, name: str, tensor: Tensor) -> Tensor | None:
+        """Dense, real values with the exempt ones zeroed, or None if they are not to be checked."""
+        if name in self._unreadable or self._rules.ignores(name):
+            return None
+        try:
+            return self._values(name, tensor)
+        except (RuntimeError, TypeError) as error:
+            self._give_up(name, error)
+            return None
+
+    def norms(self, dense: Sequence[Named]) -> list[Tensor]:
+        try:
+            return _compat.norms([values for _, values in dense]) if dense else []
+        except (RuntimeError, TypeError) as error:
+            if len(dense) > 1:
+                return [self.norms([entry])[0] for entry in dense]
+            self._give_up(dense[0][0], error)
+            return [torch.zeros((), device=dense[0][1].device)]
+
+    def _values(self, name: str, tensor: Tensor) -> Tensor | None:
+        whole, tensor = tensor, dtensor.local(tensor)
+        if tensor.layout is not torch.strided:
+            tensor = _stored_values(tensor)
+        if tensor.dtype not in _READY:
+            if tensor.is_complex():
+                return torch.view_as_real(tensor.resolve_conj())
+            if not tensor.is_floating_point():
+                return None
+            tensor = tensor.float()
+        if tensor.is_meta:
+            return None
+        signs = self._rules.exempt(name, whole.shape)
+        if signs is None:
+            return tensor
+        known, allowed = self._exempt.get(name, (None, tensor))
+        if known is not signs.base or (allowed.device, allowed.dtype) != (
+            tensor.device,
+            tensor.dtype,
+        ):
+            part = dtensor.part(whole)
+            allowed = torch.tensor(signs[part.place] if part else signs).to(tensor) * math.inf
+            self._exempt[name] = signs.base, allowed
+        return torch.where(tensor == allowed, 0, tensor)
+
+    def _give_up(self, name: str, error: Exception) -> None:
+        """A quantized weight, say, is a subclass that supports few operations."""
+        self._unreadable.add(name)
+        log.warning("Cannot read %s, so it goes unchecked: %.200r", name, error)
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """The greatest magnitude, which no finite values can overflow."""
+    low, high = torch.aminmax(tensor)
+    return torch.maximum(-low, high)
+
+
+def suspect(name: str, tensor: Tensor) -> Suspect:
+    values = dtensor.local(tensor).detach()
+    if values.layout is not torch.strided:
+        values = _stored_values(values)
+    wide = values.dtype in (torch.float64, torch.complex128)
+    single = torch.complex64 if values.is_complex() else torch.float32
+    # A copy, since a storage that NumPy has seen can never be resized again, as FSDP does.
+    values = values.to("cpu", values.dtype if wide else single, copy=True)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Suspect(name, dtype, values.numpy(force=True), dtensor.part(tensor))
+
+
+def tensors_in(value: Any, name: str = "") -> Iterator[Named]:
+    """The tensors in nested dicts, lists, tuples and dataclasses, under dotted names."""
+    if isinstance(value, Tensor):
+        yield name or "tensor", value
+        return
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        items = ((key, getattr(value, key)) for key in value.__dataclass_fields__)
+    for key, item in items:
+        yield from tensors_in(item, f"{name}.{key}" if name else str(key))
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()

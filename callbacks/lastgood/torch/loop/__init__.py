@@ -1,0 +1,1 @@
+"""The front end for hand-written loops, behind `lastgood.torch.Guard`."""

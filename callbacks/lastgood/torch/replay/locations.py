@@ -1,0 +1,104 @@
+"""Says where in the user's code an ATen operation runs, or which line it is the derivative of."""
+
+import inspect
+import re
+from collections import Counter, defaultdict
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from lastgood.diagnosis import frames
+from lastgood.diagnosis.frames import Frame
+from lastgood.diagnosis.provenance import Place
+from lastgood.torch import _compat
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+
+
+class Places:
+    """Follows one replay.
+
+    Args:
+        modules: Each module's path, by its id.
+        entry: The code that starts the step. Frames further out are not part of it.
+    """
+
+    def __init__(self, modules: dict[int, str], entry: CodeType) -> None:
+        self.optimizer: str | None = None
+        self._modules = modules
+        self._entry = entry
+        self._forward: dict[int, tuple[Place, Any]] = {}
+        self._runs: dict[Any, Counter[str]] = defaultdict(Counter)
+
+    def here(self, primitive: str) -> tuple[Place, Any]:
+        """The place, and a key that is the same each time that a loop passes through it."""
+        stack, node = self._stack(), _compat.running_node()
+        place, key = self._in(stack, primitive)
+        # In a backward pass, the user's frames are those of a hook or of a recomputed block.
+        custom = isinstance(node, torch.autograd.function.FunctionCtx)
+        if node is None or (place.frame and (not custom or "Checkpoint" in node.name())):
+            runs = self._runs[key[0]]
+            place = place._replace(iteration=runs[primitive])
+            runs[primitive] += 1
+            self._note_forward(stack, place, key)
+            hook = node is not None and not torch.is_grad_enabled()
+            return place._replace(derivative=hook), key
+        place, key = self._forward.get(_compat.number_of(node), (Place(primitive), None))
+        if torch.is_grad_enabled():
+            # A gradient penalty differentiates this backward pass in turn.
+            self._forward.setdefault(_compat.newest_node_number(), (place, key))
+        name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+        forward = name if custom else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        place = place._replace(primitive=primitive, forward=forward, derivative=True)
+        return place._replace(function=name) if custom else place, (key, primitive)
+
+    def in_loop(self, place: Place, key: Any) -> Place:
+        """Call once the replay is over: `place`, with no iteration unless it is in a loop."""
+        forward = key[0] if place.forward else key
+        runs = self._runs[forward[0]] if forward else Counter()
+        # One call may run a primitive twice, so the rarest one counts the calls. In a single call,
+        # many runs are the steps of a recurrent layer, or an optimizer's pass over the weights.
+        steps = min(runs.values(), default=1)
+        if steps == 1:
+            steps = min((count for count in runs.values() if count > 3), default=1)
+        updating = self.optimizer is not None and place.function == self.optimizer
+        if place.iteration is None or updating or not 1 < steps <= runs[forward[1]]:
+            return place._replace(iteration=None, history=())
+        return place._replace(iteration=place.iteration * steps // runs[forward[1]])
+
+    def _note_forward(self, stack: list[FrameType], place: Place, key: Any) -> None:
+        """A graph node is made just ahead of its operation, or of a custom function's body."""
+        number = _compat.newest_node_number()
+        if number in self._forward:
+            return
+        inside = [i for i, frame in enumerate(stack) if frame.f_code is _APPLY]
+        if inside and not torch.is_grad_enabled():
+            place = self._in(stack[inside[-1] :], place.primitive)[0]._replace(
+                iteration=place.iteration
+            )
+        self._forward[number] = place, key
+
+    def _stack(self) -> list[FrameType]:
+        stack = []
+        frame: FrameType | None = inspect.currentframe()
+        while frame and frame.f_code not in (self._entry, _compat.BACKWARD_ENTRY):
+            stack.append(frame)
+            frame = frame.f_back
+        return stack
+
+    def _in(self, stack: list[FrameType], primitive: str) -> tuple[Place, Any]:
+        listed = [Frame(frame.f_code, frame.f_lasti) for frame in stack]
+        user = frames.users(listed)
+        calls = (i for i, frame in enumerate(listed) if frame.code is _compat.MODULE_CALL)
+        called = [(i, stack[i].f_locals["self"]) for i in calls]
+        path = next((self._modules[id(m)] for _, m in called if id(m) in self._modules), None)
+        function = None
+        if called and (user is None or called[0][0] < user):
+            function = type(called[0][1]).__name__
+        elif self.optimizer and (user is None or listed[user].callee == "step"):
+            function = self.optimizer
+        place = Place(
+            primitive, None if user is None else listed[user], function, module=path or None
+        )
+        return place, ((tuple(listed), path), primitive)

@@ -1,0 +1,224 @@
+"""Watches every ATen operation of a replay, and labels the bad values that it gives."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lastgood.diagnosis.provenance import (
+    HARMLESS,
+    Array,
+    Cause,
+    Causes,
+    Deadline,
+    Labels,
+    Operation,
+)
+from lastgood.torch import _compat, dtensor
+from lastgood.torch.checks.exact import suspect
+from lastgood.torch.replay import isolation
+from lastgood.torch.replay.locations import Places
+
+
+class Tracer(_compat.DispatchMode):
+    """Labels belong to storages, so views need no handling, and they go when the storage does.
+
+    If `shared`, other ranks are replaying too, so no failure of its own may end the step early.
+    `escaped` is then the cause of the first bad value that this rank sent them.
+    """
+
+    def __init__(self, places: Places, deadline: Deadline, shared: bool) -> None:
+        super().__init__()
+        self.escaped: Cause | None = None
+        self._shared = shared
+        self.places = places
+        self._deadline = deadline
+        self._causes = Causes()
+        self._labels = WeakIdKeyDictionary()
+        self._peaks: dict[Any, list[float]] = defaultdict(list)
+        self._keys: dict[int, tuple[Any, Any]] = {}
+        self._inputs: list[tuple[str, bool]] = []
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def label_input(self, name: str, tensor: Tensor) -> None:
+        if _is_float(tensor):
+            self._store(_dense(tensor), self._causes.of_input(name, _host(tensor)))
+
+    def expect_input(self, name: str, values: Array) -> None:
+        """For NumPy's or Python's values, which become a tensor only inside the step."""
+        if not np.isfinite(values).all():
+            self._inputs.append((name, bool(np.isnan(values).any())))
+
+    def behind(self, sinks: Sequence[Tensor]) -> Cause | None:
+        dense = map(_dense, sinks)
+        cause = self._causes.behind([(_host(sink), self._load(sink)) for sink in dense])
+        for link in cause.chain() if cause else ():
+            if link.place:
+                link.place = self.places.in_loop(*self._keys[id(link.place)])
+        return cause
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        results: list[Any] = []
+        if any(dtensor.is_sharded(leaf) for leaf in _compat.flatten((args, kwargs))[0]):
+            return NotImplemented  # it comes back as operations on the local tensors
+
+        def run() -> Any:
+            results.append(None)
+            results[0] = (op(*args, **kwargs),)
+            return results[0][0]
+
+        try:
+            return self._watched(op, args, kwargs, run)
+        except Exception:
+            if not self._shared or (results and results[0] is None):
+                raise
+            return results[0][0] if results else run()
+
+    def _watched(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        primitive = op.overloadpacket.__name__.strip("_").removeprefix("foreach_")
+        if self._paused or "empty" in primitive:
+            return run()
+        if isolation.is_collective(op):
+            cause = self.behind(_floats(isolation.sent_by(op, args)))
+            self.escaped = self.escaped or (cause if cause and not cause.constant else None)
+            return run()
+        self._deadline.check()
+        place, key = self.places.here(primitive)
+        if self._inputs and primitive in ("lift_fresh", "scalar_tensor"):
+            return self._arrived(run())
+        if op.is_view:
+            return run()
+
+        flat, structure = _compat.flatten((args, kwargs))
+        written = _floats(_compat.written_by(op, args, kwargs))
+        before = [a.clone() if any(a is w for w in written) else a for a in flat]
+        result = run()
+        results = _results(result, written)
+        peak = max(map(_peak, results), default=0.0)
+        if peak < math.inf:
+            self._peaks[key].append(peak)
+            return result
+
+        place = place._replace(history=tuple(self._peaks[key]))
+        self._keys[id(place)] = place, key
+        positions = [i for i, a in enumerate(flat) if _is_float(a)]
+        operation = Operation(
+            place,
+            operands=[_host(before[i]) for i in positions],
+            labels=[self._load(_dense(flat[i])) for i in positions],
+            scalars=[
+                a for a in flat if type(a) is float or (type(a) is int and primitive == "div")
+            ],
+            results=[_host(tensor) for tensor in results],
+            dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in results],
+            probe=partial(_probe, op, before, structure, positions),
+        )
+        for tensor, labels in zip(results, self._causes.follow(operation), strict=True):
+            self._store(_dense(tensor), labels)
+        return result
+
+    def _arrived(self, tensor: Tensor) -> Tensor:
+        if _is_float(tensor) and _peak(tensor) == math.inf:
+            has_nan = bool(tensor.isnan().any())
+            for name in [name for name, nan in self._inputs if nan == has_nan][:1]:
+                self.label_input(name, tensor)
+        return tensor
+
+    def _load(self, tensor: Tensor) -> Labels | None:
+        known = self._labels.get(tensor.untyped_storage())
+        if not isinstance(known, Tensor):
+            return known
+        labels = _aligned(known, tensor)
+        return (labels.amax(-1) if tensor.is_complex() else labels).numpy()
+
+    def _store(self, tensor: Tensor, labels: Labels | None) -> None:
+        storage = tensor.untyped_storage()
+        size = storage.nbytes() // _real(tensor).element_size()
+        known = self._labels.get(storage)
+        if labels is None:
+            return
+        if isinstance(labels, int) and (known is None or size == _real(tensor).numel()):
+            self._labels[storage] = labels
+            return
+        if not isinstance(known, Tensor):
+            known = torch.full((size,), -1 if known is None else known, dtype=torch.int32)
+        values = torch.as_tensor(labels, dtype=torch.int32)
+        _aligned(known, tensor).copy_(values[..., None] if tensor.is_complex() else values)
+        self._labels[storage] = known
+
+
+def _probe(
+    op: Any, flat: list[Any], structure: Any, positions: list[int], masks: list[Array]
+) -> list[Array]:
+    given = [a.clone() if isinstance(a, Tensor) and not _is_float(a) else a for a in flat]
+    given = [HARMLESS if type(a) is float and not math.isfinite(a) else a for a in given]
+    for position, mask in zip(positions, masks, strict=True):
+        harmless = torch.full_like(flat[position], HARMLESS)
+        given[position] = harmless.masked_fill_(torch.tensor(mask).to(harmless.device), math.nan)
+    args, kwargs = _compat.unflatten(given, structure)
+    devices = {a.device for a in given if isinstance(a, Tensor) and a.device.type != "cpu"}
+    kind = next((device.type for device in devices), "cuda")
+    with torch.random.fork_rng(list(devices), device_type=kind):
+        results = _results(op(*args, **kwargs), _floats(_compat.written_by(op, args, kwargs)))
+    return [result.isnan().numpy(force=True) for result in results]
+
+
+def _results(result: Any, written: list[Tensor]) -> list[Tensor]:
+    return written + [t for t in _floats(result) if not any(t is w for w in written)]
+
+
+def _floats(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _compat.flatten(value)[0] if _is_float(leaf)]
+
+
+def _is_float(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.is_meta or value.is_nested:
+        return False
+    return value.is_floating_point() or value.is_complex()
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout is torch.strided else _compat.stored_values(tensor)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+
+
+def _aligned(labels: Tensor, tensor: Tensor) -> Tensor:
+    real = _real(tensor)
+    return labels.as_strided(real.shape, real.stride(), real.storage_offset())
+
+
+def _host(tensor: Tensor) -> Array:
+    return suspect("", _dense(tensor)).values
+
+
+def _peak(tensor: Tensor) -> float:
+    """The greatest magnitude, and Inf for NaN."""
+    values = _real(_dense(tensor).detach())
+    if values.numel() == 0:
+        return 0.0
+    low, high = (
+        bound.item()
+        for bound in torch.aminmax(values if values.element_size() > 1 else values.float())
+    )
+    return max(-low, high) if low == low else math.inf

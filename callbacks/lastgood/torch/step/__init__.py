@@ -1,0 +1,1 @@
+"""One guarded PyTorch step, which every PyTorch front end drives through `StepGuard`."""

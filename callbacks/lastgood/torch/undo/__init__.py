@@ -1,0 +1,1 @@
+"""Copies of the training state, for undoing a step and for snapshots."""

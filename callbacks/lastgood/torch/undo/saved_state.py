@@ -1,0 +1,159 @@
+"""The copies that undo a step, and the snapshots that undo many."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lastgood.torch import _compat, dtensor
+from lastgood.torch.state import Inventory, weights_of
+from lastgood.torch.undo import copies
+from lastgood.torch.undo.copies import Where
+from lastgood.torch.undo.metrics import HeldMetrics
+
+_SMALL = 16 * 2**20  # bytes of unoptimized weights that are always worth a copy
+
+
+class Held(Protocol):
+    def restore(self) -> None: ...
+
+
+class Bundle:
+    def __init__(self, *held: Held) -> None:
+        self._held = held
+
+    def restore(self) -> None:
+        for held in self._held:
+            held.restore()
+
+
+class Weights:
+    def __init__(self, weights: Iterable[Tensor], where: Where) -> None:
+        self._saved = copies.save_all([w for w in weights if not is_lazy(w)], where)
+
+    def restore(self) -> None:
+        copies.restore(self._saved)
+
+
+class Buffers:
+    def __init__(self, modules: Iterable[nn.Module], where: Where) -> None:
+        found = [
+            (module, key, buffer)
+            for module in modules
+            for key, buffer in _compat.own_buffers(module).items()
+            if not is_lazy(buffer)
+        ]
+        saved = iter(copies.save_all([buffer for *_, buffer in found if buffer is not None], where))
+        self._saved = [(m, key, None if b is None else next(saved)) for m, key, b in found]
+
+    def restore(self) -> None:
+        for module, key, saved in self._saved:
+            buffers = _compat.own_buffers(module)
+            now: Any = buffers.get(key)
+            # A cache that has grown, such as a rotary table: the module remembers its new size.
+            cache = now is not None and not _compat.is_persistent(module, key)
+            resized = cache and (saved is None or saved.shape != now.shape)
+            if not resized or now.isnan().any():
+                buffers[key] = copies.restore(saved)
+
+
+class Attributes:
+    def __init__(self, places: Iterable[tuple[Any, str]], where: Where) -> None:
+        self._saved = [(o, name, copies.save(getattr(o, name), where)) for o, name in places]
+
+    def restore(self) -> None:
+        for owner, name, saved in self._saved:
+            setattr(owner, name, copies.restore(saved))
+
+
+class Options:
+    """The learning rate, and whatever else an optimizer keeps in its parameter groups."""
+
+    def __init__(self, optimizers: Iterable[Optimizer], where: Where) -> None:
+        self._saved = [
+            (o, [copies.save({k: g[k] for k in g if k != "params"}, where) for g in o.param_groups])
+            for o in optimizers
+        ]
+
+    def restore(self) -> None:
+        for optimizer, saved in self._saved:
+            for group, options in zip(optimizer.param_groups, saved, strict=False):
+                group.update(copies.restore(options))
+
+
+class Moments:
+    def __init__(self, optimizer: Optimizer, where: Where) -> None:
+        self._optimizer = optimizer
+        self._saved = copies.save(dict(optimizer.state), where)
+
+    def restore(self) -> None:
+        self._optimizer.state.clear()
+        self._optimizer.state.update(copies.restore(self._saved))
+
+
+class Stateful:
+    def __init__(self, owner: Any, where: Where) -> None:
+        self._owner = owner
+        self._saved = copies.save(owner.state_dict(), where)
+
+    def restore(self) -> None:
+        self._owner.load_state_dict(copies.restore(self._saved))
+
+
+def before_update(optimizer: Optimizer, where: Where = "device") -> Held:
+    """All that one optimizer's step changes."""
+    weights = Weights(weights_of(optimizer), where)
+    return Bundle(weights, Moments(optimizer, where), Options([optimizer], where))
+
+
+def before_forward(inventory: Inventory, everything: bool = False, lean: bool = False) -> Held:
+    """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
+    others = inventory.unoptimized + [
+        w for w in inventory.optimized if everything or not w.requires_grad
+    ]
+    if others and not everything:
+        # Enough for an average of the weights or a codebook, but not for a large frozen base.
+        trained = (weight for weight in inventory.optimized if weight.requires_grad)
+        others = _within(others, _SMALL + (0 if lean else sum(map(_bytes, trained))))
+    parts = inventory.parts
+    if not (others or inventory.buffered or inventory.metrics or parts.scalers or parts.shadows):
+        return Bundle()
+    return Bundle(_side(inventory, others, "device"), HeldMetrics(inventory.metrics))
+
+
+def snapshot(inventory: Inventory, where: Where) -> Held:
+    parts = inventory.parts
+    return Bundle(
+        _side(inventory, [weight for _, weight in inventory.weights()], where),
+        *(Moments(optimizer, where) for optimizer in parts.optimizers),
+        *(Stateful(scheduler, where) for scheduler in parts.schedulers),
+        Options(parts.optimizers, where),
+    )
+
+
+def _side(inventory: Inventory, weights: list[Tensor], where: Where) -> Held:
+    places = [(scaler, name) for scaler in inventory.parts.scalers for name in _compat.SCALER_STATE]
+    modules = [module for _, module in inventory.buffered]
+    for owner, name in inventory.parts.shadows:
+        if isinstance(shadow := getattr(owner, name), nn.Module):
+            weights = [*weights, *shadow.parameters()]
+            modules += shadow.modules()
+        else:
+            places.append((owner, name))
+    return Bundle(Weights(weights, where), Buffers(modules, where), Attributes(places, where))
+
+
+def _within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
+    chosen = []
+    for weight in sorted(weights, key=_bytes):
+        budget -= _bytes(weight)
+        if budget < 0:
+            break
+        chosen.append(weight)
+    return chosen
+
+
+def _bytes(weight: Tensor) -> int:
+    return 0 if is_lazy(weight) else dtensor.local(weight).numel() * weight.element_size()

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lastgood.core.incident import BadTensor, Incident, Origin
-from lastgood.detection.spikes import GRADIENT, LOSS
+from lastgood.detection.spikes import GRADIENT_NORM, LOSS
 from lastgood.storage import history, journal, runs
 
 _STRETCH = 20_000
@@ -24,7 +24,7 @@ def invent(folder, steps, incidents):
     losses = 5 / np.log(np.arange(steps) + 3) * rng.lognormal(0, 0.1, steps)
     losses[steps // 3] = 1e4
     for first in range(0, steps, _STRETCH):
-        sizes = [{LOSS: loss, GRADIENT: loss**2} for loss in losses[first : first + _STRETCH]]
+        sizes = [{LOSS: loss, GRADIENT_NORM: loss**2} for loss in losses[first : first + _STRETCH]]
         history.append(run, [(first, sizes)], [])
     bad = (BadTensor("loss", (), "float32", 1, 0),)
     origins = [Origin("forward", "log", "model.py", line, "y = x.log()") for line in range(1, 4)]

@@ -165,13 +165,13 @@ def donating(variant, make):
 
 def scans(shapes, dtype):
     """One flat read of some arrays' bytes, and the guard's scan of them."""
-    from lastgood.detection.finite import Rules
-    from lastgood.flax.checks.layout import Layout
+    from lastgood.detection.finite import FiniteChecker
+    from lastgood.flax.checks.layout import StateLayout
 
     arrays = [_floats(*shape).astype(dtype) for shape in shapes]
     flat, layout = (
         jnp.asarray(np.concatenate([np.ravel(a) for a in arrays])),
-        Layout(arrays, Rules(())),
+        StateLayout(arrays, FiniteChecker(())),
     )
     total = jax.jit(lambda values: values.sum(dtype=jnp.float32))
     return lambda: total(flat).item(), lambda: layout.read(arrays, None)

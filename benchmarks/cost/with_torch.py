@@ -224,11 +224,14 @@ def lightning(variant, make):
 
 def scans(shapes, dtype):
     """One flat read of some tensors' bytes, and the guard's scan of them."""
-    from lastgood.detection.finite import Rules
+    from lastgood.detection.finite import FiniteChecker
     from lastgood.torch.checks import fused
 
     tensors = [torch.randn(shape).to(DEVICE, getattr(torch, dtype)) for shape in shapes]
-    flat, scanner = torch.cat([tensor.flatten() for tensor in tensors]), fused.Sweeper(Rules(()))
+    flat, scanner = (
+        torch.cat([tensor.flatten() for tensor in tensors]),
+        fused.FusedCheck(FiniteChecker(())),
+    )
     named = [(str(i), tensor) for i, tensor in enumerate(tensors)]
 
     def scan():

@@ -16,7 +16,7 @@ import numpy as np
 
 import lastgood
 from benchmarks.rescue import workloads
-from lastgood.recovery.escalation import Ladder
+from lastgood.recovery.escalation import EscalationState
 
 SKIP_ONLY = lastgood.Policy(max_skips=10**6, max_skip_rate=1, max_rollbacks=0, spikes=False)
 
@@ -68,8 +68,8 @@ def recovery(runner, seeds, only):
     for name, workload in only(workloads.LONG):
         cells = []
         for wait in waits.values():
-            defaults = Ladder()._replace(patience=wait)
-            with mock.patch.object(Ladder.__new__, "__defaults__", tuple(defaults)):
+            defaults = EscalationState()._replace(patience=wait)
+            with mock.patch.object(EscalationState.__new__, "__defaults__", tuple(defaults)):
                 runs = [guarded(runner, workload, seed) for seed in seeds]
             cells.append(f"{spread([workload.score(w) for w, _ in runs])}; {rollbacks(runs)}")
         print("|", " | ".join([name, *cells]), "|", flush=True)

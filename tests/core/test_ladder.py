@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lastgood import Policy
 from lastgood.recovery import escalation
-from lastgood.recovery.escalation import Failure, Ladder
+from lastgood.recovery.escalation import EscalationState, Failure
 
 KINDS = {"x": {}, "b": {"blamed": True}, "u": {"undone": False}}
 KINDS |= {"s": {"trouble": "spike"}, "c": {"trouble": "collapse"}}
@@ -28,7 +28,7 @@ histories = st.lists(stretches, max_size=10).map("".join)
 
 def climb(history, policy):
     """Yields (step, decision, ladder) for each step. "." is healthy; see KINDS for the rest."""
-    state = Ladder()
+    state = EscalationState()
     for step, mark in enumerate(history):
         decision = None
         if mark == ".":

@@ -79,7 +79,9 @@ def test_retention_keeps_a_state_from_before_the_trouble(tmp_path):
 @pytest.mark.parametrize("kept", ["in memory", "in a GPU's blocks", "on disk"])
 def test_a_snapshot_keeps_every_dtype_and_layout(kept, tmp_path, monkeypatch):
     if "GPU" in kept:
-        monkeypatch.setattr("lastgood.torch.undo.pinned.Pinned.takes", lambda _, t: t.numel() > 0)
+        monkeypatch.setattr(
+            "lastgood.torch.undo.pinned.PinnedMemory.takes", lambda _, t: t.numel() > 0
+        )
     model = torch.nn.Conv2d(200, 200, 3).to(DEVICE, memory_format=torch.channels_last)
     for dtype in (torch.bool, torch.int64, torch.bfloat16, torch.complex64):
         for shape in ((), (0,), (5001,)):

@@ -15,7 +15,7 @@ from lastgood.report import inventory, summary
 from lastgood.report.inventory import Depth
 from lastgood.report.summary import Summary
 from lastgood.storage import runs
-from lastgood.storage.folder import Folder, Local
+from lastgood.storage.folder import Folder, LocalFolder
 
 FORMAT = 1
 _UNREADABLE = 2
@@ -62,7 +62,7 @@ def _find(text: str) -> Folder:
         raise Refusal("the path is empty")
     root = runs.locate(text)
     if root.path:
-        root = Local(Path(os.path.abspath(root.path)))
+        root = LocalFolder(Path(os.path.abspath(root.path)))
         if root.path.is_file():
             raise Refusal(f"{root} is a file, not a run's folder. `lastgood scan` checks a file.")
         if not root.path.exists():

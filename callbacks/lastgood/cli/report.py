@@ -9,7 +9,7 @@ from lastgood.cli import reading, terminal
 from lastgood.cli.reading import Refusal
 from lastgood.report import publish
 from lastgood.storage import runs
-from lastgood.storage.folder import Folder, Local
+from lastgood.storage.folder import Folder, LocalFolder
 
 
 def run(arguments: Namespace) -> int:
@@ -45,7 +45,7 @@ def _place(text: str) -> tuple[Folder, str]:
     if target.path.exists() and not target.path.is_file():
         raise Refusal(f"{target} is not a regular file. Choose another place with -o.")
     path = Path(os.path.realpath(target.path)) if target.path.is_symlink() else target.path
-    return Local(path.parent), path.name
+    return LocalFolder(path.parent), path.name
 
 
 def _write(folder: Folder, name: str, content: bytes) -> None:

@@ -5,18 +5,18 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from lastgood.cli import scan_output, terminal
-from lastgood.detection.finite import Rules
+from lastgood.detection.finite import FiniteChecker
 from lastgood.scan import newest
 from lastgood.scan.location import Location, locate
 from lastgood.scan.search import Candidate, search
-from lastgood.scan.verdict import Status, Verdict, cause_of, judge
+from lastgood.scan.verdict import ScanResult, Status, cause_of, judge
 
 # The first that any checkpoint has is the status of the whole scan.
 _EXIT: dict[Status, int] = {"corrupt": 1, "unreadable": 2, "finite": 0}
 
 
 def run(arguments: Namespace) -> int:
-    scan = _Scan(Rules(tuple(arguments.ignore)), quiet=arguments.json)
+    scan = _Scan(FiniteChecker(tuple(arguments.ignore)), quiet=arguments.json)
     for path in dict.fromkeys(arguments.paths):
         scan.visit(path)
     statuses = {verdict.status for verdict in scan.verdicts}
@@ -27,10 +27,10 @@ def run(arguments: Namespace) -> int:
 
 
 class _Scan:
-    def __init__(self, rules: Rules, quiet: bool) -> None:
+    def __init__(self, rules: FiniteChecker, quiet: bool) -> None:
         self._rules, self._quiet = rules, quiet
-        self.verdicts: list[Verdict] = []
-        self.folders: list[scan_output.Folder] = []
+        self.verdicts: list[ScanResult] = []
+        self.folders: list[scan_output.FolderResult] = []
 
     def visit(self, text: str) -> None:
         try:
@@ -38,17 +38,17 @@ class _Scan:
             found = search(root)
         # Each of fsspec's filesystems has errors of its own.
         except Exception as error:
-            self._add(Verdict(text, cause=cause_of(error, "it cannot be opened: {error}")))
+            self._add(ScanResult(text, cause=cause_of(error, "it cannot be opened: {error}")))
             return
-        judged: list[tuple[Location, Verdict]] = []
+        judged: list[tuple[Location, ScanResult]] = []
         for number, candidate in enumerate(found.candidates, 1):
             verdict = self._judge(candidate, f"{number}/{len(found.candidates)}")
             judged.append((candidate.path, verdict))
         if not judged:
-            self._add(Verdict(str(root), cause="there are no checkpoints in this folder"))
+            self._add(ScanResult(str(root), cause="there are no checkpoints in this folder"))
         if found.searched:
             best = newest.newest_finite(root, judged)
-            folder = scan_output.Folder(
+            folder = scan_output.FolderResult(
                 str(root),
                 [verdict for _, verdict in judged],
                 list(map(str, found.unfinished)),
@@ -57,7 +57,7 @@ class _Scan:
             self.folders.append(folder)
             self._say(scan_output.folder_lines(folder))
 
-    def _judge(self, candidate: Candidate, place: str) -> Verdict:
+    def _judge(self, candidate: Candidate, place: str) -> ScanResult:
         with terminal.progress(f"{place} {candidate.path.name}") as show:
             verdict = judge(candidate, self._rules, show)
         if verdict.format:
@@ -65,7 +65,7 @@ class _Scan:
         self._add(verdict)
         return verdict
 
-    def _add(self, verdict: Verdict) -> None:
+    def _add(self, verdict: ScanResult) -> None:
         self.verdicts.append(verdict)
         self._say(scan_output.verdict_lines(verdict))
 

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 from lastgood.core.incident import BadTensor
 from lastgood.report.wording import counted
-from lastgood.scan.verdict import Status, Verdict
+from lastgood.scan.verdict import ScanResult, Status
 
 FORMAT = 1
 _SHOWN_BAD = 20
 _SHOWN_HEALTHY = 3
 
 
-class Folder(NamedTuple):
+class FolderResult(NamedTuple):
     path: str
-    verdicts: list[Verdict]
+    verdicts: list[ScanResult]
     unfinished: list[str]
     newest_finite: str | None
 
 
-def verdict_lines(verdict: Verdict) -> Iterator[str]:
+def verdict_lines(verdict: ScanResult) -> Iterator[str]:
     start = f"{verdict.status:<10}  {verdict.path}"
     if verdict.status == "unreadable":
         yield f"{start}: {verdict.cause}"
@@ -40,7 +40,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         yield f"  {'also':<8}  {verdict.cause}"
 
 
-def folder_lines(folder: Folder) -> Iterator[str]:
+def folder_lines(folder: FolderResult) -> Iterator[str]:
     for path in folder.unfinished:
         yield f"{'unfinished':<10}  {path}: passed over"
     if folder.verdicts:
@@ -51,7 +51,7 @@ def folder_lines(folder: Folder) -> Iterator[str]:
 
 
 def document(
-    status: Status, verdicts: Sequence[Verdict], folders: Sequence[Folder]
+    status: Status, verdicts: Sequence[ScanResult], folders: Sequence[FolderResult]
 ) -> dict[str, Any]:
     return {
         "format": FORMAT,

@@ -10,7 +10,7 @@ from typing import Any
 from lastgood.cli import reading, terminal
 from lastgood.report import groups
 from lastgood.report.groups import Group
-from lastgood.report.inventory import Saved
+from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.summary import Summary
 from lastgood.report.wording import counted, moment, size
 
@@ -70,7 +70,7 @@ def _findings(summary: Summary) -> Iterator[str]:
         yield f"resume       {summary.resume_line or f'not possible: {summary.no_resume}'}"
 
 
-def _checkpoints(checkpoints: list[Saved]) -> Iterator[str]:
+def _checkpoints(checkpoints: list[CheckpointInfo]) -> Iterator[str]:
     width = max((len(saved.name) for saved in checkpoints), default=0)
     for saved in checkpoints:
         facts = f"{saved.reason:<9}  {size(saved.bytes):>8}  " if saved.reason else ""

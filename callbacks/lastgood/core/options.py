@@ -11,7 +11,7 @@ OnIncident = Callable[[Incident], object]
 
 
 @dataclass(frozen=True)
-class Settings:
+class GuardOptions:
     policy: Policy
     diagnose: bool
     ignore: tuple[str, ...]
@@ -21,7 +21,7 @@ class Settings:
     low_memory: bool
 
 
-def checked_settings(
+def validate_options(
     policy: Policy | None,
     diagnose: bool,
     ignore: Iterable[str],
@@ -29,7 +29,7 @@ def checked_settings(
     keep: int,
     on_incident: OnIncident | None,
     low_memory: bool,
-) -> Settings:
+) -> GuardOptions:
     if not isinstance(policy, Policy | None):
         raise TypeError(
             f"`policy` must be a lastgood.Policy, such as Policy.halt(), not {policy!r}."
@@ -38,7 +38,7 @@ def checked_settings(
         raise TypeError(f"`on_incident` must be a function of an Incident, not {on_incident!r}.")
     if every_n_train_steps is not None:
         every_n_train_steps = arguments.count("every_n_train_steps", every_n_train_steps)
-    return Settings(
+    return GuardOptions(
         policy or Policy(),
         arguments.flag("diagnose", diagnose),
         arguments.patterns("ignore", ignore),

@@ -9,7 +9,7 @@ _EVERY = 50
 _LIGHT = 2**20  # bytes of a batch that is kept to be read later, which spares a wait for the device
 
 
-class Blame:
+class BadDataDetector:
     """NaN in a batch may mark a missing label, so it counts only where healthy batches had none."""
 
     def __init__(self) -> None:

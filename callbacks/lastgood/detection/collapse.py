@@ -26,7 +26,7 @@ _LEAD = 2  # by which the weights move before the loss's median does
 
 
 @dataclass
-class Collapse:
+class CollapseDetector:
     """Follows the median of the last two blocks of losses, called the level.
 
     Attributes:

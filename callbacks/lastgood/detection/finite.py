@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from lastgood.core.errors import CorruptState
 from lastgood.core.incident import BadTensor
 from lastgood.report import text
-from lastgood.runtime.distributed import Team
+from lastgood.runtime.distributed import Communicator
 
 
-class Part(NamedTuple):
+class ShardRegion(NamedTuple):
     """Where one shard lies in a tensor."""
 
     whole: tuple[int, ...]
@@ -31,14 +31,14 @@ class Suspect(NamedTuple):
     name: str
     dtype: str
     values: NDArray[Any]
-    part: Part | None = None
+    part: ShardRegion | None = None
 
     @property
-    def where(self) -> Part:
-        return self.part or Part(self.values.shape, ())
+    def where(self) -> ShardRegion:
+        return self.part or ShardRegion(self.values.shape, ())
 
 
-class Rules:
+class FiniteChecker:
     """The `ignore` patterns, and the exempt infinities of one run."""
 
     def __init__(self, ignore: tuple[str, ...]) -> None:
@@ -58,12 +58,14 @@ class Rules:
         signs = self._signs.get(name)
         return signs[..., 0] if signs is not None and signs.shape == (*shape, 1) else None
 
-    def begin(self, suspects: Iterable[Suspect], team: Team | None = None) -> None:
+    def begin(self, suspects: Iterable[Suspect], team: Communicator | None = None) -> None:
         """Exempts the infinities of a starting state, in every process's part of it."""
         self._begun = True
         own = [(s.name, s.where, signs) for s in suspects if (signs := _signs(s.values)).any()]
         found: dict[str, NDArray[np.int8]] = {}
-        for name, part, signs in (entry for each in (team or Team()).gather(own) for entry in each):
+        for name, part, signs in (
+            entry for each in (team or Communicator()).gather(own) for entry in each
+        ):
             whole = found.setdefault(name, np.zeros((*part.whole, signs.shape[-1]), np.int8))
             whole[part.place] |= signs
         self._signs |= found

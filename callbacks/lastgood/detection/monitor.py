@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lastgood.core.policy import Policy
-from lastgood.detection.collapse import Collapse
-from lastgood.detection.spikes import BLOCK, LOSS, Sizes, Spike, Spikes
+from lastgood.detection.collapse import CollapseDetector
+from lastgood.detection.spikes import BLOCK, LOSS, Spike, SpikeDetector, StepStats
 
 _GROWING, _SWOLLEN = 1.1, 1.5
 _REMEMBERED = 30  # blocks
 
 
-class Norm(NamedTuple):
+class WeightNorm(NamedTuple):
     """The norm of one trained weight."""
 
     name: str
@@ -21,7 +21,7 @@ class Norm(NamedTuple):
     value: float
 
 
-Measure = Callable[[], list[Norm]]
+Measure = Callable[[], list[WeightNorm]]
 
 
 class Alarm(NamedTuple):
@@ -31,7 +31,7 @@ class Alarm(NamedTuple):
     spike: Spike | None = None
 
 
-class Trend:
+class DivergenceMonitor:
     """`measure` reads the weights' norms from the live state."""
 
     def __init__(self, policy: Policy, measure: Measure) -> None:
@@ -49,10 +49,12 @@ class Trend:
 
     def load(self, stored: dict[str, Any] | None) -> None:
         eager = self._mode == "eager"
-        self._spikes = Spikes(eager, stored and stored["spikes"])
-        self._collapse = Collapse(eager, **Collapse(**stored["collapse"]).dump() if stored else {})
+        self._spikes = SpikeDetector(eager, stored and stored["spikes"])
+        self._collapse = CollapseDetector(
+            eager, **CollapseDetector(**stored["collapse"]).dump() if stored else {}
+        )
         self._losses: list[float] = list(stored["losses"]) if stored else []
-        self._norms: deque[tuple[int, list[Norm]]] = deque(maxlen=_REMEMBERED)
+        self._norms: deque[tuple[int, list[WeightNorm]]] = deque(maxlen=_REMEMBERED)
         self._steps: int = stored["steps"] if stored else 0
 
     @property
@@ -85,7 +87,7 @@ class Trend:
     def collapsed(self) -> bool:
         return bool(self._mode and self._collapse.found)
 
-    def alarm(self, sizes: Sizes) -> Alarm | None:
+    def alarm(self, sizes: StepStats) -> Alarm | None:
         if not self._mode:
             return None
         if self._collapse.found:
@@ -94,7 +96,7 @@ class Trend:
         return spike and Alarm(str(spike), spike)
 
     def passed(
-        self, step: int, sizes: Sizes, wary: bool, measure: Measure | None, size: float | None
+        self, step: int, sizes: StepStats, wary: bool, measure: Measure | None, size: float | None
     ) -> None:
         """`measure` gives the weights' norms after this step, if they are known already.
 
@@ -109,7 +111,7 @@ class Trend:
             self._collapse.passed(self._losses, size or size_of(self._norms[-1][1]), wary)
             self._losses, self._steps = [], 0
 
-    def course(self, step: int) -> list[tuple[int, list[Norm]]]:
+    def course(self, step: int) -> list[tuple[int, list[WeightNorm]]]:
         """The weights' norms at the latest ends of blocks, and now."""
         return [*self._norms, (step, self._measure())]
 
@@ -119,16 +121,16 @@ class Trend:
             return False
         return self._collapse.swelling(size_of(self._measure())) < _SWOLLEN
 
-    def accept(self, sizes: Sizes) -> None:
+    def accept(self, sizes: StepStats) -> None:
         self._spikes.accept(sizes)
 
     def forgive(self) -> None:
         """For whoever goes on from a collapse that ended in a halt."""
         if self._collapse.found:
-            self._collapse = Collapse(self._collapse.eager)
+            self._collapse = CollapseDetector(self._collapse.eager)
 
 
-def size_of(norms: list[Norm]) -> float:
+def size_of(norms: list[WeightNorm]) -> float:
     """A geometric mean, since one large embedding would hide the rest in a plain norm.
 
     Biases begin at zero, so their growth means nothing. They count only where there is no matrix.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-LOSS, GRADIENT, MOMENTS, WEIGHTS = (
+LOSS, GRADIENT_NORM, OPTIMIZER_STATE_NORM, WEIGHT_NORM = (
     "loss",
     "gradient norm",
     "optimizer state's norm",
@@ -12,9 +12,9 @@ LOSS, GRADIENT, MOMENTS, WEIGHTS = (
 BLOCK = 10  # healthy steps between updates of the statistics
 
 # What is known of one step, under the names above.
-Sizes = Mapping[str, float]
+StepStats = Mapping[str, float]
 
-_FACTORS = {LOSS: 1e3, GRADIENT: 1e3, MOMENTS: 1e3, WEIGHTS: 10.0}
+_FACTORS = {LOSS: 1e3, GRADIENT_NORM: 1e3, OPTIMIZER_STATE_NORM: 1e3, WEIGHT_NORM: 10.0}
 _EAGER = 20.0
 _ABSURD = 1e6
 
@@ -33,7 +33,7 @@ class Spike(NamedTuple):
         return f"the {self.name} was {self.size:.3g}, and is usually {self.usual:.3g} at most"
 
 
-class Spikes:
+class SpikeDetector:
     """Compares with the highest level that the run has ever held, and not with the recent one.
 
     A loss near zero is followed by a hard example or by new data in many a healthy run. A level is
@@ -46,20 +46,20 @@ class Spikes:
     def __init__(self, eager: bool, stored: dict[str, Any] | None = None) -> None:
         self._eager = eager
         self._usual: dict[str, float] = dict(stored["usual"]) if stored else {}
-        self._block: list[Sizes] = list(stored["block"]) if stored else []
+        self._block: list[StepStats] = list(stored["block"]) if stored else []
         self.limits: dict[str, float] = {}
         self._set_limits()
 
     def dump(self) -> dict[str, Any]:
         return {"usual": dict(self._usual), "block": [dict(sizes) for sizes in self._block]}
 
-    def judge(self, sizes: Sizes) -> Spike | None:
+    def judge(self, sizes: StepStats) -> Spike | None:
         for name, limit in self.limits.items():
             if abs(sizes.get(name, 0.0)) > limit:
                 return Spike(name, abs(sizes[name]), self._usual[name])
         return None
 
-    def passed(self, sizes: Sizes) -> None:
+    def passed(self, sizes: StepStats) -> None:
         self._block.append(sizes)
         if len(self._block) < BLOCK:
             return
@@ -69,7 +69,7 @@ class Spikes:
         self._block = []
         self._set_limits()
 
-    def accept(self, sizes: Sizes) -> None:
+    def accept(self, sizes: StepStats) -> None:
         """Takes a step's sizes as usual from now on."""
         for name, usual in self._usual.items():
             self._usual[name] = max(usual, abs(sizes.get(name, 0.0)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple, Protocol
 
 from lastgood.core.incident import BadTensor, Origin, Phase
-from lastgood.detection.spikes import Sizes
+from lastgood.detection.spikes import StepStats
 from lastgood.diagnosis import origin
 from lastgood.diagnosis.provenance import Array, Cause, Deadline, OutOfTime
 from lastgood.diagnosis.rows import Arrays, Rows
@@ -73,7 +73,7 @@ class Replay(Protocol):
     def save(self, file: BinaryIO) -> None:
         """Writes the batch and the random state."""
 
-    def localized(self, finding: "Finding") -> "Finding":
+    def localized(self, finding: "Diagnosis") -> "Diagnosis":
         """What `finding` means for this process's own part of the batch."""
 
 
@@ -85,7 +85,7 @@ class NoReplay(NamedTuple):
 
 
 @dataclass
-class Finding:
+class Diagnosis:
     """`new` is set if the batch is worth saving, and `began_here` if this process's own fails."""
 
     origin: Origin | None = None
@@ -104,7 +104,7 @@ class _Kind:
     mixed: bool = False
 
 
-class Inquiry:
+class Diagnoser:
     """`agree` gives every process the first one's answer to a question."""
 
     def __init__(self, agree: Callable[[bool], bool]) -> None:
@@ -112,9 +112,9 @@ class Inquiry:
         self._began = time.monotonic()
         self._spent = 0.0
         self._kinds: dict[int, _Kind] = {}
-        self._recent: deque[Sizes] = deque(maxlen=_RECENT)
+        self._recent: deque[StepStats] = deque(maxlen=_RECENT)
 
-    def passed(self, sizes: Sizes) -> None:
+    def passed(self, sizes: StepStats) -> None:
         self._recent.append(sizes)
 
     def rewound(self) -> None:
@@ -129,9 +129,9 @@ class Inquiry:
         healthy: Batch | None,
         halting: bool,
         blamed: bool,
-    ) -> Finding:
+    ) -> Diagnosis:
         """Never raises an `Exception`: a diagnosis that crashes costs only the diagnosis."""
-        finding, began = Finding(), time.monotonic()
+        finding, began = Diagnosis(), time.monotonic()
         try:
             if isinstance(replay, NoReplay):
                 finding.note = f"Diagnosis is limited: {replay.why}."
@@ -156,7 +156,7 @@ class Inquiry:
 
     def _worth_a_replay(
         self,
-        finding: Finding,
+        finding: Diagnosis,
         tensors: tuple[BadTensor, ...],
         batch: Batch,
         halting: bool,
@@ -182,7 +182,7 @@ class Inquiry:
 
     def _examine(
         self,
-        finding: Finding,
+        finding: Diagnosis,
         replay: Replay,
         batch: Batch,
         healthy: Batch | None,
@@ -224,7 +224,7 @@ class Inquiry:
         return ", and ".join(found) or None
 
 
-def _examine_once(finding: Finding, replay: Replay, batch: Batch) -> None:
+def _examine_once(finding: Diagnosis, replay: Replay, batch: Batch) -> None:
     traced = replay.trace(Deadline(math.inf))
     finding.origin = Origin(replay.phase)
     # What arrived from another process looks like a constant here.
@@ -237,7 +237,7 @@ def _examine_once(finding: Finding, replay: Replay, batch: Batch) -> None:
 
 
 def _find_rows(
-    finding: Finding, replay: Replay, arrays: Arrays, healthy: Batch | None, deadline: Deadline
+    finding: Diagnosis, replay: Replay, arrays: Arrays, healthy: Batch | None, deadline: Deadline
 ) -> None:
     def fails(substitutes: Arrays) -> bool:
         deadline.check()

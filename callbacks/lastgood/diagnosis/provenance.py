@@ -114,7 +114,7 @@ class Operation(NamedTuple):
     probe: Probe
 
 
-class Causes:
+class Provenance:
     def __init__(self) -> None:
         self._causes: list[Cause] = []
 

@@ -24,7 +24,7 @@ from lastgood.flax.leaves import (
 _LARGE = 2**18
 
 
-class Batch:
+class JaxBatch:
     """Takes a function, since in a compiled loop even picking out a step's data is work."""
 
     def __init__(self, get: Callable[[], Any], local: bool = False) -> None:

@@ -10,21 +10,21 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from lastgood.flax import _compat
-from lastgood.runtime.distributed import Team
+from lastgood.runtime.distributed import Communicator
 
 T = TypeVar("T")
 
 
-def current() -> Team:
-    return _processes() if jax.process_count() > 1 else Team()
+def current() -> Communicator:
+    return _processes() if jax.process_count() > 1 else Communicator()
 
 
 @functools.cache
-def _processes() -> Team:
+def _processes() -> Communicator:
     return _Processes()
 
 
-class _Processes(Team):
+class _Processes(Communicator):
     def __init__(self) -> None:
         self.rank, self.size = jax.process_index(), jax.process_count()
         self.neighbours = max(min(self.size, 8 // jax.local_device_count()), 1)

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from lastgood.core import arguments
-from lastgood.core.options import OnIncident, checked_settings
+from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.flax import pytree
 from lastgood.flax.protect import protect
-from lastgood.flax.state import Live
+from lastgood.flax.state import JaxState
 from lastgood.flax.step.backup import LeanStep
 from lastgood.flax.step.late import LateStep
 from lastgood.flax.step.losses import Default, Loss
-from lastgood.flax.step.scan import Loops
-from lastgood.flax.step.signature import Places
-from lastgood.flax.step.step_guard import Attempts, checked_options
-from lastgood.flax.step.wrapped import GuardedStep
+from lastgood.flax.step.scan import ScanRunner
+from lastgood.flax.step.signature import StepSignature
+from lastgood.flax.step.step_guard import JaxStepGuard, checked_options
+from lastgood.flax.step.wrapped import WrappedStep
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
 
@@ -55,18 +55,18 @@ class Guard(LoopGuard):
         low_memory: bool = False,
         late: bool = False,
     ) -> None:
-        settings = checked_settings(
+        settings = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
-        self._live = Live(runs.locate(dirpath), settings)
+        self._live = JaxState(runs.locate(dirpath), settings)
         if arguments.flag("late", late) and (low_memory or self._live.run.team.size > 1):
             raise ValueError(
                 "`late=True` works neither with `low_memory` nor in several processes."
             )
-        self._kind = LateStep if late else LeanStep if low_memory else GuardedStep
+        self._kind = LateStep if late else LeanStep if low_memory else WrappedStep
         super().__init__(self._live.run, self._live.cursor)
-        self._attempts = Attempts(self._live)
-        self._loops = Loops(self._attempts)
+        self._attempts = JaxStepGuard(self._live)
+        self._loops = ScanRunner(self._attempts)
 
     @property
     def step(self) -> int:
@@ -113,7 +113,7 @@ class Guard(LoopGuard):
         """
         if not callable(fn):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
-        places = Places(fn, state_argnums, state_outnums)
+        places = StepSignature(fn, state_argnums, state_outnums)
         step = self._kind(fn, places, checked_options(loss, params, advance), self._attempts)
 
         # Not `updated`: a jitted function's attributes, such as `lower`, would get round the guard.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from lastgood.detection.finite import Part, Suspect
-from lastgood.recovery.snapshot_file import Shelf, Shelved
+from lastgood.detection.finite import ShardRegion, Suspect
+from lastgood.recovery.snapshot_file import SnapshotFile, SpilledArray
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -78,7 +78,7 @@ def own_suspects(name: str, leaf: Any) -> list[Suspect]:
     if not is_global(leaf):
         return [suspect(name, leaf)]
     parts = {str(shard.index): shard for shard in leaf.addressable_shards}.values()
-    return [suspect(name, s.data)._replace(part=Part(leaf.shape, s.index)) for s in parts]
+    return [suspect(name, s.data)._replace(part=ShardRegion(leaf.shape, s.index)) for s in parts]
 
 
 def own_part(leaf: Any) -> Any:
@@ -105,14 +105,14 @@ def sharding_of(leaf: Any) -> Any:
 class HostArray(NamedTuple):
     """`parts` are this process's shards by their places, or all of the array under `...`."""
 
-    parts: dict[Any, np.ndarray[Any, Any] | Shelved]
+    parts: dict[Any, np.ndarray[Any, Any] | SpilledArray]
     shape: tuple[int, ...]
     sharding: Any
     weak: bool
     key_impl: Any
 
 
-def to_host(leaf: Any, shelf: Shelf | None = None) -> Any:
+def to_host(leaf: Any, shelf: SnapshotFile | None = None) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
     impl = jax.random.key_impl(leaf) if is_key(leaf) else None
@@ -136,7 +136,7 @@ def from_host(leaf: Any) -> Any:
 
     def part(place: Any) -> Any:
         kept = leaf.parts[place]
-        return kept.get() if isinstance(kept, Shelved) else kept.copy()
+        return kept.get() if isinstance(kept, SpilledArray) else kept.copy()
 
     local = ... in leaf.parts
     if local:

@@ -13,11 +13,11 @@ from lastgood.core.incident import BadTensor
 from lastgood.flax import _compat, pytree
 from lastgood.flax.checks.layout import loose_suspects
 from lastgood.flax.leaves import is_global, suspect
-from lastgood.runtime.controller import Coordinator
+from lastgood.runtime.controller import Controller
 from lastgood.runtime.incidents import merged_tensors
 
 
-def protect(saver: Any, run: Coordinator) -> Any:
+def protect(saver: Any, run: Controller) -> Any:
     """An object is changed in place, so that no other reference to it gets round the check."""
     if isinstance(saver, ocp.CheckpointManager):
         saver.save = _manager_save(saver, run)
@@ -30,7 +30,7 @@ def protect(saver: Any, run: Coordinator) -> Any:
     return saver
 
 
-def _function(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
+def _function(save: Callable[..., Any], run: Controller) -> Callable[..., Any]:
     if isinstance(manager := getattr(save, "__self__", None), ocp.CheckpointManager):
         return _manager_save(manager, run, save)
 
@@ -45,7 +45,7 @@ def _function(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
 
 
 def _manager_save(
-    manager: Any, run: Coordinator, save: Callable[..., Any] | None = None
+    manager: Any, run: Controller, save: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
     inner = save or manager.save
     signature = inspect.signature(inner)
@@ -65,7 +65,7 @@ def _manager_save(
     return protected
 
 
-def _corrupt(values: list[Any], run: Coordinator, together: bool = False) -> tuple[BadTensor, ...]:
+def _corrupt(values: list[Any], run: Controller, together: bool = False) -> tuple[BadTensor, ...]:
     suspects = [s for value in values for s in loose_suspects(pytree.plain(_content(value)))]
     bad = run.rules.judge_saved(suspects)
     leaves = jax.tree.leaves([pytree.plain(_content(value)) for value in values])

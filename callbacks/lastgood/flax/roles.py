@@ -30,7 +30,7 @@ class LossScale(NamedTuple):
         return overflowed & ((before < COLLAPSED_SCALE) | (before <= self.minimum))
 
 
-class Roles(NamedTuple):
+class LeafRoles(NamedTuple):
     """Positions among the state's leaves."""
 
     weights: list[int]
@@ -38,7 +38,7 @@ class Roles(NamedTuple):
     scales: list[LossScale]
 
 
-def find(tree: Any, several: bool, params: Selector, advance: tuple[str, ...]) -> Roles:
+def find(tree: Any, several: bool, params: Selector, advance: tuple[str, ...]) -> LeafRoles:
     leaves, structure = jax.tree.flatten(tree)
     names = [name for name, _ in pytree.named(tree)]
     # With positions in place of arrays, a part of the state says which leaves it holds.
@@ -61,7 +61,7 @@ def find(tree: Any, several: bool, params: Selector, advance: tuple[str, ...]) -
         LossScale(node.scale, node.fin_steps, float(node.minimum_scale or 0))
         for node in _nodes(positions, DynamicScale)
     ]
-    return Roles(weights, sorted(advancing), scales)
+    return LeafRoles(weights, sorted(advancing), scales)
 
 
 def _weights(state: Any) -> list[int]:

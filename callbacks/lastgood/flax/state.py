@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastgood.core.options import Settings
+from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import Suspect
-from lastgood.detection.monitor import Norm
+from lastgood.detection.monitor import WeightNorm
 from lastgood.flax import distributed, pytree
 from lastgood.flax.checkpoint import orbax_io
-from lastgood.flax.checks.layout import Layout
-from lastgood.flax.checks.stats import Gauge
+from lastgood.flax.checks.layout import StateLayout
+from lastgood.flax.checks.stats import StatsReader
 from lastgood.flax.leaves import (
     dtype_of,
     from_host,
@@ -23,21 +23,21 @@ from lastgood.flax.leaves import (
     shape_of,
     to_host,
 )
-from lastgood.recovery.snapshot_file import Shelf
+from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.report import text
 from lastgood.report.resume import Framework
-from lastgood.runtime.controller import Coordinator
-from lastgood.runtime.loop_guard import Cursor
-from lastgood.runtime.protocols import Draft
+from lastgood.runtime.controller import Controller
+from lastgood.runtime.loop_guard import DataCursor
+from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage.folder import Folder
 
 
-class Live:
+class JaxState:
     framework: Framework = "flax"
-    layout: Layout
+    layout: StateLayout
 
-    def __init__(self, root: Folder, settings: Settings) -> None:
-        self.run = Coordinator(root, settings, self, distributed.current())
+    def __init__(self, root: Folder, settings: GuardOptions) -> None:
+        self.run = Controller(root, settings, self, distributed.current())
         if self.run.team.size > 1 and root.path is None:
             raise NotImplementedError(
                 f"Several JAX processes write one Orbax checkpoint together, which they cannot do "
@@ -46,10 +46,10 @@ class Live:
         self.leaves: list[Any] = []
         self.restored_objects: list[Any] = []
         self.objects: list[Any] = []
-        self.cursor = Cursor()
+        self.cursor = DataCursor()
         self._first_dtypes: dict[str, str] = {}
         self._weights: set[str] = set()
-        self._gauge: Gauge | None = None
+        self._gauge: StatsReader | None = None
 
     @property
     def intact(self) -> bool:
@@ -58,7 +58,7 @@ class Live:
 
     def start(self, tree: Any, entry: Path | None = None) -> None:
         """Begins the run from `tree`, or from the checkpoint `entry`, which must fit `tree`."""
-        layout, leaves = Layout(tree, self.run.rules), jax.tree.leaves(tree)
+        layout, leaves = StateLayout(tree, self.run.rules), jax.tree.leaves(tree)
         self._first_dtypes = {name: str(dtype_of(leaf)) for name, leaf in pytree.named(tree)}
         if not layout.checked and not any(dtype_of(leaf) is not None for leaf in leaves):
             raise ValueError(
@@ -88,13 +88,13 @@ class Live:
         self._weights.update(self.layout.names[i] for i in weights)
         self._gauge = None
 
-    def gauge(self, layout: Layout) -> Gauge:
+    def gauge(self, layout: StateLayout) -> StatsReader:
         if self._gauge is None or self._gauge.checked is not layout.checked:
             weights = [i for i, name in enumerate(layout.names) if name in self._weights]
-            self._gauge = Gauge(layout, weights)
+            self._gauge = StatsReader(layout, weights)
         return self._gauge
 
-    def measure(self) -> list[Norm]:
+    def measure(self) -> list[WeightNorm]:
         if not self.intact:
             return []
         return self.gauge(self.layout).norms(np.asarray(self.layout.squares(self.leaves)))
@@ -102,7 +102,7 @@ class Live:
     def size(self) -> int:
         return sum(own_bytes(leaf) for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
 
-    def snapshot(self, shelf: Shelf | None) -> tuple[Layout, Sequence[Any]]:
+    def snapshot(self, shelf: SnapshotFile | None) -> tuple[StateLayout, Sequence[Any]]:
         return self.layout, [to_host(leaf, shelf) for leaf in self.leaves]
 
     def recall(self, entry: Path) -> dict[str, Any]:
@@ -110,11 +110,11 @@ class Live:
         guard: dict[str, Any] = notes["guard"]
         return guard
 
-    def restore(self, snapshot: tuple[Layout, Sequence[Any]]) -> None:
+    def restore(self, snapshot: tuple[StateLayout, Sequence[Any]]) -> None:
         self.layout = snapshot[0]
         self.leaves = [from_host(leaf) for leaf in snapshot[1]]
 
-    def draft(self, detach: bool) -> Draft:
+    def draft(self, detach: bool) -> PreparedSave:
         team = self.run.team
         notes = {"guard": self.run.dump(), "used": team.gather(self.cursor.used)}
         return orbax_io.draft(self.layout, self.leaves, self._first_dtypes, notes, team, detach)

@@ -16,7 +16,7 @@ STEP_VALUE = "_forward_cache"
 Around = Callable[..., Any]
 
 
-class Internals:
+class FitLoopInternals:
     """A Trainer's fit loop, in this package's terms."""
 
     def __init__(self, trainer: Any) -> None:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from lastgood.lightning._compat import Internals
+from lastgood.lightning._compat import FitLoopInternals
 from lastgood.runtime.patching import Patches
 from lastgood.torch import rng
-from lastgood.torch.batch import Window
-from lastgood.torch.replay.runner import Script
+from lastgood.torch.batch import TorchBatch
+from lastgood.torch.replay.runner import ReplayScript
 
 
-class Tape:
-    def __init__(self, trainer: Any, internals: Internals, diagnose: bool) -> None:
+class BatchRecorder:
+    def __init__(self, trainer: Any, internals: FitLoopInternals, diagnose: bool) -> None:
         self._trainer = trainer
         self._internals = internals
         self._diagnose = diagnose
@@ -34,12 +34,12 @@ class Tape:
         if len(self._streams) < len(self._places):
             self._streams.append(rng.capture(self._trainer.strategy.root_device))
 
-    def recording(self) -> tuple[Window, Script | str]:
-        window = Window(self._batches)
+    def recording(self) -> tuple[TorchBatch, ReplayScript | str]:
+        window = TorchBatch(self._batches)
         if self._internals.draws_own_batches:
             return window, "training_step draws its own batches, so a replay would draw more"
         device = self._trainer.strategy.root_device
-        return window, Script(self._run, self._streams, device, quiet=self._quiet)
+        return window, ReplayScript(self._run, self._streams, device, quiet=self._quiet)
 
     def _run(self, unit: int, batch: Any) -> None:
         index, rewind_counts = self._places[unit]

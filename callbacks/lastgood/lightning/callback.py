@@ -10,12 +10,12 @@ from torch import Tensor
 from lastgood.core import arguments
 from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import Incident
-from lastgood.core.options import checked_settings
+from lastgood.core.options import validate_options
 from lastgood.core.policy import Policy
 from lastgood.lightning import strategies
 from lastgood.lightning.base import AnyCallback
 from lastgood.lightning.fit_loop import FitEngine
-from lastgood.lightning.save_gate import Gate
+from lastgood.lightning.save_gate import SaveGate
 from lastgood.storage import runs
 from lastgood.torch.checkpoint import sharded
 
@@ -50,7 +50,7 @@ class LastGood(AnyCallback):
         low_memory: bool = False,
         resume: bool = False,
     ) -> None:
-        self._settings = checked_settings(
+        self._settings = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
         self._root = None if dirpath is None else runs.locate(dirpath)
@@ -96,7 +96,7 @@ class LastGood(AnyCallback):
         engine.attach()
         engine.run.record.lock()
         engine.internals.wrap(engine.hooks, restore=self._restore)
-        Gate(trainer, engine.run, engine.checkpoints.on_all_ranks)
+        SaveGate(trainer, engine.run, engine.checkpoints.on_all_ranks)
 
     def state_dict(self) -> dict[str, Any]:
         engine = self._engine

@@ -11,7 +11,7 @@ import fsspec
 from lastgood.core.errors import check_format
 from lastgood.lightning import _compat, ema, strategies
 from lastgood.report import text
-from lastgood.runtime.protocols import Draft
+from lastgood.runtime.protocols import PreparedSave
 from lastgood.torch.checkpoint import files, sharded
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ FORMAT = 1
 _ENTRY = "state.ckpt"
 
 
-class Checkpoints:
+class LightningCheckpointIO:
     def __init__(self, engine: "FitEngine", callback: Any) -> None:
         self._engine = engine
         self._trainer = engine.trainer
@@ -75,7 +75,7 @@ class Checkpoints:
         finally:
             self._ranks, self._blank = None, []
 
-    def draft(self, detach: bool) -> Draft:
+    def draft(self, detach: bool) -> PreparedSave:
         engine, strategy = self._engine, self._trainer.strategy
         if key := strategies.model_key(strategy):
             with self.on_all_ranks(), strategies.dumping_shards(strategy):

@@ -8,18 +8,18 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from lastgood.core.options import Settings
+from lastgood.core.options import GuardOptions
 from lastgood.lightning import ema, strategies
-from lastgood.lightning._compat import Internals
-from lastgood.lightning.batch_recorder import Tape
-from lastgood.lightning.checkpoint_io import Checkpoints
-from lastgood.lightning.logged_metrics import HeldResults
-from lastgood.lightning.resume import Position
+from lastgood.lightning._compat import FitLoopInternals
+from lastgood.lightning.batch_recorder import BatchRecorder
+from lastgood.lightning.checkpoint_io import LightningCheckpointIO
+from lastgood.lightning.logged_metrics import SavedLoggedValues
+from lastgood.lightning.resume import ResumeState
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import Draft
+from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage.folder import Folder
 from lastgood.torch import backward
-from lastgood.torch.state import Parts
+from lastgood.torch.state import TrainingState
 from lastgood.torch.step.step_guard import Engine
 from lastgood.torch.undo import saved_state
 
@@ -33,24 +33,24 @@ class FitEngine(Engine):
     """
 
     framework = "lightning"
-    position: Position
+    position: ResumeState
 
     def __init__(
-        self, root: Folder | None, settings: Settings, trainer: Any, callback: Any
+        self, root: Folder | None, settings: GuardOptions, trainer: Any, callback: Any
     ) -> None:
         super().__init__(root, settings)
         self.trainer = trainer
         self.module = trainer.lightning_module
-        self.internals = Internals(trainer)
+        self.internals = FitLoopInternals(trainer)
         self.hooks = Patches()
         self.restoring = self.ended = False
         self.training = False
-        self.tape = Tape(trainer, self.internals, settings.diagnose)
-        self.checkpoints = Checkpoints(self, callback)
+        self.tape = BatchRecorder(trainer, self.internals, settings.diagnose)
+        self.checkpoints = LightningCheckpointIO(self, callback)
         self._callback = callback
         self._mid_window = self._concluded = self._saved_mid_epoch = False
-        self._results: HeldResults | None = None
-        self._after_verdict: saved_state.Held | None = None
+        self._results: SavedLoggedValues | None = None
+        self._after_verdict: saved_state.SavedState | None = None
 
     @property
     def active(self) -> bool:
@@ -58,7 +58,7 @@ class FitEngine(Engine):
         return self.training and any(c is self._callback for c in self.trainer.callbacks)
 
     def attach(self) -> None:
-        self.position = Position(self.trainer, self.internals, self.hooks)
+        self.position = ResumeState(self.trainer, self.internals, self.hooks)
         self.hooks.wrap(self.trainer.strategy, "on_train_batch_start", self.tape.step_begins)
         self.internals.wrap(
             self.hooks,
@@ -111,14 +111,14 @@ class FitEngine(Engine):
                 self.run.record.latest() or "none at all",
             )
 
-    def parts(self) -> Parts:
+    def parts(self) -> TrainingState:
         trainer, module = self.trainer, self.module
         configured = [config.scheduler for config in trainer.lr_scheduler_configs]
         own = [
             v for v in vars(module).values() if isinstance(v, LRScheduler) and v not in configured
         ]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        return Parts(
+        return TrainingState(
             {"": module},
             trainer.optimizers,
             schedulers=configured + own,
@@ -131,7 +131,7 @@ class FitEngine(Engine):
     def recall(self, entry: Path) -> dict[str, Any]:
         return self.checkpoints.recall(entry)
 
-    def draft(self, detach: bool) -> Draft:
+    def draft(self, detach: bool) -> PreparedSave:
         return self.checkpoints.draft(detach)
 
     def _unsaved(self) -> bool:
@@ -144,7 +144,7 @@ class FitEngine(Engine):
             return
         if not self._mid_window:
             self.position.window_begins()
-            self._results = HeldResults(self.trainer, self.internals)
+            self._results = SavedLoggedValues(self.trainer, self.internals)
             self.tape.clear()
             self.begin()
         if not self.module.automatic_optimization:
@@ -217,7 +217,7 @@ class FitEngine(Engine):
     def _undo_late_changes(self) -> None:
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
         if self._after_verdict and self._results:
-            saved_state.Bundle(self._after_verdict, self.schedules, self._results).restore()
+            saved_state.SavedGroup(self._after_verdict, self.schedules, self._results).restore()
         self._after_verdict = None
 
     def _publish(self) -> None:

@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from lastgood.lightning import _compat
-from lastgood.lightning._compat import Internals
+from lastgood.lightning._compat import FitLoopInternals
 from lastgood.runtime.patching import Patches
 from lastgood.torch import _compat as torch_compat
-from lastgood.torch.undo.metrics import HeldMetrics
+from lastgood.torch.undo.metrics import SavedMetrics
 
 
-class HeldResults:
+class SavedLoggedValues:
     """One NaN would spoil the epoch's mean, on which `EarlyStopping` then ends the run."""
 
-    def __init__(self, trainer: Any, internals: Internals) -> None:
+    def __init__(self, trainer: Any, internals: FitLoopInternals) -> None:
         self._trainer = trainer
         self._results = internals.results
         self._known = {
             key: (result.has_reset, getattr(result, _compat.STEP_VALUE))
             for key, result in self._results.items()
         }
-        self._sums = HeldMetrics(self._results.values())
+        self._sums = SavedMetrics(self._results.values())
 
     def restore(self) -> None:
         """Call once the loggers have had the step's real values."""
@@ -41,7 +41,7 @@ class HeldResults:
                 del metrics[name]
 
 
-def dump(trainer: Any, internals: Internals) -> dict[str, Any]:
+def dump(trainer: Any, internals: FitLoopInternals) -> dict[str, Any]:
     """The running sums of the epoch, and the values that callbacks and schedulers monitor."""
     monitored = dict(trainer.callback_metrics)
     sums = {}
@@ -55,7 +55,9 @@ def dump(trainer: Any, internals: Internals) -> dict[str, Any]:
     return {"monitored": monitored, "sums": sums, "metrics": metrics}
 
 
-def load(saved: dict[str, Any], trainer: Any, internals: Internals, patches: Patches) -> None:
+def load(
+    saved: dict[str, Any], trainer: Any, internals: FitLoopInternals, patches: Patches
+) -> None:
     modules = dict(trainer.lightning_module.named_modules())
     for name, states in saved["metrics"].items():
         if name in modules:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lastgood.lightning import _compat, logged_metrics
-from lastgood.lightning._compat import Internals
+from lastgood.lightning._compat import FitLoopInternals
 from lastgood.runtime.patching import Patches
 from lastgood.torch import rng
 from lastgood.torch.checkpoint import files
@@ -18,7 +18,7 @@ from lastgood.torch.checks.exact import tensors_in
 log = logging.getLogger("lastgood")
 
 
-class Streams(NamedTuple):
+class DataState(NamedTuple):
     """What moves on with every batch."""
 
     rng: dict[str, Any]
@@ -26,7 +26,7 @@ class Streams(NamedTuple):
     prefetched: list[Any]
 
 
-class Position:
+class ResumeState:
     """Follows the fit loop. `stage` says where a checkpoint taken now would resume:
 
     - "batch": a window's last batch is done, and validation may be due;
@@ -36,15 +36,15 @@ class Position:
     - None: nowhere exactly.
     """
 
-    def __init__(self, trainer: Any, internals: Internals, patches: Patches) -> None:
+    def __init__(self, trainer: Any, internals: FitLoopInternals, patches: Patches) -> None:
         self.stage: str | None = None
         self.rejected = False
         self._trainer = trainer
         self._internals = internals
         self._patches = patches
         self._epoch: dict[str, Any] = {}
-        self._window: tuple[Streams, Callable[[], None]] | None = None
-        self._rewound: Streams | None = None
+        self._window: tuple[DataState, Callable[[], None]] | None = None
+        self._rewound: DataState | None = None
         self._resume: dict[str, Any] | None = None
         self._loader_states: list[Any] = []
         self._started_as_before = self._foreign = False
@@ -115,13 +115,13 @@ class Position:
         self._loader_states = _compat.loader_states(checkpoint)
         _compat.complete_counters(checkpoint, saved["stage"])
 
-    def _streams(self) -> Streams:
+    def _streams(self) -> DataState:
         loaders = self._internals.loaders
         try:
             states = [loader.state_dict() for loader in loaders] if _all_stateful(loaders) else []
         except Exception:
             states = []  # Lightning asks again for a checkpoint, and that failure is reported
-        return Streams(self._rng(), states, list(getattr(self._internals.fetcher, "batches", ())))
+        return DataState(self._rng(), states, list(getattr(self._internals.fetcher, "batches", ())))
 
     def _rng(self) -> dict[str, Any]:
         generators = rng.generators_of(self._internals.loaders)

@@ -18,7 +18,7 @@ from lastgood.core.errors import CorruptState
 from lastgood.core.incident import BadTensor
 from lastgood.lightning import _compat, strategies
 from lastgood.report import text
-from lastgood.runtime.controller import Coordinator
+from lastgood.runtime.controller import Controller
 from lastgood.runtime.incidents import merged_tensors
 from lastgood.storage import atomic
 from lastgood.torch.protect import suspects_in
@@ -42,10 +42,10 @@ class _Wrapper:
         return self.around(original, *args, **kwargs)
 
 
-class Gate:
+class SaveGate:
     """`on_all_ranks` is entered around the saves that every rank is known to make."""
 
-    def __init__(self, trainer: Any, run: Coordinator, on_all_ranks: Callable[[], Any]) -> None:
+    def __init__(self, trainer: Any, run: Controller, on_all_ranks: Callable[[], Any]) -> None:
         self._on_all_ranks = on_all_ranks
         self._together = False
         self._run = run

@@ -45,7 +45,9 @@ def dumping_shards(strategy: Any) -> Iterator[None]:
     """
     blank = [optimizer for optimizer in strategy.optimizers if not optimizer.state]
     weights = [(w, w.grad) for optimizer in blank for w in weights_of(optimizer)]
-    before = saved_state.Bundle(*(saved_state.Moments(optimizer, "device") for optimizer in blank))
+    before = saved_state.SavedGroup(
+        *(saved_state.SavedOptimizerState(optimizer, "device") for optimizer in blank)
+    )
     for weight, _ in weights:
         weight.grad = None
     try:

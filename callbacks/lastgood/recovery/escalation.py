@@ -46,7 +46,7 @@ class Decision:
     diverged: bool = False
 
 
-class Ladder(NamedTuple):
+class EscalationState(NamedTuple):
     """All that the ladder remembers. `raised` says that `lr_scale` last went up."""
 
     streak: int = 0
@@ -59,24 +59,26 @@ class Ladder(NamedTuple):
     raised: bool = False
 
 
-def passed(ladder: Ladder, steps: int = 1) -> Ladder:
+def passed(ladder: EscalationState, steps: int = 1) -> EscalationState:
     """The ladder after one or more healthy steps in a row."""
     healthy = ladder.healthy_since_rollback + steps
     rollbacks = 0 if healthy >= LASTING else ladder.rollbacks
     scale, patience, raised = ladder.lr_scale, ladder.patience, ladder.raised
     if scale < 1 and (doublings := healthy // patience - (healthy - steps) // patience):
         scale, raised = min(1.0, scale * 2**doublings), True
-    return Ladder(0, ladder.recent, rollbacks, healthy, True, scale, patience, raised)
+    return EscalationState(0, ladder.recent, rollbacks, healthy, True, scale, patience, raised)
 
 
-def room(ladder: Ladder) -> int | None:
+def room(ladder: EscalationState) -> int | None:
     """The healthy steps until the step size changes."""
     if ladder.lr_scale == 1:
         return None
     return ladder.patience - ladder.healthy_since_rollback % ladder.patience
 
 
-def failed(ladder: Ladder, failure: Failure, policy: Policy) -> tuple[Ladder, Decision]:
+def failed(
+    ladder: EscalationState, failure: Failure, policy: Policy
+) -> tuple[EscalationState, Decision]:
     """The ladder after a bad step, and what to do about that step."""
     recent = (*(f for f in ladder.recent if f.step > failure.step - WINDOW), failure)
     ladder = ladder._replace(streak=ladder.streak + 1, recent=recent)
@@ -96,7 +98,7 @@ def failed(ladder: Ladder, failure: Failure, policy: Policy) -> tuple[Ladder, De
     return ladder, Decision("skip", _described(recent[-1:], "it"))
 
 
-def spikes_have_lasted(ladder: Ladder, step: int, policy: Policy) -> bool:
+def spikes_have_lasted(ladder: EscalationState, step: int, policy: Policy) -> bool:
     """Whether a spike at `step` would be one too many to skip, and follows several others."""
     after = sum(f.trouble == "spike" and f.step > step - WINDOW for f in ladder.recent)
     decision = failed(ladder, Failure(step, trouble="spike"), policy)[1]
@@ -110,12 +112,12 @@ def _described(failures: tuple[Failure, ...], several: str) -> str:
 
 
 def _escalate(
-    ladder: Ladder,
+    ladder: EscalationState,
     policy: Policy,
     trouble: str,
     restore: Literal["newest", "confirmed"],
     evidence: tuple[Failure, ...],
-) -> tuple[Ladder, Decision]:
+) -> tuple[EscalationState, Decision]:
     diverged = False
     if 2 * sum(f.blamed for f in evidence) > len(evidence):
         obstacle = "the data is to blame, which no rollback can mend"
@@ -128,7 +130,7 @@ def _escalate(
         obstacle = f"{ladder.rollbacks} rollback{plural} brought no lasting progress"
         diverged = True
     else:
-        after = Ladder(
+        after = EscalationState(
             rollbacks=ladder.rollbacks + 1,
             succeeded=ladder.succeeded,
             lr_scale=ladder.lr_scale * policy.lr_factor,
@@ -137,6 +139,8 @@ def _escalate(
         return after, Decision("rollback", trouble, restore)
 
     # Whoever goes on after a halt gets fresh budgets, and keeps the back-off.
-    after = Ladder(succeeded=ladder.succeeded, lr_scale=ladder.lr_scale, patience=ladder.patience)
+    after = EscalationState(
+        succeeded=ladder.succeeded, lr_scale=ladder.lr_scale, patience=ladder.patience
+    )
     needed = restore if restore == "newest" else None
     return after, Decision("halt", f"{trouble}, and {obstacle}", needed, diverged)

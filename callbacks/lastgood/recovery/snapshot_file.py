@@ -14,18 +14,18 @@ _SHARE = 0.25  # of the machine's memory, for the snapshots of all its processes
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class Shelf:
+class SnapshotFile:
     """The bytes of one snapshot, in a file with no name: not even a crash leaves it behind."""
 
     def __init__(self, folder: Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def put(self, values: NDArray[Any]) -> "Shelved":
+    def put(self, values: NDArray[Any]) -> "SpilledArray":
         offset = self._file.seek(0, os.SEEK_END)
         self._file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
         self._file.flush()
-        return Shelved(self, offset, values.shape, values.dtype)
+        return SpilledArray(self, offset, values.shape, values.dtype)
 
     def read_into(self, offset: int, values: NDArray[Any]) -> None:
         self._file.seek(offset)
@@ -33,8 +33,10 @@ class Shelf:
             raise OSError("A snapshot's file is shorter than it was.")
 
 
-class Shelved:
-    def __init__(self, shelf: Shelf, offset: int, shape: tuple[int, ...], dtype: Any) -> None:
+class SpilledArray:
+    def __init__(
+        self, shelf: SnapshotFile, offset: int, shape: tuple[int, ...], dtype: Any
+    ) -> None:
         self._shelf, self._offset, self._shape, self._dtype = shelf, offset, shape, dtype
 
     def get(self) -> NDArray[Any]:

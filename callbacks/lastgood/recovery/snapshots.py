@@ -26,7 +26,7 @@ class Snapshot(NamedTuple):
     trend: Any = None
 
 
-class Snapshots:
+class SnapshotPool:
     """Two that are not yet confirmed, the newest confirmed, and an older one."""
 
     def __init__(self, trusted: Sequence[Snapshot]) -> None:

@@ -18,7 +18,7 @@ _ROUNDS = 5
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointInfo:
     """`path` is what the framework opens, or the folder if the manifest cannot be read."""
 
     path: str
@@ -32,7 +32,7 @@ class Saved:
     cause: str | None = None
 
 
-def take(run: Folder, depth: Depth, show: Progress = lambda fraction: None) -> list[Saved]:
+def take(run: Folder, depth: Depth, show: Progress = lambda fraction: None) -> list[CheckpointInfo]:
     """Newest first."""
     for _ in range(_ROUNDS):
         listed = checkpoint.committed(run)
@@ -43,7 +43,9 @@ def take(run: Folder, depth: Depth, show: Progress = lambda fraction: None) -> l
     return _check(run, checkpoint.committed(run), "none", show)
 
 
-def _check(run: Folder, listed: list[Checkpoint], depth: Depth, show: Progress) -> list[Saved]:
+def _check(
+    run: Folder, listed: list[Checkpoint], depth: Depth, show: Progress
+) -> list[CheckpointInfo]:
     found = [_described(stored) for stored in listed]
     total = sum(saved.bytes or 0 for saved in found[: None if depth == "all" else 1])
     done = 0
@@ -71,13 +73,13 @@ def _check(run: Folder, listed: list[Checkpoint], depth: Depth, show: Progress) 
     return [saved for saved, stored in zip(found, listed, strict=True) if stored in remaining]
 
 
-def _described(stored: Checkpoint) -> Saved:
+def _described(stored: Checkpoint) -> CheckpointInfo:
     folder = stored.folder
     try:
         manifest = stored.manifest()
     except DamagedCheckpoint as problem:
-        return Saved(str(folder), folder.name, stored.step, "damaged", cause=str(problem))
-    return Saved(
+        return CheckpointInfo(str(folder), folder.name, stored.step, "damaged", cause=str(problem))
+    return CheckpointInfo(
         str(folder / manifest["entry"]),
         folder.name,
         stored.step,

@@ -7,7 +7,7 @@ from typing import Literal
 from lastgood.core.incident import Incident
 from lastgood.report import groups, resume
 from lastgood.report.groups import Group
-from lastgood.report.inventory import Saved
+from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.wording import counted
 from lastgood.storage import history, journal, runs
 from lastgood.storage.folder import Folder
@@ -33,7 +33,7 @@ class Summary:
     run: Folder
     root: Folder | None
     others: list[Folder]
-    checkpoints: list[Saved]
+    checkpoints: list[CheckpointInfo]
     incidents: list[Incident]
     attempts: int
     damage: list[Damage]
@@ -87,7 +87,7 @@ class Summary:
         return " ".join(sentences)
 
     @property
-    def resume_point(self) -> Saved | None:
+    def resume_point(self) -> CheckpointInfo | None:
         return next((saved for saved in self.checkpoints if saved.status != "damaged"), None)
 
     @property
@@ -110,7 +110,7 @@ class Summary:
         return lost_lines or any(saved.status == "damaged" for saved in self.checkpoints)
 
 
-def read(run: Folder, checkpoints: list[Saved]) -> Summary:
+def read(run: Folder, checkpoints: list[CheckpointInfo]) -> Summary:
     damage: list[Damage] = []
     incidents = journal.read(run, damage.append)
     reached = [history.reached(run)]

@@ -9,14 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from lastgood.core.errors import DamagedCheckpoint
-from lastgood.core.options import Settings
+from lastgood.core.options import GuardOptions
 from lastgood.recovery import retention
 from lastgood.recovery.retention import Ancestor
 from lastgood.runtime import _compat
-from lastgood.runtime.distributed import Team
-from lastgood.runtime.protocols import Draft
-from lastgood.runtime.run_directory import Record
-from lastgood.runtime.save_schedule import Cadence
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.protocols import PreparedSave
+from lastgood.runtime.run_directory import RunDirectory
+from lastgood.runtime.save_schedule import SaveSchedule
 from lastgood.storage import checkpoint, runs
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder
@@ -38,7 +38,7 @@ class _Save:
     seconds: float = 0.0
 
 
-class Saves:
+class CheckpointWriter:
     """At most one is under way, so the extra memory stays within one copy of the state.
 
     Attributes:
@@ -46,8 +46,8 @@ class Saves:
         saved_at: The attempt count of the newest one.
     """
 
-    def __init__(self, record: Record, settings: Settings, team: Team) -> None:
-        self.cadence = Cadence(settings.every_n_train_steps)
+    def __init__(self, record: RunDirectory, settings: GuardOptions, team: Communicator) -> None:
+        self.cadence = SaveSchedule(settings.every_n_train_steps)
         self.lineage: list[Ancestor] = []
         self.saved_at = 0
         self._record = record
@@ -82,7 +82,12 @@ class Saves:
         self.lineage = [a for a in retention.confirm(self.lineage, calm) if a.progress <= then]
 
     def commit(
-        self, step: int, reason: str, here: Ancestor, calm: int, draft: Callable[[bool], Draft]
+        self,
+        step: int,
+        reason: str,
+        here: Ancestor,
+        calm: int,
+        draft: Callable[[bool], PreparedSave],
     ) -> str | None:
         """Returns None, or why it failed. A failure in the background is logged when it happens."""
         began, run = time.monotonic(), self._record.run
@@ -93,7 +98,7 @@ class Saves:
         self.lineage = [*retention.confirm(self.lineage, calm), here._replace(number=self._number)]
         target = checkpoint.named(run, self._number, step)
         self._pending = save = _Save(run, target, reason, list(self.lineage))
-        drafts: list[Draft] = []
+        drafts: list[PreparedSave] = []
         try:
             self._team.each(lambda: drafts.append(draft(reason == "periodic")))
         except Exception as error:
@@ -115,22 +120,22 @@ class Saves:
                 save.thread.join()
             self._conclude(save)
 
-    def _carry_out(self, save: _Save, draft: Draft) -> None:
+    def _carry_out(self, save: _Save, draft: PreparedSave) -> None:
         team = self._team
         if draft.owner:
             self._store(save, draft, team)
         elif not draft.detached:
-            save.failure = team.lead(lambda: self._store(save, draft, Team()))
+            save.failure = team.lead(lambda: self._store(save, draft, Communicator()))
         elif team.leads:
             save.thread = threading.Thread(
-                target=self._store, args=(save, draft, Team()), name="lastgood-save"
+                target=self._store, args=(save, draft, Communicator()), name="lastgood-save"
             )
             assert self._record.root is not None
             _await_saves_at_exit()
             save.thread.start()
             runs.saving[save.thread] = self._record.root
 
-    def _store(self, save: _Save, draft: Draft, team: Team) -> str | None:
+    def _store(self, save: _Save, draft: PreparedSave, team: Communicator) -> str | None:
         began, stage, owner = time.monotonic(), stage_for(save.target.folder), draft.owner
 
         def begin() -> None:

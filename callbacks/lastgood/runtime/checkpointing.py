@@ -11,7 +11,7 @@ from lastgood.report import publish, resume, text
 from lastgood.runtime.incidents import merged_tensors
 
 if TYPE_CHECKING:
-    from lastgood.runtime.controller import Coordinator
+    from lastgood.runtime.controller import Controller
 
 _NOT_FINITE = "the state is not finite"
 # Seconds to wait for the other processes. After an error, most often they never come.
@@ -20,8 +20,8 @@ _AFTER_ERROR, _AT_THE_END = 10.0, 1800.0
 log = logging.getLogger("lastgood")
 
 
-class Endings:
-    def __init__(self, run: "Coordinator") -> None:
+class CheckpointManager:
+    def __init__(self, run: "Controller") -> None:
         self._run = run
 
     def save(self, reason: str, confirmed: bool = False) -> str | None:

@@ -7,24 +7,24 @@ from typing import Any
 
 from lastgood.core.errors import CorruptState, TrainingHalted, check_format
 from lastgood.core.incident import BadTensor, Incident
-from lastgood.core.options import Settings
-from lastgood.detection.finite import Rules
+from lastgood.core.options import GuardOptions
+from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import Measure
-from lastgood.detection.spikes import Sizes
+from lastgood.detection.spikes import StepStats
 from lastgood.diagnosis.diagnoser import Batch, NoReplay, Replay
 from lastgood.recovery import escalation
-from lastgood.recovery.escalation import Decision, Failure, Ladder
+from lastgood.recovery.escalation import Decision, EscalationState, Failure
 from lastgood.recovery.retention import Ancestor
-from lastgood.runtime.checkpoint_writer import Saves
-from lastgood.runtime.checkpointing import Endings
-from lastgood.runtime.distributed import Team
-from lastgood.runtime.history_writer import Diary
-from lastgood.runtime.incidents import Inquest, Verdict, merged_tensors
+from lastgood.runtime.checkpoint_writer import CheckpointWriter
+from lastgood.runtime.checkpointing import CheckpointManager
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.history_writer import HistoryWriter
+from lastgood.runtime.incidents import IncidentBuilder, Rejection, merged_tensors
 from lastgood.runtime.protocols import Backend
-from lastgood.runtime.rollback import Past
-from lastgood.runtime.run_directory import Record
-from lastgood.runtime.signals import Signals
-from lastgood.runtime.step_flags import Ballot
+from lastgood.runtime.rollback import SnapshotManager
+from lastgood.runtime.run_directory import RunDirectory
+from lastgood.runtime.signals import SignalHandler
+from lastgood.runtime.step_flags import StepFlags
 from lastgood.storage.folder import Folder
 
 FORMAT = 1
@@ -34,7 +34,7 @@ PATIENCE = 30.0  # seconds
 log = logging.getLogger("lastgood")
 
 
-class Coordinator:
+class Controller:
     """Runs the ladder for one guard, alike in each of the run's processes.
 
     Each attempt is reported by `passed` or `failed`, which leave the live state sound. `settle`
@@ -42,27 +42,29 @@ class Coordinator:
     """
 
     def __init__(
-        self, root: Folder | None, settings: Settings, backend: Backend, team: Team
+        self, root: Folder | None, settings: GuardOptions, backend: Backend, team: Communicator
     ) -> None:
         self.settings = settings
         self.team = team
         self.backend = backend
-        self.rules = Rules(settings.ignore)
-        self.record = Record(root, settings, team)
-        self.saves = Saves(self.record, settings, team)
-        self.past = Past(backend, self.rules, self.record, self.saves, settings.policy, team)
-        self.endings = Endings(self)
-        self.signals = Signals(shared=team.size > 1)
-        self.diary = Diary()
+        self.rules = FiniteChecker(settings.ignore)
+        self.record = RunDirectory(root, settings, team)
+        self.saves = CheckpointWriter(self.record, settings, team)
+        self.past = SnapshotManager(
+            backend, self.rules, self.record, self.saves, settings.policy, team
+        )
+        self.endings = CheckpointManager(self)
+        self.signals = SignalHandler(shared=team.size > 1)
+        self.diary = HistoryWriter()
         self.step = 0
-        self.ladder = Ladder()
+        self.ladder = EscalationState()
         self.last_incident: Incident | None = None
         self.started = False
         self.awaits_first_step = True
-        self._inquest = Inquest(self.record, team, settings.diagnose)
+        self._inquest = IncidentBuilder(self.record, team, settings.diagnose)
         self._resumed: str | None = None
         self._claimed = self._fresh = False
-        self._agreed = Ballot()
+        self._agreed = StepFlags()
         self._unsettled: tuple[Incident, Decision] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,7 +94,7 @@ class Coordinator:
         self.past.progress = stored["progress"]
         self.past.trend.load(stored["trend"])
         recent = tuple(Failure(*failure) for failure in stored["ladder"]["recent"])
-        self.ladder = Ladder(**stored["ladder"] | {"recent": recent})
+        self.ladder = EscalationState(**stored["ladder"] | {"recent": recent})
         self.record.counts.update(stored["counts"])
         self.saves.lineage = [Ancestor(*ancestor) for ancestor in stored["lineage"]]
         self.rules.load(stored["infinities"])
@@ -133,7 +135,7 @@ class Coordinator:
     def release(self) -> None:
         """Frees the memory and the folder of a run that has ended."""
         self.past.release()
-        self._inquest = Inquest(self.record, self.team, self.settings.diagnose)
+        self._inquest = IncidentBuilder(self.record, self.team, self.settings.diagnose)
         self.endings.let_go()
 
     def room(self) -> int:
@@ -142,10 +144,10 @@ class Coordinator:
         return min(filter(None, (self.past.room, self.past.trend.room, *due)))
 
     def agree(
-        self, sizes: Sizes, bad: bool = False, risky: bool = False, size: float = 0
-    ) -> Ballot:
+        self, sizes: StepStats, bad: bool = False, risky: bool = False, size: float = 0
+    ) -> StepFlags:
         """With several processes: the one collective of a step. `size` is the weights'."""
-        own = Ballot(
+        own = StepFlags(
             bad,
             risky,
             save=self.team.leads and self._timed_save_is_due(),
@@ -158,14 +160,14 @@ class Coordinator:
         self.past.sparse = bool(ballot.large)
         return ballot
 
-    def screen(self, sizes: Sizes) -> Verdict | None:
+    def screen(self, sizes: StepStats) -> Rejection | None:
         """Judges a step that is finite. Call it before the update if that can be done."""
         trend = self.past.trend
         alarm = trend.alarm(sizes)
         if alarm is None:
             return None
         if alarm.spike is None:
-            return Verdict((), remark=alarm.evidence, trouble="collapse")
+            return Rejection((), remark=alarm.evidence, trouble="collapse")
         lasting = escalation.spikes_have_lasted(self.ladder, self.step, self.settings.policy)
         if lasting and all(self.team.gather(trend.could_be_the_data(alarm))):
             self.warn(
@@ -176,9 +178,9 @@ class Coordinator:
             )
             trend.accept(sizes)
             return None
-        return Verdict((), remark=alarm.evidence, trouble="spike")
+        return Rejection((), remark=alarm.evidence, trouble="spike")
 
-    def passed(self, batch: Batch, sizes: Sizes, measure: Measure | None = None) -> None:
+    def passed(self, batch: Batch, sizes: StepStats, measure: Measure | None = None) -> None:
         scale, self.ladder = self.ladder.lr_scale, escalation.passed(self.ladder)
         # Lesser evidence may start another rollback, but never a halt.
         wary = scale < 1 and self.ladder.rollbacks < self.settings.policy.max_rollbacks
@@ -197,7 +199,7 @@ class Coordinator:
                 self.ladder.lr_scale,
             )
 
-    def failed(self, verdict: Verdict, batch: Batch, replay: Replay | NoReplay) -> bool:
+    def failed(self, verdict: Rejection, batch: Batch, replay: Replay | NoReplay) -> bool:
         """Says whether every process had undone the step."""
         account = self._inquest.hear(verdict, batch)
         verdict = account.verdict
@@ -242,7 +244,7 @@ class Coordinator:
             self.record.claim()
         self.past.tend(self.step)
         self.diary.tend(self.record.run if self.team.leads else None)
-        agreed, self._agreed = self._agreed, Ballot()
+        agreed, self._agreed = self._agreed, StepFlags()
         stop = signal.SIGTERM if agreed.terminate else signal.SIGINT if agreed.interrupt else None
         due = bool(agreed.save) or self.saves.cadence.by_count(self.step)
         due = due or (self.team.size == 1 and self._timed_save_is_due())

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Team:
+class Communicator:
     """One process. A framework's subclass connects several.
 
     Every process must make the same calls in the same order.

@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Sequence
 
-from lastgood.detection.monitor import Norm
-from lastgood.detection.spikes import Sizes
+from lastgood.detection.monitor import WeightNorm
+from lastgood.detection.spikes import StepStats
 from lastgood.storage import history
 from lastgood.storage.folder import Folder
 from lastgood.storage.history import Layers
@@ -17,23 +17,23 @@ _LAYERS = 200  # of a larger model, only those whose norms changed most
 log = logging.getLogger("lastgood")
 
 
-class Diary:
+class HistoryWriter:
     def __init__(self) -> None:
-        self._stretches: list[tuple[int, list[Sizes]]] = []
+        self._stretches: list[tuple[int, list[StepStats]]] = []
         self._layers: list[Layers] = []
         self._next = -1
         self._waiting = 0
         self._written = time.monotonic()
         self._warned = False
 
-    def passed(self, step: int, sizes: Sizes) -> None:
+    def passed(self, step: int, sizes: StepStats) -> None:
         if step != self._next:
             self._stretches.append((step, []))
         self._stretches[-1][1].append(sizes)
         self._next = step + 1
         self._waiting += 1
 
-    def trouble(self, step: int, seen: Sequence[tuple[int, list[Norm]]]) -> None:
+    def trouble(self, step: int, seen: Sequence[tuple[int, list[WeightNorm]]]) -> None:
         """Notes the weights' norms on the way to a rollback or a halt."""
         values = [{norm.name: norm.value for norm in norms} for _, norms in seen]
         first, last = values[0], values[-1]

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lastgood.core.incident import BadTensor
-from lastgood.detection.bad_data import Blame
-from lastgood.diagnosis.diagnoser import Batch, Finding, Inquiry, NoReplay, Replay
+from lastgood.detection.bad_data import BadDataDetector
+from lastgood.diagnosis.diagnoser import Batch, Diagnoser, Diagnosis, NoReplay, Replay
 from lastgood.recovery.escalation import Trouble
-from lastgood.runtime.distributed import Team
-from lastgood.runtime.run_directory import Record
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.run_directory import RunDirectory
 
 _REPLAY = 300.0  # seconds to wait for the others after a replay that all took part in
 
 
-class Verdict(NamedTuple):
+class Rejection(NamedTuple):
     """A bad step. `undone` is False if the state from before it could not be put back.
 
     `own_loss` is False if the loss is one value for all processes.
@@ -30,23 +30,23 @@ class Verdict(NamedTuple):
 class Account:
     """`blamed` are the ranks whose batch is at fault, and `lost` those whose loss was bad."""
 
-    verdict: Verdict
+    verdict: Rejection
     blamed: list[int]
     lost: list[int]
     ranks: tuple[int, ...] = ()
-    finding: Finding = field(default_factory=Finding)
+    finding: Diagnosis = field(default_factory=Diagnosis)
     batch: str | None = None
 
 
-class Inquest:
-    def __init__(self, record: Record, team: Team, diagnose: bool) -> None:
-        self.blame = Blame()
-        self.inquiry = Inquiry(lambda value: team.gather(value)[0])
+class IncidentBuilder:
+    def __init__(self, record: RunDirectory, team: Communicator, diagnose: bool) -> None:
+        self.blame = BadDataDetector()
+        self.inquiry = Diagnoser(lambda value: team.gather(value)[0])
         self._record = record
         self._team = team
         self._diagnose = diagnose
 
-    def hear(self, verdict: Verdict, batch: Batch) -> Account:
+    def hear(self, verdict: Rejection, batch: Batch) -> Account:
         heard = self._team.gather((verdict, self.blame.failed(batch)))
         verdicts = [verdict for verdict, _ in heard]
         merged = max(verdicts, key=lambda v: bool(v.remark))._replace(
@@ -65,7 +65,7 @@ class Inquest:
         self, step: int, account: Account, batch: Batch, replay: Replay | NoReplay, halting: bool
     ) -> None:
         """Fills in the rest of `account`, with the diagnosis of the first rank where it began."""
-        verdict, team, finding, saved = account.verdict, self._team, Finding(), None
+        verdict, team, finding, saved = account.verdict, self._team, Diagnosis(), None
         if self._diagnose and verdict.trouble == "nonfinite":
             if not verdict.undone:
                 replay = NoReplay("the state from before the step is gone, or was spoilt already")

@@ -10,14 +10,14 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from lastgood.core.incident import Incident
-from lastgood.runtime.controller import Coordinator
+from lastgood.runtime.controller import Controller
 
 T = TypeVar("T")
 
 log = logging.getLogger("lastgood")
 
 
-class Cursor:
+class DataCursor:
     """Which pass over the data `steps` is in, and how many of its batches attempts have used."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Cursor:
 
 
 class LoopGuard(ABC):
-    def __init__(self, run: Coordinator, cursor: Cursor) -> None:
+    def __init__(self, run: Controller, cursor: DataCursor) -> None:
         run.record.lock()
         self._run = run
         self._cursor = cursor

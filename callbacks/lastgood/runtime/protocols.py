@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from lastgood.detection.finite import Suspect
-from lastgood.detection.monitor import Norm
-from lastgood.recovery.snapshot_file import Shelf
+from lastgood.detection.monitor import WeightNorm
+from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.report.resume import Framework
 
 
-class Draft(NamedTuple):
+class PreparedSave(NamedTuple):
     """A checkpoint that is ready to be written.
 
     Attributes:
@@ -37,20 +37,20 @@ class Backend(Protocol):
     def suspects(self) -> list[Suspect]:
         """The tensors that may be corrupt."""
 
-    def measure(self) -> list[Norm]:
+    def measure(self) -> list[WeightNorm]:
         """The norms of the weights that are trained."""
 
     def size(self) -> int:
         """The bytes that a snapshot takes."""
 
-    def snapshot(self, shelf: Shelf | None) -> Any:
+    def snapshot(self, shelf: SnapshotFile | None) -> Any:
         """A copy off the accelerator: on `shelf`, or else in memory."""
 
     def restore(self, snapshot: Any) -> None:
         """Brings a copy back, and leaves it fit to be brought back again."""
 
     def recall(self, entry: Path) -> dict[str, Any]:
-        """Like `restore`, from a checkpoint. Returns the `Coordinator.dump()` in it."""
+        """Like `restore`, from a checkpoint. Returns the `Controller.dump()` in it."""
 
-    def draft(self, detach: bool) -> Draft:
-        """The state and `Coordinator.dump()`: a copy of them if `detach`, and if that can be."""
+    def draft(self, detach: bool) -> PreparedSave:
+        """The state and `Controller.dump()`: a copy of them if `detach`, and if that can be."""

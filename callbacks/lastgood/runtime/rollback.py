@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lastgood.core.policy import Policy
-from lastgood.detection.finite import Rules
-from lastgood.detection.monitor import Trend
+from lastgood.detection.finite import FiniteChecker
+from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.recovery import snapshot_file, snapshots
-from lastgood.recovery.snapshot_file import Shelf
-from lastgood.recovery.snapshots import Snapshot, Snapshots
-from lastgood.runtime.checkpoint_writer import Saves
-from lastgood.runtime.distributed import Team
+from lastgood.recovery.snapshot_file import SnapshotFile
+from lastgood.recovery.snapshots import Snapshot, SnapshotPool
+from lastgood.runtime.checkpoint_writer import CheckpointWriter
+from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import Backend
-from lastgood.runtime.run_directory import Record
+from lastgood.runtime.run_directory import RunDirectory
 from lastgood.storage.checkpoint import Checkpoint
 
 _FAR = 1000  # healthy steps back to a checkpoint, beyond which the resumed state is tried first
@@ -21,7 +21,7 @@ _FAR = 1000  # healthy steps back to a checkpoint, beyond which the resumed stat
 log = logging.getLogger("lastgood")
 
 
-class Past:
+class SnapshotManager:
     """Every process has snapshots of the same steps.
 
     Attributes:
@@ -33,15 +33,15 @@ class Past:
     def __init__(
         self,
         backend: Backend,
-        rules: Rules,
-        record: Record,
-        saves: Saves,
+        rules: FiniteChecker,
+        record: RunDirectory,
+        saves: CheckpointWriter,
         policy: Policy,
-        team: Team,
+        team: Communicator,
     ) -> None:
         self.progress = 0
         self.on_disk = self.sparse = False
-        self.trend = Trend(policy, backend.measure)
+        self.trend = DivergenceMonitor(policy, backend.measure)
         self._backend = backend
         self._rules = rules
         self._record = record
@@ -49,7 +49,7 @@ class Past:
         self._team = team
         given = policy.snapshot_bytes
         self._budget = snapshot_file.default_budget() // team.neighbours if given is None else given
-        self._snapshots: Snapshots | None = None
+        self._snapshots: SnapshotPool | None = None
         self._due = 0
 
     @property
@@ -80,9 +80,9 @@ class Past:
         trusted = [s for s, confirmed in older if confirmed][-1:] or [s for s, _ in older[:1]]
         proven = any(a.confirmed and a.progress == self.progress for a, _ in ancestors)
         if proven or not trusted or self.progress - trusted[0].progress > _FAR:
-            self._snapshots = Snapshots([*trusted, here])
+            self._snapshots = SnapshotPool([*trusted, here])
         else:
-            self._snapshots = Snapshots(trusted)
+            self._snapshots = SnapshotPool(trusted)
             self._snapshots.add(here)
 
     def release(self) -> None:
@@ -159,14 +159,14 @@ class Past:
         if self._snapshots:
             self._snapshots.add(snapshot)
         else:
-            self._snapshots = Snapshots([snapshot])
+            self._snapshots = SnapshotPool([snapshot])
 
     def _copy(self, step: int) -> Snapshot:
         root, state = self._record.root, None
         try:
             self.on_disk = snapshots.MOST * self._backend.size() > self._budget
             state = self._backend.snapshot(
-                Shelf(root.path if root else None) if self.on_disk else None
+                SnapshotFile(root.path if root else None) if self.on_disk else None
             )
         except Exception as error:
             log.error("Could not take a snapshot to roll back to: %r", error)

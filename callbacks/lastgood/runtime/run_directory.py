@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 
 from lastgood.core.errors import DamagedCheckpoint, FolderInUse
 from lastgood.core.incident import BadTensor, Incident
-from lastgood.core.options import Settings
+from lastgood.core.options import GuardOptions
 from lastgood.report import text
-from lastgood.runtime.distributed import Team
+from lastgood.runtime.distributed import Communicator
 from lastgood.storage import checkpoint, journal, runs
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder
@@ -21,10 +21,10 @@ _UNJOURNALED = 1000  # incidents that wait for a journal which cannot be written
 log = logging.getLogger("lastgood")
 
 
-class Record:
+class RunDirectory:
     """With no `root`, as in a dry run, incidents only go to the log. Only rank 0 journals."""
 
-    def __init__(self, root: Folder | None, settings: Settings, team: Team) -> None:
+    def __init__(self, root: Folder | None, settings: GuardOptions, team: Communicator) -> None:
         self.root = root
         self.run: Folder | None = None
         self.counts = {"skip": 0, "rollback": 0, "halt": 0, "refuse_save": 0}

@@ -10,7 +10,7 @@ _SKIP_SHARE = 0.05
 _SKIP_ALLOWANCE = 5.0  # seconds
 
 
-class Cadence:
+class SaveSchedule:
     def __init__(self, every: int | None) -> None:
         self._every = every
         self._began = time.monotonic()

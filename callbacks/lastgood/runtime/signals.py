@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 
-class Signals:
+class SignalHandler:
     """Between `hold` and `release`, the first signal waits. A second one acts at once.
 
     If `shared`, the first one waits until all processes have heard of it, and `deliver` it.

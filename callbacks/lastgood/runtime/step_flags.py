@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from lastgood.detection.spikes import GRADIENT, LOSS, Sizes
-from lastgood.runtime.distributed import Team
+from lastgood.detection.spikes import GRADIENT_NORM, LOSS, StepStats
+from lastgood.runtime.distributed import Communicator
 
 
-class Ballot(NamedTuple):
+class StepFlags(NamedTuple):
     """A flag counts the processes that raised it.
 
     Attributes:
@@ -34,26 +34,26 @@ class Ballot(NamedTuple):
     weighed: float = 0
     log_size: float = 0
 
-    def showing(self, sizes: Sizes, size: float) -> "Ballot":
-        norm = sizes.get(GRADIENT, 0.0)
+    def showing(self, sizes: StepStats, size: float) -> "StepFlags":
+        norm = sizes.get(GRADIENT_NORM, 0.0)
         return self._replace(
             losses=LOSS in sizes,
             loss=sizes.get(LOSS, 0.0),
-            gradients=GRADIENT in sizes,
+            gradients=GRADIENT_NORM in sizes,
             square=norm * norm,
             weighed=size > 0,
             log_size=math.log(size or 1),
         )
 
-    def counted(self, team: Team) -> "Ballot":
-        return Ballot(*team.sum([float(value) for value in self]))
+    def counted(self, team: Communicator) -> "StepFlags":
+        return StepFlags(*team.sum([float(value) for value in self]))
 
     @property
     def sizes(self) -> dict[str, float]:
         """Means over the processes."""
         sizes = {LOSS: self.loss / self.losses} if self.losses else {}
         return sizes | (
-            {GRADIENT: math.sqrt(self.square / self.gradients)} if self.gradients else {}
+            {GRADIENT_NORM: math.sqrt(self.square / self.gradients)} if self.gradients else {}
         )
 
     @property

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lastgood.scan.readers import arrays
-from lastgood.scan.readers.contents import Block, Stored
+from lastgood.scan.readers.contents import Block, StoredTensor
 
 # The exponent's bits, which are all set in NaN and Inf. NumPy is slow on the types themselves.
 _EXPONENTS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 @dataclass
-class Tally:
+class ValueCounts:
     """`exempt` counts the infinities that the run's starting state had too."""
 
     finite: int = 0
@@ -46,7 +46,7 @@ class Tally:
             self.exempt += int((inf & same).sum())
 
 
-def finite_values(tensor: Stored, most: int) -> set[Any] | None:
+def finite_values(tensor: StoredTensor, most: int) -> set[Any] | None:
     """The distinct ones, or None if there are more than `most`."""
     found: set[Any] = set()
     for block in tensor.blocks():

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from lastgood.scan.counts import Tally, finite_values
-from lastgood.scan.readers.contents import Stored
+from lastgood.scan.counts import ValueCounts, finite_values
+from lastgood.scan.readers.contents import StoredTensor
 
 _FEW = 4  # distinct finite values in a mask
 
@@ -32,7 +32,9 @@ _MASK = re.compile(r".*masks?(_(\d+|buffer|cache|matrix))?|.*(causal|alibi)(_bia
 _FILL = re.compile(r"(.*_)?(mask|masked|fill|pad)_(value|bias)|(.*_)?(inf|infinity|ninf)")
 
 
-def excuse(tensor: Stored, tally: Tally, names: Collection[str], guess_masks: bool) -> str | None:
+def excuse(
+    tensor: StoredTensor, tally: ValueCounts, names: Collection[str], guess_masks: bool
+) -> str | None:
     """What makes these values healthy, or None if they are damage.
 
     Args:
@@ -83,17 +85,17 @@ def _is_moment(parts: list[str], optimized: bool) -> bool:
     return optimized and any(map(_OPTAX_MOMENT.fullmatch, parts))
 
 
-def _is_line_search(tensor: Stored, names: Collection[str]) -> bool:
+def _is_line_search(tensor: StoredTensor, names: Collection[str]) -> bool:
     """The state of Optax's L-BFGS starts with an infinite `value`, and only a sibling tells."""
     match = re.fullmatch(r"(.*?)value((?:\.value)?)", tensor.name)
     return match is not None and f"{match[1]}info.decrease_error{match[2]}" in names
 
 
-def _is_subtracted(tensor: Stored, tally: Tally) -> bool:
+def _is_subtracted(tensor: StoredTensor, tally: ValueCounts) -> bool:
     return not tally.negative and finite_values(tensor, 1) == {0}
 
 
-def _looks_like_a_mask(tensor: Stored, tally: Tally, trained: bool) -> bool:
+def _looks_like_a_mask(tensor: StoredTensor, tally: ValueCounts, trained: bool) -> bool:
     if tally.positive or not tally.finite:
         return False
     rows, columns = (0, 0, *tensor.shape)[-2:]

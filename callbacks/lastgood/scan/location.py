@@ -10,14 +10,14 @@ from typing import IO, Any
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemotePath:
     filesystem: Any
     key: str
 
     def __str__(self) -> str:
         return self.filesystem.unstrip_protocol(self.key)
 
-    def __truediv__(self, name: str) -> "Remote":
+    def __truediv__(self, name: str) -> "RemotePath":
         return replace(self, key=posixpath.join(self.key, name))
 
     @property
@@ -25,10 +25,10 @@ class Remote:
         return posixpath.basename(self.key)
 
     @property
-    def parent(self) -> "Remote":
+    def parent(self) -> "RemotePath":
         return replace(self, key=posixpath.dirname(self.key))
 
-    def resolve(self) -> "Remote":
+    def resolve(self) -> "RemotePath":
         return self
 
     def exists(self) -> bool:
@@ -40,7 +40,7 @@ class Remote:
     def is_file(self) -> bool:
         return self.filesystem.isfile(self.key)
 
-    def iterdir(self) -> Iterator["Remote"]:
+    def iterdir(self) -> Iterator["RemotePath"]:
         keys = {key.rstrip("/") for key in self.filesystem.ls(self.key, detail=False)}
         # An object store may list a folder's own marker.
         return (replace(self, key=key) for key in keys - {self.key})
@@ -52,7 +52,7 @@ class Remote:
         return self.filesystem.cat_file(self.key)
 
 
-Location = Path | Remote
+Location = Path | RemotePath
 
 
 def locate(text: str) -> Location:
@@ -65,7 +65,7 @@ def locate(text: str) -> Location:
     import fsspec  # type: ignore[import-untyped, unused-ignore]
 
     filesystem, key = fsspec.url_to_fs(text)
-    return Remote(filesystem, key.rstrip("/"))
+    return RemotePath(filesystem, key.rstrip("/"))
 
 
 def absolute(path: Location) -> Location:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lastgood.scan.location import Location, absolute, modified
 from lastgood.scan.search import COMMIT
-from lastgood.scan.verdict import Verdict
+from lastgood.scan.verdict import ScanResult
 
 _RUN = re.compile(r"run-(\d+)-[0-9a-f]{8}")
 _STEP = re.compile(r"(?:step|iter|iteration)s?[-_=]?(\d+)", re.IGNORECASE)
@@ -42,8 +42,8 @@ def step_of(path: Location, stored: int | None) -> int | None:
     return next((step for step in steps if step is not None), None)
 
 
-def newest_finite(root: Location, judged: Sequence[tuple[Location, Verdict]]) -> Location | None:
-    saves: dict[Location, list[tuple[Location, Verdict]]] = {}
+def newest_finite(root: Location, judged: Sequence[tuple[Location, ScanResult]]) -> Location | None:
+    saves: dict[Location, list[tuple[Location, ScanResult]]] = {}
     for path, verdict in judged:
         saves.setdefault(_save_of(path, verdict, root), []).append((path, verdict))
     series: dict[str, list[_Age]] = {}
@@ -59,7 +59,7 @@ def newest_finite(root: Location, judged: Sequence[tuple[Location, Verdict]]) ->
     return reduce(_later, leaders).path if leaders else None
 
 
-def _save_of(path: Location, verdict: Verdict, root: Location) -> Location:
+def _save_of(path: Location, verdict: ScanResult, root: Location) -> Location:
     """The folder that this is a part of, as `checkpoint-500/optimizer.pt` is; or else itself."""
     full = absolute(path)
     if path == root or verdict.format == "lightning" or _stands_alone(full):

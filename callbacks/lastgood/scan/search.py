@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass
-class Found:
+class SearchResult:
     """`searched` tells a folder of checkpoints from a folder that is one."""
 
     searched: bool = False
@@ -35,16 +35,16 @@ class Found:
     unfinished: list[Location] = field(default_factory=list)
 
 
-def search(path: Location) -> Found:
+def search(path: Location) -> SearchResult:
     if not path.is_dir():
         if path.name.endswith(sharded.INDEX_SUFFIX) and path.is_file():
-            return Found(candidates=[_candidate(path, sharded.read_index)])
+            return SearchResult(candidates=[_candidate(path, sharded.read_index)])
         if (path.name.endswith(".distcp") or distributed.is_metadata(path.name)) and path.exists():
-            return Found(candidates=[_candidate(path.parent, distributed.read)])
-        return Found(candidates=[_candidate(path, files.read)])
+            return SearchResult(candidates=[_candidate(path.parent, distributed.read)])
+        return SearchResult(candidates=[_candidate(path, files.read)])
     if orbax.UNFINISHED in path.name:
-        return Found(candidates=[_candidate(path, orbax.read)])
-    found = Found()
+        return SearchResult(candidates=[_candidate(path, orbax.read)])
+    found = SearchResult()
     found.candidates = list(_walk(path, set(), found.unfinished))
     found.searched = [candidate.path for candidate in found.candidates] != [path]
     return found

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lastgood.core.incident import BadTensor
-from lastgood.detection.finite import Rules
+from lastgood.detection.finite import FiniteChecker
 from lastgood.scan import exempt, intended
-from lastgood.scan.counts import Tally
+from lastgood.scan.counts import ValueCounts
 from lastgood.scan.readers import arrays
-from lastgood.scan.readers.contents import Contents, Stored, Unreadable
+from lastgood.scan.readers.contents import Contents, StoredTensor, Unreadable
 from lastgood.scan.search import Candidate
 
 Status = Literal["finite", "corrupt", "unreadable"]
@@ -18,13 +18,13 @@ Status = Literal["finite", "corrupt", "unreadable"]
 _LONGEST_CAUSE = 300
 
 
-class Healthy(NamedTuple):
+class IntendedValues(NamedTuple):
     tensor: BadTensor
     reason: str
 
 
 @dataclass
-class Verdict:
+class ScanResult:
     """`cause` says why a checkpoint could not be read to its end. It may be corrupt besides."""
 
     path: str
@@ -34,7 +34,7 @@ class Verdict:
     ignored: int = 0
     has_floats: bool = False
     bad: list[BadTensor] = field(default_factory=list)
-    healthy: list[Healthy] = field(default_factory=list)
+    healthy: list[IntendedValues] = field(default_factory=list)
     cause: str | None = None
 
     @property
@@ -42,13 +42,13 @@ class Verdict:
         return "corrupt" if self.bad else "unreadable" if self.cause else "finite"
 
 
-def judge(candidate: Candidate, rules: Rules, show: Callable[[float], None]) -> Verdict:
-    verdict = Verdict(str(candidate.path))
+def judge(candidate: Candidate, rules: FiniteChecker, show: Callable[[float], None]) -> ScanResult:
+    verdict = ScanResult(str(candidate.path))
     try:
         with ExitStack() as stack:
             contents = candidate.read(stack)
             verdict.format, verdict.step = contents.format, contents.step
-            _Judge(contents, verdict, show).run(rules)
+            _CheckpointCheck(contents, verdict, show).run(rules)
     # Damaged bytes can make a parser raise anything, and the other checkpoints are still due.
     except Exception as error:
         verdict.cause = cause_of(error)
@@ -67,16 +67,18 @@ def cause_of(error: Exception, otherwise: str = "it is damaged: {kind}: {error}"
     return " ".join(text.split())[:_LONGEST_CAUSE]
 
 
-class _Judge:
-    def __init__(self, contents: Contents, verdict: Verdict, show: Callable[[float], None]) -> None:
+class _CheckpointCheck:
+    def __init__(
+        self, contents: Contents, verdict: ScanResult, show: Callable[[float], None]
+    ) -> None:
         self._contents, self._verdict, self._show = contents, verdict, show
         self._names = {tensor.name for tensor in contents.tensors}
         self._total = max(1, sum(tensor.size for tensor in contents.tensors))
         self._done = 0
         self._guard = contents.guard or {}
 
-    def run(self, rules: Rules) -> None:
-        verdict, own = self._verdict, Rules(tuple(self._guard.get("ignore", ())))
+    def run(self, rules: FiniteChecker) -> None:
+        verdict, own = self._verdict, FiniteChecker(tuple(self._guard.get("ignore", ())))
         for tensor in self._contents.tensors:
             verdict.has_floats |= arrays.can_be_bad(tensor.dtype) and not tensor.plain
             if any(rules.ignores(n) or own.ignores(n) for n in exempt.names_of(tensor)):
@@ -88,9 +90,9 @@ class _Judge:
         for check in self._contents.checks:
             check()
 
-    def _judge(self, tensor: Stored) -> None:
+    def _judge(self, tensor: StoredTensor) -> None:
         recorded = self._guard.get("infinities")
-        start, tally = exempt.start_of(tensor, recorded or {}), Tally()
+        start, tally = exempt.start_of(tensor, recorded or {}), ValueCounts()
         try:
             for block in tensor.blocks():
                 tally.add(block, start.signs)
@@ -111,6 +113,6 @@ class _Judge:
         inf = tally.inf if reason else tally.inf - tally.exempt
         found = BadTensor(tensor.name, tensor.shape, tensor.dtype, tally.nan, inf)
         if reason:
-            self._verdict.healthy.append(Healthy(found, reason))
+            self._verdict.healthy.append(IntendedValues(found, reason))
         else:
             self._verdict.bad.append(found)

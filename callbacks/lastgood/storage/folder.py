@@ -65,7 +65,7 @@ class Folder(ABC):
 
 
 @dataclass(frozen=True)
-class Local(Folder):
+class LocalFolder(Folder):
     location: Path
 
     def __str__(self) -> str:

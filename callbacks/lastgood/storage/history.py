@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lastgood.detection.spikes import GRADIENT, LOSS, WEIGHTS, Sizes
+from lastgood.detection.spikes import GRADIENT_NORM, LOSS, WEIGHT_NORM, StepStats
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Lines, OnDamage
 
 FORMAT = 1
 _LINES = Lines("history.ndjson", FORMAT)
-_COLUMNS = {"loss": LOSS, "gradient": GRADIENT, "weights": WEIGHTS}
+_COLUMNS = {"loss": LOSS, "gradient": GRADIENT_NORM, "weights": WEIGHT_NORM}
 
 
 class Stretch(NamedTuple):
@@ -32,7 +32,7 @@ class Layers(NamedTuple):
 
 
 def append(
-    run: Folder, stretches: Sequence[tuple[int, list[Sizes]]], layers: Sequence[Layers]
+    run: Folder, stretches: Sequence[tuple[int, list[StepStats]]], layers: Sequence[Layers]
 ) -> None:
     records: list[dict[str, Any]] = []
     for first, steps in stretches:

@@ -15,7 +15,7 @@ _MARK = ".lastgood"
 
 
 @dataclass(frozen=True)
-class Remote(Folder):
+class RemoteFolder(Folder):
     url: str
 
     def __str__(self) -> str:

@@ -14,9 +14,9 @@ from lastgood.core.errors import DamagedCheckpoint
 from lastgood.core.incident import Incident
 from lastgood.storage import checkpoint, journal
 from lastgood.storage.checkpoint import Checkpoint
-from lastgood.storage.folder import Folder, Local
+from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.lock import Lock
-from lastgood.storage.remote import Remote
+from lastgood.storage.remote import RemoteFolder
 
 # The random part tells a checkpoint's own run from the first run in some other folder.
 _NAME = re.compile(r"run-(\d+)-[0-9a-f]{8}")
@@ -60,10 +60,10 @@ def locate(dirpath: object) -> Folder:
     if not text:
         raise ValueError("`dirpath` is empty. Name a folder for the run.")
     if re.match(r"[a-zA-Z][\w+.:-]+://", text):
-        return Remote(text.rstrip("/"))
+        return RemoteFolder(text.rstrip("/"))
     if re.match(r"(s3|gs|gcs|az|abfs):/", text):
         raise ValueError(f"`dirpath` is {text!r}, a URL that Path has mangled. Pass it as a str.")
-    return Local(Path(text).expanduser().absolute())
+    return LocalFolder(Path(text).expanduser().absolute())
 
 
 def claim(root: Folder) -> Lock:

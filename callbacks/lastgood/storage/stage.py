@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from lastgood.storage import atomic
-from lastgood.storage.folder import Folder, Local
-from lastgood.storage.remote import Remote
+from lastgood.storage.folder import Folder, LocalFolder
+from lastgood.storage.remote import RemoteFolder
 
 MANIFEST, RETIRED, UNFINISHED = "manifest.json", "retired.json", "unfinished"
 
@@ -64,7 +64,7 @@ class Stage(ABC):
 
 
 def stage_for(folder: Folder) -> Stage:
-    return _Upload(folder) if isinstance(folder, Remote) else _Rename(Path(str(folder)))
+    return _Upload(folder) if isinstance(folder, RemoteFolder) else _Rename(Path(str(folder)))
 
 
 def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class _Rename(Stage):
         atomic.make_folder(self.path)
 
     def publish(self, manifest: bytes, files: Files) -> None:
-        staged = Local(self.path)
+        staged = LocalFolder(self.path)
         if absent := [name for name in files if staged.size(name) is None]:
             raise OSError(f"{staged / absent[0]} is missing: do all processes share that folder?")
         staged.write(MANIFEST, manifest)
@@ -119,7 +119,7 @@ class _Rename(Stage):
 
 
 class _Upload(Stage):
-    def __init__(self, target: Remote) -> None:
+    def __init__(self, target: RemoteFolder) -> None:
         self._target = target
         self._temp: tempfile.TemporaryDirectory[str] | None = None
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lastgood.detection.finite import Rules
+from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis.rows import Arrays
-from lastgood.torch.checks.exact import Scanner, suspect
+from lastgood.torch.checks.exact import ExactCheck, suspect
 
 
-class Window:
+class TorchBatch:
     """Arrays are named `batch.x`, and in later micro-batches `batch1.x` and so on."""
 
     def __init__(self, units: Sequence[Any] = ()) -> None:
@@ -34,7 +34,7 @@ class Window:
         return sum(getattr(leaf, "nbytes", 0) for leaf in self.leaves().values())
 
     def nonfinite(self) -> frozenset[str]:
-        suspects = Scanner(Rules(()))(self.tensors()).suspects
+        suspects = ExactCheck(FiniteChecker(()))(self.tensors()).suspects
         return frozenset(found.name.partition(".")[2] for found in suspects)
 
     def arrays(self) -> Arrays:
@@ -44,7 +44,7 @@ class Window:
             for name, t in dense
         }
 
-    def copied(self, substitutes: Arrays) -> "Window":
+    def copied(self, substitutes: Arrays) -> "TorchBatch":
         """A copy, which a step is free to change, with `substitutes` in place of some arrays."""
 
         def change(name: str, leaf: Any) -> Any:
@@ -54,7 +54,7 @@ class Window:
             source = torch.tensor(substitutes[name]) if name in substitutes else leaf.detach()
             return source.to(leaf, copy=True).requires_grad_(leaf.requires_grad)
 
-        return Window(self.changed(change))
+        return TorchBatch(self.changed(change))
 
     def changed(self, change: Callable[[str, Any], Any]) -> list[Any]:
         return [_changed(unit, prefix(i), change) for i, unit in enumerate(self.units)]

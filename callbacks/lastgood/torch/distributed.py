@@ -9,23 +9,23 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from lastgood.runtime.distributed import Team
+from lastgood.runtime.distributed import Communicator
 from lastgood.torch import _compat
 
 T = TypeVar("T")
 
-_teams: "WeakKeyDictionary[Any, Team]" = WeakKeyDictionary()
+_teams: "WeakKeyDictionary[Any, Communicator]" = WeakKeyDictionary()
 
 
-def current() -> Team:
+def current() -> Communicator:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return Team()
+        return Communicator()
     if dist.group.WORLD not in _teams:
         _teams[dist.group.WORLD] = _Gloo()
     return _teams[dist.group.WORLD]
 
 
-class _Gloo(Team):
+class _Gloo(Communicator):
     """A group of its own on the CPU, so that it cannot get between the model's collectives."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class _Gloo(Team):
         self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", min(self.size, 8)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Team, ()
+        return Communicator, ()
 
     def sum(self, values: list[float]) -> list[float]:
         vector = torch.tensor(values, dtype=torch.float64, device="cpu")

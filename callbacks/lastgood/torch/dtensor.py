@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lastgood.detection.finite import Part
+from lastgood.detection.finite import ShardRegion
 from lastgood.torch import _compat
 
 
@@ -25,11 +25,11 @@ def local(tensor: Tensor) -> Tensor:
     )
 
 
-def part(tensor: Any) -> Part | None:
+def part(tensor: Any) -> ShardRegion | None:
     if not is_sharded(tensor):
         return None
     corner, shape = _compat.shard_offset(tensor), local(tensor).shape
-    return Part(
+    return ShardRegion(
         tuple(tensor.shape), tuple(slice(a, a + n) for a, n in zip(corner, shape, strict=True))
     )
 

@@ -9,13 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lastgood.core.options import OnIncident, checked_settings
+from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
 from lastgood.torch import rng
 from lastgood.torch.loop.events import LoopEngine
-from lastgood.torch.loop.objects import Belongings
+from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.protect import protect
 
 P = ParamSpec("P")
@@ -58,10 +58,10 @@ class Guard(LoopGuard):
         on_incident: OnIncident | None = None,
         low_memory: bool = False,
     ) -> None:
-        settings = checked_settings(
+        settings = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
-        belongings = Belongings(model, optimizer, extra)
+        belongings = LoopObjects(model, optimizer, extra)
         self._engine = LoopEngine(runs.locate(dirpath), settings, belongings)
         super().__init__(self._engine.run, self._engine.cursor)
 

@@ -8,19 +8,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lastgood.detection.finite import Rules, Suspect
-from lastgood.runtime.controller import Coordinator
+from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.runtime.controller import Controller
 from lastgood.runtime.incidents import merged_tensors
 from lastgood.torch import dtensor
-from lastgood.torch.checks.exact import Scanner, tensors_in
+from lastgood.torch.checks.exact import ExactCheck, tensors_in
 from lastgood.torch.undo.copies import mapped
 
 # Any other saver may be called on one rank alone, where a collective would hang.
 _COLLECTIVE = ("lightning.fabric", "lightning_fabric")
 
 
-def suspects_in(content: Any, rules: Rules) -> list[Suspect]:
-    return Scanner(rules)(tensors_in(_opened(content))).suspects
+def suspects_in(content: Any, rules: FiniteChecker) -> list[Suspect]:
+    return ExactCheck(rules)(tensors_in(_opened(content))).suspects
 
 
 def _opened(content: Any) -> Any:
@@ -28,7 +28,7 @@ def _opened(content: Any) -> Any:
     return mapped(content, nn.Module | Optimizer, lambda owner: owner.state_dict())
 
 
-def protect(save: Callable[..., Any], run: Coordinator) -> Callable[..., Any]:
+def protect(save: Callable[..., Any], run: Controller) -> Callable[..., Any]:
     if not callable(save):
         raise TypeError(f"`protect` takes a save function, such as torch.save, not {save!r}.")
 

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import _compat, dtensor
-from lastgood.torch.checks.exact import Named, tensors_in
+from lastgood.torch.checks.exact import NamedTensor, tensors_in
 
 # Their state is flat. Their update is proportional to the rate, and finite on moderate values.
 STOCK = frozenset(
@@ -30,7 +30,7 @@ STOCK = frozenset(
 
 
 @dataclass(frozen=True)
-class Parts:
+class TrainingState:
     """What a framework hands over.
 
     Attributes:
@@ -49,15 +49,15 @@ class Parts:
     wrappers: Sequence[nn.Module] = ()
 
 
-class Inventory:
+class TensorIndex:
     """One walk over the parts. Buffers and optimizer state are looked up afresh on each use."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: TrainingState) -> None:
         self.parts = parts
         self.metrics: list[nn.Module] = []
         self.buffered: list[tuple[str, nn.Module]] = []
         self.optimized = [p for optimizer in parts.optimizers for p in weights_of(optimizer)]
-        self._weights: dict[int, Named] = {}
+        self._weights: dict[int, NamedTensor] = {}
         self._resharded: list[Any] = []
         self._members: list[dict[str, Any]] = []
         self._buffers: list[dict[str, Any]] = []
@@ -73,19 +73,19 @@ class Inventory:
         self._lazy = any(map(is_lazy, [*self._all_weights(), *self.buffer_values()]))
         self._mark = self._marks(parts)
 
-    def refreshed(self, parts: Parts) -> "Inventory":
+    def refreshed(self, parts: TrainingState) -> "TensorIndex":
         """This one if no module or weight has come or gone, which is far quicker to see."""
         for module in self._resharded:
             module.reshard()
         if self._lazy or self._marks(parts) != self._mark:
-            return Inventory(parts)
+            return TensorIndex(parts)
         self.parts = parts
         return self
 
-    def weights(self) -> list[Named]:
+    def weights(self) -> list[NamedTensor]:
         return [named for named in self._weights.values() if not is_lazy(named[1])]
 
-    def trained(self) -> list[Named]:
+    def trained(self) -> list[NamedTensor]:
         named = (self._weights[id(weight)] for weight in self.optimized if weight.requires_grad)
         return [entry for entry in named if not is_lazy(entry[1])]
 
@@ -101,19 +101,19 @@ class Inventory:
                 found += [tensor for _, tensor in tensors_in(list(optimizer.state.values()))]
         return found
 
-    def buffers(self) -> Iterator[Named]:
+    def buffers(self) -> Iterator[NamedTensor]:
         for prefix, module in self.buffered:
             for key, buffer in _compat.own_buffers(module).items():
                 if buffer is not None and not is_lazy(buffer):
                     yield prefix + key, buffer
 
-    def gradients(self, optimizers: Sequence[Optimizer]) -> Iterator[Named]:
+    def gradients(self, optimizers: Sequence[Optimizer]) -> Iterator[NamedTensor]:
         for optimizer in optimizers:
             for weight in weights_of(optimizer):
                 if weight.grad is not None:
                     yield f"{self._name(weight)}.grad", weight.grad
 
-    def state(self) -> Iterator[Named]:
+    def state(self) -> Iterator[NamedTensor]:
         yield from self.weights()
         yield from self.buffers()
         for optimizer in self.parts.optimizers:
@@ -151,7 +151,7 @@ class Inventory:
     def _all_weights(self) -> list[Tensor]:
         return [weight for _, weight in self._weights.values()]
 
-    def _marks(self, parts: Parts) -> list[int]:
+    def _marks(self, parts: TrainingState) -> list[int]:
         owners = *parts.modules.values(), *parts.optimizers, *parts.schedulers
         groups = [g["params"] for optimizer in parts.optimizers for g in optimizer.param_groups]
         members = chain(owners, *groups, *[members.values() for members in self._members])

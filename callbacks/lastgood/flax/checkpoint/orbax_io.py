@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 from lastgood.core.errors import check_format
 from lastgood.flax.checkpoint import per_process
-from lastgood.flax.checks.layout import Layout
+from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.leaves import (
     HostArray,
     dtype_of,
@@ -23,8 +23,8 @@ from lastgood.flax.leaves import (
     sharding_of,
     to_host,
 )
-from lastgood.runtime.distributed import Team
-from lastgood.runtime.protocols import Draft
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.protocols import PreparedSave
 
 FORMAT = 1
 _ENTRY = "state"
@@ -32,13 +32,13 @@ _NOTES = "guard.json"
 
 
 def draft(
-    layout: Layout,
+    layout: StateLayout,
     leaves: Sequence[Any],
     first_dtypes: dict[str, str],
     notes: dict[str, Any],
-    team: Team,
+    team: Communicator,
     detach: bool,
-) -> Draft:
+) -> PreparedSave:
     described = {
         name: _describe(leaf) | {"first_dtype": first_dtypes.get(name)}
         for name, leaf in zip(layout.names, leaves, strict=True)
@@ -61,7 +61,7 @@ def draft(
             (folder / _NOTES).write_bytes(content)
         per_process.write(folder, own, team.rank)
 
-    return Draft(_ENTRY, write, copies is not None, _owner if team.size > 1 else None)
+    return PreparedSave(_ENTRY, write, copies is not None, _owner if team.size > 1 else None)
 
 
 def _copied(leaves: Sequence[Any]) -> list[Any] | None:
@@ -84,7 +84,9 @@ def _owner(name: str) -> int:
     return int(match[1]) if match else 0
 
 
-def read(entry: Path, layout: Layout, template: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+def read(
+    entry: Path, layout: StateLayout, template: Sequence[Any]
+) -> tuple[list[Any], dict[str, Any]]:
     """The stored leaves, placed as those of `template` are, and the notes."""
     if not (entry.parent / _NOTES).exists():
         raise ValueError(f"{entry} was not written by lastgood.flax.Guard. Use another `dirpath`.")
@@ -106,7 +108,7 @@ def read(entry: Path, layout: Layout, template: Sequence[Any]) -> tuple[list[Any
     return leaves, notes
 
 
-def _tree(layout: Layout, leaves: Sequence[Any]) -> Any:
+def _tree(layout: StateLayout, leaves: Sequence[Any]) -> Any:
     """Orbax takes no bare array."""
     tree = layout.structure.unflatten(leaves)
     return {"state": tree} if jax.tree_util.treedef_is_leaf(layout.structure) else tree

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from lastgood.flax.leaves import is_global, is_key
-from lastgood.runtime.distributed import Team
+from lastgood.runtime.distributed import Communicator
 
 
 def values(leaf: Any) -> Any:
@@ -21,7 +21,7 @@ def values(leaf: Any) -> Any:
 
 
 def gathered(
-    names: Sequence[str], leaves: Sequence[Any], team: Team
+    names: Sequence[str], leaves: Sequence[Any], team: Communicator
 ) -> tuple[list[Any], dict[str, Any]]:
     """The leaves as Orbax takes them, and each local one: None where it equals rank 0's."""
     pairs = list(zip(names, leaves, strict=True))

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastgood.detection.finite import Rules, Suspect
+from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import pytree
 from lastgood.flax.checks import kernels
-from lastgood.flax.checks.on_host import Small
+from lastgood.flax.checks.on_host import HostCheck
 from lastgood.flax.leaves import (
     is_deleted,
     is_float,
@@ -21,8 +21,8 @@ from lastgood.flax.leaves import (
 )
 
 
-class Layout:
-    def __init__(self, tree: Any, rules: Rules) -> None:
+class StateLayout:
+    def __init__(self, tree: Any, rules: FiniteChecker) -> None:
         found = pytree.named(tree)
         self.structure = jax.tree.structure(tree)
         self.names = [name for name, _ in found]
@@ -42,7 +42,7 @@ class Layout:
                 self.exempt.append(None if signs is None else _beside(signs, leaf))
         self._exact: frozenset[int] = frozenset()
         plain = all(signs is None for signs in self.exempt)
-        self.small = Small.of(leaves, self.checked) if plain else None
+        self.small = HostCheck.of(leaves, self.checked) if plain else None
 
     def arrays(self, leaves: Sequence[Any]) -> list[Any]:
         """The checked leaves that a step can have computed from its data."""
@@ -74,7 +74,7 @@ class Layout:
         flagged = (i for i, flag in zip(self.checked, flags, strict=False) if flag)
         return [part for i in flagged for part in own_suspects(self.names[i], leaves[i])]
 
-    def misfit(self, other: "Layout") -> str | None:
+    def misfit(self, other: "StateLayout") -> str | None:
         """The first way in which `other` lacks one of these leaves, or changes its shape."""
         theirs = dict(zip(other.names, other.shapes, strict=True))
         for name, shape in zip(self.names, self.shapes, strict=True):

@@ -13,7 +13,7 @@ from lastgood.flax.leaves import dtype_of
 _BYTES = 2**20
 
 
-class Small:
+class HostCheck:
     """The check, for leaves that are all float32."""
 
     def __init__(self, positions: list[int], sizes: list[int]) -> None:

@@ -10,17 +10,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from lastgood.detection.monitor import Norm
-from lastgood.detection.spikes import LOSS, MOMENTS, WEIGHTS
-from lastgood.flax.checks.layout import Layout
+from lastgood.detection.monitor import WeightNorm
+from lastgood.detection.spikes import LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM
+from lastgood.flax.checks.layout import StateLayout
 
-_ORDER = (WEIGHTS, MOMENTS, LOSS)
+_ORDER = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, LOSS)
 
 
-class Gauge:
+class StatsReader:
     """Any leaf in the shape of a weight counts as a moment."""
 
-    def __init__(self, layout: Layout, weights: Sequence[int]) -> None:
+    def __init__(self, layout: StateLayout, weights: Sequence[int]) -> None:
         self.checked = layout.checked
         self._layout = layout
         own, shapes = set(weights), {layout.shapes[i] for i in weights} - {()}
@@ -30,18 +30,19 @@ class Gauge:
 
     def sizes(self, squares: Any) -> dict[str, float]:
         sizes, values = {}, squares.tolist()
-        for name, places in ((WEIGHTS, self._weights), (MOMENTS, self._moments)):
+        for name, places in ((WEIGHT_NORM, self._weights), (OPTIMIZER_STATE_NORM, self._moments)):
             if places:
                 sizes[name] = math.sqrt(sum(map(values.__getitem__, places)))
         if len(values) > len(self.checked):
             sizes[LOSS] = values[-1]
         return sizes
 
-    def norms(self, squares: Any) -> list[Norm]:
+    def norms(self, squares: Any) -> list[WeightNorm]:
         layout, squares = self._layout, squares.tolist()
         places = ((at, self.checked[at]) for at in self._weights)
         return [
-            Norm(layout.names[i], len(layout.shapes[i]), math.sqrt(squares[at])) for at, i in places
+            WeightNorm(layout.names[i], len(layout.shapes[i]), math.sqrt(squares[at]))
+            for at, i in places
         ]
 
     def looks_bad(self, squares: Any, limits: Any) -> Any:

@@ -15,14 +15,14 @@ from lastgood.diagnosis.provenance import (
     HARMLESS,
     Array,
     Cause,
-    Causes,
     Deadline,
     Labels,
     Operation,
+    Provenance,
 )
 from lastgood.flax import _compat
 from lastgood.flax.leaves import is_float, suspect, whole
-from lastgood.flax.replay.locations import Scope, Sites
+from lastgood.flax.replay.locations import EquationLocator, Scope
 
 # The parameter that holds the body, for the primitives that only call one.
 CALLS = {
@@ -40,7 +40,7 @@ class Value(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, causes: Causes, sites: Sites, deadline: Deadline) -> None:
+    def __init__(self, causes: Provenance, sites: EquationLocator, deadline: Deadline) -> None:
         self._causes = causes
         self._sites = sites
         self._deadline = deadline

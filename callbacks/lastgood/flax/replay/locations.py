@@ -36,7 +36,7 @@ class Scope(NamedTuple):
         )
 
 
-class Sites:
+class EquationLocator:
     """Follows one replay.
 
     Args:

@@ -11,18 +11,18 @@ from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from lastgood.core.incident import BadTensor, Phase
-from lastgood.diagnosis.diagnoser import Finding
-from lastgood.diagnosis.provenance import Cause, Causes, Deadline
+from lastgood.diagnosis.diagnoser import Diagnosis
+from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
 from lastgood.diagnosis.rows import Arrays
 from lastgood.flax import pytree
-from lastgood.flax.batch import Batch
+from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels
-from lastgood.flax.checks.layout import Layout
+from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.leaves import is_float, is_key, own_part, own_suspects
 from lastgood.flax.replay import locations
 from lastgood.flax.replay.interpreter import CALLS, Interpreter, Value, bind, host, opened
-from lastgood.flax.replay.locations import Scope, Sites
-from lastgood.flax.state import Live
+from lastgood.flax.replay.locations import EquationLocator, Scope
+from lastgood.flax.state import JaxState
 
 FORMAT = 1
 
@@ -34,9 +34,9 @@ class JaxReplay:
     def __init__(
         self,
         pure: Pure,
-        live: Live,
-        layout: Layout,
-        batch: Batch,
+        live: JaxState,
+        layout: StateLayout,
+        batch: JaxBatch,
         bad: Sequence[BadTensor],
         streams: Sequence[int],
     ) -> None:
@@ -95,7 +95,7 @@ class JaxReplay:
             return None
         return Cause(self._sites().place(*order[differing[0]]), float("nan"), "")
 
-    def localized(self, finding: Finding) -> Finding:
+    def localized(self, finding: Diagnosis) -> Diagnosis:
         if self.shared and finding.origin:
             own = self._batch.own_rows()
             rows = tuple(own.index(row) for row in finding.origin.rows or () if row in own)
@@ -112,8 +112,8 @@ class JaxReplay:
         arrays = self._batch.arrays(own=True) | {name: own_part(v) for name, v in words.items()}
         np.savez(file, format=FORMAT, **arrays)  # type: ignore[arg-type]
 
-    def _sites(self) -> Sites:
-        return Sites(self._sinks.__code__, self._live.objects, self.phase != "forward")
+    def _sites(self) -> EquationLocator:
+        return EquationLocator(self._sinks.__code__, self._live.objects, self.phase != "forward")
 
     def _cause(self, deadline: Deadline) -> Cause | None:
         cause = self._follow(deadline, loss=self.phase == "forward")
@@ -125,7 +125,7 @@ class JaxReplay:
 
     def _follow(self, deadline: Deadline, loss: bool) -> Cause | None:
         program, arguments = self._program(loss)
-        causes, places = Causes(), self._sites()
+        causes, places = Provenance(), self._sites()
         labels = [causes.of_input(name, values) for name, values in self._dirty.items()]
         values = list(map(Value, arguments, labels))
         interpreter = Interpreter(causes, places, deadline)

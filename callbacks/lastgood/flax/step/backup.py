@@ -8,12 +8,12 @@ import jax
 
 from lastgood.flax.checks import kernels
 from lastgood.flax.leaves import from_host, to_host
-from lastgood.flax.step.wrapped import Call, GuardedStep
+from lastgood.flax.step.wrapped import Call, WrappedStep
 
 _STEPS = 50  # between copies on the host
 
 
-class LeanStep(GuardedStep):
+class LeanStep(WrappedStep):
     """Keeps a copy on the host, and the batches of the steps since.
 
     A state that is not the last step's own result, as after a skip, a change by the user or a step

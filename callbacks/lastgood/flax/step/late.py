@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastgood.flax.batch import Batch
+from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels, stats
-from lastgood.flax.step.step_guard import Attempts
-from lastgood.flax.step.wrapped import Call, GuardedStep
+from lastgood.flax.step.step_guard import JaxStepGuard
+from lastgood.flax.step.wrapped import Call, WrappedStep
 
 
 class _Pending(NamedTuple):
@@ -23,7 +23,7 @@ class _Pending(NamedTuple):
     place: Any
 
 
-class LateStep(GuardedStep):
+class LateStep(WrappedStep):
     """The device itself keeps the old state if the new one looks bad.
 
     The host then makes that step again in the usual way, and the one after it too.
@@ -107,19 +107,19 @@ class LateStep(GuardedStep):
         return super().__call__(tuple(args), kwargs)
 
 
-def _passed(attempts: Attempts, pending: _Pending) -> bool:
+def _passed(attempts: JaxStepGuard, pending: _Pending) -> bool:
     """Reports the step as healthy if it was. The live leaves must be its result."""
     live, (bad, squares) = attempts.live, jax.device_get(pending.verdict)
     measure = live.gauge(live.layout)
     sizes = measure.sizes(np.asarray(squares))
     if bad or live.run.past.trend.alarm(sizes):
         return False
-    attempts.passed(measure, Batch(lambda: pending.call.batch), squares, sizes)
+    attempts.passed(measure, JaxBatch(lambda: pending.call.batch), squares, sizes)
     with live.cursor.at(pending.place):
         attempts.settle()
     return True
 
 
 @jax.jit(static_argnums=0)
-def _looks_bad(measure: stats.Gauge, squares: jax.Array, limits: jax.Array) -> jax.Array:
+def _looks_bad(measure: stats.StatsReader, squares: jax.Array, limits: jax.Array) -> jax.Array:
     return measure.looks_bad(squares, limits)

@@ -12,16 +12,16 @@ from jax import lax
 
 from lastgood.core import arguments
 from lastgood.flax import pytree
-from lastgood.flax.batch import Batch
+from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels, stats
-from lastgood.flax.checks.layout import Layout
+from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.leaves import dtype_of, is_global, require_untraced
 from lastgood.flax.step.losses import find_loss
-from lastgood.flax.step.step_guard import Attempts, Options
+from lastgood.flax.step.step_guard import JaxStepGuard, StepOptions
 from lastgood.recovery import snapshots
 
 
-class Loop:
+class CompiledLoop:
     """One step function, traced for one kind of state and data.
 
     The loop keeps the state from before each step, and ends after the first bad one. The host
@@ -31,8 +31,8 @@ class Loop:
     def __init__(
         self,
         fn: Callable[[Any, Any], Any],
-        options: Options,
-        attempts: Attempts,
+        options: StepOptions,
+        attempts: JaxStepGuard,
         init: Any,
         xs: Any,
     ) -> None:
@@ -78,12 +78,12 @@ class Loop:
             attempts.signals.hold()
             try:
                 if healthy := done - start - int(bad):
-                    batch = Batch(partial(_row, xs, start + healthy - 1))
+                    batch = JaxBatch(partial(_row, xs, start + healthy - 1))
                     live.leaves = self._leaves(old if bad else new)
                     for row in squares[:healthy]:
                         attempts.passed(self._gauge, batch, row, self._gauge.sizes(row))
                 if bad:
-                    batch, new = Batch(partial(_row, xs, done - 1)), self._leaves(new)
+                    batch, new = JaxBatch(partial(_row, xs, done - 1)), self._leaves(new)
                     attempts.conclude(live.layout, new, loss, self._roles, batch, self._again)
                 attempts.settle()
             finally:
@@ -126,7 +126,7 @@ class Loop:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError("The function given to `scan` must return a pair: (state, output).")
         tree = pytree.plain(result[0])
-        layout = Layout(tree, self._attempts.live.run.rules)
+        layout = StateLayout(tree, self._attempts.live.run.rules)
         if problem := self._layout.misfit(layout) or layout.misfit(self._layout):
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
         leaves = jax.tree.leaves(tree)
@@ -166,12 +166,12 @@ class Loop:
         return lax.while_loop(lambda loop: (loop[0] < stop) & ~loop[1], body, first)
 
 
-class Loops:
+class ScanRunner:
     """Keeps the last few loops compiled, for a `scan` that is called once an epoch."""
 
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: JaxStepGuard) -> None:
         self._attempts = attempts
-        self._recent: list[tuple[Any, Loop]] = []
+        self._recent: list[tuple[Any, CompiledLoop]] = []
 
     def scan(
         self,
@@ -179,7 +179,7 @@ class Loops:
         init: Any,
         xs: Any,
         length: int | None,
-        options: Options,
+        options: StepOptions,
     ) -> tuple[Any, Any]:
         live = self._attempts.live
         require_untraced(jax.tree.leaves(xs))
@@ -202,7 +202,7 @@ class Loops:
         )
         loop = next((loop for known, loop in self._recent if known == key), None)
         if loop is None:
-            loop = Loop(fn, options, self._attempts, init, xs)
+            loop = CompiledLoop(fn, options, self._attempts, init, xs)
             self._recent = [*self._recent[-2:], (key, loop)]
         try:
             ys = loop.run(xs, length)

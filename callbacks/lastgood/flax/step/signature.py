@@ -16,7 +16,7 @@ Slot = int | str  # a position, or the name of a keyword argument
 log = logging.getLogger("lastgood")
 
 
-class Places:
+class StepSignature:
     """Declared by `state_argnums` and `state_outnums`, and completed at the first call.
 
     Attributes:

@@ -12,23 +12,23 @@ import numpy as np
 from lastgood.core import arguments
 from lastgood.core.incident import BadTensor
 from lastgood.detection.monitor import size_of
-from lastgood.detection.spikes import BLOCK, Sizes
+from lastgood.detection.spikes import BLOCK, StepStats
 from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.flax import roles
-from lastgood.flax.batch import Batch
-from lastgood.flax.checks.layout import Layout
-from lastgood.flax.checks.stats import Gauge
+from lastgood.flax.batch import JaxBatch
+from lastgood.flax.checks.layout import StateLayout
+from lastgood.flax.checks.stats import StatsReader
 from lastgood.flax.leaves import is_global, own_suspects, require_untraced
 from lastgood.flax.replay.runner import JaxReplay, Pure
-from lastgood.flax.roles import Roles, Selector
-from lastgood.flax.state import Live
+from lastgood.flax.roles import LeafRoles, Selector
+from lastgood.flax.state import JaxState
 from lastgood.flax.step import losses
-from lastgood.runtime.incidents import Verdict, merged_tensors
+from lastgood.runtime.incidents import Rejection, merged_tensors
 
 log = logging.getLogger("lastgood")
 
 
-class Options(NamedTuple):
+class StepOptions(NamedTuple):
     """The keywords that `wrap` and `scan` share."""
 
     loss: losses.Loss
@@ -36,17 +36,17 @@ class Options(NamedTuple):
     advance: tuple[str, ...]
 
 
-def checked_options(loss: losses.Loss, params: Any, advance: Any) -> Options:
+def checked_options(loss: losses.Loss, params: Any, advance: Any) -> StepOptions:
     losses.check_argument(loss)
     if params is not None and not callable(params):
         params = arguments.patterns("params", params)
-    return Options(loss, params, arguments.patterns("advance", advance))
+    return StepOptions(loss, params, arguments.patterns("advance", advance))
 
 
-class Attempts:
+class JaxStepGuard:
     """What one guard's wrapped steps and compiled loops have in common."""
 
-    def __init__(self, live: Live) -> None:
+    def __init__(self, live: JaxState) -> None:
         self.live = live
         self.signals = live.run.signals
         self._warned = self._has_agreed = False
@@ -65,7 +65,7 @@ class Attempts:
         if not run.started:
             live.start(tree)
         elif first or structure != live.layout.structure:
-            layout = Layout(tree, run.rules)
+            layout = StateLayout(tree, run.rules)
             problem = live.layout.misfit(layout) or layout.misfit(live.layout)
             if problem and first:
                 raise ValueError(
@@ -88,7 +88,7 @@ class Attempts:
             self.pending.step.finish(self.pending)
         self.scrap = []
 
-    def roles(self, options: Options, several: bool) -> Roles:
+    def roles(self, options: StepOptions, several: bool) -> LeafRoles:
         tree = self.live.layout.structure.unflatten(self.live.leaves)
         found = roles.find(tree, several, options.params, options.advance)
         if not (found.weights or self._warned) and self.live.run.settings.policy.max_rollbacks:
@@ -100,7 +100,7 @@ class Attempts:
         self.live.weigh(found.weights)
         return found
 
-    def passed(self, gauge: Gauge, batch: Batch, squares: Any, sizes: Sizes) -> None:
+    def passed(self, gauge: StatsReader, batch: JaxBatch, squares: Any, sizes: StepStats) -> None:
         self.live.run.passed(batch, sizes, partial(gauge.norms, squares))
 
     def settle(self) -> None:
@@ -115,11 +115,11 @@ class Attempts:
 
     def conclude(
         self,
-        layout: Layout,
+        layout: StateLayout,
         new: list[Any],
         loss: Any,
-        found: Roles,
-        batch: Batch,
+        found: LeafRoles,
+        batch: JaxBatch,
         pure: Pure,
         recover: Callable[[], None] | None = None,
     ) -> bool:
@@ -168,9 +168,9 @@ class Attempts:
             why = (
                 "several processes can replay a step only if its state and batch are global arrays"
             )
-            replay, batch = NoReplay(why, replay.phase), Batch(batch.get, local=True)
+            replay, batch = NoReplay(why, replay.phase), JaxBatch(batch.get, local=True)
         # A global loss is bad on every process, and says nothing of where that began.
-        verdict = alarm or Verdict(own, remark=remark, own_loss=not is_global(loss))
+        verdict = alarm or Rejection(own, remark=remark, own_loss=not is_global(loss))
         run.failed(verdict._replace(undone=undone), batch, replay)
         # Random streams move on, or the same bad draw would repeat for ever.
         latest = dict(zip(layout.names, new, strict=True))

@@ -9,14 +9,14 @@ import numpy as np
 from flax import nnx
 
 from lastgood.flax import pytree, roles
-from lastgood.flax.batch import Batch
+from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels, on_host
-from lastgood.flax.checks.layout import Layout
+from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.leaves import is_deleted, shape_of
-from lastgood.flax.roles import Roles
+from lastgood.flax.roles import LeafRoles
 from lastgood.flax.step.losses import find_loss
-from lastgood.flax.step.signature import Places, repacked
-from lastgood.flax.step.step_guard import Attempts, Options
+from lastgood.flax.step.signature import StepSignature, repacked
+from lastgood.flax.step.step_guard import JaxStepGuard, StepOptions
 
 # Donation shows only in what a call deletes. The first call may get NumPy arrays or other
 # dtypes, which cannot be donated, so it takes a few to be sure.
@@ -29,7 +29,7 @@ class _Outcome(NamedTuple):
     results: list[Any]
     positions: dict[int, int]
     states: list[Any]
-    layout: Layout
+    layout: StateLayout
     leaves: list[Any]
     loss: Any
 
@@ -51,9 +51,13 @@ class Call(NamedTuple):
     scrap: list[Any]
 
 
-class GuardedStep:
+class WrappedStep:
     def __init__(
-        self, fn: Callable[..., Any], places: Places, options: Options, attempts: Attempts
+        self,
+        fn: Callable[..., Any],
+        places: StepSignature,
+        options: StepOptions,
+        attempts: JaxStepGuard,
     ) -> None:
         self._fn = fn
         self._places = places
@@ -61,8 +65,8 @@ class GuardedStep:
         self._attempts = attempts
         self._calls = self._probes = 0
         self._donates = False
-        self._layout: Layout | None = None
-        self._roles = Roles([], [], [])
+        self._layout: StateLayout | None = None
+        self._roles = LeafRoles([], [], [])
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         attempts = self._attempts
@@ -70,7 +74,7 @@ class GuardedStep:
         try:
             outcome, batch = call.outcome, call.batch
             kept = self._backed_off(outcome.layout, outcome.leaves)
-            again, told = partial(self._again, args, kwargs), Batch(lambda: batch)
+            again, told = partial(self._again, args, kwargs), JaxBatch(lambda: batch)
             recover = self._recovery(call, kept)
             if attempts.conclude(
                 outcome.layout, kept, outcome.loss, self._roles, told, again, recover
@@ -185,14 +189,14 @@ class GuardedStep:
         loss = find_loss(self._options.loss, results, others)
         return _Outcome(results, positions, after, layout, leaves, loss)
 
-    def _fitted(self, states: list[Any]) -> tuple[Layout, list[Any]]:
+    def _fitted(self, states: list[Any]) -> tuple[StateLayout, list[Any]]:
         """The new state may have more leaves than the old, as when a None has become an array."""
         live, tree = self._attempts.live, self._tree(states)
         leaves, structure = jax.tree.flatten(tree)
         same = structure == live.layout.structure
         if same and (self._calls or [shape_of(leaf) for leaf in leaves] == live.layout.shapes):
             return live.layout, leaves
-        layout = Layout(tree, live.run.rules)
+        layout = StateLayout(tree, live.run.rules)
         if problem := live.layout.misfit(layout):
             raise ValueError(
                 f"What the step returns does not fit its state: {problem}. Say where the state is "
@@ -200,7 +204,7 @@ class GuardedStep:
             )
         return layout, leaves
 
-    def _backed_off(self, layout: Layout, new: list[Any]) -> list[Any]:
+    def _backed_off(self, layout: StateLayout, new: list[Any]) -> list[Any]:
         live = self._attempts.live
         scale = live.run.ladder.lr_scale
         if scale == 1 or not self._roles.weights or not live.intact:

@@ -9,7 +9,7 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
-from lastgood.scan.readers.contents import Block, Keys, Shape, Stored, Unreadable
+from lastgood.scan.readers.contents import Block, Keys, Shape, StoredTensor, Unreadable
 
 Read = Callable[[int, int], bytes]  # takes an offset and a length
 
@@ -50,9 +50,9 @@ def require_size(found: int, needed: int, what: str = "it") -> None:
         raise Unreadable(f"{what} is truncated: it has {found:,} bytes and needs {needed:,}")
 
 
-def number(keys: Keys, value: float | complex) -> Stored:
+def number(keys: Keys, value: float | complex) -> StoredTensor:
     values = np.asarray(value)
-    return Stored(keys, (), values.dtype.name, lambda: [Block((), values)], plain=True)
+    return StoredTensor(keys, (), values.dtype.name, lambda: [Block((), values)], plain=True)
 
 
 def raw(
@@ -63,7 +63,7 @@ def raw(
     offset: int = 0,
     strides: Shape | None = None,
     byteorder: str = "<",
-) -> Stored:
+) -> StoredTensor:
     """`offset` and `strides` count elements."""
     if not all(type(n) is int and n >= 0 for n in (*shape, *(strides or ()), offset)):
         raise Unreadable(f"it is damaged: {'.'.join(keys)} has an impossible shape")
@@ -81,7 +81,7 @@ def raw(
             in_bytes = [step * kind.itemsize for step in steps]
             yield Block(start, np.ndarray(box, kind, data, strides=in_bytes))
 
-    return Stored(keys, shape, dtype, blocks)
+    return StoredTensor(keys, shape, dtype, blocks)
 
 
 def split(block: Block) -> Iterator[Block]:

@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor in a checkpoint.
 
     Attributes:
@@ -51,12 +51,12 @@ class Contents:
     """An open checkpoint.
 
     Attributes:
-        guard: `Coordinator.dump()`, if a guard left it in the checkpoint.
+        guard: `Controller.dump()`, if a guard left it in the checkpoint.
         checks: To call once the tensors are read. They raise if a checksum does not match.
     """
 
     format: str
-    tensors: list[Stored] = field(default_factory=list)
+    tensors: list[StoredTensor] = field(default_factory=list)
     step: int | None = None
     guard: dict[str, Any] | None = None
     checks: list[Callable[[], None]] = field(default_factory=list)

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from lastgood.scan.location import Location
 from lastgood.scan.readers import arrays, files, inert, torch_save
 from lastgood.scan.readers.archive import window
-from lastgood.scan.readers.contents import Block, Contents, Shape, Stored, Unreadable
+from lastgood.scan.readers.contents import Block, Contents, Shape, StoredTensor, Unreadable
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")
 _LIGHTNING = "meta.pt"
@@ -63,7 +63,7 @@ def _add(contents: Contents, metadata: dict[str, Any], pieces: dict[str, list[_P
             properties = described["properties"]
             dtype = inert.lookup(properties, "dtype") or properties.state[0]
             shape = inert.as_shape(described["size"])
-            contents.tensors.append(Stored(keys, shape, dtype.name, partial(_blocks, found)))
+            contents.tensors.append(StoredTensor(keys, shape, dtype.name, partial(_blocks, found)))
             continue
         # Anything but a tensor is saved whole, and may have tensors inside.
         for piece in found:

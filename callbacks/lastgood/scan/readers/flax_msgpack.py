@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import IO, Any
 
 from lastgood.scan.readers import arrays
-from lastgood.scan.readers.contents import Block, Contents, Keys, Stored, Unreadable
+from lastgood.scan.readers.contents import Block, Contents, Keys, StoredTensor, Unreadable
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension types
 _CHUNKED = "__msgpack_chunked_array__"
@@ -108,7 +108,9 @@ class _Parser:
         self._file.seek(end)
         return found
 
-    def _array(self, shape: list[int], dtype: str, data: range, plain: bool) -> Stored | int | None:
+    def _array(
+        self, shape: list[int], dtype: str, data: range, plain: bool
+    ) -> StoredTensor | int | None:
         if dtype.startswith(("str", "bytes", "void", "datetime", "timedelta")):
             return None
         fetch = arrays.reader(self._file, data.start)
@@ -132,8 +134,8 @@ class _Parser:
             raise Unreadable(f"it is truncated: its msgpack data goes on past byte {self.size:,}")
 
 
-def _tensors(value: Any, keys: Keys) -> Iterator[Stored]:
-    if isinstance(value, Stored):
+def _tensors(value: Any, keys: Keys) -> Iterator[StoredTensor]:
+    if isinstance(value, StoredTensor):
         yield replace(value, keys=keys)
     elif isinstance(value, float | complex) and not math.isfinite(abs(value)):
         yield arrays.number(keys, value)
@@ -143,7 +145,7 @@ def _tensors(value: Any, keys: Keys) -> Iterator[Stored]:
         def blocks() -> Iterator[Block]:
             return (block for chunk in chunks for block in chunk.blocks())
 
-        yield Stored(keys, tuple(value["shape"].values()), chunks[0].dtype, blocks)
+        yield StoredTensor(keys, tuple(value["shape"].values()), chunks[0].dtype, blocks)
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _tensors(item, (*keys, str(key)))

@@ -20,7 +20,7 @@ _CLASS_MAKERS = {
 }
 
 
-class Inert:
+class StandIn:
     """Records what a pickle does to an object: its arguments, its state and its items."""
 
     module = ""
@@ -36,8 +36,8 @@ class Inert:
         self.args, self.state, self.items = args, None, list(kwargs.items())
         return self
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> "Inert":
-        return Inert(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> "StandIn":
+        return StandIn(*args, **kwargs)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -60,14 +60,14 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file, encoding="latin1")
         self._persistent = persistent
 
-    def find_class(self, module: str, name: str) -> type[Inert]:
+    def find_class(self, module: str, name: str) -> type[StandIn]:
         return _stand_in(module, name)
 
     def persistent_load(self, saved: Any) -> Any:
         return self._persistent(saved)
 
 
-def load(file: IO[bytes], persistent: Callable[[Any], Any] = Inert) -> Any:
+def load(file: IO[bytes], persistent: Callable[[Any], Any] = StandIn) -> Any:
     try:
         _check_memo(file)
         return _Unpickler(file, persistent).load()
@@ -82,7 +82,7 @@ def fields(value: Any) -> dict[Any, Any]:
     """The items of a mapping or the attributes of an object. Anything else has none."""
     if isinstance(value, dict):
         return value
-    if not isinstance(value, Inert):
+    if not isinstance(value, StandIn):
         return {}
     found = {}
     # An object with slots has a pair of dicts.
@@ -99,14 +99,14 @@ def lookup(value: Any, *keys: str) -> Any:
 
 def as_bytes(value: Any) -> bytes:
     """Protocol 2, which is torch's, writes bytes as a call that encodes a string."""
-    while isinstance(value, Inert):
+    while isinstance(value, StandIn):
         value = value.args[0] if value.args else b""
     return value.encode("latin1") if isinstance(value, str) else bytes(memoryview(value))
 
 
 def as_shape(value: Any) -> tuple[int, ...]:
     """From a tuple or a `torch.Size`."""
-    return tuple(value.args[0] if isinstance(value, Inert) else value)
+    return tuple(value.args[0] if isinstance(value, StandIn) else value)
 
 
 def _check_memo(file: IO[bytes]) -> None:
@@ -118,5 +118,5 @@ def _check_memo(file: IO[bytes]) -> None:
     file.seek(start)
 
 
-def _stand_in(module: str, name: str) -> type[Inert]:
-    return type("Inert", (Inert,), {"module": module, "name": name})
+def _stand_in(module: str, name: str) -> type[StandIn]:
+    return type("StandIn", (StandIn,), {"module": module, "name": name})

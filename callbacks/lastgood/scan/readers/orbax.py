@@ -12,7 +12,7 @@ from typing import Any
 
 from lastgood.scan.location import Location
 from lastgood.scan.readers import arrays, files, flax_msgpack, inert
-from lastgood.scan.readers.contents import Block, Contents, Keys, Stored, Unreadable
+from lastgood.scan.readers.contents import Block, Contents, Keys, StoredTensor, Unreadable
 
 UNFINISHED = ".orbax-checkpoint-tmp"
 
@@ -110,7 +110,7 @@ def _read_item(folder: Path, prefix: Keys, stack: ExitStack) -> Contents:
             array = tensorstore.open(options, kvstore=store / f"{name}/", read=True).result()
         blocks, plain = partial(_blocks, name, array), value.get("value_type") == "scalar"
         dtype = str(array.dtype.name)
-        contents.tensors.append(Stored((*prefix, *keys), array.shape, dtype, blocks, plain))
+        contents.tensors.append(StoredTensor((*prefix, *keys), array.shape, dtype, blocks, plain))
     if (folder / _AGGREGATE).is_file():
         file = stack.enter_context((folder / _AGGREGATE).open("rb"))
         with files.blaming(_AGGREGATE):

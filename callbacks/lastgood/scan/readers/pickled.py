@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lastgood.scan.readers import arrays
-from lastgood.scan.readers.contents import Keys, Stored, Unreadable
-from lastgood.scan.readers.inert import Inert, as_bytes, as_shape
+from lastgood.scan.readers.contents import Keys, StoredTensor, Unreadable
+from lastgood.scan.readers.inert import StandIn, as_bytes, as_shape
 
 _TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")
 # Left out of names, so that a whole pickled module's are those of its `state_dict`.
@@ -25,7 +25,7 @@ class Storage:
     read: arrays.Read
 
 
-def tensors_in(root: Any, prefix: Keys = ()) -> Iterator[Stored]:
+def tensors_in(root: Any, prefix: Keys = ()) -> Iterator[StoredTensor]:
     """Also gives the plain numbers that are not finite."""
     # Holding each object keeps its id from being used again.
     seen: dict[int, Any] = {}
@@ -36,9 +36,9 @@ def tensors_in(root: Any, prefix: Keys = ()) -> Iterator[Stored]:
             yield arrays.number(keys, value)
         elif isinstance(value, Storage):
             yield _view(keys, value, 0, (value.count,), (1,), value.dtype)
-        elif isinstance(value, Inert) and (tensor := _tensor(keys, value)):
+        elif isinstance(value, StandIn) and (tensor := _tensor(keys, value)):
             yield tensor
-        elif isinstance(value, Inert | dict | list | tuple) and id(value) not in seen:
+        elif isinstance(value, StandIn | dict | list | tuple) and id(value) not in seen:
             seen[id(value)] = value
             inner = [
                 (keys if key is None else (*keys, key), child)
@@ -52,7 +52,7 @@ def _children(value: Any) -> Iterator[tuple[str | None, Any]]:
     """A child whose key is None takes its parent's name."""
     if isinstance(value, dict):
         yield from _named(value.items())
-    elif not isinstance(value, Inert):
+    elif not isinstance(value, StandIn):
         yield from _named(enumerate(value))
     elif value.name == "_rebuild_from_type_v2":
         rebuild, _, args, state = value.args
@@ -87,10 +87,10 @@ def _named(items: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str | None, Any]]
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Inert) and value.name in _TENSORS
+    return isinstance(value, StandIn) and value.name in _TENSORS
 
 
-def _tensor(keys: Keys, value: Inert) -> Stored | None:
+def _tensor(keys: Keys, value: StandIn) -> StoredTensor | None:
     args = value.args
     if _is_tensor(value):
         storage, offset, shape, strides = args[:4]
@@ -110,17 +110,19 @@ def _tensor(keys: Keys, value: Inert) -> Stored | None:
     return None
 
 
-def _view(keys: Keys, storage: Storage, offset: int, shape: Any, steps: Any, dtype: str) -> Stored:
+def _view(
+    keys: Keys, storage: Storage, offset: int, shape: Any, steps: Any, dtype: str
+) -> StoredTensor:
     if dtype == "complex32":
         dtype, offset = "float16", 2 * offset
         shape, steps = (*shape, 2), (*(2 * step for step in steps), 1)
     return arrays.raw(keys, shape, dtype, storage.read, offset, steps, storage.byteorder)
 
 
-def _numpy(keys: Keys, shape: Any, dtype: Inert, fortran: bool, data: Any) -> Stored | None:
+def _numpy(keys: Keys, shape: Any, dtype: StandIn, fortran: bool, data: Any) -> StoredTensor | None:
     """None for an array of anything but floats. One of objects is then searched like a list."""
     code = dtype.args[0] if dtype.name == "dtype" else ""
-    if isinstance(code, type) and issubclass(code, Inert):
+    if isinstance(code, type) and issubclass(code, StandIn):
         name = code.name
     elif isinstance(code, str) and code[:1] in ("f", "c"):
         name = np.dtype(code).name

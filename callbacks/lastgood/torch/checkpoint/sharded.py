@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lastgood.runtime.distributed import Team
+from lastgood.runtime.distributed import Communicator
 from lastgood.torch.checkpoint import files
 
 REST = "meta.pt"  # Lightning's name for all that is not in the shards
@@ -26,7 +26,9 @@ def owner(name: str) -> int:
     return int(match[1]) if match else 0
 
 
-def write(shards: dict[str, Any], rest: dict[str, Any], path: Path, team: Team) -> list[str]:
+def write(
+    shards: dict[str, Any], rest: dict[str, Any], path: Path, team: Communicator
+) -> list[str]:
     """Returns the classes that `weights_only=True` would refuse."""
     import torch.distributed.checkpoint as dcp  # slow, and few runs need it
 

@@ -8,36 +8,36 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lastgood.detection.finite import Rules, Suspect
+from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.torch import _compat, dtensor
 
-Named = tuple[str, Tensor]
+NamedTensor = tuple[str, Tensor]
 
 _READY = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 log = logging.getLogger("lastgood")
 
 
-class Scan(NamedTuple):
+class ExactResult(NamedTuple):
     suspects: list[Suspect]
     norms: dict[str, float]
     overflowing: list[str]
 
 
-class Scanner:
-    def __init__(self, rules: Rules) -> None:
+class ExactCheck:
+    def __init__(self, rules: FiniteChecker) -> None:
         self._rules = rules
         self._exempt: dict[str, tuple[Any, Tensor]] = {}
         self._unreadable: set[str] = set()
 
     @torch.no_grad()
-    def __call__(self, tensors: Iterable[Named]) -> Scan:
+    def __call__(self, tensors: Iterable[NamedTensor]) -> ExactResult:
         by_device: dict[torch.device, list[tuple[str, Tensor, Tensor]]] = {}
         for name, tensor in tensors:
             if (values := self.values(name, tensor)) is not None:
                 by_device.setdefault(values.device, []).append((name, tensor, values))
 
-        scan = Scan([], {}, [])
+        scan = ExactResult([], {}, [])
         for group in by_device.values():
             norms = torch.stack(self.norms([(name, values) for name, _, values in group])).tolist()
             for (name, tensor, values), norm in zip(group, norms, strict=True):
@@ -61,7 +61,7 @@ class Scanner:
             self._give_up(name, error)
             return None
 
-    def norms(self, dense: Sequence[Named]) -> list[Tensor]:
+    def norms(self, dense: Sequence[NamedTensor]) -> list[Tensor]:
         try:
             return _compat.norms([values for _, values in dense]) if dense else []
         except (RuntimeError, TypeError) as error:
@@ -119,7 +119,7 @@ def suspect(name: str, tensor: Tensor) -> Suspect:
     return Suspect(name, dtype, values.numpy(force=True), dtensor.part(tensor))
 
 
-def tensors_in(value: Any, name: str = "") -> Iterator[Named]:
+def tensors_in(value: Any, name: str = "") -> Iterator[NamedTensor]:
     """The tensors in nested dicts, lists, tuples and dataclasses, under dotted names."""
     if isinstance(value, Tensor):
         yield name or "tensor", value

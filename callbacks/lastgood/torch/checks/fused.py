@@ -15,18 +15,18 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lastgood.detection.finite import Rules, Suspect
-from lastgood.detection.monitor import Norm
+from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.detection.monitor import WeightNorm
 from lastgood.torch import _compat
 from lastgood.torch.checks import plans
-from lastgood.torch.checks.exact import Named, Scanner, peak, suspect
-from lastgood.torch.checks.plans import Plan
+from lastgood.torch.checks.exact import ExactCheck, NamedTensor, peak, suspect
+from lastgood.torch.checks.plans import ReadPlan
 
 T = TypeVar("T")
-Names = Callable[[], Iterable[Named]]
+Names = Callable[[], Iterable[NamedTensor]]
 
 
-class Result(NamedTuple):
+class Readings(NamedTuple):
     """`sizes` are norms, or least and greatest values, of tensors or of pools of small ones."""
 
     sizes: list[float]
@@ -45,10 +45,10 @@ class Result(NamedTuple):
         return max(map(abs, self.sizes), default=0.0)
 
 
-_NOTHING = Result([])
+_NOTHING = Readings([])
 
 
-class Imprint(NamedTuple):
+class GradientPeaks(NamedTuple):
     """Enough of some tensors to say later, when they may have been changed, which were bad.
 
     `sources` has for each of `peaks` its tensors, and the pool that still holds their values.
@@ -59,7 +59,7 @@ class Imprint(NamedTuple):
     names: list[str | None]
     values: Sequence[Any]
 
-    def suspects(self, read: Result) -> list[Suspect]:
+    def suspects(self, read: Readings) -> list[Suspect]:
         found: dict[int, Suspect] = {}
         for size, (positions, pool) in zip(read.sizes, self.sources, strict=True):
             if math.isfinite(size):
@@ -73,13 +73,13 @@ class Imprint(NamedTuple):
         return [found[i] for i in sorted(found)]
 
 
-class Sweeper:
+class FusedCheck:
     """In its methods, `named` names the tensors among `values`, and is seldom called."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.scan = Scanner(rules)
+    def __init__(self, rules: FiniteChecker) -> None:
+        self.scan = ExactCheck(rules)
         self._rules = rules
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, ReadPlan] = {}
         self._overflowing: set[str] = set()
 
     def forget(self) -> None:
@@ -100,11 +100,11 @@ class Sweeper:
             return []
         return self._by_plan(partial(self._sizes, norms), key, values, named)
 
-    def imprint(self, values: Sequence[Any], named: Names) -> Imprint:
+    def imprint(self, values: Sequence[Any], named: Names) -> GradientPeaks:
         return self._by_plan(self._imprint, "imprint", values, named)
 
     @torch.no_grad()
-    def weigh(self, weights: Iterable[Named]) -> tuple[list[Named], list[Tensor]]:
+    def weigh(self, weights: Iterable[NamedTensor]) -> tuple[list[NamedTensor], list[Tensor]]:
         """Those that can be read, and each one's norm, for `read` and then `as_norms`."""
         named = dict(weights)
         dense = ((name, self.scan.values(name, weight)) for name, weight in named.items())
@@ -113,7 +113,7 @@ class Sweeper:
         return kept, [torch.stack(self.scan.norms(group)) for group in groups]
 
     def _by_plan(
-        self, run: Callable[[Plan, Sequence[Any]], T], key: Hashable, values: Any, named: Names
+        self, run: Callable[[ReadPlan, Sequence[Any]], T], key: Hashable, values: Any, named: Names
     ) -> T:
         plan, grad_mode = self._plans.get(key), torch.is_grad_enabled()
         _compat.set_grad_mode(False)
@@ -127,7 +127,7 @@ class Sweeper:
         finally:
             _compat.set_grad_mode(grad_mode)
 
-    def _sizes(self, norms: bool, plan: Plan, values: Sequence[Any]) -> list[Tensor]:
+    def _sizes(self, norms: bool, plan: ReadPlan, values: Sequence[Any]) -> list[Tensor]:
         found = [vector_norm(join(pick(values))) for join, pick in plan.joins]
         for positions in plan.fused:
             found.append(torch.stack(_compat.norms([values[i] for i in positions])))
@@ -140,7 +140,7 @@ class Sweeper:
             found += [torch.stack(self.scan.norms(group)) for group in groups]
         return found
 
-    def _imprint(self, plan: Plan, values: Sequence[Any]) -> Imprint:
+    def _imprint(self, plan: ReadPlan, values: Sequence[Any]) -> GradientPeaks:
         """A norm leaves it open whether it saw Inf or overflowed. Only a pool can tell later."""
         pools = [join(pick(values)) for join, pick in plan.joins]
         sources: list[Any] = [*zip(plan.pools, pools, strict=True)]
@@ -154,9 +154,9 @@ class Sweeper:
                 else:
                     peaks.append(torch.stack(_compat.norms([t for _, t in group], math.inf)))
                     sources += [([i], None) for i, _ in group]
-        return Imprint(peaks, sources, plan.names, values)
+        return GradientPeaks(peaks, sources, plan.names, values)
 
-    def _special(self, plan: Plan, values: Sequence[Any]) -> list[tuple[int, Tensor]]:
+    def _special(self, plan: ReadPlan, values: Sequence[Any]) -> list[tuple[int, Tensor]]:
         dense = ((i, self.scan.values(plan.names[i] or "", values[i])) for i in plan.special)
         return [(i, tensor) for i, tensor in dense if tensor is not None and tensor.numel()]
 
@@ -176,12 +176,12 @@ def _alike(entries: Iterable[tuple[T, Tensor]]) -> list[list[tuple[T, Tensor]]]:
     return list(groups.values())
 
 
-def as_norms(weights: Sequence[Named], read: Result) -> list[Norm]:
+def as_norms(weights: Sequence[NamedTensor], read: Readings) -> list[WeightNorm]:
     pairs = zip(weights, read.sizes, strict=True)
-    return [Norm(name, weight.dim(), norm) for (name, weight), norm in pairs]
+    return [WeightNorm(name, weight.dim(), norm) for (name, weight), norm in pairs]
 
 
-def read(pending: Sequence[Sequence[Tensor]]) -> list[Result]:
+def read(pending: Sequence[Sequence[Tensor]]) -> list[Readings]:
     """Takes groups of scalars and vectors, and waits once for each device."""
     pieces = [*chain(*pending)]
     if len({piece.device for piece in pieces}) == 1:
@@ -192,7 +192,7 @@ def read(pending: Sequence[Sequence[Tensor]]) -> list[Result]:
     for group in pending:
         if group:
             results.append(
-                Result(numbers[start : (start := start + sum(map(Tensor.numel, group)))])
+                Readings(numbers[start : (start := start + sum(map(Tensor.numel, group)))])
             )
         else:
             results.append(_NOTHING)

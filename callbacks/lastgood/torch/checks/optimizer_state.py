@@ -8,7 +8,7 @@ from lastgood.torch import _compat
 _SPARED = 9  # steps in a row
 
 
-class Foresight:
+class OptimizerStateCheck:
     """A stock optimizer's update on moderate values leaves its state finite.
 
     So the state is read only after another kind of update, or if something else has changed it.

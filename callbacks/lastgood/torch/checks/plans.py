@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lastgood.detection.finite import Rules
+from lastgood.detection.finite import FiniteChecker
 from lastgood.torch import _compat
-from lastgood.torch.checks.exact import Named
+from lastgood.torch.checks.exact import NamedTensor
 
 _POOLED = 2**12  # elements, up to which a CPU spends more on a call than on a copy
 _POOL = 2**17  # elements in one pool, so that it stays in the cache
@@ -18,7 +18,7 @@ _PARALLEL = 2**15  # elements, above which a CPU's threads share out any reducti
 _FUSED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-class Plan(NamedTuple):
+class ReadPlan(NamedTuple):
     """Positions among the tensors. A stale one is slow or raises, and so misses nothing.
 
     Attributes:
@@ -42,10 +42,13 @@ def signature_of(values: Sequence[Any]) -> list[Any]:
 
 
 def make(
-    values: Sequence[Any], named: Iterable[Named], rules: Rules, overflowing: Container[str]
-) -> Plan:
+    values: Sequence[Any],
+    named: Iterable[NamedTensor],
+    rules: FiniteChecker,
+    overflowing: Container[str],
+) -> ReadPlan:
     known = {id(tensor): name for name, tensor in named if not rules.ignores(name)}
-    plan = Plan(
+    plan = ReadPlan(
         signature_of(values), [known.get(id(value)) for value in values], [], [], [], [], []
     )
     groups: dict[Any, list[int]] = {}
@@ -86,7 +89,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def _pool(plan: Plan, join: Any, positions: list[int], values: Sequence[Any]) -> list[int]:
+def _pool(plan: ReadPlan, join: Any, positions: list[int], values: Sequence[Any]) -> list[int]:
     """Adds pools of the tensors at `positions` to `plan`, and returns any that is left alone."""
     pools: list[list[int]] = [[]]
     size = 0

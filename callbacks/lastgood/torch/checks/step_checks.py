@@ -9,18 +9,18 @@ from torch import Tensor, float16
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor, Phase
-from lastgood.detection.finite import Rules
-from lastgood.detection.monitor import Norm
-from lastgood.detection.spikes import GRADIENT, LOSS
+from lastgood.detection.finite import FiniteChecker
+from lastgood.detection.monitor import WeightNorm
+from lastgood.detection.spikes import GRADIENT_NORM, LOSS
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.checks import fused
-from lastgood.torch.checks.exact import Named, suspect
-from lastgood.torch.checks.fused import Imprint, Result, Sweeper
-from lastgood.torch.checks.optimizer_state import Foresight
-from lastgood.torch.state import Inventory, weights_of
+from lastgood.torch.checks.exact import NamedTensor, suspect
+from lastgood.torch.checks.fused import FusedCheck, GradientPeaks, Readings
+from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
+from lastgood.torch.state import TensorIndex, weights_of
 
 
-class Findings:
+class StepChecks:
     """`weigh` asks for the weights' norms too.
 
     Attributes:
@@ -30,15 +30,15 @@ class Findings:
 
     def __init__(
         self,
-        inventory: Inventory,
-        sweeper: Sweeper,
-        rules: Rules,
-        foresight: Foresight,
+        inventory: TensorIndex,
+        sweeper: FusedCheck,
+        rules: FiniteChecker,
+        foresight: OptimizerStateCheck,
         weigh: bool,
     ) -> None:
         self.bad: dict[str, BadTensor] = {}
         self.largest = foresight.largest
-        self.norms: list[Norm] | None = None
+        self.norms: list[WeightNorm] | None = None
         self.scales: list[list[float]] = []
         self.saw_loss = self.searching = False
         self._inventory = inventory
@@ -51,7 +51,7 @@ class Findings:
         self._losses: list[tuple[Tensor, Tensor, bool, bool]] = []
         self._sums: dict[bool, float] = {}
         self._gradient_norms: dict[int, float] = {}
-        self._imprint: Imprint | None = None
+        self._imprint: GradientPeaks | None = None
         self._unclipped: tuple[BadTensor, ...] = ()
 
     @property
@@ -66,7 +66,7 @@ class Findings:
         """A step shows one loss twice if it also returns it, or watches it."""
         sizes = {LOSS: self._sums[max(self._sums)]} if self._sums else {}
         if self._gradient_norms:
-            sizes[GRADIENT] = math.hypot(*self._gradient_norms.values())
+            sizes[GRADIENT_NORM] = math.hypot(*self._gradient_norms.values())
         return sizes
 
     def add_loss(self, loss: Tensor, backward: bool = False) -> None:
@@ -113,7 +113,7 @@ class Findings:
             own = dict(named())
             unclipped = [bad for bad in self._unclipped if bad.name in own]
             self._unclipped = tuple(bad for bad in self._unclipped if bad.name not in own)
-            gradients = Result([]) if unclipped else self.note(own.items())
+            gradients = Readings([]) if unclipped else self.note(own.items())
             for bad in unclipped:
                 self.bad.setdefault(bad.name, bad)
         if not buffers.finite:
@@ -148,19 +148,19 @@ class Findings:
             trained, moments = (own if own.finite else exact for own in (trained, moments))
         self._foresight.saw(trained.largest, None if spared else moments.largest)
 
-    def note(self, tensors: Iterable[Named], lasting: bool = False) -> Result:
+    def note(self, tensors: Iterable[NamedTensor], lasting: bool = False) -> Readings:
         """The slow and exact check. `lasting` tensors are the same at the next step."""
         scan = self._sweep.scan(tensors)
         for bad in self._rules.judge(scan.suspects):
             self.bad.setdefault(bad.name, bad)
         if lasting:
             self._sweep.overflowed(scan.overflowing)
-        return Result(list(scan.norms.values()))
+        return Readings(list(scan.norms.values()))
 
     def _buffers(self) -> list[Tensor]:
         return _buffer_sizes(self._sweep, self._inventory)
 
-    def _read(self, groups: list[Sequence[Tensor]]) -> list[Result]:
+    def _read(self, groups: list[Sequence[Tensor]]) -> list[Readings]:
         """Also takes in all else that waits to be read."""
         losses, imprint, self._losses, self._imprint = self._losses, self._imprint, [], None
         weighed, norms = self._sweep.weigh(self._inventory.trained()) if self._weigh else ([], [])
@@ -179,7 +179,9 @@ class Findings:
         return results
 
 
-def state_sizes(sweeper: Sweeper, inventory: Inventory, moments: bool = True) -> list[list[Tensor]]:
+def state_sizes(
+    sweeper: FusedCheck, inventory: TensorIndex, moments: bool = True
+) -> list[list[Tensor]]:
     """For `sweep.read`: the trained weights, their moments, the frozen weights and the buffers."""
     return [
         sweeper("trained", inventory.optimized, inventory.weights),
@@ -189,5 +191,5 @@ def state_sizes(sweeper: Sweeper, inventory: Inventory, moments: bool = True) ->
     ]
 
 
-def _buffer_sizes(sweeper: Sweeper, inventory: Inventory) -> list[Tensor]:
+def _buffer_sizes(sweeper: FusedCheck, inventory: TensorIndex) -> list[Tensor]:
     return sweeper("buffers", inventory.buffer_values(), inventory.buffers)

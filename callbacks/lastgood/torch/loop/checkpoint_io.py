@@ -10,8 +10,8 @@ import torch
 from lastgood.core.errors import check_format
 from lastgood.torch import dtensor
 from lastgood.torch.checkpoint import files, sharded
-from lastgood.torch.loop.objects import Belongings
-from lastgood.torch.state import Inventory, weights_of
+from lastgood.torch.loop.objects import LoopObjects
+from lastgood.torch.state import TensorIndex, weights_of
 
 FORMAT = 1
 FILE, FOLDER = "state.pt", "shards"
@@ -38,7 +38,7 @@ def split(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return parts, {k: v if k == "lastgood" else walk(v, (k,)) for k, v in checkpoint.items()}
 
 
-def read(entry: Path, belongings: Belongings) -> dict[str, Any]:
+def read(entry: Path, belongings: LoopObjects) -> dict[str, Any]:
     """A checkpoint that fits `belongings`, which it leaves as they are."""
     if entry.name not in (FILE, FOLDER):
         raise ValueError(f"{entry} was not written by lastgood.torch.Guard. Use another `dirpath`.")
@@ -48,7 +48,7 @@ def read(entry: Path, belongings: Belongings) -> dict[str, Any]:
     for mark in marks:
         _put(saved, mark[_MARK], torch.empty(mark["shape"], dtype=mark["dtype"], device="meta"))
     problem = belongings.misfit(saved)
-    if not marks and Inventory(belongings.parts).sharded:
+    if not marks and TensorIndex(belongings.parts).sharded:
         problem = "the model is sharded, and was not when it was saved"
     if problem:
         raise ValueError(
@@ -84,7 +84,7 @@ def _put(saved: dict[str, Any], path: list[Any], value: Any) -> None:
     reduce(getitem, path[:-1], saved)[path[-1]] = value
 
 
-def _counterpart(path: list[Any], live: dict[str, Any], belongings: Belongings) -> Any:
+def _counterpart(path: list[Any], live: dict[str, Any], belongings: LoopObjects) -> Any:
     """The live tensor whose sharding it takes. An optimizer has no state before its first step."""
     optimizer = belongings.extra.get(path[1]) if path[0] == "extra" else None
     if path[0] == "optimizer":

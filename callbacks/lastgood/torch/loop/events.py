@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lastgood.core.options import Settings
+from lastgood.core.options import GuardOptions
 from lastgood.report import text
-from lastgood.runtime.loop_guard import Cursor
-from lastgood.runtime.protocols import Draft
+from lastgood.runtime.loop_guard import DataCursor
+from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, rng
-from lastgood.torch.batch import Window
+from lastgood.torch.batch import TorchBatch
 from lastgood.torch.loop import checkpoint_io
-from lastgood.torch.loop.objects import Belongings
+from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.loop.watch import Watcher
-from lastgood.torch.replay.runner import Script
-from lastgood.torch.state import Parts
+from lastgood.torch.replay.runner import ReplayScript
+from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import Attempt
 from lastgood.torch.step.step_guard import Engine
 
@@ -27,12 +27,12 @@ from lastgood.torch.step.step_guard import Engine
 class LoopEngine(Engine):
     """`watcher` stands by until the first wrapped call shows that the loop has a step function."""
 
-    def __init__(self, root: Folder, settings: Settings, belongings: Belongings) -> None:
+    def __init__(self, root: Folder, settings: GuardOptions, belongings: LoopObjects) -> None:
         super().__init__(root, settings)
         self.belongings = belongings
         self.rng_at_pass: dict[str, Any] | None = None
         self.rng_at_resume: dict[str, Any] | None = None
-        self.cursor = Cursor()
+        self.cursor = DataCursor()
         self.watcher: Watcher | None = Watcher(self)
         self._rng = rng.capture(belongings.device)
         self._sources: dict[str, Any] = {}
@@ -40,7 +40,7 @@ class LoopEngine(Engine):
         self._in_call = False
         self.guard_optimizers(belongings.parts)
 
-    def parts(self) -> Parts:
+    def parts(self) -> TrainingState:
         return self.belongings.parts
 
     def start(self) -> None:
@@ -66,7 +66,7 @@ class LoopEngine(Engine):
             result = fn(*args, **kwargs)
             if (loss := _loss_in(result)) is not None:
                 attempt.findings.add_loss(loss)
-            self.end(Window([_as_batch(args, kwargs)]), script)
+            self.end(TorchBatch([_as_batch(args, kwargs)]), script)
         except BaseException:
             self._cut_short()
             raise
@@ -82,7 +82,7 @@ class LoopEngine(Engine):
         if attempt := (self.watcher.attempt() if self.watcher else self.attempt):
             attempt.findings.add_loss(loss)
 
-    def end(self, window: Window, script: Script | str) -> None:
+    def end(self, window: TorchBatch, script: ReplayScript | str) -> None:
         self.signals.hold()
         backward.stop(self.on_backward)
         try:
@@ -101,7 +101,7 @@ class LoopEngine(Engine):
         self.stop()
         return self._intact
 
-    def draft(self, detach: bool) -> Draft:
+    def draft(self, detach: bool) -> PreparedSave:
         overdue = self.schedules.overdue()
         ranks = self.run.team.each(self._place)
         notes = {
@@ -152,7 +152,9 @@ class LoopEngine(Engine):
             self._catch_up(self.belongings.extra.get(name))
         return notes
 
-    def _script(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Script | str:
+    def _script(
+        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> ReplayScript | str:
         given = [*args, *kwargs.values()]
         if not self.run.settings.diagnose:
             return "it is turned off"
@@ -166,7 +168,7 @@ class LoopEngine(Engine):
             return _loss_in(fn(*batch["args"], **batch["kwargs"]))
 
         device, generators = self.belongings.device, self.belongings.generators
-        return Script(run, [rng.capture(device, generators)], device, generators)
+        return ReplayScript(run, [rng.capture(device, generators)], device, generators)
 
     def _catch_up(self, scheduler: Any) -> None:
         """The checkpoint was written after the update, but before the loop stepped `scheduler`."""
@@ -202,7 +204,7 @@ class LoopEngine(Engine):
         attempt = self.attempt
         try:
             if attempt and attempt.uncopied and not attempt.torn:
-                self.conclude(Window(), "an exception cut the step short")
+                self.conclude(TorchBatch(), "an exception cut the step short")
                 self._mark_end()
             elif attempt:
                 self._intact = self.abandon()

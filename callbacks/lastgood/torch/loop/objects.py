@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from lastgood.torch import _compat
 from lastgood.torch.checkpoint import files
-from lastgood.torch.state import Inventory, Parts
+from lastgood.torch.state import TensorIndex, TrainingState
 
 
-class Belongings:
+class LoopObjects:
     def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any] | None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
@@ -44,7 +44,7 @@ class Belongings:
             name: value for name, value in self.extra.items() if isinstance(value, nn.Module)
         }
         schedulers = [value for value in values if _is_scheduler(value)]
-        self.parts = Parts(
+        self.parts = TrainingState(
             {"": self.model, **modules},
             self.optimizers + [value for value in values if isinstance(value, Optimizer)],
             schedulers=schedulers,
@@ -71,7 +71,7 @@ class Belongings:
             "extra": {
                 n: sources[n] if n in sources else _state_of(v) for n, v in self.extra.items()
             },
-            "params": [weight.detach() for weight in Inventory(self.parts).loose],
+            "params": [weight.detach() for weight in TensorIndex(self.parts).loose],
         }
 
     def misfit(self, saved: dict[str, Any]) -> str | None:
@@ -103,7 +103,7 @@ class Belongings:
         )
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
-        for weight, value in zip(Inventory(self.parts).loose, saved["params"], strict=True):
+        for weight, value in zip(TensorIndex(self.parts).loose, saved["params"], strict=True):
             weight.detach().copy_(value)
         for name, value in self.extra.items():
             rewinds = isinstance(value, nn.Module | Optimizer | torch.amp.GradScaler)

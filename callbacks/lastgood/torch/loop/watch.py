@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lastgood.torch import backward
-from lastgood.torch.batch import Window
-from lastgood.torch.state import Inventory, Parts
+from lastgood.torch.batch import TorchBatch
+from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.step.attempt import Attempt
 from lastgood.torch.undo import saved_state
 
@@ -25,7 +25,7 @@ class BeforeForward:
     that far only if the forward pass has spoilt it.
     """
 
-    def __init__(self, inventories: dict[str, Inventory], lean: bool) -> None:
+    def __init__(self, inventories: dict[str, TensorIndex], lean: bool) -> None:
         self._modules = [
             (name, inventory.parts.modules[""], saved_state.before_forward(inventory, lean=lean))
             for name, inventory in inventories.items()
@@ -44,7 +44,9 @@ class Watcher:
         self._engine = engine
         parts = engine.parts()
         each = parts.modules.items()
-        self._inventories = {name: Inventory(Parts({"": m}, parts.optimizers)) for name, m in each}
+        self._inventories = {
+            name: TensorIndex(TrainingState({"": m}, parts.optimizers)) for name, m in each
+        }
         self._used = False
         self.refresh()
 
@@ -106,7 +108,7 @@ class Watcher:
     @torch.compiler.disable
     def _end(self) -> None:
         try:
-            self._engine.end(Window(), _NO_REPLAY)
+            self._engine.end(TorchBatch(), _NO_REPLAY)
         finally:
             self.refresh()
 

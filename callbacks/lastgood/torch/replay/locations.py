@@ -16,7 +16,7 @@ from lastgood.torch import _compat
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
-class Places:
+class OpLocator:
     """Follows one replay.
 
     Args:

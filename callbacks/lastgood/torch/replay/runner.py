@@ -12,27 +12,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lastgood.core.incident import Phase
-from lastgood.diagnosis.diagnoser import Finding, NoReplay
+from lastgood.diagnosis.diagnoser import Diagnosis, NoReplay
 from lastgood.diagnosis.provenance import Cause, Deadline
 from lastgood.diagnosis.rows import Arrays
-from lastgood.runtime.controller import Coordinator
+from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches
 from lastgood.torch import _compat, backward, dtensor, rng
-from lastgood.torch.batch import Window, prefix
+from lastgood.torch.batch import TorchBatch, prefix
 from lastgood.torch.checkpoint import files
-from lastgood.torch.checks.exact import Named, Scanner
+from lastgood.torch.checks.exact import ExactCheck, NamedTensor
 from lastgood.torch.replay import isolation
-from lastgood.torch.replay.locations import Places
+from lastgood.torch.replay.locations import OpLocator
 from lastgood.torch.replay.tracer import Tracer
-from lastgood.torch.state import Inventory
+from lastgood.torch.state import TensorIndex
 from lastgood.torch.step.attempt import Attempt
 from lastgood.torch.undo import saved_state
-from lastgood.torch.undo.copies import Where
+from lastgood.torch.undo.copies import CopyTarget
 
 FORMAT = 1
 
 
-class Script(NamedTuple):
+class ReplayScript(NamedTuple):
     """How a framework runs its step again.
 
     Attributes:
@@ -53,7 +53,7 @@ class _Stop(BaseException):
 
 
 def replay_of(
-    attempt: Attempt, window: Window, script: Script | str, run: Coordinator
+    attempt: Attempt, window: TorchBatch, script: ReplayScript | str, run: Controller
 ) -> "TorchReplay | NoReplay":
     """`script` is the way to run the step again, or the reason why there is none."""
     several, inventory = run.team.size > 1, attempt.inventory
@@ -75,20 +75,20 @@ class TorchReplay:
     def __init__(
         self,
         attempt: Attempt,
-        window: Window,
-        script: Script,
-        run: Coordinator,
+        window: TorchBatch,
+        script: ReplayScript,
+        run: Controller,
         together: bool,
     ) -> None:
         self.shared = self.once = together
-        self._where: Where = "host" if run.settings.low_memory else "device"
+        self._where: CopyTarget = "host" if run.settings.low_memory else "device"
         self._alone = run.team.size > 1 and not together
         self.phase = attempt.findings.phase
         self._attempt = attempt
         self._window = window
         self._script = script
         self._rules = run.rules
-        self._scan = Scanner(run.rules)
+        self._scan = ExactCheck(run.rules)
         self._unit = self._failed_unit = self._steps = 0
         self._tracer: Tracer | None = None
         self._failed = False
@@ -114,7 +114,7 @@ class TorchReplay:
             for path, module in root.named_modules(prefix=name)
         }
         window = self._window.copied({})
-        self._tracer = Tracer(Places(paths, self._units.__code__), deadline, self.shared)
+        self._tracer = Tracer(OpLocator(paths, self._units.__code__), deadline, self.shared)
         try:
             for name, leaf in window.leaves().items():
                 if isinstance(leaf, Tensor):
@@ -134,7 +134,7 @@ class TorchReplay:
     def narrow(self, deadline: Deadline) -> Cause | None:
         return None
 
-    def localized(self, finding: Finding) -> Finding:
+    def localized(self, finding: Diagnosis) -> Diagnosis:
         return finding
 
     def save(self, file: BinaryIO) -> None:
@@ -145,8 +145,8 @@ class TorchReplay:
         }
         file.write(files.packed(saved)[0])
 
-    def _trial(self, window: Window) -> bool:
-        inventory, script = Inventory(self._attempt.inventory.parts), self._script
+    def _trial(self, window: TorchBatch) -> bool:
+        inventory, script = TensorIndex(self._attempt.inventory.parts), self._script
         self._steps, self._failed = 0, False
         with ExitStack() as undo:
             undo.enter_context(warnings.catch_warnings(action="ignore"))
@@ -170,7 +170,7 @@ class TorchReplay:
                 pass
         return self._failed
 
-    def _units(self, window: Window, inventory: Inventory) -> None:
+    def _units(self, window: TorchBatch, inventory: TensorIndex) -> None:
         script = self._script
         for self._unit, unit in enumerate(window.units):
             with self._aside():
@@ -180,7 +180,7 @@ class TorchReplay:
         self._check(list(inventory.state()))
 
     def _backward(
-        self, inventory: Inventory, losses: list[Tensor], run: Callable[[], None]
+        self, inventory: TensorIndex, losses: list[Tensor], run: Callable[[], None]
     ) -> None:
         self._check([("loss", loss) for loss in losses])
         run()
@@ -190,7 +190,7 @@ class TorchReplay:
     @torch.compiler.disable(recursive=False)
     def _step(
         self,
-        inventory: Inventory,
+        inventory: TensorIndex,
         undo: ExitStack,
         optimizer: Optimizer,
         step: Callable[..., Any],
@@ -225,7 +225,7 @@ class TorchReplay:
             self._tracer.places.optimizer = type(optimizer).__name__
 
     @torch.compiler.disable
-    def _check(self, tensors: list[Named]) -> None:
+    def _check(self, tensors: list[NamedTensor]) -> None:
         with self._aside():
             bad = {tensor.name for tensor in self._rules.judge(self._scan(tensors).suspects)}
             if not bad or self._failed:
@@ -243,14 +243,14 @@ class TorchReplay:
 
 
 @contextmanager
-def _untouched(inventory: Inventory, script: Script) -> Iterator[None]:
+def _untouched(inventory: TensorIndex, script: ReplayScript) -> Iterator[None]:
     """Puts back all that a step may change outside of its optimizers."""
     parts, streams = inventory.parts, rng.capture(script.device, script.generators)
-    state = saved_state.Bundle(
+    state = saved_state.SavedGroup(
         *(_Attributes(module) for root in parts.modules.values() for module in root.modules()),
         saved_state.before_forward(inventory),
-        *(saved_state.Stateful(scheduler, "device") for scheduler in parts.schedulers),
-        saved_state.Options(parts.optimizers, "device"),
+        *(saved_state.SavedStateDict(scheduler, "device") for scheduler in parts.schedulers),
+        saved_state.SavedGroupOptions(parts.optimizers, "device"),
     )
     weights = [(weight, weight.grad, weight.requires_grad) for _, weight in inventory.weights()]
     for weight, _, _ in weights:

@@ -16,15 +16,15 @@ from lastgood.diagnosis.provenance import (
     HARMLESS,
     Array,
     Cause,
-    Causes,
     Deadline,
     Labels,
     Operation,
+    Provenance,
 )
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.checks.exact import suspect
 from lastgood.torch.replay import isolation
-from lastgood.torch.replay.locations import Places
+from lastgood.torch.replay.locations import OpLocator
 
 
 class Tracer(_compat.DispatchMode):
@@ -34,13 +34,13 @@ class Tracer(_compat.DispatchMode):
     `escaped` is then the cause of the first bad value that this rank sent them.
     """
 
-    def __init__(self, places: Places, deadline: Deadline, shared: bool) -> None:
+    def __init__(self, places: OpLocator, deadline: Deadline, shared: bool) -> None:
         super().__init__()
         self.escaped: Cause | None = None
         self._shared = shared
         self.places = places
         self._deadline = deadline
-        self._causes = Causes()
+        self._causes = Provenance()
         self._labels = WeakIdKeyDictionary()
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._keys: dict[int, tuple[Any, Any]] = {}

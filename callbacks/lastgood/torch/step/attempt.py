@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor
 from lastgood.detection.monitor import size_of
-from lastgood.runtime.controller import COLLAPSED_SCALE, Coordinator
-from lastgood.runtime.incidents import Verdict
-from lastgood.runtime.step_flags import Ballot
+from lastgood.runtime.controller import COLLAPSED_SCALE, Controller
+from lastgood.runtime.incidents import Rejection
+from lastgood.runtime.step_flags import StepFlags
 from lastgood.torch import _compat, dtensor
-from lastgood.torch.checks.step_checks import Findings
-from lastgood.torch.state import Inventory
+from lastgood.torch.checks.step_checks import StepChecks
+from lastgood.torch.state import TensorIndex
 from lastgood.torch.step import updates
 from lastgood.torch.undo import saved_state
 
@@ -37,7 +37,7 @@ class Attempt:
     """
 
     def __init__(
-        self, inventory: Inventory, findings: Findings, run: Coordinator, copying: Copying
+        self, inventory: TensorIndex, findings: StepChecks, run: Controller, copying: Copying
     ) -> None:
         self.inventory = inventory
         self.findings = findings
@@ -47,10 +47,10 @@ class Attempt:
         self.overdue: tuple[BadTensor, ...] = ()
         self._run = run
         self._copying = copying
-        self._alarm: Verdict | None = None
-        self._agreed: Ballot | None = None
+        self._alarm: Rejection | None = None
+        self._agreed: StepFlags | None = None
         self._safe = self._foreseen = False
-        self._copies: dict[int, saved_state.Held] = {}
+        self._copies: dict[int, saved_state.SavedState] = {}
         self._before = saved_state.before_forward(
             inventory, copying == "everything", copying == "never"
         )
@@ -59,8 +59,8 @@ class Attempt:
     def sizes(self) -> dict[str, float]:
         return self._agreed.sizes if self._agreed else self.findings.sizes
 
-    def also_undo(self, earlier: saved_state.Held) -> None:
-        self._before = saved_state.Bundle(self._before, earlier)
+    def also_undo(self, earlier: saved_state.SavedState) -> None:
+        self._before = saved_state.SavedGroup(self._before, earlier)
 
     def mend(self) -> None:
         """Between micro-batches: takes bad values out of the buffers before anything uses them."""
@@ -95,7 +95,7 @@ class Attempt:
         self.findings.updated(self._foreseen)
         return result
 
-    def judge(self) -> Verdict | None:
+    def judge(self) -> Rejection | None:
         """None for a healthy step. Otherwise the step is undone, as far as that can be done."""
         inventory, findings, remark = self.inventory, self.findings, ""
         loss_was_bad = "loss" in findings.bad
@@ -122,11 +122,11 @@ class Attempt:
             # Or NaN would live on in a loop that accumulates over several attempts.
             for _, gradient in inventory.gradients(inventory.parts.optimizers):
                 dtensor.local(gradient).detach().zero_()
-        return (alarm or Verdict(tensors, remark=remark))._replace(undone=undone)
+        return (alarm or Rejection(tensors, remark=remark))._replace(undone=undone)
 
     def undo(self) -> bool:
         """Says whether every update was taken back."""
-        saved_state.Bundle(*reversed(self._copies.values()), self._before).restore()
+        saved_state.SavedGroup(*reversed(self._copies.values()), self._before).restore()
         return not self.uncopied
 
     @torch.compiler.disable(recursive=False)

@@ -11,28 +11,28 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor
-from lastgood.core.options import Settings
+from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import Suspect
-from lastgood.detection.monitor import Norm
-from lastgood.recovery.snapshot_file import Shelf
+from lastgood.detection.monitor import WeightNorm
+from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.report.resume import Framework
-from lastgood.runtime.controller import Coordinator
+from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import Draft
+from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage.folder import Folder
 from lastgood.torch import backward, distributed, dtensor
-from lastgood.torch.batch import Window
+from lastgood.torch.batch import TorchBatch
 from lastgood.torch.checkpoint import files, sharded
 from lastgood.torch.checks import fused
-from lastgood.torch.checks.fused import Sweeper
-from lastgood.torch.checks.optimizer_state import Foresight
-from lastgood.torch.checks.step_checks import Findings, state_sizes
-from lastgood.torch.replay.runner import Script, replay_of
-from lastgood.torch.state import Inventory, Parts
+from lastgood.torch.checks.fused import FusedCheck
+from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
+from lastgood.torch.checks.step_checks import StepChecks, state_sizes
+from lastgood.torch.replay.runner import ReplayScript, replay_of
+from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.step.attempt import Attempt, Copying
 from lastgood.torch.undo import copies, saved_state
-from lastgood.torch.undo.pinned import Pinned
-from lastgood.torch.undo.schedulers import Schedules
+from lastgood.torch.undo.pinned import PinnedMemory
+from lastgood.torch.undo.schedulers import SchedulerHold
 
 _IDLE = 100  # attempts with a loss but no update, after which something must be wrong
 _MORE: dict[Copying, Copying] = {"if it may fail": "always", "always": "everything"}
@@ -48,35 +48,35 @@ class Engine:
 
     framework: Framework = "torch"
 
-    def __init__(self, root: Folder | None, settings: Settings) -> None:
-        self.run = Coordinator(root, settings, self, distributed.current())
+    def __init__(self, root: Folder | None, settings: GuardOptions) -> None:
+        self.run = Controller(root, settings, self, distributed.current())
         self.attempt: Attempt | None = None
-        self.schedules = Schedules()
+        self.schedules = SchedulerHold()
         self.signals = self.run.signals
-        self._sweep = Sweeper(self.run.rules)
-        self._inventory: Inventory | None = None
-        self._surveyed: Inventory | None = None
+        self._sweep = FusedCheck(self.run.rules)
+        self._inventory: TensorIndex | None = None
+        self._surveyed: TensorIndex | None = None
         self.patches = Patches()
         self._patched: list[Optimizer] = []
         self._outline: tuple[Any, ...] = ()
-        self._foresight = Foresight()
+        self._foresight = OptimizerStateCheck()
         self._copying: Copying = "never" if settings.low_memory else "if it may fail"
         self._idle = 0
         self._overdue: tuple[BadTensor, ...] = ()
         self._said: set[str] = set()
 
-    def parts(self) -> Parts:
+    def parts(self) -> TrainingState:
         raise NotImplementedError
 
     def recall(self, entry: Path) -> dict[str, Any]:
         raise NotImplementedError
 
-    def draft(self, detach: bool) -> Draft:
+    def draft(self, detach: bool) -> PreparedSave:
         raise NotImplementedError
 
-    def inventory(self) -> Inventory:
+    def inventory(self) -> TensorIndex:
         known, parts = self._inventory, self.parts()
-        self._inventory = known.refreshed(parts) if known else Inventory(parts)
+        self._inventory = known.refreshed(parts) if known else TensorIndex(parts)
         return self._inventory
 
     def start(self) -> None:
@@ -93,7 +93,7 @@ class Engine:
         self.attempt = self._inventory = self._surveyed = None
         backward.stop(self.on_backward)
 
-    def guard_optimizers(self, parts: Parts) -> None:
+    def guard_optimizers(self, parts: TrainingState) -> None:
         for optimizer in parts.optimizers:
             if not any(optimizer is known for known in self._patched):
                 self._patched.append(optimizer)
@@ -110,12 +110,12 @@ class Engine:
             self._surveyed = inventory
         self.schedules.hold(inventory.parts)
         weigh = run.past.trend.ends_block
-        findings = Findings(inventory, self._sweep, run.rules, self._foresight, weigh)
+        findings = StepChecks(inventory, self._sweep, run.rules, self._foresight, weigh)
         findings.bad.update((bad.name, bad) for bad in self._overdue)
         self.attempt = Attempt(inventory, findings, run, self._copying)
         return self.attempt
 
-    def conclude(self, window: Window, script: Script | str) -> bool:
+    def conclude(self, window: TorchBatch, script: ReplayScript | str) -> bool:
         """Reports the open attempt to the ladder, and says whether it was healthy.
 
         `script` is the way to run it again, or the reason why there is none.
@@ -159,7 +159,7 @@ class Engine:
             self._said.add(message)
             self.run.warn(message)
 
-    def file_draft(self, entry: str, checkpoint: dict[str, Any], detach: bool) -> Draft:
+    def file_draft(self, entry: str, checkpoint: dict[str, Any], detach: bool) -> PreparedSave:
         """For a state that every process holds whole, and that rank 0 writes."""
 
         def copied() -> bool:
@@ -174,13 +174,15 @@ class Engine:
         def write(folder: Path) -> None:
             self._note_refused(files.write(checkpoint, folder / entry))
 
-        return Draft(entry, write, detach and self.run.team.lead(copied))
+        return PreparedSave(entry, write, detach and self.run.team.lead(copied))
 
-    def sharded_draft(self, entry: str, parts: dict[str, Any], rest: dict[str, Any]) -> Draft:
+    def sharded_draft(
+        self, entry: str, parts: dict[str, Any], rest: dict[str, Any]
+    ) -> PreparedSave:
         def write(folder: Path) -> None:
             self._note_refused(sharded.write(parts, rest, folder / entry, self.run.team))
 
-        return Draft(entry, write, owner=sharded.owner)
+        return PreparedSave(entry, write, owner=sharded.owner)
 
     def on_backward(self, losses: list[Tensor], run: Callable[[], None]) -> None:
         """A listener for `backward.listen`."""
@@ -204,20 +206,20 @@ class Engine:
                 return []
         return self._sweep.scan(inventory.state()).suspects
 
-    def measure(self) -> list[Norm]:
+    def measure(self) -> list[WeightNorm]:
         weights, norms = self._sweep.weigh(self.inventory().trained())
         return fused.as_norms(weights, fused.read([norms])[0])
 
     def size(self) -> int:
         return sum(dtensor.local(t).numel() * t.element_size() for _, t in self.inventory().state())
 
-    def snapshot(self, shelf: Shelf | None) -> saved_state.Held:
-        pinned = Pinned()
+    def snapshot(self, shelf: SnapshotFile | None) -> saved_state.SavedState:
+        pinned = PinnedMemory()
         snapshot = saved_state.snapshot(self.inventory(), shelf or pinned)
         pinned.wait()
         return snapshot
 
-    def restore(self, snapshot: saved_state.Held) -> None:
+    def restore(self, snapshot: saved_state.SavedState) -> None:
         snapshot.restore()
 
     @torch.compiler.disable(recursive=False)

@@ -8,28 +8,28 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lastgood.recovery.snapshot_file import Shelf, Shelved
+from lastgood.recovery.snapshot_file import SnapshotFile, SpilledArray
 from lastgood.torch import _compat, dtensor
-from lastgood.torch.undo.pinned import Pinned
+from lastgood.torch.undo.pinned import PinnedMemory
 
 # Where a copy goes: beside the tensor, into host memory, or onto a shelf.
-Where = Literal["device", "host"] | Pinned | Shelf
+CopyTarget = Literal["device", "host"] | PinnedMemory | SnapshotFile
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
 _SHELVED = 2**12  # elements, below which a tensor is not worth a write
 
 
-class Saved:
+class SavedTensor:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
     __slots__ = ("_device", "_dtype", "_strides", "_tensor", "_value", "_wrap", "shape")
 
-    def __init__(self, tensor: Tensor, where: Where, clone: Tensor | None = None) -> None:
+    def __init__(self, tensor: Tensor, where: CopyTarget, clone: Tensor | None = None) -> None:
         self._tensor = weakref.ref(tensor)
         value = dtensor.local(tensor)
         self._wrap = None if value is tensor else dtensor.wrapper(tensor)
         self._device, self._dtype, self.shape = value.device, value.dtype, value.shape
-        self._value: Tensor | Shelved | list[Tensor]
+        self._value: Tensor | SpilledArray | list[Tensor]
         self._strides: tuple[int, ...] | None = None
         if clone is not None:
             self._value = clone
@@ -37,9 +37,9 @@ class Saved:
         value = value.detach()
         if where == "device" or value.is_meta:
             self._value = value.clone()
-        elif isinstance(where, Shelf) and _is_plain(value) and value.numel() >= _SHELVED:
+        elif isinstance(where, SnapshotFile) and _is_plain(value) and value.numel() >= _SHELVED:
             self._value = where.put(self._bytes(value).to("cpu", copy=True).numpy())
-        elif isinstance(where, Pinned) and _is_plain(value) and where.takes(value):
+        elif isinstance(where, PinnedMemory) and _is_plain(value) and where.takes(value):
             self._value = where.put(self._bytes(value))
         else:
             self._value = value.to("cpu", copy=True)
@@ -47,7 +47,11 @@ class Saved:
     def restore(self) -> Tensor:
         tensor, value = self._tensor(), self._value
         if not isinstance(value, Tensor):
-            flat = torch.from_numpy(value.get()) if isinstance(value, Shelved) else torch.cat(value)
+            flat = (
+                torch.from_numpy(value.get())
+                if isinstance(value, SpilledArray)
+                else torch.cat(value)
+            )
             value = flat.view(self._dtype).view(self.shape)
             if self._strides:
                 value = value.new_empty_strided(self.shape, self._strides).copy_(value)
@@ -71,12 +75,12 @@ class Saved:
         return value.contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8)
 
 
-def save(state: Any, where: Where = "device") -> Any:
-    return mapped(state, Tensor, lambda tensor: Saved(tensor, where))
+def save(state: Any, where: CopyTarget = "device") -> Any:
+    return mapped(state, Tensor, lambda tensor: SavedTensor(tensor, where))
 
 
 @torch.no_grad()
-def save_all(tensors: list[Tensor], where: Where) -> list[Saved]:
+def save_all(tensors: list[Tensor], where: CopyTarget) -> list[SavedTensor]:
     """On the device, with one kernel for each dtype."""
     alike: dict[Any, list[Tensor]] = {}
     for tensor in tensors if where == "device" else ():
@@ -87,12 +91,12 @@ def save_all(tensors: list[Tensor], where: Where) -> list[Saved]:
         for group in alike.values()
         for tensor, clone in zip(group, _compat.clones(group), strict=True)
     }
-    return [Saved(tensor, where, clones.get(id(tensor))) for tensor in tensors]
+    return [SavedTensor(tensor, where, clones.get(id(tensor))) for tensor in tensors]
 
 
 def restore(saved: Any) -> Any:
     """The state that `save` was given: new containers, around the old tensors where they live."""
-    return mapped(saved, Saved, Saved.restore)
+    return mapped(saved, SavedTensor, SavedTensor.restore)
 
 
 def detached(checkpoint: Any) -> Any:

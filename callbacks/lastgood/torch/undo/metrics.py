@@ -9,7 +9,7 @@ from lastgood.torch import _compat
 from lastgood.torch.undo import copies
 
 
-class HeldMetrics:
+class SavedMetrics:
     def __init__(self, metrics: Iterable[nn.Module]) -> None:
         self._values: list[tuple[nn.Module, str, Any]] = []
         self._lengths: list[tuple[nn.Module, str, int]] = []

@@ -6,7 +6,7 @@ from torch import Tensor
 _FIRST, _LARGEST = 2**20, 2**26  # bytes in a block
 
 
-class Pinned:
+class PinnedMemory:
     """Tensors lie end to end in blocks, since PyTorch would round each up to a power of two."""
 
     def __init__(self) -> None:

@@ -8,20 +8,20 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import _compat, dtensor
-from lastgood.torch.state import Inventory, weights_of
+from lastgood.torch.state import TensorIndex, weights_of
 from lastgood.torch.undo import copies
-from lastgood.torch.undo.copies import Where
-from lastgood.torch.undo.metrics import HeldMetrics
+from lastgood.torch.undo.copies import CopyTarget
+from lastgood.torch.undo.metrics import SavedMetrics
 
 _SMALL = 16 * 2**20  # bytes of unoptimized weights that are always worth a copy
 
 
-class Held(Protocol):
+class SavedState(Protocol):
     def restore(self) -> None: ...
 
 
-class Bundle:
-    def __init__(self, *held: Held) -> None:
+class SavedGroup:
+    def __init__(self, *held: SavedState) -> None:
         self._held = held
 
     def restore(self) -> None:
@@ -29,16 +29,16 @@ class Bundle:
             held.restore()
 
 
-class Weights:
-    def __init__(self, weights: Iterable[Tensor], where: Where) -> None:
+class SavedWeights:
+    def __init__(self, weights: Iterable[Tensor], where: CopyTarget) -> None:
         self._saved = copies.save_all([w for w in weights if not is_lazy(w)], where)
 
     def restore(self) -> None:
         copies.restore(self._saved)
 
 
-class Buffers:
-    def __init__(self, modules: Iterable[nn.Module], where: Where) -> None:
+class SavedBuffers:
+    def __init__(self, modules: Iterable[nn.Module], where: CopyTarget) -> None:
         found = [
             (module, key, buffer)
             for module in modules
@@ -59,8 +59,8 @@ class Buffers:
                 buffers[key] = copies.restore(saved)
 
 
-class Attributes:
-    def __init__(self, places: Iterable[tuple[Any, str]], where: Where) -> None:
+class SavedAttributes:
+    def __init__(self, places: Iterable[tuple[Any, str]], where: CopyTarget) -> None:
         self._saved = [(o, name, copies.save(getattr(o, name), where)) for o, name in places]
 
     def restore(self) -> None:
@@ -68,10 +68,10 @@ class Attributes:
             setattr(owner, name, copies.restore(saved))
 
 
-class Options:
+class SavedGroupOptions:
     """The learning rate, and whatever else an optimizer keeps in its parameter groups."""
 
-    def __init__(self, optimizers: Iterable[Optimizer], where: Where) -> None:
+    def __init__(self, optimizers: Iterable[Optimizer], where: CopyTarget) -> None:
         self._saved = [
             (o, [copies.save({k: g[k] for k in g if k != "params"}, where) for g in o.param_groups])
             for o in optimizers
@@ -83,8 +83,8 @@ class Options:
                 group.update(copies.restore(options))
 
 
-class Moments:
-    def __init__(self, optimizer: Optimizer, where: Where) -> None:
+class SavedOptimizerState:
+    def __init__(self, optimizer: Optimizer, where: CopyTarget) -> None:
         self._optimizer = optimizer
         self._saved = copies.save(dict(optimizer.state), where)
 
@@ -93,8 +93,8 @@ class Moments:
         self._optimizer.state.update(copies.restore(self._saved))
 
 
-class Stateful:
-    def __init__(self, owner: Any, where: Where) -> None:
+class SavedStateDict:
+    def __init__(self, owner: Any, where: CopyTarget) -> None:
         self._owner = owner
         self._saved = copies.save(owner.state_dict(), where)
 
@@ -102,13 +102,17 @@ class Stateful:
         self._owner.load_state_dict(copies.restore(self._saved))
 
 
-def before_update(optimizer: Optimizer, where: Where = "device") -> Held:
+def before_update(optimizer: Optimizer, where: CopyTarget = "device") -> SavedState:
     """All that one optimizer's step changes."""
-    weights = Weights(weights_of(optimizer), where)
-    return Bundle(weights, Moments(optimizer, where), Options([optimizer], where))
+    weights = SavedWeights(weights_of(optimizer), where)
+    return SavedGroup(
+        weights, SavedOptimizerState(optimizer, where), SavedGroupOptions([optimizer], where)
+    )
 
 
-def before_forward(inventory: Inventory, everything: bool = False, lean: bool = False) -> Held:
+def before_forward(
+    inventory: TensorIndex, everything: bool = False, lean: bool = False
+) -> SavedState:
     """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
     others = inventory.unoptimized + [
         w for w in inventory.optimized if everything or not w.requires_grad
@@ -119,21 +123,21 @@ def before_forward(inventory: Inventory, everything: bool = False, lean: bool = 
         others = _within(others, _SMALL + (0 if lean else sum(map(_bytes, trained))))
     parts = inventory.parts
     if not (others or inventory.buffered or inventory.metrics or parts.scalers or parts.shadows):
-        return Bundle()
-    return Bundle(_side(inventory, others, "device"), HeldMetrics(inventory.metrics))
+        return SavedGroup()
+    return SavedGroup(_side(inventory, others, "device"), SavedMetrics(inventory.metrics))
 
 
-def snapshot(inventory: Inventory, where: Where) -> Held:
+def snapshot(inventory: TensorIndex, where: CopyTarget) -> SavedState:
     parts = inventory.parts
-    return Bundle(
+    return SavedGroup(
         _side(inventory, [weight for _, weight in inventory.weights()], where),
-        *(Moments(optimizer, where) for optimizer in parts.optimizers),
-        *(Stateful(scheduler, where) for scheduler in parts.schedulers),
-        Options(parts.optimizers, where),
+        *(SavedOptimizerState(optimizer, where) for optimizer in parts.optimizers),
+        *(SavedStateDict(scheduler, where) for scheduler in parts.schedulers),
+        SavedGroupOptions(parts.optimizers, where),
     )
 
 
-def _side(inventory: Inventory, weights: list[Tensor], where: Where) -> Held:
+def _side(inventory: TensorIndex, weights: list[Tensor], where: CopyTarget) -> SavedState:
     places = [(scaler, name) for scaler in inventory.parts.scalers for name in _compat.SCALER_STATE]
     modules = [module for _, module in inventory.buffered]
     for owner, name in inventory.parts.shadows:
@@ -142,7 +146,9 @@ def _side(inventory: Inventory, weights: list[Tensor], where: Where) -> Held:
             modules += shadow.modules()
         else:
             places.append((owner, name))
-    return Bundle(Weights(weights, where), Buffers(modules, where), Attributes(places, where))
+    return SavedGroup(
+        SavedWeights(weights, where), SavedBuffers(modules, where), SavedAttributes(places, where)
+    )
 
 
 def _within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lastgood.torch.state import Parts
+from lastgood.torch.state import TrainingState
 from lastgood.torch.undo import saved_state
 
 
-class Schedules:
+class SchedulerHold:
     """A scheduler counts as per-step until a healthy step goes by without moving it.
 
     The others are left alone: undoing a scheduler's one step of the epoch would lose it for good.
@@ -16,11 +16,11 @@ class Schedules:
     def __init__(self) -> None:
         self._idle: set[int] = set()
         self._seen_to_move: set[int] = set()
-        self._held: list[tuple[Any, Any, saved_state.Held]] = []
-        self._options: saved_state.Held = saved_state.Bundle()
+        self._held: list[tuple[Any, Any, saved_state.SavedState]] = []
+        self._options: saved_state.SavedState = saved_state.SavedGroup()
         self._updated = False
 
-    def hold(self, parts: Parts) -> None:
+    def hold(self, parts: TrainingState) -> None:
         if self._updated:
             for scheduler, position, _ in self._held:
                 (self._seen_to_move if _moved(scheduler, position) else self._idle).add(
@@ -28,8 +28,10 @@ class Schedules:
                 )
         self._updated = False
         per_step = [s for s in parts.hand_stepped if id(s) not in self._idle]
-        self._held = [(s, _position(s), saved_state.Stateful(s, "device")) for s in per_step]
-        self._options = saved_state.Options(parts.optimizers if per_step else (), "device")
+        self._held = [(s, _position(s), saved_state.SavedStateDict(s, "device")) for s in per_step]
+        self._options = saved_state.SavedGroupOptions(
+            parts.optimizers if per_step else (), "device"
+        )
 
     def updated(self) -> None:
         """The attempt was healthy, and stepped an optimizer."""
@@ -38,7 +40,7 @@ class Schedules:
     def restore(self) -> None:
         moved = [saved for scheduler, position, saved in self._held if _moved(scheduler, position)]
         if moved:
-            saved_state.Bundle(*moved, self._options).restore()
+            saved_state.SavedGroup(*moved, self._options).restore()
 
     def overdue(self) -> Sequence[Any]:
         """Those that the loop steps after each attempt, and has yet to step for the last one."""

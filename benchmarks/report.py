@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lastgood.core.incident import BadTensor, Incident, Origin
-from lastgood.detection.spikes import GRADIENT_NORM, LOSS
+from lastgood.core.stats import GRADIENT_NORM, LOSS
 from lastgood.storage import history, journal, runs
 
 _STRETCH = 20_000

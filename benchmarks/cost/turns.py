@@ -15,7 +15,7 @@ FEWEST = 12  # turns
 
 def warmed(make):
     """Compiled, and with all snapshots held: their memory is allocated only once in a run."""
-    with mock.patch.multiple(snapshots, EVERY=1, CONFIRM=2, DEPTH=4):
+    with mock.patch.multiple(snapshots, INTERVAL=1, CONFIRM_STEPS=2, FALLBACK_GAP=4):
         run = make()
         run(7)
     run(1)

@@ -235,6 +235,6 @@ def scans(shapes, dtype):
     named = [(str(i), tensor) for i, tensor in enumerate(tensors)]
 
     def scan():
-        assert fused.read([scanner("state", tensors, lambda: named)])[0].finite
+        assert fused.read([scanner.launch("state", tensors, lambda: named)])[0].finite
 
     return lambda: flat.sum().item(), scan

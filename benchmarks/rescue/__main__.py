@@ -68,7 +68,7 @@ def recovery(runner, seeds, only):
     for name, workload in only(workloads.LONG):
         cells = []
         for wait in waits.values():
-            defaults = EscalationState()._replace(patience=wait)
+            defaults = EscalationState()._replace(recovery_steps=wait)
             with mock.patch.object(EscalationState.__new__, "__defaults__", tuple(defaults)):
                 runs = [guarded(runner, workload, seed) for seed in seeds]
             cells.append(f"{spread([workload.score(w) for w, _ in runs])}; {rollbacks(runs)}")

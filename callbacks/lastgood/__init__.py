@@ -4,9 +4,21 @@ The guards are in `lastgood.lightning`, `lastgood.torch` and `lastgood.flax`. Th
 framework.
 """
 
-from lastgood.core.errors import TrainingHalted
-from lastgood.core.incident import Incident
+from lastgood.core.errors import FolderInUse, TrainingHalted
+from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.core.policy import Policy
 from lastgood.storage.runs import incidents, latest
 
-__all__ = ["Incident", "Policy", "TrainingHalted", "incidents", "latest"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadTensor",
+    "FolderInUse",
+    "Incident",
+    "Origin",
+    "Policy",
+    "TrainingHalted",
+    "__version__",
+    "incidents",
+    "latest",
+]

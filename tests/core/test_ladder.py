@@ -10,8 +10,8 @@ from lastgood import Policy
 from lastgood.recovery import escalation
 from lastgood.recovery.escalation import EscalationState, Failure
 
-KINDS = {"x": {}, "b": {"blamed": True}, "u": {"undone": False}}
-KINDS |= {"s": {"trouble": "spike"}, "c": {"trouble": "collapse"}}
+KINDS = {"x": {}, "b": {"bad_data": True}, "u": {"undone": False}}
+KINDS |= {"s": {"kind": "spike"}, "c": {"kind": "collapse"}}
 
 policies = st.builds(
     Policy,
@@ -32,9 +32,9 @@ def climb(history, policy):
     for step, mark in enumerate(history):
         decision = None
         if mark == ".":
-            state = escalation.passed(state)
+            state = escalation.after_success(state)
         else:
-            state, decision = escalation.failed(state, Failure(step, **KINDS[mark]), policy)
+            state, decision = escalation.after_failure(state, Failure(step, **KINDS[mark]), policy)
         yield step, decision, state
 
 
@@ -90,7 +90,7 @@ def test_without_lasting_progress_rollbacks_run_out(history, policy):
     rollbacks = healthy = 0
     for _, decision, _ in climb(history, policy):
         healthy += decision is None
-        if healthy >= escalation.LASTING or (decision and decision.action == "halt"):
+        if healthy >= escalation.LASTING_PROGRESS or (decision and decision.action == "halt"):
             rollbacks = 0
         if decision and decision.action == "rollback":
             rollbacks, healthy = rollbacks + 1, 0
@@ -109,7 +109,7 @@ def test_skips_stay_within_the_policy_and_only_rollbacks_lower_the_rate(history,
         assert sum(s > step - 100 for s in skips) <= 100 * policy.max_skip_rate + 1e-6
         assert state.lr_scale in ((scale,) if action else (scale, min(2 * scale, 1)))
         scale = state.lr_scale
-        assert len(state.recent) <= 100
+        assert len(state.recent_failures) <= 100
 
 
 def test_the_rate_recovers_and_waits_longer_after_a_relapse():
@@ -123,7 +123,7 @@ def test_the_rate_recovers_and_waits_longer_after_a_relapse():
 def test_healthy_steps_may_come_in_batches(history, policy, count):
     *_, (_, _, before) = climb(history + "x", policy)
     *_, (_, _, one_by_one) = climb(history + "x" + "." * count, policy)
-    assert escalation.passed(before, count) == one_by_one
+    assert escalation.after_success(before, count) == one_by_one
 
 
 @given(histories)

@@ -12,7 +12,7 @@ import pytest
 
 import lastgood
 from lastgood.core.incident import Incident, Origin
-from lastgood.detection.spikes import LOSS
+from lastgood.core.stats import LOSS
 from lastgood.storage import history, journal, runs
 from lastgood.storage.history import Layers
 from tests.report.support import Page, command, only_run, report

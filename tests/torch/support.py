@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lastgood.torch import Guard
-from lastgood.torch.checks.exact import tensors_in
+from lastgood.torch.tree import named_tensors
 from tests.support import DEVICE
 
 
@@ -66,7 +66,7 @@ def assert_same(left, right, path="state"):
 
 
 def is_finite(state):
-    return all(tensor.to_dense().isfinite().all() for _, tensor in tensors_in(state))
+    return all(tensor.to_dense().isfinite().all() for _, tensor in named_tensors(state))
 
 
 def spoil_gradient(tensor, value):

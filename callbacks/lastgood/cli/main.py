@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from lastgood import __version__
+
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
@@ -42,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lastgood", description="Keeps a training run from being lost to NaN.", parents=[shared]
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+    parser.add_argument("--version", action="version", version=f"lastgood {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
@@ -78,16 +80,3 @@ def _parser() -> argparse.ArgumentParser:
         help="pass over the tensors whose names match this fnmatch pattern; may be repeated",
     )
     return parser
-
-
-class _Version(argparse.Action):
-    """argparse's own wants the version up front, and looking it up slows every start."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib import metadata
-
-        try:
-            print("lastgood", metadata.version("lastgood"))
-        except metadata.PackageNotFoundError:
-            print("lastgood (not installed)")
-        parser.exit()

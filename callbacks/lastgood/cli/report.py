@@ -8,14 +8,16 @@ from pathlib import Path
 from lastgood.cli import reading, terminal
 from lastgood.cli.reading import Refusal
 from lastgood.report import publish
-from lastgood.storage import runs
+from lastgood.storage import layout, runs
 from lastgood.storage.folder import Folder, LocalFolder
 
 
 def run(arguments: Namespace) -> int:
     try:
         summary = reading.verified(reading.read(arguments.folder), "newest")
-        folder, name = _place(arguments.output) if arguments.output else (summary.run, publish.NAME)
+        folder, name = (
+            _place(arguments.output) if arguments.output else (summary.run, layout.REPORT)
+        )
         with terminal.progress("drawing the report") as show:
             content, summary = publish.page(summary)
             show(0.9)
@@ -38,7 +40,7 @@ def run(arguments: Namespace) -> int:
 def _place(text: str) -> tuple[Folder, str]:
     target = runs.locate(text)
     if text.endswith(("/", os.sep)) or (target.path and target.path.is_dir()):
-        return target, publish.NAME
+        return target, layout.REPORT
     if target.path is None:
         return runs.locate(str(target).rpartition("/")[0]), target.name
     # The atomic rename would take the place of a device or a link, and not write through it.

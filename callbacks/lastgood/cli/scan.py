@@ -27,8 +27,8 @@ def run(arguments: Namespace) -> int:
 
 
 class _Scan:
-    def __init__(self, rules: FiniteChecker, quiet: bool) -> None:
-        self._rules, self._quiet = rules, quiet
+    def __init__(self, checker: FiniteChecker, quiet: bool) -> None:
+        self._checker, self._quiet = checker, quiet
         self.verdicts: list[ScanResult] = []
         self.folders: list[scan_output.FolderResult] = []
 
@@ -59,7 +59,7 @@ class _Scan:
 
     def _judge(self, candidate: Candidate, place: str) -> ScanResult:
         with terminal.progress(f"{place} {candidate.path.name}") as show:
-            verdict = judge(candidate, self._rules, show)
+            verdict = judge(candidate, self._checker, show)
         if verdict.format:
             verdict.step = newest.step_of(candidate.path, verdict.step)
         self._add(verdict)

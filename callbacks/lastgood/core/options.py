@@ -12,6 +12,8 @@ OnIncident = Callable[[Incident], object]
 
 @dataclass(frozen=True)
 class GuardOptions:
+    """The checked arguments of a guard. `docs/api.md` says what each means."""
+
     policy: Policy
     diagnose: bool
     ignore: tuple[str, ...]

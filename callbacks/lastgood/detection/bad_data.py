@@ -1,46 +1,51 @@
-"""Whether a bad step's batch is at fault."""
+"""Decides whether a bad step's batch is at fault."""
 
 from collections import deque
 
-from lastgood.diagnosis.diagnoser import Batch
+from lastgood.core.batch import Batch
 
+# The healthy batches that are read: the first few, and then one in so many.
 _FIRST = 10
 _EVERY = 50
-_LIGHT = 2**20  # bytes of a batch that is kept to be read later, which spares a wait for the device
+_SMALL_BYTES = 2**20  # a batch this small is kept to be read later, which spares a wait
 
 
 class BadDataDetector:
-    """NaN in a batch may mark a missing label, so it counts only where healthy batches had none."""
+    """Learns which parts of a batch hold NaN or Inf in healthy steps.
+
+    NaN in a batch may mark a missing label, so it counts only where healthy batches had none.
+    """
 
     def __init__(self) -> None:
         self.last_healthy: Batch | None = None
         self._harmless: set[str] = set()
-        self._healthy = 0
+        self._healthy_steps = 0
         self._unread: deque[Batch] = deque(maxlen=_FIRST)
 
-    def passed(self, batch: Batch) -> None:
+    def add_healthy(self, batch: Batch) -> None:
         self.last_healthy = batch
-        if self._healthy < _FIRST or self._healthy % _EVERY == 0:
-            if _is_light(batch):
+        if self._healthy_steps < _FIRST or self._healthy_steps % _EVERY == 0:
+            if _is_small(batch):
                 self._unread.append(batch)
             else:
-                self._harmless |= _names(batch)
-        self._healthy += 1
+                self._harmless |= _nonfinite_parts(batch)
+        self._healthy_steps += 1
 
-    def failed(self, batch: Batch) -> bool:
-        self._harmless.update(*map(_names, (*self._unread, self.last_healthy)))
+    def is_at_fault(self, batch: Batch) -> bool:
+        for healthy in (*self._unread, self.last_healthy):
+            self._harmless |= _nonfinite_parts(healthy)
         self._unread.clear()
-        return bool(_names(batch) - self._harmless)
+        return bool(_nonfinite_parts(batch) - self._harmless)
 
 
-def _is_light(batch: Batch) -> bool:
+def _is_small(batch: Batch) -> bool:
     try:
-        return batch.size() <= _LIGHT
+        return batch.nbytes() <= _SMALL_BYTES
     except Exception:
         return False
 
 
-def _names(batch: Batch | None) -> frozenset[str]:
+def _nonfinite_parts(batch: Batch | None) -> frozenset[str]:
     try:
         return batch.nonfinite() if batch else frozenset()
     except Exception:

@@ -1,25 +1,28 @@
 """Notices a run that loses what it had learnt, without ever going non-finite.
 
 The loss alone cannot show that: it also climbs back for good on new data, under a curriculum and
-in a GAN. What sets a divergence apart is that the weights swell while the loss gets worse.
+in a GAN. What sets a divergence apart is that the weights grow while the loss gets worse.
 """
 
 import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median, quantiles
-from typing import Any
 
 from lastgood.detection.spikes import BLOCK
 
 _LEARNT = 0.3  # the least fall of the loss, as a share of its start, that counts as a gain
-_GOOD, _BAD = 0.1, 0.6  # shares of the gain that were given back
-_WARY_GOOD, _WARY_BAD = 0.04, 0.08  # the same, in a run that has diverged before
+
+# Shares of the gain that were given back. The wary ones are for a run that has diverged before.
+_GOOD = 0.1
+_BAD = 0.6
+_WARY_GOOD = 0.04
+_WARY_BAD = 0.08
 
 # Counts of blocks.
 _HOLD = 3  # bad ones in a row before a collapse
 _FLAT = 5  # over which a dead model's loss is flat
-_RECENT = 30  # within which the weights must swell
+_RECENT = 30  # within which the weights must grow
 _PATIENCE = 25  # in doubt, after which the loss has a new normal if the weights are still
 _HORIZON = 200  # the same, whatever the weights do
 _LEAD = 2  # by which the weights move before the loss's median does
@@ -27,115 +30,120 @@ _LEAD = 2  # by which the weights move before the loss's median does
 
 @dataclass
 class CollapseDetector:
-    """Follows the median of the last two blocks of losses, called the level.
+    """Follows the loss's level, which is its median over two blocks, and the weights' norm.
 
     Attributes:
-        start: The first level, or the last one that was taken as the new normal.
-        best: The lowest level since.
-        losses, levels, sizes: Since shortly before the last good level.
-        doubt: The blocks since that level.
-        bad: Of those, the latest ones in a row that were bad.
-        found: The evidence, once there is a collapse.
+        start_level: The first level, or the last one that was taken as the new normal.
+        best_level: The lowest level since.
+        losses, levels, weight_norms: Since shortly before the last good level.
+        doubtful_blocks: The blocks since that level.
+        bad_blocks: Of those, the latest ones in a row that were bad.
+        evidence: What shows the collapse, once there is one.
     """
 
     eager: bool = False
-    start: float = 0.0
-    best: float = 0.0
+    start_level: float = 0.0
+    best_level: float = 0.0
     losses: list[float] = field(default_factory=list)
     levels: list[float] = field(default_factory=list)
-    sizes: list[float] = field(default_factory=list)
-    doubt: int = 0
-    bad: int = 0
-    found: str | None = None
+    weight_norms: list[float] = field(default_factory=list)
+    doubtful_blocks: int = 0
+    bad_blocks: int = 0
+    evidence: str | None = None
 
-    def dump(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name != "eager"}
-        return {name: list(v) if isinstance(v, list) else v for name, v in own.items()}
+    def growth(self, weight_norm: float, blocks: int = _RECENT) -> float:
+        """The factor by which weights of this norm have grown, over at most that many blocks."""
+        before = self.weight_norms[-blocks:]
+        return weight_norm / before[0] if before and before[0] > 0 else 1.0
 
-    def swelling(self, size: float, blocks: int = _RECENT) -> float:
-        """The factor by which weights of this size have grown, over at most that many blocks."""
-        before = self.sizes[-blocks:]
-        return size / before[0] if before and before[0] > 0 else 1.0
-
-    def passed(self, losses: list[float], size: float, wary: bool) -> None:
-        """Takes one block: its losses, and the size of the weights after it.
+    def add_block(self, losses: list[float], weight_norm: float, wary: bool) -> None:
+        """Takes one block's losses, and the weights' mean norm after it.
 
         `wary` is for a run that has diverged before, where a relapse needs less evidence.
         """
         if not losses:
-            self.sizes = [*self.sizes[-_LEAD:], size]
+            self.weight_norms = [*self.weight_norms[-_LEAD:], weight_norm]
             return
         self.losses += losses
-        self.sizes.append(size)
-        self.levels.append(level := median(self.losses[-2 * len(losses) :]))
+        self.weight_norms.append(weight_norm)
+        level = median(self.losses[-2 * len(losses) :])
+        self.levels.append(level)
         if len(self.levels) == 1:
-            self._begin()
-        self.best = min(self.best, level)
+            self._take_as_normal()
+        self.best_level = min(self.best_level, level)
 
-        wary = wary and self._learnt
-        good, bad = (_WARY_GOOD, _WARY_BAD) if wary else (_GOOD, _BAD)
-        self.doubt = self.doubt + 1 if level > self._given_back(good) else 0
-        self.bad = self.bad + 1 if self.doubt and level >= self._given_back(bad) else 0
-        self.found = self.found or self._evidence(wary)
-        still = self.doubt > _PATIENCE and self.swelling(size, _HORIZON) < 1.2
-        if (still or self.doubt > _HORIZON) and not self.found:
-            self._begin()
-        if not self.doubt:
-            del self.losses[: -_FLAT * BLOCK], self.levels[: -_LEAD - 1], self.sizes[: -_LEAD - 1]
+        wary = wary and self._has_learnt
+        doubtful = level > self._given_back(_WARY_GOOD if wary else _GOOD)
+        bad = doubtful and level >= self._given_back(_WARY_BAD if wary else _BAD)
+        self.doubtful_blocks = self.doubtful_blocks + 1 if doubtful else 0
+        self.bad_blocks = self.bad_blocks + 1 if bad else 0
+        self.evidence = self.evidence or self._find_evidence(wary)
+        still = self.doubtful_blocks > _PATIENCE and self.growth(weight_norm, _HORIZON) < 1.2
+        if (still or self.doubtful_blocks > _HORIZON) and not self.evidence:
+            self._take_as_normal()
+        if not self.doubtful_blocks:
+            del self.losses[: -_FLAT * BLOCK]
+            del self.levels[: -_LEAD - 1]
+            del self.weight_norms[: -_LEAD - 1]
 
     @property
-    def _learnt(self) -> bool:
-        return self.start - self.best > _LEARNT * abs(self.start)
+    def _has_learnt(self) -> bool:
+        return self.start_level - self.best_level > _LEARNT * abs(self.start_level)
 
     @property
-    def _span(self) -> float:
-        """The gain, or for a run with none the size of its loss."""
-        return self.start - self.best if self._learnt else abs(self.start)
+    def _gain(self) -> float:
+        """How far the loss has fallen. A run that has learnt nothing uses its loss's magnitude."""
+        return self.start_level - self.best_level if self._has_learnt else abs(self.start_level)
 
     def _given_back(self, share: float) -> float:
-        return self.best + share * self._span
+        """The level at which that share of the gain is lost."""
+        return self.best_level + share * self._gain
 
-    def _begin(self) -> None:
-        self.start = self.best = self.levels[-1]
-        self.doubt = self.bad = 0
+    def _take_as_normal(self) -> None:
+        self.start_level = self.levels[-1]
+        self.best_level = self.levels[-1]
+        self.doubtful_blocks = 0
+        self.bad_blocks = 0
 
-    def _evidence(self, wary: bool) -> str | None:
-        size, level = self.sizes[-1], self.levels[-1]
-        relapse = wary and self.bad >= _HOLD and self.swelling(size) >= 1.2
-        if relapse or (self.bad and self._span and self._has_fallen()):
+    def _find_evidence(self, wary: bool) -> str | None:
+        weight_norm = self.weight_norms[-1]
+        relapse = wary and self.bad_blocks >= _HOLD and self.growth(weight_norm) >= 1.2
+        if relapse or (self.bad_blocks and self._gain and self._has_collapsed()):
             return (
-                f"the loss rose from {self.best:.3g} to {level:.3g}, and the weights' size changed "
-                f"{self.swelling(size, _HORIZON):.3g}-fold"
+                f"the loss rose from {self.best_level:.3g} to {self.levels[-1]:.3g}, and the "
+                f"weights' size changed {self.growth(weight_norm, _HORIZON):.3g}-fold"
             )
         return None
 
-    def _has_fallen(self) -> bool:
-        level, size, span = self.levels[-1], self.sizes[-1], self._span
-        earlier, swelling = self.levels[-_HOLD - 1 :][0], self.swelling(size)
-        recovering = level < earlier - 0.1 * (earlier - self.best)
-        low, high = min(self.levels[-_HOLD:]), max(self.levels[-_HOLD:])
-        stuck = self._learnt and low >= self._given_back(_BAD) and not recovering
-        untrained = stuck and high <= self.start + span / 2
+    def _has_collapsed(self) -> bool:
+        gain = self._gain
+        earlier = self.levels[-_HOLD - 1 :][0]
+        latest = self.levels[-_HOLD:]
+        recovering = latest[-1] < earlier - 0.1 * (earlier - self.best_level)
+        stuck = self._has_learnt and min(latest) >= self._given_back(_BAD) and not recovering
         if self.eager and stuck:
             return True
-        lost_much = untrained and span >= 0.7 * abs(self.start)
-        if lost_much and self.swelling(size, _HORIZON) >= 1.5 and self._is_dead():
+        untrained = stuck and max(latest) <= self.start_level + gain / 2
+        lost_much = untrained and gain >= 0.7 * abs(self.start_level)
+        if lost_much and self.growth(self.weight_norms[-1], _HORIZON) >= 1.5 and self._is_dead():
             return True
+        growth = self.growth(self.weight_norms[-1])
         if self._came_with_the_data():
-            return untrained and swelling >= 10
-        exploded = max(self.losses) >= self.start + 3 * span
-        return (exploded and swelling >= 5) or (untrained and not 0.25 < swelling < 2)
+            return untrained and growth >= 10
+        exploded = max(self.losses) >= self.start_level + 3 * gain
+        return (exploded and growth >= 5) or (untrained and not 0.25 < growth < 2)
 
     def _came_with_the_data(self) -> bool:
         """Larger targets also make the weights grow, but their first loss is the worst."""
-        bad, since = self._given_back(_BAD), self.losses[-(self.doubt + _LEAD) * BLOCK :]
-        first = next((a for a, b in pairwise(since) if min(a, b) >= bad), -math.inf)
-        return first >= self.start + self._span and first >= max(since) / 4
+        bad_level = self._given_back(_BAD)
+        since = self.losses[-(self.doubtful_blocks + _LEAD) * BLOCK :]
+        first = next((a for a, b in pairwise(since) if min(a, b) >= bad_level), -math.inf)
+        return first >= self.start_level + self._gain and first >= max(since) / 4
 
     def _is_dead(self) -> bool:
         """A model that ignores its input has an untrained one's loss, on every batch."""
         if len(self.losses) < _FLAT * BLOCK:
             return False
         low, middle, high = quantiles(self.losses[-_FLAT * BLOCK :])
-        span = self._span
-        return -0.15 * span < middle - self.start < 0.5 * span and high - low <= 0.04 * span
+        gain = self._gain
+        return -0.15 * gain < middle - self.start_level < 0.5 * gain and high - low <= 0.04 * gain

@@ -3,152 +3,150 @@
 A framework's fast check finds suspects on the device. They are judged here, on the host.
 """
 
-import base64
-import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lastgood.core.errors import CorruptState
 from lastgood.core.incident import BadTensor
-from lastgood.report import text
-from lastgood.runtime.distributed import Communicator
+
+# 1 for +Inf, -1 for -Inf, else 0, with a last axis over the real and imaginary parts.
+Signs = NDArray[np.int8]
 
 
 class ShardRegion(NamedTuple):
     """Where one shard lies in a tensor."""
 
-    whole: tuple[int, ...]
-    place: tuple[slice, ...]
+    global_shape: tuple[int, ...]
+    slices: tuple[slice, ...]
 
 
 class Suspect(NamedTuple):
-    """A host copy of a tensor or a part of one. `dtype` is the original's, which NumPy may lack."""
+    """A host copy of a tensor or of a shard. `dtype` is the original's, which NumPy may lack."""
 
     name: str
     dtype: str
     values: NDArray[Any]
-    part: ShardRegion | None = None
+    shard: ShardRegion | None = None
 
     @property
-    def where(self) -> ShardRegion:
-        return self.part or ShardRegion(self.values.shape, ())
+    def region(self) -> ShardRegion:
+        return self.shard or ShardRegion(self.values.shape, ())
 
 
 class FiniteChecker:
-    """The `ignore` patterns, and the exempt infinities of one run."""
+    """Judges suspects by one run's `ignore` patterns and allowed infinities.
 
-    def __init__(self, ignore: tuple[str, ...]) -> None:
+    Attributes:
+        allowed_infinities: By tensor name. None until the starting state has been seen.
+    """
+
+    def __init__(self, ignore: tuple[str, ...] = ()) -> None:
+        self.allowed_infinities: dict[str, Signs] | None = None
         self._ignore = ignore
-        self._begun = False
         self._ignored: dict[str, bool] = {}
-        self._signs: dict[str, NDArray[np.int8]] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._live_shapes: dict[str, tuple[int, ...]] = {}
 
     def ignores(self, name: str) -> bool:
         if name not in self._ignored:
             self._ignored[name] = any(fnmatchcase(name, pattern) for pattern in self._ignore)
         return self._ignored[name]
 
-    def exempt(self, name: str, shape: tuple[int, ...]) -> NDArray[np.int8] | None:
-        """For a real tensor with exempt elements: the sign of each, and 0 elsewhere."""
-        signs = self._signs.get(name)
+    def allowed_signs(self, name: str, shape: tuple[int, ...]) -> NDArray[np.int8] | None:
+        """For a real tensor that may hold infinities: the sign of each, and 0 elsewhere."""
+        signs = (self.allowed_infinities or {}).get(name)
         return signs[..., 0] if signs is not None and signs.shape == (*shape, 1) else None
 
-    def begin(self, suspects: Iterable[Suspect], team: Communicator | None = None) -> None:
-        """Exempts the infinities of a starting state, in every process's part of it."""
-        self._begun = True
-        own = [(s.name, s.where, signs) for s in suspects if (signs := _signs(s.values)).any()]
-        found: dict[str, NDArray[np.int8]] = {}
-        for name, part, signs in (
-            entry for each in (team or Communicator()).gather(own) for entry in each
-        ):
-            whole = found.setdefault(name, np.zeros((*part.whole, signs.shape[-1]), np.int8))
-            whole[part.place] |= signs
-        self._signs |= found
+    def allow_infinities(
+        self,
+        suspects: Iterable[Suspect],
+        all_gather: Callable[[Any], Sequence[Any]] = lambda own: [own],
+    ) -> None:
+        """Allows the infinities of a starting state, in every process's shards of it."""
+        each = ((suspect.name, suspect.region, _signs(suspect.values)) for suspect in suspects)
+        own = [(name, region, signs) for name, region, signs in each if signs.any()]
+        found: dict[str, Signs] = {}
+        for of_one_rank in all_gather(own):
+            for name, region, signs in of_one_rank:
+                shape = (*region.global_shape, signs.shape[-1])
+                found.setdefault(name, np.zeros(shape, np.int8))[region.slices] |= signs
+        self.allowed_infinities = (self.allowed_infinities or {}) | found
 
-    def require_clean(self, suspects: Iterable[Suspect], what: str) -> None:
-        if bad := self.judge(suspects):
-            raise CorruptState(
-                f"{what} is not finite: {text.tensors(bad)}. Start from finite weights, or name "
-                "tensors that hold NaN on purpose in `ignore=`."
-            )
+    def find_bad(self, suspects: Iterable[Suspect]) -> tuple[BadTensor, ...]:
+        return _sum_shards(self._judge(suspect, [suspect.name]) for suspect in suspects)
 
-    def judge(self, suspects: Iterable[Suspect]) -> tuple[BadTensor, ...]:
-        return _summed(self._judge(suspect, [suspect.name]) for suspect in suspects)
+    def note_live_shapes(self, shapes: Iterable[tuple[str, tuple[int, ...]]]) -> None:
+        """Takes the names and shapes of the live state, for `find_bad_in_save`."""
+        self._live_shapes.update(shapes)
 
-    def know(self, tensors: Iterable[tuple[str, tuple[int, ...]]]) -> None:
-        """Notes the names and shapes of the live state, for `judge_saved`."""
-        self._shapes.update(tensors)
-
-    def judge_saved(self, suspects: Iterable[Suspect]) -> tuple[BadTensor, ...]:
+    def find_bad_in_save(self, suspects: Iterable[Suspect]) -> tuple[BadTensor, ...]:
         """Judges a user's own checkpoint, where live tensors stand under other prefixes."""
-        found, suspects = [], list(suspects)
-        if not self._begun:
-            self.begin(suspects)  # saved ahead of the first step, so this is the starting state
+        suspects = list(suspects)
+        if self.allowed_infinities is None:
+            # It is saved ahead of the first step, so this is the starting state.
+            self.allow_infinities(suspects)
+        found = []
         for suspect in suspects:
             aliases = self._aliases(suspect)
             bad = self._judge(suspect, [suspect.name, *aliases])
             # A scheduler's or a callback's scalar, such as a best score, may be infinite.
             if bad and (aliases or bad.shape or bad.nan_count):
                 found.append(bad)
-        return _summed(found)
-
-    def dump(self) -> dict[str, Any]:
-        return {
-            name: {
-                "shape": list(signs.shape),
-                "signs": base64.b64encode(zlib.compress(signs.tobytes())).decode(),
-            }
-            for name, signs in self._signs.items()
-        }
-
-    def load(self, stored: dict[str, Any]) -> None:
-        self._signs, self._begun = {}, True
-        for name, entry in stored.items():
-            raw = zlib.decompress(base64.b64decode(entry["signs"]))
-            self._signs[name] = np.frombuffer(raw, np.int8).reshape(entry["shape"])
+        return _sum_shards(found)
 
     def _judge(self, suspect: Suspect, names: list[str]) -> BadTensor | None:
         if any(self.ignores(name) for name in names):
             return None
         signs = _signs(suspect.values)
-        new, (whole, place) = signs != 0, suspect.where
-        for allowed in (self._signs[name] for name in names if name in self._signs):
-            if allowed.shape == (*whole, signs.shape[-1]):
-                new &= signs != allowed[place]
+        region = suspect.region
+        new_infinities = signs != 0
+        for allowed in map((self.allowed_infinities or {}).get, names):
+            if allowed is not None and allowed.shape == (*region.global_shape, signs.shape[-1]):
+                new_infinities &= signs != allowed[region.slices]
         nan = np.isnan(suspect.values)
-        counts = int(nan.sum()), int((new.any(-1) & ~nan).sum())
-        if not any(counts):
+        nan_count = int(nan.sum())
+        inf_count = int((new_infinities.any(-1) & ~nan).sum())
+        if not (nan_count or inf_count):
             return None
-        return BadTensor(suspect.name, whole, suspect.dtype, *counts)
+        return BadTensor(suspect.name, region.global_shape, suspect.dtype, nan_count, inf_count)
 
     def _aliases(self, suspect: Suspect) -> list[str]:
         """The live tensors of that shape whose names share the longest ending with the suspect."""
-        alike = [name for name, shape in self._shapes.items() if shape == suspect.where.whole]
+        shape = suspect.region.global_shape
+        alike = [name for name, live_shape in self._live_shapes.items() if live_shape == shape]
         parts = suspect.name.split(".")
         for start in range(len(parts)):
             ending = "." + ".".join(parts[start:])
-            if found := [name for name in alike if f".{name}".endswith(ending)]:
+            found = [name for name in alike if f".{name}".endswith(ending)]
+            if found:
                 return found
         return []
 
 
-def _summed(found: Iterable[BadTensor | None]) -> tuple[BadTensor, ...]:
-    """Adds up the counts in the parts of each tensor."""
+def merge_ranks(each: Sequence[tuple[BadTensor, ...]]) -> tuple[BadTensor, ...]:
+    """Each bad tensor once, as the first rank that found it bad saw it. The loss comes first."""
+    found: dict[str, BadTensor] = {}
+    for tensors in each:
+        for tensor in tensors:
+            found.setdefault(tensor.name, tensor)
+    return tuple(sorted(found.values(), key=lambda tensor: tensor.name != "loss"))
+
+
+def _sum_shards(found: Iterable[BadTensor | None]) -> tuple[BadTensor, ...]:
+    """Adds up the counts in the shards of each tensor."""
     total: dict[tuple[str, tuple[int, ...]], BadTensor] = {}
     for bad in filter(None, found):
-        if known := total.get((bad.name, bad.shape)):
-            counts = known.nan_count + bad.nan_count, known.inf_count + bad.inf_count
-            bad = BadTensor(bad.name, bad.shape, bad.dtype, *counts)
+        known = total.get((bad.name, bad.shape))
+        if known:
+            nan_count = known.nan_count + bad.nan_count
+            inf_count = known.inf_count + bad.inf_count
+            bad = BadTensor(bad.name, bad.shape, bad.dtype, nan_count, inf_count)
         total[bad.name, bad.shape] = bad
     return tuple(total.values())
 
 
-def _signs(values: NDArray[Any]) -> NDArray[np.int8]:
-    """1 for +Inf, -1 for -Inf, else 0, with a last axis over the real and imaginary parts."""
+def _signs(values: NDArray[Any]) -> Signs:
     parts = np.stack([values.real, values.imag] if np.iscomplexobj(values) else [values], -1)
     return np.isposinf(parts).astype(np.int8) - np.isneginf(parts).astype(np.int8)

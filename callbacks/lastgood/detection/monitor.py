@@ -1,140 +1,131 @@
-"""The course of the loss and of the weights, and the alarms that it raises."""
+"""Follows the loss and the weights of healthy steps, and reports a divergence that stays finite."""
 
-import math
+import copy
 from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
-from lastgood.core.policy import Policy
+from lastgood.core.stats import LOSS, StepStats, WeightNorm, mean_norm
 from lastgood.detection.collapse import CollapseDetector
-from lastgood.detection.spikes import BLOCK, LOSS, Spike, SpikeDetector, StepStats
+from lastgood.detection.spikes import BLOCK, Spike, SpikeDetector
 
-_GROWING, _SWOLLEN = 1.1, 1.5
-_REMEMBERED = 30  # blocks
+# Factors by which the weights have grown.
+_GROWING = 1.1
+_GROWN = 1.5
 
-
-class WeightNorm(NamedTuple):
-    """The norm of one trained weight."""
-
-    name: str
-    rank: int
-    value: float
-
-
-Measure = Callable[[], list[WeightNorm]]
+_REMEMBERED_BLOCKS = 30
 
 
 class Alarm(NamedTuple):
-    """Finite trouble. Without a `spike`, the run has collapsed."""
+    """A finite step that is bad. Without a `spike`, the run has collapsed."""
 
     evidence: str
     spike: Spike | None = None
 
 
+@dataclass
+class MonitorState:
+    """All that a `DivergenceMonitor` has learnt. A rollback rewinds it with the weights."""
+
+    spikes: SpikeDetector = field(default_factory=SpikeDetector)
+    collapse: CollapseDetector = field(default_factory=CollapseDetector)
+    block_losses: list[float] = field(default_factory=list)
+    block_steps: int = 0
+
+
 class DivergenceMonitor:
-    """`measure` reads the weights' norms from the live state."""
+    """Feeds the spike and collapse detectors. `mode` is the policy's `spikes`.
 
-    def __init__(self, policy: Policy, measure: Measure) -> None:
-        self._mode = policy.spikes
-        self._measure = measure
-        self.load(None)
+    With the mode off it raises no alarm, but still learns, for a resume that turns it on.
 
-    def dump(self) -> dict[str, Any]:
-        return {
-            "spikes": self._spikes.dump(),
-            "collapse": self._collapse.dump(),
-            "losses": list(self._losses),
-            "steps": self._steps,
-        }
+    Attributes:
+        recent_norms: The weights' norms at the latest ends of blocks, each with its step.
+    """
 
-    def load(self, stored: dict[str, Any] | None) -> None:
-        eager = self._mode == "eager"
-        self._spikes = SpikeDetector(eager, stored and stored["spikes"])
-        self._collapse = CollapseDetector(
-            eager, **CollapseDetector(**stored["collapse"]).dump() if stored else {}
+    def __init__(self, mode: bool | Literal["eager"]) -> None:
+        self._mode = mode
+        self.recent_norms: deque[tuple[int, Sequence[WeightNorm]]] = deque(
+            maxlen=_REMEMBERED_BLOCKS
         )
-        self._losses: list[float] = list(stored["losses"]) if stored else []
-        self._norms: deque[tuple[int, list[WeightNorm]]] = deque(maxlen=_REMEMBERED)
-        self._steps: int = stored["steps"] if stored else 0
+        self.load_state(MonitorState())
+
+    def state(self) -> MonitorState:
+        """A copy, which later steps leave as it is."""
+        return copy.deepcopy(self._state)
+
+    def load_state(self, state: MonitorState) -> None:
+        state = copy.deepcopy(state)
+        state.spikes = replace(state.spikes, eager=self._mode == "eager")
+        state.collapse = replace(state.collapse, eager=self._mode == "eager")
+        self._state = state
+        self.recent_norms.clear()
 
     @property
-    def doubt(self) -> int:
+    def doubtful_steps(self) -> int:
         """The latest healthy steps, over which the loss has been worse than it was.
 
         A little worse is noise, unless the weights are growing too.
         """
-        collapse = self._collapse
-        if not (self._mode and collapse.doubt):
+        collapse = self._state.collapse
+        if not (self._mode and collapse.doubtful_blocks):
             return 0
-        growing = collapse.swelling(collapse.sizes[-1]) > _GROWING
-        return collapse.doubt * BLOCK if growing or collapse.bad else 0
+        growing = collapse.growth(collapse.weight_norms[-1]) > _GROWING
+        return collapse.doubtful_blocks * BLOCK if growing or collapse.bad_blocks else 0
 
     @property
-    def room(self) -> int | None:
-        """The healthy steps until there are limits, if there are none yet."""
-        return BLOCK - self._steps if self._mode and not self._collapse.sizes else None
+    def steps_until_limits(self) -> int | None:
+        """The healthy steps until there are spike limits, if there are none yet."""
+        waiting = self._mode and not self._state.collapse.weight_norms
+        return BLOCK - self._state.block_steps if waiting else None
 
     @property
-    def ends_block(self) -> bool:
-        """Whether the next healthy step needs the weights' norms."""
-        return self._steps == BLOCK - 1
+    def wants_weight_norms(self) -> bool:
+        """Whether the next healthy step ends a block."""
+        return self._state.block_steps == BLOCK - 1
 
     @property
-    def limits(self) -> dict[str, float]:
-        return self._spikes.limits if self._mode else {}
+    def spike_limits(self) -> Mapping[str, float]:
+        return self._state.spikes.limits if self._mode else {}
 
     @property
     def collapsed(self) -> bool:
-        return bool(self._mode and self._collapse.found)
+        return bool(self._mode and self._state.collapse.evidence)
 
-    def alarm(self, sizes: StepStats) -> Alarm | None:
+    def find_alarm(self, stats: StepStats) -> Alarm | None:
         if not self._mode:
             return None
-        if self._collapse.found:
-            return Alarm(self._collapse.found)
-        spike = self._spikes.judge(sizes)
-        return spike and Alarm(str(spike), spike)
+        if self._state.collapse.evidence:
+            return Alarm(self._state.collapse.evidence)
+        spike = self._state.spikes.find(stats)
+        return Alarm(str(spike), spike) if spike else None
 
-    def passed(
-        self, step: int, sizes: StepStats, wary: bool, measure: Measure | None, size: float | None
+    def add_step(self, stats: StepStats) -> None:
+        """Takes a healthy step. If `wants_weight_norms` was set, `end_block` must follow."""
+        state = self._state
+        state.spikes.add_step(stats)
+        if LOSS in stats:
+            state.block_losses.append(stats[LOSS])
+        state.block_steps += 1
+
+    def end_block(
+        self, step: int, norms: Sequence[WeightNorm], agreed_norm: float | None, wary: bool
     ) -> None:
-        """`measure` gives the weights' norms after this step, if they are known already.
+        """Takes the weights' norms. `agreed_norm` is their mean over several processes."""
+        state = self._state
+        self.recent_norms.append((step, norms))
+        state.collapse.add_block(state.block_losses, agreed_norm or mean_norm(norms), wary)
+        state.block_losses = []
+        state.block_steps = 0
 
-        `size` is the one that several processes have agreed on.
-        """
-        self._spikes.passed(sizes)
-        if LOSS in sizes:
-            self._losses.append(sizes[LOSS])
-        self._steps += 1
-        if self._steps == BLOCK:
-            self._norms.append((step, (measure or self._measure)()))
-            self._collapse.passed(self._losses, size or size_of(self._norms[-1][1]), wary)
-            self._losses, self._steps = [], 0
+    def could_be_new_data(self, spike: Spike, norms: Sequence[WeightNorm]) -> bool:
+        """Whether the spike is within reason, and the weights are much as they were."""
+        return not spike.absurd and self._state.collapse.growth(mean_norm(norms)) < _GROWN
 
-    def course(self, step: int) -> list[tuple[int, list[WeightNorm]]]:
-        """The weights' norms at the latest ends of blocks, and now."""
-        return [*self._norms, (step, self._measure())]
+    def take_as_usual(self, stats: StepStats) -> None:
+        self._state.spikes.take_as_usual(stats)
 
-    def could_be_the_data(self, alarm: Alarm) -> bool:
-        """Whether the weights are much as they were, and the size is within reason."""
-        if alarm.spike is None or alarm.spike.absurd:
-            return False
-        return self._collapse.swelling(size_of(self._measure())) < _SWOLLEN
-
-    def accept(self, sizes: StepStats) -> None:
-        self._spikes.accept(sizes)
-
-    def forgive(self) -> None:
+    def forget_collapse(self) -> None:
         """For whoever goes on from a collapse that ended in a halt."""
-        if self._collapse.found:
-            self._collapse = CollapseDetector(self._collapse.eager)
-
-
-def size_of(norms: list[WeightNorm]) -> float:
-    """A geometric mean, since one large embedding would hide the rest in a plain norm.
-
-    Biases begin at zero, so their growth means nothing. They count only where there is no matrix.
-    """
-    usable = [norm for norm in norms if 0 < norm.value < math.inf]
-    logs = [math.log(n.value) for n in [n for n in usable if n.rank > 1] or usable]
-    return math.exp(sum(logs) / len(logs)) if logs else 0.0
+        if self._state.collapse.evidence:
+            self._state.collapse = CollapseDetector(self._state.collapse.eager)

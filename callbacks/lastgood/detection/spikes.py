@@ -1,83 +1,83 @@
 """Tells a huge but finite step from the ordinary ones."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-LOSS, GRADIENT_NORM, OPTIMIZER_STATE_NORM, WEIGHT_NORM = (
-    "loss",
-    "gradient norm",
-    "optimizer state's norm",
-    "weights' norm",
-)
+from lastgood.core.stats import GRADIENT_NORM, LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM, StepStats
+
 BLOCK = 10  # healthy steps between updates of the statistics
 
-# What is known of one step, under the names above.
-StepStats = Mapping[str, float]
-
+# How many times its usual level a statistic must be in a spike.
 _FACTORS = {LOSS: 1e3, GRADIENT_NORM: 1e3, OPTIMIZER_STATE_NORM: 1e3, WEIGHT_NORM: 10.0}
-_EAGER = 20.0
-_ABSURD = 1e6
+_EAGER_FACTOR = 20.0
+_ABSURD_FACTOR = 1e6
 
 
 class Spike(NamedTuple):
+    """A statistic that is far above its usual level."""
+
     name: str
-    size: float
+    value: float
     usual: float
 
     @property
     def absurd(self) -> bool:
-        """Too large for new data on another scale."""
-        return self.size > _ABSURD * max(self.usual, 1)
+        """Whether it is too large to come from new data on another scale."""
+        return self.value > _ABSURD_FACTOR * max(self.usual, 1)
 
     def __str__(self) -> str:
-        return f"the {self.name} was {self.size:.3g}, and is usually {self.usual:.3g} at most"
+        return f"the {self.name} was {self.value:.3g}, and is usually {self.usual:.3g} at most"
 
 
+@dataclass
 class SpikeDetector:
-    """Compares with the highest level that the run has ever held, and not with the recent one.
+    """Compares each statistic with the highest level that it has ever held.
 
-    A loss near zero is followed by a hard example or by new data in many a healthy run. A level is
-    the third largest size of a block, so one or two outliers do not raise it.
+    The recent level would not do: in many a healthy run, a loss near zero is followed by a hard
+    example or by new data. A level is the third largest value of a block, so one or two outliers
+    do not raise it.
 
     Attributes:
-        limits: The size at which a step is a spike. Empty for the first block.
+        usual: Each statistic's highest level.
+        block: The steps of the unfinished block.
+        limits: The value above which a step is a spike. Empty during the first block.
     """
 
-    def __init__(self, eager: bool, stored: dict[str, Any] | None = None) -> None:
-        self._eager = eager
-        self._usual: dict[str, float] = dict(stored["usual"]) if stored else {}
-        self._block: list[StepStats] = list(stored["block"]) if stored else []
-        self.limits: dict[str, float] = {}
+    eager: bool = False
+    usual: dict[str, float] = field(default_factory=dict)
+    block: list[StepStats] = field(default_factory=list)
+    limits: dict[str, float] = field(init=False)
+
+    def __post_init__(self) -> None:
         self._set_limits()
 
-    def dump(self) -> dict[str, Any]:
-        return {"usual": dict(self._usual), "block": [dict(sizes) for sizes in self._block]}
-
-    def judge(self, sizes: StepStats) -> Spike | None:
+    def find(self, stats: StepStats) -> Spike | None:
         for name, limit in self.limits.items():
-            if abs(sizes.get(name, 0.0)) > limit:
-                return Spike(name, abs(sizes[name]), self._usual[name])
+            if abs(stats.get(name, 0.0)) > limit:
+                return Spike(name, abs(stats[name]), self.usual[name])
         return None
 
-    def passed(self, sizes: StepStats) -> None:
-        self._block.append(sizes)
-        if len(self._block) < BLOCK:
+    def add_step(self, stats: StepStats) -> None:
+        self.block.append(stats)
+        if len(self.block) < BLOCK:
             return
         for name in _FACTORS:
-            if seen := sorted(abs(step[name]) for step in self._block if name in step):
-                self._usual[name] = max(self._usual.get(name, 0.0), seen[-3:][0])
-        self._block = []
+            values = sorted(abs(step[name]) for step in self.block if name in step)
+            if values:
+                self.usual[name] = max(self.usual.get(name, 0.0), values[-3:][0])
+        self.block = []
         self._set_limits()
 
-    def accept(self, sizes: StepStats) -> None:
-        """Takes a step's sizes as usual from now on."""
-        for name, usual in self._usual.items():
-            self._usual[name] = max(usual, abs(sizes.get(name, 0.0)))
+    def take_as_usual(self, stats: StepStats) -> None:
+        """Raises the usual levels to those of one step."""
+        for name, usual in self.usual.items():
+            self.usual[name] = max(usual, abs(stats.get(name, 0.0)))
         self._set_limits()
 
     def _set_limits(self) -> None:
-        for name, usual in self._usual.items():
-            # A run may begin at nearly zero, where no multiple of the usual size is huge.
+        self.limits = {}
+        for name, usual in self.usual.items():
+            # A run may begin at nearly zero, where no multiple of the usual level is huge.
             self.limits[name] = _FACTORS[name] * max(usual, 1.0)
-            if self._eager and usual:
-                self.limits[name] = min(self.limits[name], _EAGER * usual)
+            if self.eager and usual:
+                self.limits[name] = min(self.limits[name], _EAGER_FACTOR * usual)

@@ -7,15 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple, Protocol
 
+from lastgood.core.batch import Batch
 from lastgood.core.incident import BadTensor, Origin, Phase
-from lastgood.detection.spikes import StepStats
+from lastgood.core.stats import StepStats
 from lastgood.diagnosis import origin
 from lastgood.diagnosis.provenance import Array, Cause, Deadline, OutOfTime
 from lastgood.diagnosis.rows import Arrays, Rows
 
-_SECONDS = 25.0  # for one diagnosis, or as long as `_STEPS` replays take if that is more
+_TIME_LIMIT_S = 25.0  # for one diagnosis, or as long as `_STEPS` replays take if that is more
 _STEPS = 30
-_ALLOWANCE, _SHARE = 120.0, 0.05  # for all diagnoses: seconds, plus a share of the run
+# For all diagnoses together: this much, plus a share of the run's time.
+_ALLOWANCE_S = 120.0
+_SHARE = 0.05
 _REPEATS = 4  # traced in any case; after these, only the 8th, the 16th and so on
 _KINDS = 256
 _RECENT = 20
@@ -30,29 +33,16 @@ _ONLY_COMPILED = (
 )
 
 
-class Batch(Protocol):
-    """What one attempt was given. Most are never read."""
-
-    def size(self) -> float:
-        """The bytes that it keeps alive."""
-
-    def nonfinite(self) -> frozenset[str]:
-        """The names of the parts that hold NaN or Inf."""
-
-    def arrays(self) -> Arrays:
-        """Host copies of its arrays, by name."""
-
-
 class Replay(Protocol):
     """A failed step that can be run again, with no effect on the run.
 
     Attributes:
-        shared: All processes must run it at once.
-        once: It can be traced one time, to its end, and not be run in any other way.
+        collective: All processes must run it at once.
+        trace_only: It can be traced one time, to its end, and not be run in any other way.
     """
 
-    shared: bool
-    once: bool
+    collective: bool
+    trace_only: bool
 
     @property
     def phase(self) -> Phase:
@@ -61,20 +51,23 @@ class Replay(Protocol):
     def fails(self, substitutes: Arrays) -> bool:
         """Runs the step as it ran before, but with these arrays in the batch."""
 
-    def own_rows(self, arrays: Arrays) -> Arrays:
+    def failed_micro_batch(self, arrays: Arrays) -> Arrays:
         """Of a batch's arrays, those of the micro-batch that failed."""
+        return arrays
 
     def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
         """Runs it op by op. None if it is clean that way."""
 
-    def narrow(self, deadline: Deadline) -> Cause | None:
-        """Looks for the cause inside the compiled step."""
+    def trace_compiled(self, deadline: Deadline) -> Cause | None:
+        """Looks for the cause inside the compiled step, where a framework can."""
+        return None
 
     def save(self, file: BinaryIO) -> None:
         """Writes the batch and the random state."""
 
-    def localized(self, finding: "Diagnosis") -> "Diagnosis":
-        """What `finding` means for this process's own part of the batch."""
+    def for_this_rank(self, diagnosis: "Diagnosis") -> "Diagnosis":
+        """What `diagnosis` means for this rank's own part of the batch."""
+        return diagnosis
 
 
 class NoReplay(NamedTuple):
@@ -86,7 +79,13 @@ class NoReplay(NamedTuple):
 
 @dataclass
 class Diagnosis:
-    """`new` is set if the batch is worth saving, and `began_here` if this process's own fails."""
+    """What one rank found out about a bad step.
+
+    Attributes:
+        note: What kept the diagnosis from going further.
+        new: The failure is of a new kind, so its batch is worth saving.
+        began_here: This rank's own batch fails.
+    """
 
     origin: Origin | None = None
     note: str | None = None
@@ -95,7 +94,7 @@ class Diagnosis:
 
 
 @dataclass
-class _Kind:
+class _FailureKind:
     """Failures that look alike from outside."""
 
     count: int = 0
@@ -105,22 +104,25 @@ class _Kind:
 
 
 class Diagnoser:
-    """`agree` gives every process the first one's answer to a question."""
+    """Replays bad steps to find their origins, within a share of the run's time.
+
+    `agree` gives every rank the first one's answer to a question.
+    """
 
     def __init__(self, agree: Callable[[bool], bool]) -> None:
         self._agree = agree
         self._began = time.monotonic()
         self._spent = 0.0
-        self._kinds: dict[int, _Kind] = {}
+        self._kinds: dict[int, _FailureKind] = {}
         self._recent: deque[StepStats] = deque(maxlen=_RECENT)
 
-    def passed(self, sizes: StepStats) -> None:
-        self._recent.append(sizes)
+    def add_step(self, stats: StepStats) -> None:
+        self._recent.append(stats)
 
-    def rewound(self) -> None:
+    def forget_steps(self) -> None:
         self._recent.clear()
 
-    def __call__(
+    def diagnose(
         self,
         step: int,
         tensors: tuple[BadTensor, ...],
@@ -128,136 +130,146 @@ class Diagnoser:
         batch: Batch,
         healthy: Batch | None,
         halting: bool,
-        blamed: bool,
+        bad_data: bool,
     ) -> Diagnosis:
         """Never raises an `Exception`: a diagnosis that crashes costs only the diagnosis."""
-        finding, began = Diagnosis(), time.monotonic()
+        diagnosis, began = Diagnosis(), time.monotonic()
         try:
             if isinstance(replay, NoReplay):
-                finding.note = f"Diagnosis is limited: {replay.why}."
-                finding.origin = replay.phase and Origin(replay.phase, hint=finding.note)
-                if marked := Rows(batch.arrays()).nonfinite() if blamed else ():
-                    finding.origin = Origin("input", rows=marked, hint=finding.note, blame="batch")
-            elif kind := self._worth_a_replay(finding, tensors, batch, halting, replay.shared):
-                if replay.once:
-                    _examine_once(finding, replay, batch)
+                diagnosis.note = f"Diagnosis is limited: {replay.why}."
+                diagnosis.origin = replay.phase and Origin(replay.phase, hint=diagnosis.note)
+                if marked := Rows(batch.arrays()).nonfinite() if bad_data else ():
+                    diagnosis.origin = Origin(
+                        "input", rows=marked, hint=diagnosis.note, blame="batch"
+                    )
+            elif kind := self._worth_a_replay(
+                diagnosis, tensors, batch, halting, replay.collective
+            ):
+                if replay.trace_only:
+                    _examine_once(diagnosis, replay, batch)
                 else:
-                    self._examine(finding, replay, batch, healthy, None if halting else kind.origin)
-                kind.mixed |= kind.count > 1 and not _same(kind.origin, finding.origin)
-                kind.step, kind.origin = step, finding.origin
-            if finding.origin:
-                finding.origin = origin.with_growth(finding.origin, self._growth())
+                    self._examine(
+                        diagnosis, replay, batch, healthy, None if halting else kind.origin
+                    )
+                kind.mixed |= kind.count > 1 and not _same(kind.origin, diagnosis.origin)
+                kind.step, kind.origin = step, diagnosis.origin
+            if diagnosis.origin:
+                diagnosis.origin = origin.with_growth(diagnosis.origin, self._growth())
         except OutOfTime:
-            finding.note = "The diagnosis ran out of time, and is incomplete."
+            diagnosis.note = "The diagnosis ran out of time, and is incomplete."
         except Exception as error:
-            finding.note = f"The diagnosis failed, and is incomplete: {error!r:.300}"
+            diagnosis.note = f"The diagnosis failed, and is incomplete: {error!r:.300}"
         self._spent += time.monotonic() - began
-        return finding
+        return diagnosis
 
     def _worth_a_replay(
         self,
-        finding: Diagnosis,
+        diagnosis: Diagnosis,
         tensors: tuple[BadTensor, ...],
         batch: Batch,
         halting: bool,
-        shared: bool,
-    ) -> _Kind | None:
+        collective: bool,
+    ) -> _FailureKind | None:
         key = hash((tuple(tensor.name for tensor in tensors), batch.nonfinite()))
         if key not in self._kinds and len(self._kinds) >= _KINDS:
             del self._kinds[next(iter(self._kinds))]
-        kind = self._kinds.setdefault(key, _Kind())
+        kind = self._kinds.setdefault(key, _FailureKind())
         kind.count += 1
         seen = kind.count > _REPEATS and kind.count.bit_count() > 1
-        spent = self._spent > _ALLOWANCE + _SHARE * (time.monotonic() - self._began)
+        spent = self._spent > _ALLOWANCE_S + _SHARE * (time.monotonic() - self._began)
         worth = halting or not (seen or spent)
-        if self._agree(worth) if shared else worth:
+        if self._agree(worth) if collective else worth:
             return kind
         if spent and not seen:
-            finding.note = "Not replayed: diagnoses have used up their share of the run's time."
+            diagnosis.note = "Not replayed: diagnoses have used up their share of the run's time."
         else:
-            finding.note = f"Not replayed: it looks like the failure at step {kind.step}."
+            diagnosis.note = f"Not replayed: it looks like the failure at step {kind.step}."
             if kind.origin and not kind.mixed:
-                finding.origin = replace(kind.origin, rows=None, iteration=None, blame=None)
+                diagnosis.origin = replace(kind.origin, rows=None, iteration=None, blame=None)
         return None
 
     def _examine(
         self,
-        finding: Diagnosis,
+        diagnosis: Diagnosis,
         replay: Replay,
         batch: Batch,
         healthy: Batch | None,
         known: Origin | None,
     ) -> None:
-        """Fills in `finding` as it goes, so that what is found in time is kept."""
-        finding.new, began = known is None, time.monotonic()
+        """Fills in `diagnosis` as it goes, so that what is found in time is kept."""
+        diagnosis.new, began = known is None, time.monotonic()
         if not replay.fails({}):
-            finding.note = _NO_REPEAT
+            diagnosis.note = _NO_REPEAT
             return
-        seconds = max(_SECONDS, _STEPS * (time.monotonic() - began))
-        deadline = Deadline(seconds, self._agree if replay.shared else bool)
-        finding.origin, finding.began_here = Origin(replay.phase), True
+        seconds = max(_TIME_LIMIT_S, _STEPS * (time.monotonic() - began))
+        deadline = Deadline(seconds, self._agree if replay.collective else bool)
+        diagnosis.origin, diagnosis.began_here = Origin(replay.phase), True
         try:
             traced = replay.trace(deadline)
         except Exception as error:
-            finding.note = f"The step could not be replayed op by op: {error!r:.300}"
+            diagnosis.note = f"The step could not be replayed op by op: {error!r:.300}"
         else:
             if traced:
-                finding.origin = origin.of_cause(*traced)
+                diagnosis.origin = origin.from_cause(*traced)
             elif not replay.fails({}):
-                finding.origin, finding.note = None, _NO_REPEAT
+                diagnosis.origin, diagnosis.note = None, _NO_REPEAT
                 return
             else:
-                finding.origin = Origin(replay.phase, hint=_ONLY_COMPILED)
-                if cause := replay.narrow(deadline):
-                    found = origin.of_cause(cause, replay.phase)
-                    finding.origin = replace(found, hint=_ONLY_COMPILED, chain=())
+                diagnosis.origin = Origin(replay.phase, hint=_ONLY_COMPILED)
+                if cause := replay.trace_compiled(deadline):
+                    found = origin.from_cause(cause, replay.phase)
+                    diagnosis.origin = replace(found, hint=_ONLY_COMPILED, chain=())
 
-        finding.new |= not _same(known, finding.origin)
-        _find_rows(finding, replay, batch.arrays(), healthy, deadline)
+        diagnosis.new |= not _same(known, diagnosis.origin)
+        _find_rows(diagnosis, replay, batch.arrays(), healthy, deadline)
 
     def _growth(self) -> str | None:
         found = []
         for name in self._recent[-1] if self._recent else ():
-            seen = [abs(sizes[name]) for sizes in self._recent if name in sizes]
+            seen = [abs(stats[name]) for stats in self._recent if name in stats]
             if grown := origin.growth(seen, least=1000):
                 found.append(f"the {name} {grown} steps")
         return ", and ".join(found) or None
 
 
-def _examine_once(finding: Diagnosis, replay: Replay, batch: Batch) -> None:
+def _examine_once(diagnosis: Diagnosis, replay: Replay, batch: Batch) -> None:
     traced = replay.trace(Deadline(math.inf))
-    finding.origin = Origin(replay.phase)
+    diagnosis.origin = Origin(replay.phase)
     # What arrived from another process looks like a constant here.
     if traced and not all(link.constant for link in traced[0].chain()):
-        finding.origin, finding.new, finding.began_here = origin.of_cause(*traced), True, True
-        finding.note = "Rows are not searched for where the ranks can only replay together."
-    if finding.origin.phase == "input":
-        rows = Rows(replay.own_rows(batch.arrays())).nonfinite()
-        finding.origin, finding.note = replace(finding.origin, rows=rows, blame="batch"), None
+        diagnosis.origin, diagnosis.new, diagnosis.began_here = (
+            origin.from_cause(*traced),
+            True,
+            True,
+        )
+        diagnosis.note = "Rows are not searched for where the ranks can only replay together."
+    if diagnosis.origin.phase == "input":
+        rows = Rows(replay.failed_micro_batch(batch.arrays())).nonfinite()
+        diagnosis.origin, diagnosis.note = replace(diagnosis.origin, rows=rows, blame="batch"), None
 
 
 def _find_rows(
-    finding: Diagnosis, replay: Replay, arrays: Arrays, healthy: Batch | None, deadline: Deadline
+    diagnosis: Diagnosis, replay: Replay, arrays: Arrays, healthy: Batch | None, deadline: Deadline
 ) -> None:
     def fails(substitutes: Arrays) -> bool:
         deadline.check()
         return replay.fails(substitutes)
 
-    found, good = finding.origin, _comparable(healthy, arrays)
+    found, good = diagnosis.origin, _comparable(healthy, arrays)
     assert found is not None
     # What every step is given alike, such as frozen weights, has no rows to blame.
     varying = {n: v for n, v in arrays.items() if not (good and _equal(v, good[n]))}
-    rows = Rows(replay.own_rows(varying))
+    rows = Rows(replay.failed_micro_batch(varying))
     marked = rows.nonfinite() if found.phase == "input" else ()
     if marked:
-        finding.origin = found = replace(found, rows=marked, blame="batch")
+        diagnosis.origin = found = replace(found, rows=marked, blame="batch")
     # With several marked rows, some may be missing labels that the step masks.
-    if len(marked) == 1 or not finding.new:
+    if len(marked) == 1 or not diagnosis.new:
         return
     if good and not marked:
-        finding.origin = found = replace(found, blame="state" if fails(good) else "batch")
+        diagnosis.origin = found = replace(found, blame="state" if fails(good) else "batch")
     if found.blame != "state" and rows.count and (culprits := rows.culprits(fails, good)):
-        finding.origin = replace(found, rows=culprits, blame="batch")
+        diagnosis.origin = replace(found, rows=culprits, blame="batch")
 
 
 def _equal(left: Array, right: Array) -> bool:

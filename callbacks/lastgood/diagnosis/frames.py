@@ -54,19 +54,19 @@ class Frame(NamedTuple):
         return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
 
 
-def users(frames: Sequence[Frame]) -> int | None:
+def user_index(frames: Sequence[Frame]) -> int | None:
     """The position of the user's innermost frame. `frames` run from the inside out.
 
     If all of the code is installed, the user's is whatever is not a framework.
     """
-    owners = [owner(frame.code.co_filename) for frame in frames]
+    owners = [package_of(frame.code.co_filename) for frame in frames]
     if None in owners:
         return owners.index(None)
     return next((i for i, name in enumerate(owners) if name and name not in _FRAMEWORKS), None)
 
 
 @functools.cache
-def owner(filename: str) -> str | None:
+def package_of(filename: str) -> str | None:
     """The installed package that a file is in; "" for Python's and ours; None for the user's."""
     generated = filename.startswith(("<frozen", "<eval_with_key"))
     if generated or filename.startswith(_PACKAGE + "/"):

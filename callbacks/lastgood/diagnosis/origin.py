@@ -13,38 +13,38 @@ from lastgood.diagnosis.provenance import Cause
 _TAKES_MASKS = re.compile("softmax|logsumexp|attention|cross_entropy")
 
 
-def of_cause(cause: Cause, phase: Phase) -> Origin:
+def from_cause(cause: Cause, phase: Phase) -> Origin:
     chain = cause.chain()
     culprit = chain[-1] if _is_mask(chain) else chain[0]
     links = tuple(map(_link, chain))
-    place = culprit.place
-    if place is None:
+    location = culprit.location
+    if location is None:
         return Origin("input", hint=hints.for_input(culprit.input or "", culprit.nan), chain=links)
-    grown = None if culprit.constant or culprit.parent else growth(place.history)
-    what = "Gradients" if place.derivative else "Values"
+    grown = None if culprit.constant or culprit.parent else growth(location.history)
+    what = "Gradients" if location.derivative else "Values"
     evidence = hints.Evidence(
         phase,
-        place.op,
-        place.primitive,
+        location.op,
+        location.primitive,
         culprit.dtype,
         culprit.nan,
         culprit.operands or ((culprit.parent.value,) if culprit.parent else ()),
         culprit.largest,
         culprit.count,
-        place.derivative,
+        location.derivative,
         culprit.constant,
         None if not grown or 0 in culprit.operands else f"{what} here {grown} iterations",
     )
-    frame = place.frame
+    frame = location.frame
     return Origin(
         phase,
-        op=place.op,
+        op=location.op,
         file=frame.code.co_filename if frame else None,
         line=frame.line if frame else None,
         source=frame.source if frame else None,
-        module=place.module,
-        iteration=place.iteration,
-        site=place.site,
+        module=location.module,
+        iteration=location.iteration,
+        site=location.site,
         hint=hints.for_operation(evidence),
         chain=links,
     )
@@ -68,25 +68,25 @@ def growth(sizes: Sequence[float], least: float = 30.0) -> str | None:
 
 def _is_mask(chain: list[Cause]) -> bool:
     """An infinity that is there on purpose is not at fault, but what turns it into NaN is."""
-    first, last = chain[0], chain[-1].place
+    first, last = chain[0], chain[-1].location
     if len(chain) == 1 or last is None:
         return False
-    if first.constant and first.place:
+    if first.constant and first.location:
         # No mask is written in a backward pass, or by arithmetic with +Inf.
-        arithmetic = first.value > 0 and first.place.primitive in ("add", "sub", "mul", "div")
-        return not (arithmetic or first.place.derivative)
+        arithmetic = first.value > 0 and first.location.primitive in ("add", "sub", "mul", "div")
+        return not (arithmetic or first.location.derivative)
     return first.value == -math.inf and not last.derivative and bool(_TAKES_MASKS.search(last.op))
 
 
 def _link(cause: Cause) -> str:
     value = "NaN" if cause.nan else "-Inf" if cause.value < 0 else "Inf"
-    place = cause.place
-    if place is None:
+    location = cause.location
+    if location is None:
         return f"{value} in the batch, in {cause.input}"
     how = "from a constant in" if cause.constant else "by"
-    text = f"{value} {how} {'backward of ' * place.derivative}{place.op}"
+    text = f"{value} {how} {'backward of ' * location.derivative}{location.op}"
     if cause.operands and not cause.constant:
         text += " on " + " and ".join(f"{operand:.3g}" for operand in cause.operands[:3])
-    if place.frame:
-        text += f" ({os.path.basename(place.frame.code.co_filename)}:{place.frame.line})"
+    if location.frame:
+        text += f" ({os.path.basename(location.frame.code.co_filename)}:{location.frame.line})"
     return text

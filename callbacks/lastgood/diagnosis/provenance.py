@@ -39,14 +39,14 @@ class Deadline:
             raise OutOfTime
 
 
-class Place(NamedTuple):
+class OpLocation(NamedTuple):
     """An operation in the step. For a derivative, all but `primitive` describe the forward one.
 
     Attributes:
         frame: The user's innermost frame.
         function: What that frame calls, where the source would not say it as well.
         forward: For a derivative, the primitive that it is the derivative of, if that is known.
-        history: The greatest magnitudes that this place gave earlier in the step.
+        history: The greatest magnitudes that this location gave earlier in the step.
     """
 
     primitive: str
@@ -77,7 +77,7 @@ class Cause:
         backward: It has passed through a backward operation.
     """
 
-    place: Place | None
+    location: OpLocation | None
     value: float
     dtype: str
     parent: "Cause | None" = None
@@ -105,7 +105,7 @@ class Operation(NamedTuple):
         probe: Runs it again with NaN where each mask is set, and says which results are NaN.
     """
 
-    place: Place
+    location: OpLocation
     operands: Sequence[Array]
     labels: Sequence[Labels | None]
     scalars: Sequence[float]
@@ -115,18 +115,22 @@ class Operation(NamedTuple):
 
 
 class Provenance:
+    """The causes of one replay's bad values. A label is an index into them."""
+
     def __init__(self) -> None:
         self._causes: list[Cause] = []
 
-    def of_input(self, name: str, values: Array) -> Labels | None:
+    def label_input(self, name: str, values: Array) -> Labels | None:
         return self._fresh(values, None, str(values.dtype), input=name)
 
-    def follow(self, operation: Operation) -> list[Labels | None]:
+    def label_results(self, operation: Operation) -> list[Labels | None]:
         """The labels of the operation's results."""
-        place, operands = operation.place, operation.operands
+        location, operands = operation.location, operation.operands
         # A bad operand with no label comes from outside the step: a stored mask, or a literal.
         labels = [
-            self._fresh(values, place, str(values.dtype), constant=True) if known is None else known
+            self._fresh(values, location, str(values.dtype), constant=True)
+            if known is None
+            else known
             for values, known in zip(operands, operation.labels, strict=True)
         ]
         bad = [~np.isfinite(values) for values in operands]
@@ -145,7 +149,7 @@ class Provenance:
                 if cause.nan:
                     taken &= np.isnan(result)
                 found[i][taken], waiting[i] = number, waiting[i] & ~taken
-                cause.backward |= place.derivative and bool(taken.any())
+                cause.backward |= location.derivative and bool(taken.any())
                 if not cause.nan and (turned := taken & np.isnan(result)).any():
                     found[i][turned] = self._made(operation, i, turned, cause)
 
@@ -155,7 +159,7 @@ class Provenance:
                     found[i][made] = self._made(operation, i, made, None)
         return [_compact(labels) for labels in found]
 
-    def behind(self, sinks: Sequence[tuple[Array, Labels | None]]) -> Cause | None:
+    def find_cause(self, sinks: Sequence[tuple[Array, Labels | None]]) -> Cause | None:
         """The first real cause among the bad elements of the loss, the gradients or the state."""
         numbers = {n for values, labels in sinks for n in _numbers(labels, ~np.isfinite(values))}
         causes = [self._causes[number] for number in sorted(numbers)]
@@ -166,11 +170,13 @@ class Provenance:
         cause = self._causes[number]
         return not cause.nan, cause.constant, number if cause.nan or cause.constant else -number
 
-    def _fresh(self, values: Array, place: Place | None, dtype: str, **kind: Any) -> Labels | None:
+    def _fresh(
+        self, values: Array, location: OpLocation | None, dtype: str, **kind: Any
+    ) -> Labels | None:
         labels = np.full(values.shape, -1, np.int32)
         for mask in (np.isnan(values), np.isinf(values)):
             if mask.any():
-                labels[mask] = self._add(Cause(place, _real(values[mask][0]), dtype, **kind))
+                labels[mask] = self._add(Cause(location, _real(values[mask][0]), dtype, **kind))
         return _compact(labels)
 
     def _made(self, operation: Operation, index: int, mask: Array, parent: Cause | None) -> int:
@@ -187,7 +193,7 @@ class Provenance:
         written = any(s == value or (s != s and value != value) for s in operation.scalars)
         return self._add(
             Cause(
-                operation.place,
+                operation.location,
                 value,
                 operation.dtypes[index],
                 parent,
@@ -195,7 +201,7 @@ class Provenance:
                 operands=(*seen, *operation.scalars) if len(seen) == len(operands) else (),
                 largest=max((float(values.max()) for values in finite if values.size), default=0),
                 count=operands[0].size if operands else 1,
-                backward=operation.place.derivative,
+                backward=operation.location.derivative,
             )
         )
 

@@ -1,36 +1,161 @@
-"""Every private attribute of Orbax and JAX that this package touches."""
+"""All that this package uses of the internals of JAX, Orbax and NumPyro.
 
-from collections.abc import Callable
-from typing import Any
+That is whatever they do not document, whether or not its name begins with an underscore: above
+all, the names and parameters of JAX's primitives.
+"""
 
+import re
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import jax
+import orbax.checkpoint as ocp
 from jax._src import distributed
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from lastgood.runtime.patching import PatchPoint
+
+# What `protect` patches, for good.
+MANAGER_SAVE = PatchPoint("CheckpointManager", "save")
+SAVER_SAVE = PatchPoint("any other saver", "save")
+
+# Jaxprs.
+
+AnyJaxpr = Jaxpr | ClosedJaxpr
+
+# The parameter that holds the body, for the primitives that only call one.
+_CALL_BODIES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
 
 
-def barrier(name: str, seconds: float) -> None:
+class WhileLoop(NamedTuple):
+    """A `while` equation. Its operands are the test's constants, the body's, and the carry."""
+
+    test: AnyJaxpr
+    body: AnyJaxpr
+    test_constants: int
+    body_constants: int
+
+
+class ScanLoop(NamedTuple):
+    """A `scan` equation. Its operands are the constants, the carry, and the scanned arrays."""
+
+    body: AnyJaxpr
+    constants: int
+    carried: int
+    indices: range
+
+
+def called_body(equation: JaxprEqn) -> AnyJaxpr | None:
+    """The body of an equation that only calls one."""
+    key = _CALL_BODIES.get(equation.primitive.name)
+    return equation.params[key] if key else None
+
+
+def cond_branches(equation: JaxprEqn) -> Sequence[AnyJaxpr] | None:
+    return equation.params["branches"] if equation.primitive.name == "cond" else None
+
+
+def as_while(equation: JaxprEqn) -> WhileLoop | None:
+    if equation.primitive.name != "while":
+        return None
+    keys = ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts")
+    return WhileLoop(*(equation.params[key] for key in keys))
+
+
+def as_scan(equation: JaxprEqn) -> ScanLoop | None:
+    if equation.primitive.name != "scan":
+        return None
+    params = equation.params
+    if "num_consts" in params:  # before JAX 0.11
+        counts = params["num_consts"], params["num_carry"]
+    else:
+        constants, carried, _ = params["ft_in"].unpack()
+        counts = len(constants), len(carried)
+    indices = range(params["length"])[:: -1 if params["reverse"] else 1]
+    return ScanLoop(params["jaxpr"], *counts, indices)
+
+
+def open_jaxpr(body: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr and its constants, whether or not it is a closed one."""
+    closed: Any = body
+    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def bind(equation: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
+    """Runs one equation's primitive on these operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def eval_jaxpr(closed: ClosedJaxpr, constants: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    return jax.core.eval_jaxpr(closed.jaxpr, constants, *arguments)
+
+
+def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
+    needed, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
+    return ClosedJaxpr(needed, closed.consts)
+
+
+def name_stack(equation: JaxprEqn) -> str:
+    """The named scopes and transformations that an equation was traced in."""
+    return str(equation.source_info.name_stack)
+
+
+def traced_frames(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
+    """The code and instruction of each frame that an equation was traced in, innermost first."""
+    recorded = equation.source_info.traceback
+    return list(zip(*recorded.raw_frames(), strict=True)) if recorded else []
+
+
+# Several processes.
+
+
+def barrier(name: str, timeout_s: float) -> None:
     """Raises if a process is late, which a collective on the devices cannot do."""
     client: Any = distributed.global_state.client
-    client.wait_at_barrier(name, int(1000 * seconds))
+    client.wait_at_barrier(name, int(1000 * timeout_s))
 
 
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a `scan` primitive's operands are constants, and how many are carried."""
-    if "num_consts" in params:  # before JAX 0.11
-        return params["num_consts"], params["num_carry"]
-    constants, carried, _ = params["ft_in"].unpack()
-    return len(constants), len(carried)
+# Orbax.
 
 
-def is_collective(manager: Any) -> bool:
-    """Whether every process takes part in a `CheckpointManager`'s saves."""
+def orbax_writer_rank(name: str) -> int:
+    """The process that writes a file of an Orbax checkpoint."""
+    match = re.search(r"process_(\d+)", name)
+    return int(match[1]) if match else 0
+
+
+def is_collective(manager: ocp.CheckpointManager) -> bool:
+    """Whether every process takes part in a manager's saves."""
     return manager._options.multiprocessing_options.active_processes is None
 
 
-def rankings(manager: Any) -> list[Callable[[Any], Any]]:
-    """The functions by which a `CheckpointManager` ranks checkpoints on their metrics."""
-    options = manager._options
-    found, policies = [options.best_fn], [options.preservation_policy]
+def rankings(manager: ocp.CheckpointManager) -> list[Callable[[Any], Any]]:
+    """The functions by which a manager ranks checkpoints on their metrics."""
+    found = [manager._options.best_fn]
+    policies = [manager._options.preservation_policy]
     while policies:
         policy = policies.pop()
         found.append(getattr(policy, "get_metric_fn", None))
         policies += getattr(policy, "policies", [])
     return [ranking for ranking in found if ranking]
+
+
+# NumPyro.
+
+
+def svi_weights(state: Any) -> Any:
+    """The weights of an `SVIState`. NumPyro's own optimizers pack each ahead of its moments."""
+    inner = state.optim_state[1]
+    packed = getattr(inner, "packed_state", None)
+    return [entry[0] for entry in packed] if packed else inner[0]

@@ -10,28 +10,30 @@ from lastgood.diagnosis.rows import Arrays
 from lastgood.flax import pytree
 from lastgood.flax.checks import kernels
 from lastgood.flax.leaves import (
+    Leaf,
+    as_suspect,
     dtype_of,
     is_float,
     is_global,
     is_key,
-    own_part,
-    own_suspects,
+    local_part,
+    local_suspects,
     shape_of,
-    suspect,
-    whole,
+    to_numpy,
 )
+from lastgood.flax.pytree import PyTree
 
 _LARGE = 2**18
 
 
 class JaxBatch:
-    """Takes a function, since in a compiled loop even picking out a step's data is work."""
+    """A step's batch. `get` gives it, since in a compiled loop even picking it out is work."""
 
-    def __init__(self, get: Callable[[], Any], local: bool = False) -> None:
+    def __init__(self, get: Callable[[], PyTree], local: bool = False) -> None:
         self.get = get
         self._local = local
 
-    def size(self) -> float:
+    def nbytes(self) -> float:
         """One row of a compiled loop's data keeps all of it alive."""
         leaves = jax.tree.leaves(getattr(self.get, "args", None) or self.get())
         return sum(leaf.nbytes for leaf in leaves if shape_of(leaf) and not is_key(leaf))
@@ -43,19 +45,21 @@ class JaxBatch:
     def arrays(self, own: bool = False) -> Arrays:
         """Of a global array, only this process's part if `own`, which takes no collective."""
         found = {
-            name: own_part(leaf) if own or self._local else leaf
+            name: local_part(leaf) if own or self._local else leaf
             for name, leaf in pytree.named(self.get())
             if dtype_of(leaf) is not None and not is_key(leaf) and not isinstance(leaf, int)
         }
-        return {n: suspect(n, v).values if is_float(v) else whole(v) for n, v in found.items()}
+        return {
+            n: as_suspect(n, v).values if is_float(v) else to_numpy(v) for n, v in found.items()
+        }
 
     @property
-    def is_shared(self) -> bool:
+    def is_global(self) -> bool:
         """Whether several processes are sure to have the same one: it is all global arrays."""
         leaves = jax.tree.leaves(self.get())
         return all(is_global(leaf) or not shape_of(leaf) for leaf in leaves)
 
-    def own_rows(self) -> list[int]:
+    def local_rows(self) -> list[int]:
         """The rows of a shared batch that this process holds."""
         arrays = [leaf for leaf in jax.tree.leaves(self.get()) if is_global(leaf) and leaf.ndim]
         split = [array for array in arrays if array.addressable_shards[0].index[0] != slice(None)]
@@ -66,7 +70,7 @@ class JaxBatch:
             {row for shard in split[0].addressable_shards for row in rows[shard.index[0]]}
         )
 
-    def substituted(self, substitutes: dict[str, Any], copied: bool = False) -> Any:
+    def with_substitutes(self, substitutes: dict[str, Any], copied: bool = False) -> PyTree:
         """The batch, with some leaves replaced by ones of the same kind, so nothing recompiles.
 
         If `copied`, a step is free to donate it.
@@ -76,17 +80,17 @@ class JaxBatch:
             _like(substitutes[name], leaf) if name in substitutes else leaf
             for name, leaf in pytree.named(batch)
         ]
-        return jax.tree.structure(batch).unflatten(kernels.spared(leaves, donated=copied))
+        return jax.tree.structure(batch).unflatten(kernels.copy_at_risk(leaves, donated=copied))
 
 
-def _is_finite(leaf: Any) -> bool:
+def _is_finite(leaf: Leaf) -> bool:
     # A check on the device compiles for each new shape, which only a large array is worth.
     if isinstance(leaf, jax.Array) and leaf.size > _LARGE and not is_global(leaf):
         return not kernels.flags([leaf])[0]
-    return all(np.isfinite(part.values).all() for part in own_suspects("", leaf))
+    return all(np.isfinite(part.values).all() for part in local_suspects("", leaf))
 
 
-def _like(values: Any, leaf: Any) -> Any:
+def _like(values: Any, leaf: Leaf) -> Any:
     if isinstance(values, jax.core.Tracer):
         return values
     values = np.array(values, dtype_of(leaf))

@@ -1,4 +1,4 @@
-"""The processes of `jax.distributed`, as a team."""
+"""The communicator for the processes of `jax.distributed`."""
 
 import functools
 import pickle
@@ -16,41 +16,44 @@ T = TypeVar("T")
 
 
 def current() -> Communicator:
-    return _processes() if jax.process_count() > 1 else Communicator()
+    return _shared_communicator() if jax.process_count() > 1 else Communicator()
 
 
 @functools.cache
-def _processes() -> Communicator:
-    return _Processes()
+def _shared_communicator() -> Communicator:
+    return _JaxCommunicator()
 
 
-class _Processes(Communicator):
+class _JaxCommunicator(Communicator):
+    """Collectives on the devices, and barriers through JAX's coordination service."""
+
     def __init__(self) -> None:
-        self.rank, self.size = jax.process_index(), jax.process_count()
-        self.neighbours = max(min(self.size, 8 // jax.local_device_count()), 1)
-        self._meetings: Counter[str] = Counter()
+        self.rank = jax.process_index()
+        self.world_size = jax.process_count()
+        self.local_world_size = max(min(self.world_size, 8 // jax.local_device_count()), 1)
+        self._barriers: Counter[str] = Counter()
 
-    def sum(self, values: list[float]) -> list[float]:
+    def all_reduce(self, values: list[float]) -> list[float]:
         # As bytes, since JAX would round them to single precision.
-        rows = _gathered(np.array(values, np.float64).view(np.uint8))
+        rows = _gather(np.array(values, np.float64).view(np.uint8))
         return rows.view(np.float64).sum(0).tolist()
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         content = pickle.dumps(value)
-        longest = int(_gathered(np.array([len(content)], np.int32)).max())
+        longest = int(_gather(np.array([len(content)], np.int32)).max())
         # Each new length compiles the collective again.
         padded = content.ljust(max(1 << longest.bit_length(), 256), b"\0")
-        return [pickle.loads(row.tobytes()) for row in _gathered(np.frombuffer(padded, np.uint8))]
+        return [pickle.loads(row.tobytes()) for row in _gather(np.frombuffer(padded, np.uint8))]
 
-    def convene(self, name: str, seconds: float) -> bool:
-        self._meetings[name] += 1
+    def barrier(self, name: str, timeout_s: float) -> bool:
+        self._barriers[name] += 1
         try:
-            _compat.barrier(f"lastgood-{name}-{self._meetings[name]}", seconds)
+            _compat.barrier(f"lastgood-{name}-{self._barriers[name]}", timeout_s)
         except RuntimeError:
             return False
         return True
 
 
-def _gathered(vector: np.ndarray) -> np.ndarray:
+def _gather(vector: np.ndarray) -> np.ndarray:
     with jax.set_mesh(None):
         return np.array(process_allgather(vector))

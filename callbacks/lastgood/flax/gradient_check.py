@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lastgood.flax.leaves import is_float
+from lastgood.flax.leaves import Leaf, is_float
+from lastgood.flax.pytree import PyTree
 
 
 def checked(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -22,7 +23,9 @@ def checked(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
         )
     inner = optax.with_extra_args_support(tx)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[Any, Any]:
         updates, state = inner.update(grads, state, params, **extra)
         if jax.tree.structure(grads) == jax.tree.structure(updates):
             # Leaf by leaf, so that the incident names the weights whose gradients were bad.
@@ -37,5 +40,5 @@ def _finite(grads: list[Any]) -> jax.Array:
     return jnp.array([jnp.isfinite(grad).all() for grad in grads if is_float(grad)]).all()
 
 
-def _spoil(update: Any, finite: jax.Array) -> Any:
+def _spoil(update: Leaf, finite: jax.Array) -> Any:
     return jnp.where(finite, update, jnp.nan) if is_float(update) else update

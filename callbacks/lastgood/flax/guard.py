@@ -1,4 +1,4 @@
-"""The public face of the JAX guard."""
+"""The public guard for Flax, and for any JAX loop."""
 
 import functools
 import os
@@ -10,20 +10,19 @@ from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.flax import pytree
 from lastgood.flax.protect import protect
-from lastgood.flax.state import JaxState
-from lastgood.flax.step.backup import LeanStep
-from lastgood.flax.step.late import LateStep
+from lastgood.flax.step.backup import DeviceCopy, HostReplay
+from lastgood.flax.step.late import LateStep, LateVerdicts
 from lastgood.flax.step.losses import Default, Loss
+from lastgood.flax.step.options import Params, validate_step_options
 from lastgood.flax.step.scan import ScanRunner
 from lastgood.flax.step.signature import StepSignature
-from lastgood.flax.step.step_guard import JaxStepGuard, checked_options
+from lastgood.flax.step.step_guard import JaxStepGuard
 from lastgood.flax.step.wrapped import WrappedStep
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Params = str | Iterable[str] | Callable[[Any], Any] | None
 
 
 class Guard(LoopGuard):
@@ -55,23 +54,25 @@ class Guard(LoopGuard):
         low_memory: bool = False,
         late: bool = False,
     ) -> None:
-        settings = validate_options(
+        options = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
-        self._live = JaxState(runs.locate(dirpath), settings)
-        if arguments.flag("late", late) and (low_memory or self._live.run.team.size > 1):
+        self._guard = JaxStepGuard(runs.locate(dirpath), options)
+        self._late = arguments.flag("late", late)
+        if late and (low_memory or self._guard.comm.world_size > 1):
             raise ValueError(
                 "`late=True` works neither with `low_memory` nor in several processes."
             )
-        self._kind = LateStep if late else LeanStep if low_memory else WrappedStep
-        super().__init__(self._live.run, self._live.cursor)
-        self._attempts = JaxStepGuard(self._live)
-        self._loops = ScanRunner(self._attempts)
+        self._backup_kind = HostReplay if low_memory else DeviceCopy
+        self._late_verdicts = LateVerdicts()
+        self._scan_runner = ScanRunner(self._guard)
+        super().__init__(self._guard.controller, self._guard.cursor)
+        self._controller.open()
 
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count."""
-        return self._run.step + bool(self._attempts.pending)
+        return self._controller.step + (self._late_verdicts.pending is not None)
 
     def restore(self, *states: Any) -> Any:
         """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
@@ -82,12 +83,12 @@ class Guard(LoopGuard):
             raise TypeError(
                 "`restore` needs the state to fill, as in state = guard.restore(state)."
             )
-        self._attempts.catch_up()
-        live, state = self._live, pytree.join(states)
-        with self._resume_point() as entry:
-            live.start(pytree.plain(state), entry)
-        live.restored_objects = pytree.nnx_objects(state)
-        return pytree.fill(state, live.layout.structure.unflatten(live.leaves)) if entry else state
+        self._catch_up()
+        given = pytree.join(states)
+        with self._resuming() as entry:
+            self._guard.start(pytree.plain(given), entry)
+        self._guard.state.restored_objects = pytree.nnx_objects(given)
+        return pytree.fill(given, self._guard.state.tree()) if entry else given
 
     def wrap(
         self,
@@ -113,8 +114,13 @@ class Guard(LoopGuard):
         """
         if not callable(fn):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
-        places = StepSignature(fn, state_argnums, state_outnums)
-        step = self._kind(fn, places, checked_options(loss, params, advance), self._attempts)
+        signature = StepSignature(fn, state_argnums, state_outnums)
+        options = validate_step_options(loss, params, advance)
+        step: WrappedStep
+        if self._late:
+            step = LateStep(fn, signature, options, self._guard, self._late_verdicts)
+        else:
+            step = WrappedStep(fn, signature, options, self._guard, self._backup_kind(self._guard))
 
         # Not `updated`: a jitted function's attributes, such as `lower`, would get round the guard.
         @functools.wraps(fn, updated=())
@@ -138,14 +144,21 @@ class Guard(LoopGuard):
     ) -> tuple[T, Any]:
         """`lax.scan(fn, init, xs, length)` with each step guarded. The keywords are `wrap`'s."""
         self._require_open()
-        self._attempts.catch_up()
-        return self._loops.scan(fn, init, xs, length, checked_options(loss, params, advance))
+        self._catch_up()
+        return self._scan_runner.scan(
+            fn, init, xs, length, validate_step_options(loss, params, advance)
+        )
 
     def protect(self, saver: T) -> T:
         """An Orbax manager or a save function that refuses a corrupt state, and returns False."""
-        protected: T = protect(saver, self._run)
+        protected: T = protect(saver, self._controller)
         return protected
 
-    def _wind_down(self, interrupted: bool) -> bool:
-        self._attempts.catch_up()
-        return self._live.intact
+    def _end_open_step(self, interrupted: bool) -> bool:
+        self._catch_up()
+        return self._guard.state.intact
+
+    def _catch_up(self) -> None:
+        """Reads a verdict that is late, and frees the spare copy of the state."""
+        self._late_verdicts.catch_up()
+        self._guard.spare_buffers = []

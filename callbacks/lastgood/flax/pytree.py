@@ -6,28 +6,32 @@ from typing import Any
 import jax
 from flax import nnx
 
+from lastgood.flax.leaves import Leaf
 
-def is_nnx(node: Any) -> bool:
+PyTree = Any
+
+
+def is_nnx(node: object) -> bool:
     return isinstance(node, nnx.Pytree)
 
 
-def nnx_objects(state: Any) -> list[Any]:
+def nnx_objects(state: PyTree) -> list[nnx.Pytree]:
     return [node for node in jax.tree.leaves(state, is_leaf=is_nnx) if is_nnx(node)]
 
 
-def join(states: Sequence[Any]) -> Any:
+def join(states: Sequence[PyTree]) -> PyTree:
     return states[0] if len(states) == 1 else tuple(states)
 
 
-def plain(state: Any) -> Any:
+def plain(state: PyTree) -> PyTree:
     """Flatten the result at once: it shares its Variables with the objects."""
     return jax.tree.map(lambda n: nnx.state(n) if is_nnx(n) else n, state, is_leaf=is_nnx)
 
 
-def fill(state: Any, tree: Any) -> Any:
+def fill(state: PyTree, tree: PyTree) -> PyTree:
     """The inverse of `plain`. The NNX objects of `state` are updated in place."""
 
-    def put(node: Any, value: Any) -> Any:
+    def put(node: PyTree, value: PyTree) -> PyTree:
         if not is_nnx(node):
             return value
         nnx.update(node, value)
@@ -36,7 +40,7 @@ def fill(state: Any, tree: Any) -> Any:
     return jax.tree.map(put, state, tree, is_leaf=is_nnx)
 
 
-def named(tree: Any) -> list[tuple[str, Any]]:
+def named(tree: PyTree) -> list[tuple[str, Leaf]]:
     """Leaves under dotted names, such as `params.Dense_0.kernel`."""
     found = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_variable):
@@ -46,9 +50,9 @@ def named(tree: Any) -> list[tuple[str, Any]]:
     return found
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".") or "state"

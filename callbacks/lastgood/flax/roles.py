@@ -1,6 +1,6 @@
 """Which leaves of a state are weights, random streams and loss scales."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ import numpy as np
 from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 
-from lastgood.flax import pytree
-from lastgood.flax.leaves import dtype_of, is_float, is_key, shape_of
-from lastgood.runtime.controller import COLLAPSED_SCALE
+from lastgood.detection.loss_scale import MIN_USEFUL_SCALE
+from lastgood.flax import _compat, pytree
+from lastgood.flax.leaves import Leaf, dtype_of, is_float, is_key, shape_of
+from lastgood.flax.pytree import PyTree
 
-Selector = Callable[[Any], Any] | tuple[str, ...] | None
+Selector = Callable[[PyTree], PyTree] | tuple[str, ...] | None
 
 
 class LossScale(NamedTuple):
@@ -23,22 +24,22 @@ class LossScale(NamedTuple):
     finite_steps: int
     minimum: float
 
-    def collapsed(self, old: Any, new: Any) -> Any:
+    def collapsed(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> Any:
         """Whether the step overflowed with no room left to fall. Also works on traced leaves."""
         before = old[self.scale]
         overflowed = (new[self.finite_steps] == 0) & (new[self.scale] <= before)
-        return overflowed & ((before < COLLAPSED_SCALE) | (before <= self.minimum))
+        return overflowed & ((before < MIN_USEFUL_SCALE) | (before <= self.minimum))
 
 
 class LeafRoles(NamedTuple):
-    """Positions among the state's leaves."""
+    """Positions among the state's leaves. The `advancing` ones move on after a rejected step."""
 
     weights: list[int]
     advancing: list[int]
-    scales: list[LossScale]
+    loss_scales: list[LossScale]
 
 
-def find(tree: Any, several: bool, params: Selector, advance: tuple[str, ...]) -> LeafRoles:
+def find(tree: PyTree, several: bool, params: Selector, advance: tuple[str, ...]) -> LeafRoles:
     leaves, structure = jax.tree.flatten(tree)
     names = [name for name, _ in pytree.named(tree)]
     # With positions in place of arrays, a part of the state says which leaves it holds.
@@ -64,20 +65,17 @@ def find(tree: Any, several: bool, params: Selector, advance: tuple[str, ...]) -
     return LeafRoles(weights, sorted(advancing), scales)
 
 
-def _weights(state: Any) -> list[int]:
+def _weights(state: PyTree) -> list[int]:
     if found := _nodes(state, nnx.Param):
         return jax.tree.leaves(found)
     if isinstance(state, Mapping):
         return jax.tree.leaves(state.get("params"))
     if type(state).__name__ == "SVIState":
-        inner = state.optim_state[1]
-        # NumPyro's own optimizers pack each weight ahead of its moments.
-        packed = getattr(inner, "packed_state", None)
-        return jax.tree.leaves([entry[0] for entry in packed] if packed else inner[0])
+        return jax.tree.leaves(_compat.svi_weights(state))
     return jax.tree.leaves(getattr(state, "params", None))
 
 
-def _is_stream(name: str, leaf: Any) -> bool:
+def _is_stream(name: str, leaf: Leaf) -> bool:
     """A legacy key is a plain uint32 array: two words, or four for the rbg generators."""
     if is_key(leaf):
         return True
@@ -85,7 +83,7 @@ def _is_stream(name: str, leaf: Any) -> bool:
     return words == (2,) or (words == (4,) and any(w in name.lower() for w in ("key", "rng")))
 
 
-def _nodes(tree: Any, kind: type) -> list[Any]:
+def _nodes(tree: PyTree, kind: type) -> list[Any]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 

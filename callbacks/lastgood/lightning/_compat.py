@@ -1,116 +1,123 @@
-"""Every private attribute of Lightning that this package touches."""
+"""All that this package uses of Lightning's internals.
+
+That is whatever Lightning does not document, whether or not its name begins with an underscore:
+the loops, the data fetcher, the logged results, and the loops' part of a checkpoint.
+"""
 
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lastgood.runtime.patching import Patches
+from torch import Tensor, nn
 
-# The methods of `ModelCheckpoint` that change its fields, save, and then delete an older file.
-SAVE_METHODS = ("_save_topk_checkpoint", "_save_last_checkpoint", "on_exception")
-SAVE_ONE = "_save_checkpoint"
-STEP_VALUE = "_forward_cache"
+from lastgood.runtime.patching import Around, Patches, PatchPoint
+from lastgood.storage.schema import ResumeStage
 
-Around = Callable[..., Any]
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch.plugins import CheckpointIO
+    from lightning.pytorch.strategies import Strategy
+
+# What is patched during `fit`.
+RESTORE = PatchPoint("_CheckpointConnector", "_restore_modules_and_callbacks")
+LOADERS_MADE = PatchPoint("_FitLoop", "_load_combined_loader_states")
+EPOCH_START = PatchPoint("_FitLoop", "on_advance_start")
+EPOCH_RESET = PatchPoint("_TrainingEpochLoop", "reset")
+FIRST_BATCH = PatchPoint("_TrainingEpochLoop", "on_run_start")
+BATCH = PatchPoint("_TrainingEpochLoop", "advance")
+SCHEDULERS = PatchPoint("_TrainingEpochLoop", "update_lr_schedulers")
+AFTER_BATCH = PatchPoint("_TrainingEpochLoop", "on_advance_end")
+UPDATE_RESULTS = PatchPoint("_ResultCollection", "update_metrics")
+BATCH_START = PatchPoint("Strategy", "on_train_batch_start")
+CONVERT_INPUT = PatchPoint("Precision", "convert_input")
+
+# During a replay.
+CALLBACKS = PatchPoint("Trainer", "callbacks")
+PROFILER = PatchPoint("Trainer", "profiler")
+MODULE_LOG = PatchPoint("LightningModule", "log")
+LOG_METRICS = PatchPoint("Logger", "log_metrics")
+
+# While the guard saves shards.
+SAVES_SHARDS = PatchPoint("ModelParallelStrategy", "_save_distributed_checkpoint")
+STATE_DICT_TYPE = PatchPoint("FSDPStrategy", "_state_dict_type")
+
+# For good, since a Trainer also saves after `fit`.
+STRATEGY_SAVE = PatchPoint("Strategy", "save_checkpoint")
+STRATEGY_REMOVE = PatchPoint("Strategy", "remove_checkpoint")
+IO_SAVE = PatchPoint("TorchCheckpointIO", "save_checkpoint")
+CALLBACK_SAVE = PatchPoint("ModelCheckpoint", "_save_checkpoint")
+# These change the callback's fields, save, and then delete an older file.
+SAVE_TOP_K = PatchPoint("ModelCheckpoint", "_save_topk_checkpoint")
+SAVE_LAST = PatchPoint("ModelCheckpoint", "_save_last_checkpoint")
+SAVE_ON_EXCEPTION = PatchPoint("ModelCheckpoint", "on_exception")
 
 
 class FitLoopInternals:
     """A Trainer's fit loop, in this package's terms."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
-        loops = self._epoch, self._epoch.automatic_optimization, self._epoch.manual_optimization
+        loops = (self._epoch, self._epoch.automatic_optimization, self._epoch.manual_optimization)
         self._counters = [vars(counter) for loop in loops for counter in _dataclasses_in(loop)]
 
-    def wrap(self, patches: Patches, **arounds: Around) -> None:
-        places = {
-            "batch": (self._epoch, "advance"),
-            "after_batch": (self._epoch, "on_advance_end"),
-            "schedulers": (self._epoch, "update_lr_schedulers"),
-            "epoch_start": (self._fit, "on_advance_start"),
-            "epoch_reset": (self._epoch, "reset"),
-            "first_batch": (self._epoch, "on_run_start"),
-            "new_loader": (self._fit, "_load_combined_loader_states"),
-            "restore": (self._trainer._checkpoint_connector, "_restore_modules_and_callbacks"),
+    def wrap(self, patches: Patches, point: PatchPoint, around: Around) -> None:
+        """Patches a method of one of the loop's own objects."""
+        owners = {
+            "_CheckpointConnector": self._trainer._checkpoint_connector,
+            "_FitLoop": self._fit,
+            "_TrainingEpochLoop": self._epoch,
+            "_ResultCollection": self._epoch._results,
         }
-        for name, around in arounds.items():
-            patches.wrap(*places[name], around)
+        patches.wrap(owners[point.owner], point, around)
 
     def dump_checkpoint(self) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(False)
-        return checkpoint
+        return self._trainer._checkpoint_connector.dump_checkpoint(False)
+
+    # Progress.
 
     @property
     def accumulating(self) -> bool:
         """SWA's last epoch, which only feeds BatchNorm, looks like one long window but is none."""
-        return bool(self._epoch._should_accumulate()) and not self._fit._skip_backward
+        return self._epoch._should_accumulate() and not self._fit._skip_backward
 
     @property
     def stopping_mid_epoch(self) -> bool:
-        return bool(self._epoch.done) and not self._epoch._num_ready_batches_reached()
+        return self._epoch.done and not self._epoch._num_ready_batches_reached()
 
     @property
     def epoch_complete(self) -> bool:
         progress = self._fit.epoch_progress.total
-        return bool(progress.ready == progress.completed)
+        return progress.ready == progress.completed
 
     @property
     def batches_used(self) -> int:
-        return int(self._epoch.batch_progress.current.ready)
+        return self._epoch.batch_progress.current.ready
 
     @property
     def logger_step(self) -> int:
-        return int(self._epoch._batches_that_stepped)
+        return self._epoch._batches_that_stepped
 
-    @property
-    def results(self) -> Any:
-        """What `self.log` has gathered in this training epoch: a dict of torchmetrics metrics."""
-        return self._epoch._results
-
-    @property
-    def reloaded_in_epoch(self) -> float:
-        return float(self._fit._last_train_dl_reload_epoch)
-
-    @reloaded_in_epoch.setter
-    def reloaded_in_epoch(self, epoch: float) -> None:
-        self._fit._last_train_dl_reload_epoch = epoch
-
-    @property
-    def loaders(self) -> list[Any]:
-        return list(getattr(self._fit._combined_loader, "flattened", ()))
-
-    @property
-    def fetcher(self) -> Any:
-        return self._fit._data_fetcher
-
-    @property
-    def iterator(self) -> object:
-        """A new object each time the loaders are started."""
-        return self._fit._combined_loader._iterator
-
-    def stop_workers(self) -> None:
-        self._fit._combined_loader.reset()
-
-    def counts(self) -> Callable[[], None]:
+    def save_counters(self) -> Callable[[], None]:
         """Returns a function that puts the loop's counters back to where they are now."""
-        held = [*map(dict.copy, self._counters)]
+        saved = [*map(dict.copy, self._counters)]
 
-        def rewind() -> None:
-            for counter, values in zip(self._counters, held, strict=True):
+        def restore() -> None:
+            for counter, values in zip(self._counters, saved, strict=True):
                 counter.update(values)
 
-        return rewind
+        return restore
 
-    @property
-    def draws_own_batches(self) -> bool:
-        """Whether `training_step` takes `dataloader_iter`."""
-        return not hasattr(self.fetcher, "batches")
+    def forget_restart(self) -> None:
+        """Lightning's guesses about where a checkpoint was taken skip or repeat parts of a run."""
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop.on_iteration_done()
 
-    def optimize(self, batch: Any, index: int) -> None:
+    # Parts of the loop, run by themselves.
+
+    def optimize(self, batch: object, index: int) -> None:
         """One batch's `training_step`, backward pass and update, without the loop around them."""
         kwargs = self._epoch._build_kwargs(OrderedDict(), batch, index)
         if self._trainer.lightning_module.automatic_optimization:
@@ -118,21 +125,126 @@ class FitLoopInternals:
         else:
             self._epoch.manual_optimization.run(kwargs)
 
-    def forget_restart(self) -> None:
-        """Lightning's guesses about where a checkpoint was taken skip or repeat parts of a run."""
-        for loop in (self._fit, self._epoch, self._epoch.val_loop):
-            loop.on_iteration_done()
-
     def finish_batch(self) -> None:
         """Runs what follows a batch: validation if it is due, and plateau schedulers."""
-        self._epoch.on_advance_end(self.fetcher)
+        self._epoch.on_advance_end(self._fetcher)
 
     def finish_epoch(self) -> None:
         if self._epoch._num_ready_batches_reached():
             self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
+    # The data.
 
-def complete_counters(checkpoint: dict[str, Any], stage: str) -> None:
+    @property
+    def loaders(self) -> list[Any]:
+        return list(getattr(self._fit._combined_loader, "flattened", ()))
+
+    @property
+    def loaders_iterator(self) -> object:
+        """A new object each time the loaders are started."""
+        return getattr(self._fit._combined_loader, "_iterator", None)
+
+    @property
+    def loaders_made_in_epoch(self) -> float:
+        return self._fit._last_train_dl_reload_epoch
+
+    @loaders_made_in_epoch.setter
+    def loaders_made_in_epoch(self, epoch: float) -> None:
+        self._fit._last_train_dl_reload_epoch = epoch
+
+    @property
+    def draws_own_batches(self) -> bool:
+        """Whether `training_step` takes `dataloader_iter`."""
+        return not hasattr(self._fetcher, "batches")
+
+    @property
+    def data_has_length(self) -> bool:
+        return self._fetcher.length is not None
+
+    @property
+    def prefetched(self) -> list[Any]:
+        """The batches that have been read ahead. Data with no length is read one ahead."""
+        return list(getattr(self._fetcher, "batches", ()))
+
+    @prefetched.setter
+    def prefetched(self, batches: list[Any]) -> None:
+        self._fetcher.batches = batches
+
+    def stop_workers(self) -> None:
+        if self._fit._combined_loader:
+            self._fit._combined_loader.reset()
+
+    def restart_loaders(self) -> None:
+        iter(self._fetcher)
+
+    def count_from_epoch_start(self) -> None:
+        """Takes loaders that are started, and that the loop has not read, as being at batch 0."""
+        self._fetcher.fetched = len(self._fetcher.batches)
+
+    def fetch(self) -> tuple[Any] | None:
+        """The next batch, alone in a tuple. None at the end of the data."""
+        fetched = next(self._fetcher, None)
+        return None if fetched is None else (fetched[0],)
+
+    def continue_loaders(self, prefetched: list[Any] | None) -> None:
+        """Starts loaders that have loaded their own state, which is past the `prefetched` batches."""
+        fetcher = self._fetcher
+        if prefetched is None:
+            iter(fetcher)
+            fetcher.fetched += self.batches_used
+            return
+        ahead = fetcher.prefetch_batches
+        fetcher.prefetch_batches = 0
+        iter(fetcher)
+        fetcher.prefetch_batches = ahead
+        fetcher.batches = prefetched
+        fetcher.fetched = self.batches_used + len(prefetched)
+        if fetcher.length is None and self.batches_used:
+            fetcher.done = not prefetched
+
+    @property
+    def _fetcher(self) -> Any:
+        return self._fit._data_fetcher
+
+    # What `self.log` has gathered in this training epoch. Each entry is a torchmetrics metric.
+
+    @property
+    def results(self) -> dict[str, nn.Module]:
+        return self._epoch._results
+
+    def save_result_flags(self) -> Callable[[], None]:
+        """Returns a function that drops newer entries, and restores all else but the others' sums."""
+        results = self._epoch._results
+        saved = {key: (entry.has_reset, entry._forward_cache) for key, entry in results.items()}
+
+        def restore() -> None:
+            for key, entry in list(results.items()):
+                if key in saved:
+                    entry.has_reset, entry._forward_cache = saved[key]
+                else:
+                    del results[key]
+
+        return restore
+
+    def names_logged_on_step(self) -> list[str]:
+        return list(self._epoch._results.metrics(on_step=True)["callback"])
+
+    def epoch_means(self) -> Iterator[tuple[str, tuple[str, str], Tensor]]:
+        """For each value that is averaged over the epoch: its key, its two names, and its mean."""
+        for key, entry in self._epoch._results.items():
+            if entry.is_tensor and entry.meta.on_epoch and not entry.has_reset:
+                names = entry.meta.name, entry.meta.forked_name(False)
+                yield key, names, entry.value / getattr(entry, "cumulated_batch_size", 1)
+
+
+def callbacks(trainer: "Trainer") -> list["Callback"]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+# A checkpoint's state of the loops.
+
+
+def complete_counters(checkpoint: dict[str, Any], stage: ResumeStage) -> None:
     """Counts the batch or the epoch that a checkpoint was saved at the end of as done."""
     loop = checkpoint["loops"]["fit_loop"]
     progress = loop["epoch_progress" if stage == "epoch" else "epoch_loop.batch_progress"]
@@ -142,34 +254,43 @@ def complete_counters(checkpoint: dict[str, Any], stage: str) -> None:
         loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
 
 
-def set_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
-    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
-
-
 def loader_states(checkpoint: dict[str, Any]) -> list[Any]:
     return list(checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", []))
 
 
-@contextmanager
-def sharded_checkpoints(strategy: Any) -> Iterator[None]:
-    wanted = {"_save_distributed_checkpoint": True, "_state_dict_type": "sharded"}
-    before = {name: vars(strategy)[name] for name in wanted if name in vars(strategy)}
-    vars(strategy).update({name: wanted[name] for name in before})
-    try:
-        yield
-    finally:
-        vars(strategy).update(before)
+def set_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
 
 
-def after_pending_saves(io: Any, action: Callable[[], None]) -> None:
+# Saving.
+
+
+def keep_sharded(strategy: "Strategy", patches: Patches) -> None:
+    """Keeps a strategy from gathering the state into a checkpoint."""
+    for point, value in ((SAVES_SHARDS, True), (STATE_DICT_TYPE, "sharded")):
+        if point.attribute in vars(strategy):
+            patches.replace(strategy, point, value)
+
+
+def default_checkpoint_io(strategy: "Strategy") -> "CheckpointIO | None":
+    """The plugin that writes the files, inside any wrappers, if it writes as Lightning's own does."""
+    plugin = strategy.checkpoint_io
+    while hasattr(plugin, "checkpoint_io"):
+        plugin = plugin.checkpoint_io
+    is_default = type(plugin).save_checkpoint.__qualname__ == "TorchCheckpointIO.save_checkpoint"
+    return plugin if is_default else None
+
+
+def after_pending_saves(strategy: "Strategy", action: Callable[[], None]) -> None:
     """With `AsyncCheckpointIO`, runs `action` once its queued saves are done, and all succeeded."""
-    if getattr(io, "_executor", None) is None:
+    plugin: Any = strategy.checkpoint_io
+    if getattr(plugin, "_executor", None) is None:
         action()
     else:
-        io._executor.submit(lambda: None if io._error else action())
+        plugin._executor.submit(lambda: None if plugin._error else action())
 
 
-def _dataclasses_in(owner: Any) -> Iterator[Any]:
+def _dataclasses_in(owner: object) -> Iterator[object]:
     for value in vars(owner).values():
         if dataclasses.is_dataclass(value):
             yield value

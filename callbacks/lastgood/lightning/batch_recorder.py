@@ -1,77 +1,88 @@
-"""Records an accumulation window, so that a diagnosis can play it again."""
+"""Records an accumulation window, so that a diagnosis can run it again."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING
 
+from lastgood.lightning import _compat, strategies
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.runtime.patching import Patches
 from lastgood.torch import rng
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.replay.runner import ReplayScript
+from lastgood.torch.rng import RngState
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class BatchRecorder:
-    def __init__(self, trainer: Any, internals: FitLoopInternals, diagnose: bool) -> None:
+    """Keeps each micro-batch of a step, with the random state and loop counters that it met."""
+
+    def __init__(self, trainer: "Trainer", internals: FitLoopInternals, diagnose: bool) -> None:
         self._trainer = trainer
         self._internals = internals
         self._diagnose = diagnose
         self.clear()
 
-    def clear(self) -> None:
-        self._batches: list[Any] = []
-        self._streams: list[dict[str, Any]] = []
-        self._places: list[tuple[int, Callable[[], None]]] = []
+    def attach(self, patches: Patches) -> None:
+        patches.wrap(self._trainer.strategy, _compat.BATCH_START, self._around_batch_start)
 
-    def add(self, batch: Any, index: int) -> None:
+    def clear(self) -> None:
+        self._batches: list[object] = []
+        self._rng_states: list[RngState] = []
+        self._counters: list[tuple[int, Callable[[], None]]] = []
+
+    def add(self, batch: object, index: int) -> None:
         self._batches.append(batch)
         if self._diagnose:
-            self._places.append((index, self._internals.counts()))
-
-    def step_begins(self, original: Callable[..., None], *args: Any) -> None:
-        """The last hook ahead of the step. Earlier ones may draw random numbers."""
-        original(*args)
-        if len(self._streams) < len(self._places):
-            self._streams.append(rng.capture(self._trainer.strategy.root_device))
+            self._counters.append((index, self._internals.save_counters()))
 
     def recording(self) -> tuple[TorchBatch, ReplayScript | str]:
-        window = TorchBatch(self._batches)
+        """The step's batches, and the way to run it again or the reason why there is none."""
+        batch = TorchBatch(self._batches)
+        strategy = self._trainer.strategy
+        if strategies.flattens_weights(strategy):
+            return batch, "steps are not replayed under FSDPStrategy"
         if self._internals.draws_own_batches:
-            return window, "training_step draws its own batches, so a replay would draw more"
-        device = self._trainer.strategy.root_device
-        return window, ReplayScript(self._run, self._streams, device, quiet=self._quiet)
+            return batch, "training_step draws its own batches, so a replay would draw more"
+        script = ReplayScript(self._run, self._rng_states, strategy.root_device, quiet=self._quiet)
+        return batch, script
 
-    def _run(self, unit: int, batch: Any) -> None:
-        index, rewind_counts = self._places[unit]
-        rewind_counts()  # the step may depend on `global_step`
+    def _around_batch_start(self, hook: Callable[..., None], *args: object) -> None:
+        """The strategy's is the last hook ahead of the step. Earlier ones may draw random numbers."""
+        hook(*args)
+        if len(self._rng_states) < len(self._counters):
+            self._rng_states.append(rng.capture(self._trainer.strategy.root_device))
+
+    def _run(self, position: int, batch: object) -> None:
+        index, restore_counters = self._counters[position]
+        restore_counters()  # the step may depend on `global_step`
         self._internals.optimize(batch, index)
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:
-        trainer, patches = self._trainer, Patches()
-        callbacks, profiler, put_back = (
-            trainer.callbacks,
-            trainer.profiler,
-            self._internals.counts(),
-        )
-        trainer.callbacks, trainer.profiler = [], _NoProfiler()
-        patches.wrap(trainer.lightning_module, "log", _nothing)
-        for logger in trainer.loggers:
-            patches.wrap(logger, "log_metrics", _nothing)
+        trainer = self._trainer
+        restore_counters = self._internals.save_counters()
         try:
-            yield
+            with Patches() as patches:
+                patches.replace(trainer, _compat.CALLBACKS, [])
+                patches.replace(trainer, _compat.PROFILER, _NoProfiler())
+                patches.wrap(trainer.lightning_module, _compat.MODULE_LOG, _do_nothing)
+                for logger in trainer.loggers:
+                    patches.wrap(logger, _compat.LOG_METRICS, _do_nothing)
+                yield
         finally:
-            patches.remove()
-            trainer.callbacks, trainer.profiler = callbacks, profiler
-            put_back()
+            restore_counters()
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
 class _NoProfiler:
     """A replay ends in mid-step, which would leave a real profiler's timers running."""
 
-    start = stop = _nothing
+    start = _do_nothing
+    stop = _do_nothing
     profile = nullcontext

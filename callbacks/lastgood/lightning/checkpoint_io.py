@@ -10,89 +10,93 @@ import fsspec
 
 from lastgood.core.errors import check_format
 from lastgood.lightning import _compat, ema, strategies
+from lastgood.lightning._compat import FitLoopInternals
+from lastgood.lightning.resume import ResumeState
 from lastgood.report import text
+from lastgood.report.resume import Framework
+from lastgood.runtime.controller import Controller
+from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
+from lastgood.storage import layout
+from lastgood.storage.schema import (
+    FORMAT,
+    LIGHTNING_STATE_KEY,
+    LightningNotes,
+    LightningRank,
+    StoredGuard,
+)
 from lastgood.torch.checkpoint import files, sharded
+from lastgood.torch.checkpoint.saves import SavePreparer
 
 if TYPE_CHECKING:
-    from lastgood.lightning.fit_loop import FitEngine
-
-FORMAT = 1
-_ENTRY = "state.ckpt"
+    from lightning.pytorch import Trainer
 
 
 class LightningCheckpointIO:
-    def __init__(self, engine: "FitEngine", callback: Any) -> None:
-        self._engine = engine
-        self._trainer = engine.trainer
-        self._callback = callback
-        self._ranks: list[dict[str, Any]] | None = None
-        self._blank: list[int] = []
+    """Saves and loads ordinary Lightning checkpoints, with the guard's state as a callback's."""
 
-    def state(self) -> dict[str, Any]:
-        """The callback's part. It has the other ranks' places only where all ranks are saving."""
-        engine, optimizers = self._engine, self._trainer.optimizers
+    framework: Framework = "lightning"
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        internals: FitLoopInternals,
+        resume: ResumeState,
+        comm: Communicator,
+    ) -> None:
+        self._trainer = trainer
+        self._internals = internals
+        self._resume = resume
+        self._comm = comm
+        self._preparer = SavePreparer(comm)
+        self._ranks: list[LightningRank] | None = None  # during a save that all ranks make
+        # The optimizers that had not yet stepped, in the checkpoint being saved or loaded.
+        self._stateless: list[int] = []
+
+    def callback_state(self, guard_state: StoredGuard) -> LightningNotes:
+        """It has the other ranks' positions only where all ranks are saving."""
         return {
             "format": FORMAT,
-            "guard": engine.run.dump(),
-            "processes": engine.run.team.size,
-            "ranks": self._ranks or [{"position": engine.position.dump()}],
-            "blank": self._blank or [i for i, o in enumerate(optimizers) if not o.state],
+            "guard": guard_state,
+            "processes": self._comm.world_size,
+            "ranks": self._ranks or [{"position": self._resume.dump()}],
+            "blank": self._stateless or self._stateless_optimizers(),
         }
 
-    def load(self, state: dict[str, Any], checkpoint: dict[str, Any]) -> None:
-        run, position = self._engine.run, self._engine.position
-        if not state:
-            position.load(None, checkpoint)
-            return
-        check_format(state.get("format"), FORMAT, "LastGood's state in this checkpoint")
-        run.load(state["guard"])
-        self._blank = state["blank"]
-        ranks, team = state["ranks"], run.team
-        if state["processes"] != team.size:
-            run.warn(text.OTHER_WORLD, state["processes"], team.size)
-        elif len(ranks) != team.size:
-            run.warn("This resume may not be exact: the checkpoint has only rank 0's place.")
-        own = ranks[team.rank] if len(ranks) == team.size == state["processes"] else None
-        if own and own.get("loaders"):
-            _compat.set_loader_states(checkpoint, own["loaders"])
-        position.load((own or ranks[0])["position"], checkpoint, own is not None)
-
-    def blank_again(self) -> None:
-        """A sharded checkpoint has a made-up state for an optimizer that had not yet stepped."""
-        for index in self._blank if strategies.model_key(self._trainer.strategy) else ():
-            self._trainer.optimizers[index].state.clear()
-        self._blank = []
-
     @contextmanager
-    def on_all_ranks(self) -> Iterator[None]:
-        engine = self._engine
-        if engine.run.team.size > 1 and engine.run.started:
-            self._ranks = engine.run.team.each(self._place)
-        self._blank = [i for i, o in enumerate(self._trainer.optimizers) if not o.state]
+    def saving(self, gather: bool = True) -> Iterator[None]:
+        """A block in which every rank makes a checkpoint. `gather` adds each one's position."""
+        if gather and self._comm.world_size > 1:
+            self._ranks = self._comm.on_all_ranks(self._own_rank)
+        self._stateless = self._stateless_optimizers()
         try:
             yield
         finally:
-            self._ranks, self._blank = None, []
+            self._ranks = None
+            self._stateless = []
 
-    def draft(self, detach: bool) -> PreparedSave:
-        engine, strategy = self._engine, self._trainer.strategy
-        if key := strategies.model_key(strategy):
-            with self.on_all_ranks(), strategies.dumping_shards(strategy):
-                rest = engine.internals.dump_checkpoint()
-            optimizers = enumerate(rest.pop("optimizer_states"))
-            parts = {key: rest.pop("state_dict")} | {f"optimizer_{i}": s for i, s in optimizers}
-            return engine.sharded_draft(_ENTRY, parts, rest)
-        dumped: list[dict[str, Any]] = []
-        with self.on_all_ranks():
-            engine.run.team.each(lambda: dumped.append(engine.internals.dump_checkpoint()))
-        return engine.file_draft(_ENTRY, dumped.pop(), detach)
+    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
+        """Lightning asks the callback for `guard_state` by itself."""
+        strategy = self._trainer.strategy
+        model_key = strategies.sharded_model_key(strategy)
+        if model_key is None:
+            dumped: list[dict[str, Any]] = []
+            with self.saving():
+                self._comm.on_all_ranks(lambda: dumped.append(self._internals.dump_checkpoint()))
+            return self._preparer.as_file(layout.LIGHTNING_ENTRY, dumped.pop(), background)
+        with self.saving(), strategies.dumping_shards(strategy):
+            rest = self._internals.dump_checkpoint()
+        shards = {model_key: rest.pop("state_dict")}
+        for index, state in enumerate(rest.pop("optimizer_states")):
+            shards[f"optimizer_{index}"] = state
+        return self._preparer.as_shards(layout.LIGHTNING_ENTRY, shards, rest)
 
-    def recall(self, entry: Path) -> dict[str, Any]:
-        trainer, strategy = self._trainer, self._trainer.strategy
+    def load_for_rollback(self, entry: Path) -> StoredGuard:
+        trainer = self._trainer
+        strategy = trainer.strategy
         if entry.is_dir():
-            sharded.vet(entry)
-            for weight in self._engine.module.parameters():
+            sharded.require_safe(entry)
+            for weight in trainer.lightning_module.parameters():
                 weight.grad = None
             saved = strategy.load_checkpoint(entry, weights_only=True)
         else:
@@ -103,35 +107,67 @@ class LightningCheckpointIO:
             strategy.load_optimizer_state_dict(saved)
         for config, state in zip(trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=True):
             config.scheduler.load_state_dict(state)
-        if precision := saved.get(type(trainer.precision_plugin).__qualname__):
-            trainer.precision_plugin.load_state_dict(precision)
-        for callback in ema.keepers(trainer):
-            callback.on_load_checkpoint(trainer, self._engine.module, saved)
-            if state := saved["callbacks"].get(callback.state_key):
-                callback.load_state_dict(state)
-        own = saved["callbacks"][self._callback.state_key]
-        self._blank = own["blank"]
-        self.blank_again()
-        guard: dict[str, Any] = own["guard"]
-        return guard
+        precision_state = saved.get(type(trainer.precision_plugin).__qualname__)
+        if precision_state:
+            trainer.precision_plugin.load_state_dict(precision_state)
+        for callback in ema.callbacks_with_average(trainer):
+            callback.on_load_checkpoint(trainer, trainer.lightning_module, saved)
+            callback_state = saved["callbacks"].get(callback.state_key)
+            if callback_state:
+                callback.load_state_dict(callback_state)
+        notes: LightningNotes = saved["callbacks"][LIGHTNING_STATE_KEY]
+        self._stateless = notes["blank"]
+        self.clear_made_up_optimizer_state()
+        return notes["guard"]
 
-    def resume_path(self, path: Any) -> Any:
-        """The user's own path wins. Of ours and one that Lightning chose, the newer does."""
-        run = self._engine.run
+    def load_for_resume(self, checkpoint: dict[str, Any], controller: Controller) -> None:
+        """Takes the guard's part of a checkpoint. Lightning loads the rest."""
+        comm = self._comm
+        notes: LightningNotes | None = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY)
+        if not notes:
+            self._resume.load(None, checkpoint)
+            return
+        check_format(notes.get("format"), FORMAT, "LastGood's state in this checkpoint")
+        controller.load_state_dict(notes["guard"])
+        self._stateless = notes["blank"]
+        ranks = notes["ranks"]
+        if notes["processes"] != comm.world_size:
+            comm.warn(text.OTHER_WORLD, notes["processes"], comm.world_size)
+        elif len(ranks) != comm.world_size:
+            comm.warn("This resume may not be exact: the checkpoint has only rank 0's place.")
+        own = len(ranks) == comm.world_size == notes["processes"]
+        rank = ranks[comm.rank if own else 0]
+        if own and rank.get("loaders"):
+            _compat.set_loader_states(checkpoint, rank["loaders"])
+        self._resume.load(rank["position"], checkpoint, own)
+
+    def clear_made_up_optimizer_state(self) -> None:
+        """A sharded checkpoint has a made-up state for an optimizer that had not yet stepped."""
+        if strategies.sharded_model_key(self._trainer.strategy):
+            for index in self._stateless:
+                self._trainer.optimizers[index].state.clear()
+        self._stateless = []
+
+    def choose_resume_path(
+        self, path: str | Path | None, controller: Controller
+    ) -> str | Path | None:
+        """The user's own path wins. Of the guard's and one that Lightning chose, the newer does."""
         automatic = [getattr(c, "ckpt_path", None) for c in self._trainer.checkpoint_callbacks]
         if path and not (os.path.basename(path).startswith("hpc_ckpt_") or path in automatic):
             return path
-        found = run.record.resume_point()
+        found = controller.resume_point()
         if found is None:
             return path
 
-        def newer() -> Any:
-            system, theirs = fsspec.url_to_fs(str(path))
-            return system.modified(theirs).timestamp() > found[0].manifest()["time"]
+        def lightnings_is_newer() -> bool:
+            filesystem, key = fsspec.url_to_fs(str(path))
+            return filesystem.modified(key).timestamp() > found.checkpoint.manifest()["time"]
 
-        return path if path and run.team.lead(newer) else str(found[0].folder / found[1])
+        return path if path and self._comm.on_rank_zero(lightnings_is_newer) else found.path
 
-    def _place(self) -> dict[str, Any]:
-        position = self._engine.position
-        loaders = [] if self._engine.run.team.leads else position.loader_states()
-        return {"position": position.dump(), "loaders": loaders}
+    def _stateless_optimizers(self) -> list[int]:
+        return [index for index, o in enumerate(self._trainer.optimizers) if not o.state]
+
+    def _own_rank(self) -> LightningRank:
+        loaders = [] if self._comm.is_rank_zero else self._resume.loader_states()
+        return {"position": self._resume.dump(), "loaders": loaders}

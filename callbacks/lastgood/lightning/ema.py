@@ -6,9 +6,14 @@ They are known by name. Going by content would also rewind a callback that merel
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
+
+from lastgood.lightning import _compat
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
 
 _AVERAGE = frozenset(
     ["ema", "swa", "shadow", "shadows", "avg", "average", "averaged", "averaging", "polyak"]
@@ -16,44 +21,55 @@ _AVERAGE = frozenset(
 _COUNT = frozenset(["n", "num", "count", "updates"])
 
 
-def find(trainer: Any) -> list[tuple[Any, str]]:
+def find(trainer: "Trainer") -> list[tuple[object, str]]:
+    """Each average, as its owner and the name of the attribute."""
     module = trainer.lightning_module
-    found = list(_in(module, module, whole=False))
-    for callback in trainer.callbacks:
-        found += _in(callback, module, whole=_says(type(callback).__name__, _AVERAGE))
+    found = list(_averages_in(module, module, is_average=False))
+    for callback in _compat.callbacks(trainer):
+        found += _averages_in(
+            callback, module, is_average=_has_word(type(callback).__name__, _AVERAGE)
+        )
     return found
 
 
-def keepers(trainer: Any) -> list[Any]:
-    """The callbacks that keep one."""
+def callbacks_with_average(trainer: "Trainer") -> list["Callback"]:
     module = trainer.lightning_module
-    named = ((c, _says(type(c).__name__, _AVERAGE)) for c in trainer.callbacks)
-    return [callback for callback, whole in named if any(_in(callback, module, whole))]
+    named = ((c, _has_word(type(c).__name__, _AVERAGE)) for c in _compat.callbacks(trainer))
+    return [
+        callback
+        for callback, is_average in named
+        if any(_averages_in(callback, module, is_average))
+    ]
 
 
-def _in(owner: Any, module: nn.Module, whole: bool, top: bool = True) -> Iterator[tuple[Any, str]]:
-    """`whole` is set if `owner` itself is named as an average."""
+def _averages_in(
+    owner: object, module: nn.Module, is_average: bool, outermost: bool = True
+) -> Iterator[tuple[object, str]]:
+    """`is_average` is set if `owner` itself is named as an average."""
     attributes = vars(owner)
-    for name, named in _candidates(tuple(attributes), tuple(map(type, attributes.values())), whole):
-        if (value := attributes[name]) is module:
+    for name, named in _candidates(
+        tuple(attributes), tuple(map(type, attributes.values())), is_average
+    ):
+        value = attributes[name]
+        if value is module:
             continue
-        if _holds_tensors(value) or (type(value) is int and _says(name, _COUNT)):
+        if _holds_tensors(value) or (type(value) is int and _has_word(name, _COUNT)):
             yield owner, name
-        elif top and named and hasattr(value, "__dict__") and not callable(value):
-            yield from _in(value, module, whole=True, top=False)
+        elif outermost and named and hasattr(value, "__dict__") and not callable(value):
+            yield from _averages_in(value, module, is_average=True, outermost=False)
 
 
 @functools.lru_cache(64)
 def _candidates(
-    names: tuple[str, ...], kinds: tuple[type, ...], whole: bool
+    names: tuple[str, ...], kinds: tuple[type, ...], is_average: bool
 ) -> list[tuple[str, bool]]:
     """The attributes that may be part of an average, and whether each is named as one."""
     pairs = zip(names, kinds, strict=True)
-    named = ((n, _says(n, _AVERAGE) or _says(kind.__name__, _AVERAGE)) for n, kind in pairs)
-    return [(name, says) for name, says in named if says or whole]
+    named = ((n, _has_word(n, _AVERAGE) or _has_word(kind.__name__, _AVERAGE)) for n, kind in pairs)
+    return [(name, says) for name, says in named if says or is_average]
 
 
-def _holds_tensors(value: Any) -> bool:
+def _holds_tensors(value: object) -> bool:
     if isinstance(value, dict | list):
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
         return isinstance(first, Tensor)
@@ -61,5 +77,5 @@ def _holds_tensors(value: Any) -> bool:
 
 
 @functools.cache
-def _says(name: str, words: frozenset[str]) -> bool:
+def _has_word(name: str, words: frozenset[str]) -> bool:
     return any(w.lower() in words for w in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))

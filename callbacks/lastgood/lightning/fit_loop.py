@@ -1,235 +1,300 @@
-"""Attempts in Lightning's fit loop: one for each accumulation window."""
+"""Maps the events of Lightning's fit loop to guarded steps: one for each accumulation window."""
 
 import logging
 import signal
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor
 
 from lastgood.core.options import GuardOptions
-from lastgood.lightning import ema, strategies
+from lastgood.lightning import _compat
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.batch_recorder import BatchRecorder
 from lastgood.lightning.checkpoint_io import LightningCheckpointIO
 from lastgood.lightning.logged_metrics import SavedLoggedValues
 from lastgood.lightning.resume import ResumeState
-from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import PreparedSave
+from lastgood.lightning.save_gate import SaveGate
+from lastgood.lightning.training_state import training_state
+from lastgood.runtime.controller import RunStatus
 from lastgood.storage.folder import Folder
-from lastgood.torch import backward
-from lastgood.torch.state import TrainingState
-from lastgood.torch.step.step_guard import Engine
-from lastgood.torch.undo import saved_state
+from lastgood.storage.schema import LIGHTNING_STATE_KEY
+from lastgood.torch import distributed
+from lastgood.torch.checkpoint import sharded
+from lastgood.torch.step.phase import StepPhase
+from lastgood.torch.step.step_guard import StepGuard
+from lastgood.torch.undo.saved_state import SavedGroup, SavedState
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
 
 log = logging.getLogger("lastgood")
 
 
-class FitEngine(Engine):
-    """The verdict comes between the update and the schedulers, ahead of `on_train_batch_end`.
+class GuardedFit:
+    """The front end for one Trainer and module. A second `fit` opens it again.
 
-    Snapshots, saves and halts come after that hook, where a checkpoint resumes exactly.
+    A step is judged between the update and the schedulers, ahead of `on_train_batch_end`. Its
+    checkpoint boundary comes after that hook, where a checkpoint resumes exactly.
     """
 
-    framework = "lightning"
-    position: ResumeState
-
     def __init__(
-        self, root: Folder | None, settings: GuardOptions, trainer: Any, callback: Any
+        self,
+        root: Folder | None,
+        options: GuardOptions,
+        trainer: "Trainer",
+        callback: "Callback",
+        resume: bool,
     ) -> None:
-        super().__init__(root, settings)
         self.trainer = trainer
         self.module = trainer.lightning_module
-        self.internals = FitLoopInternals(trainer)
-        self.hooks = Patches()
-        self.restoring = self.ended = False
-        self.training = False
-        self.tape = BatchRecorder(trainer, self.internals, settings.diagnose)
-        self.checkpoints = LightningCheckpointIO(self, callback)
         self._callback = callback
-        self._mid_window = self._concluded = self._saved_mid_epoch = False
-        self._results: SavedLoggedValues | None = None
-        self._after_verdict: saved_state.SavedState | None = None
+        self._comm = distributed.current()
+        self._internals = FitLoopInternals(trainer)
+        self._recorder = BatchRecorder(trainer, self._internals, options.diagnose)
+        self._resume = ResumeState(trainer, self._internals)
+        self._checkpoint_io = LightningCheckpointIO(
+            trainer, self._internals, self._resume, self._comm
+        )
+        self._guard = StepGuard(
+            root,
+            options,
+            self._comm,
+            lambda: training_state(trainer, self.module),
+            self._checkpoint_io,
+        )
+        self.controller = self._guard.controller
+        self._signal_handlers = ExitStack()
+        self._resumes_by_itself = resume and root is not None
+        self._restoring = False
+        self._loaded_state: dict[str, Any] = {}
+        self._ran_to_end = False
+        self._saved_mid_epoch = False
+        self._logged_before_step: SavedState = SavedGroup()
+        self._after_rejection: SavedState | None = None
 
     @property
-    def active(self) -> bool:
+    def _active(self) -> bool:
         """The Tuner borrows the loop for its trials, with the callbacks taken off."""
-        return self.training and any(c is self._callback for c in self.trainer.callbacks)
+        training = self.controller.status in (RunStatus.STARTED, RunStatus.RUNNING)
+        return training and any(c is self._callback for c in _compat.callbacks(self.trainer))
 
-    def attach(self) -> None:
-        self.position = ResumeState(self.trainer, self.internals, self.hooks)
-        self.hooks.wrap(self.trainer.strategy, "on_train_batch_start", self.tape.step_begins)
-        self.internals.wrap(
-            self.hooks,
-            batch=self._batch,
-            schedulers=self._schedulers,
-            after_batch=self._after_batch,
-        )
+    # The fit.
 
-    def start(self) -> None:
-        self.checkpoints.blank_again()
-        super().start()
-        self.training = True
-        self._mid_window = self._saved_mid_epoch = self.ended = False
+    def open(self) -> None:
+        """Locks the folder, and then patches the Trainer."""
+        trainer = self.trainer
+        if self._comm.world_size != trainer.world_size:
+            raise NotImplementedError(
+                f"lastgood cannot guard {type(trainer.strategy).__name__}: its processes are "
+                "not those of torch.distributed, so they could not agree on a step."
+            )
+        self._loaded_state = {}
+        self.controller.open()
+        patches = self._guard.patches
+        self._resume.attach(patches)
+        self._recorder.attach(patches)
+        self._internals.wrap(patches, _compat.RESTORE, self._around_restore)
+        self._internals.wrap(patches, _compat.BATCH, self._around_batch)
+        self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
+        self._internals.wrap(patches, _compat.AFTER_BATCH, self._around_after_batch)
+        gate = SaveGate(trainer, self.controller, self._guard.checker, self._saving_on_all_ranks)
+        gate.attach(trainer)
+
+    def close(self) -> None:
+        with self._signal_handlers:
+            self._recorder.clear()
+            self._logged_before_step = SavedGroup()
+            self._after_rejection = None
+            self._guard.close()
+
+    def on_train_start(self) -> None:
+        self._checkpoint_io.clear_made_up_optimizer_state()
+        self._guard.start()
+        self._ran_to_end = False
+        self._saved_mid_epoch = False
         # Lightning puts SIGTERM off by itself, but not to the same step on every rank.
-        several = self.run.team.size > 1
-        self.signals.install((signal.SIGINT, signal.SIGTERM) if several else (signal.SIGINT,))
-        self._publish()
+        several = self._comm.world_size > 1
+        numbers = (signal.SIGINT, signal.SIGTERM) if several else (signal.SIGINT,)
+        self._signal_handlers.enter_context(self.controller.handle_signals(numbers))
+        self._log_counters()
 
-    def detach(self) -> None:
-        self.training = False
-        self.stop()
-        self.hooks.remove()
-        self.run.release()
-        self.tape.clear()
-        self._results = self._after_verdict = None
-        self.signals.uninstall()
+    def on_validation_end(self) -> None:
+        if self._active and self._resume.stage == "batch":
+            self._resume.stage = "validated"
 
-    def end(self) -> None:
-        self.ended = True
-        if not self._saved_mid_epoch:
-            self.run.endings.finish("end", force=True)
+    def on_train_epoch_end(self) -> None:
+        self._resume.stage = "epoch"
 
-    def interrupt(self) -> None:
-        """Saves the last finite state after an exception, if it is one that can be resumed."""
-        resumable = self.position.stage is not None and not self.trainer.validating
-        if self.attempt:
-            resumable = self.abandon() and not self.trainer.validating
-            self.position.rewind()
-            if self._results:
-                self._results.restore()
-        elif self.position.stage == "epoch":
-            resumable = self.internals.epoch_complete
-        self._undo_late_changes()
+    def on_train_end(self) -> None:
+        if self._active:
+            self._ran_to_end = True
+            if not self._saved_mid_epoch:
+                self.controller.save_last("end", force=True)
+
+    def on_exception(self) -> None:
+        """Saves the last finite state if it can be resumed, unless a halt has done so."""
+        with self._signal_handlers.pop_all(), self.controller.hold_signals():
+            try:
+                if self._active:
+                    self._save_after_exception()
+            finally:
+                self.close()
+
+    def _save_after_exception(self) -> None:
+        resumable = self._resume.stage is not None and not self.trainer.validating
+        if self._guard.in_step:
+            resumable = self._guard.abort() and not self.trainer.validating
+            self._resume.rewind()
+            self._logged_before_step.restore()
+        elif self._resume.stage == "epoch":
+            resumable = self._internals.epoch_complete
+        self._undo_hooks_after_rejection()
         if resumable:
-            self.run.endings.finish("interrupt")
-        elif self._unsaved():
-            self.position.stage = None
+            self.controller.save_last("interrupt")
+        elif not self.controller.is_saved():
+            self._resume.stage = None
             log.warning(
                 "The run stopped where it cannot be saved. Its newest checkpoint is %s.",
-                self.run.record.latest() or "none at all",
+                self.controller.latest_checkpoint() or "none at all",
             )
 
-    def parts(self) -> TrainingState:
-        trainer, module = self.trainer, self.module
-        configured = [config.scheduler for config in trainer.lr_scheduler_configs]
-        own = [
-            v for v in vars(module).values() if isinstance(v, LRScheduler) and v not in configured
-        ]
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        return TrainingState(
-            {"": module},
-            trainer.optimizers,
-            schedulers=configured + own,
-            hand_stepped=own if module.automatic_optimization else configured + own,
-            scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
-            shadows=ema.find(trainer),
-            wrappers=[trainer.strategy.model],
-        )
+    # The Trainer's checkpoints.
 
-    def recall(self, entry: Path) -> dict[str, Any]:
-        return self.checkpoints.recall(entry)
+    def callback_state(self) -> dict[str, Any]:
+        if self.controller.status is RunStatus.NEW:
+            return self._loaded_state
+        return dict(self._checkpoint_io.callback_state(self.controller.state_dict()))
 
-    def draft(self, detach: bool) -> PreparedSave:
-        return self.checkpoints.draft(detach)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._resume.amend(checkpoint)
 
-    def _unsaved(self) -> bool:
-        self.run.saves.wait()
-        return self.run.saves.saved_at != self.run.step
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The hook also runs when a checkpoint is only evaluated.
+        if self._restoring:
+            self._loaded_state = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY, {})
+            self._checkpoint_io.load_for_resume(checkpoint, self.controller)
 
-    def _batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        if not self.active:
-            original(fetcher)
-            return
-        if not self._mid_window:
-            self.position.window_begins()
-            self._results = SavedLoggedValues(self.trainer, self.internals)
-            self.tape.clear()
-            self.begin()
-        if not self.module.automatic_optimization:
-            backward.listen(self.on_backward)
+    def _saving_on_all_ranks(self) -> AbstractContextManager[None]:
+        started = self.controller.status is not RunStatus.NEW
+        return self._checkpoint_io.saving(gather=started)
+
+    def _around_restore(
+        self, restore: Callable[..., None], path: str | Path | None, *args: Any, **kwargs: Any
+    ) -> None:
+        # After a `fit` that ran to its end, the next goes on from the weights in memory.
+        if self._resumes_by_itself and not self._ran_to_end:
+            path = self._checkpoint_io.choose_resume_path(path, self.controller)
+        if path and kwargs.get("weights_only") is not False:
+            sharded.require_safe(Path(path))
+        self._restoring = True
         try:
-            original(fetcher)
+            restore(path, *args, **kwargs)
+        finally:
+            self._restoring = False
+
+    # One step.
+
+    def _around_batch(self, run_batch: Callable[[object], None], fetcher: object) -> None:
+        if not self._active:
+            run_batch(fetcher)
+            return
+        guard = self._guard
+        if guard.phase is StepPhase.IDLE:
+            self._resume.begin_window()
+            self._logged_before_step = SavedLoggedValues(self.trainer, self._internals)
+            self._recorder.clear()
+            guard.begin()
+        if not self.module.automatic_optimization:
+            guard.observe_backward()
+        try:
+            run_batch(fetcher)
         except StopIteration:
             # The data ran out, or `on_train_batch_start` ended the epoch.
-            if self._mid_window:
-                self._conclude()
-            self.attempt = None
-            self._settle()
+            if guard.micro_batches_done:
+                self._judge()
+            self._after_hooks()
             raise
-        finally:
-            backward.stop(self.on_backward)
-        self._settle()
+        self._after_hooks()
 
-    def _schedulers(
-        self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool
+    def on_train_batch_start(self, batch: object, index: int) -> None:
+        self._recorder.add(batch, index)
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        self._guard.add_loss(loss, from_backward=True)
+
+    def on_before_optimizer_step(self) -> None:
+        if self.module.automatic_optimization and _may_change_gradients(self.trainer):
+            self._guard.record_gradients()
+
+    def _around_schedulers(
+        self, step_schedulers: Callable[..., None], interval: str, update_plateau_schedulers: bool
     ) -> None:
         """Lightning calls this first thing after a batch's optimization."""
-        if self.active and interval == "step":
-            if self.attempt and not update_plateau_schedulers:
-                self._mid_window = self.internals.accumulating
-                if self._mid_window:
-                    self.attempt.mend()
+        if interval == "step" and self._active:
+            if self._guard.in_step and not update_plateau_schedulers:
+                if self._internals.accumulating:
+                    self._guard.end_micro_batch()
                 else:
-                    self._conclude()
-            if self.position.rejected:
+                    self._judge()
+            if self._resume.rejected:
                 return
-        original(interval, update_plateau_schedulers=update_plateau_schedulers)
+        step_schedulers(interval, update_plateau_schedulers=update_plateau_schedulers)
 
-    def _after_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+    def _judge(self) -> None:
+        batch, script = self._recorder.recording()
+        self._resume.rejected = not self._guard.judge(batch, script)
+        self._resume.stage = "batch"
+        if self._resume.rejected:
+            self._after_rejection = self._guard.save_side_state()
+            self._log_counters()
+
+    def _after_hooks(self) -> None:
+        """Passes the checkpoint boundary, if this batch has ended a step."""
+        guard = self._guard
+        if guard.phase is not StepPhase.JUDGED:
+            if not guard.micro_batches_done:
+                guard.discard()  # there was no batch after all
+            return
+        self._undo_hooks_after_rejection()
+        # Lightning would count the epoch as done, and a longer run could not pick up from there.
+        stopping = self._internals.stopping_mid_epoch
+        terminated = self._comm.world_size == 1 and self.trainer.received_sigterm
+        guard.checkpoint_boundary("end" if stopping else "stop" if terminated else None)
+        self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.controller.is_saved)
+
+    def _around_after_batch(self, finish_batch: Callable[[object], None], fetcher: object) -> None:
         try:
-            original(fetcher)
+            finish_batch(fetcher)
         except SystemExit:
             # Lightning raises its SIGTERM exception as the last thing there.
-            if self.position.stage and self.trainer.received_sigterm:
-                self.position.stage = "between"
+            if self._resume.stage and self.trainer.received_sigterm:
+                self._resume.stage = "between"
             raise
-        if self.position.stage:
-            self.position.stage = "between"
+        if self._resume.stage:
+            self._resume.stage = "between"
 
-    def _conclude(self) -> None:
-        self.signals.hold()
-        self._mid_window, self._concluded = False, True
-        window, script = self.tape.recording()
-        if strategies.flattens_weights(self.trainer.strategy):
-            script = "steps are not replayed under FSDPStrategy"
-        self.position.rejected = not self.conclude(window, script)
-        self.position.stage = "batch"
-        if self.position.rejected:
-            self._after_verdict = saved_state.before_forward(
-                self.inventory(), lean=self.run.settings.low_memory
-            )
-            self._publish()
-
-    def _settle(self) -> None:
-        if not self._concluded:
-            return
-        self._concluded = False
-        self._undo_late_changes()
-        # Lightning would count the epoch as done, and a longer run could not pick up from there.
-        stopping = self.internals.stopping_mid_epoch
-        terminated = self.run.team.size == 1 and self.trainer.received_sigterm
-        self.run.settle("end" if stopping else "stop" if terminated else None)
-        self._saved_mid_epoch = stopping and self.run.team.lead(lambda: not self._unsaved())
-        self.signals.release()
-
-    def _undo_late_changes(self) -> None:
+    def _undo_hooks_after_rejection(self) -> None:
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
-        if self._after_verdict and self._results:
-            saved_state.SavedGroup(self._after_verdict, self.schedules, self._results).restore()
-        self._after_verdict = None
+        if self._after_rejection:
+            SavedGroup(self._after_rejection, self._logged_before_step).restore()
+        self._after_rejection = None
 
-    def _publish(self) -> None:
-        counts = self.run.record.counts
-        if not any(counts.values()):
+    def _log_counters(self) -> None:
+        counters = self.controller.counters()
+        if not counters:
             return
-        self.trainer.progress_bar_metrics["skips"] = counts["skip"]
-        metrics = {
-            "lastgood/skips": counts["skip"],
-            "lastgood/rollbacks": counts["rollback"],
-            "lastgood/refused_saves": counts["refuse_save"],
-            "lastgood/lr_scale": self.run.ladder.lr_scale,
-        }
+        self.trainer.progress_bar_metrics["skips"] = counters["skips"]
+        metrics = {f"lastgood/{name}": value for name, value in counters.items()}
         for logger in self.trainer.loggers:
-            logger.log_metrics(metrics, step=self.internals.logger_step)
+            logger.log_metrics(metrics, step=self._internals.logger_step)
+
+
+def _may_change_gradients(trainer: "Trainer") -> bool:
+    """Whether anything may do so between this callback's hook and the update."""
+    module = type(trainer.lightning_module)
+    hooks = (module.configure_gradient_clipping, module.on_before_optimizer_step)
+    stock = all(hook.__module__.startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)
+    return bool(trainer.gradient_clip_val) or not stock

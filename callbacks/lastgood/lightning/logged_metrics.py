@@ -1,85 +1,83 @@
 """What `self.log` has gathered: kept clear of rejected steps, and carried over a resume."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lastgood.lightning import _compat
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.runtime.patching import Patches
-from lastgood.torch import _compat as torch_compat
+from lastgood.storage.schema import StoredLogged
+from lastgood.torch._compat import mark_updated, metric_states
 from lastgood.torch.undo.metrics import SavedMetrics
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class SavedLoggedValues:
-    """One NaN would spoil the epoch's mean, on which `EarlyStopping` then ends the run."""
+    """The epoch's logged values ahead of a step.
 
-    def __init__(self, trainer: Any, internals: FitLoopInternals) -> None:
+    One NaN would spoil the epoch's mean, on which `EarlyStopping` then ends the run.
+    """
+
+    def __init__(self, trainer: "Trainer", internals: FitLoopInternals) -> None:
         self._trainer = trainer
-        self._results = internals.results
-        self._known = {
-            key: (result.has_reset, getattr(result, _compat.STEP_VALUE))
-            for key, result in self._results.items()
-        }
-        self._sums = SavedMetrics(self._results.values())
+        self._internals = internals
+        self._restore_flags = internals.save_result_flags()
+        self._sums = SavedMetrics(internals.results.values())
 
     def restore(self) -> None:
         """Call once the loggers have had the step's real values."""
-        spoilt = list(self._results.metrics(on_step=True)["callback"])
+        names = self._internals.names_logged_on_step()
         self._sums.restore()
-        for key in list(self._results):
-            if key in self._known:
-                self._results[key].has_reset, step_value = self._known[key]
-                setattr(self._results[key], _compat.STEP_VALUE, step_value)
-            else:
-                del self._results[key]
-        metrics = self._trainer.callback_metrics
-        for name in spoilt:
-            if name in metrics and not metrics[name].isfinite().all():
-                del metrics[name]
+        self._restore_flags()
+        monitored = self._trainer.callback_metrics
+        for name in names:
+            if name in monitored and not monitored[name].isfinite().all():
+                del monitored[name]
 
 
-def dump(trainer: Any, internals: FitLoopInternals) -> dict[str, Any]:
+def dump(trainer: "Trainer", internals: FitLoopInternals) -> StoredLogged:
     """The running sums of the epoch, and the values that callbacks and schedulers monitor."""
     monitored = dict(trainer.callback_metrics)
     sums = {}
-    for key, result in internals.results.items():
-        if result.is_tensor and result.meta.on_epoch and not result.has_reset:
-            sums[key] = _states(result)
-            value = result.value / sums[key].get("cumulated_batch_size", 1)
-            monitored |= dict.fromkeys((result.meta.name, result.meta.forked_name(False)), value)
+    for key, names, mean in internals.epoch_means():
+        sums[key] = _states(internals.results[key])
+        monitored |= dict.fromkeys(names, mean)
     modules = trainer.lightning_module.named_modules()
     metrics = {name: _states(m) for name, m in modules if getattr(m, "update_called", False)}
     return {"monitored": monitored, "sums": sums, "metrics": metrics}
 
 
 def load(
-    saved: dict[str, Any], trainer: Any, internals: FitLoopInternals, patches: Patches
+    saved: StoredLogged, trainer: "Trainer", internals: FitLoopInternals, patches: Patches
 ) -> None:
     modules = dict(trainer.lightning_module.named_modules())
     for name, states in saved["metrics"].items():
         if name in modules:
             _set_states(modules[name], states)
-    waiting, results = dict(saved["sums"]), internals.results
+    waiting = dict(saved["sums"])
     epoch = trainer.current_epoch
 
-    def update(original: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
+    @torch.compiler.disable
+    def around_update(update: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
         # An entry exists only from its first `self.log`, which is where its old sums go in.
         if key in waiting and trainer.current_epoch == epoch:
-            _set_states(results[key], waiting.pop(key))
-        original(key, *args, **kwargs)
+            _set_states(internals.results[key], waiting.pop(key))
+        update(key, *args, **kwargs)
 
-    patches.wrap(results, "update_metrics", torch.compiler.disable(update))
-
-
-def _states(metric: Any) -> dict[str, Any]:
-    return {name: getattr(metric, name) for name in torch_compat.metric_states(metric) or ()}
+    internals.wrap(patches, _compat.UPDATE_RESULTS, around_update)
 
 
-def _set_states(metric: Any, states: dict[str, Any]) -> None:
+def _states(metric: nn.Module) -> dict[str, Any]:
+    return {name: getattr(metric, name) for name in metric_states(metric) or ()}
+
+
+def _set_states(metric: nn.Module, states: dict[str, Any]) -> None:
+    device: Any = metric.device
     for name, value in states.items():
-        moved = value.to(metric.device) if isinstance(value, Tensor) else value
-        setattr(metric, name, moved)
-    torch_compat.mark_updated(metric)
+        setattr(metric, name, value.to(device) if isinstance(value, Tensor) else value)
+    mark_updated(metric)

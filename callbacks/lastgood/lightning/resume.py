@@ -4,16 +4,23 @@ import logging
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from lastgood.lightning import _compat, logged_metrics
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.runtime.patching import Patches
-from lastgood.torch import rng
+from lastgood.storage.schema import ResumeStage, StoredEpoch, StoredPosition
+from lastgood.torch import rng, tree
 from lastgood.torch.checkpoint import files
-from lastgood.torch.checks.exact import tensors_in
+from lastgood.torch.rng import RngState
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_PERSISTENT_WORKERS = "random augmentation in persistent workers cannot be put back"
 
 log = logging.getLogger("lastgood")
 
@@ -21,235 +28,237 @@ log = logging.getLogger("lastgood")
 class DataState(NamedTuple):
     """What moves on with every batch."""
 
-    rng: dict[str, Any]
+    rng: RngState
     loaders: list[Any]
     prefetched: list[Any]
 
 
 class ResumeState:
-    """Follows the fit loop. `stage` says where a checkpoint taken now would resume:
+    """Follows the fit loop, so that a checkpoint can be resumed exactly.
 
-    - "batch": a window's last batch is done, and validation may be due;
-    - "validated": so is that validation;
-    - "between": all of it is done, and the next batch or the end of the epoch follows;
-    - "epoch": the epoch is done;
-    - None: nowhere exactly.
+    Attributes:
+        stage: Where a checkpoint taken now would resume.
+            - "batch": a window's last batch is done, and validation may be due;
+            - "validated": so is that validation;
+            - "between": all of it is done, and the next batch or the end of the epoch follows;
+            - "epoch": the epoch is done;
+            - None: nowhere exactly.
+        rejected: Whether the last step was.
     """
 
-    def __init__(self, trainer: Any, internals: FitLoopInternals, patches: Patches) -> None:
-        self.stage: str | None = None
-        self.rejected = False
+    def __init__(self, trainer: "Trainer", internals: FitLoopInternals) -> None:
         self._trainer = trainer
         self._internals = internals
-        self._patches = patches
-        self._epoch: dict[str, Any] = {}
-        self._window: tuple[DataState, Callable[[], None]] | None = None
-        self._rewound: DataState | None = None
-        self._resume: dict[str, Any] | None = None
-        self._loader_states: list[Any] = []
-        self._started_as_before = self._foreign = False
-        internals.wrap(
-            patches,
-            new_loader=self._new_loader,
-            epoch_start=self._epoch_start,
-            epoch_reset=self._epoch_reset,
-            first_batch=self._first_batch,
-        )
-        patches.wrap(trainer.precision_plugin, "convert_input", self._see_batch)
+        self._reset()
 
-    def window_begins(self) -> None:
+    def _reset(self) -> None:
+        self.stage: ResumeStage | None = None
+        self.rejected = False
+        self._epoch: StoredEpoch = {}
+        self._window_start: tuple[DataState, Callable[[], None]] | None = None
+        self._rewound_to: DataState | None = None
+        # Of the checkpoint that is being resumed.
+        self._loaded: StoredPosition | None = None
+        self._loaded_loaders: list[Any] = []
+        self._is_another_ranks = False
+        self._loaders_started_as_before = False
+
+    def attach(self, patches: Patches) -> None:
+        """Begins to follow a `fit`."""
+        self._reset()
+        internals = self._internals
+        internals.wrap(patches, _compat.LOADERS_MADE, self._around_loaders_made)
+        internals.wrap(patches, _compat.EPOCH_START, self._around_epoch_start)
+        internals.wrap(patches, _compat.EPOCH_RESET, self._around_epoch_reset)
+        internals.wrap(patches, _compat.FIRST_BATCH, partial(self._around_first_batch, patches))
+        patches.wrap(self._trainer.precision_plugin, _compat.CONVERT_INPUT, self._around_input)
+
+    def begin_window(self) -> None:
         self.stage = None
-        self._window = self._streams(), self._internals.counts()
+        self._window_start = self._data_state(), self._internals.save_counters()
 
     def rewind(self) -> None:
-        """Back to the start of the window that an exception cut short."""
-        assert self._window is not None
-        self._rewound, rewind_counts = self._window
-        rewind_counts()
+        """Goes back to the start of the window that an exception cut short."""
+        assert self._window_start is not None
+        self._rewound_to, restore_counters = self._window_start
+        restore_counters()
         self.stage = "between"
 
-    def dump(self) -> dict[str, Any]:
+    def dump(self) -> StoredPosition:
         if self.stage is None:
             return {"stage": None}
-        streams = self._rewound or self._streams()
-        # As bytes: a batch or a metric may hold NaN, and the checkpoint is not corrupt for that.
-        prefetched, refused = _packed(streams.prefetched)
-        metrics, refused_metrics = _packed(logged_metrics.dump(self._trainer, self._internals))
+        data = self._rewound_to or self._data_state()
         return {
             "stage": self.stage,
             "rejected": self.rejected,
-            "rng": rng.storable(streams.rng),
+            "rng": rng.storable(data.rng),
             "epoch": self._epoch,
             "epoch_complete": self._internals.epoch_complete,
-            "reloaded": int(max(self._internals.reloaded_in_epoch, 0)),
-            "prefetched": None if refused else prefetched,
-            "logged": None if refused_metrics else metrics,
+            "reloaded": int(max(self._internals.loaders_made_in_epoch, 0)),
+            # As bytes: a batch or a metric may hold NaN, and the checkpoint is not corrupt for that.
+            "prefetched": _safe_bytes(data.prefetched),
+            "logged": _safe_bytes(logged_metrics.dump(self._trainer, self._internals)),
         }
 
     def amend(self, checkpoint: dict[str, Any]) -> None:
-        if self._rewound and self._rewound.loaders:
-            _compat.set_loader_states(checkpoint, self._rewound.loaders)
+        """After `rewind`, puts the loaders' earlier state in Lightning's part of a checkpoint."""
+        if self._rewound_to and self._rewound_to.loaders:
+            _compat.set_loader_states(checkpoint, self._rewound_to.loaders)
 
     def loader_states(self) -> list[Any]:
-        return (self._rewound or self._streams()).loaders
+        return (self._rewound_to or self._data_state()).loaders
 
     def load(
-        self, saved: dict[str, Any] | None, checkpoint: dict[str, Any], own: bool = True
+        self, saved: StoredPosition | None, checkpoint: dict[str, Any], own: bool = True
     ) -> None:
         """Call before Lightning restores its loops from `checkpoint`.
 
-        Of a place that is not this rank's `own`, only the count of batches is taken.
+        Of a position that is not this rank's `own`, only the count of batches is taken.
         """
-        if not saved or saved["stage"] is None:
-            _inexact(
-                "the checkpoint was saved " + ("within a step" if saved else "without LastGood")
-            )
+        stage = saved["stage"] if saved else None
+        if saved is None or stage is None:
+            when = "within a step" if saved else "without LastGood"
+            _warn_inexact(f"the checkpoint was saved {when}")
             return
-        self._foreign = not own
+        self._is_another_ranks = not own
+        self._loaded = saved.copy()
         if not own:
-            saved = saved | {
-                "prefetched": files.packed([])[0],
-                "epoch": saved["epoch"] | {"first": None},
-            }
-        self._resume = saved
-        self._loader_states = _compat.loader_states(checkpoint)
-        _compat.complete_counters(checkpoint, saved["stage"])
+            self._loaded["prefetched"] = _safe_bytes([])
+            self._loaded["epoch"] = {**saved["epoch"], "first": None}
+        self._loaded_loaders = _compat.loader_states(checkpoint)
+        _compat.complete_counters(checkpoint, stage)
 
-    def _streams(self) -> DataState:
+    def _data_state(self) -> DataState:
         loaders = self._internals.loaders
         try:
             states = [loader.state_dict() for loader in loaders] if _all_stateful(loaders) else []
         except Exception:
             states = []  # Lightning asks again for a checkpoint, and that failure is reported
-        return DataState(self._rng(), states, list(getattr(self._internals.fetcher, "batches", ())))
+        return DataState(self._rng(), states, self._internals.prefetched)
 
-    def _rng(self) -> dict[str, Any]:
+    def _rng(self) -> RngState:
         generators = rng.generators_of(self._internals.loaders)
         return rng.capture(self._trainer.strategy.root_device, generators)
 
-    def _set_rng(self, state: dict[str, Any]) -> None:
+    def _restore_rng(self, state: RngState) -> None:
         generators = rng.generators_of(self._internals.loaders)
-        if not self._foreign:
-            rng.apply(state, self._trainer.strategy.root_device, generators)
+        if not self._is_another_ranks:
+            rng.restore(state, self._trainer.strategy.root_device, generators)
 
-    def _new_loader(self, original: Callable[[], None]) -> None:
-        original()
-        if self._resume and self._resume["stage"] != "epoch":
-            self._set_rng(self._resume["epoch"]["started"])
-            self._started_as_before = True
+    def _around_loaders_made(self, load_states: Callable[[], None]) -> None:
+        load_states()
+        if self._loaded and self._loaded["stage"] != "epoch":
+            self._restore_rng(self._loaded["epoch"]["started"])
+            self._loaders_started_as_before = True
         self._epoch = {"started": rng.storable(self._rng()), "new_workers": True}
 
-    def _epoch_start(self, original: Callable[[], None]) -> None:
+    def _around_epoch_start(self, start_epoch: Callable[[], None]) -> None:
         self.stage = None
-        if saved := self._resume:
-            self._internals.reloaded_in_epoch = saved["reloaded"]
+        saved = self._loaded
+        if saved:
+            self._internals.loaders_made_in_epoch = saved["reloaded"]
             if saved["logged"]:
                 self._trainer.callback_metrics.update(files.read(saved["logged"])["monitored"])
         if saved and saved["stage"] == "epoch":
-            self._resume = None
+            self._loaded = None
             self._internals.forget_restart()
             if not saved["epoch_complete"] and saved["logged"]:
                 self._internals.finish_epoch()
-            self._set_rng(saved["rng"])
+            self._restore_rng(saved["rng"])
             if _has_persistent_workers(self._internals.loaders):
-                _inexact(_PERSISTENT)
-        original()
+                _warn_inexact(_PERSISTENT_WORKERS)
+        start_epoch()
 
-    def _epoch_reset(self, original: Callable[[], None]) -> None:
-        if self._resume is None:
-            original()
+    def _around_epoch_reset(self, reset: Callable[[], None]) -> None:
+        if self._loaded is None:
+            reset()
 
-    def _first_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        iterator, before = self._internals.iterator, rng.storable(self._rng())
-        original(fetcher)
-        saved, self._resume = self._resume, None
+    def _around_first_batch(
+        self, patches: Patches, start_loaders: Callable[[object], None], fetcher: object
+    ) -> None:
+        iterator = self._internals.loaders_iterator
+        rng_before = rng.storable(self._rng())
+        start_loaders(fetcher)
+        saved = self._loaded
+        self._loaded = None
         if saved:
-            self._go_to(saved)
+            self._resume_mid_epoch(saved, patches)
             return
-        if self._internals.iterator is not iterator:
-            self._epoch = {"started": before, "new_workers": False}
+        if self._internals.loaders_iterator is not iterator:
+            self._epoch = {"started": rng_before, "new_workers": False}
         # A sampler without workers draws its seed only when the first batch is asked for.
-        self._epoch = self._epoch | {"fetching": rng.storable(self._rng()), "first": None}
+        self._epoch = {**self._epoch, "fetching": rng.storable(self._rng()), "first": None}
 
-    def _see_batch(self, original: Callable[[Any], Any], batch: Any) -> Any:
+    def _around_input(self, convert: Callable[[object], object], batch: object) -> object:
         if self._trainer.training and self._epoch.get("first", 0) is None:
-            self._epoch = self._epoch | {"first": _fingerprint(batch)}
-        return original(batch)
+            self._epoch = {**self._epoch, "first": _checksum(batch)}
+        return convert(batch)
 
-    def _go_to(self, saved: dict[str, Any]) -> None:
-        internals, loaders = self._internals, self._internals.loaders
+    def _resume_mid_epoch(self, saved: StoredPosition, patches: Patches) -> None:
+        internals = self._internals
+        loaders = internals.loaders
         internals.forget_restart()
         self._epoch = saved["epoch"]
+        has_states = len(loaders) == len(self._loaded_loaders) and not self._is_another_ranks
         if internals.draws_own_batches:
             problem: str | None = "training_step draws its own batches from dataloader_iter"
-        elif (
-            _all_stateful(loaders)
-            and len(loaders) == len(self._loader_states)
-            and not self._foreign
-        ):
-            problem = self._load_loaders(saved)
+        elif has_states and _all_stateful(loaders):
+            problem = self._load_loaders(saved["prefetched"])
         else:
-            problem = self._replay_loaders(saved["prefetched"])
+            problem = self._fast_forward_loaders(saved["prefetched"])
         if _has_persistent_workers(loaders):
-            problem = problem or _PERSISTENT
+            problem = problem or _PERSISTENT_WORKERS
         if problem:
-            _inexact(problem)
-        self._set_rng(saved["rng"])
+            _warn_inexact(problem)
+        self._restore_rng(saved["rng"])
         if saved["logged"]:
-            logged_metrics.load(
-                files.read(saved["logged"]), self._trainer, internals, self._patches
-            )
-        self.stage, self.rejected = saved["stage"], saved["rejected"]
+            logged_metrics.load(files.read(saved["logged"]), self._trainer, internals, patches)
+        self.stage = saved["stage"]
+        self.rejected = saved["rejected"]
         if self.stage == "batch":
             internals.finish_batch()
 
-    def _load_loaders(self, saved: dict[str, Any]) -> str | None:
-        """Loaded again: Lightning starts them too early if `estimated_stepping_batches` is read."""
-        fetcher, used = self._internals.fetcher, self._internals.batches_used
-        for loader, state in zip(self._internals.loaders, self._loader_states, strict=True):
+    def _load_loaders(self, prefetched: bytes | None) -> str | None:
+        """Loads stateful loaders, and returns what keeps the resume from being exact.
+
+        Lightning has done so too, but starts them too early if `estimated_stepping_batches` is read.
+        """
+        for loader, state in zip(self._internals.loaders, self._loaded_loaders, strict=True):
             loader.load_state_dict(state)
-        if saved["prefetched"] is None:
-            iter(fetcher)
-            fetcher.fetched += used
+        if prefetched is None:
+            self._internals.continue_loaders(None)
             return "the batch that Lightning had fetched ahead could not be saved, and is left out"
-        # A loader with no length is read one batch ahead, and its state is past that batch.
-        ahead, fetcher.prefetch_batches = fetcher.prefetch_batches, 0
-        iter(fetcher)
-        fetcher.prefetch_batches, fetcher.batches = ahead, files.read(saved["prefetched"])
-        fetcher.fetched = used + len(fetcher.batches)
-        if fetcher.length is None and used:
-            fetcher.done = not fetcher.batches
+        self._internals.continue_loaders(files.read(prefetched))
         return None
 
-    def _replay_loaders(self, prefetched: bytes | None) -> str | None:
+    def _fast_forward_loaders(self, prefetched: bytes | None) -> str | None:
         """Shuffles the epoch as it was shuffled before, and reads past the batches that it used."""
-        fetcher, epoch, problem = self._internals.fetcher, self._epoch, None
-        if fetcher.length is None and self._started_as_before:
+        internals = self._internals
+        epoch = self._epoch
+        if self._loaders_started_as_before and not internals.data_has_length:
             # A stream may not start over, and Lightning has already read its first batch.
-            fetcher.fetched = len(fetcher.batches)
+            internals.count_from_epoch_start()
         else:
             # Started again, since only now does a sampler know its epoch.
             if epoch["new_workers"]:
-                self._internals.stop_workers()
-            self._set_rng(epoch["started"])
-            iter(fetcher)
-        self._set_rng(epoch["fetching"])
-        for index in range(self._internals.batches_used):
-            fetched = next(fetcher, None)
+                internals.stop_workers()
+            self._restore_rng(epoch["started"])
+            internals.restart_loaders()
+        self._restore_rng(epoch["fetching"])
+        problem = None
+        for index in range(internals.batches_used):
+            fetched = internals.fetch()
             if fetched is None:
                 return "the data is shorter than it was"
-            if index == 0 and epoch["first"] not in (None, _fingerprint(fetched[0])):
+            if index == 0 and epoch["first"] not in (None, _checksum(fetched[0])):
                 problem = "the data loader does not give the batches that it gave before"
-        if prefetched and fetcher.batches:
+        if prefetched and internals.prefetched:
             # It was augmented with random numbers from between two steps, which no replay draws.
-            fetcher.batches = files.read(prefetched) or fetcher.batches
+            internals.prefetched = files.read(prefetched) or internals.prefetched
         return problem
 
 
-_PERSISTENT = "random augmentation in persistent workers cannot be put back"
-
-
-def _inexact(cause: str) -> None:
+def _warn_inexact(cause: str) -> None:
     log.warning("This resume may not be exact: %s.", cause)
 
 
@@ -261,17 +270,19 @@ def _has_persistent_workers(loaders: list[Any]) -> bool:
     return any(getattr(loader, "persistent_workers", False) for loader in loaders)
 
 
-def _packed(value: Any) -> tuple[bytes, bool]:
+def _safe_bytes(value: object) -> bytes | None:
+    """None if `value` cannot be saved, or would not load under `weights_only=True`."""
     try:
-        content, refused = files.packed(value)
+        content, unsafe_classes = files.to_bytes(value)
     except Exception:
-        return b"", True
-    return content, bool(refused)
+        return None
+    return None if unsafe_classes else content
 
 
-def _fingerprint(batch: Any) -> int:
+def _checksum(batch: object) -> int:
+    """Format 1 stores this, so it may not come to cover more, such as plain objects."""
     checksum = 0
-    for _, tensor in tensors_in(batch):
+    for _, tensor in tree.leaves(batch, tree.is_tensor, plain_objects=False):
         # A tensor whose bytes cannot be had, such as a sparse one, is left out.
         with suppress(RuntimeError, TypeError):
             flat = tensor.detach().resolve_conj().flatten().contiguous()

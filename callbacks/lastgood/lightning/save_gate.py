@@ -1,130 +1,145 @@
-"""The gate on a Trainer's own saves: none is corrupt, and none costs a good file.
-
-The wrappers are plain classes, since they stay on after `fit` and must pickle with the Trainer.
-"""
+"""The gate on a Trainer's own saves: none is corrupt, and none costs a good file."""
 
 import copy
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from lastgood.core.errors import CorruptState
-from lastgood.core.incident import BadTensor
+from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.lightning import _compat, strategies
 from lastgood.report import text
 from lastgood.runtime.controller import Controller
-from lastgood.runtime.incidents import merged_tensors
+from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.storage import atomic
 from lastgood.torch.protect import suspects_in
 
-_STATE = ("state_dict", "current_model_state", "optimizer_states")
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import Checkpoint
+
+_TRANSACTIONS = (_compat.SAVE_TOP_K, _compat.SAVE_LAST, _compat.SAVE_ON_EXCEPTION)
+# Keys of a checkpoint, besides its "state_dict".
+_TRAINING_STATE = ("current_model_state", "optimizer_states")
 _NOT_STATE = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
 
 
-class _Wrapper:
-    """Takes the place of one object's method."""
-
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self.owner, self.name, self.around = owner, name, around
-        self.previous = vars(owner).get(name)
-        if isinstance(self.previous, _Wrapper):
-            self.previous = self.previous.previous
-        setattr(owner, name, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        original = self.previous or partial(getattr(type(self.owner), self.name), self.owner)
-        return self.around(original, *args, **kwargs)
-
-
 class SaveGate:
-    """`on_all_ranks` is entered around the saves that every rank is known to make."""
+    """Checks every save of a Trainer. It stays on after `fit`, and pickles with the Trainer.
 
-    def __init__(self, trainer: Any, run: Controller, on_all_ranks: Callable[[], Any]) -> None:
+    `on_all_ranks` gives a block to enter around the saves that every rank is known to make.
+    """
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        controller: Controller,
+        checker: FiniteChecker,
+        on_all_ranks: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._controller = controller
+        self._checker = checker
         self._on_all_ranks = on_all_ranks
-        self._together = False
-        self._run = run
-        self._status = trainer.state
+        self._trainer_state = trainer.state
         self._strategy = trainer.strategy
-        self._transactions = 0
-        self._refused = False
-        _Wrapper(trainer.strategy, "save_checkpoint", self.save)
-        _Wrapper(trainer.strategy, "remove_checkpoint", self.remove)
-        io = trainer.strategy.checkpoint_io
-        while hasattr(io, "checkpoint_io"):
-            io = io.checkpoint_io
-        if type(io).save_checkpoint.__qualname__ == "TorchCheckpointIO.save_checkpoint":
-            _Wrapper(io, "save_checkpoint", _save_durably)
-        for callback in trainer.checkpoint_callbacks:
-            if all(hasattr(callback, name) for name in _compat.SAVE_METHODS):
-                for name in _compat.SAVE_METHODS:
-                    _Wrapper(callback, name, partial(self.transaction, callback, name))
-                _Wrapper(callback, _compat.SAVE_ONE, self.dump)
+        self._open_transactions = 0
+        self._all_ranks_saving = False
+        self._last_was_refused = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_on_all_ranks": nullcontext}
 
-    def dump(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        with self._on_all_ranks() if self._together else nullcontext():
-            original(*args, **kwargs)
+    def attach(self, trainer: "Trainer") -> None:
+        patches = Patches(lasting=True)
+        patches.wrap(self._strategy, _compat.STRATEGY_SAVE, self._around_save)
+        patches.wrap(self._strategy, _compat.STRATEGY_REMOVE, self._around_remove)
+        plugin = _compat.default_checkpoint_io(self._strategy)
+        if plugin:
+            patches.wrap(plugin, _compat.IO_SAVE, _save_durably)
+        for callback in trainer.checkpoint_callbacks:
+            if all(hasattr(callback, point.attribute) for point in _TRANSACTIONS):
+                for point in _TRANSACTIONS:
+                    patches.wrap(callback, point, partial(self._transaction, callback, point))
+                patches.wrap(callback, _compat.CALLBACK_SAVE, self._around_callback_save)
 
-    def save(
-        self, original: Any, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
+    def _around_callback_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._on_all_ranks() if self._all_ranks_saving else nullcontext():
+            save(*args, **kwargs)
+
+    def _around_save(
+        self,
+        save: Callable[..., None],
+        checkpoint: dict[str, Any],
+        filepath: str | Path,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        bad = self._corruption(checkpoint)
         # Otherwise the user's code may be saving on one rank alone, where a collective would hang.
-        if self._together or strategies.model_key(self._strategy):
-            bad = merged_tensors(self._run.team.gather(bad))
-        self._refused = bool(bad)
+        collective = self._all_ranks_saving or strategies.sharded_model_key(self._strategy)
+        self._last_was_refused = True
+        bad = self._controller.check_user_save(
+            self._suspects(checkpoint), str(filepath), "all" if collective else "this"
+        )
         if not bad:
-            original(checkpoint, filepath, *args, **kwargs)
-            return
-        self._run.refuse(bad, str(filepath))
+            self._last_was_refused = False
+            save(checkpoint, filepath, *args, **kwargs)
         # In a run, an error would end what a rollback can still save, or mask the halt.
-        if self._transactions or self._status.finished:
+        elif self._open_transactions or self._trainer_state.finished:
             raise CorruptState(f"Refused to save {filepath}. Not finite: {text.tensors(bad)}.")
 
-    def remove(self, original: Any, filepath: Any) -> None:
-        """A callback that deletes its old file now does not know that it has no new one."""
-        if not self._refused:
-            _compat.after_pending_saves(self._strategy.checkpoint_io, partial(original, filepath))
+    def _around_remove(self, remove: Callable[..., None], filepath: str | Path) -> None:
+        """A callback that deletes its old file after a refusal does not know that it has no other."""
+        if not self._last_was_refused:
+            _compat.after_pending_saves(self._strategy, partial(remove, filepath))
 
-    def transaction(
-        self, callback: Any, name: str, original: Any, *args: Any, **kwargs: Any
+    def _transaction(
+        self,
+        callback: "Checkpoint",
+        point: PatchPoint,
+        method: Callable[..., None],
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        """`ModelCheckpoint` updates its list of files first, and saves afterwards."""
+        """`ModelCheckpoint` updates its list of files before it saves, so a refusal undoes that."""
         fields = {k: copy.copy(v) if type(v) is dict else v for k, v in vars(callback).items()}
-        self._transactions += 1
-        self._together = name != "on_exception"
+        self._open_transactions += 1
+        self._all_ranks_saving = point != _compat.SAVE_ON_EXCEPTION
         try:
-            original(*args, **kwargs)
+            method(*args, **kwargs)
         except CorruptState:
             vars(callback).update(fields)
         finally:
-            self._transactions -= 1
-            self._together = False
+            self._open_transactions -= 1
+            self._all_ranks_saving = False
 
-    def _corruption(self, checkpoint: dict[str, Any]) -> tuple[BadTensor, ...]:
-        rules = self._run.rules
-        state = {key: checkpoint[key] for key in _STATE[1:] if key in checkpoint}
-        rest = {key: v for key, v in checkpoint.items() if key not in _STATE + _NOT_STATE}
-        suspects = suspects_in(checkpoint.get("state_dict"), rules) + suspects_in(state, rules)
-        # Callbacks keep best scores, which are infinite at first, and the NaN that they saw.
-        suspects += [
-            s for s in suspects_in(rest, rules) if s.values.ndim and np.isnan(s.values).any()
+    def _suspects(self, checkpoint: dict[str, Any]) -> list[Suspect]:
+        state = {key: checkpoint[key] for key in _TRAINING_STATE if key in checkpoint}
+        known = ("state_dict", *_TRAINING_STATE, *_NOT_STATE)
+        rest = {key: value for key, value in checkpoint.items() if key not in known}
+        return [
+            *suspects_in(checkpoint.get("state_dict"), self._checker),
+            *suspects_in(state, self._checker),
+            # Callbacks keep best scores, which are infinite at first, and the NaN that they saw.
+            *(
+                suspect
+                for suspect in suspects_in(rest, self._checker)
+                if suspect.values.ndim and np.isnan(suspect.values).any()
+            ),
         ]
-        return rules.judge_saved(suspects)
 
 
-def _save_durably(original: Any, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+def _save_durably(
+    save: Callable[..., None], checkpoint: object, path: str | Path, storage_options: object = None
+) -> None:
     """Lightning's own write never syncs, and may stage the file on another filesystem."""
     if "://" in str(path) or storage_options is not None:
-        original(checkpoint, path, storage_options=storage_options)
+        save(checkpoint, path, storage_options=storage_options)
         return
     target = Path(os.fspath(path)).expanduser().absolute()
     atomic.make_folder(target.parent)

@@ -2,56 +2,61 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lastgood.lightning import _compat
+from lastgood.runtime.patching import Patches
 from lastgood.storage.folder import Folder
-from lastgood.torch.state import weights_of
+from lastgood.torch.optimizers import weights_of
 from lastgood.torch.undo import saved_state
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import Strategy
 
 _UNSUPPORTED = ("DeepSpeed", "XLA")
 # The key under which each sharding strategy looks for the model in a folder of shards.
 _MODEL_KEYS = {"ModelParallelStrategy": "state_dict", "FSDPStrategy": "model"}
 
 
-def require_supported(strategy: Any, root: Folder | None) -> None:
-    for name in _names(strategy):
+def require_supported(strategy: "Strategy", root: Folder | None) -> None:
+    for name in _class_names(strategy):
         if any(word in name for word in _UNSUPPORTED):
             raise NotImplementedError(
                 f"lastgood cannot guard {name}, which makes the update out of its sight. Use "
                 "another strategy, or train without LastGood."
             )
-    if model_key(strategy) and root and root.path is None:
+    if sharded_model_key(strategy) and root and root.path is None:
         raise NotImplementedError(
             f"{type(strategy).__name__} resumes from a filesystem only, and not from {root}. Give "
             "LastGood a folder that all ranks share."
         )
 
 
-def model_key(strategy: Any) -> str | None:
+def sharded_model_key(strategy: "Strategy") -> str | None:
     """None if every rank holds the whole state."""
-    return next((_MODEL_KEYS[name] for name in _names(strategy) if name in _MODEL_KEYS), None)
+    return next((_MODEL_KEYS[name] for name in _class_names(strategy) if name in _MODEL_KEYS), None)
 
 
-def flattens_weights(strategy: Any) -> bool:
-    return "FSDPStrategy" in _names(strategy)
+def flattens_weights(strategy: "Strategy") -> bool:
+    return "FSDPStrategy" in _class_names(strategy)
 
 
 @contextmanager
-def dumping_shards(strategy: Any) -> Iterator[None]:
+def dumping_shards(strategy: "Strategy") -> Iterator[None]:
     """Keeps the strategy from gathering the state, and from changing it.
 
     To save an optimizer that has no state yet, PyTorch steps it with zero gradients.
     """
-    blank = [optimizer for optimizer in strategy.optimizers if not optimizer.state]
-    weights = [(w, w.grad) for optimizer in blank for w in weights_of(optimizer)]
+    stateless = [optimizer for optimizer in strategy.optimizers if not optimizer.state]
+    weights = [(w, w.grad) for optimizer in stateless for w in weights_of(optimizer)]
     before = saved_state.SavedGroup(
-        *(saved_state.SavedOptimizerState(optimizer, "device") for optimizer in blank)
+        *(saved_state.SavedOptimizerState(optimizer, "device") for optimizer in stateless)
     )
     for weight, _ in weights:
         weight.grad = None
     try:
-        with _compat.sharded_checkpoints(strategy):
+        with Patches() as patches:
+            _compat.keep_sharded(strategy, patches)
             yield
     finally:
         before.restore()
@@ -59,5 +64,5 @@ def dumping_shards(strategy: Any) -> Iterator[None]:
             weight.grad = gradient
 
 
-def _names(strategy: Any) -> list[str]:
+def _class_names(strategy: "Strategy") -> list[str]:
     return [kind.__name__ for kind in type(strategy).__mro__]

@@ -5,30 +5,32 @@ from typing import Literal, NamedTuple
 
 from lastgood.core.policy import Policy
 
-WINDOW = 100  # attempts over which the skip rate is taken
-LASTING = 300  # healthy steps after a rollback that refill the budget of rollbacks
-RECOVERY = 1000  # healthy steps after which a lowered step size doubles
-_SEVERAL = 3
-_RELAPSE = 4  # the factor on that wait, each time that a doubling is followed by a rollback
+SKIP_RATE_WINDOW = 100  # attempts over which the skip rate is taken
+LASTING_PROGRESS = 300  # healthy steps after a rollback that refill the budget of rollbacks
+RECOVERY_STEPS = 1000  # healthy steps after which a lowered step size doubles
+_RELAPSE_FACTOR = 4  # on that wait, each time that a doubling is followed by a rollback
+_SEVERAL_SPIKES = 3
 
-Trouble = Literal["nonfinite", "spike", "collapse"]
-_GAVE = {"nonfinite": "NaN or Inf", "spike": "huge values"}
+FailureKind = Literal["nonfinite", "spike", "collapse"]
+SnapshotChoice = Literal["newest", "confirmed"]
+
+_SYMPTOMS = {"nonfinite": "NaN or Inf", "spike": "huge values"}
 
 
 class Failure(NamedTuple):
-    """The verdict on a bad step.
+    """One bad step.
 
     Attributes:
         step: The attempt's index.
-        blamed: Its batch held NaN or Inf where the healthy batches did not.
+        bad_data: Its batch held NaN or Inf where the healthy batches did not.
         undone: The state from before the step is back, and finite.
-        trouble: A "collapse" is the fault of the steps before, so no skip can help.
+        kind: A "collapse" is the fault of the steps before, so no skip can help.
     """
 
     step: int
-    blamed: bool = False
+    bad_data: bool = False
     undone: bool = True
-    trouble: Trouble = "nonfinite"
+    kind: FailureKind = "nonfinite"
 
 
 @dataclass(frozen=True)
@@ -42,105 +44,129 @@ class Decision:
 
     action: Literal["skip", "rollback", "halt"]
     reason: str
-    restore: Literal["newest", "confirmed"] | None = None
+    restore: SnapshotChoice | None = None
     diverged: bool = False
 
 
 class EscalationState(NamedTuple):
-    """All that the ladder remembers. `raised` says that `lr_scale` last went up."""
+    """All that the state machine remembers.
 
-    streak: int = 0
-    recent: tuple[Failure, ...] = ()
+    Attributes:
+        recent_failures: Those within the skip rate's window, since the last rollback or halt.
+        rollbacks: Since the last stretch of lasting progress.
+        lr_scale: The factor on the weights' update.
+        recovery_steps: The healthy steps after which `lr_scale` doubles.
+        lr_was_raised: Whether `lr_scale` last went up.
+    """
+
+    consecutive_failures: int = 0
+    recent_failures: tuple[Failure, ...] = ()
     rollbacks: int = 0
     healthy_since_rollback: int = 0
-    succeeded: bool = False
+    has_succeeded: bool = False
     lr_scale: float = 1.0
-    patience: int = RECOVERY
-    raised: bool = False
+    recovery_steps: int = RECOVERY_STEPS
+    lr_was_raised: bool = False
 
 
-def passed(ladder: EscalationState, steps: int = 1) -> EscalationState:
-    """The ladder after one or more healthy steps in a row."""
-    healthy = ladder.healthy_since_rollback + steps
-    rollbacks = 0 if healthy >= LASTING else ladder.rollbacks
-    scale, patience, raised = ladder.lr_scale, ladder.patience, ladder.raised
-    if scale < 1 and (doublings := healthy // patience - (healthy - steps) // patience):
-        scale, raised = min(1.0, scale * 2**doublings), True
-    return EscalationState(0, ladder.recent, rollbacks, healthy, True, scale, patience, raised)
+def after_success(state: EscalationState, steps: int = 1) -> EscalationState:
+    """The state after one or more healthy steps in a row."""
+    before = state.healthy_since_rollback
+    healthy = before + steps
+    doublings = healthy // state.recovery_steps - before // state.recovery_steps
+    raising = state.lr_scale < 1 and doublings > 0
+    return EscalationState(
+        consecutive_failures=0,
+        recent_failures=state.recent_failures,
+        rollbacks=0 if healthy >= LASTING_PROGRESS else state.rollbacks,
+        healthy_since_rollback=healthy,
+        has_succeeded=True,
+        lr_scale=min(1.0, state.lr_scale * 2**doublings) if raising else state.lr_scale,
+        recovery_steps=state.recovery_steps,
+        lr_was_raised=raising or state.lr_was_raised,
+    )
 
 
-def room(ladder: EscalationState) -> int | None:
-    """The healthy steps until the step size changes."""
-    if ladder.lr_scale == 1:
-        return None
-    return ladder.patience - ladder.healthy_since_rollback % ladder.patience
-
-
-def failed(
-    ladder: EscalationState, failure: Failure, policy: Policy
+def after_failure(
+    state: EscalationState, failure: Failure, policy: Policy
 ) -> tuple[EscalationState, Decision]:
-    """The ladder after a bad step, and what to do about that step."""
-    recent = (*(f for f in ladder.recent if f.step > failure.step - WINDOW), failure)
-    ladder = ladder._replace(streak=ladder.streak + 1, recent=recent)
+    """The state after a bad step, and what to do about that step."""
+    recent = (*_in_window(state, failure.step), failure)
+    in_a_row = state.consecutive_failures + 1
+    state = state._replace(consecutive_failures=in_a_row, recent_failures=recent)
 
     if not failure.undone:
-        return _escalate(ladder, policy, "the step could not be undone", "newest", ())
-    if failure.trouble == "collapse":
-        return _escalate(ladder, policy, "the run has collapsed", "confirmed", ())
-    if ladder.streak > policy.max_skips:
-        streak = recent[-ladder.streak :]
-        trouble = _described(streak, f"{ladder.streak} steps in a row")
-        return _escalate(ladder, policy, trouble, "confirmed", streak)
+        return _escalate(state, policy, "the step could not be undone", "newest", ())
+    if failure.kind == "collapse":
+        return _escalate(state, policy, "the run has collapsed", "confirmed", ())
+    if in_a_row > policy.max_skips:
+        streak = recent[-in_a_row:]
+        trouble = _describe(streak, f"{in_a_row} steps in a row")
+        return _escalate(state, policy, trouble, "confirmed", streak)
     # Rounded, because 100 * 0.29 is just under 29.
-    if len(recent) > round(WINDOW * policy.max_skip_rate, 6):
-        trouble = _described(recent, f"{len(recent)} of the last {WINDOW} steps")
-        return _escalate(ladder, policy, trouble, "confirmed", recent)
-    return ladder, Decision("skip", _described(recent[-1:], "it"))
+    if len(recent) > round(SKIP_RATE_WINDOW * policy.max_skip_rate, 6):
+        trouble = _describe(recent, f"{len(recent)} of the last {SKIP_RATE_WINDOW} steps")
+        return _escalate(state, policy, trouble, "confirmed", recent)
+    return state, Decision("skip", _describe(recent[-1:], "it"))
 
 
-def spikes_have_lasted(ladder: EscalationState, step: int, policy: Policy) -> bool:
+def steps_until_lr_change(state: EscalationState) -> int | None:
+    """The healthy steps until a lowered step size doubles. None if it is not lowered."""
+    if state.lr_scale == 1:
+        return None
+    return state.recovery_steps - state.healthy_since_rollback % state.recovery_steps
+
+
+def spikes_have_lasted(state: EscalationState, step: int, policy: Policy) -> bool:
     """Whether a spike at `step` would be one too many to skip, and follows several others."""
-    after = sum(f.trouble == "spike" and f.step > step - WINDOW for f in ladder.recent)
-    decision = failed(ladder, Failure(step, trouble="spike"), policy)[1]
-    return after >= _SEVERAL and decision.action != "skip"
+    earlier_spikes = sum(failure.kind == "spike" for failure in _in_window(state, step))
+    _, decision = after_failure(state, Failure(step, kind="spike"), policy)
+    return earlier_spikes >= _SEVERAL_SPIKES and decision.action != "skip"
 
 
-def _described(failures: tuple[Failure, ...], several: str) -> str:
-    troubles = {failure.trouble for failure in failures}
-    gave = [text for trouble, text in _GAVE.items() if trouble in troubles]
-    return f"{several if failures[1:] else 'it'} gave {', or '.join(gave)}"
+def _in_window(state: EscalationState, step: int) -> list[Failure]:
+    return [failure for failure in state.recent_failures if failure.step > step - SKIP_RATE_WINDOW]
+
+
+def _describe(failures: tuple[Failure, ...], several: str) -> str:
+    kinds = {failure.kind for failure in failures}
+    symptoms = [text for kind, text in _SYMPTOMS.items() if kind in kinds]
+    return f"{several if len(failures) > 1 else 'it'} gave {', or '.join(symptoms)}"
 
 
 def _escalate(
-    ladder: EscalationState,
+    state: EscalationState,
     policy: Policy,
     trouble: str,
-    restore: Literal["newest", "confirmed"],
+    restore: SnapshotChoice,
     evidence: tuple[Failure, ...],
 ) -> tuple[EscalationState, Decision]:
+    """Rolls back, or halts if something stands in the way of that."""
     diverged = False
-    if 2 * sum(f.blamed for f in evidence) > len(evidence):
+    if 2 * sum(failure.bad_data for failure in evidence) > len(evidence):
         obstacle = "the data is to blame, which no rollback can mend"
     elif policy.max_rollbacks == 0:
         obstacle = "the policy allows no rollback"
-    elif evidence and not ladder.succeeded:
+    elif evidence and not state.has_succeeded:
         obstacle = "no step has ever succeeded"
-    elif ladder.rollbacks >= policy.max_rollbacks:
-        plural = "s" * (ladder.rollbacks > 1)
-        obstacle = f"{ladder.rollbacks} rollback{plural} brought no lasting progress"
+    elif state.rollbacks >= policy.max_rollbacks:
+        plural = "s" if state.rollbacks > 1 else ""
+        obstacle = f"{state.rollbacks} rollback{plural} brought no lasting progress"
         diverged = True
     else:
         after = EscalationState(
-            rollbacks=ladder.rollbacks + 1,
-            succeeded=ladder.succeeded,
-            lr_scale=ladder.lr_scale * policy.lr_factor,
-            patience=ladder.patience * (_RELAPSE if ladder.raised else 1),
+            rollbacks=state.rollbacks + 1,
+            has_succeeded=state.has_succeeded,
+            lr_scale=state.lr_scale * policy.lr_factor,
+            recovery_steps=state.recovery_steps * (_RELAPSE_FACTOR if state.lr_was_raised else 1),
         )
         return after, Decision("rollback", trouble, restore)
 
     # Whoever goes on after a halt gets fresh budgets, and keeps the back-off.
     after = EscalationState(
-        succeeded=ladder.succeeded, lr_scale=ladder.lr_scale, patience=ladder.patience
+        has_succeeded=state.has_succeeded,
+        lr_scale=state.lr_scale,
+        recovery_steps=state.recovery_steps,
     )
     needed = restore if restore == "newest" else None
     return after, Decision("halt", f"{trouble}, and {obstacle}", needed, diverged)

@@ -1,16 +1,17 @@
-"""Where a snapshot's bytes are kept: in memory, or in a file once they are too many."""
+"""Spills a snapshot to disk when it is too large for host memory."""
 
 import os
 import tempfile
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_SHARE = 0.25  # of the machine's memory, for the snapshots of all its processes
+_MEMORY_SHARE = 0.25  # of the machine's memory, for the snapshots of all its processes
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -33,15 +34,18 @@ class SnapshotFile:
             raise OSError("A snapshot's file is shorter than it was.")
 
 
+@dataclass(frozen=True)
 class SpilledArray:
-    def __init__(
-        self, shelf: SnapshotFile, offset: int, shape: tuple[int, ...], dtype: Any
-    ) -> None:
-        self._shelf, self._offset, self._shape, self._dtype = shelf, offset, shape, dtype
+    """An array in a `SnapshotFile`."""
+
+    file: SnapshotFile
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
     def get(self) -> NDArray[Any]:
-        values = np.empty(self._shape, self._dtype)
-        self._shelf.read_into(self._offset, values)
+        values = np.empty(self.shape, self.dtype)
+        self.file.read_into(self.offset, values)
         return values
 
 
@@ -53,4 +57,4 @@ def default_budget() -> int:
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
-    return int(_SHARE * min(limits, default=16 * 2**30))
+    return int(_MEMORY_SHARE * min(limits, default=16 * 2**30))

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-EVERY = 50  # healthy steps between snapshots in memory
-EVERY_ON_DISK = 500
-MOST = 4  # held at once
-CONFIRM = 100  # calm steps that must follow a state before it is trusted
-DEPTH = 200  # healthy steps between the fallbacks for a rollback that failed
+from lastgood.detection.monitor import MonitorState
+
+MAX_SNAPSHOTS = 4  # held at once
+
+# Counts of healthy steps.
+INTERVAL = 50  # between snapshots in memory
+INTERVAL_ON_DISK = 500
+CONFIRM_STEPS = 100  # that must follow a state, with no doubt about the loss, before it is trusted
+FALLBACK_GAP = 200  # between the two trusted snapshots
 
 
 class Snapshot(NamedTuple):
@@ -15,19 +19,22 @@ class Snapshot(NamedTuple):
 
     Attributes:
         step: The attempt that it was taken before.
-        progress: The healthy steps that went into it. Unlike `step`, this rewinds.
-        state: The framework's copy, or the checkpoint that holds one.
-        trend: The spike detectors' state, which rewinds with it.
+        healthy_steps: Those that went into it. Unlike `step`, this count rewinds in a rollback.
+        state: The framework's copy, or the checkpoint that holds one. None if the copy failed.
+        monitor: The divergence monitor's state. A checkpoint holds its own.
     """
 
     step: int
-    progress: int
+    healthy_steps: int
     state: Any
-    trend: Any = None
+    monitor: MonitorState | None = None
 
 
 class SnapshotPool:
-    """Two that are not yet confirmed, the newest confirmed, and an older one."""
+    """Holds two snapshots that are not yet confirmed, the newest confirmed one, and an older one.
+
+    `sound_steps` is the count of healthy steps up to which the loss gave no cause for doubt.
+    """
 
     def __init__(self, trusted: Sequence[Snapshot]) -> None:
         self._trusted = list(trusted)
@@ -39,24 +46,24 @@ class SnapshotPool:
         return (self._pending or self._trusted)[-1]
 
     def make_room(self) -> None:
-        """While none is confirmed, the oldest that waits stays: it is the likeliest to be."""
-        del self._pending[MOST - 3 :]
+        """Frees a place for `add`. The oldest unconfirmed one stays: it is the next to be trusted."""
+        del self._pending[MAX_SNAPSHOTS - 3 :]
 
     def add(self, snapshot: Snapshot) -> None:
         self._pending.append(snapshot)
 
-    def confirm(self, calm: int) -> None:
-        """`calm` is the progress up to which the loss gave no cause for doubt."""
-        while self._pending and calm - self._pending[0].progress >= CONFIRM:
-            older, outgoing = self._trusted[0], self._trusted[-1]
-            if outgoing.progress - older.progress >= DEPTH:
-                older = outgoing
+    def confirm(self, sound_steps: int) -> None:
+        """Trusts the snapshots that enough sound steps have followed."""
+        while self._pending and sound_steps - self._pending[0].healthy_steps >= CONFIRM_STEPS:
+            older = self._trusted[0]
+            if self._trusted[-1].healthy_steps - older.healthy_steps >= FALLBACK_GAP:
+                older = self._trusted[-1]
             self._trusted = [older, self._pending.pop(0)]
             self._tried = None
 
-    def acquit(self, calm: int) -> None:
-        """After a collapse: if the loss was good for a while, only the rate was at fault."""
-        if self._tried and calm - self._tried.progress >= EVERY:
+    def allow_retry(self, sound_steps: int) -> None:
+        """After a collapse: a snapshot that was followed by a good loss may be tried again."""
+        if self._tried and sound_steps - self._tried.healthy_steps >= INTERVAL:
             self._tried = None
 
     def fall_back(self) -> Snapshot:
@@ -71,9 +78,9 @@ class SnapshotPool:
         return self._tried
 
     def discard(self, snapshot: Snapshot, spare: Snapshot) -> bool:
-        """For one that cannot be brought back. `spare` stands in if no other is trusted.
+        """Drops one that cannot be restored, and says whether any is left.
 
-        Says whether any is left.
+        `spare` stands in if no other is trusted.
         """
         self._pending = [kept for kept in self._pending if kept is not snapshot]
         self._trusted = [kept for kept in self._trusted if kept is not snapshot]

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from lastgood.report import inventory, summary
 from lastgood.report.summary import Summary
-from lastgood.storage import history
+from lastgood.storage import history, layout
 from lastgood.storage.folder import Folder
-
-NAME = "report.html"
 
 log = logging.getLogger("lastgood")
 
@@ -37,8 +35,8 @@ def at_halt(run: Folder | None, verified: str | None) -> str | None:
             # The search for it passed over any that are newer.
             checkpoints[:index] = [replace(s, status="damaged") for s in checkpoints[:index]]
             checkpoints[index] = replace(checkpoints[index], status="verified")
-        run.write(NAME, page(summary.read(run, checkpoints))[0])
+        run.write(layout.REPORT, page(summary.read(run, checkpoints))[0])
     except Exception as error:
         log.warning("Could not write the report in %s: %r", run, error)
         return None
-    return str(run / NAME)
+    return str(run / layout.REPORT)

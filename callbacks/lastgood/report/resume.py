@@ -2,14 +2,16 @@
 
 from typing import Literal
 
+from lastgood.storage import layout
+
 Framework = Literal["lightning", "torch", "flax"]
 
 # By the name of the file or folder that the framework opens.
 FRAMEWORKS: dict[str, Framework] = {
-    "state.ckpt": "lightning",
-    "state.pt": "torch",
-    "shards": "torch",
-    "state": "flax",
+    layout.LIGHTNING_ENTRY: "lightning",
+    layout.TORCH_ENTRY: "torch",
+    layout.TORCH_SHARDED_ENTRY: "torch",
+    layout.FLAX_ENTRY: "flax",
 }
 
 _LINES: dict[Framework, str] = {

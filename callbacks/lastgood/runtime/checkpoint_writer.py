@@ -1,4 +1,4 @@
-"""Writes a run's checkpoints, in the background where it may, and removes the old ones."""
+"""Commits a run's checkpoints, in the background where it may, and rotates the old ones."""
 
 import functools
 import logging
@@ -16,6 +16,7 @@ from lastgood.runtime import _compat
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
 from lastgood.runtime.run_directory import RunDirectory
+from lastgood.runtime.run_state import RunState
 from lastgood.runtime.save_schedule import SaveSchedule
 from lastgood.storage import checkpoint, runs
 from lastgood.storage.checkpoint import Checkpoint
@@ -26,171 +27,171 @@ log = logging.getLogger("lastgood")
 
 
 @dataclass
-class _Save:
-    run: Folder
+class _SaveJob:
+    """One save, from its start to its outcome. `kept` are the checkpoints that rotation left."""
+
+    run_folder: Folder
     target: Checkpoint
     reason: str
     lineage: list[Ancestor]
     thread: threading.Thread | None = None
     failure: str | None = None
     kept: set[int] | None = None
-    paused: float = 0.0
-    seconds: float = 0.0
+    paused_s: float = 0.0
+    writing_s: float = 0.0
 
 
 class CheckpointWriter:
-    """At most one is under way, so the extra memory stays within one copy of the state.
+    """Runs one save at a time, so the extra memory stays within one copy of the state.
 
     Attributes:
-        lineage: The checkpoints that the live state descends from.
-        saved_at: The attempt count of the newest one.
+        saved_step: The attempt count of the newest checkpoint.
     """
 
-    def __init__(self, record: RunDirectory, settings: GuardOptions, team: Communicator) -> None:
-        self.cadence = SaveSchedule(settings.every_n_train_steps)
-        self.lineage: list[Ancestor] = []
-        self.saved_at = 0
-        self._record = record
-        self._keep = settings.keep
-        self._team = team
-        self._number = 0
-        self._pending: _Save | None = None
+    def __init__(
+        self, run: RunState, directory: RunDirectory, comm: Communicator, options: GuardOptions
+    ) -> None:
+        self.schedule = SaveSchedule(options.every_n_train_steps)
+        self.saved_step = 0
+        self._run = run
+        self._directory = directory
+        self._comm = comm
+        self._keep = options.keep
+        self._last_number = 0
+        self._job: _SaveJob | None = None
 
-    @property
-    def busy(self) -> bool:
-        if self._pending and self._pending.thread and not self._pending.thread.is_alive():
-            self._conclude(self._pending)
-        return self._pending is not None
+    def start(self) -> None:
+        """Goes on from the last commit in the run's folder."""
+        folder = self._directory.run
+        if folder:
+            self._last_number = self._comm.on_rank_zero(lambda: checkpoint.last_number(folder))
 
-    def open(self, continued: bool) -> None:
-        run = self._record.run
-        self._number = self._team.lead(lambda: checkpoint.last_number(run)) if run else 0
-        self.lineage = self.lineage if continued else []
-
-    def ancestors(self) -> list[tuple[Ancestor, Checkpoint]]:
-        """Those of the lineage that are on disk, oldest first."""
-        run = self._record.run
-
-        def present() -> list[tuple[Ancestor, Checkpoint]]:
-            found = {c.number: c for c in checkpoint.committed(run)} if run else {}
-            return [(a, found[a.number]) for a in self.lineage if a.number in found]
-
-        return self._team.lead(present)
-
-    def rewind(self, calm: int, then: int) -> None:
-        """After a rollback to progress `then`, later checkpoints are no ancestors."""
-        self.lineage = [a for a in retention.confirm(self.lineage, calm) if a.progress <= then]
+    def timed_save_is_due(self) -> bool:
+        job = self._job
+        if job and job.thread and not job.thread.is_alive():
+            self._finish(job)
+        return self._job is None and self.schedule.due_by_time()
 
     def commit(
-        self,
-        step: int,
-        reason: str,
-        here: Ancestor,
-        calm: int,
-        draft: Callable[[bool], PreparedSave],
+        self, reason: str, confirmed: bool, prepare: Callable[[bool], PreparedSave]
     ) -> str | None:
-        """Returns None, or why it failed. A failure in the background is logged when it happens."""
-        began, run = time.monotonic(), self._record.run
-        assert run is not None
+        """Saves what `prepare(background)` gives. Returns None, or why that failed.
+
+        A failure is also logged, and one in the background is only logged.
+        """
+        began = time.monotonic()
+        run = self._run
+        folder = self._directory.run
+        assert folder is not None
         self.wait()
-        self._number += 1
+        self._last_number += 1
         # The checkpoint stores the lineage, and is part of it for whoever resumes from it.
-        self.lineage = [*retention.confirm(self.lineage, calm), here._replace(number=self._number)]
-        target = checkpoint.named(run, self._number, step)
-        self._pending = save = _Save(run, target, reason, list(self.lineage))
-        drafts: list[PreparedSave] = []
+        this = Ancestor(self._last_number, run.healthy_steps, confirmed)
+        run.lineage = [*retention.confirm(run.lineage, run.sound_steps), this]
+        target = checkpoint.named(folder, self._last_number, run.step)
+        job = _SaveJob(folder, target, reason, list(run.lineage))
+        self._job = job
+        prepared: list[PreparedSave] = []
         try:
-            self._team.each(lambda: drafts.append(draft(reason == "periodic")))
+            self._comm.on_all_ranks(lambda: prepared.append(prepare(reason == "periodic")))
         except Exception as error:
-            self._failed(save, error)
+            self._fail(job, error)
         except BaseException:
-            self._pending = None
+            self._job = None
             raise
         else:
-            self._carry_out(save, drafts.pop())
-        save.paused = time.monotonic() - began
-        if save.thread is None:
-            self._conclude(save)
-        return None if save.thread else save.failure
+            self._launch(job, prepared.pop())
+        job.paused_s = time.monotonic() - began
+        if job.thread:
+            return None
+        self._finish(job)
+        return job.failure
 
     def wait(self) -> None:
         """Returns once no save is under way."""
-        if save := self._pending:
-            if save.thread:
-                save.thread.join()
-            self._conclude(save)
+        job = self._job
+        if job:
+            if job.thread:
+                job.thread.join()
+            self._finish(job)
 
-    def _carry_out(self, save: _Save, draft: PreparedSave) -> None:
-        team = self._team
-        if draft.owner:
-            self._store(save, draft, team)
-        elif not draft.detached:
-            save.failure = team.lead(lambda: self._store(save, draft, Communicator()))
-        elif team.leads:
-            save.thread = threading.Thread(
-                target=self._store, args=(save, draft, Communicator()), name="lastgood-save"
+    def _launch(self, job: _SaveJob, save: PreparedSave) -> None:
+        comm = self._comm
+        if save.owner:
+            self._write(job, save, comm)
+        elif not save.background:
+            job.failure = comm.on_rank_zero(lambda: self._write(job, save, Communicator()))
+        elif comm.is_rank_zero:
+            job.thread = threading.Thread(
+                target=self._write, args=(job, save, Communicator()), name="lastgood-save"
             )
-            assert self._record.root is not None
+            assert self._directory.root is not None
             _await_saves_at_exit()
-            save.thread.start()
-            runs.saving[save.thread] = self._record.root
+            job.thread.start()
+            runs.saving[job.thread] = self._directory.root
 
-    def _store(self, save: _Save, draft: PreparedSave, team: Communicator) -> str | None:
-        began, stage, owner = time.monotonic(), stage_for(save.target.folder), draft.owner
+    def _write(self, job: _SaveJob, save: PreparedSave, writers: Communicator) -> str | None:
+        began = time.monotonic()
+        stage = stage_for(job.target.folder)
 
         def begin() -> None:
-            self._record.require_claim()
+            self._directory.require_lock()
             stage.begin()
 
+        def is_own(name: str) -> bool:
+            return save.owner is None or save.owner(name) == writers.rank
+
         try:
-            team.lead(begin)
-            team.each(lambda: draft.write(stage.path))
-            shares = team.each(lambda: stage.seal(lambda n: not owner or owner(n) == team.rank))
-            files = {name: entry for share in shares for name, entry in share.items()}
-            manifest = checkpoint.manifest_for(save.target.step, save.reason, draft.entry, files)
-            team.lead(lambda: stage.publish(manifest, files))
+            writers.on_rank_zero(begin)
+            writers.on_all_ranks(lambda: save.write(stage.path))
+            shares = writers.on_all_ranks(lambda: stage.seal(is_own))
+            files = {name: digest for share in shares for name, digest in share.items()}
+            manifest = checkpoint.manifest_for(job.target.step, job.reason, save.entry, files)
+            writers.on_rank_zero(lambda: stage.publish(manifest, files))
         except BaseException as error:
-            self._failed(save, error)
+            self._fail(job, error)
             with suppress(OSError):
-                if team.leads:
+                if writers.is_rank_zero:
                     stage.abort()
-            if not isinstance(error, Exception) and save.thread is None:
+            if not isinstance(error, Exception) and job.thread is None:
                 raise
         else:
-            if team.leads:
-                self._rotate(save)
+            if writers.is_rank_zero:
+                self._rotate(job)
         finally:
             stage.close()
-            save.seconds = time.monotonic() - began
-        return save.failure
+            job.writing_s = time.monotonic() - began
+        return job.failure
 
-    def _failed(self, save: _Save, error: BaseException) -> None:
-        save.failure = repr(error)
-        if self._team.leads:
-            log.error("Could not save a checkpoint in %s: %r", save.run, error)
+    def _fail(self, job: _SaveJob, error: BaseException) -> None:
+        job.failure = repr(error)
+        if self._comm.is_rank_zero:
+            log.error("Could not save a checkpoint in %s: %r", job.run_folder, error)
 
-    def _rotate(self, save: _Save) -> None:
+    def _rotate(self, job: _SaveJob) -> None:
         try:
-            found = checkpoint.committed(save.run)
-            save.kept = retention.survivors([c.number for c in found], save.lineage, self._keep)
-            for old in (c for c in found if c.number not in save.kept):
+            found = checkpoint.committed(job.run_folder)
+            job.kept = retention.survivors([c.number for c in found], job.lineage, self._keep)
+            for old in (c for c in found if c.number not in job.kept):
                 # With no manifest, nothing says which files are ours to delete.
                 with suppress(DamagedCheckpoint):
                     old.remove()
         except Exception as error:
-            log.warning("Could not remove an old checkpoint in %s: %r", save.run, error)
+            log.warning("Could not remove an old checkpoint in %s: %r", job.run_folder, error)
 
-    def _conclude(self, save: _Save) -> None:
-        self._pending = None
-        self.cadence.tried(save.target.step, save.reason, save.paused, save.seconds)
-        if save.failure:
-            self.lineage = [a for a in self.lineage if a.number != save.target.number]
+    def _finish(self, job: _SaveJob) -> None:
+        """Takes in a job's outcome, on the training thread."""
+        run = self._run
+        self._job = None
+        self.schedule.record_save(job.target.step, job.reason, job.paused_s, job.writing_s)
+        if job.failure:
+            run.lineage = [a for a in run.lineage if a.number != job.target.number]
             return
-        self.saved_at = save.target.step
-        if save.kept is not None:
-            self.lineage = [ancestor for ancestor in self.lineage if ancestor.number in save.kept]
-        elif not self._team.leads:
-            self.lineage = []
+        self.saved_step = job.target.step
+        if job.kept is not None:
+            run.lineage = [a for a in run.lineage if a.number in job.kept]
+        elif not self._comm.is_rank_zero:
+            run.lineage = []
 
 
 @functools.cache

@@ -1,303 +1,454 @@
-"""Verdicts in; snapshots, rollbacks, checkpoints and incidents out."""
+"""The controller: the one object of the runtime that a front end calls."""
 
-import logging
-import signal
-import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from enum import Enum, auto
 from typing import Any
 
-from lastgood.core.errors import CorruptState, TrainingHalted, check_format
+from lastgood.core.batch import Batch
+from lastgood.core.errors import CorruptState, TrainingHalted
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
-from lastgood.detection.finite import FiniteChecker
-from lastgood.detection.monitor import Measure
-from lastgood.detection.spikes import StepStats
-from lastgood.diagnosis.diagnoser import Batch, NoReplay, Replay
+from lastgood.core.stats import StepStats, WeightNorm
+from lastgood.detection.finite import FiniteChecker, Suspect, merge_ranks
+from lastgood.detection.monitor import DivergenceMonitor
+from lastgood.diagnosis.diagnoser import NoReplay, Replay
 from lastgood.recovery import escalation
-from lastgood.recovery.escalation import Decision, EscalationState, Failure
-from lastgood.recovery.retention import Ancestor
+from lastgood.recovery.escalation import Decision, Failure
+from lastgood.report import publish, resume, text
+from lastgood.runtime import state_dict
 from lastgood.runtime.checkpoint_writer import CheckpointWriter
 from lastgood.runtime.checkpointing import CheckpointManager
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.history_writer import HistoryWriter
-from lastgood.runtime.incidents import IncidentBuilder, Rejection, merged_tensors
-from lastgood.runtime.protocols import Backend
+from lastgood.runtime.incident_log import IncidentLog
+from lastgood.runtime.incidents import IncidentBuilder
+from lastgood.runtime.patching import Patches
+from lastgood.runtime.protocols import (
+    CheckpointIO,
+    PreparedSave,
+    Rejection,
+    SavingRanks,
+    StateBackend,
+    StepCheck,
+    StepPlan,
+)
+from lastgood.runtime.rank_sync import RankSync
 from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.run_directory import RunDirectory
+from lastgood.runtime.run_state import RunState
 from lastgood.runtime.signals import SignalHandler
-from lastgood.runtime.step_flags import StepFlags
 from lastgood.storage.folder import Folder
+from lastgood.storage.runs import ResumePoint
+from lastgood.storage.schema import StoredGuard
 
-FORMAT = 1
-COLLAPSED_SCALE = 1.0  # a loss scale below this protects nothing, so its overflows are incidents
-PATIENCE = 30.0  # seconds
+_SAVE_BARRIER_TIMEOUT_S = 30.0
 
-log = logging.getLogger("lastgood")
+
+class RunStatus(Enum):
+    """Where a run is in its life. A halted run may step again, and a closed one start again."""
+
+    NEW = auto()
+    STARTED = auto()  # and waiting for its first step
+    RUNNING = auto()
+    HALTED = auto()
+    CLOSED = auto()
 
 
 class Controller:
-    """Runs the ladder for one guard, alike in each of the run's processes.
+    """Decides what becomes of each step of one run, alike on every rank.
 
-    Each attempt is reported by `passed` or `failed`, which leave the live state sound. `settle`
-    follows at a point from which the run could be resumed, and does the slow work.
+    A front end calls `open` and `start`. For each step it calls `begin_step`, then `accept` or
+    `reject`, and then `checkpoint_boundary` at a point from which the run could be resumed. It
+    ends with `save_last` and `close`. A call out of order raises `RuntimeError`.
+
+    Args:
+        root: The folder for checkpoints and the journal. None in a dry run.
+        patches: The front end's patches. They come off whenever the lock is given up: at a close,
+            a halt or a failed start.
     """
 
     def __init__(
-        self, root: Folder | None, settings: GuardOptions, backend: Backend, team: Communicator
+        self,
+        root: Folder | None,
+        options: GuardOptions,
+        checker: FiniteChecker,
+        comm: Communicator,
+        backend: StateBackend,
+        checkpoint_io: CheckpointIO,
+        patches: Patches | None = None,
     ) -> None:
-        self.settings = settings
-        self.team = team
-        self.backend = backend
-        self.rules = FiniteChecker(settings.ignore)
-        self.record = RunDirectory(root, settings, team)
-        self.saves = CheckpointWriter(self.record, settings, team)
-        self.past = SnapshotManager(
-            backend, self.rules, self.record, self.saves, settings.policy, team
+        run = RunState(checker, DivergenceMonitor(options.policy.spikes))
+        directory = RunDirectory(root, comm)
+        self._run = run
+        self._directory = directory
+        self._options = options
+        self._comm = comm
+        self._backend = backend
+        self._checkpoint_io = checkpoint_io
+        self._patches = patches or Patches()
+        self._log = IncidentLog(run, directory, comm, options.on_incident)
+        self._incidents = IncidentBuilder(self._log, comm, options.diagnose)
+        self._history = HistoryWriter(directory, comm)
+        self._signals = SignalHandler(several_processes=comm.world_size > 1)
+        self._writer = CheckpointWriter(run, directory, comm, options)
+        self._snapshots = SnapshotManager(
+            run, backend, checkpoint_io, directory, comm, options.policy
         )
-        self.endings = CheckpointManager(self)
-        self.signals = SignalHandler(shared=team.size > 1)
-        self.diary = HistoryWriter()
-        self.step = 0
-        self.ladder = EscalationState()
-        self.last_incident: Incident | None = None
-        self.started = False
-        self.awaits_first_step = True
-        self._inquest = IncidentBuilder(self.record, team, settings.diagnose)
-        self._resumed: str | None = None
-        self._claimed = self._fresh = False
-        self._agreed = StepFlags()
-        self._unsettled: tuple[Incident, Decision] | None = None
+        self._checkpoints = CheckpointManager(
+            run,
+            backend,
+            self._prepare_save,
+            directory,
+            self._writer,
+            self._snapshots,
+            self._log,
+            comm,
+        )
+        self._sync = RankSync(run, comm, self._signals, self._writer, self._snapshots)
+        self._status = RunStatus.NEW
+        self._resumed_run: str | None = None
+        self._fresh_start = False
+        self._last_incident: Incident | None = None
+        self._awaiting_boundary: tuple[Incident, Decision] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy can still judge a save and journal a refusal, but has no live state."""
-        return {name: vars(self)[name] for name in ("rules", "record", "team", "step", "ladder")}
+        """A copy has no live state. It can still check a user's save, and journal a refusal."""
+        return {name: vars(self)[name] for name in ("_run", "_directory", "_log", "_comm")}
 
-    def dump(self) -> dict[str, Any]:
-        """The guard's own state, as plain data that goes into every checkpoint."""
+    @property
+    def status(self) -> RunStatus:
+        return self._status
+
+    @property
+    def step(self) -> int:
+        """The index of the next attempt. Rejected ones count."""
+        return self._run.step
+
+    @property
+    def last_incident(self) -> Incident | None:
+        """The incident of the last attempt, or None if that was healthy."""
+        return self._last_incident
+
+    def counters(self) -> dict[str, float]:
+        """The run's figures for a dashboard. Empty until there has been an incident."""
+        counts = self._run.counts
+        if not any(counts.values()):
+            return {}
         return {
-            "format": FORMAT,
-            "run": self.record.run.name if self.record.run else "",
-            "step": self.step,
-            "progress": self.past.progress,
-            "trend": self.past.trend.dump(),
-            "ladder": self.ladder._asdict() | {"recent": [list(f) for f in self.ladder.recent]},
-            "counts": dict(self.record.counts),
-            "lineage": [list(ancestor) for ancestor in self.saves.lineage],
-            "infinities": self.rules.dump(),
-            "ignore": list(self.settings.ignore),
+            "skips": counts["skip"],
+            "rollbacks": counts["rollback"],
+            "refused_saves": counts["refuse_save"],
+            "lr_scale": self._run.escalation.lr_scale,
         }
 
-    def load(self, stored: dict[str, Any]) -> None:
-        check_format(stored.get("format"), FORMAT, "The guard's state in this checkpoint")
-        self.saves.wait()
-        self._resumed = stored["run"]
-        self.step = self.saves.saved_at = stored["step"]
-        self.past.progress = stored["progress"]
-        self.past.trend.load(stored["trend"])
-        recent = tuple(Failure(*failure) for failure in stored["ladder"]["recent"])
-        self.ladder = EscalationState(**stored["ladder"] | {"recent": recent})
-        self.record.counts.update(stored["counts"])
-        self.saves.lineage = [Ancestor(*ancestor) for ancestor in stored["lineage"]]
-        self.rules.load(stored["infinities"])
+    # Starting.
+
+    def open(self) -> None:
+        """Takes the lock on the folder, if it is not held. Patches may go on after this."""
+        self._directory.lock()
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Opens the folder for a block that starts the run, and leaves it free if that fails."""
+        try:
+            self.open()
+            self._writer.wait()
+            yield
+        except BaseException:
+            self._release_folder()
+            raise
+
+    def resume_point(self) -> ResumePoint | None:
+        """The newest sound checkpoint in the folder."""
+        return self._directory.resume_point()
+
+    def state_dict(self) -> StoredGuard:
+        """The guard's own state, which goes into every checkpoint."""
+        return state_dict.dump(self._run, self._directory.run_name, self._options.ignore)
+
+    def load_state_dict(self, stored: StoredGuard) -> None:
+        """Makes the next `start` a resume."""
+        self._writer.wait()
+        state_dict.load(self._run, stored)
+        self._resumed_run = stored["run"]
+        self._writer.saved_step = self._run.step
 
     def start(self) -> None:
-        """Refuses a corrupt starting state. Call `load` first for a resume."""
-        self._fresh = self._resumed is None and self.step == 0
-        self._vet_start()
-        self.record.lock()
-        self.saves.wait()
-        self._claimed = self.record.open(self._resumed)
-        self.saves.open(continued=self._claimed)
-        self.started = self.awaits_first_step = True
-        self.last_incident = None
-        self._resumed = None
-        if self.ladder.lr_scale != 1:
-            self.warn("Resuming with updates multiplied by %g.", self.ladder.lr_scale)
+        """Begins the run from the live state. Raises `CorruptState` if that is not finite."""
+        self._fresh_start = self._resumed_run is None and self._run.step == 0
+        with self.starting():
+            self._check_starting_state()
+            if not self._directory.choose_run(self._resumed_run):
+                self._run.lineage = []
+            self._writer.start()
+        self._status = RunStatus.STARTED
+        self._last_incident = None
+        self._resumed_run = None
+        lr_scale = self._run.escalation.lr_scale
+        if lr_scale != 1:
+            self._comm.warn("Resuming with updates multiplied by %g.", lr_scale)
 
-    def before_step(self) -> bool:
-        """Ahead of the first step, takes the state anew: users load weights and add masks late.
+    def handle_signals(self, numbers: Sequence[int]) -> AbstractContextManager[None]:
+        """A block in which these signals unwind the stack, so that the run can be saved."""
+        return self._signals.installed(numbers)
 
-        Says whether this was the first step.
-        """
-        if not self.record.locked:
-            self.record.lock()
-        if not self.awaits_first_step:
-            return False
-        self._vet_start()
-        self.awaits_first_step = False
-        self.past.begin(self.step, resumed=not self._fresh)
-        return True
+    # One step.
 
-    def rebase(self) -> None:
-        """Starts the snapshots afresh, since older ones no longer fit the state."""
-        self.rules.know(self.backend.survey())
-        self.past.begin(self.step, resumed=False)
-
-    def release(self) -> None:
-        """Frees the memory and the folder of a run that has ended."""
-        self.past.release()
-        self._inquest = IncidentBuilder(self.record, self.team, self.settings.diagnose)
-        self.endings.let_go()
-
-    def room(self) -> int:
-        """How many healthy steps may be reported at once, with nothing falling due among them."""
-        due = self.saves.cadence.steps_to_periodic(self.step), escalation.room(self.ladder)
-        return min(filter(None, (self.past.room, self.past.trend.room, *due)))
-
-    def agree(
-        self, sizes: StepStats, bad: bool = False, risky: bool = False, size: float = 0
-    ) -> StepFlags:
-        """With several processes: the one collective of a step. `size` is the weights'."""
-        own = StepFlags(
-            bad,
-            risky,
-            save=self.team.leads and self._timed_save_is_due(),
-            terminate=self.signals.waiting == signal.SIGTERM,
-            interrupt=self.signals.waiting == signal.SIGINT,
-            large=self.past.on_disk,
+    def begin_step(self) -> StepPlan:
+        first = self._status is not RunStatus.RUNNING or not self._directory.locked
+        if first:
+            self._begin_first_step()
+        monitor = self._run.monitor
+        return StepPlan(
+            first,
+            self._run.escalation.lr_scale,
+            monitor.spike_limits,
+            monitor.collapsed,
+            monitor.wants_weight_norms,
         )
-        ballot = own.showing(sizes, size).counted(self.team)
-        self._agreed = ballot._replace(save=ballot.save or self._agreed.save)
-        self.past.sparse = bool(ballot.large)
-        return ballot
 
-    def screen(self, sizes: StepStats) -> Rejection | None:
-        """Judges a step that is finite. Call it before the update if that can be done."""
-        trend = self.past.trend
-        alarm = trend.alarm(sizes)
+    def steps_until_boundary(self) -> int:
+        """How many healthy steps a compiled loop may run on one plan, with nothing falling due."""
+        run = self._run
+        limits = (
+            self._snapshots.steps_until_due,
+            self._writer.schedule.steps_until_due(run.step),
+            run.monitor.steps_until_limits,
+            escalation.steps_until_lr_change(run.escalation),
+        )
+        return min(filter(None, limits))
+
+    def reset_snapshots(self) -> None:
+        """Call when the state has gained or lost a tensor, so that older snapshots do not fit."""
+        self._run.checker.note_live_shapes(self._backend.shapes())
+        self._snapshots.reset()
+
+    def hold_signals(self) -> AbstractContextManager[None]:
+        """A block that no signal cuts short. It should last from the update to the boundary."""
+        return self._signals
+
+    def all_reduce(self, check: StepCheck) -> StepCheck:
+        """What all ranks have seen of the step. With several, this is a collective."""
+        return self._sync.all_reduce(check)
+
+    def judge(self, stats: StepStats) -> Rejection | None:
+        """Tests a finite step for a spike or a collapse, if it can be before the update."""
+        run = self._run
+        alarm = run.monitor.find_alarm(stats)
         if alarm is None:
             return None
         if alarm.spike is None:
-            return Rejection((), remark=alarm.evidence, trouble="collapse")
-        lasting = escalation.spikes_have_lasted(self.ladder, self.step, self.settings.policy)
-        if lasting and all(self.team.gather(trend.could_be_the_data(alarm))):
-            self.warn(
-                "At step %d %s. That has lasted while the weights are as they were, so it is taken "
-                "for new data, and such steps are no longer skipped.",
-                self.step,
-                alarm.evidence,
-            )
-            trend.accept(sizes)
-            return None
-        return Rejection((), remark=alarm.evidence, trouble="spike")
+            return Rejection(kind="collapse", remark=alarm.evidence)
+        if escalation.spikes_have_lasted(run.escalation, run.step, self._options.policy):
+            new_data = run.monitor.could_be_new_data(alarm.spike, self._backend.weight_norms())
+            if all(self._comm.all_gather(new_data)):
+                self._comm.warn(
+                    "At step %d %s. That has lasted while the weights are as they were, so it is "
+                    "taken for new data, and such steps are no longer skipped.",
+                    run.step,
+                    alarm.evidence,
+                )
+                run.monitor.take_as_usual(stats)
+                return None
+        return Rejection(kind="spike", remark=alarm.evidence)
 
-    def passed(self, batch: Batch, sizes: StepStats, measure: Measure | None = None) -> None:
-        scale, self.ladder = self.ladder.lr_scale, escalation.passed(self.ladder)
-        # Lesser evidence may start another rollback, but never a halt.
-        wary = scale < 1 and self.ladder.rollbacks < self.settings.policy.max_rollbacks
-        self.past.trend.passed(self.step, sizes, wary, measure, self._agreed.size)
-        self.diary.passed(self.step, sizes)
-        self.step += 1
-        self.past.progress += 1
-        self.last_incident = None
-        self._inquest.blame.passed(batch)
-        self._inquest.inquiry.passed(sizes)
-        if self.ladder.lr_scale != scale:
-            self.warn(
+    def accept(
+        self,
+        batch: Batch,
+        stats: StepStats,
+        weight_norms: Callable[[], list[WeightNorm]] | None = None,
+    ) -> None:
+        """Records a healthy step. `weight_norms` spares a read, if the step has taken them."""
+        self._require(RunStatus.RUNNING)
+        run = self._run
+        old_scale = run.escalation.lr_scale
+        run.escalation = escalation.after_success(run.escalation)
+        ends_block = run.monitor.wants_weight_norms
+        run.monitor.add_step(stats)
+        if ends_block:
+            # Lesser evidence may start another rollback, but never a halt.
+            wary = old_scale < 1 and run.escalation.rollbacks < self._options.policy.max_rollbacks
+            norms = (weight_norms or self._backend.weight_norms)()
+            run.monitor.end_block(run.step, norms, self._sync.weight_norm, wary)
+        self._history.add_step(run.step, stats)
+        self._incidents.add_healthy(batch, stats)
+        self._last_incident = None
+        run.step += 1
+        run.healthy_steps += 1
+        if run.escalation.lr_scale != old_scale:
+            self._comm.warn(
                 "The last %d steps were healthy. From step %d, updates are multiplied by %g.",
-                self.ladder.healthy_since_rollback,
-                self.step,
-                self.ladder.lr_scale,
+                run.escalation.healthy_since_rollback,
+                run.step,
+                run.escalation.lr_scale,
             )
 
-    def failed(self, verdict: Rejection, batch: Batch, replay: Replay | NoReplay) -> bool:
-        """Says whether every process had undone the step."""
-        account = self._inquest.hear(verdict, batch)
-        verdict = account.verdict
-        failure = Failure(self.step, bool(account.blamed), verdict.undone, verdict.trouble)
-        after, decision = escalation.failed(self.ladder, failure, self.settings.policy)
-        self._inquest.examine(self.step, account, batch, replay, decision.action == "halt")
-        if decision.action != "skip":
-            self.diary.trouble(self.step, self.past.trend.course(self.step))
-        self.ladder = after
-        self.step += 1
-        restored = decision.restore and self.past.go_back(decision.restore == "confirmed")
-        if restored:
-            self._inquest.inquiry.rewound()
-        elif decision.restore:
-            decision = Decision("halt", f"{decision.reason}, and there is no snapshot to go to")
-        self.past.trend.forgive()
-        self.last_incident = Incident(
-            failure.step,
-            decision.action,
-            cause="nonfinite" if verdict.trouble == "nonfinite" else "spike",
-            tensors=verdict.tensors,
-            restored_step=restored.step if restored else None,
-            reason=decision.reason + (f" ({verdict.remark})" if verdict.remark else ""),
-            lr_scale=self.ladder.lr_scale,
-            time=time.time(),
-            origin=account.finding.origin,
-            diagnosis=account.finding.note,
-            batch=account.batch,
-            ranks=account.ranks,
-        )
-        self.record.note(self.last_incident)
-        self._unsettled = self.last_incident, decision
-        return verdict.undone
+    def reject(self, rejection: Rejection, batch: Batch, replay: Replay | NoReplay) -> bool:
+        """Diagnoses and journals a bad step, and rolls back if the policy says so.
 
-    def settle(self, urgent: str | None = None) -> None:
-        """Takes the snapshot and the checkpoint that are due, and raises the halt if there is one.
-
-        `urgent` is the reason for a checkpoint that cannot wait. All processes must pass the same.
+        Call it once the step is undone, as far as that can be done. Says whether it was, on every
+        rank.
         """
-        if not self._claimed:
-            self._claimed = True
-            self.record.claim()
-        self.past.tend(self.step)
-        self.diary.tend(self.record.run if self.team.leads else None)
-        agreed, self._agreed = self._agreed, StepFlags()
-        stop = signal.SIGTERM if agreed.terminate else signal.SIGINT if agreed.interrupt else None
-        due = bool(agreed.save) or self.saves.cadence.by_count(self.step)
-        due = due or (self.team.size == 1 and self._timed_save_is_due())
-        signalled = stop or self.signals.take_request()
-        reason = urgent or ("stop" if signalled else "periodic" if due else None)
-        if self._unsettled:
-            self._settle_incident(*self._unsettled, reason)
+        self._require(RunStatus.RUNNING)
+        run = self._run
+        if rejection.undone and run.checker.find_bad(self._backend.suspects()):
+            rejection = rejection._replace(undone=False)
+        report = self._incidents.gather(run.step, rejection, batch)
+        merged = report.rejection
+        failure = Failure(run.step, bool(report.bad_data_ranks), merged.undone, merged.kind)
+        after, decision = escalation.after_failure(run.escalation, failure, self._options.policy)
+        report = self._incidents.diagnose(report, batch, replay, decision.action == "halt")
+        if decision.action != "skip":
+            now = (run.step, self._backend.weight_norms())
+            self._history.add_norms(run.step, [*run.monitor.recent_norms, now])
+        run.escalation = after
+        run.step += 1
+
+        restored = None
+        if decision.restore:
+            self._writer.wait()
+            restored = self._snapshots.restore(decision.restore)
+            if restored:
+                self._incidents.after_rollback()
+            else:
+                decision = Decision("halt", f"{decision.reason}, and there is no snapshot to go to")
+        run.monitor.forget_collapse()
+        incident = report.incident(decision, restored.step if restored else None, after.lr_scale)
+        self._log.record(incident)
+        self._last_incident = incident
+        self._awaiting_boundary = incident, decision
+        return merged.undone
+
+    def checkpoint_boundary(self, reason: str | None = None) -> None:
+        """Takes the snapshot and the checkpoint that are due, and raises a halt if there is one.
+
+        `reason` asks for a checkpoint that cannot wait. All ranks must pass the same.
+        """
+        self._require(RunStatus.RUNNING)
+        due = self._sync.at_boundary()
+        self._directory.create_run()
+        self._snapshots.take_if_due()
+        self._history.flush_if_due()
+        reason = reason or due.save_reason
+        if self._awaiting_boundary:
+            incident, decision = self._awaiting_boundary
+            self._awaiting_boundary = None
+            self._finish_incident(incident, decision, reason)
         elif reason:
-            self.endings.save(reason)
-        if stop:
-            self.signals.deliver(stop)
+            self._checkpoints.save(reason)
+        if due.signal:
+            self._signals.deliver(due.signal)
 
-    def refuse(self, bad: tuple[BadTensor, ...], what: str) -> None:
-        self.record.refuse(self.step, bad, what, self.ladder.lr_scale)
+    # Saving and ending.
 
-    def shared_verdict(self, bad: tuple[BadTensor, ...]) -> tuple[BadTensor, ...]:
-        """For a user's save of shards, which all processes most likely make, but need not."""
-        run = self.record.run.name if self.record.run else ""
-        met = self.team.convene(f"save-{run}-{self.step}", PATIENCE)
-        return merged_tensors(self.team.gather(bad)) if met else bad
+    def check_user_save(
+        self,
+        suspects: Iterable[Suspect],
+        target: str,
+        ranks: SavingRanks = "this",
+        otherwise_bad: Callable[[], tuple[BadTensor, ...]] = tuple,
+    ) -> tuple[BadTensor, ...]:
+        """What is corrupt in a save of the user's. If anything is, the refusal is journaled.
 
-    def warn(self, message: str, *args: object) -> None:
-        """For what every process has to say alike."""
-        if self.team.leads:
-            log.warning(message, *args)
-
-    def _timed_save_is_due(self) -> bool:
-        return not self.saves.busy and self.saves.cadence.by_time()
-
-    def _settle_incident(self, incident: Incident, decision: Decision, due: str | None) -> None:
-        self._unsettled = None
-        halt: TrainingHalted | None = None
-        if decision.action == "halt":
-            halt = self.endings.halt(incident, decision)
-        elif decision.action == "rollback":
-            self.endings.save("rollback", confirmed=decision.restore == "confirmed")
-        elif self.ladder.streak == 1 and self.team.lead(
-            lambda: self.saves.cadence.after_skip(self.step)
+        `otherwise_bad` gives other grounds to refuse a save whose tensors are sound.
+        """
+        bad = self._run.checker.find_bad_in_save(suspects)
+        barrier = f"save-{self._directory.run_name}-{self._run.step}"
+        if ranks == "all" or (
+            ranks == "probably all" and self._comm.barrier(barrier, _SAVE_BARRIER_TIMEOUT_S)
         ):
-            self.endings.save("skip")
-        elif due:
-            self.endings.save(due)
-        self.team.lead(lambda: self.record.notify(incident))
+            bad = merge_ranks(self._comm.all_gather(bad))
+        bad = bad or otherwise_bad()
+        if bad:
+            self._log.record_refusal(bad, target)
+        return bad
+
+    def is_saved(self) -> bool:
+        """Whether there has been no attempt since the newest checkpoint."""
+        self._writer.wait()
+        return self._writer.saved_step == self._run.step
+
+    def latest_checkpoint(self) -> str | None:
+        """This run's newest sound checkpoint, for a message."""
+        return self._directory.latest_checkpoint()
+
+    def save_last(self, reason: str, intact: bool = True, force: bool = False) -> None:
+        """Saves the last finite state, if there has been an attempt since the last save or `force`.
+
+        `intact` is False if the live state was left half updated.
+        """
+        self._writer.wait()
+        if self._status is not RunStatus.NEW:
+            self._checkpoints.save_last(reason, intact, force)
+
+    def close(self) -> None:
+        """Frees the run's memory and its folder. A run that never started stays new."""
+        if self._status is not RunStatus.NEW:
+            self._status = RunStatus.CLOSED
+        self._snapshots.release()
+        self._incidents.reset()
+        self._release_folder()
+
+    def _require(self, *allowed: RunStatus) -> None:
+        if self._status not in allowed:
+            raise RuntimeError(f"The guard cannot take a step: its run is {self._status.name}.")
+
+    def _begin_first_step(self) -> None:
+        self._require(RunStatus.STARTED, RunStatus.RUNNING, RunStatus.HALTED)
+        with self.starting():
+            if self._status is RunStatus.STARTED:
+                # Checked again, since users load weights and add masks after the start.
+                self._check_starting_state()
+                self._snapshots.reset(resumed=not self._fresh_start)
+        self._status = RunStatus.RUNNING
+
+    def _check_starting_state(self) -> None:
+        checker = self._run.checker
+        suspects = self._backend.suspects()
+        if self._fresh_start:
+            checker.allow_infinities(suspects, self._comm.all_gather)
+
+        def require_finite() -> None:
+            bad = checker.find_bad(suspects)
+            if bad:
+                raise CorruptState(
+                    f"The starting state is not finite: {text.tensors(bad)}. Start from finite "
+                    "weights, or name tensors that hold NaN on purpose in `ignore=`."
+                )
+
+        self._comm.on_all_ranks(require_finite)
+        checker.note_live_shapes(self._backend.shapes())
+
+    def _prepare_save(self, background: bool) -> PreparedSave:
+        return self._checkpoint_io.prepare_save(self.state_dict(), background)
+
+    def _finish_incident(self, incident: Incident, decision: Decision, due: str | None) -> None:
+        halt = None
+        if decision.action == "halt":
+            halt = self._halt(incident, decision)
+        else:
+            self._checkpoints.save_after(decision, due)
+        self._comm.on_rank_zero(lambda: self._log.notify(incident))
         if halt:
             raise halt
 
-    def _vet_start(self) -> None:
-        suspects = self.backend.suspects()
-        if self._fresh:
-            self.rules.begin(suspects, self.team)
+    def _halt(self, incident: Incident, decision: Decision) -> TrainingHalted:
+        saved, checkpoint = self._checkpoints.save_at_halt(incident, decision)
+        self._status = RunStatus.HALTED
+        # A loop with no `with` block never closes its guard, and its successor must not be refused.
+        self._release_folder()
+        root = self._directory.root
+        code = resume.line(self._checkpoint_io.framework, str(root)) if checkpoint else None
+        page = self._comm.on_rank_zero(lambda: publish.at_halt(self._directory.run, checkpoint))
+        return TrainingHalted(text.halt(incident, saved, code, page), incident, checkpoint)
+
+    def _release_folder(self) -> None:
+        """Takes the patches off, completes what is being written, and gives up the lock."""
+        self._patches.remove()
         try:
-            self.team.each(lambda: self.rules.require_clean(suspects, "The starting state"))
-        except CorruptState:
-            self.record.unlock()
-            raise
-        self.rules.know(self.backend.survey())
+            self._writer.wait()
+            self._history.flush()
+            self._log.flush()
+        finally:
+            self._directory.unlock()

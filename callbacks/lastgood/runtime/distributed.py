@@ -1,61 +1,83 @@
-"""The processes of a run, and how they come to act as one."""
+"""The collectives through which the processes of a run act as one."""
 
+import logging
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
+log = logging.getLogger("lastgood")
+
 
 class Communicator:
-    """One process. A framework's subclass connects several.
+    """The collectives of a run with one process. A framework's subclass connects several.
 
     Every process must make the same calls in the same order.
     """
 
     rank = 0
-    size = 1
-    neighbours = 1  # the processes on this machine
+    world_size = 1
+    local_world_size = 1  # the processes on this machine
 
-    def sum(self, values: list[float]) -> list[float]:
-        """The one collective of a healthy step."""
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    def all_reduce(self, values: list[float]) -> list[float]:
+        """Sums a vector over the ranks. It is the only collective of a healthy step."""
         return values
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         return [value]
 
-    def convene(self, name: str, seconds: float) -> bool:
-        """Whether every process turns up in time. The only call that some may leave out.
+    def barrier(self, name: str, timeout_s: float) -> bool:
+        """Whether every process arrives in time. It is the only call that some may leave out.
 
-        Meetings are counted by name, so one that some leave out spoils the later ones of its name.
+        Barriers are counted by name, so one that some leave out spoils the later ones of its name.
         """
         return True
 
-    @property
-    def leads(self) -> bool:
-        return self.rank == 0
-
-    def each(self, action: Callable[[], T]) -> list[T]:
-        """Runs `action` everywhere, and gives all the results. One's error is raised by all."""
-        if self.size == 1:
+    def on_all_ranks(self, action: Callable[[], T]) -> list[T]:
+        """Runs `action` everywhere, and gives all the results. One rank's error is raised by all."""
+        if self.world_size == 1:
             return [action()]
-        own: Exception | None = None
+        result: Any = None
+        own_error: Exception | None = None
         try:
-            outcome: tuple[Any, Exception | None] = action(), None
+            result = action()
         except Exception as error:
-            own, outcome = error, (None, _portable(error, self.rank))
-        outcomes = self.gather(outcome)
-        if failure := own or next((error for _, error in outcomes if error), None):
+            own_error = error
+        outcomes = self.all_gather((result, own_error and _picklable(own_error, self.rank)))
+        failure = own_error or next((error for _, error in outcomes if error), None)
+        if failure:
             raise failure
         return [result for result, _ in outcomes]
 
-    def lead(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Runs `action` in the first process. All get its result, or its error."""
-        result: T = self.each(lambda: action() if self.leads else None)[0]  # type: ignore[assignment]
-        return result
+        return cast(T, self.on_all_ranks(lambda: action() if self.is_rank_zero else None)[0])
+
+    def warn(self, message: str, *args: object) -> None:
+        """Logs on rank 0 what every process has to say alike."""
+        if self.is_rank_zero:
+            log.warning(message, *args)
 
 
-def _portable(error: Exception, rank: int) -> Exception:
+class WarnOnce:
+    """Logs each message on rank 0, the first time that it is given."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._logged: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            self._comm.warn(message)
+
+
+def _picklable(error: Exception, rank: int) -> Exception:
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

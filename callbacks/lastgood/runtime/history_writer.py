@@ -1,60 +1,72 @@
-"""Gathers each healthy step's sizes, and writes them out now and then."""
+"""Gathers each healthy step's statistics for the report, and writes them out now and then."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 
-from lastgood.detection.monitor import WeightNorm
-from lastgood.detection.spikes import StepStats
+from lastgood.core.stats import StepStats, WeightNorm
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.run_directory import RunDirectory
 from lastgood.storage import history
-from lastgood.storage.folder import Folder
 from lastgood.storage.history import Layers
 
-_SECONDS, _REMOTE_SECONDS = 10.0, 120.0
-_MOST = 20_000  # steps that wait in memory
-_LAYERS = 200  # of a larger model, only those whose norms changed most
+_INTERVAL_S = 10.0
+_REMOTE_INTERVAL_S = 120.0
+_MAX_BUFFERED_STEPS = 20_000
+_MAX_LAYERS = 200  # of a larger model, only those whose norms changed most
 
 log = logging.getLogger("lastgood")
 
 
 class HistoryWriter:
-    def __init__(self) -> None:
+    """Buffers the run's history. Rank 0 writes it, and the other ranks drop theirs."""
+
+    def __init__(self, directory: RunDirectory, comm: Communicator) -> None:
+        self._directory = directory
+        self._comm = comm
+        self._warned = False
         self._stretches: list[tuple[int, list[StepStats]]] = []
         self._layers: list[Layers] = []
-        self._next = -1
-        self._waiting = 0
-        self._written = time.monotonic()
-        self._warned = False
+        self._next_step = -1
+        self._buffered_steps = 0
+        self._flushed_at = time.monotonic()
 
-    def passed(self, step: int, sizes: StepStats) -> None:
-        if step != self._next:
+    def add_step(self, step: int, stats: StepStats) -> None:
+        if step != self._next_step:
             self._stretches.append((step, []))
-        self._stretches[-1][1].append(sizes)
-        self._next = step + 1
-        self._waiting += 1
+        self._stretches[-1][1].append(stats)
+        self._next_step = step + 1
+        self._buffered_steps += 1
 
-    def trouble(self, step: int, seen: Sequence[tuple[int, list[WeightNorm]]]) -> None:
-        """Notes the weights' norms on the way to a rollback or a halt."""
-        values = [{norm.name: norm.value for norm in norms} for _, norms in seen]
-        first, last = values[0], values[-1]
-        names = sorted(last, key=lambda name: -last[name] / (first.get(name) or float("inf")))
-        norms = {name: [known.get(name) for known in values] for name in names[:_LAYERS]}
+    def add_norms(self, step: int, seen: Sequence[tuple[int, Sequence[WeightNorm]]]) -> None:
+        """Takes the weights' norms at some steps on the way to a rollback or a halt."""
+        by_name = [{norm.name: norm.value for norm in norms} for _, norms in seen]
+        first = by_name[0]
+        last = by_name[-1]
+        names = sorted(last, key=lambda name: -last[name] / (first.get(name) or math.inf))
+        norms = {name: [values.get(name) for values in by_name] for name in names[:_MAX_LAYERS]}
         self._layers.append(Layers(step, [at for at, _ in seen], norms))
 
-    def tend(self, run: Folder | None) -> None:
-        seconds = _SECONDS if run and run.path else _REMOTE_SECONDS
-        if self._waiting >= _MOST or time.monotonic() - self._written > seconds:
-            self.write(run)
+    def flush_if_due(self) -> None:
+        folder = self._directory.run
+        interval = _INTERVAL_S if folder and folder.path else _REMOTE_INTERVAL_S
+        full = self._buffered_steps >= _MAX_BUFFERED_STEPS
+        if full or time.monotonic() - self._flushed_at > interval:
+            self.flush()
 
-    def write(self, run: Folder | None) -> None:
-        """With no `run`, what has gathered is dropped."""
-        stretches, layers = self._stretches, self._layers
-        self._stretches, self._layers, self._next, self._waiting = [], [], -1, 0
+    def flush(self) -> None:
+        folder = self._directory.run
         try:
-            if run and (stretches or layers):
-                history.append(run, stretches, layers)
+            if folder and self._comm.is_rank_zero and (self._stretches or self._layers):
+                history.append(folder, self._stretches, self._layers)
         except OSError as error:
             if not self._warned:
-                log.warning("Could not write the history for the report in %s: %s", run, error)
+                log.warning("Could not write the history for the report in %s: %s", folder, error)
             self._warned = True
-        self._written = time.monotonic()
+        finally:
+            self._stretches = []
+            self._layers = []
+            self._next_step = -1
+            self._buffered_steps = 0
+            self._flushed_at = time.monotonic()

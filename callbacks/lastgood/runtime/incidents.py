@@ -1,97 +1,136 @@
-"""One account of a bad step, from what each process saw of it."""
+"""Merges what each rank saw of a bad step, and its diagnosis, into one `Incident`."""
 
-from dataclasses import dataclass, field
+import time
 from typing import NamedTuple
 
-from lastgood.core.incident import BadTensor
+from lastgood.core.batch import Batch
+from lastgood.core.incident import Incident
+from lastgood.core.stats import StepStats
 from lastgood.detection.bad_data import BadDataDetector
-from lastgood.diagnosis.diagnoser import Batch, Diagnoser, Diagnosis, NoReplay, Replay
-from lastgood.recovery.escalation import Trouble
+from lastgood.detection.finite import merge_ranks
+from lastgood.diagnosis.diagnoser import Diagnoser, Diagnosis, NoReplay, Replay
+from lastgood.recovery.escalation import Decision
 from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.run_directory import RunDirectory
+from lastgood.runtime.incident_log import IncidentLog
+from lastgood.runtime.protocols import Rejection
 
-_REPLAY = 300.0  # seconds to wait for the others after a replay that all took part in
+_REPLAY_TIMEOUT_S = 300.0  # for the other ranks, after a replay that all took part in
 
 
-class Rejection(NamedTuple):
-    """A bad step. `undone` is False if the state from before it could not be put back.
+class FailureReport(NamedTuple):
+    """A bad step, as all ranks saw it.
 
-    `own_loss` is False if the loss is one value for all processes.
+    Attributes:
+        bad_data_ranks: Those whose batch is at fault.
+        bad_loss_ranks: Those whose own loss was bad.
+        origin_ranks, diagnosis, batch_path: What `IncidentBuilder.diagnose` adds.
     """
 
-    tensors: tuple[BadTensor, ...]
-    undone: bool = True
-    remark: str = ""
-    trouble: Trouble = "nonfinite"
-    own_loss: bool = True
+    step: int
+    rejection: Rejection
+    bad_data_ranks: list[int]
+    bad_loss_ranks: list[int]
+    origin_ranks: tuple[int, ...] = ()
+    diagnosis: Diagnosis | None = None
+    batch_path: str | None = None
 
-
-@dataclass
-class Account:
-    """`blamed` are the ranks whose batch is at fault, and `lost` those whose loss was bad."""
-
-    verdict: Rejection
-    blamed: list[int]
-    lost: list[int]
-    ranks: tuple[int, ...] = ()
-    finding: Diagnosis = field(default_factory=Diagnosis)
-    batch: str | None = None
+    def incident(self, decision: Decision, restored_step: int | None, lr_scale: float) -> Incident:
+        rejection = self.rejection
+        diagnosis = self.diagnosis or Diagnosis()
+        return Incident(
+            self.step,
+            decision.action,
+            cause="nonfinite" if rejection.kind == "nonfinite" else "spike",
+            tensors=rejection.tensors,
+            restored_step=restored_step,
+            reason=decision.reason + (f" ({rejection.remark})" if rejection.remark else ""),
+            lr_scale=lr_scale,
+            time=time.time(),
+            origin=diagnosis.origin,
+            diagnosis=diagnosis.note,
+            batch=self.batch_path,
+            ranks=self.origin_ranks,
+        )
 
 
 class IncidentBuilder:
-    def __init__(self, record: RunDirectory, team: Communicator, diagnose: bool) -> None:
-        self.blame = BadDataDetector()
-        self.inquiry = Diagnoser(lambda value: team.gather(value)[0])
-        self._record = record
-        self._team = team
+    """Gathers the ranks' reports of a bad step, and finds out where it began."""
+
+    def __init__(self, incident_log: IncidentLog, comm: Communicator, diagnose: bool) -> None:
+        self._log = incident_log
+        self._comm = comm
         self._diagnose = diagnose
+        self.reset()
 
-    def hear(self, verdict: Rejection, batch: Batch) -> Account:
-        heard = self._team.gather((verdict, self.blame.failed(batch)))
-        verdicts = [verdict for verdict, _ in heard]
-        merged = max(verdicts, key=lambda v: bool(v.remark))._replace(
-            tensors=merged_tensors([v.tensors for v in verdicts]),
-            undone=all(v.undone for v in verdicts),
+    def reset(self) -> None:
+        """Forgets the run so far, and frees the batches that were kept."""
+        self._bad_data = BadDataDetector()
+        self._diagnoser = Diagnoser(lambda value: self._comm.all_gather(value)[0])
+
+    def add_healthy(self, batch: Batch, stats: StepStats) -> None:
+        self._bad_data.add_healthy(batch)
+        self._diagnoser.add_step(stats)
+
+    def after_rollback(self) -> None:
+        self._diagnoser.forget_steps()
+
+    def gather(self, step: int, rejection: Rejection, batch: Batch) -> FailureReport:
+        reports = self._comm.all_gather((rejection, self._bad_data.is_at_fault(batch)))
+        rejections = [rejection for rejection, _ in reports]
+        merged = max(rejections, key=lambda rejection: bool(rejection.remark))._replace(
+            tensors=merge_ranks([rejection.tensors for rejection in rejections]),
+            undone=all(rejection.undone for rejection in rejections),
         )
-        blamed = [rank for rank, (_, at_fault) in enumerate(heard) if at_fault]
-        lost = [
+        bad_data_ranks = [rank for rank, (_, at_fault) in enumerate(reports) if at_fault]
+        bad_loss_ranks = [
             rank
-            for rank, own in enumerate(verdicts)
-            if own.own_loss and any(tensor.name == "loss" for tensor in own.tensors)
+            for rank, own in enumerate(rejections)
+            if own.local_loss and any(tensor.name == "loss" for tensor in own.tensors)
         ]
-        return Account(merged, blamed, lost)
+        return FailureReport(step, merged, bad_data_ranks, bad_loss_ranks)
 
-    def examine(
-        self, step: int, account: Account, batch: Batch, replay: Replay | NoReplay, halting: bool
-    ) -> None:
-        """Fills in the rest of `account`, with the diagnosis of the first rank where it began."""
-        verdict, team, finding, saved = account.verdict, self._team, Diagnosis(), None
-        if self._diagnose and verdict.trouble == "nonfinite":
-            if not verdict.undone:
+    def diagnose(
+        self, report: FailureReport, batch: Batch, replay: Replay | NoReplay, halting: bool
+    ) -> FailureReport:
+        """`report`, with the diagnosis and the batch of the first rank where the failure began."""
+        comm = self._comm
+        own = Diagnosis()
+        if self._diagnose and report.rejection.kind == "nonfinite":
+            if not report.rejection.undone:
                 replay = NoReplay("the state from before the step is gone, or was spoilt already")
-            healthy = self.blame.last_healthy
-            blamed = team.rank in account.blamed
-            finding = self.inquiry(step, verdict.tensors, replay, batch, healthy, halting, blamed)
-            if not isinstance(replay, NoReplay):
-                finding = replay.localized(finding)
-                if replay.shared and not team.convene("replay", _REPLAY):
-                    raise RuntimeError(
-                        f"The processes fell out of step while they replayed step {step} "
-                        f"({finding.note}). Resume the run with diagnose=False."
-                    )
-        findings = team.gather(finding)
-        began = [rank for rank, found in enumerate(findings) if found.began_here]
-        ranks = began or account.blamed or account.lost
-        first = (ranks or [rank for rank, found in enumerate(findings) if found.origin] or [0])[0]
-        if not isinstance(replay, NoReplay) and finding.new and team.rank == first:
-            saved = self._record.keep_batch(step, replay.save, always=halting)
-        account.finding, account.batch = findings[first], team.gather(saved)[first]
-        account.ranks = tuple(ranks) if team.size > 1 else ()
+            own = self._diagnose_locally(report, batch, replay, halting)
+        diagnoses = comm.all_gather(own)
+        began = [rank for rank, diagnosis in enumerate(diagnoses) if diagnosis.began_here]
+        ranks = began or report.bad_data_ranks or report.bad_loss_ranks
+        with_origin = [rank for rank, diagnosis in enumerate(diagnoses) if diagnosis.origin]
+        first = (ranks or with_origin or [0])[0]
+        path = None
+        if not isinstance(replay, NoReplay) and own.new and comm.rank == first:
+            path = self._log.save_batch(report.step, replay.save, always=halting)
+        return report._replace(
+            origin_ranks=tuple(ranks) if comm.world_size > 1 else (),
+            diagnosis=diagnoses[first],
+            batch_path=comm.all_gather(path)[first],
+        )
 
-
-def merged_tensors(each: list[tuple[BadTensor, ...]]) -> tuple[BadTensor, ...]:
-    """Each bad tensor once, as the first rank that found it bad saw it. The loss comes first."""
-    found: dict[str, BadTensor] = {}
-    for tensor in (tensor for tensors in each for tensor in tensors):
-        found.setdefault(tensor.name, tensor)
-    return tuple(sorted(found.values(), key=lambda tensor: tensor.name != "loss"))
+    def _diagnose_locally(
+        self, report: FailureReport, batch: Batch, replay: Replay | NoReplay, halting: bool
+    ) -> Diagnosis:
+        diagnosis = self._diagnoser.diagnose(
+            report.step,
+            report.rejection.tensors,
+            replay,
+            batch,
+            healthy=self._bad_data.last_healthy,
+            halting=halting,
+            bad_data=self._comm.rank in report.bad_data_ranks,
+        )
+        if isinstance(replay, NoReplay):
+            return diagnosis
+        diagnosis = replay.for_this_rank(diagnosis)
+        if replay.collective and not self._comm.barrier("replay", _REPLAY_TIMEOUT_S):
+            raise RuntimeError(
+                f"The processes fell out of step while they replayed step {report.step} "
+                f"({diagnosis.note}). Resume the run with diagnose=False."
+            )
+        return diagnosis

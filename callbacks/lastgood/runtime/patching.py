@@ -1,39 +1,103 @@
-"""Wraps methods of single objects, and takes the wrappers off again."""
+"""The one way in which this package changes a framework's objects.
+
+Each framework's `_compat.py` declares what may be patched, and `docs/patches.md` lists it all.
+"""
 
 import functools
 from collections.abc import Callable
-from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+# Called in place of a patched method, with the original first and then the call's arguments.
+Around = Callable[..., Any]
 
 _ABSENT = object()
 
 
+class PatchPoint(NamedTuple):
+    """An attribute that may be patched, and the kind of object that has it."""
+
+    owner: str
+    attribute: str
+
+
 class Patches:
-    def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+    """Patches on single objects, which `remove` or the end of a `with` block takes off together.
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Calls to `owner.name(...)` become `around(original, ...)`."""
-        original = getattr(owner, name)
+    A pickle or a deep copy of a patched object behaves as if unpatched, unless the patches are
+    `lasting`. Those are never taken off, and a lasting wrapper replaces an earlier one.
+    """
 
-        # A bound method with the original's attributes, as an LR scheduler expects of `step`.
-        @functools.wraps(getattr(original, "__func__", original))
-        def method(_: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._made:
-                return original(*args, **kwargs)
-            return around(original, *args, **kwargs)
+    def __init__(self, lasting: bool = False) -> None:
+        self._lasting = lasting
+        self._applied: dict[tuple[int, str], tuple[object, object, object]] = {}
 
-        wrapper = MethodType(method, owner)
-        self._made.append((owner, name, vars(owner).get(name, _ABSENT), wrapper))
-        setattr(owner, name, wrapper)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def wrap(self, owner: object, point: PatchPoint, around: Around) -> None:
+        """Makes calls to the method go to `around`, unless these patches already wrap it."""
+        if (id(owner), point.attribute) in self._applied:
+            return
+        current = vars(owner).get(point.attribute)
+        if self._lasting and isinstance(current, MethodWrapper) and current.lasting:
+            current.around = around
+        else:
+            self.replace(owner, point, MethodWrapper(owner, point.attribute, around, self._lasting))
+
+    def replace(self, owner: object, point: PatchPoint, value: object) -> None:
+        """Gives the attribute another value."""
+        previous = vars(owner).get(point.attribute, _ABSENT)
+        self._applied.setdefault((id(owner), point.attribute), (owner, previous, value))
+        setattr(owner, point.attribute, value)
 
     def remove(self) -> None:
         """A wrapper that somebody has wrapped in turn stays, and passes its calls through."""
-        while self._made:
-            owner, name, previous, wrapper = self._made.pop()
-            if vars(owner).get(name) is not wrapper:
-                continue
+        while self._applied:
+            (_, attribute), (owner, previous, value) = self._applied.popitem()
+            if isinstance(value, MethodWrapper):
+                value.around = None
+                if vars(owner).get(attribute) is not value:
+                    continue
             if previous is _ABSENT:
-                delattr(owner, name)
+                delattr(owner, attribute)
             else:
-                setattr(owner, name, previous)
+                setattr(owner, attribute, previous)
+
+
+class MethodWrapper:
+    """Stands in for a bound method, with its name and attributes. Unlike a closure, it pickles."""
+
+    def __init__(self, owner: object, name: str, around: Around, lasting: bool) -> None:
+        original = getattr(owner, name)
+        functools.update_wrapper(self, original)
+        self.around: Around | None = around
+        self.lasting = lasting
+        self._original = original
+        self._inherited = None if name in vars(owner) else (owner, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.around is None:
+            return self._original(*args, **kwargs)
+        return self.around(self._original, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        original = self._original
+        if self._inherited:
+            # A bound method is unpickled by its name, which may lead back to this wrapper.
+            owner, name = self._inherited
+            original = functools.partial(getattr(type(owner), name), owner)
+        around = self.around if self.lasting else None
+        return dict(around=around, lasting=self.lasting, _original=original, _inherited=None)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """The function of a bound method, which an LR scheduler takes from `optimizer.step`."""
+
+        @functools.wraps(getattr(self._original, "__func__", self._original))
+        def function(owner: object, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        return function

@@ -1,13 +1,73 @@
-"""What the coordinator needs of a framework."""
+"""What a front end and the controller give each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+from lastgood.core.incident import BadTensor
+from lastgood.core.stats import StepStats, WeightNorm
 from lastgood.detection.finite import Suspect
-from lastgood.detection.monitor import WeightNorm
+from lastgood.recovery.escalation import FailureKind
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.report.resume import Framework
+from lastgood.storage.schema import StoredGuard
+
+# Which ranks are making a save of the user's. "probably all" is for a save of shards.
+SavingRanks = Literal["this", "all", "probably all"]
+
+
+class StepPlan(NamedTuple):
+    """All that a step may know of the run.
+
+    Attributes:
+        first: It is the first step after a start or a halt.
+        lr_scale: The factor on the weights' update.
+        spike_limits: For each statistic, the value above which the step is a spike.
+        collapsed: The run has collapsed, so the step is rejected whatever it gives.
+        wants_weight_norms: `accept` needs them, so they are best read with the step's other norms.
+    """
+
+    first: bool
+    lr_scale: float
+    spike_limits: Mapping[str, float]
+    collapsed: bool
+    wants_weight_norms: bool
+
+    def rules_out(self, stats: StepStats) -> bool:
+        """Whether `Controller.judge` might reject a finite step with these statistics."""
+        limits = self.spike_limits.items()
+        return self.collapsed or any(abs(stats.get(name, 0.0)) > limit for name, limit in limits)
+
+
+class StepCheck(NamedTuple):
+    """What one rank has seen of a step, or after `Controller.all_reduce` what all have.
+
+    Attributes:
+        bad: The step has failed.
+        risky: Its update is still to come, and may fail.
+        weight_norm: The weights' `mean_norm`, or 0 if it was not read.
+    """
+
+    stats: StepStats
+    bad: bool = False
+    risky: bool = False
+    weight_norm: float = 0.0
+
+
+class Rejection(NamedTuple):
+    """A bad step, as one rank saw it.
+
+    Attributes:
+        remark: Evidence besides `tensors`, for the incident's reason.
+        undone: The state from before the step has been put back.
+        local_loss: The loss is this rank's own, and not one value for all.
+    """
+
+    tensors: tuple[BadTensor, ...] = ()
+    kind: FailureKind = "nonfinite"
+    remark: str = ""
+    undone: bool = True
+    local_loss: bool = True
 
 
 class PreparedSave(NamedTuple):
@@ -16,41 +76,45 @@ class PreparedSave(NamedTuple):
     Attributes:
         entry: The name of the file that a resume opens.
         write: Puts the files in a folder.
-        detached: It holds a copy of the state, so training can go on meanwhile.
+        background: It holds a copy of the state, so training can go on while it is written.
         owner: If all processes write, the rank that writes each file. Otherwise rank 0 does.
     """
 
     entry: str
     write: Callable[[Path], None]
-    detached: bool = False
+    background: bool = False
     owner: Callable[[str], int] | None = None
 
 
-class Backend(Protocol):
-    """A framework's live training state."""
+class StateBackend(Protocol):
+    """The live training state. Each framework has one implementation."""
 
-    framework: Framework
-
-    def survey(self) -> list[tuple[str, tuple[int, ...]]]:
-        """Takes stock of a state that is new or has changed shape: each tensor's name and shape."""
+    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        """Each tensor's name and shape. It is asked for whenever the snapshots start afresh."""
 
     def suspects(self) -> list[Suspect]:
-        """The tensors that may be corrupt."""
+        """Host copies of the tensors that hold NaN or Inf."""
 
-    def measure(self) -> list[WeightNorm]:
+    def weight_norms(self) -> list[WeightNorm]:
         """The norms of the weights that are trained."""
 
-    def size(self) -> int:
+    def nbytes(self) -> int:
         """The bytes that a snapshot takes."""
 
-    def snapshot(self, shelf: SnapshotFile | None) -> Any:
-        """A copy off the accelerator: on `shelf`, or else in memory."""
+    def snapshot(self, file: SnapshotFile | None) -> Any:
+        """A copy off the accelerator: in `file`, or else in memory."""
 
     def restore(self, snapshot: Any) -> None:
         """Brings a copy back, and leaves it fit to be brought back again."""
 
-    def recall(self, entry: Path) -> dict[str, Any]:
-        """Like `restore`, from a checkpoint. Returns the `Controller.dump()` in it."""
 
-    def draft(self, detach: bool) -> PreparedSave:
-        """The state and `Controller.dump()`: a copy of them if `detach`, and if that can be."""
+class CheckpointIO(Protocol):
+    """A checkpoint format. Each front end has one implementation."""
+
+    framework: Framework
+
+    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
+        """The live state and `guard_state`. With `background`, a copy of them if that can be."""
+
+    def load_for_rollback(self, entry: Path) -> StoredGuard:
+        """Loads what a snapshot would hold, and returns the guard's state in the checkpoint."""

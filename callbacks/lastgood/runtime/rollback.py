@@ -1,19 +1,21 @@
-"""The states that a run can go back to, and the way there."""
+"""Takes snapshots of the training state, and restores one on a rollback."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lastgood.core.policy import Policy
-from lastgood.detection.finite import FiniteChecker
-from lastgood.detection.monitor import DivergenceMonitor
-from lastgood.recovery import snapshot_file, snapshots
-from lastgood.recovery.snapshot_file import SnapshotFile
+from lastgood.recovery import retention, snapshots
+from lastgood.recovery.escalation import SnapshotChoice
+from lastgood.recovery.retention import Ancestor
+from lastgood.recovery.snapshot_file import SnapshotFile, default_budget
 from lastgood.recovery.snapshots import Snapshot, SnapshotPool
-from lastgood.runtime.checkpoint_writer import CheckpointWriter
+from lastgood.runtime import state_dict
 from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import Backend
+from lastgood.runtime.protocols import CheckpointIO, StateBackend
 from lastgood.runtime.run_directory import RunDirectory
+from lastgood.runtime.run_state import RunState
+from lastgood.storage import checkpoint
 from lastgood.storage.checkpoint import Checkpoint
 
 _FAR = 1000  # healthy steps back to a checkpoint, beyond which the resumed state is tried first
@@ -22,152 +24,177 @@ log = logging.getLogger("lastgood")
 
 
 class SnapshotManager:
-    """Every process has snapshots of the same steps.
+    """Takes periodic host copies of the training state, and restores one on a rollback.
+
+    Every rank keeps snapshots of the same steps, so that all roll back together. After a resume,
+    checkpoints stand in for the older snapshots, so no save may be under way during a restore.
 
     Attributes:
-        progress: The healthy steps that went into the live state.
-        on_disk: This process's snapshots are too large for its memory.
-        sparse: Some process's are, so they are taken less often.
+        on_disk: This rank's snapshots are too large for its memory.
+        any_on_disk: Some rank's are, so they are taken less often.
     """
 
     def __init__(
         self,
-        backend: Backend,
-        rules: FiniteChecker,
-        record: RunDirectory,
-        saves: CheckpointWriter,
+        run: RunState,
+        backend: StateBackend,
+        checkpoint_io: CheckpointIO,
+        directory: RunDirectory,
+        comm: Communicator,
         policy: Policy,
-        team: Communicator,
     ) -> None:
-        self.progress = 0
-        self.on_disk = self.sparse = False
-        self.trend = DivergenceMonitor(policy, backend.measure)
+        self.on_disk = False
+        self.any_on_disk = False
+        self._run = run
         self._backend = backend
-        self._rules = rules
-        self._record = record
-        self._saves = saves
-        self._team = team
+        self._checkpoint_io = checkpoint_io
+        self._directory = directory
+        self._comm = comm
         given = policy.snapshot_bytes
-        self._budget = snapshot_file.default_budget() // team.neighbours if given is None else given
-        self._snapshots: SnapshotPool | None = None
-        self._due = 0
+        self._budget = default_budget() // comm.local_world_size if given is None else given
+        self._pool: SnapshotPool | None = None
+        self._next_snapshot = 0  # a count of healthy steps
 
     @property
-    def calm(self) -> int:
-        return self.progress - self.trend.doubt
-
-    @property
-    def room(self) -> int:
-        """The healthy steps until `tend` has work to do."""
-        return max(self._due - self.progress, 1)
+    def steps_until_due(self) -> int:
+        return max(self._next_snapshot - self._run.healthy_steps, 1)
 
     @property
     def newest(self) -> Snapshot | None:
-        return self._snapshots.newest if self._snapshots else None
+        return self._pool.newest if self._pool else None
 
-    def begin(self, step: int, resumed: bool) -> None:
-        """Starts the snapshots afresh, from the live state and a resumed run's checkpoints."""
-        self._snapshots = None
-        self._take(step)
-        if not (resumed and self._snapshots):
-            return
-        here, ancestors = self._snapshots.newest, self._saves.ancestors()
-        older = [
-            (Snapshot(stored.step, ancestor.progress, stored), ancestor.confirmed)
-            for ancestor, stored in ancestors
-            if ancestor.progress < self.progress
-        ]
-        trusted = [s for s, confirmed in older if confirmed][-1:] or [s for s, _ in older[:1]]
-        proven = any(a.confirmed and a.progress == self.progress for a, _ in ancestors)
-        if proven or not trusted or self.progress - trusted[0].progress > _FAR:
-            self._snapshots = SnapshotPool([*trusted, here])
-        else:
-            self._snapshots = SnapshotPool(trusted)
-            self._snapshots.add(here)
+    def reset(self, resumed: bool = False) -> None:
+        """Starts afresh from the live state, and if `resumed` from the run's checkpoints too."""
+        self.release()
+        self._take()
+        live = self.newest
+        if resumed and live:
+            self._pool = _pool_after_resume(live, self._ancestors_on_disk())
 
     def release(self) -> None:
-        self._snapshots = None
+        self._pool = None
 
-    def tend(self, step: int) -> None:
-        if self.progress < self._due:
+    def take_if_due(self) -> None:
+        run = self._run
+        if run.healthy_steps < self._next_snapshot:
             return
-        self._due = self.progress + snapshots.EVERY
-        if self._snapshots:
-            self._snapshots.confirm(self.calm)
-            age = self.progress - self._snapshots.newest.progress
-            if self.sparse and age < snapshots.EVERY_ON_DISK:
+        self._next_snapshot = run.healthy_steps + snapshots.INTERVAL
+        if self._pool:
+            self._pool.confirm(run.sound_steps)
+            age = run.healthy_steps - self._pool.newest.healthy_steps
+            if self.any_on_disk and age < snapshots.INTERVAL_ON_DISK:
                 return
-        self._take(step)
+        self._take()
 
-    def go_back(self, confirmed: bool) -> Snapshot | None:
-        """Brings back the newest snapshot, or a confirmed one, and says which it was."""
-        if self._snapshots is None:
+    def restore(self, choice: SnapshotChoice) -> Snapshot | None:
+        """Brings a snapshot back, and says which it was. None if none can be."""
+        pool = self._pool
+        if pool is None:
             return None
-        self._saves.wait()
-        spare = self._snapshots.newest
-        if self.trend.collapsed:
-            self._snapshots.acquit(self.calm)
+        spare = pool.newest
+        if self._run.monitor.collapsed:
+            pool.allow_retry(self._run.sound_steps)
         while True:
-            snapshot = self._snapshots.fall_back() if confirmed else self._snapshots.newest
+            snapshot = pool.fall_back() if choice == "confirmed" else pool.newest
             try:
-                self._restore(snapshot)
+                self._load(snapshot)
                 return snapshot
             except Exception as error:
                 log.error("Could not bring back the state of step %d: %r", snapshot.step, error)
-            if not self._snapshots.discard(snapshot, spare):
-                self._snapshots = None
+            if not pool.discard(snapshot, spare):
+                self.release()
                 return None
 
     @contextmanager
-    def visiting_confirmed(self, step: int) -> Iterator[Snapshot | None]:
-        """Leaves the run at the confirmed state if there is no room to keep the live one."""
-        here = self._copy(step)
+    def at_confirmed_state(self) -> Iterator[Snapshot | None]:
+        """Goes to the confirmed snapshot for a block, and then back if the live state could be kept."""
+        live = self._copy()
         try:
-            yield self.go_back(confirmed=True)
+            yield self.restore("confirmed")
         finally:
-            if all(self._team.gather(here.state is not None)):
-                self._restore(here)
+            if all(self._comm.all_gather(live.state is not None)):
+                self._load(live)
 
-    def _restore(self, snapshot: Snapshot) -> None:
-        trend, state = snapshot.trend, snapshot.state
-        if not all(self._team.gather(state is not None)):
+    def _load(self, snapshot: Snapshot) -> None:
+        run = self._run
+        state = snapshot.state
+        if not all(self._comm.all_gather(state is not None)):
             raise LookupError("not every process has a snapshot of it")
         if isinstance(state, Checkpoint):
-            entry = self._record.verify(state)
+            entry = self._directory.verify(state)
             with state.folder.fetched() as folder:
-                trend = self._team.each(lambda: self._backend.recall(folder / entry))[0]["trend"]
+                stored = self._comm.on_all_ranks(
+                    lambda: self._checkpoint_io.load_for_rollback(folder / entry)
+                )
+            monitor = state_dict.load_monitor(stored[0])
         else:
-            self._team.each(lambda: self._backend.restore(state))
-        self._saves.rewind(self.calm, snapshot.progress)
-        self.trend.load(trend)
-        self.progress = snapshot.progress
-        self._due = self.progress + snapshots.EVERY
+            self._comm.on_all_ranks(lambda: self._backend.restore(state))
+            assert snapshot.monitor is not None
+            monitor = snapshot.monitor
+        # The checkpoints that came after the snapshot are no longer ancestors.
+        lineage = retention.confirm(run.lineage, run.sound_steps)
+        run.lineage = [a for a in lineage if a.healthy_steps <= snapshot.healthy_steps]
+        run.monitor.load_state(monitor)
+        run.healthy_steps = snapshot.healthy_steps
+        self._next_snapshot = run.healthy_steps + snapshots.INTERVAL
 
-    def _take(self, step: int) -> None:
-        """One that fails on one of several processes keeps its place, so that theirs stay alike."""
-        self._due, alone = self.progress + snapshots.EVERY, self._team.size == 1
-        # Spoilt from outside a step: the next attempt fails, and reports it.
-        spoilt = self._rules.judge(self._backend.suspects())
-        if spoilt and alone:
+    def _take(self) -> None:
+        """A snapshot that fails on one of several ranks keeps its place, so that all stay alike."""
+        run = self._run
+        self._next_snapshot = run.healthy_steps + snapshots.INTERVAL
+        single_process = self._comm.world_size == 1
+        # If the state was spoilt from outside a step, the next attempt fails and reports it.
+        spoilt = run.checker.find_bad(self._backend.suspects())
+        if spoilt and single_process:
             return
-        if self._snapshots:
-            self._snapshots.make_room()
-        snapshot = Snapshot(step, self.progress, None) if spoilt else self._copy(step)
-        self.sparse = self.on_disk if alone else self.sparse
-        if snapshot.state is None and alone:
-            return
-        if self._snapshots:
-            self._snapshots.add(snapshot)
+        if self._pool:
+            self._pool.make_room()
+        snapshot = Snapshot(run.step, run.healthy_steps, None) if spoilt else self._copy()
+        if single_process:
+            self.any_on_disk = self.on_disk
+            if snapshot.state is None:
+                return
+        if self._pool:
+            self._pool.add(snapshot)
         else:
-            self._snapshots = SnapshotPool([snapshot])
+            self._pool = SnapshotPool([snapshot])
 
-    def _copy(self, step: int) -> Snapshot:
-        root, state = self._record.root, None
+    def _copy(self) -> Snapshot:
+        run = self._run
+        root = self._directory.root
+        state = None
         try:
-            self.on_disk = snapshots.MOST * self._backend.size() > self._budget
-            state = self._backend.snapshot(
-                SnapshotFile(root.path if root else None) if self.on_disk else None
-            )
+            self.on_disk = snapshots.MAX_SNAPSHOTS * self._backend.nbytes() > self._budget
+            file = SnapshotFile(root.path if root else None) if self.on_disk else None
+            state = self._backend.snapshot(file)
         except Exception as error:
             log.error("Could not take a snapshot to roll back to: %r", error)
-        return Snapshot(step, self.progress, state, self.trend.dump())
+        return Snapshot(run.step, run.healthy_steps, state, run.monitor.state())
+
+    def _ancestors_on_disk(self) -> list[tuple[Ancestor, Checkpoint]]:
+        folder = self._directory.run
+
+        def find() -> list[tuple[Ancestor, Checkpoint]]:
+            found = {c.number: c for c in checkpoint.committed(folder)} if folder else {}
+            return [(a, found[a.number]) for a in self._run.lineage if a.number in found]
+
+        return self._comm.on_rank_zero(find)
+
+
+def _pool_after_resume(
+    live: Snapshot, ancestors: list[tuple[Ancestor, Checkpoint]]
+) -> SnapshotPool:
+    """Trusts the newest confirmed checkpoint before the resumed state, or else the oldest."""
+    older = [
+        (Snapshot(stored.step, ancestor.healthy_steps, stored), ancestor.confirmed)
+        for ancestor, stored in ancestors
+        if ancestor.healthy_steps < live.healthy_steps
+    ]
+    confirmed = [snapshot for snapshot, is_confirmed in older if is_confirmed]
+    trusted = confirmed[-1:] or [snapshot for snapshot, _ in older[:1]]
+    proven = any(a.confirmed and a.healthy_steps == live.healthy_steps for a, _ in ancestors)
+    if proven or not trusted or live.healthy_steps - trusted[0].healthy_steps > _FAR:
+        return SnapshotPool([*trusted, live])
+    pool = SnapshotPool(trusted)
+    pool.add(live)
+    return pool

@@ -2,54 +2,58 @@
 
 import signal
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 
 class SignalHandler:
-    """Between `hold` and `release`, the first signal waits. A second one acts at once.
+    """Delays signals. While it is entered with `with`, the first one waits until the block ends.
 
-    If `shared`, the first one waits until all processes have heard of it, and `deliver` it.
+    A second signal acts at once. With several processes the first one always waits, until all
+    ranks have heard of it and call `deliver`.
+
+    Attributes:
+        waiting: The signal that is being delayed.
     """
 
-    def __init__(self, shared: bool) -> None:
+    def __init__(self, several_processes: bool) -> None:
         self.waiting: int | None = None
-        self._shared = shared
+        self._several_processes = several_processes
         self._save_requested = False
         self._previous: dict[int, Any] = {}
-        self._holding = False
+        self._depth = 0
 
-    def install(self, numbers: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)) -> None:
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if self.waiting is not None and not (self._depth or self._several_processes):
+            self.deliver(self.waiting)
+
+    @contextmanager
+    def installed(self, numbers: Sequence[int]) -> Iterator[None]:
+        """Handles these signals for a block. Only the main thread can."""
         if threading.current_thread() is not threading.main_thread() or self._previous:
+            yield
             return
         for number in numbers:
             # None is a handler set from C, which could not be put back.
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._previous[number] = signal.signal(number, self._handle)
+        try:
+            yield
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                self._uninstall()
 
-    def uninstall(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            return
-        while self._previous:
-            number, previous = self._previous.popitem()
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, previous)
-        if waiting := self.waiting:
-            self.waiting = None
-            signal.raise_signal(waiting)
-
-    def take_request(self) -> bool:
+    def take_save_request(self) -> bool:
         """Whether a signal has asked for a save since the last call."""
-        requested, self._save_requested = self._save_requested, False
+        requested = self._save_requested
+        self._save_requested = False
         return requested
-
-    def hold(self) -> None:
-        self._holding = True
-
-    def release(self) -> None:
-        self._holding = False
-        if self.waiting is not None and not self._shared:
-            self.deliver(self.waiting)
 
     def deliver(self, number: int, frame: FrameType | None = None) -> None:
         self.waiting = None
@@ -57,11 +61,21 @@ class SignalHandler:
         if not callable(previous):
             raise SystemExit(128 + number)
         # The user's own handler may let the run go on, until a scheduler kills it outright.
-        self._save_requested = not self._shared
+        self._save_requested = not self._several_processes
         previous(number, frame)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if (self._holding or self._shared) and self.waiting is None:
+        if (self._depth or self._several_processes) and self.waiting is None:
             self.waiting = number
         else:
             self.deliver(number, frame)
+
+    def _uninstall(self) -> None:
+        while self._previous:
+            number, previous = self._previous.popitem()
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, previous)
+        waiting = self.waiting
+        if waiting:
+            self.waiting = None
+            signal.raise_signal(waiting)

@@ -1,61 +1,59 @@
-"""All that the processes must agree on in a healthy step, as one short vector that is summed."""
+"""All that the ranks must agree on in a healthy step, as one short vector that is summed."""
 
 import math
 from typing import NamedTuple
 
-from lastgood.detection.spikes import GRADIENT_NORM, LOSS, StepStats
+from lastgood.core.stats import GRADIENT_NORM, LOSS
 from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.protocols import StepCheck
 
 
 class StepFlags(NamedTuple):
-    """A flag counts the processes that raised it.
+    """One rank's flags and statistics. After the all-reduce, a flag counts the ranks that set it.
 
     Attributes:
-        bad: The step has failed.
-        risky: Its update may fail.
-        save: A timed checkpoint is due.
-        terminate, interrupt: SIGTERM or Ctrl-C has come.
-        large: Snapshots go to disk.
-        losses, loss: How many processes have a loss, and their sum.
-        gradients, square: The same for the gradient's squared norm.
-        weighed, log_size: The same for the logarithm of the weights' size.
+        bad, risky: As in `StepCheck`.
+        save_due: A timed checkpoint is due.
+        sigterm, sigint: That signal has come.
+        snapshots_on_disk: They are too large for memory.
+        has_loss, has_gradient, has_weights: Whether the value that follows it was measured.
     """
 
     bad: float = 0
     risky: float = 0
-    save: float = 0
-    terminate: float = 0
-    interrupt: float = 0
-    large: float = 0
-    losses: float = 0
+    save_due: float = 0
+    sigterm: float = 0
+    sigint: float = 0
+    snapshots_on_disk: float = 0
+    has_loss: float = 0
     loss: float = 0
-    gradients: float = 0
-    square: float = 0
-    weighed: float = 0
-    log_size: float = 0
+    has_gradient: float = 0
+    squared_gradient_norm: float = 0
+    has_weights: float = 0
+    log_weight_norm: float = 0
 
-    def showing(self, sizes: StepStats, size: float) -> "StepFlags":
-        norm = sizes.get(GRADIENT_NORM, 0.0)
+    def with_check(self, check: StepCheck) -> "StepFlags":
+        gradient_norm = check.stats.get(GRADIENT_NORM, 0.0)
         return self._replace(
-            losses=LOSS in sizes,
-            loss=sizes.get(LOSS, 0.0),
-            gradients=GRADIENT_NORM in sizes,
-            square=norm * norm,
-            weighed=size > 0,
-            log_size=math.log(size or 1),
+            bad=check.bad,
+            risky=check.risky,
+            has_loss=LOSS in check.stats,
+            loss=check.stats.get(LOSS, 0.0),
+            has_gradient=GRADIENT_NORM in check.stats,
+            squared_gradient_norm=gradient_norm * gradient_norm,
+            has_weights=check.weight_norm > 0,
+            log_weight_norm=math.log(check.weight_norm or 1),
         )
 
-    def counted(self, team: Communicator) -> "StepFlags":
-        return StepFlags(*team.sum([float(value) for value in self]))
+    def all_reduce(self, comm: Communicator) -> "StepFlags":
+        return StepFlags(*comm.all_reduce([float(value) for value in self]))
 
-    @property
-    def sizes(self) -> dict[str, float]:
-        """Means over the processes."""
-        sizes = {LOSS: self.loss / self.losses} if self.losses else {}
-        return sizes | (
-            {GRADIENT_NORM: math.sqrt(self.square / self.gradients)} if self.gradients else {}
-        )
-
-    @property
-    def size(self) -> float | None:
-        return math.exp(self.log_size / self.weighed) if self.weighed else None
+    def as_check(self) -> StepCheck:
+        """The step as all ranks saw it, with the means of their statistics."""
+        stats = {}
+        if self.has_loss:
+            stats[LOSS] = self.loss / self.has_loss
+        if self.has_gradient:
+            stats[GRADIENT_NORM] = math.sqrt(self.squared_gradient_norm / self.has_gradient)
+        weight_norm = math.exp(self.log_weight_norm / self.has_weights) if self.has_weights else 0.0
+        return StepCheck(stats, bool(self.bad), bool(self.risky), weight_norm)

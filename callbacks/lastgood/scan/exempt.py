@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lastgood.detection.finite import FiniteChecker
+from lastgood.runtime.state_dict import load_infinities
 from lastgood.scan.readers.contents import StoredTensor
 
 _WRAPPERS = ("state_dict", "current_model_state", "model", "extra")
@@ -41,7 +42,7 @@ def start_of(tensor: StoredTensor, recorded: dict[str, Any]) -> StartingInfiniti
 def _signs(
     names: list[str], tensor: StoredTensor, recorded: dict[str, Any]
 ) -> list[NDArray[np.int8]]:
-    rules = FiniteChecker(())
-    rules.load({name: recorded[name] for name in names})
-    found = (rules.exempt(name, tensor.shape) for name in dict.fromkeys(names))
+    checker = FiniteChecker()
+    checker.allowed_infinities = load_infinities({name: recorded[name] for name in names})
+    found = (checker.allowed_signs(name, tensor.shape) for name in dict.fromkeys(names))
     return [signs for signs in found if signs is not None]

@@ -33,7 +33,7 @@ _FILL = re.compile(r"(.*_)?(mask|masked|fill|pad)_(value|bias)|(.*_)?(inf|infini
 
 
 def excuse(
-    tensor: StoredTensor, tally: ValueCounts, names: Collection[str], guess_masks: bool
+    tensor: StoredTensor, counts: ValueCounts, names: Collection[str], guess_masks: bool
 ) -> str | None:
     """What makes these values healthy, or None if they are damage.
 
@@ -46,17 +46,17 @@ def excuse(
     trained = "params" in above and not any(map(_BOOKKEEPING.fullmatch, above))
     if _is_moment(parts, optimized):
         return None
-    if tensor.plain and not trained and not (tally.nan and optimized):
+    if tensor.plain and not trained and not (counts.nan and optimized):
         return "a plain number"
     if tensor.size == 1 and tensor.keys[:1] == ("callbacks",):
         return "a callback's score"
-    if tally.nan:
+    if counts.nan:
         return None
     if _MASK.fullmatch(leaf):
-        return "a mask" if not tally.positive or _is_subtracted(tensor, tally) else None
+        return "a mask" if not counts.positive or _is_subtracted(tensor, counts) else None
     if _WEIGHT.fullmatch(leaf) or (leaf == "bias" and len(tensor.shape) < 2):
         return None
-    if len(tensor.shape) < 2 or not tally.finite:
+    if len(tensor.shape) < 2 or not counts.finite:
         if _RECORD.fullmatch(leaf):
             return "a best or extreme value"
         if _BOUND.fullmatch(leaf) and not trained:
@@ -66,7 +66,7 @@ def excuse(
             return "a mask's fill value"
         bookkeeping = any(map(_BOOKKEEPING.fullmatch, above)) and not trained
         return "bookkeeping" if bookkeeping or _is_line_search(tensor, names) else None
-    if guess_masks and not optimized and _looks_like_a_mask(tensor, tally, trained):
+    if guess_masks and not optimized and _looks_like_a_mask(tensor, counts, trained):
         return "a mask"
     return None
 
@@ -91,21 +91,21 @@ def _is_line_search(tensor: StoredTensor, names: Collection[str]) -> bool:
     return match is not None and f"{match[1]}info.decrease_error{match[2]}" in names
 
 
-def _is_subtracted(tensor: StoredTensor, tally: ValueCounts) -> bool:
-    return not tally.negative and finite_values(tensor, 1) == {0}
+def _is_subtracted(tensor: StoredTensor, counts: ValueCounts) -> bool:
+    return not counts.negative and finite_values(tensor, 1) == {0}
 
 
-def _looks_like_a_mask(tensor: StoredTensor, tally: ValueCounts, trained: bool) -> bool:
-    if tally.positive or not tally.finite:
+def _looks_like_a_mask(tensor: StoredTensor, counts: ValueCounts, trained: bool) -> bool:
+    if counts.positive or not counts.finite:
         return False
     rows, columns = (0, 0, *tensor.shape)[-2:]
     # As many as lie above the diagonals: a causal mask, whatever position bias lies below.
-    if rows == columns > 3 and 2 * rows * tally.negative == tensor.size * (rows - 1):
+    if rows == columns > 3 and 2 * rows * counts.negative == tensor.size * (rows - 1):
         return True
-    if trained and tally.negative == 1:
+    if trained and counts.negative == 1:
         return False
     values = finite_values(tensor, _FEW)
     if values is None or values == {0}:
         return values is not None
     # A tiny tensor has few values anyway, and a constant one may be a weight as initialised.
-    return not trained and tally.negative > 1 and tally.finite >= 2 * len(values)
+    return not trained and counts.negative > 1 and counts.finite >= 2 * len(values)

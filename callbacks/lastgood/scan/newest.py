@@ -6,10 +6,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from lastgood.scan.location import Location, absolute, modified
-from lastgood.scan.search import COMMIT
 from lastgood.scan.verdict import ScanResult
+from lastgood.storage import layout
 
-_RUN = re.compile(r"run-(\d+)-[0-9a-f]{8}")
 _STEP = re.compile(r"(?:step|iter|iteration)s?[-_=]?(\d+)", re.IGNORECASE)
 _EPOCH = re.compile(r"epoch[-_=]?(\d+)", re.IGNORECASE)
 _COUNTED = re.compile(r"(?:(?:checkpoint|ckpt)[-_=]?)?(\d+)(?:\.[a-z.]+)?", re.IGNORECASE)
@@ -35,7 +34,7 @@ def step_of(path: Location, stored: int | None) -> int | None:
     path = absolute(path)
     named = _step_in(path.name)
     steps = [named, stored] if path.is_dir() else [stored, named]
-    if commit := COMMIT.fullmatch(path.parent.name):
+    if commit := layout.CHECKPOINT.fullmatch(path.parent.name):
         steps.insert(0, int(commit[2]))
     if _STEP_FOLDER.fullmatch(path.parent.name) and not _stands_alone(path):
         steps.append(_step_in(path.parent.name))
@@ -77,8 +76,8 @@ def _stands_alone(path: Location) -> bool:
 def _age(path: Location, step: int | None, time: float) -> _Age:
     full = absolute(path)
     for folder in (full, full.parent):
-        if commit := COMMIT.fullmatch(folder.name):
-            run = _RUN.fullmatch(folder.parent.name)
+        if commit := layout.CHECKPOINT.fullmatch(folder.name):
+            run = layout.RUN.fullmatch(folder.parent.name)
             order = (int(run[1]) if run else 0, int(commit[1]))
             return _Age(f"commits in {folder.parent.parent}", order, time, step, path)
     if step is not None:

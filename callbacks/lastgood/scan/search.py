@@ -10,15 +10,14 @@ from typing import NamedTuple, NoReturn
 from lastgood.scan.location import Location, absolute
 from lastgood.scan.readers import distributed, files, orbax, sharded
 from lastgood.scan.readers.contents import Contents, Unreadable
-
-COMMIT = re.compile(r"checkpoint-(\d+)-step-(\d+)")
+from lastgood.storage import layout
 
 _LOOKS_LIKE_ONE = re.compile(
     r".*\.(ckpt|pt|pth|pth\.tar|safetensors|msgpack)|pytorch_model.*\.bin|checkpoint_\d+",
     re.IGNORECASE,
 )
 _LOOKS_LIKE_AN_INDEX = re.compile(r".*\.(safetensors|bin|msgpack)\.index\.json")
-_PASSED_OVER = re.compile(r"\..*|failed-step-.*\.batch", re.DOTALL)
+_PASSED_OVER = re.compile(rf"\..*|{layout.FAILED_BATCH.pattern}", re.DOTALL)
 
 
 class Candidate(NamedTuple):
@@ -73,7 +72,11 @@ def _walk(folder: Location, seen: set[Location], unfinished: list[Location]) -> 
             unfinished.append(folder / name)
         elif not _PASSED_OVER.fullmatch(name):
             found += _walk(folder / name, seen, unfinished)
-    if not found and "manifest.json" in names and COMMIT.fullmatch(absolute(folder).name):
+    if (
+        not found
+        and layout.MANIFEST in names
+        and layout.CHECKPOINT.fullmatch(absolute(folder).name)
+    ):
         found.append(_failing(folder, Unreadable("the state that its manifest lists is missing")))
     yield from found
 

@@ -42,13 +42,15 @@ class ScanResult:
         return "corrupt" if self.bad else "unreadable" if self.cause else "finite"
 
 
-def judge(candidate: Candidate, rules: FiniteChecker, show: Callable[[float], None]) -> ScanResult:
+def judge(
+    candidate: Candidate, checker: FiniteChecker, show: Callable[[float], None]
+) -> ScanResult:
     verdict = ScanResult(str(candidate.path))
     try:
         with ExitStack() as stack:
             contents = candidate.read(stack)
             verdict.format, verdict.step = contents.format, contents.step
-            _CheckpointCheck(contents, verdict, show).run(rules)
+            _CheckpointCheck(contents, verdict, show).run(checker)
     # Damaged bytes can make a parser raise anything, and the other checkpoints are still due.
     except Exception as error:
         verdict.cause = cause_of(error)
@@ -77,11 +79,11 @@ class _CheckpointCheck:
         self._done = 0
         self._guard = contents.guard or {}
 
-    def run(self, rules: FiniteChecker) -> None:
+    def run(self, checker: FiniteChecker) -> None:
         verdict, own = self._verdict, FiniteChecker(tuple(self._guard.get("ignore", ())))
         for tensor in self._contents.tensors:
             verdict.has_floats |= arrays.can_be_bad(tensor.dtype) and not tensor.plain
-            if any(rules.ignores(n) or own.ignores(n) for n in exempt.names_of(tensor)):
+            if any(checker.ignores(n) or own.ignores(n) for n in exempt.names_of(tensor)):
                 verdict.ignored += 1
             else:
                 self._judge(tensor)
@@ -92,26 +94,26 @@ class _CheckpointCheck:
 
     def _judge(self, tensor: StoredTensor) -> None:
         recorded = self._guard.get("infinities")
-        start, tally = exempt.start_of(tensor, recorded or {}), ValueCounts()
+        start, counts = exempt.start_of(tensor, recorded or {}), ValueCounts()
         try:
             for block in tensor.blocks():
-                tally.add(block, start.signs)
-                self._show((self._done + tally.finite) / self._total)
+                counts.add(block, start.signs)
+                self._show((self._done + counts.finite) / self._total)
                 # A view would keep the whole of one Orbax chunk alive while the next is read.
                 del block
         except Unreadable as error:
             self._verdict.cause = self._verdict.cause or cause_of(error)
-        if not (tally.nan or tally.inf):
+        if not (counts.nan or counts.inf):
             return
-        if not tally.nan and tally.exempt == tally.inf:
+        if not counts.nan and counts.exempt == counts.inf:
             reason: str | None = "there from the start"
         elif start.certain:
             reason = None
         else:
             # A guard would have recorded a mask, so there is then no need to guess.
-            reason = intended.excuse(tensor, tally, self._names, guess_masks=recorded is None)
-        inf = tally.inf if reason else tally.inf - tally.exempt
-        found = BadTensor(tensor.name, tensor.shape, tensor.dtype, tally.nan, inf)
+            reason = intended.excuse(tensor, counts, self._names, guess_masks=recorded is None)
+        inf = counts.inf if reason else counts.inf - counts.exempt
+        found = BadTensor(tensor.name, tensor.shape, tensor.dtype, counts.nan, inf)
         if reason:
             self._verdict.healthy.append(IntendedValues(found, reason))
         else:

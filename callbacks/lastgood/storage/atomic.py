@@ -2,11 +2,12 @@
 
 import errno
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from lastgood.storage import layout
 
 
 def sync(path: Path) -> None:
@@ -41,7 +42,7 @@ def rename(source: Path, target: Path) -> None:
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` whole, or not at all."""
     # Not mkstemp, whose mode 600 would hide the file from the user's group.
-    temp = path.with_name(f".{secrets.token_hex(6)}.lastgood-tmp")
+    temp = path.with_name(layout.new_temp_file())
     try:
         with open(temp, "xb") as file:
             yield file

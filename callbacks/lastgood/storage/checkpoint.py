@@ -2,32 +2,32 @@
 
 import hashlib
 import json
-import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from lastgood.core.errors import DamagedCheckpoint, check_format
+from lastgood.storage import layout
 from lastgood.storage.folder import Folder
-from lastgood.storage.stage import MANIFEST, RETIRED, UNFINISHED, Files, describe, stage_for
-
-FORMAT = 1
-_NAME = re.compile(r"checkpoint-(\d+)-step-(\d+)")
-_HIDDEN = re.compile(r"\.(checkpoint-\d+-step-\d+)\.tmp")
-_TEMP = re.compile(r"\.[0-9a-f]{12}\.lastgood-tmp")
+from lastgood.storage.layout import MANIFEST, RETIRED, UNFINISHED
+from lastgood.storage.schema import FORMAT, Manifest
+from lastgood.storage.stage import Files, describe, stage_for
 
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
-    """`number` counts commits. It orders resume points, which steps cannot do after a rollback."""
+    """A checkpoint in a run's folder.
+
+    `number` counts commits. It orders resume points, which steps cannot do after a rollback.
+    """
 
     number: int
     step: int
     folder: Folder = field(compare=False)
 
-    def manifest(self, name: str = MANIFEST) -> dict[str, Any]:
+    def manifest(self, name: str = MANIFEST) -> Manifest:
         try:
             manifest = dict(json.loads(self.folder.read(name)))
             check_format(manifest.get("format"), FORMAT, self.folder / name)
@@ -35,7 +35,7 @@ class Checkpoint:
             raise self._problem(name, error) from error
         if manifest.pop("sha256", None) != _digest(manifest):
             raise DamagedCheckpoint(f"{self.folder / name} does not match its checksum")
-        return manifest
+        return cast(Manifest, manifest)
 
     def verify(
         self, share: slice = slice(None), advance: Callable[[int], None] | None = None
@@ -69,11 +69,11 @@ class Checkpoint:
 
 
 def named(run: Folder, number: int, step: int) -> Checkpoint:
-    return Checkpoint(number, step, run / f"checkpoint-{number:06d}-step-{step}")
+    return Checkpoint(number, step, run / layout.checkpoint(number, step))
 
 
 def manifest_for(step: int, reason: str, entry: str, files: Files) -> bytes:
-    manifest = {
+    manifest: Manifest = {
         "format": FORMAT,
         "step": step,
         "reason": reason,
@@ -97,9 +97,9 @@ def clear_debris(run: Folder) -> None:
     """Finishes what a crash left half written or half deleted."""
     for name in run.entries():
         with suppress(OSError):
-            if hidden := _HIDDEN.fullmatch(name):
+            if hidden := layout.STAGED_CHECKPOINT.fullmatch(name):
                 stage_for(run / hidden[1]).abort()
-            elif _TEMP.fullmatch(name):
+            elif layout.TEMP_FILE.fullmatch(name):
                 run.delete(name)
     for checkpoint in _folders(run):
         with suppress(DamagedCheckpoint, OSError):
@@ -121,9 +121,11 @@ def _is_committed(folder: Folder) -> bool:
 
 
 def _folders(run: Folder) -> list[Checkpoint]:
-    matches = (_NAME.fullmatch(name) for name, is_folder in run.entries().items() if is_folder)
+    matches = (
+        layout.CHECKPOINT.fullmatch(name) for name, is_folder in run.entries().items() if is_folder
+    )
     return [Checkpoint(int(m[1]), int(m[2]), run / m[0]) for m in matches if m]
 
 
-def _digest(manifest: dict[str, Any]) -> str:
+def _digest(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

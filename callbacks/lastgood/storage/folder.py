@@ -12,7 +12,7 @@ from lastgood.storage import atomic
 
 
 class Folder(ABC):
-    """Failures are `OSError`s. A folder that does not exist is empty."""
+    """The operations that a run needs. Failures are `OSError`s. A folder that does not exist is empty."""
 
     @property
     @abstractmethod
@@ -66,6 +66,8 @@ class Folder(ABC):
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
+    """A folder on a mounted filesystem."""
+
     location: Path
 
     def __str__(self) -> str:

@@ -1,15 +1,16 @@
-"""The sizes of a run's healthy steps, and its weights' norms ahead of trouble, for the report."""
+"""The statistics of a run's healthy steps, and its weights' norms ahead of trouble, for the report."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lastgood.detection.spikes import GRADIENT_NORM, LOSS, WEIGHT_NORM, StepStats
+from lastgood.core.stats import GRADIENT_NORM, LOSS, WEIGHT_NORM, StepStats
+from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Lines, OnDamage
+from lastgood.storage.schema import FORMAT, NormsLine, StepsLine
 
-FORMAT = 1
-_LINES = Lines("history.ndjson", FORMAT)
+_LINES = Lines(layout.HISTORY, FORMAT)
 _COLUMNS = {"loss": LOSS, "gradient": GRADIENT_NORM, "weights": WEIGHT_NORM}
 
 
@@ -34,10 +35,10 @@ class Layers(NamedTuple):
 def append(
     run: Folder, stretches: Sequence[tuple[int, list[StepStats]]], layers: Sequence[Layers]
 ) -> None:
-    records: list[dict[str, Any]] = []
+    records: list[StepsLine | NormsLine] = []
     for first, steps in stretches:
         known = {key: name for key, name in _COLUMNS.items() if any(name in s for s in steps)}
-        columns = {key: [_short(sizes.get(name)) for sizes in steps] for key, name in known.items()}
+        columns = {key: [_short(stats.get(name)) for stats in steps] for key, name in known.items()}
         records.append({"first": first, "columns": columns})
     for step, at, norms in layers:
         short = {name: [_short(value) for value in values] for name, values in norms.items()}

@@ -7,11 +7,12 @@ from pathlib import PurePath
 from typing import Any
 
 from lastgood.core.incident import BadTensor, Incident, Origin
+from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Lines, OnDamage
+from lastgood.storage.schema import FORMAT
 
-FORMAT = 1
-_LINES = Lines("incidents.jsonl", FORMAT)
+_LINES = Lines(layout.JOURNAL, FORMAT)
 
 
 def append(run: Folder, incidents: Sequence[Incident]) -> None:

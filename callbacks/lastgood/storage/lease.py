@@ -23,6 +23,8 @@ log = logging.getLogger("lastgood")
 
 
 class Lease:
+    """The claim on a folder in an object store. `lost` is set if another run has taken it."""
+
     def __init__(self, root: Folder, name: str) -> None:
         self.lost = False
         self._root, self._name = root, name

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,13 +35,13 @@ OnDamage = Callable[[Damage], None]
 
 
 class Lines:
-    """`stem.suffix`, and in an object store `stem.2.suffix` and so on after it."""
+    """One such file: `stem.suffix`, and in an object store `stem.2.suffix` and so on after it."""
 
     def __init__(self, name: str, version: int) -> None:
         self._stem, self._suffix = name.split(".")
         self._version = version
 
-    def append(self, run: Folder, records: Sequence[dict[str, Any]], durable: bool) -> None:
+    def append(self, run: Folder, records: Sequence[Mapping[str, Any]], durable: bool) -> None:
         number = max(self._segments(run), default=1)
         if run.path is None and (run.size(self._file(number)) or 0) > _SEGMENT:
             number += 1

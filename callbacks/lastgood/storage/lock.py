@@ -10,10 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lastgood.core.errors import FolderInUse
+from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.lease import Lease
-
-NAME = ".lock"
 
 log = logging.getLogger("lastgood")
 
@@ -22,7 +21,7 @@ _held: "weakref.WeakValueDictionary[tuple[int, str], Lock]" = weakref.WeakValueD
 
 
 class Lock:
-    """Held from its making until `release`, the end of the process, or its own collection."""
+    """A folder's lock, held from its making until `release`, process exit or collection."""
 
     def __init__(self, root: Folder) -> None:
         self._key = os.getpid(), os.path.realpath(root.path) if root.path else str(root)
@@ -30,8 +29,8 @@ class Lock:
             gc.collect()
         if self._key in _held:
             raise FolderInUse(root, "another guard in this process, which has not been closed")
-        self._lease = None if root.path else Lease(root, NAME)
-        end = self._lease.end if self._lease else _lock_file(root, Path(str(root), NAME))
+        self._lease = None if root.path else Lease(root, layout.LOCK)
+        end = self._lease.end if self._lease else _lock_file(root, Path(str(root), layout.LOCK))
         self._release = weakref.finalize(self, end)
         _held[self._key] = self
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+from lastgood.storage import layout
 from lastgood.storage.folder import Folder
-
-_MARK = ".lastgood"
 
 
 @dataclass(frozen=True)
 class RemoteFolder(Folder):
+    """A folder in an object store, or on any other filesystem of fsspec's."""
+
     url: str
 
     def __str__(self) -> str:
@@ -85,7 +86,7 @@ class RemoteFolder(Folder):
 
     def make(self) -> None:
         """In an object store, only an object makes a folder exist."""
-        self.write(_MARK, b"")
+        self.write(layout.FOLDER_MARK, b"")
 
     @contextmanager
     def fetched(self) -> Iterator[Path]:

@@ -3,28 +3,36 @@
 import logging
 import os
 import re
-import secrets
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from lastgood.core.errors import DamagedCheckpoint
 from lastgood.core.incident import Incident
-from lastgood.storage import checkpoint, journal
+from lastgood.storage import checkpoint, journal, layout
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.lock import Lock
 from lastgood.storage.remote import RemoteFolder
 
-# The random part tells a checkpoint's own run from the first run in some other folder.
-_NAME = re.compile(r"run-(\d+)-[0-9a-f]{8}")
-
 # This process's background saves, and the folder that each is for.
 saving: "weakref.WeakKeyDictionary[threading.Thread, Folder]" = weakref.WeakKeyDictionary()
 
 log = logging.getLogger("lastgood")
+
+
+class ResumePoint(NamedTuple):
+    """A checkpoint that verifies, and the name of the file in it that the framework opens."""
+
+    checkpoint: Checkpoint
+    entry: str
+
+    @property
+    def path(self) -> str:
+        return str(self.checkpoint.folder / self.entry)
 
 
 def latest(dirpath: str | os.PathLike[str]) -> str | None:
@@ -38,7 +46,7 @@ def latest(dirpath: str | os.PathLike[str]) -> str | None:
             thread.join()
     run = newest(root)
     found = resume_point(checkpoint.committed(run)) if run else None
-    return str(found[0].folder / found[1]) if found else None
+    return found.path if found else None
 
 
 def incidents(dirpath: str | os.PathLike[str]) -> list[Incident]:
@@ -68,7 +76,7 @@ def locate(dirpath: object) -> Folder:
 
 def claim(root: Folder) -> Lock:
     """Makes sure that a run can write to `root`, and is the only one to do so."""
-    if _NAME.fullmatch(root.name):
+    if layout.RUN.fullmatch(root.name):
         raise ValueError(f"`dirpath` is the folder of one run, {root}. Pass its parent.")
     try:
         if root.path:
@@ -84,7 +92,7 @@ def claim(root: Folder) -> Lock:
 
 
 def newest(root: Folder) -> Folder | None:
-    if _NAME.fullmatch(root.name) and root.entries():
+    if layout.RUN.fullmatch(root.name) and root.entries():
         return root
     numbered = _numbered(root)
     return root / max(numbered)[1] if numbered else None
@@ -108,13 +116,13 @@ def new(root: Folder) -> Folder:
             old,
         )
     number = 1 + max((number for number, _ in _numbered(root)), default=0)
-    return root / f"run-{number:04d}-{secrets.token_hex(4)}"
+    return root / layout.new_run(number)
 
 
 def resume_point(
     candidates: list[Checkpoint], verify: Callable[[Checkpoint], str] = Checkpoint.verify
-) -> tuple[Checkpoint, str] | None:
-    """The first that is sound, and the name of the file that the framework opens."""
+) -> ResumePoint | None:
+    """The first of `candidates` that is sound."""
     problems = []
     for candidate in candidates:
         try:
@@ -124,7 +132,7 @@ def resume_point(
             continue
         for text in problems:
             log.warning("A checkpoint is damaged: %s. Falling back to %s.", text, candidate.folder)
-        return candidate, entry
+        return ResumePoint(candidate, entry)
     if problems:
         raise DamagedCheckpoint(
             "Every checkpoint of the run is damaged:\n  " + "\n  ".join(problems) + "\n"
@@ -134,5 +142,7 @@ def resume_point(
 
 
 def _numbered(root: Folder) -> list[tuple[int, str]]:
-    matches = (_NAME.fullmatch(name) for name, is_folder in root.entries().items() if is_folder)
+    matches = (
+        layout.RUN.fullmatch(name) for name, is_folder in root.entries().items() if is_folder
+    )
     return [(int(match[1]), match[0]) for match in matches if match]

@@ -12,19 +12,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from lastgood.storage import atomic
+from lastgood.storage import atomic, layout
 from lastgood.storage.folder import Folder, LocalFolder
+from lastgood.storage.layout import MANIFEST, RETIRED, UNFINISHED
 from lastgood.storage.remote import RemoteFolder
+from lastgood.storage.schema import FileDigest
 
-MANIFEST, RETIRED, UNFINISHED = "manifest.json", "retired.json", "unfinished"
-
-Files = dict[str, dict[str, Any]]
+Files = dict[str, FileDigest]
 
 
 class Stage(ABC):
-    """One process calls `begin`. Each writes to `path` and calls `seal`. One calls `publish`."""
+    """The staging area of one checkpoint.
+
+    One process calls `begin`. Each writes to `path` and calls `seal`. One calls `publish`.
+    """
 
     @property
     @abstractmethod
@@ -64,10 +67,14 @@ class Stage(ABC):
 
 
 def stage_for(folder: Folder) -> Stage:
-    return _Upload(folder) if isinstance(folder, RemoteFolder) else _Rename(Path(str(folder)))
+    return (
+        _UploadStage(folder)
+        if isinstance(folder, RemoteFolder)
+        else _RenameStage(Path(str(folder)))
+    )
 
 
-def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> dict[str, Any]:
+def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> FileDigest:
     digest, size = hashlib.sha256(), 0
     while chunk := file.read(2**22):
         digest.update(chunk)
@@ -77,13 +84,15 @@ def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> di
     return {"bytes": size, "sha256": digest.hexdigest()}
 
 
-class _Rename(Stage):
+class _RenameStage(Stage):
+    """On a filesystem."""
+
     def __init__(self, target: Path) -> None:
         self._target = target
 
     @property
     def path(self) -> Path:
-        return self._target.with_name(f".{self._target.name}.tmp")
+        return self._target.with_name(layout.staged_checkpoint(self._target.name))
 
     def begin(self) -> None:
         self.abort()
@@ -118,7 +127,9 @@ class _Rename(Stage):
         atomic.sync(path)
 
 
-class _Upload(Stage):
+class _UploadStage(Stage):
+    """In an object store."""
+
     def __init__(self, target: RemoteFolder) -> None:
         self._target = target
         self._temp: tempfile.TemporaryDirectory[str] | None = None

@@ -1,29 +1,56 @@
-"""Every private attribute of PyTorch, torchmetrics and Fabric that this package touches."""
+"""All that this package uses of the internals of PyTorch, torchmetrics, Fabric and Accelerate.
 
-from collections.abc import Sequence
-from typing import Any
+That is whatever they do not document, whether or not its name begins with an underscore.
+"""
+
+import io
+import pickle
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
+from torch._ops import OpOverload
+from torch.amp import GradScaler
+from torch.autograd.graph import Node
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils.weak import WeakIdKeyDictionary
 
-SCALER_STATE = ("_scale", "_growth_tracker")
-METRIC_COUNTERS = ("_update_count", "_computed")
-MODULE_CALL = nn.Module._call_impl.__code__
-BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
-DispatchMode = TorchDispatchMode
-set_grad_mode = torch._C._set_grad_enabled  # a tenth of the cost of `torch.no_grad`
-flatten, unflatten = tree_flatten, tree_unflatten
+from lastgood.runtime.patching import MethodWrapper, PatchPoint
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+    from torch.distributed.tensor import DTensor
+
+__all__ = ["OpOverload", "TorchDispatchMode", "TreeSpec", "WeakIdKeyDictionary"]
+
+# What is patched.
+
+OPTIMIZER_STEP = PatchPoint("Optimizer", "step")
+SCALER_UPDATE = PatchPoint("GradScaler", "update")
+AUTOGRAD_BACKWARD = PatchPoint("torch.autograd", "backward")
+DDP_FORWARD = PatchPoint("DistributedDataParallel", "forward")
+
+# All wrappers share this code, which `torch.compile` would compile anew for each of them.
+skip_code(MethodWrapper.__call__.__code__)
+
+# Tensors.
+
+set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # a tenth of `no_grad`'s cost
 
 
-def norms(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
-    """Fused on an accelerator."""
+def foreach_norm(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
+    """Each tensor's norm, from one kernel on an accelerator."""
     return list(torch._foreach_norm(tensors, order))
 
 
-def clones(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """Fused on an accelerator."""
+def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """A copy of each tensor, from one kernel on an accelerator."""
     if hasattr(torch, "_foreach_clone"):
         return torch._foreach_clone(tensors)
     copies = [torch.empty_like(tensor) for tensor in tensors]
@@ -31,25 +58,33 @@ def clones(tensors: list[Tensor]) -> Sequence[Tensor]:
     return copies
 
 
-def versions(values: Sequence[Any]) -> list[int | None]:
-    """How often each tensor has been changed in place, other than through `data`."""
-    return [getattr(value, "_version", None) for value in values]
-
-
-def own_modules(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def flattened(tensors: Sequence[Tensor]) -> Tensor:
+def flatten_tensors(tensors: Sequence[Tensor]) -> Tensor:
     """A copy of tensors of any shapes, end to end."""
     return torch._C._nn.flatten_dense_tensors(list(tensors))
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
+def versions(values: Sequence[object]) -> list[int | None]:
+    """How often each tensor has been changed in place, other than through `data`."""
+    return [getattr(value, "_version", None) for value in values]
+
+
+def sparse_values(sparse: Tensor) -> Tensor:
+    """A view of a sparse tensor's values, also where it is not coalesced."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+# Modules.
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
@@ -57,24 +92,7 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def metric_states(module: nn.Module) -> list[str] | None:
-    """The attributes in which a torchmetrics `Metric` accumulates. None for any other module."""
-    attributes = vars(module)
-    return list(attributes["_defaults"]) if "_update_count" in attributes else None
-
-
-def scale_of(scaler: Any) -> Tensor | None:
-    """A copy on the device, where `get_scale` would wait for it. None before the first use."""
-    scale: Tensor | None = scaler._scale
-    return None if scale is None else scale.clone()
-
-
-def mark_stepped(optimizer: Any) -> None:
-    """Keeps a scheduler from warning that it was stepped before its optimizer."""
-    optimizer._opt_called = True
-
-
-def bare_model(model: nn.Module) -> nn.Module:
+def unwrap_model(model: nn.Module) -> nn.Module:
     """The model inside the wrappers of Fabric, DDP and `torch.compile`, with no prefix to names."""
     model = getattr(model, "_original_module", model)
     model = getattr(model, "_orig_mod", model)
@@ -83,25 +101,76 @@ def bare_model(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def fabric_scaler(optimizer: Any) -> Any:
+def uncompiled_path(path: str) -> str:
+    """A submodule's path, without the level that `torch.compile` adds."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+# Optimizers and loss scalers.
+
+SCALER_STATE = ("_scale", "_growth_tracker")
+
+
+def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Fabric's and Accelerate's wrappers end in a call to the real optimizer's `step`."""
+    if type(optimizer).__module__.startswith(("lightning", "accelerate")):
+        return getattr(optimizer, "optimizer", optimizer)
+    return optimizer
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keeps a scheduler from warning that it was stepped before its optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def skips_overflow_itself(optimizer: Optimizer) -> bool:
+    """Whether a GradScaler has given this fused optimizer gradients that are still scaled."""
+    return getattr(optimizer, "found_inf", None) is not None
+
+
+def loss_scale(scaler: GradScaler) -> Tensor | None:
+    """A copy on the device, where `get_scale` would wait for it. None before the first use."""
+    return None if scaler._scale is None else scaler._scale.clone()
+
+
+def forget_unscaling(scaler: GradScaler) -> None:
+    scaler._per_optimizer_states.clear()
+
+
+def fabric_scaler(optimizer: Optimizer) -> GradScaler | None:
     strategy = getattr(optimizer, "_strategy", None)
     return getattr(getattr(strategy, "precision", None), "scaler", None)
 
 
-def mark_updated(metric: Any) -> None:
-    metric._update_count = max(metric._update_count, 1)
+# torchmetrics.
+
+METRIC_COUNTERS = ("_update_count", "_computed")
 
 
-def forget_unscaling(scaler: Any) -> None:
-    scaler._per_optimizer_states.clear()
+def metric_states(module: nn.Module) -> list[str] | None:
+    """The attributes in which a torchmetrics `Metric` accumulates. None for any other module."""
+    attributes = vars(module)
+    return list(attributes["_defaults"]) if "_update_count" in attributes else None
 
 
-def running_node() -> Any:
+def mark_updated(metric: nn.Module) -> None:
+    attributes = vars(metric)
+    attributes["_update_count"] = max(attributes["_update_count"], 1)
+
+
+# Autograd. The code objects mark places in a call stack.
+
+MODULE_CALL = nn.Module._call_impl.__code__
+FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
+
+
+def running_node() -> Node | None:
     """The autograd node whose backward is running, if any."""
     return torch._C._current_autograd_node()
 
 
-def number_of(node: Any) -> int:
+def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
@@ -109,35 +178,101 @@ def newest_node_number() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+# ATen operations.
+
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional")
 
 
-def local_tensor(sharded: Any) -> Tensor:
-    """The shard itself, where `to_local` gives a new view of it."""
-    return sharded._local_tensor
+def flatten_arguments(arguments: object) -> tuple[list[Any], TreeSpec]:
+    return tree_flatten(arguments)
 
 
-def shard_offset(sharded: Any) -> tuple[int, ...]:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as place
-
-    return tuple(place(sharded.shape, sharded.device_mesh, sharded.placements)[1])
+def unflatten_arguments(leaves: list[Any], structure: TreeSpec) -> Any:
+    return tree_unflatten(leaves, structure)
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+def op_name(op: OpOverload) -> str:
+    """The same for the in-place and the foreach form of an operation."""
+    return op.overloadpacket.__name__.strip("_").removeprefix("foreach_")
 
 
-def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an ATen operation changes in place."""
+def is_view(op: OpOverload) -> bool:
+    return bool(op.is_view)
+
+
+def is_collective(op: OpOverload) -> bool:
+    return op.namespace in _COLLECTIVE_NAMESPACES
+
+
+def sent_by(op: OpOverload, args: Sequence[Any]) -> list[Any]:
+    """The arguments that a collective takes from this rank. Its others are not yet filled."""
+    pairs = zip(op._schema.arguments, args, strict=False)
+    return [value for argument, value in pairs if argument.name.startswith(("input", "tensor"))]
+
+
+def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operation changes in place."""
     declared = op._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     names = [a.name for a in declared if a.alias_info and a.alias_info.is_write]
     if op._schema.name.endswith("batch_norm") and not names:
-        names = ["running_mean", "running_var"]  # their schema does not own up to it
+        names = ["running_mean", "running_var"]  # their schema does not declare it
     return [given.get(name) for name in names]
 
 
-def stored_values(sparse: Tensor) -> Tensor:
-    """A view of a sparse tensor's values, also where it is not coalesced."""
-    return sparse._values() if sparse.is_sparse else sparse.values()
+# torch.distributed.
+
+_DCP_INDEX_CLASSES = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata\.\w+|filesystem\._StorageInfo|planner\.\w+)"
+    r"|torch\.(Size|serialization\._get_layout|(b?float|u?int|complex)\d\w*|bool)"
+    r"|pathlib\.(_local\.)?(Posix|Windows)Path"
+)
+_DCP_INDEX = ".metadata"
+
+
+def local_tensor(sharded: "DTensor") -> Tensor:
+    """The shard itself, where `to_local` gives a new view of it."""
+    return sharded._local_tensor
+
+
+def shard_offset(sharded: "DTensor") -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
+
+    return tuple(locate(sharded.shape, sharded.device_mesh, sharded.placements)[1])
+
+
+def default_store() -> "Store":
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_dcp_folder(path: Path) -> bool:
+    return (path / _DCP_INDEX).exists()
+
+
+def dcp_writer_rank(name: str) -> int:
+    """The rank that writes a file of a `torch.distributed.checkpoint` folder."""
+    match = re.search(r"/__(\d+)_\d+\.distcp$", name)
+    return int(match[1]) if match else 0
+
+
+def dcp_pickled_items(path: Path) -> Iterator[io.BytesIO]:
+    """The folder's items that are not tensors. Its index is read without running foreign code."""
+    with open(path / _DCP_INDEX, "rb") as file:
+        index = _DcpIndexUnpickler(file).load()
+    for key, stored in index.storage_data.items():
+        if not hasattr(index.state_dict_metadata[key.fqn], "chunks"):
+            with open(path / stored.relative_path, "rb") as file:
+                file.seek(stored.offset)
+                yield io.BytesIO(file.read(stored.length))
+
+
+class _DcpIndexUnpickler(pickle.Unpickler):
+    """Allows only the classes that an index is made of."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if "." not in name and _DCP_INDEX_CLASSES.fullmatch(f"{module}.{name}"):
+            found = super().find_class(module, name)
+            # A module also has the names that it imports.
+            if not module.startswith("torch.distributed") or found.__module__ == module:
+                return found
+        raise pickle.UnpicklingError(f"The checkpoint's index calls {module}.{name}.")

@@ -1,90 +1,80 @@
 """What an attempt was given: one batch, or the micro-batches of an accumulation window."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis.rows import Arrays
-from lastgood.torch.checks.exact import ExactCheck, suspect
+from lastgood.torch import tree
+from lastgood.torch.checks.exact import ExactCheck, as_suspect
+from lastgood.torch.tree import KeyPath, NamedTensor
 
 
 class TorchBatch:
-    """Arrays are named `batch.x`, and in later micro-batches `batch1.x` and so on."""
+    """An attempt's micro-batches. Their arrays are named `batch.x`, `batch1.x` and so on."""
 
-    def __init__(self, units: Sequence[Any] = ()) -> None:
-        self.units = units
+    def __init__(self, micro_batches: Sequence[Any] = ()) -> None:
+        self.micro_batches = micro_batches
 
     def leaves(self) -> dict[str, Any]:
         """Its tensors, NumPy arrays and Python floats."""
-        found: dict[str, Any] = {}
-        self.changed(found.setdefault)
-        return found
+        return {
+            tree.dotted(path, prefix(index)): leaf
+            for index, micro_batch in enumerate(self.micro_batches)
+            for path, leaf in tree.leaves(micro_batch, _is_data)
+        }
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name, leaf in self.leaves().items():
-            yield name, leaf if isinstance(leaf, Tensor) else torch.tensor(np.asarray(leaf))
-
-    def size(self) -> float:
+    def nbytes(self) -> float:
         return sum(getattr(leaf, "nbytes", 0) for leaf in self.leaves().values())
 
     def nonfinite(self) -> frozenset[str]:
-        suspects = ExactCheck(FiniteChecker(()))(self.tensors()).suspects
-        return frozenset(found.name.partition(".")[2] for found in suspects)
+        suspects = ExactCheck(FiniteChecker()).check(self._tensors()).suspects
+        return frozenset(suspect.name.partition(".")[2] for suspect in suspects)
 
     def arrays(self) -> Arrays:
-        dense = ((n, t) for n, t in self.tensors() if t.layout is torch.strided and not t.is_nested)
         return {
-            name: suspect(name, t).values if t.is_floating_point() else t.numpy(force=True)
-            for name, t in dense
+            name: as_suspect(name, t).values if t.is_floating_point() else t.numpy(force=True)
+            for name, t in self._tensors()
+            if t.layout is torch.strided and not t.is_nested
         }
 
-    def copied(self, substitutes: Arrays) -> "TorchBatch":
+    def copy(self, substitutes: Arrays) -> "TorchBatch":
         """A copy, which a step is free to change, with `substitutes` in place of some arrays."""
 
-        def change(name: str, leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                values = np.array(substitutes.get(name, leaf), np.asarray(leaf).dtype)
-                return values.item() if type(leaf) is float else values
-            source = torch.tensor(substitutes[name]) if name in substitutes else leaf.detach()
-            return source.to(leaf, copy=True).requires_grad_(leaf.requires_grad)
+        def copy_leaf(index: int, path: KeyPath, leaf: Any) -> Any:
+            name = tree.dotted(path, prefix(index))
+            if isinstance(leaf, Tensor):
+                source = torch.tensor(substitutes[name]) if name in substitutes else leaf.detach()
+                return source.to(leaf, copy=True).requires_grad_(leaf.requires_grad)
+            values = np.array(substitutes.get(name, leaf), np.asarray(leaf).dtype)
+            if type(leaf) is not float:
+                return values
+            # The same float, so that an object which only has floats need not be copied.
+            return leaf if np.array_equal(values, leaf, equal_nan=True) else values.item()
 
-        return TorchBatch(self.changed(change))
+        return TorchBatch(
+            [
+                tree.map_leaves(micro_batch, _is_data, partial(copy_leaf, index))
+                for index, micro_batch in enumerate(self.micro_batches)
+            ]
+        )
 
-    def changed(self, change: Callable[[str, Any], Any]) -> list[Any]:
-        return [_changed(unit, prefix(i), change) for i, unit in enumerate(self.units)]
+    def _tensors(self) -> Iterator[NamedTensor]:
+        for name, leaf in self.leaves().items():
+            yield name, leaf if isinstance(leaf, Tensor) else torch.tensor(np.asarray(leaf))
 
 
-def prefix(unit: int) -> str:
-    return f"batch{unit or ''}"
+def prefix(micro_batch: int) -> str:
+    return f"batch{micro_batch or ''}"
 
 
-def _changed(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
-    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-    if numeric or isinstance(value, Tensor) or type(value) is float:
-        return change(name, value)
-    if isinstance(value, list | tuple):
-        items = [_changed(item, f"{name}.{i}", change) for i, item in enumerate(value)]
-        return getattr(value, "_make", type(value))(items)
-    if isinstance(value, MutableMapping):
-        result: Any = copy.copy(value)
-        for key, item in value.items():
-            result[key] = _changed(item, f"{name}.{key}", change)
-        return result
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
-        result = copy.copy(value)
-        for field in dataclasses.fields(value):
-            item = _changed(getattr(value, field.name), f"{name}.{field.name}", change)
-            object.__setattr__(result, field.name, item)
-        return result
-    own = {} if callable(value) else getattr(value, "__dict__", {})
-    if tensors := {key: item for key, item in own.items() if isinstance(item, Tensor)}:
-        result = copy.copy(value)
-        vars(result).update(_changed(tensors, name, change))
-        return result
-    return value
+def _is_data(value: object) -> bool:
+    """A weight that is passed to the step is part of the state, and a replay needs the real one."""
+    if isinstance(value, Tensor):
+        return not isinstance(value, nn.Parameter)
+    return type(value) is float or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")

@@ -1,4 +1,4 @@
-"""The processes of `torch.distributed`, as a team."""
+"""The communicator for the processes of `torch.distributed`."""
 
 import os
 import time
@@ -14,50 +14,50 @@ from lastgood.torch import _compat
 
 T = TypeVar("T")
 
-_teams: "WeakKeyDictionary[Any, Communicator]" = WeakKeyDictionary()
+_by_world: "WeakKeyDictionary[Any, Communicator]" = WeakKeyDictionary()
 
 
 def current() -> Communicator:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Communicator()
-    if dist.group.WORLD not in _teams:
-        _teams[dist.group.WORLD] = _Gloo()
-    return _teams[dist.group.WORLD]
+    if dist.group.WORLD not in _by_world:
+        _by_world[dist.group.WORLD] = _GlooCommunicator()
+    return _by_world[dist.group.WORLD]
 
 
-class _Gloo(Communicator):
+class _GlooCommunicator(Communicator):
     """A group of its own on the CPU, so that it cannot get between the model's collectives."""
 
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", min(self.world_size, 8)))
         self._group = dist.new_group(backend="gloo")
-        self._meetings: Counter[str] = Counter()
-        self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", min(self.size, 8)))
+        self._barriers: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Communicator, ()
 
-    def sum(self, values: list[float]) -> list[float]:
+    def all_reduce(self, values: list[float]) -> list[float]:
         vector = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(vector, group=self._group)
         return vector.tolist()
 
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
+    def all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def convene(self, name: str, seconds: float) -> bool:
-        self._meetings[name] += 1
-        key, deadline = f"lastgood/{name}/{self._meetings[name]}", time.monotonic() + seconds
+    def barrier(self, name: str, timeout_s: float) -> bool:
+        self._barriers[name] += 1
+        key = f"lastgood/{name}/{self._barriers[name]}"
+        deadline = time.monotonic() + timeout_s
         try:
             store = _compat.default_store()
-            arrived = store.add(key, 1)
-            while arrived < self.size and not store.check([f"{key}/met"]):
-                if time.monotonic() > deadline:
-                    break
+            is_last = store.add(key, 1) >= self.world_size
+            while not (is_last or store.check([f"{key}/met"]) or time.monotonic() > deadline):
                 time.sleep(0.02)
             # The first to decide does so for all, so that none goes on alone at the last moment.
-            return store.compare_set(f"{key}/met", "", str(arrived >= self.size)) == b"True"
+            return store.compare_set(f"{key}/met", "", str(is_last)) == b"True"
         except (RuntimeError, ValueError):
             return False  # the group, or the process that holds its store, is gone

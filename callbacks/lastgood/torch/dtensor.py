@@ -1,41 +1,43 @@
-"""This process's part of a `DTensor`. A plain tensor is its own."""
+"""This rank's shard of a `DTensor`. A plain tensor is its own shard."""
 
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor
 
 from lastgood.detection.finite import ShardRegion
 from lastgood.torch import _compat
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def is_sharded(tensor: Any) -> bool:
+
+def is_sharded(tensor: object) -> "TypeGuard[DTensor]":
     # The module is slow to import, and without it there can be no such tensor.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Tensor) -> Tensor:
-    return (
-        _compat.local_tensor(tensor)
-        if type(tensor) is not Tensor and is_sharded(tensor)
-        else tensor
-    )
+    if type(tensor) is not Tensor and is_sharded(tensor):
+        return _compat.local_tensor(tensor)
+    return tensor
 
 
-def part(tensor: Any) -> ShardRegion | None:
+def region(tensor: Tensor) -> ShardRegion | None:
     if not is_sharded(tensor):
         return None
-    corner, shape = _compat.shard_offset(tensor), local(tensor).shape
-    return ShardRegion(
-        tuple(tensor.shape), tuple(slice(a, a + n) for a, n in zip(corner, shape, strict=True))
-    )
+    extents = zip(_compat.shard_offset(tensor), local(tensor).shape, strict=True)
+    slices = tuple(slice(start, start + length) for start, length in extents)
+    return ShardRegion(tuple(tensor.shape), slices)
 
 
-def wrapper(tensor: Any) -> Callable[[Tensor], Tensor]:
-    """For a sharded tensor: makes another like it from a local one."""
+def from_local_like(tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """For a sharded tensor: a function that makes another like it from a local one."""
+    if type(tensor) is Tensor or not is_sharded(tensor):
+        return None
     return partial(
         type(tensor).from_local,
         device_mesh=tensor.device_mesh,

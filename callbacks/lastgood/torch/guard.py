@@ -1,7 +1,6 @@
-"""The public face of the plain PyTorch guard."""
+"""The public guard for plain PyTorch and Fabric."""
 
 import functools
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -13,15 +12,12 @@ from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
-from lastgood.torch import rng
-from lastgood.torch.loop.events import LoopEngine
+from lastgood.torch.loop.events import LoopEvents
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.protect import protect
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-log = logging.getLogger("lastgood")
 
 
 class Guard(LoopGuard):
@@ -58,19 +54,17 @@ class Guard(LoopGuard):
         on_incident: OnIncident | None = None,
         low_memory: bool = False,
     ) -> None:
-        settings = validate_options(
+        options = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
-        belongings = LoopObjects(model, optimizer, extra)
-        self._engine = LoopEngine(runs.locate(dirpath), settings, belongings)
-        super().__init__(self._engine.run, self._engine.cursor)
+        objects = LoopObjects(model, optimizer, extra)
+        self._events = LoopEvents(runs.locate(dirpath), options, objects)
+        super().__init__(self._events.guard.controller, self._events.position.cursor)
 
     def restore(self) -> bool:
         """Loads the newest checkpoint, random streams included, and says whether there was one."""
-        with self._resume_point() as entry:
-            if entry:
-                self._run.team.each(lambda: self._engine.read(entry))
-            self._engine.start()
+        with self._resuming() as entry:
+            self._events.start(entry)
         return entry is not None
 
     def wrap(self, fn: Callable[P, T]) -> Callable[P, T]:
@@ -84,7 +78,7 @@ class Guard(LoopGuard):
         @functools.wraps(fn, updated=())
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
             self._require_open()
-            result: T = self._engine.call(fn, args, kwargs)
+            result: T = self._events.call(fn, args, kwargs)
             return result
 
         return guarded
@@ -97,39 +91,24 @@ class Guard(LoopGuard):
         self._require_open()
         if not isinstance(loss, Tensor):
             raise TypeError(f"`watch` takes the loss as a tensor, not {type(loss).__name__}.")
-        self._engine.watch(loss)
+        self._events.watch(loss)
         return loss
 
     def protect(self, saver: Callable[P, T]) -> Callable[P, T | bool]:
-        """A save function that refuses a corrupt state, and then returns False."""
-        return protect(saver, self._run)
+        """Wraps a save function, such as `torch.save`, so that it never writes NaN or Inf.
 
-    def _wind_down(self, interrupted: bool) -> bool:
-        return self._engine.wind_down(interrupted)
+        The result returns False if it refused, and otherwise what `saver` returns.
+        """
+        return protect(saver, self._controller, self._events.guard.checker)
 
-    def _pass_over(self, data: Iterable[Any]) -> None:
+    def _end_open_step(self, interrupted: bool) -> bool:
+        return self._events.end_open_step(interrupted)
+
+    def _skip_pass(self, data: Iterable[Any]) -> None:
         # A loader's shuffling is put back from the checkpoint, with no need to read its epochs.
         if not hasattr(data, "dataset"):
-            super()._pass_over(data)
+            super()._skip_pass(data)
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
-        engine, generators = self._engine, rng.generators_of([data])
-        device, resumed = engine.belongings.device, engine.rng_at_resume
-        engine.rng_at_resume = None
-        if any(data is value for value in engine.belongings.extra.values()):
-            batches = iter(data)  # it has resumed by itself
-            if resumed and start:
-                rng.apply(resumed, device)
-            return batches
-        if not (resumed and start and engine.rng_at_pass):
-            engine.rng_at_pass = rng.capture(device, generators)
-            return super()._batches(data, start)
-
-        if getattr(data, "persistent_workers", False):
-            log.warning("The resume is not exact for random augmentation in persistent workers.")
-            if self._cursor.passes > 1:
-                iter(data)  # starting the workers draws a seed, which later passes do not
-        rng.apply(engine.rng_at_pass, device, generators)
-        batches = super()._batches(data, start)
-        rng.apply(resumed, device)
-        return batches
+        skip_to_start = functools.partial(super()._batches, data, start)
+        return self._events.position.begin_pass(data, start, skip_to_start)

@@ -10,40 +10,52 @@ from torch.optim import Optimizer
 
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.runtime.controller import Controller
-from lastgood.runtime.incidents import merged_tensors
-from lastgood.torch import dtensor
-from lastgood.torch.checks.exact import ExactCheck, tensors_in
-from lastgood.torch.undo.copies import mapped
+from lastgood.runtime.protocols import SavingRanks
+from lastgood.torch import dtensor, tree
+from lastgood.torch.checks.exact import ExactCheck
+from lastgood.torch.tree import NamedTensor
 
 # Any other saver may be called on one rank alone, where a collective would hang.
-_COLLECTIVE = ("lightning.fabric", "lightning_fabric")
+_COLLECTIVE_SAVERS = ("lightning.fabric", "lightning_fabric")
 
 
-def suspects_in(content: Any, rules: FiniteChecker) -> list[Suspect]:
-    return ExactCheck(rules)(tensors_in(_opened(content))).suspects
+def suspects_in(content: object, checker: FiniteChecker) -> list[Suspect]:
+    return ExactCheck(checker).check(_saved_tensors(content)).suspects
 
 
-def _opened(content: Any) -> Any:
-    """Fabric's `save`, and `torch.save(model)`, take the objects themselves."""
-    return mapped(content, nn.Module | Optimizer, lambda owner: owner.state_dict())
-
-
-def protect(save: Callable[..., Any], run: Controller) -> Callable[..., Any]:
+def protect(
+    save: Callable[..., Any], controller: Controller, checker: FiniteChecker
+) -> Callable[..., Any]:
     if not callable(save):
         raise TypeError(f"`protect` takes a save function, such as torch.save, not {save!r}.")
 
     @functools.wraps(save)
     def protected(*args: Any, **kwargs: Any) -> Any:
-        given = [_opened(value) for value in (*args, *kwargs.values())]
-        bad = run.rules.judge_saved(s for value in given for s in suspects_in(value, run.rules))
-        sharded = any(dtensor.is_sharded(tensor) for _, tensor in tensors_in(given))
-        if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE):
-            bad = merged_tensors(run.team.gather(bad))
-        elif sharded and save is not torch.save:
-            bad = run.shared_verdict(bad)
-        if bad:
-            run.refuse(bad, f"the checkpoint from {getattr(save, '__name__', 'the saver')}")
+        tensors = [named for value in (*args, *kwargs.values()) for named in _saved_tensors(value)]
+        suspects = ExactCheck(checker).check(tensors).suspects
+        target = f"the checkpoint from {getattr(save, '__name__', 'the saver')}"
+        if controller.check_user_save(suspects, target, _saving_ranks(save, tensors)):
             return False
         return save(*args, **kwargs)
 
     return protected
+
+
+def _saving_ranks(save: Callable[..., Any], tensors: list[NamedTensor]) -> SavingRanks:
+    if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE_SAVERS):
+        return "all"
+    sharded = any(dtensor.is_sharded(tensor) for _, tensor in tensors)
+    return "probably all" if sharded and save is not torch.save else "this"
+
+
+def _saved_tensors(content: object) -> list[NamedTensor]:
+    """Fabric's `save`, and `torch.save(model)`, take modules and optimizers themselves."""
+    found = []
+    for path, leaf in tree.leaves(content, _is_tensor_or_owner):
+        state = leaf if tree.is_tensor(leaf) else leaf.state_dict()
+        found += tree.named_tensors(state, tree.dotted(path))
+    return found
+
+
+def _is_tensor_or_owner(value: object) -> bool:
+    return isinstance(value, torch.Tensor | nn.Module | Optimizer)

@@ -3,62 +3,56 @@
 import ctypes
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from lastgood.torch.undo.copies import mapped
+from lastgood.storage.schema import StoredRng
+from lastgood.torch import tree
 
-_TWISTER = 625 * 4  # bytes in the state of a Mersenne Twister
+RngState = StoredRng
 
-_last: tuple[bytes, Any] = (b"", None)
+_TWISTER_BYTES = 625 * 4  # in the state of a Mersenne Twister
+
+_last_numpy_state: tuple[bytes, Any] = (b"", None)
 
 
-def generators_of(loaders: Iterable[Any]) -> list[torch.Generator]:
+def generators_of(loaders: Iterable[object]) -> list[torch.Generator]:
     found = []
     for loader in loaders:
         batcher = getattr(loader, "batch_sampler", None)
         for owner in (loader, getattr(loader, "sampler", None), getattr(batcher, "sampler", None)):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator = getattr(owner, "generator", None)
+            if isinstance(generator, torch.Generator):
                 found.append(generator)
     return found
 
 
-def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
-    """Quick enough for every step. Pass the result through `storable` to save it."""
+def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) -> RngState:
+    """The streams' state. It is quick enough for every step; `storable` makes it fit to save."""
     state = {
         "python": random.getstate(),
-        "numpy": _numpy(),
+        "numpy": _numpy_state(),
         "torch": torch.get_rng_state(),
         "generators": [generator.get_state() for generator in generators],
     }
     if device.type not in ("cpu", "meta"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
+    return cast(RngState, state)
 
 
-def _numpy() -> Any:
-    """Reading it takes as long as a small model's forward pass, and most steps leave it alone."""
-    global _last
-    generator, (known, state) = np.random.get_bit_generator(), _last  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER)
-    # A spare normal deviate is kept apart, and can be drawn with no change to these bytes.
-    if raw != known or state["has_gauss"]:
-        state = np.random.get_state(legacy=False)
-        _last = raw, state
-    return state
-
-
-def storable(state: dict[str, Any]) -> dict[str, Any]:
+def storable(state: RngState) -> StoredRng:
     """With NumPy's state as lists, which `weights_only=True` can load."""
-    return state | {"numpy": mapped(state["numpy"], np.ndarray, np.ndarray.tolist)}
+    stored = state.copy()
+    stored["numpy"] = tree.map_leaves(
+        state["numpy"], lambda node: isinstance(node, np.ndarray), lambda _, array: array.tolist()
+    )
+    return stored
 
 
-def apply(
-    state: dict[str, Any], device: torch.device, generators: Sequence[torch.Generator] = ()
+def restore(
+    state: RngState, device: torch.device, generators: Sequence[torch.Generator] = ()
 ) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
@@ -66,5 +60,21 @@ def apply(
     torch.set_rng_state(state["torch"].cpu())
     for generator, saved in zip(generators, state["generators"], strict=False):
         generator.set_state(saved.cpu())
-    if device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
+    on_device: Any = state.get(device.type)
+    if on_device is not None:
+        torch.get_device_module(device).set_rng_state(on_device.cpu(), device)
+
+
+def _numpy_state() -> Any:
+    """Cached, since reading it takes as long as a small model's forward pass."""
+    global _last_numpy_state
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    known, state = _last_numpy_state
+    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    # A spare normal deviate is kept apart, and can be drawn with no change to these bytes.
+    if raw != known or state["has_gauss"]:
+        state = np.random.get_state(legacy=False)
+        _last_numpy_state = raw, state
+    return state

@@ -1,105 +1,99 @@
 """The objects that make up a run's state, and the names of their tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lastgood.torch import _compat, dtensor
-from lastgood.torch.checks.exact import NamedTensor, tensors_in
+from lastgood.torch import _compat, dtensor, tree
+from lastgood.torch.optimizers import is_predictable, weights_of
+from lastgood.torch.tree import NamedTensor
 
-# Their state is flat. Their update is proportional to the rate, and finite on moderate values.
-STOCK = frozenset(
-    [
-        optim.SGD,
-        optim.Adam,
-        optim.AdamW,
-        optim.Adamax,
-        optim.NAdam,
-        optim.RAdam,
-        optim.Adagrad,
-        optim.Adadelta,
-        optim.RMSprop,
-        optim.SparseAdam,
-    ]
-)
+
+class Stateful(Protocol):
+    """Anything with a state dict. A library's scheduler need not be an `LRScheduler`."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any], /) -> object: ...
 
 
 @dataclass(frozen=True)
 class TrainingState:
-    """What a framework hands over.
+    """The objects that a front end hands over.
 
     Attributes:
         modules: By the prefix of their tensors' names.
         hand_stepped: The schedulers that the user's own code steps.
-        shadows: Averages of the weights that live outside `modules`, as (owner, attribute).
+        ema: Averages of the weights that live outside `modules`, as (owner, attribute).
         wrappers: The modules as the step calls them, within DDP.
     """
 
-    modules: dict[str, nn.Module]
+    modules: Mapping[str, nn.Module]
     optimizers: Sequence[Optimizer]
-    schedulers: Sequence[Any] = ()
-    hand_stepped: Sequence[Any] = ()
-    scalers: Sequence[Any] = ()
-    shadows: Sequence[tuple[Any, str]] = ()
+    schedulers: Sequence[Stateful] = ()
+    hand_stepped: Sequence[Stateful] = ()
+    scalers: Sequence[GradScaler] = ()
+    ema: Sequence[tuple[object, str]] = ()
     wrappers: Sequence[nn.Module] = ()
 
 
 class TensorIndex:
-    """One walk over the parts. Buffers and optimizer state are looked up afresh on each use."""
+    """The tensors of a `TrainingState` and their names, from one walk over its modules.
 
-    def __init__(self, parts: TrainingState) -> None:
-        self.parts = parts
+    Buffers and optimizer state are looked up afresh on each use, since a step may replace them.
+
+    Attributes:
+        optimized: The weights of all optimizers.
+        unoptimized: The modules' other weights.
+        loose: The optimized weights that are in no module.
+        buffered: The modules that have buffers, each with the prefix of its names.
+        metrics: The torchmetrics modules.
+    """
+
+    def __init__(self, state: TrainingState) -> None:
+        self.state = state
         self.metrics: list[nn.Module] = []
         self.buffered: list[tuple[str, nn.Module]] = []
-        self.optimized = [p for optimizer in parts.optimizers for p in weights_of(optimizer)]
+        self.optimized = [w for optimizer in state.optimizers for w in weights_of(optimizer)]
         self._weights: dict[int, NamedTensor] = {}
-        self._resharded: list[Any] = []
-        self._members: list[dict[str, Any]] = []
-        self._buffers: list[dict[str, Any]] = []
-        for prefix, root in parts.modules.items():
+        self._fsdp_modules: list[Any] = []
+        self._member_dicts: list[Mapping[str, object]] = []
+        self._buffer_dicts: list[dict[str, Tensor | None]] = []
+        for prefix, root in state.modules.items():
             for path, module in root.named_modules(prefix=prefix):
-                self._add(f"{path}." if path else "", module)
-        self.loose = [p for p in self.optimized if id(p) not in self._weights]
-        for index, weight in enumerate(self.loose):
-            self._weights[id(weight)] = f"optimizer.params.{index}", weight
-        own = set(map(id, self.optimized))
-        self.unoptimized = [w for _, w in self.weights() if id(w) not in own]
-        self._filled = [buffers for buffers in self._buffers if buffers]
-        self._lazy = any(map(is_lazy, [*self._all_weights(), *self.buffer_values()]))
-        self._mark = self._marks(parts)
+                self._add_module(f"{path}." if path else "", module)
+        self.loose = [weight for weight in self.optimized if id(weight) not in self._weights]
+        for position, weight in enumerate(self.loose):
+            self._weights[id(weight)] = f"optimizer.params.{position}", weight
+        optimized_ids = set(map(id, self.optimized))
+        self.unoptimized = [w for _, w in self.weights() if id(w) not in optimized_ids]
+        self._filled_buffer_dicts = [buffers for buffers in self._buffer_dicts if buffers]
+        all_weights = [weight for _, weight in self._weights.values()]
+        all_buffers = [buffer for buffer in self.buffer_values() if buffer is not None]
+        self._has_lazy = any(map(is_lazy, all_weights + all_buffers))
+        self._members = self._member_ids(state)
 
-    def refreshed(self, parts: TrainingState) -> "TensorIndex":
-        """This one if no module or weight has come or gone, which is far quicker to see."""
-        for module in self._resharded:
+    def refreshed(self, state: TrainingState) -> "TensorIndex":
+        """This index if no module or weight has come or gone, and otherwise a new one."""
+        for module in self._fsdp_modules:
             module.reshard()
-        if self._lazy or self._marks(parts) != self._mark:
-            return TensorIndex(parts)
-        self.parts = parts
+        if self._has_lazy or self._member_ids(state) != self._members:
+            return TensorIndex(state)
+        self.state = state
         return self
 
     def weights(self) -> list[NamedTensor]:
-        return [named for named in self._weights.values() if not is_lazy(named[1])]
+        return [(name, weight) for name, weight in self._weights.values() if not is_lazy(weight)]
 
-    def trained(self) -> list[NamedTensor]:
+    def trained_weights(self) -> list[NamedTensor]:
         named = (self._weights[id(weight)] for weight in self.optimized if weight.requires_grad)
-        return [entry for entry in named if not is_lazy(entry[1])]
-
-    def buffer_values(self) -> list[Any]:
-        return [buffer for buffers in self._filled for buffer in buffers.values()]
-
-    def moments(self) -> list[Any]:
-        found: list[Any] = []
-        for optimizer in self.parts.optimizers:
-            if type(optimizer) in STOCK:
-                found += [value for state in optimizer.state.values() for value in state.values()]
-            else:
-                found += [tensor for _, tensor in tensors_in(list(optimizer.state.values()))]
-        return found
+        return [(name, weight) for name, weight in named if not is_lazy(weight)]
 
     def buffers(self) -> Iterator[NamedTensor]:
         for prefix, module in self.buffered:
@@ -107,39 +101,56 @@ class TensorIndex:
                 if buffer is not None and not is_lazy(buffer):
                     yield prefix + key, buffer
 
-    def gradients(self, optimizers: Sequence[Optimizer]) -> Iterator[NamedTensor]:
-        for optimizer in optimizers:
+    def gradients(self, optimizers: Sequence[Optimizer] | None = None) -> Iterator[NamedTensor]:
+        """Those of some optimizers, or by default of all."""
+        for optimizer in self.state.optimizers if optimizers is None else optimizers:
             for weight in weights_of(optimizer):
                 if weight.grad is not None:
                     yield f"{self._name(weight)}.grad", weight.grad
 
-    def state(self) -> Iterator[NamedTensor]:
+    def all_tensors(self) -> Iterator[NamedTensor]:
+        """The weights, the buffers and the optimizers' state."""
         yield from self.weights()
         yield from self.buffers()
-        for optimizer in self.parts.optimizers:
+        for optimizer in self.state.optimizers:
             for weight, state in optimizer.state.items():
-                yield from tensors_in(state, self._name(weight))
+                yield from tree.named_tensors(state, self._name(weight))
+
+    def buffer_values(self) -> list[Tensor | None]:
+        """The buffers without their names, which is quicker."""
+        return [buffer for buffers in self._filled_buffer_dicts for buffer in buffers.values()]
+
+    def optimizer_state_values(self) -> list[object]:
+        """The optimizers' state without its names. Some values may not be tensors."""
+        found: list[object] = []
+        for optimizer in self.state.optimizers:
+            states = optimizer.state.values()
+            if is_predictable(optimizer):
+                found += [value for state in states for value in state.values()]
+            else:
+                found += [tensor for _, tensor in tree.leaves(list(states), tree.is_tensor)]
+        return found
 
     @property
-    def sharded(self) -> bool:
+    def is_sharded(self) -> bool:
         return any(dtensor.is_sharded(weight) for _, weight in self._weights.values())
 
-    def outline(self) -> tuple[Any, ...]:
+    def outline(self) -> tuple[object, ...]:
         """Changes when the state gains or loses a piece, so that older snapshots no longer fit."""
-        parts = self.parts
+        state = self.state
         return (
             [id(weight) for _, weight in self.weights()],
-            [(id(o), [len(g["params"]) for g in o.param_groups]) for o in parts.optimizers],
-            [id(scheduler) for scheduler in parts.schedulers],
+            [(id(o), [len(g["params"]) for g in o.param_groups]) for o in state.optimizers],
+            [id(scheduler) for scheduler in state.schedulers],
         )
 
-    def _add(self, prefix: str, module: nn.Module) -> None:
+    def _add_module(self, prefix: str, module: nn.Module) -> None:
         # After a forward pass with no backward one, FSDP2 leaves gathered copies in their place.
         if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
-            self._resharded.append(module)
-            self._resharded[-1].reshard()
-        self._members += [_compat.own_parameters(module), _compat.own_modules(module)]
-        self._buffers.append(_compat.own_buffers(module))
+            self._fsdp_modules.append(module)
+            self._fsdp_modules[-1].reshard()
+        self._member_dicts += [_compat.own_parameters(module), _compat.own_modules(module)]
+        self._buffer_dicts.append(_compat.own_buffers(module))
         for key, weight in _compat.own_parameters(module).items():
             if weight is not None and id(weight) not in self._weights:
                 self._weights[id(weight)] = prefix + key, weight
@@ -148,18 +159,13 @@ class TensorIndex:
         if _compat.metric_states(module) is not None:
             self.metrics.append(module)
 
-    def _all_weights(self) -> list[Tensor]:
-        return [weight for _, weight in self._weights.values()]
+    def _member_ids(self, state: TrainingState) -> list[int]:
+        """Differs if a member has come or gone, and is far quicker to take than a new index."""
+        owners = (*state.modules.values(), *state.optimizers, *state.schedulers)
+        groups = [g["params"] for optimizer in state.optimizers for g in optimizer.param_groups]
+        members = chain(owners, *groups, *[members.values() for members in self._member_dicts])
+        return [*map(id, members), *map(len, groups), *map(len, self._buffer_dicts)]
 
-    def _marks(self, parts: TrainingState) -> list[int]:
-        owners = *parts.modules.values(), *parts.optimizers, *parts.schedulers
-        groups = [g["params"] for optimizer in parts.optimizers for g in optimizer.param_groups]
-        members = chain(owners, *groups, *[members.values() for members in self._members])
-        return [*map(id, members), *map(len, groups), *map(len, self._buffers)]
-
-    def _name(self, weight: Any) -> str:
-        return self._weights.get(id(weight), ("optimizer",))[0]
-
-
-def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+    def _name(self, weight: Tensor) -> str:
+        known = self._weights.get(id(weight))
+        return known[0] if known else "optimizer"

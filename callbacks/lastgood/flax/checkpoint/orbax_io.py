@@ -1,77 +1,86 @@
-"""A state as an ordinary Orbax checkpoint, with the guard's notes in a file beside it."""
+"""Writes a state's leaves as an ordinary Orbax checkpoint, and reads them back as they were."""
 
-import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from lastgood.core.errors import check_format
+from lastgood.flax import _compat
 from lastgood.flax.checkpoint import per_process
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.leaves import (
-    HostArray,
-    dtype_of,
-    from_host,
-    is_global,
-    is_key,
-    shape_of,
-    sharding_of,
-    to_host,
-)
+from lastgood.flax.host_copy import HostArray, from_host, to_host
+from lastgood.flax.leaves import Leaf, dtype_of, is_global, is_key, shape_of, sharding_of
+from lastgood.flax.pytree import PyTree
+from lastgood.flax.state import JaxState
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
-
-FORMAT = 1
-_ENTRY = "state"
-_NOTES = "guard.json"
+from lastgood.storage import layout
+from lastgood.storage.schema import FlaxNotes, StoredLeaf
 
 
-def draft(
-    layout: StateLayout,
-    leaves: Sequence[Any],
-    first_dtypes: dict[str, str],
-    notes: dict[str, Any],
-    team: Communicator,
-    detach: bool,
-) -> PreparedSave:
+def prepare_save(
+    state: JaxState, comm: Communicator, background: bool
+) -> tuple[PreparedSave, dict[str, StoredLeaf]]:
+    """The save, and the description of each leaf that `read` needs."""
+    names = state.layout.names
     described = {
-        name: _describe(leaf) | {"first_dtype": first_dtypes.get(name)}
-        for name, leaf in zip(layout.names, leaves, strict=True)
+        name: _describe(leaf, state.first_dtypes.get(name))
+        for name, leaf in zip(names, state.leaves, strict=True)
         if _is_stored(leaf)
     }
-    stored = [leaf if _is_stored(leaf) else None for leaf in leaves]
+    leaves = [leaf if _is_stored(leaf) else None for leaf in state.leaves]
+    several = comm.world_size > 1
     # Orbax's processes wait for each other on the devices, which only the main thread may do.
-    copies = _copied(stored) if detach and team.size == 1 else None
-    stored = copies or stored
-    own: dict[str, Any] = {}
-    if team.size > 1:
-        stored, own = per_process.gathered(layout.names, stored, team)
-        described |= {name: described[name] | {"local": True} for name in own}
-    content = json.dumps({"format": FORMAT, "leaves": described, **notes}).encode()
+    copies = _copy_to_host(leaves) if background and not several else None
+    leaves = copies or leaves
+    local: per_process.LocalLeaves = {}
+    if several:
+        leaves, local = per_process.split(names, leaves, comm)
+        for name in local:
+            described[name]["local"] = True
+    tree = _tree(state.layout, leaves)
 
     def write(folder: Path) -> None:
         with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
-            orbax.save(folder / _ENTRY, args=ocp.args.StandardSave(_tree(layout, stored)))
-        if team.leads:
-            (folder / _NOTES).write_bytes(content)
-        per_process.write(folder, own, team.rank)
+            orbax.save(folder / layout.FLAX_ENTRY, args=ocp.args.StandardSave(tree))
+        per_process.write(folder, local, comm.rank)
 
-    return PreparedSave(_ENTRY, write, copies is not None, _owner if team.size > 1 else None)
+    owner = _writer_rank if several else None
+    return PreparedSave(layout.FLAX_ENTRY, write, copies is not None, owner), described
 
 
-def _copied(leaves: Sequence[Any]) -> list[Any] | None:
-    """On the host, as arrays that Orbax does not copy again. None if JAX has no CPU backend."""
+def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNotes) -> list[Leaf]:
+    """The stored leaves, each placed as its counterpart in `like` is."""
+    saved = notes["leaves"]
+    live = list(zip(state_layout.names, like, strict=True))
+    problem = _find_mismatch({name: leaf for name, leaf in live if _is_stored(leaf)}, saved)
+    if problem:
+        raise ValueError(
+            f"The checkpoint {entry} does not fit the state passed to `restore`: {problem}. "
+            "Build the state as that run did, or use another `dirpath`."
+        )
+    targets = [_target(leaf, saved[name]) if name in saved else None for name, leaf in live]
+    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
+        tree = orbax.restore(entry, args=ocp.args.StandardRestore(_tree(state_layout, targets)))
+    stored_names = [name for name, _ in live if name in saved]
+    loaded = dict(zip(stored_names, jax.tree.leaves(tree), strict=True))
+    loaded |= per_process.read(entry.parent, loaded, processes=len(notes["used"]))
+    return [
+        _place(loaded[name], leaf, saved[name]) if name in saved else leaf for name, leaf in live
+    ]
+
+
+def _copy_to_host(leaves: Sequence[Leaf]) -> list[Leaf] | None:
+    """As arrays that Orbax does not copy again. None if JAX has no CPU backend."""
     try:
         host = jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return None
 
-    def copy(leaf: Any) -> Any:
+    def copy(leaf: Leaf) -> Leaf:
         if not isinstance(leaf, jax.Array):
             return to_host(leaf)
         return jax.device_put(leaf, host, may_alias=False)
@@ -79,70 +88,52 @@ def _copied(leaves: Sequence[Any]) -> list[Any] | None:
     return jax.block_until_ready([copy(leaf) for leaf in leaves])
 
 
-def _owner(name: str) -> int:
-    match = re.search(r"(?:process_|^local-)(\d+)", name)
-    return int(match[1]) if match else 0
+def _writer_rank(name: str) -> int:
+    local = layout.FLAX_LOCAL_LEAVES.fullmatch(name)
+    return int(local[1]) if local else _compat.orbax_writer_rank(name)
 
 
-def read(
-    entry: Path, layout: StateLayout, template: Sequence[Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """The stored leaves, placed as those of `template` are, and the notes."""
-    if not (entry.parent / _NOTES).exists():
-        raise ValueError(f"{entry} was not written by lastgood.flax.Guard. Use another `dirpath`.")
-    notes = json.loads((entry.parent / _NOTES).read_bytes())
-    check_format(notes.get("format"), FORMAT, entry.parent / _NOTES)
-    pairs = list(zip(layout.names, template, strict=True))
-    saved = notes["leaves"]
-    if problem := _misfit({name: leaf for name, leaf in pairs if _is_stored(leaf)}, saved):
-        raise ValueError(
-            f"The checkpoint {entry} does not fit the state passed to `restore`: {problem}. "
-            "Build the state as that run did, or use another `dirpath`."
-        )
-    targets = [_target(leaf, saved[name]) if name in saved else None for name, leaf in pairs]
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
-        tree = orbax.restore(entry, args=ocp.args.StandardRestore(_tree(layout, targets)))
-    loaded = dict(zip((n for n, _ in pairs if n in saved), jax.tree.leaves(tree), strict=True))
-    loaded |= per_process.read(entry.parent, loaded, len(notes["used"]))
-    leaves = [_placed(loaded[name], t, saved[name]) if name in saved else t for name, t in pairs]
-    return leaves, notes
-
-
-def _tree(layout: StateLayout, leaves: Sequence[Any]) -> Any:
+def _tree(state_layout: StateLayout, leaves: Sequence[Leaf]) -> PyTree:
     """Orbax takes no bare array."""
-    tree = layout.structure.unflatten(leaves)
-    return {"state": tree} if jax.tree_util.treedef_is_leaf(layout.structure) else tree
+    structure = state_layout.structure
+    tree = structure.unflatten(leaves)
+    return {"state": tree} if jax.tree_util.treedef_is_leaf(structure) else tree
 
 
-def _is_stored(leaf: Any) -> bool:
-    """Orbax takes neither functions nor empty arrays. They come from the template."""
+def _is_stored(leaf: Leaf) -> bool:
+    """Orbax takes neither functions nor empty arrays. They come from the live state."""
     return dtype_of(leaf) is not None and 0 not in shape_of(leaf)
 
 
-def _describe(leaf: Any) -> dict[str, Any]:
-    kind = "numpy" if isinstance(leaf, np.ndarray | np.generic) else "python"
+def _describe(leaf: Leaf, first_dtype: str | None) -> StoredLeaf:
+    kind: Literal["numpy", "python"] = (
+        "numpy" if isinstance(leaf, np.ndarray | np.generic) else "python"
+    )
     return {
         "kind": "jax" if isinstance(leaf, jax.Array) else kind,
         "shape": list(shape_of(leaf)),
         "dtype": str(dtype_of(leaf)),
         "weak": not is_key(leaf) and bool(getattr(leaf, "weak_type", False)),
+        "first_dtype": first_dtype,
     }
 
 
-def _misfit(template: dict[str, Any], saved: dict[str, Any]) -> str | None:
-    for name, leaf in template.items():
+def _find_mismatch(live: dict[str, Leaf], saved: dict[str, StoredLeaf]) -> str | None:
+    for name, leaf in live.items():
         if name not in saved:
             return f"it has no leaf {name}"
-        shape, dtype = tuple(saved[name]["shape"]), saved[name]["dtype"]
+        shape = tuple(saved[name]["shape"])
         if shape != shape_of(leaf):
             return f"{name} was saved with shape {shape}, and now has {shape_of(leaf)}"
         # Orbax would cast in silence. A step may change a dtype, as from a Python int to int32.
+        dtype = saved[name]["dtype"]
         if str(dtype_of(leaf)) not in (dtype, saved[name]["first_dtype"]):
             return f"{name} was saved as {dtype}, and now is {dtype_of(leaf)}"
-    return next((f"the state has no leaf {name}" for name in saved if name not in template), None)
+    return next((f"the state has no leaf {name}" for name in saved if name not in live), None)
 
 
-def _target(leaf: Any, saved: dict[str, Any]) -> Any:
+def _target(leaf: Leaf, saved: StoredLeaf) -> Leaf:
+    """What tells Orbax how to restore one leaf."""
     if saved["kind"] == "python":
         return np.zeros((), saved["dtype"]).item()
     if saved["kind"] == "numpy":
@@ -154,11 +145,11 @@ def _target(leaf: Any, saved: dict[str, Any]) -> Any:
     return jax.ShapeDtypeStruct(tuple(saved["shape"]), dtype, sharding=sharding)
 
 
-def _placed(loaded: Any, template: Any, saved: dict[str, Any]) -> Any:
+def _place(loaded: Leaf, live: Leaf, saved: StoredLeaf) -> Leaf:
     """Orbax pins every array and drops weak types, and either would recompile the step."""
-    sharding = sharding_of(template)
+    sharding = sharding_of(live)
     if saved["kind"] == "jax" and saved.get("local"):
-        impl = jax.random.key_impl(template) if is_key(template) else None
+        impl = jax.random.key_impl(live) if is_key(live) else None
         return from_host(HostArray({...: loaded}, loaded.shape, sharding, saved["weak"], impl))
     if saved["kind"] != "jax" or is_global(loaded) or (sharding is not None and not saved["weak"]):
         return loaded

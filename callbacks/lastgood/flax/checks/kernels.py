@@ -1,49 +1,53 @@
 """The guard's own work on the device: check, copy and back off. Each is one compiled call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+
+from lastgood.flax.leaves import Leaf
 
 Exact = Literal[True] | frozenset[int]
+Squares = jax.Array | np.ndarray  # what `squares` gives
 
 
 def squares(
-    leaves: Sequence[Any], exempt: Sequence[Any], loss: Any = None, exact: Exact = True
-) -> Any:
+    leaves: Sequence[Leaf], allowed_signs: Sequence[Any], loss: Leaf = None, exact: Exact = True
+) -> Squares:
     """Each leaf's sum of squares, and then the loss's mean if there is one.
 
-    An entry is NaN if the leaf holds NaN, or an infinity whose sign `exempt` does not give. That
+    An entry is NaN if the leaf holds NaN, or an infinity whose sign `allowed_signs` does not give. That
     takes a second operation on each value, so a leaf not in `exact` may give Inf for an infinity.
     """
     if not leaves and loss is None:
         return np.zeros(0, np.float32)
     try:
-        return _squares(leaves, exempt, loss, exact)
+        return _squares(leaves, allowed_signs, loss, exact)
     except ValueError:
         # One call cannot take arrays that are pinned to different sets of devices.
-        pairs = zip(leaves, exempt, strict=True)
+        pairs = zip(leaves, allowed_signs, strict=True)
         apart = [_squares([leaf], [signs], None, True) for leaf, signs in pairs]
         return np.concatenate(apart + ([] if loss is None else [_squares([], [], loss, True)]))
 
 
-def flags(leaves: Sequence[Any]) -> Any:
+def flags(leaves: Sequence[Leaf]) -> np.ndarray:
     """For each leaf, whether it holds NaN or Inf."""
     return np.isnan(np.asarray(squares(leaves, [None] * len(leaves))))
 
 
-def spared(leaves: Sequence[Any], donated: bool, scrap: Sequence[Any] = ()) -> list[Any]:
+def copy_at_risk(leaves: Sequence[Leaf], donated: bool, spare: Sequence[Leaf] = ()) -> list[Leaf]:
     """Copies of the leaves that a step may change in place or, if it donates them, delete.
 
-    `scrap` is an earlier result that nothing needs any more. Its memory is used again if it fits.
+    `spare` is an earlier result that nothing needs any more. Its memory is used again if it fits.
     """
     if donated:
         arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         sources = [leaves[i] for i in arrays]
-        targets = [leaf for leaf in scrap if isinstance(leaf, jax.Array)]
+        targets = [leaf for leaf in spare if isinstance(leaf, jax.Array)]
         if targets and _kinds(targets) == _kinds(sources):
             copies = _fused(_copies_into, targets, sources)
         else:
@@ -52,7 +56,9 @@ def spared(leaves: Sequence[Any], donated: bool, scrap: Sequence[Any] = ()) -> l
     return [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
 
 
-def backed_off(old: Sequence[Any], new: Sequence[Any], weights: list[int], scale: Any) -> list[Any]:
+def scale_update(
+    old: Sequence[Leaf], new: Sequence[Leaf], weights: list[int], scale: ArrayLike
+) -> list[Leaf]:
     """`new`, with the weights moved only `scale` of the way from `old`."""
     arrays = [i for i in weights if isinstance(new[i], jax.Array)]
     columns = [old[i] for i in arrays], [new[i] for i in arrays], [scale] * len(arrays)
@@ -62,12 +68,16 @@ def backed_off(old: Sequence[Any], new: Sequence[Any], weights: list[int], scale
     return leaves
 
 
-def unless_bad(bad: Any, old: Sequence[Any], new: Sequence[Any], places: list[int]) -> list[Any]:
-    """`new`, with the arrays at `places` from `old` if the device's flag `bad` is set."""
-    return _replaced(new, places, _chosen(bad, [old[i] for i in places], [new[i] for i in places]))
+def old_if_bad(
+    bad: jax.Array, old: Sequence[Leaf], new: Sequence[Leaf], positions: list[int]
+) -> list[Leaf]:
+    """`new`, with the arrays at `positions` from `old` if the device's flag `bad` is set."""
+    return _replaced(
+        new, positions, _chosen(bad, [old[i] for i in positions], [new[i] for i in positions])
+    )
 
 
-def _fused(kernel: Any, *columns: Sequence[Any]) -> Any:
+def _fused(kernel: Callable[..., Any], *columns: Sequence[Any]) -> Any:
     try:
         return kernel(*columns)
     except ValueError:
@@ -75,14 +85,14 @@ def _fused(kernel: Any, *columns: Sequence[Any]) -> Any:
         return [kernel(*([item] for item in row))[0] for row in zip(*columns, strict=True)]
 
 
-def _replaced(leaves: Sequence[Any], positions: list[int], values: Sequence[Any]) -> list[Any]:
+def _replaced(leaves: Sequence[Leaf], positions: list[int], values: Sequence[Leaf]) -> list[Leaf]:
     result = list(leaves)
     for position, value in zip(positions, values, strict=True):
         result[position] = value
     return result
 
 
-def _kinds(arrays: Sequence[jax.Array]) -> list[Any]:
+def _kinds(arrays: Sequence[jax.Array]) -> list[Leaf]:
     return [(array.shape, array.dtype, array.sharding) for array in arrays]
 
 
@@ -91,9 +101,11 @@ def _wide(leaf: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=3)
-def _squares(leaves: Sequence[Any], exempt: Sequence[Any], loss: Any, exact: Exact) -> jax.Array:
+def _squares(
+    leaves: Sequence[Leaf], allowed_signs: Sequence[Any], loss: Leaf, exact: Exact
+) -> jax.Array:
     found: list[Any] = []
-    for position, (leaf, signs) in enumerate(zip(map(_wide, leaves), exempt, strict=True)):
+    for position, (leaf, signs) in enumerate(zip(map(_wide, leaves), allowed_signs, strict=True)):
         if signs is not None:
             leaf = jnp.where(
                 jnp.isinf(leaf) & (jnp.sign(leaf) == signs.astype(leaf.dtype)), 0, leaf
@@ -125,10 +137,12 @@ def _copies_into(targets: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> l
 
 
 @jax.jit
-def _blend(old: Sequence[jax.Array], new: Sequence[jax.Array], scales: Any) -> list[jax.Array]:
+def _blend(
+    old: Sequence[jax.Array], new: Sequence[jax.Array], scales: Sequence[ArrayLike]
+) -> list[jax.Array]:
     blended = []
     for before, after, scale in zip(map(_wide, old), new, scales, strict=True):
         moved = before + scale * (_wide(after) - before)
-        # An exempt infinity stays as it is, where the difference would be NaN.
+        # An allowed infinity stays as it is, where the difference would be NaN.
         blended.append(jnp.where(jnp.isfinite(before), moved.astype(after.dtype), after))
     return blended

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
 
-from lastgood.flax.leaves import dtype_of
+from lastgood.flax.leaves import Leaf, dtype_of
 
 _BYTES = 2**20
 
 
 class HostCheck:
-    """The check, for leaves that are all float32."""
+    """The check of a small state in NumPy, for leaves that are all float32."""
 
     def __init__(self, positions: list[int], sizes: list[int]) -> None:
         self._positions = positions
@@ -22,14 +22,14 @@ class HostCheck:
         self._bytes = 4 * sum(sizes)
 
     @classmethod
-    def of(cls, leaves: Sequence[Any], positions: list[int]) -> Self | None:
+    def if_small(cls, leaves: Sequence[Leaf], positions: list[int]) -> Self | None:
         chosen = [leaves[i] for i in positions]
         if not chosen or not all(is_in_memory(a) and dtype_of(a) == np.float32 for a in chosen):
             return None
         sizes = [leaf.size for leaf in chosen]
         return cls(positions, sizes) if all(sizes) and 4 * sum(sizes) <= _BYTES else None
 
-    def squares(self, leaves: Sequence[Any], loss: Any) -> Any:
+    def squares(self, leaves: Sequence[Leaf], loss: Leaf) -> np.ndarray | None:
         """As `kernels.squares` gives them. None unless all is well and as expected."""
         try:
             joined = b"".join([leaves[i] for i in self._positions])
@@ -45,7 +45,7 @@ class HostCheck:
         return found if mean is None else np.append(found, mean)
 
 
-def is_in_memory(leaf: Any) -> bool:
+def is_in_memory(leaf: Leaf) -> bool:
     """Whether it is a JAX array that Python can read where it is."""
     if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
         return False
@@ -56,7 +56,7 @@ def is_in_memory(leaf: Any) -> bool:
     return True
 
 
-def pinned(leaves: Sequence[Any]) -> list[memoryview] | None:
+def pin(leaves: Sequence[Leaf]) -> list[memoryview] | None:
     """While these views live, JAX copies the arrays that a step would donate, in the same call."""
     try:
         return [memoryview(leaf) for leaf in leaves]

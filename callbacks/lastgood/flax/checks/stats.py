@@ -1,61 +1,61 @@
-"""Reads a step's sizes from the check's sums of squares.
+"""Derives a step's statistics from the check's sums of squares.
 
-The gradients are out of sight, but a huge one shows in the optimizer's moments or in the weights.
+The gradients are out of sight, but a huge one shows in the optimizer's state or in the weights.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastgood.detection.monitor import WeightNorm
-from lastgood.detection.spikes import LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM
+from lastgood.core.stats import LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM, WeightNorm
+from lastgood.flax.checks.kernels import Squares
 from lastgood.flax.checks.layout import StateLayout
 
-_ORDER = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, LOSS)
+ON_DEVICE = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, LOSS)  # the order of `stats_on_device`
 
 
 class StatsReader:
-    """Any leaf in the shape of a weight counts as a moment."""
+    """Knows which squares are whose. Any other leaf with a weight's shape counts as optimizer state."""
 
     def __init__(self, layout: StateLayout, weights: Sequence[int]) -> None:
         self.checked = layout.checked
         self._layout = layout
-        own, shapes = set(weights), {layout.shapes[i] for i in weights} - {()}
-        entries = list(enumerate(layout.checked))
-        self._weights = [at for at, i in entries if i in own]
-        self._moments = [at for at, i in entries if i not in own and layout.shapes[i] in shapes]
+        weight_set = set(weights)
+        weight_shapes = {layout.shapes[i] for i in weights} - {()}
+        self._weights = [at for at, i in enumerate(layout.checked) if i in weight_set]
+        self._optimizer_state = [
+            at
+            for at, i in enumerate(layout.checked)
+            if i not in weight_set and layout.shapes[i] in weight_shapes
+        ]
 
-    def sizes(self, squares: Any) -> dict[str, float]:
-        sizes, values = {}, squares.tolist()
-        for name, places in ((WEIGHT_NORM, self._weights), (OPTIMIZER_STATE_NORM, self._moments)):
-            if places:
-                sizes[name] = math.sqrt(sum(map(values.__getitem__, places)))
+    def stats(self, squares: Squares) -> dict[str, float]:
+        values = squares.tolist()
+        stats = {}
+        if self._weights:
+            stats[WEIGHT_NORM] = math.sqrt(sum(map(values.__getitem__, self._weights)))
+        if self._optimizer_state:
+            total = sum(map(values.__getitem__, self._optimizer_state))
+            stats[OPTIMIZER_STATE_NORM] = math.sqrt(total)
         if len(values) > len(self.checked):
-            sizes[LOSS] = values[-1]
-        return sizes
+            stats[LOSS] = values[-1]
+        return stats
 
-    def norms(self, squares: Any) -> list[WeightNorm]:
-        layout, squares = self._layout, squares.tolist()
-        places = ((at, self.checked[at]) for at in self._weights)
-        return [
-            WeightNorm(layout.names[i], len(layout.shapes[i]), math.sqrt(squares[at]))
-            for at, i in places
-        ]
-
-    def looks_bad(self, squares: Any, limits: Any) -> Any:
-        """On the device: whether the step is bad, or may be a spike. `limits` are `packed`."""
+    def stats_on_device(self, squares: jax.Array) -> jax.Array:
+        """Their magnitudes as a vector, with 0 for one that is unknown."""
+        groups = (self._weights, self._optimizer_state)
+        norms = [jnp.sqrt(squares[np.array(group, int)].sum()) for group in groups]
         loss = squares[-1] if len(squares) > len(self.checked) else 0.0
-        norms = [
-            jnp.sqrt(squares[np.array(at, int)].sum()) for at in (self._weights, self._moments)
+        return jnp.stack([*norms, jnp.abs(loss)])
+
+    def weight_norms(self, squares: Squares) -> list[WeightNorm]:
+        layout = self._layout
+        values = squares.tolist()
+        positions = ((at, self.checked[at]) for at in self._weights)
+        return [
+            WeightNorm(layout.names[i], len(layout.shapes[i]), math.sqrt(values[at]))
+            for at, i in positions
         ]
-        return jnp.isnan(squares).any() | jnp.any(jnp.stack([*norms, jnp.abs(loss)]) > limits)
-
-
-def packed(limits: dict[str, float], collapsed: bool) -> Any:
-    """A little low, so that the host sees every step that it might call a spike."""
-    values = [-1.0 if collapsed else 0.99 * limits.get(name, math.inf) for name in _ORDER]
-    with np.errstate(over="ignore"):
-        return np.array(values, np.float32)

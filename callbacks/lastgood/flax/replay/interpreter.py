@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from lastgood.diagnosis.provenance import (
     HARMLESS,
@@ -21,48 +21,52 @@ from lastgood.diagnosis.provenance import (
     Provenance,
 )
 from lastgood.flax import _compat
-from lastgood.flax.leaves import is_float, suspect, whole
+from lastgood.flax._compat import AnyJaxpr, ScanLoop, WhileLoop
+from lastgood.flax.leaves import Leaf, as_suspect, is_float, to_numpy
 from lastgood.flax.replay.locations import EquationLocator, Scope
 
-# The parameter that holds the body, for the primitives that only call one.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 
+class LabelledValue(NamedTuple):
+    """An array, and the causes of its bad elements."""
 
-class Value(NamedTuple):
-    array: Any
+    array: Leaf
     labels: Labels | None = None
 
 
 class Interpreter:
-    def __init__(self, causes: Provenance, sites: EquationLocator, deadline: Deadline) -> None:
-        self._causes = causes
-        self._sites = sites
+    """Runs one replay, and passes each operation with a bad result to a `Provenance`."""
+
+    def __init__(
+        self, provenance: Provenance, locator: EquationLocator, deadline: Deadline
+    ) -> None:
+        self._provenance = provenance
+        self._locator = locator
         self._deadline = deadline
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._tested: dict[Any, Cause | None] = {}
 
-    def behind(self, results: Sequence[Value]) -> Cause | None:
+    def find_cause(self, results: Sequence[LabelledValue]) -> Cause | None:
         """A line that tests for NaN and writes its own, as `checked` does, only passes it on."""
-        cause = self._causes.behind([(host(result.array), result.labels) for result in results])
-        if cause and cause.constant and cause.nan and cause.place:
-            return self._tested.get(cause.place.frame) or cause
+        cause = self._provenance.find_cause(
+            [(host_values(result.array), result.labels) for result in results]
+        )
+        if cause and cause.constant and cause.nan and cause.location:
+            return self._tested.get(cause.location.frame) or cause
         return cause
 
-    def run(self, body: Any, arguments: Sequence[Value], scope: Scope) -> list[Value]:
-        jaxpr, constants = opened(body)
-        values = dict(zip(jaxpr.constvars, map(Value, constants), strict=True))
+    def run(
+        self, body: AnyJaxpr, arguments: Sequence[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
+        jaxpr, constants = _compat.open_jaxpr(body)
+        values = dict(zip(jaxpr.constvars, map(LabelledValue, constants), strict=True))
         values.update(zip(jaxpr.invars, arguments, strict=True))
 
-        def read(atom: Any) -> Value:
-            return Value(atom.val) if isinstance(atom, Literal) else values[atom]
+        def read(atom: Var | Literal) -> LabelledValue:
+            return LabelledValue(atom.val) if isinstance(atom, Literal) else values[atom]
 
-        last_use = {id(atom): eqn for eqn in jaxpr.eqns for atom in eqn.invars}
+        last_use: dict[int, JaxprEqn | None] = {
+            id(atom): eqn for eqn in jaxpr.eqns for atom in eqn.invars
+        }
         last_use.update(dict.fromkeys(map(id, jaxpr.outvars)))
         # One with no results is there for its effect, such as a print, which must not repeat.
         for equation in (eqn for eqn in jaxpr.eqns if eqn.outvars):
@@ -74,110 +78,110 @@ class Interpreter:
                     values.pop(atom, None)
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _equation(self, equation: Any, inputs: list[Value], scope: Scope) -> list[Value]:
-        name, params = equation.primitive.name, equation.params
-        if name in CALLS:
-            return self.run(params[CALLS[name]], inputs, scope.inside(equation))
-        if name == "cond":
-            branch = params["branches"][int(inputs[0].array)]
-            return self.run(branch, inputs[1:], scope.inside(equation))
-        if name == "while":
-            return self._while(equation, inputs, scope)
-        if name == "scan" and params["length"]:
-            return self._scan(equation, inputs, scope)
+    def _equation(
+        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
+        if (body := _compat.called_body(equation)) is not None:
+            return self.run(body, inputs, scope.inside(equation))
+        if branches := _compat.cond_branches(equation):
+            return self.run(branches[int(inputs[0].array)], inputs[1:], scope.inside(equation))
+        if while_loop := _compat.as_while(equation):
+            return self._while(equation, while_loop, inputs, scope)
+        if (scan_loop := _compat.as_scan(equation)) and scan_loop.indices:
+            return self._scan(equation, scan_loop, inputs, scope)
         return self._primitive(equation, inputs, scope)
 
-    def _while(self, equation: Any, inputs: list[Value], scope: Scope) -> list[Value]:
-        params = equation.params
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry, iteration = inputs[second:], 0
+    def _while(
+        self, equation: JaxprEqn, loop: WhileLoop, inputs: list[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
+        constants = loop.test_constants + loop.body_constants
+        test_constants = inputs[: loop.test_constants]
+        body_constants = inputs[loop.test_constants : constants]
+        carry = inputs[constants:]
+        iteration = 0
         while True:
             inner = scope.inside(equation, iteration)
-            going = whole(self.run(params["cond_jaxpr"], inputs[:first] + carry, inner)[0].array)
+            going = to_numpy(self.run(loop.test, test_constants + carry, inner)[0].array)
             if going.ndim:
                 return self._primitive(equation, inputs, scope)  # under vmap, rows stop one by one
             if not going:
                 return carry
-            carry = self.run(params["body_jaxpr"], inputs[first:second] + carry, inner)
+            carry = self.run(loop.body, body_constants + carry, inner)
             iteration += 1
 
-    def _scan(self, equation: Any, inputs: list[Value], scope: Scope) -> list[Value]:
-        params = equation.params
-        fixed, carried = _compat.scan_counts(params)
-        carry, outputs = inputs[fixed : fixed + carried], {}
-        for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
-            row = [_row(value, index) for value in inputs[fixed + carried :]]
-            results = self.run(
-                params["jaxpr"], inputs[:fixed] + carry + row, scope.inside(equation, index)
-            )
-            carry, outputs[index] = results[:carried], results[carried:]
+    def _scan(
+        self, equation: JaxprEqn, loop: ScanLoop, inputs: list[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
+        constants = inputs[: loop.constants]
+        carry = inputs[loop.constants : loop.constants + loop.carried]
+        scanned = inputs[loop.constants + loop.carried :]
+        outputs = {}
+        for index in loop.indices:
+            row = [_row(value, index) for value in scanned]
+            results = self.run(loop.body, constants + carry + row, scope.inside(equation, index))
+            carry = results[: loop.carried]
+            outputs[index] = results[loop.carried :]
         columns = zip(*(outputs[index] for index in sorted(outputs)), strict=True)
         return carry + [_stacked(column) for column in columns]
 
-    def _primitive(self, equation: Any, inputs: list[Value], scope: Scope) -> list[Value]:
+    def _primitive(
+        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
         arrays = [value.array for value in inputs]
-        results = bind(equation, arrays)
+        results = _compat.bind(equation, arrays)
         if equation.primitive.name in ("is_finite", "ne") and inputs[0].labels is not None:
-            frame = self._sites.place(equation, scope).frame
+            frame = self._locator.locate(equation, scope).frame
             self._tested.setdefault(
-                frame, self._causes.behind([(host(arrays[0]), inputs[0].labels)])
+                frame, self._provenance.find_cause([(host_values(arrays[0]), inputs[0].labels)])
             )
         floats = [i for i, result in enumerate(results) if is_float(result)]
         if not floats or equation.primitive.name.startswith("empty"):
-            return [Value(result) for result in results]
-        seen = [host(results[i]) for i in floats]
-        key, peak = self._sites.key(equation, scope), max(map(_peak, seen))
+            return [LabelledValue(result) for result in results]
+        seen = [host_values(results[i]) for i in floats]
+        key, peak = self._locator.key(equation, scope), max(map(_peak, seen))
         if peak < math.inf:
             self._peaks[key].append(peak)
-            return [Value(result) for result in results]
+            return [LabelledValue(result) for result in results]
 
         positions = [i for i, atom in enumerate(equation.invars) if _is_inexact(atom)]
         operation = Operation(
-            self._sites.place(equation, scope)._replace(history=tuple(self._peaks[key])),
-            operands=[host(arrays[i]) for i in positions],
+            self._locator.locate(equation, scope)._replace(history=tuple(self._peaks[key])),
+            operands=[host_values(arrays[i]) for i in positions],
             labels=[inputs[i].labels for i in positions],
             scalars=(),
             results=seen,
             dtypes=[str(results[i].dtype) for i in floats],
             probe=partial(_probe, equation, arrays, positions, floats),
         )
-        labels = dict(zip(floats, self._causes.follow(operation), strict=True))
-        return [Value(result, labels.get(i)) for i, result in enumerate(results)]
+        labels = dict(zip(floats, self._provenance.label_results(operation), strict=True))
+        return [LabelledValue(result, labels.get(i)) for i, result in enumerate(results)]
 
 
-def opened(body: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and its constants, whether or not it is a closed one."""
-    return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+def host_values(array: Leaf) -> Array:
+    return as_suspect("", array).values
 
 
-def bind(equation: Any, arrays: Sequence[Any]) -> list[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return list(results) if primitive.multiple_results else [results]
-
-
-def host(array: Any) -> Array:
-    return suspect("", array).values
-
-
-def _is_inexact(atom: Any) -> bool:
+def _is_inexact(atom: Var | Literal) -> bool:
     return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
 
 
 def _probe(
-    equation: Any, arrays: list[Any], positions: list[int], floats: list[int], masks: list[Array]
+    equation: JaxprEqn,
+    arrays: list[Any],
+    positions: list[int],
+    floats: list[int],
+    masks: list[Array],
 ) -> list[Array]:
     if equation.effects or "callback" in equation.primitive.name:
         raise ValueError("It would act on the made-up operands.")
     given = list(arrays)
     for position, mask in zip(positions, masks, strict=True):
-        dtype = equation.invars[position].aval.dtype
+        dtype = getattr(equation.invars[position].aval, "dtype", None)
         given[position] = np.where(mask, np.float32("nan"), np.float32(HARMLESS)).astype(dtype)
-    results = bind(equation, given)
+    results = _compat.bind(equation, given)
     # XLA's maximum may drop a NaN, and it can never make a bad value of its own.
     passes_on = equation.primitive.name in ("reduce_max", "reduce_min")
-    return [np.isnan(host(results[i])) | passes_on for i in floats]
+    return [np.isnan(host_values(results[i])) | passes_on for i in floats]
 
 
 def _peak(values: Array) -> float:
@@ -187,17 +191,17 @@ def _peak(values: Array) -> float:
     return max(bounds) if all(map(math.isfinite, bounds)) else math.inf
 
 
-def _row(value: Value, index: int) -> Value:
+def _row(value: LabelledValue, index: int) -> LabelledValue:
     labels = value.labels[index, ...] if isinstance(value.labels, np.ndarray) else value.labels
-    return Value(jax.lax.dynamic_index_in_dim(value.array, index, keepdims=False), labels)
+    return LabelledValue(jax.lax.dynamic_index_in_dim(value.array, index, keepdims=False), labels)
 
 
-def _stacked(rows: Sequence[Value]) -> Value:
+def _stacked(rows: Sequence[LabelledValue]) -> LabelledValue:
     # Through the host where that can be done: a stack of many arrays takes long to compile.
     arrays = [row.array for row in rows]
     keys = jnp.issubdtype(jax.typeof(arrays[0]).dtype, jax.dtypes.extended)
     array = jnp.stack(arrays) if keys else jnp.asarray(np.stack(arrays))
     if all(row.labels is None for row in rows):
-        return Value(array)
+        return LabelledValue(array)
     labels = [np.broadcast_to(-1 if r.labels is None else r.labels, array.shape[1:]) for r in rows]
-    return Value(array, np.stack(labels).astype(np.int32))
+    return LabelledValue(array, np.stack(labels).astype(np.int32))

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from jax.extend.core import JaxprEqn
 
 from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
-from lastgood.diagnosis.provenance import Place
+from lastgood.diagnosis.provenance import OpLocation
+from lastgood.flax import _compat
 
 _SITE = re.compile(r"lastgood_site_(\d+)")
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|jit)\(|\)")
@@ -27,17 +29,17 @@ _sample_sites: list[tuple[str, Frame | None]] = []
 class Scope(NamedTuple):
     """The equations around one, outermost first, and the iteration of the innermost loop."""
 
-    equations: tuple[Any, ...] = ()
+    equations: tuple[JaxprEqn, ...] = ()
     iteration: int | None = None
 
-    def inside(self, equation: Any, iteration: int | None = None) -> "Scope":
+    def inside(self, equation: JaxprEqn, iteration: int | None = None) -> "Scope":
         return Scope(
             (*self.equations, equation), self.iteration if iteration is None else iteration
         )
 
 
 class EquationLocator:
-    """Follows one replay.
+    """Locates the equations of one replay.
 
     Args:
         entry: The code that starts the step. Frames further out are not part of it.
@@ -45,7 +47,7 @@ class EquationLocator:
         hidden: The loss is finite.
     """
 
-    def __init__(self, entry: CodeType, objects: Sequence[Any], hidden: bool) -> None:
+    def __init__(self, entry: CodeType, objects: Sequence[nnx.Pytree], hidden: bool) -> None:
         self._hidden = hidden
         self.saw_numpyro = False
         self._entry = entry
@@ -57,11 +59,11 @@ class EquationLocator:
             if isinstance(node, nnx.Module) and callable(node)
         ]
 
-    def place(self, equation: Any, scope: Scope) -> Place:
+    def locate(self, equation: JaxprEqn, scope: Scope) -> OpLocation:
         nest = (*scope.equations, equation)
         stack = [frame for outer in reversed(nest) for frame in self._frames(outer)]
-        names = "/".join(str(outer.source_info.name_stack) for outer in nest)
-        user = frames.users(stack)
+        names = "/".join(map(_compat.name_stack, nest))
+        user = frames.user_index(stack)
         if self._hidden and user is not None:
             user = _outside_custom_rule(stack, user)
         frame, site = None if user is None else stack[user], None
@@ -69,8 +71,8 @@ class EquationLocator:
         if sampled := _SITE.findall(names):
             site, statement = _sample_sites[int(sampled[-1])]
             frame = statement or frame
-        self.saw_numpyro |= any(frames.owner(f.code.co_filename) == "numpyro" for f in stack)
-        return Place(
+        self.saw_numpyro |= any(frames.package_of(f.code.co_filename) == "numpyro" for f in stack)
+        return OpLocation(
             equation.primitive.name,
             frame,
             function,
@@ -80,19 +82,18 @@ class EquationLocator:
             site=site,
         )
 
-    def key(self, equation: Any, scope: Scope) -> Any:
+    def key(self, equation: JaxprEqn, scope: Scope) -> int:
         """The same each time that a loop, compiled or unrolled, passes through one place."""
         outer = tuple(map(id, scope.equations))
         if (outer, id(equation)) not in self._keys:
             nest = (*scope.equations, equation)
             stack = tuple(frame for e in nest for frame in self._frames(e))
-            key = (equation.primitive, stack, tuple(str(e.source_info.name_stack) for e in nest))
+            key = (equation.primitive, stack, tuple(map(_compat.name_stack, nest)))
             self._keys[outer, id(equation)] = hash((*key, str(equation.outvars[0].aval)))
         return self._keys[outer, id(equation)]
 
-    def _frames(self, equation: Any) -> list[Frame]:
-        recorded = equation.source_info.traceback
-        stack = list(map(Frame, *recorded.raw_frames())) if recorded else []
+    def _frames(self, equation: JaxprEqn) -> list[Frame]:
+        stack = [Frame(*frame) for frame in _compat.traced_frames(equation)]
         return stack[: next((i for i, f in enumerate(stack) if f.code is self._entry), None)]
 
     def _nnx_path(self, stack: list[Frame]) -> str | None:
@@ -113,6 +114,8 @@ def naming_sample_sites() -> Iterator[None]:
     from numpyro.primitives import Messenger
 
     class Namer(Messenger):  # type: ignore[misc]
+        """Puts the methods of each sample site's distribution in a named scope."""
+
         def process_message(self, message: dict[str, Any]) -> None:
             if message["type"] != "sample":
                 return
@@ -131,7 +134,7 @@ def naming_sample_sites() -> Iterator[None]:
 
 def _caller() -> Frame | None:
     stack = [Frame(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(None)]
-    user = frames.users(stack)
+    user = frames.user_index(stack)
     return None if user is None else stack[user]
 
 
@@ -139,7 +142,7 @@ def _outside_custom_rule(stack: list[Frame], user: int) -> int:
     """For a hand-written derivative, the line to show is the one that calls the function."""
     for index in range(user, len(stack)):
         if stack[index].code.co_qualname in ("custom_jvp.__call__", "custom_vjp.__call__"):
-            caller = frames.users(stack[index:])
+            caller = frames.user_index(stack[index:])
             return user if caller is None else index + caller
     return user
 
@@ -147,7 +150,7 @@ def _outside_custom_rule(stack: list[Frame], user: int) -> int:
 def _library_function(stack: list[Frame]) -> str | None:
     """Where the user's line says little: the optimizer, layer or density at work inside it."""
     for frame in stack:
-        package, name = frames.owner(frame.code.co_filename), frame.code.co_qualname
+        package, name = frames.package_of(frame.code.co_filename), frame.code.co_qualname
         if package == "optax" and name.endswith(".update_fn"):
             return name.partition(".")[0]
         if package in ("flax", "equinox") and re.fullmatch(r"[A-Z]\w*\.__call__", name):

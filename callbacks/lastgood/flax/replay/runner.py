@@ -7,62 +7,70 @@ from typing import Any, BinaryIO
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from lastgood.core.incident import BadTensor, Phase
-from lastgood.diagnosis.diagnoser import Diagnosis
+from lastgood.diagnosis.diagnoser import Diagnosis, Replay
 from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
 from lastgood.diagnosis.rows import Arrays
-from lastgood.flax import pytree
+from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.leaves import is_float, is_key, own_part, own_suspects
+from lastgood.flax.leaves import Leaf, is_float, is_key, local_part, local_suspects
+from lastgood.flax.pytree import PyTree
 from lastgood.flax.replay import locations
-from lastgood.flax.replay.interpreter import CALLS, Interpreter, Value, bind, host, opened
+from lastgood.flax.replay.interpreter import Interpreter, LabelledValue, host_values
 from lastgood.flax.replay.locations import EquationLocator, Scope
 from lastgood.flax.state import JaxState
-
-FORMAT = 1
+from lastgood.runtime.distributed import Communicator
+from lastgood.storage.schema import FORMAT
 
 # The step as a function of the state's leaves and a batch. It gives the new leaves and the loss.
-Pure = Callable[[list[Any], Any], tuple[list[Any], Any]]
+PureStep = Callable[[list[Leaf], PyTree], tuple[list[Leaf], Leaf]]
 
 
-class JaxReplay:
+class JaxReplay(Replay):
+    """A failed JAX step. With several processes, all of them replay it together.
+
+    `layout` is the new state's, and `streams` are the positions of the random streams.
+    """
+
     def __init__(
         self,
-        pure: Pure,
-        live: JaxState,
+        step: PureStep,
+        state: JaxState,
+        comm: Communicator,
         layout: StateLayout,
         batch: JaxBatch,
         bad: Sequence[BadTensor],
         streams: Sequence[int],
     ) -> None:
-        """`layout` is the new state's, and `streams` are the positions of the random streams."""
         names = {tensor.name for tensor in bad}
-        # Only a trace can tell a bad gradient from a bad update, since both show in the state.
-        self.phase: Phase = "forward" if "loss" in names else "update"
-        self.shared, self.once = live.run.team.size > 1, False
-        self._pure = pure
-        self._live = live
+        self.collective = comm.world_size > 1
+        self.trace_only = False
+        self._loss_is_bad = "loss" in names
+        self._comm = comm
+        self._step = step
+        self._state = state
         self._layout = layout
         self._batch = batch
         self._bad = [i for i, name in enumerate(layout.names) if name in names]
         self._streams = streams
-        self._dirty: Arrays = {}
+        self._bad_inputs: Arrays = {}
         self._saw_numpyro = False
 
-    def fails(self, substitutes: Arrays) -> bool:
-        old = kernels.spared(self._live.leaves, donated=True)
-        new, loss = self._pure(old, self._batch.substituted(substitutes, copied=True))
-        lost = [] if loss is None else own_suspects("loss", loss)
-        run = self._live.run
-        return any(run.team.gather(bool(run.rules.judge(lost + self._layout.suspects(new)))))
+    @property
+    def phase(self) -> Phase:
+        # Only a trace can tell a bad gradient from a bad update, since both show in the state.
+        return "forward" if self._loss_is_bad else "update"
 
-    def own_rows(self, arrays: Arrays) -> Arrays:
-        return arrays
+    def fails(self, substitutes: Arrays) -> bool:
+        old = kernels.copy_at_risk(self._state.leaves, donated=True)
+        new, loss = self._step(old, self._batch.with_substitutes(substitutes, copied=True))
+        lost = [] if loss is None else local_suspects("loss", loss)
+        bad = self._state.checker.find_bad(lost + self._layout.suspects(new))
+        return any(self._comm.all_gather(bool(bad)))
 
     def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
         cause = self._cause(deadline)
@@ -74,10 +82,10 @@ class JaxReplay:
         backward = self.phase == "update" and any(link.backward for link in cause.chain())
         return cause, "backward" if backward else self.phase
 
-    def narrow(self, deadline: Deadline) -> Cause | None:
+    def trace_compiled(self, deadline: Deadline) -> Cause | None:
         """The first operation that is bad when compiled and not otherwise, if flags keep it so."""
         program, arguments = self._program(self.phase == "forward")
-        order: list[tuple[Any, Scope]] = []
+        order: list[tuple[JaxprEqn, Scope]] = []
 
         # The constants become arguments, or XLA would fold the whole step away.
         def flagged(constants: Any, *arguments: Any) -> Any:
@@ -93,73 +101,74 @@ class JaxReplay:
         )
         if not failed or not len(differing):
             return None
-        return Cause(self._sites().place(*order[differing[0]]), float("nan"), "")
+        return Cause(self._locator().locate(*order[differing[0]]), float("nan"), "")
 
-    def localized(self, finding: Diagnosis) -> Diagnosis:
-        if self.shared and finding.origin:
-            own = self._batch.own_rows()
-            rows = tuple(own.index(row) for row in finding.origin.rows or () if row in own)
-            finding.began_here = bool(rows)
-            finding.origin = replace(
-                finding.origin, rows=rows or (None if own else finding.origin.rows)
+    def for_this_rank(self, diagnosis: Diagnosis) -> Diagnosis:
+        if self.collective and diagnosis.origin:
+            own = self._batch.local_rows()
+            rows = tuple(own.index(row) for row in diagnosis.origin.rows or () if row in own)
+            diagnosis.began_here = bool(rows)
+            diagnosis.origin = replace(
+                diagnosis.origin, rows=rows or (None if own else diagnosis.origin.rows)
             )
-        return finding
+        return diagnosis
 
     def save(self, file: BinaryIO) -> None:
-        live = self._live
-        streams = {f"state.{live.layout.names[i]}": live.leaves[i] for i in self._streams}
+        state = self._state
+        streams = {f"state.{state.layout.names[i]}": state.leaves[i] for i in self._streams}
         words = {n: jax.random.key_data(v) if is_key(v) else v for n, v in streams.items()}
-        arrays = self._batch.arrays(own=True) | {name: own_part(v) for name, v in words.items()}
+        arrays = self._batch.arrays(own=True) | {name: local_part(v) for name, v in words.items()}
         np.savez(file, format=FORMAT, **arrays)  # type: ignore[arg-type]
 
-    def _sites(self) -> EquationLocator:
-        return EquationLocator(self._sinks.__code__, self._live.objects, self.phase != "forward")
+    def _locator(self) -> EquationLocator:
+        return EquationLocator(
+            self._sinks.__code__, self._state.step_objects, self.phase != "forward"
+        )
 
     def _cause(self, deadline: Deadline) -> Cause | None:
-        cause = self._follow(deadline, loss=self.phase == "forward")
+        cause = self._interpret(deadline, loss=self.phase == "forward")
         if cause and cause.constant and self.phase == "forward" and self._bad:
             # A check of the support writes -Inf over the NaN, which then shows in the gradient.
-            hidden = self._follow(deadline, loss=False)
+            hidden = self._interpret(deadline, loss=False)
             return hidden if hidden and not hidden.chain()[0].constant else cause
         return cause
 
-    def _follow(self, deadline: Deadline, loss: bool) -> Cause | None:
+    def _interpret(self, deadline: Deadline, loss: bool) -> Cause | None:
         program, arguments = self._program(loss)
-        causes, places = Provenance(), self._sites()
-        labels = [causes.of_input(name, values) for name, values in self._dirty.items()]
-        values = list(map(Value, arguments, labels))
-        interpreter = Interpreter(causes, places, deadline)
-        cause = interpreter.behind(interpreter.run(program, values, Scope()))
-        self._saw_numpyro |= places.saw_numpyro
+        provenance, locator = Provenance(), self._locator()
+        labels = [provenance.label_input(name, values) for name, values in self._bad_inputs.items()]
+        values = list(map(LabelledValue, arguments, labels))
+        interpreter = Interpreter(provenance, locator, deadline)
+        cause = interpreter.find_cause(interpreter.run(program, values, Scope()))
+        self._saw_numpyro |= locator.saw_numpyro
         return cause
 
-    def _program(self, loss: bool) -> tuple[Any, list[Any]]:
+    def _program(self, loss: bool) -> tuple[ClosedJaxpr, list[jax.Array]]:
         """The part of the step that leads to the loss, or to the bad leaves, and its arguments.
 
         These are the batch's arrays that are bad. All else is closed over, so
         static arguments need no handling.
         """
         batch = dict(pytree.named(self._batch.get()))
-        dirty = frozenset().union(*self._live.run.team.gather(self._batch.nonfinite()))
-        self._dirty = {name: host(batch[name]) for name in sorted(dirty)}
-        inputs = [batch[name] for name in self._dirty]
+        bad_names = frozenset().union(*self._comm.all_gather(self._batch.nonfinite()))
+        self._bad_inputs = {name: host_values(batch[name]) for name in sorted(bad_names)}
+        inputs = [batch[name] for name in self._bad_inputs]
         closed = jax.make_jaxpr(lambda *given: self._sinks(given, loss))(*inputs)
-        needed, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
-        return ClosedJaxpr(needed, closed.consts), [jnp.asarray(array) for array in inputs]
+        return _compat.without_dead_code(closed), [jnp.asarray(array) for array in inputs]
 
     def _sinks(self, given: Sequence[Any], loss: bool) -> list[Any]:
-        batch = self._batch.substituted(dict(zip(self._dirty, given, strict=True)))
-        old = kernels.spared(self._live.leaves, donated=False)
-        new, value = self._pure(old, batch)
+        batch = self._batch.with_substitutes(dict(zip(self._bad_inputs, given, strict=True)))
+        old = kernels.copy_at_risk(self._state.leaves, donated=False)
+        new, value = self._step(old, batch)
         return [value] if loss else [new[i] for i in self._bad]
 
 
 def _flagging(
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     constants: Sequence[Any],
     arguments: Sequence[Any],
     scope: Scope,
-    order: list[Any],
+    order: list[tuple[JaxprEqn, Scope]],
     flags: list[Any],
 ) -> list[Any]:
     """Evaluates `jaxpr`, and appends to `flags` whether each operation's results are bad."""
@@ -169,11 +178,12 @@ def _flagging(
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for equation in (eqn for eqn in jaxpr.eqns if eqn.outvars):
-        if equation.primitive.name in CALLS:
-            inner = opened(equation.params[CALLS[equation.primitive.name]])
+        body = _compat.called_body(equation)
+        if body is not None:
+            inner = _compat.open_jaxpr(body)
             results = _flagging(*inner, read(equation.invars), scope.inside(equation), order, flags)
         else:
-            results = bind(equation, read(equation.invars))
+            results = _compat.bind(equation, read(equation.invars))
             for result in filter(is_float, results):
                 order.append((equation, scope))
                 flags.append(~jnp.isfinite(result).all())

@@ -1,76 +1,142 @@
-"""A donating step with no copy of its state on the device. A bad step is undone by replay."""
+"""Ways to keep the old state through a step that may donate it."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
+import numpy as np
 
-from lastgood.flax.checks import kernels
-from lastgood.flax.leaves import from_host, to_host
-from lastgood.flax.step.wrapped import Call, WrappedStep
+from lastgood.flax.checks import kernels, on_host
+from lastgood.flax.host_copy import from_host, to_host
+from lastgood.flax.leaves import Leaf, is_deleted
+from lastgood.flax.roles import LeafRoles
+from lastgood.flax.step.call import Call, CallInputs
+from lastgood.flax.step.step_guard import JaxStepGuard
 
-_STEPS = 50  # between copies on the host
+# Donation shows only in what a call deletes. The first call may get NumPy arrays or other
+# dtypes, which cannot be donated, so it takes a few to be sure.
+_PROBES = 3
+_MAX_REPLAYED = 50  # steps between copies on the host
+
+# Makes a recorded call again on other leaves, and gives the new ones.
+Redo = Callable[[CallInputs, list[Leaf]], list[Leaf]]
 
 
-class LeanStep(WrappedStep):
-    """Keeps a copy on the host, and the batches of the steps since.
+class DeviceCopy:
+    """The default backup: if a step donates its state, a copy on the device."""
 
-    A state that is not the last step's own result, as after a skip, a change by the user or a step
-    of another function, is copied anew. So is every state while the step size is backed off.
-    """
+    def __init__(self, guard: JaxStepGuard) -> None:
+        self._guard = guard
+        self._state = guard.state
+        self._probes = 0
+        self._donates = False
+        self._pins: list[memoryview] | None = None
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._base: list[Any] = []
-        self._since: list[Call] = []
-        self._result_leaves: list[Any] = []
-
-    @property
-    def _recycles(self) -> bool:
-        return False
-
-    def _spare(self, given: list[Any]) -> Any:
-        live, last = self._attempts.live, self._result_leaves
-        if self._calls > 2 and not self._donates:
-            self._base, self._since, self._result_leaves = [], [], []
-            return super()._spare(given)
-        follows = len(last) == len(given) and all(a is b for a, b in zip(last, given, strict=True))
-        if not follows or len(self._since) >= _STEPS or live.run.ladder.lr_scale != 1:
-            self._base, self._since = [], []  # freed first, so that there are never two
-            self._base = [to_host(leaf) for leaf in given]
+    def before_step(self, given: list[Leaf], lr_scale: float) -> list[Leaf]:
+        """Makes the live leaves outlast the step. Returns those whose memory is worth reusing."""
+        state = self._state
+        pinnable = state.layout.host_check and np.ndarray not in map(type, given)
+        self._pins = on_host.pin(given) if pinnable else None
+        if self._pins:
+            return []
         self._probes += 1
-        live.leaves = kernels.spared(given, donated=False)
+        spare = self._guard.spare_buffers
+        self._guard.spare_buffers = []
+        state.leaves = kernels.copy_at_risk(given, self._donates or self._probes <= _PROBES, spare)
+        # On a CPU, the faults of fresh pages cost twice what the copy itself does.
+        return state.leaves if self._donates and jax.default_backend() == "cpu" else []
+
+    def after_step(self, given: list[Leaf]) -> None:
+        if not (self._pins or self._donates):
+            self._donates = any(map(is_deleted, given))
+        self._pins = None
+
+    def scale_update(self, call: Call, leaf_roles: LeafRoles) -> list[Leaf]:
+        """The call's new leaves, with the weights moved only as far as its plan allows."""
+        state = self._state
+        layout = call.outputs.layout
+        if call.plan.lr_scale == 1 or not leaf_roles.weights or not state.intact:
+            return call.outputs.leaves
+        old = state.leaves
+        weights = leaf_roles.weights
+        if layout is not state.layout:
+            by_name = dict(zip(state.layout.names, old, strict=True))
+            old = [by_name.get(name) for name in layout.names]
+            weights = [layout.names.index(state.layout.names[i]) for i in weights]
+        return kernels.scale_update(old, call.outputs.leaves, weights, call.plan.lr_scale)
+
+    def recovery(
+        self, call: Call, new: list[Leaf], leaf_roles: LeafRoles, redo: Redo
+    ) -> Callable[[], None] | None:
+        """A function that brings back the state before `call`, if the live leaves may not be it."""
         return None
 
-    def _backed_off(self, layout: Any, new: list[Any]) -> list[Any]:
-        live = self._attempts.live
-        scale = live.run.ladder.lr_scale
-        if scale == 1 or live.intact or layout is not live.layout:
-            return super()._backed_off(layout, new)
-        new = list(new)
-        for i in self._roles.weights:
-            new[i] = kernels.backed_off([from_host(self._base[i])], [new[i]], [0], scale)[0]
+
+class HostReplay(DeviceCopy):
+    """The backup for `low_memory`: a copy on the host, and the batches of the steps since.
+
+    A bad step is undone by making those steps again. A state that is not the last step's own
+    result, as after a skip, a change by the user or a step of another function, is copied anew.
+    So is every state while the step size is backed off.
+    """
+
+    def __init__(self, guard: JaxStepGuard) -> None:
+        super().__init__(guard)
+        self._host_copy: list[object] = []
+        self._calls_since: list[CallInputs] = []
+        self._last_result: list[Leaf] = []
+
+    def before_step(self, given: list[Leaf], lr_scale: float) -> list[Leaf]:
+        if self._probes >= _PROBES and not self._donates:
+            self._drop_copy()
+            super().before_step(given, lr_scale)
+            return []
+        last = self._last_result
+        follows = len(last) == len(given) and all(a is b for a, b in zip(last, given, strict=True))
+        if not follows or len(self._calls_since) >= _MAX_REPLAYED or lr_scale != 1:
+            self._drop_copy()  # first, so that there are never two
+            self._host_copy = [to_host(leaf) for leaf in given]
+        self._probes += 1
+        self._state.leaves = kernels.copy_at_risk(given, donated=False)
+        return []
+
+    def scale_update(self, call: Call, leaf_roles: LeafRoles) -> list[Leaf]:
+        state = self._state
+        scale = call.plan.lr_scale
+        if scale == 1 or state.intact or call.outputs.layout is not state.layout:
+            return super().scale_update(call, leaf_roles)
+        new = list(call.outputs.leaves)
+        for i in leaf_roles.weights:
+            (new[i],) = kernels.scale_update([from_host(self._host_copy[i])], [new[i]], [0], scale)
         return new
 
-    def _recovery(self, call: Call, kept: list[Any]) -> Callable[[], None] | None:
-        if not self._base:
+    def recovery(
+        self, call: Call, new: list[Leaf], leaf_roles: LeafRoles, redo: Redo
+    ) -> Callable[[], None] | None:
+        if not self._host_copy:
             return None
-        earlier = list(self._since)
-        self._since.append(call._replace(result=None, outcome=None))  # type: ignore[arg-type]
-        self._result_leaves = kept
-        return partial(self._recover, earlier, call, kept)
+        earlier = list(self._calls_since)
+        self._calls_since.append(call.inputs)
+        self._last_result = new
+        advancing = [new[i] for i in leaf_roles.advancing]
+        spoilt = [*new, *call.outputs.leaves]
+        return partial(self._recover, earlier, redo, spoilt, (call.outputs.others, advancing))
 
-    def _recover(self, earlier: list[Call], failed: Call, spoilt: list[Any]) -> None:
+    def _drop_copy(self) -> None:
+        self._host_copy = []
+        self._calls_since = []
+        self._last_result = []
+
+    def _recover(
+        self, earlier: list[CallInputs], redo: Redo, spoilt: list[Leaf], still_needed: object
+    ) -> None:
         """The device has no room for the bad state as well, so that goes first."""
-        self._result_leaves, outcome = [], failed.outcome
-        others = [r for i, r in enumerate(outcome.results) if i not in outcome.positions.values()]
-        moving = [spoilt[i] for i in self._roles.advancing]
-        needed = set(map(id, jax.tree.leaves((others, moving, self._attempts.live.leaves))))
-        for leaf in (*spoilt, *outcome.leaves):
+        self._last_result = []
+        needed = set(map(id, jax.tree.leaves((still_needed, self._state.leaves))))
+        for leaf in spoilt:
             if isinstance(leaf, jax.Array) and id(leaf) not in needed:
                 leaf.delete()
-        leaves = [from_host(leaf) for leaf in self._base]
-        for call in earlier:
-            leaves, _ = self._again(call.args, call.kwargs, leaves, call.batch)
-        self._attempts.live.leaves = leaves
+        leaves = [from_host(copy) for copy in self._host_copy]
+        for inputs in earlier:
+            leaves = redo(inputs, leaves)
+        self._state.leaves = leaves

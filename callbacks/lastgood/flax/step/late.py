@@ -1,125 +1,154 @@
 """A step whose verdict is read only once the next one is under way, so the device never waits."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.checks import kernels, stats
+from lastgood.flax.checks import kernels
+from lastgood.flax.checks.kernels import Squares
+from lastgood.flax.leaves import Leaf
+from lastgood.flax.step import device_verdict
+from lastgood.flax.step.backup import DeviceCopy
+from lastgood.flax.step.call import Call, CallInputs
+from lastgood.flax.step.options import StepOptions
+from lastgood.flax.step.signature import StepSignature
 from lastgood.flax.step.step_guard import JaxStepGuard
-from lastgood.flax.step.wrapped import Call, WrappedStep
+from lastgood.flax.step.wrapped import WrappedStep
+
+_CALLS_IN_TIME = 2  # the first calls may still change the state's types
 
 
-class _Pending(NamedTuple):
-    """`before` are the leaves that it began with, and `after` those that it returned."""
+class PendingStep(NamedTuple):
+    """A step whose verdict is still on the device.
+
+    Attributes:
+        before, after: The leaves that it began with, and those that it returned.
+        position: Where the loop was in its data.
+    """
 
     step: "LateStep"
     call: Call
-    before: list[Any]
-    after: list[Any]
-    verdict: Any
-    place: Any
+    before: list[Leaf]
+    after: list[Leaf]
+    looks_bad: jax.Array
+    squares: Squares
+    position: tuple[int, int]
+
+
+@dataclass
+class LateVerdicts:
+    """The one pending step of a guard, whichever of its functions made it."""
+
+    pending: PendingStep | None = None
+
+    def catch_up(self) -> None:
+        pending = self.pending
+        if pending:
+            self.pending = None
+            pending.step.finish(pending)
 
 
 class LateStep(WrappedStep):
-    """The device itself keeps the old state if the new one looks bad.
+    """A wrapped step for `late=True`. The device keeps the old state if the new one looks bad.
 
     The host then makes that step again in the usual way, and the one after it too.
     """
 
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        signature: StepSignature,
+        options: StepOptions,
+        guard: JaxStepGuard,
+        verdicts: LateVerdicts,
+    ) -> None:
+        super().__init__(fn, signature, options, guard, DeviceCopy(guard))
+        self._verdicts = verdicts
+
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        attempts, live = self._attempts, self._attempts.live
-        earlier: _Pending | None = attempts.pending
-        if self._calls < 2:
-            # The first calls may still change the state's types.
-            return self._in_time(args, kwargs, earlier)
-        call, before = self._run(args, kwargs), live.leaves
-        try:
-            attempts.pending = None
-            pending = self._dispatch(call) if call.outcome.layout is live.layout else None
-            if pending and (earlier is None or _passed(attempts, earlier)):
-                live.leaves, attempts.pending = pending.after, pending
+        state = self._state
+        earlier = self._verdicts.pending
+        if self._calls < _CALLS_IN_TIME:
+            if earlier is None:
+                return super().__call__(args, kwargs)
+            inputs = self._signature.split(args, kwargs)
+            return self._call_in_time(inputs, self._leaves_of(inputs), earlier)
+
+        with ExitStack() as held_signals:
+            call = self._call(args, kwargs, held_signals)
+            before = state.leaves
+            self._verdicts.pending = None
+            pending = self._launch_verdict(call) if call.outputs.layout is state.layout else None
+            if pending and (earlier is None or self._accept_if_healthy(earlier)):
+                state.leaves = pending.after
+                self._verdicts.pending = pending
                 return self._result(call)
-        finally:
-            attempts.signals.release()
-        self._put_back(call.passengers, call.riding)
-        live.leaves = before
-        return self._in_time(args, kwargs, earlier, given=call)
+        self._restore_unguarded(call)
+        return self._call_in_time(call.inputs, before, earlier)
 
-    def finish(self, pending: _Pending) -> None:
-        """Reads the last verdict."""
-        self._attempts.pending = None
-        if not _passed(self._attempts, pending):
-            self._redo(pending.call, pending.before, pending.place)
+    def finish(self, pending: PendingStep) -> None:
+        """Reads a verdict, and makes the step again if it was bad. The live leaves are its result."""
+        if not self._accept_if_healthy(pending):
+            self._restore_unguarded(pending.call)
+            with self._guard.cursor.at(pending.position):
+                self._call_on(pending.call.inputs, pending.before)
 
-    def _dispatch(self, call: Call) -> _Pending:
-        live, outcome = self._attempts.live, call.outcome
-        layout, trend, old = live.layout, live.run.past.trend, live.leaves
-        new = self._backed_off(layout, outcome.leaves)
-        loss = None if live.run.rules.ignores("loss") else outcome.loss
-        squares = layout.squares(new, loss)
-        bad = _looks_bad(live.gauge(layout), squares, stats.packed(trend.limits, trend.collapsed))
-        for scale in self._roles.scales:
-            bad |= jnp.any(scale.collapsed(old, new))
-        moving = set(self._roles.advancing)
-        places = [
-            i for i, leaf in enumerate(new) if isinstance(leaf, jax.Array) and i not in moving
-        ]
-        after = kernels.unless_bad(bad, old, new, places)
-        return _Pending(self, call, old, after, (bad, squares), live.cursor.place)
+    def _launch_verdict(self, call: Call) -> PendingStep:
+        state = self._state
+        old = state.leaves
+        new = self._backup.scale_update(call, self._roles)
+        squares = state.layout.squares(new, self._guard.checked_loss(call.outputs.loss))
+        limits = device_verdict.limits_of(call.plan)
+        reader = state.stats_reader(state.layout)
+        bad = device_verdict.looks_bad(reader, squares, limits, self._roles, old, new)
+        advancing = set(self._roles.advancing)
+        undone = [i for i, a in enumerate(new) if isinstance(a, jax.Array) and i not in advancing]
+        after = kernels.old_if_bad(bad, old, new, undone)
+        return PendingStep(self, call, old, after, bad, squares, self._guard.cursor.position)
 
-    def _in_time(
-        self, args: Any, kwargs: Any, earlier: _Pending | None, given: Call | None = None
+    def _accept_if_healthy(self, pending: PendingStep) -> bool:
+        guard = self._guard
+        bad, squares = jax.device_get((pending.looks_bad, pending.squares))
+        reader = self._state.stats_reader(self._state.layout)
+        stats = reader.stats(np.asarray(squares))
+        # The device's limits were set before the step ahead of it was accepted.
+        if bad or guard.controller.begin_step().rules_out(stats):
+            return False
+        batch = pending.call.inputs.batch
+        with guard.controller.hold_signals(), guard.cursor.at(pending.position):
+            guard.accept(JaxBatch(lambda: batch), reader, squares, stats)
+            guard.checkpoint_boundary()
+        return True
+
+    def _call_in_time(
+        self, inputs: CallInputs, leaves: list[Leaf], earlier: PendingStep | None
     ) -> Any:
-        """Settles the step before, and makes this one from its outcome with the verdict in time."""
-        live = self._attempts.live
-        if earlier is None and given is None:
-            return super().__call__(args, kwargs)
-        states = given.states if given else self._places.split(args, kwargs)[0]
-        own = live.leaves if given else jax.tree.leaves(self._tree(states))
+        """Finishes the step before, and makes this one from its outcome with the verdict in time."""
+        state = self._state
         if earlier:
-            live.leaves = own
+            state.leaves = leaves
+            self._verdicts.pending = None
             earlier.step.finish(earlier)
             # What the user's loop has changed since that step stays changed.
-            passed_on = (
-                jax.tree.leaves(self._tree(states)) if not self._places.has_nnx else earlier.after
-            )
-            own = [
-                settled if was is returned else mine
-                for settled, mine, was, returned in zip(
-                    live.leaves, own, passed_on, earlier.after, strict=True
+            passed_on = earlier.after if self._signature.has_nnx else self._leaves_of(inputs)
+            leaves = [
+                settled if was is returned else own
+                for settled, own, was, returned in zip(
+                    state.leaves, leaves, passed_on, earlier.after, strict=True
                 )
             ]
-        return self._repeat(args, kwargs, own)
+        return self._call_on(inputs, leaves)
 
-    def _redo(self, call: Call, leaves: list[Any], place: Any) -> None:
-        cursor = self._attempts.live.cursor
-        self._put_back(call.passengers, call.riding)
-        with cursor.at(place):
-            self._repeat(call.args, call.kwargs, leaves)
+    def _call_on(self, inputs: CallInputs, leaves: list[Leaf]) -> Any:
+        """Makes a call as an ordinary wrapped step, with `leaves` as its state."""
+        self._state.leaves = leaves
+        states = self._with_live_leaves(inputs.states)
+        return super().__call__(*self._signature.join(inputs._replace(states=states)))
 
-    def _repeat(self, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
-        states, passengers, batch = self._places.split(args, kwargs)
-        self._attempts.live.leaves = leaves
-        args, kwargs = self._places.joined(args, kwargs, self._filled(states), passengers, batch)
-        return super().__call__(tuple(args), kwargs)
-
-
-def _passed(attempts: JaxStepGuard, pending: _Pending) -> bool:
-    """Reports the step as healthy if it was. The live leaves must be its result."""
-    live, (bad, squares) = attempts.live, jax.device_get(pending.verdict)
-    measure = live.gauge(live.layout)
-    sizes = measure.sizes(np.asarray(squares))
-    if bad or live.run.past.trend.alarm(sizes):
-        return False
-    attempts.passed(measure, JaxBatch(lambda: pending.call.batch), squares, sizes)
-    with live.cursor.at(pending.place):
-        attempts.settle()
-    return True
-
-
-@jax.jit(static_argnums=0)
-def _looks_bad(measure: stats.StatsReader, squares: jax.Array, limits: jax.Array) -> jax.Array:
-    return measure.looks_bad(squares, limits)
+    def _leaves_of(self, inputs: CallInputs) -> list[Leaf]:
+        return jax.tree.leaves(self._as_tree(inputs.states))

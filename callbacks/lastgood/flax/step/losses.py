@@ -8,6 +8,8 @@ from lastgood.flax.leaves import dtype_of, is_float, shape_of
 
 
 class Default(Enum):
+    """The default of `loss=`, where None has a meaning of its own."""
+
     FIND = "find"
 
 

@@ -1,24 +1,49 @@
-"""`guard.scan`: steps run in one compiled loop, which stops for a bad step or for a save."""
+"""`Guard.scan`: steps run in one compiled loop, which stops for a bad step or for a save."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.typing import ArrayLike
 
 from lastgood.core import arguments
-from lastgood.flax import pytree
+from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.checks import kernels, stats
+from lastgood.flax.checks import kernels
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.leaves import dtype_of, is_global, require_untraced
+from lastgood.flax.leaves import Leaf, dtype_of, is_global, require_untraced
+from lastgood.flax.pytree import PyTree
+from lastgood.flax.step import device_verdict
 from lastgood.flax.step.losses import find_loss
-from lastgood.flax.step.step_guard import JaxStepGuard, StepOptions
+from lastgood.flax.step.options import StepOptions
+from lastgood.flax.step.step_guard import JaxStepGuard, StepResult
 from lastgood.recovery import snapshots
+
+ScanStep = Callable[[PyTree, PyTree], PyTree]
+
+_MAX_COMPILED = 3
+
+
+class _LoopState(NamedTuple):
+    """The carry of the compiled loop, after its last step.
+
+    Attributes:
+        old, new: The state's arrays before and after the last step.
+        squares: The check of each step of this chunk, a row each.
+    """
+
+    next_step: ArrayLike
+    bad: jax.Array
+    old: list[Leaf]
+    new: list[Leaf]
+    loss: Leaf
+    squares: jax.Array
+    ys: PyTree
 
 
 class CompiledLoop:
@@ -29,96 +54,102 @@ class CompiledLoop:
     """
 
     def __init__(
-        self,
-        fn: Callable[[Any, Any], Any],
-        options: StepOptions,
-        attempts: JaxStepGuard,
-        init: Any,
-        xs: Any,
+        self, fn: ScanStep, options: StepOptions, guard: JaxStepGuard, init: PyTree, xs: PyTree
     ) -> None:
+        state = guard.state
         self._fn = fn
         self._options = options
-        self._attempts = attempts
-        self._layout = attempts.live.layout
-        self._template = list(attempts.live.leaves)
-        self._moving = [i for i, leaf in enumerate(self._template) if dtype_of(leaf) is not None]
-        self._roles = attempts.roles(options, several=type(init) is tuple)
-        self._gauge = attempts.live.gauge(self._layout)
+        self._guard = guard
+        self._layout = state.layout
+        self._roles = guard.find_roles(options, several_states=type(init) is tuple)
+        self._reader = state.stats_reader(state.layout)
+        # The leaves that are numbers are carried. The others, such as functions, are constants.
+        self._carried = [i for i, leaf in enumerate(state.leaves) if dtype_of(leaf) is not None]
+        self._constants = [leaf if dtype_of(leaf) is None else None for leaf in state.leaves]
 
-        x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
         # Only the NNX objects are needed of `init`, whose arrays must not be kept alive.
-        objects = init if pytree.nnx_objects(init) else None
-        self._single = jax.jit(partial(self._step, objects))
-        trace = jax.make_jaxpr(partial(self._step, objects), return_shape=True)
-        carry = [self._template[i] for i in self._moving]
+        step = partial(self._step, init if pytree.nnx_objects(init) else None)
+        x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
+        trace = jax.make_jaxpr(step, return_shape=True)
+        carry = self._carry_of(state.leaves)
         self._jaxpr, shapes = trace(carry, x)
-        self._types = shapes[0]
-        if any(jax.typeof(a).dtype != b.dtype for a, b in zip(carry, self._types, strict=True)):
-            self._jaxpr, shapes = trace(self._typed(carry), x)
-        self._y, self._outputs = shapes[1], jax.tree.structure(shapes)
-        self._template = [None if i in self._moving else t for i, t in enumerate(self._template)]
+        self._carry_types = shapes[0]
+        pairs = zip(carry, self._carry_types, strict=True)
+        if any(jax.typeof(leaf).dtype != wanted.dtype for leaf, wanted in pairs):
+            self._jaxpr, shapes = trace(self._promote(carry), x)
+        _, self._y_types, self._loss_type = shapes
+        self._output_structure = jax.tree.structure(shapes)
+        self._single_step = jax.jit(step)
         self._chunk = jax.jit(self._run_chunk, donate_argnames="ys")
 
-    def run(self, xs: Any, length: int) -> Any:
+    def run(self, xs: PyTree, length: int) -> PyTree:
         """Advances the live state by `length` attempts, and returns their stacked outputs."""
-        attempts, live = self._attempts, self._attempts.live
-        ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), self._y)
-        done = 0
-        while done < length:
-            start, stop = done, min(length, done + live.run.room())
-            scale = live.run.ladder.lr_scale
-            carry = self._typed([live.leaves[i] for i in self._moving])
-            trend = live.run.past.trend
-            bounds = start, stop, stats.packed(trend.limits, trend.collapsed)
-            ended, bad, old, new, loss, squares, ys = self._chunk(
-                self._jaxpr.consts, carry, xs, ys, bounds, None if scale == 1 else scale
-            )
-            ended, bad, squares = jax.device_get((ended, bad, squares))
-            done = int(ended)
-            attempts.signals.hold()
-            try:
-                if healthy := done - start - int(bad):
-                    batch = JaxBatch(partial(_row, xs, start + healthy - 1))
-                    live.leaves = self._leaves(old if bad else new)
-                    for row in squares[:healthy]:
-                        attempts.passed(self._gauge, batch, row, self._gauge.sizes(row))
-                if bad:
-                    batch, new = JaxBatch(partial(_row, xs, done - 1)), self._leaves(new)
-                    attempts.conclude(live.layout, new, loss, self._roles, batch, self._again)
-                attempts.settle()
-            finally:
-                attempts.signals.release()
+        controller = self._guard.controller
+        ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), self._y_types)
+        start = 0
+        while start < length:
+            plan = controller.begin_step()
+            stop = min(length, start + controller.steps_until_boundary())
+            carry = self._promote(self._carry_of(self._guard.state.leaves))
+            limits = device_verdict.limits_of(plan)
+            scale = None if plan.lr_scale == 1 else plan.lr_scale
+            end = self._chunk(self._jaxpr.consts, carry, xs, ys, start, stop, limits, scale)
+            index, bad, squares = jax.device_get((end.next_step, end.bad, end.squares))
+            with controller.hold_signals():
+                self._report_chunk(end, xs, start, squares[: int(index) - start - int(bad)], bad)
+            ys = end.ys
+            start = int(index)
         return ys
 
-    def _again(self, leaves: list[Any], batch: Any) -> tuple[list[Any], Any]:
-        """One step by itself, for a diagnosis."""
-        new, _, loss = self._single(self._typed([leaves[i] for i in self._moving]), batch["x"])
-        return self._leaves(new), loss
+    def _report_chunk(
+        self, end: _LoopState, xs: PyTree, start: int, healthy: np.ndarray, last_is_bad: bool
+    ) -> None:
+        """`healthy` has the squares of the chunk's steps, but for a last one that looks bad."""
+        guard = self._guard
+        if len(healthy):
+            guard.state.leaves = self._leaves_of(end.old if last_is_bad else end.new)
+            batch = JaxBatch(partial(_row, xs, start + len(healthy) - 1))
+            for squares in healthy:
+                guard.accept(batch, self._reader, squares, self._reader.stats(squares))
+        if last_is_bad:
+            batch = JaxBatch(partial(_row, xs, start + len(healthy)))
+            new = self._leaves_of(end.new)
+            step = StepResult(guard.state.layout, new, end.loss, batch, self._run_again)
+            guard.judge(step, self._roles)
+        guard.checkpoint_boundary()
 
-    def _leaves(self, carry: list[Any]) -> list[Any]:
-        leaves = list(self._template)
-        for position, leaf in zip(self._moving, carry, strict=True):
+    def _run_again(self, leaves: list[Leaf], batch: PyTree) -> tuple[list[Leaf], Leaf]:
+        """One step by itself, for a diagnosis."""
+        new, _, loss = self._single_step(self._promote(self._carry_of(leaves)), batch["x"])
+        return self._leaves_of(new), loss
+
+    def _carry_of(self, leaves: list[Leaf]) -> list[Leaf]:
+        return [leaves[i] for i in self._carried]
+
+    def _leaves_of(self, carry: list[Leaf]) -> list[Leaf]:
+        leaves = list(self._constants)
+        for position, leaf in zip(self._carried, carry, strict=True):
             leaves[position] = leaf
         return leaves
 
-    def _typed(self, carry: list[Any]) -> list[Any]:
+    def _promote(self, carry: list[Leaf]) -> list[Leaf]:
         """Promotes weak types to what the step returns, as `lax.scan` does."""
-        typed = []
-        for position, leaf, wanted in zip(self._moving, carry, self._types, strict=True):
+        promoted = []
+        for position, leaf, wanted in zip(self._carried, carry, self._carry_types, strict=True):
             if getattr(leaf, "dtype", None) != wanted.dtype:
-                if jax.typeof(leaf).dtype != wanted.dtype and not jax.typeof(leaf).weak_type:
+                given = jax.typeof(leaf)
+                if given.dtype != wanted.dtype and not given.weak_type:
                     raise TypeError(
                         f"The step turns {self._layout.names[position]} from {leaf.dtype} into "
                         f"{wanted.dtype}, but the state of a compiled loop must keep its dtypes."
                     )
-                leaf = jnp.asarray(
-                    leaf, None if jax.typeof(leaf).dtype == wanted.dtype else wanted.dtype
-                )
-            typed.append(leaf)
-        return typed
+                leaf = jnp.asarray(leaf, None if given.dtype == wanted.dtype else wanted.dtype)
+            promoted.append(leaf)
+        return promoted
 
-    def _step(self, init: Any, carry: list[Any], x: Any) -> tuple[list[Any], Any, Any]:
-        state = self._layout.structure.unflatten(self._leaves(carry))
+    def _step(self, init: PyTree, carry: list[Leaf], x: PyTree) -> tuple[list[Leaf], PyTree, Leaf]:
+        """The user's step, from a carry to the new carry, the output and the loss."""
+        state = self._layout.structure.unflatten(self._leaves_of(carry))
         if init is not None:
             # An NNX object can only be changed under the trace in which it was made.
             state = pytree.fill(nnx.clone(init), state)
@@ -126,92 +157,92 @@ class CompiledLoop:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError("The function given to `scan` must return a pair: (state, output).")
         tree = pytree.plain(result[0])
-        layout = StateLayout(tree, self._attempts.live.run.rules)
-        if problem := self._layout.misfit(layout) or layout.misfit(self._layout):
+        layout = StateLayout(tree, self._guard.checker)
+        problem = self._layout.find_mismatch(layout) or layout.find_mismatch(self._layout)
+        if problem:
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
-        leaves = jax.tree.leaves(tree)
-        loss = find_loss(self._options.loss, result, result[1:])
-        if self._attempts.live.run.rules.ignores("loss"):
-            loss = None
-        return [leaves[i] for i in self._moving], result[1], loss
+        loss = self._guard.checked_loss(find_loss(self._options.loss, result, result[1:]))
+        return self._carry_of(jax.tree.leaves(tree)), result[1], loss
 
     def _run_chunk(
-        self, consts: Any, carry: list[Any], xs: Any, ys: Any, bounds: Any, scale: Any
-    ) -> Any:
-        start, stop, limits = bounds
-
-        def body(loop: Any) -> Any:
-            index, _, _, before, _, rows, ys = loop
-            x = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), xs)
-            flat = jax.core.eval_jaxpr(self._jaxpr.jaxpr, consts, *jax.tree.leaves((before, x)))
+        self,
+        constants: list[Leaf],
+        carry: list[Leaf],
+        xs: PyTree,
+        ys: PyTree,
+        start: jax.Array,
+        stop: jax.Array,
+        limits: jax.Array,
+        lr_scale: jax.Array | None,
+    ) -> _LoopState:
+        def body(loop: _LoopState) -> _LoopState:
+            index = loop.next_step
+            operands = jax.tree.leaves((loop.new, _row(xs, index)["x"]))
+            flat = _compat.eval_jaxpr(self._jaxpr, constants, operands)
             # The barrier keeps the check from being fused into the step and changing its rounding.
-            after, y, loss = self._outputs.unflatten(lax.optimization_barrier(flat))
-            old, new = self._leaves(before), self._leaves(after)
-            if scale is not None:
-                new = kernels.backed_off(old, new, self._roles.weights, scale)
-            squares = jnp.asarray(self._layout.squares(new, loss))
-            bad = self._gauge.looks_bad(squares, limits)
-            for loss_scale in self._roles.scales:
-                bad |= jnp.any(loss_scale.collapsed(old, new))
-            ys = jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), ys, y)
-            rows = rows.at[index - start].set(squares)
-            return index + 1, bad, before, [new[i] for i in self._moving], loss, rows, ys
+            after, y, loss = self._output_structure.unflatten(lax.optimization_barrier(flat))
+            old = self._leaves_of(loop.new)
+            new = self._leaves_of(after)
+            if lr_scale is not None:
+                new = kernels.scale_update(old, new, self._roles.weights, lr_scale)
+            squares = self._layout.squares(new, loss)
+            return _LoopState(
+                next_step=index + 1,
+                bad=device_verdict.looks_bad(self._reader, squares, limits, self._roles, old, new),
+                old=loop.new,
+                new=self._carry_of(new),
+                loss=loss,
+                squares=loop.squares.at[index - start].set(squares),
+                ys=jax.tree.map(
+                    lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0),
+                    loop.ys,
+                    y,
+                ),
+            )
 
-        shapes = self._outputs.unflatten(self._jaxpr.out_avals)
-        loss = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes[2])
-        rows = jnp.zeros(
-            (snapshots.EVERY, len(self._layout.checked) + (loss is not None)), jnp.float32
-        )
-        first = (start, False, carry, carry, loss, rows, ys)
-        return lax.while_loop(lambda loop: (loop[0] < stop) & ~loop[1], body, first)
+        loss = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), self._loss_type)
+        width = len(self._layout.checked) + (loss is not None)
+        squares = jnp.zeros((snapshots.INTERVAL, width), jnp.float32)
+        first = _LoopState(start, jnp.array(False), carry, carry, loss, squares, ys)
+        return lax.while_loop(lambda loop: (loop.next_step < stop) & ~loop.bad, body, first)
 
 
 class ScanRunner:
-    """Keeps the last few loops compiled, for a `scan` that is called once an epoch."""
+    """Runs `Guard.scan`. It keeps the last few loops compiled, for a call once an epoch."""
 
-    def __init__(self, attempts: JaxStepGuard) -> None:
-        self._attempts = attempts
-        self._recent: list[tuple[Any, CompiledLoop]] = []
+    def __init__(self, guard: JaxStepGuard) -> None:
+        self._guard = guard
+        self._recent: list[tuple[object, CompiledLoop]] = []
 
     def scan(
-        self,
-        fn: Callable[[Any, Any], Any],
-        init: Any,
-        xs: Any,
-        length: int | None,
-        options: StepOptions,
-    ) -> tuple[Any, Any]:
-        live = self._attempts.live
+        self, fn: ScanStep, init: PyTree, xs: PyTree, length: int | None, options: StepOptions
+    ) -> tuple[PyTree, PyTree]:
+        state = self._guard.state
         require_untraced(jax.tree.leaves(xs))
         xs = jax.tree.map(jnp.asarray, xs)
         length = _length(xs, length)
-        leaves = self._attempts.enter(pytree.plain(init), first=True)
-        if live.run.team.size > 1 and not any(map(is_global, leaves)):
+        self._guard.begin(pytree.plain(init), first_call=True)
+        if self._guard.comm.world_size > 1 and not any(map(is_global, state.leaves)):
             raise NotImplementedError(
                 "With several processes, `scan` needs a state of global arrays, or they would not "
                 "stop at the same step. Place it on the mesh with jax.device_put."
             )
-        live.objects = pytree.nnx_objects(init)
+        state.step_objects = pytree.nnx_objects(init)
 
-        key = (
-            fn,
-            options,
-            live.layout,
-            live.layout.checked,
-            jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs),
-        )
+        x_types = jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs)
+        key = (fn, options, state.layout, state.layout.checked, x_types)
         loop = next((loop for known, loop in self._recent if known == key), None)
         if loop is None:
-            loop = CompiledLoop(fn, options, self._attempts, init, xs)
-            self._recent = [*self._recent[-2:], (key, loop)]
+            loop = CompiledLoop(fn, options, self._guard, init, xs)
+            self._recent = [*self._recent, (key, loop)][-_MAX_COMPILED:]
         try:
             ys = loop.run(xs, length)
         finally:
-            state = pytree.fill(init, live.layout.structure.unflatten(live.leaves))
-        return state, ys
+            final = pytree.fill(init, state.tree())
+        return final, ys
 
 
-def _length(xs: Any, length: int | None) -> int:
+def _length(xs: PyTree, length: int | None) -> int:
     lengths = {np.shape(leaf)[0] if np.ndim(leaf) else None for leaf in jax.tree.leaves(xs)}
     if length is not None:
         lengths.add(arguments.count("length", length))
@@ -223,5 +254,6 @@ def _length(xs: Any, length: int | None) -> int:
     return int(lengths.pop() or 0)
 
 
-def _row(xs: Any, index: int) -> dict[str, Any]:
+def _row(xs: PyTree, index: ArrayLike) -> dict[str, PyTree]:
+    """One step's batch."""
     return {"x": jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), xs)}

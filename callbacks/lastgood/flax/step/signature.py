@@ -10,6 +10,7 @@ from flax import nnx
 
 from lastgood.core import arguments
 from lastgood.flax import pytree
+from lastgood.flax.step.call import CallInputs
 
 Slot = int | str  # a position, or the name of a keyword argument
 
@@ -17,14 +18,15 @@ log = logging.getLogger("lastgood")
 
 
 class StepSignature:
-    """Declared by `state_argnums` and `state_outnums`, and completed at the first call.
+    """A step's state arguments and results, as declared and as its first call shows them.
 
     Attributes:
-        passengers: NNX arguments that `restore` was not given. They are put back after a rejected
+        slots: The arguments that hold the state.
+        unguarded: NNX arguments that `restore` was not given. They are put back after a rejected
             step, but neither checked nor saved.
     """
 
-    def __init__(self, fn: Callable[..., Any], argnums: Any, outnums: Any) -> None:
+    def __init__(self, fn: Callable[..., Any], argnums: object, outnums: object) -> None:
         declared, returned = _numbers("state_argnums", argnums), _numbers("state_outnums", outnums)
         if returned == (0,):
             returned = tuple(range(len(declared)))
@@ -37,10 +39,12 @@ class StepSignature:
         self._names = _positional_names(fn)
         self._by_position: dict[Slot, str] = {i: name for name, i in self._names.items()}
         self.slots: list[Slot] = list(declared)
-        self.passengers: list[Slot] = []
+        self.unguarded: list[Slot] = []
         self.has_nnx = False
 
-    def survey(self, args: Sequence[Any], kwargs: dict[str, Any], restored: list[Any]) -> None:
+    def find_nnx_arguments(
+        self, args: Sequence[Any], kwargs: dict[str, Any], restored: list[nnx.Pytree]
+    ) -> None:
         """Adds the NNX objects among the arguments: a step changes those in place."""
         given = self._given(args, kwargs)
         if missing := [slot for slot in self._outnums if slot not in given]:
@@ -52,44 +56,44 @@ class StepSignature:
             s for s in given if objects[s] and s not in self._outnums
         ]
         self.has_nnx = any(objects.values())
-        self.passengers = []
+        self.unguarded = []
 
         order = {id(node): position for position, node in enumerate(restored)}
         known = [s for s in self.slots if objects[s] and id(objects[s][0]) in order]
         if not known:
             return
-        self.passengers = [s for s in self.slots if objects[s] and s not in known]
+        self.unguarded = [s for s in self.slots if objects[s] and s not in known]
         ranked = iter(sorted(known, key=lambda slot: order[id(objects[slot][0])]))
         self.slots = [
-            next(ranked) if s in known else s for s in self.slots if s not in self.passengers
+            next(ranked) if s in known else s for s in self.slots if s not in self.unguarded
         ]
-        for node in (node for slot in self.passengers for node in objects[slot]):
+        for node in (node for slot in self.unguarded for node in objects[slot]):
             if not isinstance(node, nnx.Metric):
                 log.warning(
                     "The step's %s was not passed to `restore`. It is neither checked nor saved.",
                     type(node).__name__,
                 )
 
-    def split(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], list[Any], Any]:
-        """The states, the passengers, and all other arguments."""
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallInputs:
         given = self._given(args, kwargs)
         states = [given.pop(slot) for slot in self.slots]
-        passengers = [given.pop(slot) for slot in self.passengers]
-        return states, passengers, {self._name(slot): value for slot, value in given.items()}
+        unguarded = [given.pop(slot) for slot in self.unguarded]
+        batch = {self._name(slot): value for slot, value in given.items()}
+        return CallInputs(args, kwargs, states, unguarded, batch)
 
-    def joined(
-        self, args: Sequence[Any], kwargs: dict[str, Any], states: Any, passengers: Any, rest: Any
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """The inverse of `split`: a call like the one with `args` and `kwargs`, on other values."""
-        new = dict(zip([*self.slots, *self.passengers], [*states, *passengers], strict=True))
-        new |= {
-            slot: rest[self._name(slot)] for slot in self._given(args, kwargs) if slot not in new
-        }
-        return [new[i] for i in range(len(args))], {k: new[self._names.get(k, k)] for k in kwargs}
+    def join(self, inputs: CallInputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The inverse of `split`: arguments in the form of the old ones, with the new values."""
+        slots = [*self.slots, *self.unguarded]
+        new = dict(zip(slots, [*inputs.states, *inputs.unguarded], strict=True))
+        for slot in self._given(inputs.args, inputs.kwargs):
+            if slot not in new:
+                new[slot] = inputs.batch[self._name(slot)]
+        args = tuple(new[position] for position in range(len(inputs.args)))
+        return args, {name: new[self._names.get(name, name)] for name in inputs.kwargs}
 
-    def returned(self, states: Sequence[Any], result: Any) -> tuple[list[Any], dict[int, int]]:
+    def find_returned_states(
+        self, states: Sequence[Any], result: Any
+    ) -> tuple[list[Any], dict[int, int]]:
         """The results as a list, and for each state that is among them, its position."""
         several = isinstance(result, tuple | list)
         # A state that is itself a tuple may be all that the step returns.
@@ -127,12 +131,12 @@ def _same_container(state: Any, result: Any) -> bool:
     return bool(jax.tree.structure(state) == jax.tree.structure(result))
 
 
-def repacked(result: Any, results: list[Any]) -> Any:
+def repack(result: Any, results: list[Any]) -> Any:
     """`results` in a tuple, list or named tuple like `result`."""
     return getattr(result, "_make", type(result))(results)
 
 
-def _numbers(keyword: str, value: Any) -> tuple[int, ...]:
+def _numbers(keyword: str, value: object) -> tuple[int, ...]:
     listed = value if isinstance(value, tuple | list | range) else [value]
     numbers = tuple(arguments.count(keyword, number) for number in listed)
     if not numbers or len(set(numbers)) < len(numbers):

@@ -1,231 +1,186 @@
 """A wrapped step: the user's function runs untouched, and the host picks a state to keep."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from lastgood.flax import pytree, roles
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.checks import kernels, on_host
+from lastgood.flax.checks import kernels
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.leaves import is_deleted, shape_of
+from lastgood.flax.leaves import Leaf, shape_of
+from lastgood.flax.pytree import PyTree
 from lastgood.flax.roles import LeafRoles
+from lastgood.flax.step.backup import DeviceCopy
+from lastgood.flax.step.call import Call, CallInputs, CallOutputs
 from lastgood.flax.step.losses import find_loss
-from lastgood.flax.step.signature import StepSignature, repacked
-from lastgood.flax.step.step_guard import JaxStepGuard, StepOptions
-
-# Donation shows only in what a call deletes. The first call may get NumPy arrays or other
-# dtypes, which cannot be donated, so it takes a few to be sure.
-_PROBES = 3
-
-
-class _Outcome(NamedTuple):
-    """`positions` says where among the `results` each of the new `states` is, if it is."""
-
-    results: list[Any]
-    positions: dict[int, int]
-    states: list[Any]
-    layout: StateLayout
-    leaves: list[Any]
-    loss: Any
-
-
-class Call(NamedTuple):
-    """One call of the user's function. `riding` is what the passengers held before it.
-
-    `scrap` is the guard's own copy of the old state, which the next step may write over.
-    """
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    states: list[Any]
-    passengers: list[Any]
-    riding: Any
-    batch: Any
-    result: Any
-    outcome: _Outcome
-    scrap: list[Any]
+from lastgood.flax.step.options import StepOptions
+from lastgood.flax.step.signature import StepSignature, repack
+from lastgood.flax.step.step_guard import JaxStepGuard, StepResult
 
 
 class WrappedStep:
+    """One function given to `Guard.wrap`. Each call is one attempt."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
-        places: StepSignature,
+        signature: StepSignature,
         options: StepOptions,
-        attempts: JaxStepGuard,
+        guard: JaxStepGuard,
+        backup: DeviceCopy,
     ) -> None:
         self._fn = fn
-        self._places = places
+        self._signature = signature
         self._options = options
-        self._attempts = attempts
-        self._calls = self._probes = 0
-        self._donates = False
-        self._layout: StateLayout | None = None
+        self._guard = guard
+        self._state = guard.state
+        self._backup = backup
+        self._calls = 0
         self._roles = LeafRoles([], [], [])
+        self._roles_layout: StateLayout | None = None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        attempts = self._attempts
-        call = self._run(args, kwargs)
-        try:
-            outcome, batch = call.outcome, call.batch
-            kept = self._backed_off(outcome.layout, outcome.leaves)
-            again, told = partial(self._again, args, kwargs), JaxBatch(lambda: batch)
-            recover = self._recovery(call, kept)
-            if attempts.conclude(
-                outcome.layout, kept, outcome.loss, self._roles, told, again, recover
-            ):
-                attempts.scrap = call.scrap
+        guard = self._guard
+        with ExitStack() as held_signals:
+            call = self._call(args, kwargs, held_signals)
+            inputs = call.inputs
+            batch = inputs.batch
+            new = self._backup.scale_update(call, self._roles)
+            step = StepResult(
+                call.outputs.layout,
+                new,
+                call.outputs.loss,
+                JaxBatch(lambda: batch),
+                partial(self._run_again, inputs),
+                self._backup.recovery(call, new, self._roles, self._redo),
+            )
+            if guard.judge(step, self._roles):
+                guard.spare_buffers = call.reusable
             else:
-                self._put_back(call.passengers, call.riding)
-                if self._places.has_nnx:
-                    self._filled(call.states)
+                self._restore_unguarded(call)
+                if self._signature.has_nnx:
+                    self._with_live_leaves(inputs.states)
             result = self._result(call)
-            attempts.settle()
-        finally:
-            attempts.signals.release()
+            guard.checkpoint_boundary()
         return result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Calls the user's function. Signals are held from when it returns."""
-        attempts, live, places = self._attempts, self._attempts.live, self._places
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], held_signals: ExitStack) -> Call:
+        """Calls the user's function. From when it returns, `held_signals` holds the signals."""
+        guard = self._guard
+        state = self._state
+        signature = self._signature
         if not self._calls:
-            places.survey(args, kwargs, live.restored_objects)
-        states, passengers, batch = places.split(args, kwargs)
-        given = attempts.enter(self._tree(states), first=not self._calls)
-        if live.layout is not self._layout:
-            self._roles = attempts.roles(self._options, len(states) > 1)
-            self._layout = live.layout
-            live.objects = pytree.nnx_objects(states) if places.has_nnx else []
-        if self._calls == 1 and attempts.pending is None:
-            live.layout.check_as(given)  # a Python 0 has become an array by now
-        pins = self._spare(given)
-        # On a CPU, the faults of fresh pages cost twice what the copy itself does.
-        scrap = live.leaves if pins is None and self._recycles else []
-        riding = self._held(passengers)
+            signature.find_nnx_arguments(args, kwargs, state.restored_objects)
+        inputs = signature.split(args, kwargs)
+        plan = guard.begin(self._as_tree(inputs.states), first_call=not self._calls)
+        given = state.leaves
+        if state.layout is not self._roles_layout:
+            self._roles = guard.find_roles(self._options, len(inputs.states) > 1)
+            self._roles_layout = state.layout
+            state.step_objects = pytree.nnx_objects(inputs.states) if signature.has_nnx else []
+        if self._calls == 1:
+            state.layout.plan_check(given)  # a Python 0 has become an array by now
+        reusable = self._backup.before_step(given, plan.lr_scale)
+        unguarded_before = _copy_of(inputs.unguarded)
         try:
-            result = self._fn(*args, **kwargs)
-            attempts.signals.hold()
-            if pins is None and not self._donates:
-                self._donates = any(map(is_deleted, given))
-            outcome = self._outcome(states, result)
+            returned = self._fn(*args, **kwargs)
+            held_signals.enter_context(guard.controller.hold_signals())
+            self._backup.after_step(given)
+            outputs = self._read_outputs(inputs.states, returned)
         except BaseException:
-            if places.has_nnx and live.intact:
-                self._filled(states)
-            attempts.signals.release()
+            if signature.has_nnx and state.intact:
+                self._with_live_leaves(inputs.states)
             raise
         self._calls += 1
-        return Call(args, kwargs, states, passengers, riding, batch, result, outcome, scrap)
+        return Call(inputs, outputs, plan, unguarded_before, reusable)
 
-    @property
-    def _recycles(self) -> bool:
-        return self._donates and jax.default_backend() == "cpu"
-
-    def _spare(self, given: list[Any]) -> Any:
-        """Makes the live leaves outlast the step. They may need the result to be kept meanwhile."""
-        live = self._attempts.live
-        pinnable = live.layout.small and np.ndarray not in map(type, given)
-        if pinnable and (pins := on_host.pinned(given)):
-            return pins
-        self._probes += 1
-        scrap, self._attempts.scrap = self._attempts.scrap, []
-        live.leaves = kernels.spared(given, self._donates or self._probes <= _PROBES, scrap)
-        return None
-
-    def _recovery(self, call: Call, kept: list[Any]) -> Callable[[], None] | None:
-        return None
-
-    def _result(self, call: Call) -> Any:
-        """What the call returned, with the live leaves as its state."""
-        results, positions, after, _, new, _ = call.outcome
-        if self._attempts.live.leaves is new:
-            return call.result
-        alone = len(results) == 1 and results[0] is call.result
-        results, after = list(results), self._filled(after)
-        for index, position in positions.items():
-            results[position] = after[index]
-        return results[0] if alone else repacked(call.result, results)
-
-    def _tree(self, states: list[Any]) -> Any:
-        state = pytree.join(states)
-        return pytree.plain(state) if self._places.has_nnx else state
-
-    def _filled(self, states: list[Any]) -> list[Any]:
-        """`states` with the live leaves in them. NNX objects are updated in place."""
-        live = self._attempts.live
-        state = live.layout.structure.unflatten(live.leaves)
-        if self._places.has_nnx:
-            state = pytree.fill(pytree.join(states), state)
-        return [state] if len(states) == 1 else list(state)
-
-    def _again(
-        self, args: Any, kwargs: Any, leaves: list[Any], batch: Any
-    ) -> tuple[list[Any], Any]:
-        """The step on other leaves and another batch. NNX objects are cloned for it."""
-        places, layout = self._places, self._attempts.live.layout
-        states, passengers, _ = places.split(args, kwargs)
-        state = layout.structure.unflatten(leaves)
-        if places.has_nnx:
-            held = self._held(passengers)
-            clones, passengers = nnx.clone((pytree.join(states), passengers))
-            state, passengers = (
-                pytree.fill(clones, state),
-                passengers and pytree.fill(passengers, held),
-            )
-        states = [state] if len(states) == 1 else list(state)
-        args, kwargs = places.joined(args, kwargs, states, passengers, batch)
-        outcome = self._outcome(states, self._fn(*args, **kwargs))
-        return outcome.leaves, outcome.loss
-
-    def _outcome(self, states: list[Any], result: Any) -> _Outcome:
-        results, positions = self._places.returned(states, result)
+    def _read_outputs(self, states: list[PyTree], returned: Any) -> CallOutputs:
+        results, positions = self._signature.find_returned_states(states, returned)
         after = [results[positions[i]] if i in positions else s for i, s in enumerate(states)]
-        layout, leaves = self._fitted(after)
-        others = [r for i, r in enumerate(results) if i not in positions.values()]
+        layout, leaves = self._flatten_new_state(after)
+        others = [result for i, result in enumerate(results) if i not in positions.values()]
         loss = find_loss(self._options.loss, results, others)
-        return _Outcome(results, positions, after, layout, leaves, loss)
+        return CallOutputs(returned, results, positions, after, others, layout, leaves, loss)
 
-    def _fitted(self, states: list[Any]) -> tuple[StateLayout, list[Any]]:
+    def _flatten_new_state(self, states: list[PyTree]) -> tuple[StateLayout, list[Leaf]]:
         """The new state may have more leaves than the old, as when a None has become an array."""
-        live, tree = self._attempts.live, self._tree(states)
+        old = self._state.layout
+        tree = self._as_tree(states)
         leaves, structure = jax.tree.flatten(tree)
-        same = structure == live.layout.structure
-        if same and (self._calls or [shape_of(leaf) for leaf in leaves] == live.layout.shapes):
-            return live.layout, leaves
-        layout = StateLayout(tree, live.run.rules)
-        if problem := live.layout.misfit(layout):
+        if structure == old.structure and (self._calls or [*map(shape_of, leaves)] == old.shapes):
+            return old, leaves
+        layout = StateLayout(tree, self._guard.checker)
+        problem = old.find_mismatch(layout)
+        if problem:
             raise ValueError(
                 f"What the step returns does not fit its state: {problem}. Say where the state is "
                 "with `state_argnums=` and `state_outnums=`."
             )
         return layout, leaves
 
-    def _backed_off(self, layout: StateLayout, new: list[Any]) -> list[Any]:
-        live = self._attempts.live
-        scale = live.run.ladder.lr_scale
-        if scale == 1 or not self._roles.weights or not live.intact:
-            return new
-        old, weights = live.leaves, self._roles.weights
-        if layout is not live.layout:
-            before = dict(zip(live.layout.names, old, strict=True))
-            old = [before.get(name) for name in layout.names]
-            weights = [layout.names.index(live.layout.names[i]) for i in weights]
-        return kernels.backed_off(old, new, weights, scale)
+    def _result(self, call: Call) -> Any:
+        """What the call returned, with the live leaves as its state."""
+        outputs = call.outputs
+        if self._state.leaves is outputs.leaves:
+            return outputs.returned
+        results = list(outputs.results)
+        alone = len(results) == 1 and results[0] is outputs.returned
+        states = self._with_live_leaves(outputs.states)
+        for index, position in outputs.positions.items():
+            results[position] = states[index]
+        return results[0] if alone else repack(outputs.returned, results)
 
-    def _held(self, passengers: list[Any]) -> Any:
-        if not passengers:
-            return None
-        leaves, structure = jax.tree.flatten(pytree.plain(passengers))
-        return structure.unflatten(kernels.spared(leaves, donated=True))
+    def _as_tree(self, states: list[PyTree]) -> PyTree:
+        joined = pytree.join(states)
+        return pytree.plain(joined) if self._signature.has_nnx else joined
 
-    def _put_back(self, passengers: list[Any], held: Any) -> None:
-        if passengers:
-            leaves, structure = jax.tree.flatten(held)
-            new = jax.tree.leaves(pytree.plain(passengers))
-            for i in roles.find(held, True, None, ()).advancing:
+    def _with_live_leaves(self, states: list[PyTree]) -> list[PyTree]:
+        """`states` with the live leaves in them. NNX objects are updated in place."""
+        tree = self._state.tree()
+        if self._signature.has_nnx:
+            tree = pytree.fill(pytree.join(states), tree)
+        return [tree] if len(states) == 1 else list(tree)
+
+    def _run_again(
+        self, inputs: CallInputs, leaves: list[Leaf], batch: PyTree
+    ) -> tuple[list[Leaf], Leaf]:
+        """The step's new leaves and loss on other leaves and another batch. NNX objects are cloned."""
+        tree = self._state.layout.structure.unflatten(leaves)
+        unguarded = inputs.unguarded
+        if self._signature.has_nnx:
+            values = _copy_of(unguarded)
+            clones, unguarded = nnx.clone((pytree.join(inputs.states), unguarded))
+            tree = pytree.fill(clones, tree)
+            unguarded = unguarded and pytree.fill(unguarded, values)
+        states = [tree] if len(inputs.states) == 1 else list(tree)
+        changed = inputs._replace(states=states, unguarded=unguarded, batch=batch)
+        args, kwargs = self._signature.join(changed)
+        outputs = self._read_outputs(states, self._fn(*args, **kwargs))
+        return outputs.leaves, outputs.loss
+
+    def _redo(self, inputs: CallInputs, leaves: list[Leaf]) -> list[Leaf]:
+        new, _ = self._run_again(inputs, leaves, inputs.batch)
+        return new
+
+    def _restore_unguarded(self, call: Call) -> None:
+        """Puts the unguarded objects back, but for their random streams."""
+        objects = call.inputs.unguarded
+        if objects:
+            leaves, structure = jax.tree.flatten(call.unguarded_before)
+            new = jax.tree.leaves(pytree.plain(objects))
+            for i in roles.find(call.unguarded_before, True, None, ()).advancing:
                 leaves[i] = new[i]
-            pytree.fill(passengers, structure.unflatten(leaves))
+            pytree.fill(objects, structure.unflatten(leaves))
+
+
+def _copy_of(objects: list[PyTree]) -> PyTree:
+    """The values of some NNX objects, safe from a step that donates them."""
+    if not objects:
+        return None
+    leaves, structure = jax.tree.flatten(pytree.plain(objects))
+    return structure.unflatten(kernels.copy_at_risk(leaves, donated=True))

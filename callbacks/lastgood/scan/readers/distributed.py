@@ -14,9 +14,9 @@ from lastgood.scan.location import Location
 from lastgood.scan.readers import arrays, files, inert, torch_save
 from lastgood.scan.readers.archive import window
 from lastgood.scan.readers.contents import Block, Contents, Shape, StoredTensor, Unreadable
+from lastgood.storage import layout
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")
-_LIGHTNING = "meta.pt"
 
 
 class _Piece(NamedTuple):
@@ -35,7 +35,7 @@ def is_metadata(name: str) -> bool:
 
 
 def owns(name: str) -> bool:
-    return name.endswith(".distcp") or name == _LIGHTNING or is_metadata(name)
+    return name.endswith(".distcp") or name == layout.SHARDED_REST or is_metadata(name)
 
 
 def read(folder: Location, stack: ExitStack) -> Contents:
@@ -43,8 +43,8 @@ def read(folder: Location, stack: ExitStack) -> Contents:
     if not indexes:
         raise Unreadable("it has no .metadata, so the save did not finish")
     contents = Contents("distributed")
-    if (folder / _LIGHTNING).exists():
-        contents.include(files.read_part(folder / _LIGHTNING, stack))
+    if (folder / layout.SHARDED_REST).exists():
+        contents.include(files.read_part(folder / layout.SHARDED_REST, stack))
     for index in indexes:
         with files.blaming(index.name):
             metadata = inert.fields(inert.load(io.BytesIO(index.read_bytes())))

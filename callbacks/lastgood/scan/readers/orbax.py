@@ -13,6 +13,7 @@ from typing import Any
 from lastgood.scan.location import Location
 from lastgood.scan.readers import arrays, files, flax_msgpack, inert
 from lastgood.scan.readers.contents import Block, Contents, Keys, StoredTensor, Unreadable
+from lastgood.storage import layout
 
 UNFINISHED = ".orbax-checkpoint-tmp"
 
@@ -36,7 +37,9 @@ def read(location: Location, stack: ExitStack) -> Contents:
     contents = Contents("orbax")
     for prefix, item in _items(folder):
         contents.include(_read_item(item, prefix, stack))
-    if (notes := location.parent / "guard.json").is_file() and location.name == "state":
+    if (
+        notes := location.parent / layout.FLAX_NOTES
+    ).is_file() and location.name == layout.FLAX_ENTRY:
         contents.guard = inert.lookup(_json(notes), "guard")
     for tensor in contents.tensors:
         if tensor.keys in (("step",), ("step", "value")) and "int" in tensor.dtype:

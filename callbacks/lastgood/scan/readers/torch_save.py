@@ -10,6 +10,7 @@ from lastgood.scan.readers import arrays, inert
 from lastgood.scan.readers.archive import Member
 from lastgood.scan.readers.contents import Contents, Keys, Unreadable
 from lastgood.scan.readers.pickled import Storage, tensors_in
+from lastgood.storage.schema import LIGHTNING_STATE_KEY
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
@@ -40,7 +41,7 @@ def read(file: IO[bytes], prefix: Keys = ()) -> Contents:
     lightning = "pytorch-lightning_version" in top
     if lightning or "state_dict" in top:
         root = {key: value for key, value in top.items() if key not in _NOT_STATE}
-    notes = inert.lookup(root, "callbacks", "LastGood") or top.get("lastgood")
+    notes = inert.lookup(root, "callbacks", LIGHTNING_STATE_KEY) or top.get("lastgood")
     return Contents(
         "lightning" if lightning else "torch",
         list(tensors_in(root, prefix)),

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 
 from lastgood.storage import atomic
-from lastgood.torch.undo.copies import mapped
+from lastgood.torch import tree
 
 
-def write(checkpoint: dict[str, Any], path: Path) -> list[str]:
-    """Returns the classes in it that `weights_only=True` would refuse."""
+def write(checkpoint: object, path: Path) -> list[str]:
+    """Writes a file atomically. Returns the classes in it that `weights_only=True` would refuse."""
     with atomic.writing(path) as file:
         torch.save(_portable(checkpoint), file)
     return torch.serialization.get_unsafe_globals_in_checkpoint(path)
 
 
-def packed(value: Any) -> tuple[bytes, list[str]]:
+def to_bytes(value: object) -> tuple[bytes, list[str]]:
     """`value` as the content of a file, and the classes that `weights_only=True` would refuse."""
     buffer = io.BytesIO()
     torch.save(_portable(value), buffer)
@@ -31,6 +31,11 @@ def read(source: Path | bytes) -> Any:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _portable(value: Any) -> Any:
+def _portable(value: object) -> object:
     """A schedule that calls `np.cos` leaves NumPy scalars in the optimizer's state."""
-    return mapped(value, np.generic, np.generic.item)
+    return tree.map_leaves(
+        value,
+        lambda leaf: isinstance(leaf, np.generic),
+        lambda _, scalar: scalar.item(),
+        plain_objects=False,
+    )

@@ -1,44 +1,31 @@
 """Checkpoints as `torch.distributed.checkpoint` folders, which each rank writes its shards to."""
 
-import io
-import pickle
-import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lastgood.runtime.distributed import Communicator
+from lastgood.storage import layout
+from lastgood.torch import _compat
 from lastgood.torch.checkpoint import files
 
-REST = "meta.pt"  # Lightning's name for all that is not in the shards
-
-_SAFE = re.compile(
-    r"torch\.distributed\.checkpoint\.(metadata\.\w+|filesystem\._StorageInfo|planner\.\w+)"
-    r"|torch\.(Size|serialization\._get_layout|(b?float|u?int|complex)\d\w*|bool)"
-    r"|pathlib\.(_local\.)?(Posix|Windows)Path"
-)
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import CheckpointException
 
 
-def owner(name: str) -> int:
-    match = re.search(r"/__(\d+)_\d+\.distcp$", name)
-    return int(match[1]) if match else 0
-
-
-def write(
-    shards: dict[str, Any], rest: dict[str, Any], path: Path, team: Communicator
-) -> list[str]:
-    """Returns the classes that `weights_only=True` would refuse."""
+def write(shards: dict[str, Any], rest: object, path: Path, comm: Communicator) -> list[str]:
+    """Writes the folder. Returns the classes in `rest` that `weights_only=True` would refuse."""
     import torch.distributed.checkpoint as dcp  # slow, and few runs need it
 
     # A rank that failed by itself here would leave the others waiting in the save.
-    team.each(lambda: path.mkdir(parents=True, exist_ok=True))
+    comm.on_all_ranks(lambda: path.mkdir(parents=True, exist_ok=True))
     try:
         dcp.save(shards, storage_writer=dcp.FileSystemWriter(path))
     except dcp.CheckpointException as error:
         raise OSError(_causes(error)) from error
-    return files.write(rest, path / REST) if team.leads else []
+    return files.write(rest, path / layout.SHARDED_REST) if comm.is_rank_zero else []
 
 
 def read_into(targets: dict[str, Any], path: Path) -> None:
@@ -52,26 +39,12 @@ def read_into(targets: dict[str, Any], path: Path) -> None:
         raise ValueError(f"The checkpoint {path} cannot be loaded: {_causes(error)}") from error
 
 
-def vet(path: Path) -> None:
-    """The library unpickles the index and all but tensors, so those are tried safely first."""
-    with open(path / ".metadata", "rb") as file:
-        index = _Index(file).load()
-    for key, place in index.storage_data.items():
-        if not hasattr(index.state_dict_metadata[key.fqn], "chunks"):
-            with open(path / place.relative_path, "rb") as file:
-                file.seek(place.offset)
-                torch.load(io.BytesIO(file.read(place.length)), weights_only=True)
+def require_safe(path: Path) -> None:
+    """Raises if loading would run pickled code: the library unpickles all but the tensors."""
+    if _compat.is_dcp_folder(path):
+        for item in _compat.dcp_pickled_items(path):
+            torch.load(item, weights_only=True)
 
 
-class _Index(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if "." not in name and _SAFE.fullmatch(f"{module}.{name}"):
-            found = super().find_class(module, name)
-            # A module also has the names that it imports.
-            if not module.startswith("torch.distributed") or found.__module__ == module:
-                return found
-        raise pickle.UnpicklingError(f"The checkpoint's index calls {module}.{name}.")
-
-
-def _causes(error: Any) -> str:
+def _causes(error: "CheckpointException") -> str:
     return "; ".join(f"rank {rank}: {cause!r}" for rank, (cause, _) in error.failures.items())

@@ -1,8 +1,8 @@
-"""Finds by name the tensors that hold NaN or Inf, whatever their kind."""
+"""The slow and exact check: finds by name the tensors that hold NaN or Inf, whatever their kind."""
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,34 +10,37 @@ from torch import Tensor
 
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.torch import _compat, dtensor
+from lastgood.torch.tree import NamedTensor
 
-NamedTensor = tuple[str, Tensor]
-
-_READY = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_CHECKED_AS_IS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 log = logging.getLogger("lastgood")
 
 
 class ExactResult(NamedTuple):
+    """`overflowing` names the finite tensors whose norms overflow. `norms` has their peaks."""
+
     suspects: list[Suspect]
     norms: dict[str, float]
     overflowing: list[str]
 
 
 class ExactCheck:
-    def __init__(self, rules: FiniteChecker) -> None:
-        self._rules = rules
-        self._exempt: dict[str, tuple[Any, Tensor]] = {}
+    """Reads tensors one by one. A tensor that cannot be read is reported once, and passed over."""
+
+    def __init__(self, checker: FiniteChecker) -> None:
+        self._checker = checker
+        self._allowed: dict[str, tuple[Any, Tensor]] = {}
         self._unreadable: set[str] = set()
 
     @torch.no_grad()
-    def __call__(self, tensors: Iterable[NamedTensor]) -> ExactResult:
+    def check(self, tensors: Iterable[NamedTensor]) -> ExactResult:
         by_device: dict[torch.device, list[tuple[str, Tensor, Tensor]]] = {}
         for name, tensor in tensors:
             if (values := self.values(name, tensor)) is not None:
                 by_device.setdefault(values.device, []).append((name, tensor, values))
 
-        scan = ExactResult([], {}, [])
+        result = ExactResult([], {}, [])
         for group in by_device.values():
             norms = torch.stack(self.norms([(name, values) for name, _, values in group])).tolist()
             for (name, tensor, values), norm in zip(group, norms, strict=True):
@@ -45,15 +48,15 @@ class ExactCheck:
                     # A norm also overflows on finite values, such as a mask of finfo.min.
                     norm = peak(values).item()
                     if math.isfinite(norm):
-                        scan.overflowing.append(name)
+                        result.overflowing.append(name)
                     else:
-                        scan.suspects.append(suspect(name, tensor))
-                scan.norms[name] = norm
-        return scan
+                        result.suspects.append(as_suspect(name, tensor))
+                result.norms[name] = norm
+        return result
 
     def values(self, name: str, tensor: Tensor) -> Tensor | None:
-        """Dense, real values with the exempt ones zeroed, or None if they are not to be checked."""
-        if name in self._unreadable or self._rules.ignores(name):
+        """Dense, real values with allowed infinities zeroed, or None if they go unchecked."""
+        if name in self._unreadable or self._checker.ignores(name):
             return None
         try:
             return self._values(name, tensor)
@@ -63,7 +66,7 @@ class ExactCheck:
 
     def norms(self, dense: Sequence[NamedTensor]) -> list[Tensor]:
         try:
-            return _compat.norms([values for _, values in dense]) if dense else []
+            return _compat.foreach_norm([values for _, values in dense]) if dense else []
         except (RuntimeError, TypeError) as error:
             if len(dense) > 1:
                 return [self.norms([entry])[0] for entry in dense]
@@ -71,10 +74,11 @@ class ExactCheck:
             return [torch.zeros((), device=dense[0][1].device)]
 
     def _values(self, name: str, tensor: Tensor) -> Tensor | None:
-        whole, tensor = tensor, dtensor.local(tensor)
+        whole = tensor
+        tensor = dtensor.local(tensor)
         if tensor.layout is not torch.strided:
             tensor = _stored_values(tensor)
-        if tensor.dtype not in _READY:
+        if tensor.dtype not in _CHECKED_AS_IS:
             if tensor.is_complex():
                 return torch.view_as_real(tensor.resolve_conj())
             if not tensor.is_floating_point():
@@ -82,17 +86,15 @@ class ExactCheck:
             tensor = tensor.float()
         if tensor.is_meta:
             return None
-        signs = self._rules.exempt(name, whole.shape)
+        signs = self._checker.allowed_signs(name, whole.shape)
         if signs is None:
             return tensor
-        known, allowed = self._exempt.get(name, (None, tensor))
-        if known is not signs.base or (allowed.device, allowed.dtype) != (
-            tensor.device,
-            tensor.dtype,
-        ):
-            part = dtensor.part(whole)
-            allowed = torch.tensor(signs[part.place] if part else signs).to(tensor) * math.inf
-            self._exempt[name] = signs.base, allowed
+        known, allowed = self._allowed.get(name, (None, tensor))
+        fits = allowed.device == tensor.device and allowed.dtype == tensor.dtype
+        if known is not signs.base or not fits:
+            region = dtensor.region(whole)
+            allowed = torch.tensor(signs[region.slices] if region else signs).to(tensor) * math.inf
+            self._allowed[name] = signs.base, allowed
         return torch.where(tensor == allowed, 0, tensor)
 
     def _give_up(self, name: str, error: Exception) -> None:
@@ -107,7 +109,8 @@ def peak(tensor: Tensor) -> Tensor:
     return torch.maximum(-low, high)
 
 
-def suspect(name: str, tensor: Tensor) -> Suspect:
+def as_suspect(name: str, tensor: Tensor) -> Suspect:
+    """A host copy of this rank's values, for a `FiniteChecker`."""
     values = dtensor.local(tensor).detach()
     if values.layout is not torch.strided:
         values = _stored_values(values)
@@ -116,23 +119,7 @@ def suspect(name: str, tensor: Tensor) -> Suspect:
     # A copy, since a storage that NumPy has seen can never be resized again, as FSDP does.
     values = values.to("cpu", values.dtype if wide else single, copy=True)
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return Suspect(name, dtype, values.numpy(force=True), dtensor.part(tensor))
-
-
-def tensors_in(value: Any, name: str = "") -> Iterator[NamedTensor]:
-    """The tensors in nested dicts, lists, tuples and dataclasses, under dotted names."""
-    if isinstance(value, Tensor):
-        yield name or "tensor", value
-        return
-    items: Iterable[tuple[Any, Any]] = ()
-    if isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple):
-        items = enumerate(value)
-    elif hasattr(type(value), "__dataclass_fields__"):
-        items = ((key, getattr(value, key)) for key in value.__dataclass_fields__)
-    for key, item in items:
-        yield from tensors_in(item, f"{name}.{key}" if name else str(key))
+    return Suspect(name, dtype, values.numpy(force=True), dtensor.region(tensor))
 
 
 def _stored_values(tensor: Tensor) -> Tensor:

@@ -1,49 +1,55 @@
-"""When the optimizers' state, most of a run's bytes, need not be read after an update."""
+"""Decides when the optimizers' state, most of a run's bytes, need not be read after an update."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 from lastgood.torch import _compat
 
-_SPARED = 9  # steps in a row
+_MAX_UNREAD_STEPS = 9
 
 
 class OptimizerStateCheck:
-    """A stock optimizer's update on moderate values leaves its state finite.
+    """Tracks whether the optimizers' state is known to be finite without a read.
 
-    So the state is read only after another kind of update, or if something else has changed it.
-    A change through `data` leaves no mark. The next update takes a NaN from it into the weights,
-    which are always read, and an infinity that stays hidden is found by every tenth step's read.
+    A predictable optimizer's update on moderate values leaves its state finite. So the state is
+    read only after another kind of update, or if something else has changed it. A change through
+    `data` leaves no mark. The next update takes a NaN from it into the weights, which are always
+    read, and an infinity that stays hidden is found by every tenth step's read.
 
     Attributes:
-        largest: The greatest norm among the trained weights and their moments, as last read.
+        largest_norm: The greatest among the trained weights and that state, as last read.
     """
 
     def __init__(self) -> None:
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        self.largest = self._moments = math.inf
-        self._spared = 0
-        self._mark: tuple[list[int], list[Any]] | None = None
+    def reset(self) -> None:
+        self.largest_norm = math.inf
+        self._state_norm = math.inf
+        self._unread_steps = 0
+        self._versions: object = None
 
-    def untouched(self, values: list[Any]) -> bool:
-        """Whether they are as the last update left them."""
-        return self._mark == _mark(values)
+    def is_untouched(self, values: Sequence[object]) -> bool:
+        """Whether the state's tensors are as the last safe update left them."""
+        return self._versions == _versions(values)
 
-    def updated(self, values: list[Any]) -> None:
-        self._mark = _mark(values)
+    def note_safe_update(self, values: Sequence[object]) -> None:
+        self._versions = _versions(values)
 
-    def spare(self) -> bool:
-        """For an update that was foreseen to be safe: whether this step may leave them unread."""
-        return self._spared < _SPARED
+    @property
+    def may_skip_read(self) -> bool:
+        """Whether this step may leave the state unread, if its update was safe."""
+        return self._unread_steps < _MAX_UNREAD_STEPS
 
-    def saw(self, weights: float, moments: float | None) -> None:
-        """The greatest norms at the end of a step. None for moments that were spared."""
-        self._spared = self._spared + 1 if moments is None else 0
-        self._moments = self._moments if moments is None else moments
-        self.largest = max(weights, self._moments)
+    def note_norms(self, weight_norm: float, state_norm: float | None) -> None:
+        """Takes the greatest norms at the end of a step. None if the state was not read."""
+        if state_norm is None:
+            self._unread_steps += 1
+        else:
+            self._unread_steps = 0
+            self._state_norm = state_norm
+        self.largest_norm = max(weight_norm, self._state_norm)
 
 
-def _mark(values: list[Any]) -> tuple[list[int], list[Any]]:
+def _versions(values: Sequence[object]) -> object:
     return [*map(id, values)], _compat.versions(values)

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from lastgood.detection.finite import FiniteChecker
 from lastgood.torch import _compat
-from lastgood.torch.checks.exact import NamedTensor
+from lastgood.torch.tree import NamedTensor
 
-_POOLED = 2**12  # elements, up to which a CPU spends more on a call than on a copy
-_POOL = 2**17  # elements in one pool, so that it stays in the cache
+_MAX_POOLED = 2**12  # elements, up to which a CPU spends more on a call than on a copy
+_POOL_SIZE = 2**17  # elements in one pool, so that it stays in the cache
 _ALIKE = 8  # tensors of one shape that get pools of their own, which are quicker to fill
 _PARALLEL = 2**15  # elements, above which a CPU's threads share out any reduction but a norm
 _FUSED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 class ReadPlan(NamedTuple):
-    """Positions among the tensors. A stale one is slow or raises, and so misses nothing.
+    """The positions of some tensors, by how they are read. A stale plan is slow or raises.
 
     Attributes:
         pools: Small tensors on a CPU, which `joins` copies into one.
@@ -44,10 +44,10 @@ def signature_of(values: Sequence[Any]) -> list[Any]:
 def make(
     values: Sequence[Any],
     named: Iterable[NamedTensor],
-    rules: FiniteChecker,
+    checker: FiniteChecker,
     overflowing: Container[str],
 ) -> ReadPlan:
-    known = {id(tensor): name for name, tensor in named if not rules.ignores(name)}
+    known = {id(tensor): name for name, tensor in named if not checker.ignores(name)}
     plan = ReadPlan(
         signature_of(values), [known.get(id(value)) for value in values], [], [], [], [], []
     )
@@ -58,13 +58,13 @@ def make(
         if (
             not _is_ordinary(tensor)
             or name in overflowing
-            or rules.exempt(name, tensor.shape) is not None
+            or checker.allowed_signs(name, tensor.shape) is not None
         ):
             plan.special.append(position)
         elif tensor.is_cpu and (tensor.dtype is torch.float16 or tensor.numel() > _PARALLEL):
             plan.peaked.append(position)
         else:
-            small = tensor.is_cpu and tensor.numel() <= _POOLED
+            small = tensor.is_cpu and tensor.numel() <= _MAX_POOLED
             shape = (tensor.ndim, tensor.shape[1:]) if small else None
             groups.setdefault((tensor.device, tensor.dtype, shape), []).append(position)
     single: dict[Any, list[int]] = {}
@@ -74,7 +74,7 @@ def make(
             positions = _pool(plan, torch.cat if shape[0] else torch.stack, positions, values)
         (mixed if shape else single).setdefault((device, dtype), []).extend(positions)
     for kind, positions in mixed.items():
-        single.setdefault(kind, []).extend(_pool(plan, _compat.flattened, positions, values))
+        single.setdefault(kind, []).extend(_pool(plan, _compat.flatten_tensors, positions, values))
     plan.fused.extend(filter(None, single.values()))
     return plan
 
@@ -89,12 +89,15 @@ def _is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def _pool(plan: ReadPlan, join: Any, positions: list[int], values: Sequence[Any]) -> list[int]:
+def _pool(
+    plan: ReadPlan, join: Callable[[Any], Tensor], positions: list[int], values: Sequence[Any]
+) -> list[int]:
     """Adds pools of the tensors at `positions` to `plan`, and returns any that is left alone."""
     pools: list[list[int]] = [[]]
     size = 0
     for position in positions:
-        if (size := size + values[position].numel()) > _POOL:
+        size += values[position].numel()
+        if size > _POOL_SIZE:
             pools.append([])
             size = values[position].numel()
         pools[-1].append(position)

@@ -1,195 +1,236 @@
-"""What one attempt's checks have seen, with one wait for the device at each of two points."""
+"""The checks of one attempt, with one wait for the device before the update and one after it."""
 
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, float16
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor, Phase
+from lastgood.core.stats import GRADIENT_NORM, LOSS, WeightNorm
 from lastgood.detection.finite import FiniteChecker
-from lastgood.detection.monitor import WeightNorm
-from lastgood.detection.spikes import GRADIENT_NORM, LOSS
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.checks import fused
-from lastgood.torch.checks.exact import NamedTensor, suspect
+from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.checks.fused import FusedCheck, GradientPeaks, Readings
 from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
-from lastgood.torch.state import TensorIndex, weights_of
+from lastgood.torch.optimizers import weights_of
+from lastgood.torch.state import TensorIndex
+from lastgood.torch.tree import NamedTensor
+
+
+class _UnreadLoss(NamedTuple):
+    """A loss that is still on the device. `counts` is False for a trial point of a line search."""
+
+    tensor: Tensor
+    mean: Tensor
+    from_backward: bool
+    counts: bool
 
 
 class StepChecks:
-    """`weigh` asks for the weights' norms too.
+    """Gathers what is bad in one attempt, and its statistics.
 
     Attributes:
-        largest: The greatest norm among the trained weights, their moments and their gradients.
-        scales: Each loss scaler's scale before and after the attempt, once that is over.
+        bad: The bad tensors so far, by name.
+        largest_norm: The greatest among the trained weights, their state and their gradients.
+        weight_norms: If they were asked for, once they are read.
+        loss_scales: Each loss scaler's scale before and after the attempt, once that is over.
+        in_line_search: Set while LBFGS tries points, whose losses are not the step's.
     """
 
     def __init__(
         self,
-        inventory: TensorIndex,
-        sweeper: FusedCheck,
-        rules: FiniteChecker,
-        foresight: OptimizerStateCheck,
-        weigh: bool,
+        index: TensorIndex,
+        check: FusedCheck,
+        checker: FiniteChecker,
+        state_check: OptimizerStateCheck,
+        wants_weight_norms: bool,
     ) -> None:
         self.bad: dict[str, BadTensor] = {}
-        self.largest = foresight.largest
-        self.norms: list[WeightNorm] | None = None
-        self.scales: list[list[float]] = []
-        self.saw_loss = self.searching = False
-        self._inventory = inventory
-        self._sweep = sweeper
-        self._rules = rules
-        self._foresight = foresight
-        self._foreseen = self._gradients_unread = False
-        self._weigh = weigh
-        self._scales = [(s, _compat.scale_of(s)) for s in inventory.parts.scalers]
-        self._losses: list[tuple[Tensor, Tensor, bool, bool]] = []
-        self._sums: dict[bool, float] = {}
-        self._gradient_norms: dict[int, float] = {}
-        self._imprint: GradientPeaks | None = None
-        self._unclipped: tuple[BadTensor, ...] = ()
+        self.largest_norm = state_check.largest_norm
+        self.weight_norms: list[WeightNorm] | None = None
+        self.loss_scales: list[list[float]] = []
+        self.saw_loss = False
+        self.in_line_search = False
+        self._index = index
+        self._check = check
+        self._checker = checker
+        self._state_check = state_check
+        self._wants_weight_norms = wants_weight_norms
+        self._state_known_finite = False
+        self._gradients_left_to_scaler = False
+        self._scales_before = [(s, _compat.loss_scale(s)) for s in index.state.scalers]
+        self._unread_losses: list[_UnreadLoss] = []
+        self._loss_sums: dict[bool, float] = {}  # by `from_backward`
+        self._gradient_norms: dict[int, float] = {}  # by optimizer
+        self._unread_peaks: GradientPeaks | None = None
+        self._bad_before_clipping: tuple[BadTensor, ...] = ()
 
     @property
-    def phase(self) -> Phase:
+    def failed_phase(self) -> Phase:
         """The first part of the step that was seen to be bad."""
         if "loss" in self.bad:
             return "forward"
         return "backward" if any(name.endswith(".grad") for name in self.bad) else "update"
 
     @property
-    def sizes(self) -> dict[str, float]:
-        """A step shows one loss twice if it also returns it, or watches it."""
-        sizes = {LOSS: self._sums[max(self._sums)]} if self._sums else {}
+    def stats(self) -> dict[str, float]:
+        stats = {}
+        if self._loss_sums:
+            # A step may also return or watch its loss. The one from backward goes first.
+            stats[LOSS] = self._loss_sums[max(self._loss_sums)]
         if self._gradient_norms:
-            sizes[GRADIENT_NORM] = math.hypot(*self._gradient_norms.values())
-        return sizes
+            stats[GRADIENT_NORM] = math.hypot(*self._gradient_norms.values())
+        return stats
 
-    def add_loss(self, loss: Tensor, backward: bool = False) -> None:
-        """`backward` is set for a loss as a backward pass gets it, and so as a scaler scaled it."""
+    def add_loss(self, loss: Tensor, from_backward: bool = False) -> None:
+        """`from_backward` is set for a loss as a backward pass gets it, and so as it was scaled."""
         self.saw_loss = True
-        value = loss = dtensor.local(loss).detach()
-        if self._scales and loss.dtype is float16:
+        loss = dtensor.local(loss).detach()
+        if self._scales_before and loss.dtype is torch.float16:
             # Scaling it may overflow in a step whose gradients are sound.
-            value = loss = loss.nan_to_num(math.nan)
+            loss = loss.nan_to_num(math.nan)
+        mean = loss
         if loss.ndim or loss.is_complex():
-            value = (loss.abs() if loss.is_complex() else loss).float().mean()
-        if backward and self._scales:
-            scaler, scale = self._scales[0]
-            scale = _compat.scale_of(scaler) if scale is None else scale
-            value = value if scale is None else value.float() / scale.to(value.device)
-        self._losses.append((loss, value, backward, not self.searching))
+            mean = (loss.abs() if loss.is_complex() else loss).float().mean()
+        if from_backward and self._scales_before:
+            scaler, scale = self._scales_before[0]
+            scale = _compat.loss_scale(scaler) if scale is None else scale
+            mean = mean if scale is None else mean.float() / scale.to(mean.device)
+        self._unread_losses.append(_UnreadLoss(loss, mean, from_backward, not self.in_line_search))
 
-    def read_gradients(self) -> None:
+    def record_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
-        inventory = self._inventory
-        named = partial(inventory.gradients, inventory.parts.optimizers)
-        self._imprint = self._sweep.imprint([w.grad for w in inventory.optimized], named)
+        gradients = [weight.grad for weight in self._index.optimized]
+        self._unread_peaks = self._check.launch_peaks(gradients, self._index.gradients)
 
-    def gradients_were_bad(self) -> bool:
-        if self._imprint:
+    def recorded_gradients_are_bad(self) -> bool:
+        if self._unread_peaks:
             self._read([])
-        return bool(self._unclipped)
+        return bool(self._bad_before_clipping)
 
-    def between_batches(self) -> None:
-        if not self._read([self._buffers()])[0].finite:
-            self.note(self._inventory.buffers())
+    def after_micro_batch(self) -> None:
+        (buffers,) = self._read([_launch_buffer_check(self._check, self._index)])
+        if not buffers.finite:
+            self.check_exactly(self._index.buffers())
 
     def before_update(self, optimizer: Optimizer) -> None:
-        inventory = self._inventory
-        # A fused optimizer gets scaled gradients from a GradScaler, and skips an overflow itself.
-        left_to_scaler = getattr(optimizer, "found_inf", None) is not None
-        self._gradients_unread |= left_to_scaler
-        named = partial(inventory.gradients, [] if left_to_scaler else [optimizer])
+        """Reads the losses so far, the optimizer's gradients and the buffers."""
+        index = self._index
+        left_to_scaler = _compat.skips_overflow_itself(optimizer)
+        self._gradients_left_to_scaler |= left_to_scaler
+        named = partial(index.gradients, [] if left_to_scaler else [optimizer])
         values = [] if left_to_scaler else [weight.grad for weight in weights_of(optimizer)]
         gradients, buffers = self._read(
-            [self._sweep(id(optimizer), values, named, norms=True), self._buffers()]
+            [
+                self._check.launch(id(optimizer), values, named, prefer_norms=True),
+                _launch_buffer_check(self._check, index),
+            ]
         )
-        if self._unclipped or not gradients.finite:
-            own = dict(named())
-            unclipped = [bad for bad in self._unclipped if bad.name in own]
-            self._unclipped = tuple(bad for bad in self._unclipped if bad.name not in own)
-            gradients = Readings([]) if unclipped else self.note(own.items())
-            for bad in unclipped:
-                self.bad.setdefault(bad.name, bad)
+        if self._bad_before_clipping or not gradients.finite:
+            gradients = self._find_bad_gradients(dict(named()))
         if not buffers.finite:
-            self.note(inventory.buffers(), lasting=True)
-        self.largest = max(self.largest, gradients.largest)
+            self.check_exactly(index.buffers(), lasting=True)
+        self.largest_norm = max(self.largest_norm, gradients.largest)
         self._gradient_norms.setdefault(id(optimizer), gradients.norm)
 
-    def foresee(self, safe: bool) -> None:
-        """Call just before an update, and `updated` just after it."""
-        known = safe and not self._gradients_unread
-        self._foreseen = known and self._foresight.untouched(self._inventory.moments())
+    def expect_update(self, safe: bool) -> None:
+        """Call just before an update. It is `safe` if it cannot fail on finite values."""
+        self._state_known_finite = (
+            safe
+            and not self._gradients_left_to_scaler
+            and self._state_check.is_untouched(self._index.optimizer_state_values())
+        )
 
-    @torch.compiler.disable
-    def updated(self, safe: bool) -> None:
-        if safe:
-            self._foresight.updated(self._inventory.moments())
+    def after_safe_update(self) -> None:
+        self._state_check.note_safe_update(self._index.optimizer_state_values())
 
-    def at_the_end(self) -> None:
-        inventory = self._inventory
-        self._imprint = None
+    def after_step(self) -> None:
+        """Reads the state that the step has left, unless the step is bad already."""
+        self._unread_peaks = None
         if self.bad:
             self._read([])
             return
-        scales = [[old, _compat.scale_of(s)] for s, old in self._scales if old is not None]
-        spared = self._foreseen and self._foresight.spare()
-        trained, moments, frozen, buffers, *both = self._read(
-            [*state_sizes(self._sweep, inventory, not spared), *scales]  # type: ignore[list-item]
-        )
-        self.scales = [result.sizes for result in both]
-        if not (trained.finite and moments.finite and frozen.finite and buffers.finite):
-            exact = self.note(inventory.state(), lasting=True)
-            trained, moments = (own if own.finite else exact for own in (trained, moments))
-        self._foresight.saw(trained.largest, None if spared else moments.largest)
+        scales = [
+            [scale for scale in (before, _compat.loss_scale(scaler)) if scale is not None]
+            for scaler, before in self._scales_before
+            if before is not None
+        ]
+        read_state = not (self._state_known_finite and self._state_check.may_skip_read)
+        launched = launch_state_check(self._check, self._index, read_state)
+        trained, state, frozen, buffers, *scale_pairs = self._read([*launched, *scales])
+        self.loss_scales = [pair.values for pair in scale_pairs]
+        if not (trained.finite and state.finite and frozen.finite and buffers.finite):
+            exact = self.check_exactly(self._index.all_tensors(), lasting=True)
+            trained = trained if trained.finite else exact
+            state = state if state.finite else exact
+        self._state_check.note_norms(trained.largest, state.largest if read_state else None)
 
-    def note(self, tensors: Iterable[NamedTensor], lasting: bool = False) -> Readings:
-        """The slow and exact check. `lasting` tensors are the same at the next step."""
-        scan = self._sweep.scan(tensors)
-        for bad in self._rules.judge(scan.suspects):
-            self.bad.setdefault(bad.name, bad)
+    def check_exactly(self, tensors: Iterable[NamedTensor], lasting: bool = False) -> Readings:
+        """Adds the bad ones among `tensors`. `lasting` tensors are the same at the next step."""
+        result = self._check.exact.check(tensors)
+        self._add_bad(self._checker.find_bad(result.suspects))
         if lasting:
-            self._sweep.overflowed(scan.overflowing)
-        return Readings(list(scan.norms.values()))
+            self._check.note_overflowing(result.overflowing)
+        return Readings(list(result.norms.values()))
 
-    def _buffers(self) -> list[Tensor]:
-        return _buffer_sizes(self._sweep, self._inventory)
+    def _add_bad(self, tensors: Iterable[BadTensor]) -> None:
+        for tensor in tensors:
+            self.bad.setdefault(tensor.name, tensor)
 
-    def _read(self, groups: list[Sequence[Tensor]]) -> list[Readings]:
-        """Also takes in all else that waits to be read."""
-        losses, imprint, self._losses, self._imprint = self._losses, self._imprint, [], None
-        weighed, norms = self._sweep.weigh(self._inventory.trained()) if self._weigh else ([], [])
-        groups += [[loss[1] for loss in losses], imprint.peaks if imprint else [], norms]
-        *results, values, peaks, weights = fused.read(groups)
-        for (loss, _, backward, counts), value in zip(losses, values.sizes, strict=True):
-            if not math.isfinite(value):
-                for bad in self._rules.judge([suspect("loss", loss)]):
-                    self.bad.setdefault("loss", bad)
-            elif counts:
-                self._sums[backward] = self._sums.get(backward, 0.0) + value
-        if imprint:
-            self._unclipped = () if peaks.finite else self._rules.judge(imprint.suspects(peaks))
-        if self._weigh:
-            self._weigh, self.norms = False, fused.as_norms(weighed, weights)
-        return results
+    def _find_bad_gradients(self, gradients: dict[str, Tensor]) -> Readings:
+        """Names those that were bad before any clipping, or else those that are bad now."""
+        recorded = self._bad_before_clipping
+        own = [bad for bad in recorded if bad.name in gradients]
+        self._bad_before_clipping = tuple(bad for bad in recorded if bad.name not in gradients)
+        self._add_bad(own)
+        return Readings([]) if own else self.check_exactly(gradients.items())
+
+    def _read(self, launched: list[Sequence[Tensor]]) -> list[Readings]:
+        """Waits for the device once, for `launched` and for all else that is still unread."""
+        losses = self._unread_losses
+        peaks = self._unread_peaks
+        self._unread_losses = []
+        self._unread_peaks = None
+        weights: list[NamedTensor] = []
+        norms: list[Tensor] = []
+        if self._wants_weight_norms:
+            weights, norms = self._check.launch_norms(self._index.trained_weights())
+        unread = [[loss.mean for loss in losses], peaks.launched if peaks else [], norms]
+        *readings, means, read_peaks, read_norms = fused.read([*launched, *unread])
+
+        for loss, mean in zip(losses, means.values, strict=True):
+            if not math.isfinite(mean):
+                self._add_bad(self._checker.find_bad([as_suspect("loss", loss.tensor)]))
+            elif loss.counts:
+                total = self._loss_sums.get(loss.from_backward, 0.0)
+                self._loss_sums[loss.from_backward] = total + mean
+        if peaks:
+            self._bad_before_clipping = (
+                () if read_peaks.finite else self._checker.find_bad(peaks.suspects(read_peaks))
+            )
+        if self._wants_weight_norms:
+            self._wants_weight_norms = False
+            self.weight_norms = fused.as_weight_norms(weights, read_norms)
+        return readings
 
 
-def state_sizes(
-    sweeper: FusedCheck, inventory: TensorIndex, moments: bool = True
+def launch_state_check(
+    check: FusedCheck, index: TensorIndex, optimizer_state: bool = True
 ) -> list[list[Tensor]]:
-    """For `sweep.read`: the trained weights, their moments, the frozen weights and the buffers."""
+    """For `fused.read`: the optimized weights, their state, the other weights and the buffers."""
+    state_values = index.optimizer_state_values() if optimizer_state else []
     return [
-        sweeper("trained", inventory.optimized, inventory.weights),
-        sweeper("moments", inventory.moments(), inventory.state) if moments else [],
-        sweeper("frozen", inventory.unoptimized, inventory.weights),
-        _buffer_sizes(sweeper, inventory),
+        check.launch("optimized", index.optimized, index.weights),
+        check.launch("optimizer state", state_values, index.all_tensors),
+        check.launch("unoptimized", index.unoptimized, index.weights),
+        _launch_buffer_check(check, index),
     ]
 
 
-def _buffer_sizes(sweeper: FusedCheck, inventory: TensorIndex) -> list[Tensor]:
-    return sweeper("buffers", inventory.buffer_values(), inventory.buffers)
+def _launch_buffer_check(check: FusedCheck, index: TensorIndex) -> list[Tensor]:
+    return check.launch("buffers", index.buffer_values(), index.buffers)

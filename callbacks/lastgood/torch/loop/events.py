@@ -1,4 +1,4 @@
-"""Attempts in a hand-written loop: one for each wrapped call, or as `watch` marks them out."""
+"""Maps a hand-written loop to guarded steps: one for each wrapped call, or as `watch` marks them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -6,158 +6,145 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lastgood.core.options import GuardOptions
-from lastgood.report import text
-from lastgood.runtime.loop_guard import DataCursor
-from lastgood.runtime.protocols import PreparedSave
+from lastgood.runtime.controller import RunStatus
 from lastgood.storage.folder import Folder
-from lastgood.torch import _compat, backward, rng
+from lastgood.torch import distributed, rng
 from lastgood.torch.batch import TorchBatch
-from lastgood.torch.loop import checkpoint_io
+from lastgood.torch.loop.checkpoint_io import LoopCheckpointIO
+from lastgood.torch.loop.data_position import DataPosition
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.loop.watch import Watcher
 from lastgood.torch.replay.runner import ReplayScript
-from lastgood.torch.state import TrainingState
-from lastgood.torch.step.attempt import Attempt
-from lastgood.torch.step.step_guard import Engine
+from lastgood.torch.step.phase import StepPhase
+from lastgood.torch.step.step_guard import StepGuard
 
 
-class LoopEngine(Engine):
-    """`watcher` stands by until the first wrapped call shows that the loop has a step function."""
+class LoopEvents:
+    """The front end for hand-written loops. Making one locks the folder.
 
-    def __init__(self, root: Folder, settings: GuardOptions, belongings: LoopObjects) -> None:
-        super().__init__(root, settings)
-        self.belongings = belongings
-        self.rng_at_pass: dict[str, Any] | None = None
-        self.rng_at_resume: dict[str, Any] | None = None
-        self.cursor = DataCursor()
-        self.watcher: Watcher | None = Watcher(self)
-        self._rng = rng.capture(belongings.device)
-        self._sources: dict[str, Any] = {}
-        self._intact = True
-        self._in_call = False
-        self.guard_optimizers(belongings.parts)
+    It expects `watch` until the first wrapped call shows that the loop has a step function.
+    """
 
-    def parts(self) -> TrainingState:
-        return self.belongings.parts
+    def __init__(self, root: Folder, options: GuardOptions, objects: LoopObjects) -> None:
+        self.position = DataPosition(objects)
+        self._objects = objects
+        self._diagnose = options.diagnose
+        self._comm = distributed.current()
+        self._checkpoint_io = LoopCheckpointIO(
+            objects, self.position, self._comm, lambda: self.guard.overdue_schedulers()
+        )
+        self.guard: StepGuard = StepGuard(
+            root, options, self._comm, lambda: objects.state, self._checkpoint_io, events=self
+        )
+        self._watcher: Watcher | None = Watcher(
+            self.guard, objects.state, options.low_memory, self._end_step
+        )
+        self._intact = True  # False once a step was cut short in mid-update
+        self.guard.open()
 
-    def start(self) -> None:
-        super().start()
-        if self.watcher:
-            self.watcher.refresh()
+    def start(self, entry: Path | None) -> None:
+        """Starts the run, from the checkpoint `entry` if there is one."""
+        if entry:
+            controller = self.guard.controller
+            self._comm.on_all_ranks(lambda: self._checkpoint_io.load_for_resume(entry, controller))
+        self.guard.start()
+        if self._watcher:
+            self._watcher.save_before_forward()
 
-    def begin(self) -> Attempt:
-        self._hold_late_schedulers()
-        return super().begin()
-
-    def call(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs one wrapped step."""
-        if self._in_call:
+        guard = self.guard
+        if self._watcher:
+            self._watcher.stop()
+            self._watcher = None
+        if guard.phase is not StepPhase.IDLE:
             raise RuntimeError("A guarded step called another. Wrap only the outer one.")
-        self.watcher = None
-        if not self.run.started:
-            self.start()
-        attempt, script = self.begin(), self._script(fn, args, kwargs)
-        self._in_call = True
-        backward.listen(self.on_backward)
+        if guard.controller.status is RunStatus.NEW:
+            guard.start()
+        guard.rewind_schedulers()
         try:
+            guard.begin()
+            script = self._replay_script(fn, args, kwargs)
+            guard.observe_backward()
             result = fn(*args, **kwargs)
-            if (loss := _loss_in(result)) is not None:
-                attempt.findings.add_loss(loss)
-            self.end(TorchBatch([_as_batch(args, kwargs)]), script)
+            loss = _loss_in(result)
+            if loss is not None:
+                guard.add_loss(loss)
+            self._end_step(TorchBatch([_as_batch(args, kwargs)]), script)
         except BaseException:
             self._cut_short()
             raise
-        finally:
-            self._in_call = False
         return result
 
     @torch.compiler.disable
     def watch(self, loss: Tensor) -> None:
-        if not self._in_call and self.watcher is None:
+        if self._watcher:
+            self._watcher.ensure_step()
+        elif self.guard.phase is StepPhase.IDLE:
             raise RuntimeError("This guard has a wrapped step, so call `watch` only inside that.")
-        # A replay runs the wrapped step with no attempt open.
-        if attempt := (self.watcher.attempt() if self.watcher else self.attempt):
-            attempt.findings.add_loss(loss)
+        self.guard.add_loss(loss)
 
-    def end(self, window: TorchBatch, script: ReplayScript | str) -> None:
-        self.signals.hold()
-        backward.stop(self.on_backward)
-        try:
-            self.conclude(window, script)
-            self._mark_end()
-            self.run.settle()
-        finally:
-            self.signals.release()
+    @torch.compiler.disable
+    def before_optimizer_step(self, has_closure: bool) -> None:
+        guard = self.guard
+        if guard.phase is not StepPhase.IDLE:
+            return
+        if self._watcher is None:
+            guard.warn_once("optimizer.step() ran outside of the wrapped step, and is unguarded.")
+            return
+        if not has_closure:
+            guard.warn_once(
+                "optimizer.step() ran with no guard.watch(loss) before it, and outside of any "
+                "wrapped step. It is guarded, but its loss goes unchecked."
+            )
+        self._watcher.ensure_step()
 
-    def wind_down(self, interrupted: bool) -> bool:
-        self._hold_late_schedulers()
-        if interrupted and self.watcher:
-            self.watcher.interrupted()
+    @torch.compiler.disable
+    def after_optimizer_step(self) -> None:
+        if self._watcher:
+            self._watcher.after_optimizer_step()
+
+    def end_open_step(self, interrupted: bool) -> bool:
+        """Call ahead of the last save. Says whether the live state is whole."""
+        self.guard.rewind_schedulers()
+        if interrupted and self._watcher:
+            self._watcher.undo_forward()
         self._cut_short()
-        self.signals.hold()
-        self.stop()
         return self._intact
 
-    def draft(self, detach: bool) -> PreparedSave:
-        overdue = self.schedules.overdue()
-        ranks = self.run.team.each(self._place)
-        notes = {
-            "format": checkpoint_io.FORMAT,
-            "guard": self.run.dump(),
-            "ranks": ranks,
-            "overdue": [
-                name for name, v in self.belongings.extra.items() if any(v is s for s in overdue)
-            ],
-        }
-        checkpoint = self.belongings.state_dict(self._sources) | {"lastgood": notes}
-        if self.inventory().sharded:
-            return self.sharded_draft(checkpoint_io.FOLDER, *checkpoint_io.split(checkpoint))
-        return self.file_draft(checkpoint_io.FILE, checkpoint, detach)
+    def _end_step(self, batch: TorchBatch, script: ReplayScript | str) -> None:
+        try:
+            self._judge(batch, script)
+        except BaseException:
+            self.guard.discard()
+            raise
+        self.guard.checkpoint_boundary()
 
-    def recall(self, entry: Path) -> dict[str, Any]:
-        notes = self._load(checkpoint_io.read(entry, self.belongings), rolling_back=True)
-        guard: dict[str, Any] = notes["guard"]
-        return guard
+    def _judge(self, batch: TorchBatch, script: ReplayScript | str) -> None:
+        self.guard.judge(batch, script)
+        self.position.end_attempt()
+        self._intact = True
 
-    def read(self, entry: Path) -> None:
-        saved, team = checkpoint_io.read(entry, self.belongings), self.run.team
-        self.run.load(saved["lastgood"]["guard"])
-        ranks = saved["lastgood"]["ranks"]
-        place = ranks[team.rank % len(ranks)]
-        saved["extra"] |= place["sources"]
-        self._load(saved, rolling_back=False)
-        self.cursor.resume(place["used"], self.run.step)
-        if len(ranks) != team.size:
-            self.run.warn(text.OTHER_WORLD, len(ranks), team.size)
-        if team.rank < len(ranks):
-            self.rng_at_pass, self.rng_at_resume = place["rng_at_pass"], place["rng"]
-            rng.apply(place["rng"], self.belongings.device)
+    def _cut_short(self) -> None:
+        """After an exception: takes the open step back, or keeps it if its update stands."""
+        guard = self.guard
+        with guard.controller.hold_signals():
+            try:
+                if guard.update_stands:
+                    self._judge(TorchBatch(), "an exception cut the step short")
+                elif guard.in_step:
+                    self._intact = guard.abort()
+            finally:
+                guard.discard()
 
-    def _place(self) -> dict[str, Any]:
-        """What each process has of its own. Rank 0's loaders are in the checkpoint's `extra`."""
-        return {
-            "used": self.cursor.used,
-            "rng": rng.storable(self._rng),
-            "rng_at_pass": self.rng_at_pass and rng.storable(self.rng_at_pass),
-            "sources": {} if self.run.team.leads else self._sources,
-        }
-
-    def _load(self, saved: dict[str, Any], rolling_back: bool) -> dict[str, Any]:
-        notes: dict[str, Any] = saved["lastgood"]
-        self.belongings.load_state_dict(saved, rolling_back)
-        for name in notes["overdue"]:
-            self._catch_up(self.belongings.extra.get(name))
-        return notes
-
-    def _script(
-        self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    def _replay_script(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> ReplayScript | str:
-        given = [*args, *kwargs.values()]
-        if not self.run.settings.diagnose:
+        if not self._diagnose:
             return "it is turned off"
+        given = [*args, *kwargs.values()]
         only_indices = all(isinstance(value, int | str | None) for value in given)
         if only_indices or any(isinstance(value, Iterator) for value in given):
             return "the step is not passed its batch, so a replay might draw more data"
@@ -167,69 +154,16 @@ class LoopEngine(Engine):
                 return _loss_in(fn(batch))
             return _loss_in(fn(*batch["args"], **batch["kwargs"]))
 
-        device, generators = self.belongings.device, self.belongings.generators
+        device = self._objects.device
+        generators = self._objects.generators
         return ReplayScript(run, [rng.capture(device, generators)], device, generators)
 
-    def _catch_up(self, scheduler: Any) -> None:
-        """The checkpoint was written after the update, but before the loop stepped `scheduler`."""
-        if scheduler is None or isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            return
-        for optimizer in self.parts().optimizers:
-            _compat.mark_stepped(optimizer)
-        scheduler.step()
 
-    @torch.compiler.disable(recursive=False)
-    def _step(
-        self, optimizer: Optimizer, step: Callable[..., Any], closure: Any = None, **kwargs: Any
-    ) -> Any:
-        watcher = self.watcher
-        if watcher is None:
-            if not self._in_call:
-                self.warn_once(
-                    "optimizer.step() ran outside of the wrapped step, and is unguarded."
-                )
-            return super()._step(optimizer, step, closure, **kwargs)
-        if self.attempt is None and closure is None:
-            self.warn_once(
-                "optimizer.step() ran with no guard.watch(loss) before it, and outside of any "
-                "wrapped step. It is guarded, but its loss goes unchecked."
-            )
-        attempt = self.attempt or watcher.attempt()
-        result = super()._step(optimizer, step, closure, **kwargs)
-        watcher.stepped(attempt)
-        return result
-
-    def _cut_short(self) -> None:
-        """After an exception: takes the open attempt back, or keeps it if its update stands."""
-        attempt = self.attempt
-        try:
-            if attempt and attempt.uncopied and not attempt.torn:
-                self.conclude(TorchBatch(), "an exception cut the step short")
-                self._mark_end()
-            elif attempt:
-                self._intact = self.abandon()
-        finally:
-            backward.stop(self.on_backward)
-            self.signals.release()
-
-    def _hold_late_schedulers(self) -> None:
-        """The loop may have stepped them since the attempt that was rejected."""
-        if self.run.last_incident:
-            self.schedules.restore()
-
-    def _mark_end(self) -> None:
-        """Notes where the data and the random streams are. The loop moves them on before a step."""
-        self._rng = rng.capture(self.belongings.device)
-        self._sources = self.belongings.sources()
-        self.rng_at_resume, self._intact = None, True
-        self.cursor.attempt_ended()
-
-
-def _as_batch(args: Any, kwargs: dict[str, Any]) -> Any:
+def _as_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
 
 
-def _loss_in(result: Any) -> Tensor | None:
+def _loss_in(result: object) -> Tensor | None:
     if isinstance(result, Mapping):
         result = result.get("loss")
     elif isinstance(result, tuple | list):

@@ -1,140 +1,154 @@
-"""The model, optimizers and `extra` of a hand-written loop, as parts and as a checkpoint."""
+"""The model, optimizers and `extra` that a hand-written loop gives its guard."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lastgood.storage.schema import TorchCheckpoint
 from lastgood.torch import _compat
 from lastgood.torch.checkpoint import files
 from lastgood.torch.state import TensorIndex, TrainingState
 
 
 class LoopObjects:
-    def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any] | None) -> None:
+    """A guard's arguments: checked, unwrapped, and able to save and load their state.
+
+    Attributes:
+        state: Those of them that a step changes, and a rollback rewinds.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        extra: Mapping[str, Any] | None,
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"`model` must be an nn.Module, not {type(model).__name__}. Put several in an "
                 "nn.ModuleDict, or in `extra=`."
             )
-        self._several = isinstance(optimizer, list | tuple)
-        given = list(optimizer) if self._several else [optimizer]
+        self._given_as_list = isinstance(optimizer, list | tuple)
+        given = _as_list(optimizer)
         if not given or not all(isinstance(o, Optimizer) for o in given):
             raise TypeError(
                 f"`optimizer` must be an optimizer, or a list of them, not {optimizer!r}."
             )
         if not isinstance(extra, Mapping | None):
             raise TypeError(f'`extra` must be a dict, such as {{"scheduler": s}}, not {extra!r}.')
-        self.model = _compat.bare_model(model)
-        self.extra = {name: _bare(value) for name, value in (extra or {}).items()}
-        self.optimizers = [_bare(o) for o in given]
+        extra = extra or {}
+        self.model = _compat.unwrap_model(model)
+        self.optimizers = [_compat.unwrap_optimizer(o) for o in given]
+        self.extra = {name: _unwrap(value) for name, value in extra.items()}
         scaler = _compat.fabric_scaler(given[0])
-        if scaler is not None and not any(scaler is value for value in self.extra.values()):
+        if scaler is not None and not self.has(scaler):
             self.extra["fabric_scaler"] = scaler
         for name, value in self.extra.items():
             _require_storable(name, value)
 
-        self._first = next(self.model.parameters(), torch.empty(0))
-        self._sources = {name: v for name, v in self.extra.items() if _is_source(v)}
         values = list(self.extra.values())
-        self.generators = [value for value in values if isinstance(value, torch.Generator)]
-        modules = {
-            name: value for name, value in self.extra.items() if isinstance(value, nn.Module)
-        }
+        modules = {name: v for name, v in self.extra.items() if isinstance(v, nn.Module)}
         schedulers = [value for value in values if _is_scheduler(value)]
-        self.parts = TrainingState(
+        self.generators = [value for value in values if isinstance(value, torch.Generator)]
+        self.state = TrainingState(
             {"": self.model, **modules},
             self.optimizers + [value for value in values if isinstance(value, Optimizer)],
             schedulers=schedulers,
             hand_stepped=schedulers,
-            scalers=[v for v in values if isinstance(v, torch.amp.GradScaler) and v.is_enabled()],
-            wrappers=[model, *(v for v in (extra or {}).values() if isinstance(v, nn.Module))],
+            scalers=[v for v in values if isinstance(v, GradScaler) and v.is_enabled()],
+            wrappers=[model, *(v for v in extra.values() if isinstance(v, nn.Module))],
         )
+        self._first_weight = next(self.model.parameters(), torch.empty(0))
+        self._data_sources = {name: v for name, v in self.extra.items() if _is_data_source(v)}
 
     @property
     def device(self) -> torch.device:
-        if self._first.is_meta:
-            self._first = next(self.model.parameters())
-        return self._first.device
+        if self._first_weight.is_meta:
+            self._first_weight = next(self.model.parameters())
+        return self._first_weight.device
 
-    def sources(self) -> dict[str, Any]:
-        """The state of the loaders and generators."""
-        return {name: _state_of(value) for name, value in self._sources.items()}
+    def has(self, value: object) -> bool:
+        """Whether that very object is in `extra`."""
+        return any(value is own for own in self.extra.values())
 
-    def state_dict(self, sources: dict[str, Any]) -> dict[str, Any]:
+    def data_source_states(self) -> dict[str, Any]:
+        """The state of the loaders and generators in `extra`."""
+        return {name: _state_of(value) for name, value in self._data_sources.items()}
+
+    def state_dict(self, source_states: dict[str, Any]) -> TorchCheckpoint:
+        """The live state, but with `source_states` for the loaders and generators."""
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
         return {
             "model": self.model.state_dict(),
-            "optimizer": optimizers if self._several else optimizers[0],
+            "optimizer": optimizers if self._given_as_list else optimizers[0],
             "extra": {
-                n: sources[n] if n in sources else _state_of(v) for n, v in self.extra.items()
+                name: source_states[name] if name in source_states else _state_of(value)
+                for name, value in self.extra.items()
             },
-            "params": [weight.detach() for weight in TensorIndex(self.parts).loose],
+            "params": [weight.detach() for weight in TensorIndex(self.state).loose],
         }
 
-    def misfit(self, saved: dict[str, Any]) -> str | None:
-        """Looked for ahead of loading, so that a checkpoint which does not fit changes nothing."""
-        if missing := [name for name in self.extra if name not in saved["extra"]]:
+    def find_mismatch(self, saved: TorchCheckpoint) -> str | None:
+        """The first way in which a checkpoint does not fit. It changes nothing."""
+        missing = [name for name in self.extra if name not in saved["extra"]]
+        if missing:
             return f"it has no extra {missing[0]!r}"
-        states = (
-            saved["optimizer"] if isinstance(saved["optimizer"], list) else [saved["optimizer"]]
-        )
-        theirs = [[len(group["params"]) for group in state["param_groups"]] for state in states]
-        ours = [[len(group["params"]) for group in o.param_groups] for o in self.optimizers]
-        for prefix, module in self.parts.modules.items():
-            state, live = saved["extra"][prefix] if prefix else saved["model"], module.state_dict()
-            if differing := sorted(state.keys() ^ live.keys()):
+        for prefix, module in self.state.modules.items():
+            state = saved["extra"][prefix] if prefix else saved["model"]
+            differing = sorted(state.keys() ^ module.state_dict().keys())
+            if differing:
                 return f"only one of the two has {differing[0]}"
             for name, weight in module.named_parameters():
                 sized = name in state and not nn.parameter.is_lazy(weight)
                 if sized and state[name].shape != weight.shape:
                     return f"{name} has shape {tuple(state[name].shape)}, not {tuple(weight.shape)}"
+        states = _as_list(saved["optimizer"])
+        theirs = [[len(group["params"]) for group in state["param_groups"]] for state in states]
+        ours = [[len(group["params"]) for group in o.param_groups] for o in self.optimizers]
         if theirs != ours:
             return f"its optimizers' groups have {theirs} parameters, not {ours}"
         return None
 
-    def load_state_dict(self, saved: dict[str, Any], rolling_back: bool) -> None:
+    def load_state_dict(self, saved: TorchCheckpoint, rolling_back: bool) -> None:
         """A rollback leaves loaders, generators and counters where they are."""
         self.model.load_state_dict(saved["model"])
-        states = (
-            saved["optimizer"] if isinstance(saved["optimizer"], list) else [saved["optimizer"]]
-        )
-        for optimizer, state in zip(self.optimizers, states, strict=True):
+        for optimizer, state in zip(self.optimizers, _as_list(saved["optimizer"]), strict=True):
             optimizer.load_state_dict(state)
-        for weight, value in zip(TensorIndex(self.parts).loose, saved["params"], strict=True):
+        for weight, value in zip(TensorIndex(self.state).loose, saved["params"], strict=True):
             weight.detach().copy_(value)
         for name, value in self.extra.items():
-            rewinds = isinstance(value, nn.Module | Optimizer | torch.amp.GradScaler)
-            if rewinds or _is_scheduler(value) or not rolling_back:
+            rewinds = isinstance(value, nn.Module | Optimizer | GradScaler) or _is_scheduler(value)
+            if rewinds or not rolling_back:
                 _load(value, saved["extra"][name])
 
 
-def _bare(value: Any) -> Any:
+def _as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _unwrap(value: object) -> Any:
     if isinstance(value, nn.Module):
-        return _compat.bare_model(value)
-    # Fabric's and Accelerate's wrappers end in a call to the real optimizer's `step`.
-    if isinstance(value, Optimizer) and type(value).__module__.startswith(
-        ("lightning", "accelerate")
-    ):
-        return getattr(value, "optimizer", value)
-    return value
+        return _compat.unwrap_model(value)
+    return _compat.unwrap_optimizer(value) if isinstance(value, Optimizer) else value
 
 
-def _is_scheduler(value: Any) -> bool:
+def _is_scheduler(value: object) -> bool:
     if isinstance(value, nn.Module | Optimizer):
         return False
     named = "schedul" in type(value).__name__.lower()
     return hasattr(value, "state_dict") and (named or hasattr(value, "optimizer"))
 
 
-def _is_source(value: Any) -> bool:
+def _is_data_source(value: object) -> bool:
     loader = isinstance(value, Iterable) and not isinstance(value, dict | nn.Module)
     return loader or isinstance(value, torch.Generator)
 
 
-def _state_of(value: Any) -> Any:
+def _state_of(value: Any) -> object:
     if isinstance(value, torch.Generator):
         return value.get_state()
     return value.state_dict() if hasattr(value, "state_dict") else dict(value)
@@ -149,7 +163,7 @@ def _load(value: Any, state: Any) -> None:
         value.update(state)
 
 
-def _require_storable(name: object, value: Any) -> None:
+def _require_storable(name: object, value: object) -> None:
     if not isinstance(name, str) or not name:
         raise TypeError(f"The keys of `extra` must be names, not {name!r}.")
     stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
@@ -161,7 +175,8 @@ def _require_storable(name: object, value: Any) -> None:
     # Asking a loader for its state would start it.
     if isinstance(value, dict) or _is_scheduler(value):
         try:
-            refused = ", ".join(files.packed(_state_of(value))[1])
+            _, unsafe_classes = files.to_bytes(_state_of(value))
+            refused = ", ".join(unsafe_classes)
         except Exception as error:
             refused = f"something that cannot be saved ({error})"
         if refused:

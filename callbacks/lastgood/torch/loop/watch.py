@@ -1,118 +1,138 @@
-"""Marks out attempts in a loop that has no step function."""
+"""Marks out the steps of a loop that has no step function."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lastgood.torch import backward
+from lastgood.runtime.controller import RunStatus
+from lastgood.torch import _compat
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.state import TensorIndex, TrainingState
-from lastgood.torch.step.attempt import Attempt
+from lastgood.torch.step.phase import StepPhase
+from lastgood.torch.step.step_guard import StepGuard
 from lastgood.torch.undo import saved_state
-
-if TYPE_CHECKING:
-    from lastgood.torch.loop.events import LoopEngine
 
 _NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
 
 
-class BeforeForward:
-    """`watch` comes after the forward pass, so this is copied at the end of the step before.
+class _BeforeForward:
+    """What a forward pass may change. `watch` comes after it, so this is copied a step ahead.
 
     A module in `extra` is most often an average that the loop has updated since then. It goes back
     that far only if the forward pass has spoilt it.
     """
 
-    def __init__(self, inventories: dict[str, TensorIndex], lean: bool) -> None:
+    def __init__(self, indices: dict[str, TensorIndex], low_memory: bool) -> None:
         self._modules = [
-            (name, inventory.parts.modules[""], saved_state.before_forward(inventory, lean=lean))
-            for name, inventory in inventories.items()
+            (
+                name,
+                index.state.modules[""],
+                saved_state.before_forward(index, low_memory=low_memory),
+            )
+            for name, index in indices.items()
         ]
 
     def restore(self) -> None:
         for name, module, saved in self._modules:
-            if not name or _holds_nan(module):
+            is_the_model = not name
+            if is_the_model or _holds_nan(module):
                 saved.restore()
 
 
 class Watcher:
-    """An attempt runs from the first `watch` to the last optimizer's step, or the scaler's."""
+    """Begins a step at the first `watch`, and ends it at the last optimizer's step or the scaler's.
 
-    def __init__(self, engine: "LoopEngine") -> None:
-        self._engine = engine
-        parts = engine.parts()
-        each = parts.modules.items()
-        self._inventories = {
-            name: TensorIndex(TrainingState({"": m}, parts.optimizers)) for name, m in each
+    `end_step(batch, script)` judges the step, and passes the checkpoint boundary.
+    """
+
+    def __init__(
+        self,
+        guard: StepGuard,
+        state: TrainingState,
+        low_memory: bool,
+        end_step: Callable[[TorchBatch, str], None],
+    ) -> None:
+        self._guard = guard
+        self._state = state
+        self._low_memory = low_memory
+        self._end_step = end_step
+        self._indices = {
+            name: TensorIndex(TrainingState({"": module}, state.optimizers))
+            for name, module in state.modules.items()
         }
-        self._used = False
-        self.refresh()
+        self._stopped = False
+        self.save_before_forward()
 
-    def refresh(self) -> None:
-        self._inventories = {n: i.refreshed(i.parts) for n, i in self._inventories.items()}
-        self._before = BeforeForward(self._inventories, self._engine.run.settings.low_memory)
+    def save_before_forward(self) -> None:
+        self._indices = {name: i.refreshed(i.state) for name, i in self._indices.items()}
+        self._before_forward = _BeforeForward(self._indices, self._low_memory)
 
-    @torch.compiler.disable
-    def attempt(self) -> Attempt:
-        """The attempt that a loss or an update belongs to."""
-        engine = self._engine
-        findings = engine.attempt and not engine.parts().scalers and engine.attempt.findings
-        if findings and findings.gradients_were_bad():
-            findings.read_gradients()
-            if not findings.gradients_were_bad():
-                engine.warn_once(
-                    "Bad gradients were dropped without a call to optimizer.step(). If a "
-                    "GradScaler did that, pass it in `extra=`."
-                )
-                self._end()
-        return engine.attempt or self._begin()
+    def stop(self) -> None:
+        """Call when the loop turns out to have a step function."""
+        self._stopped = True
+        self._guard.discard()
 
-    def stepped(self, attempt: Attempt) -> None:
-        parts = self._engine.parts()
-        if not parts.scalers and len(attempt.offered) >= len(parts.optimizers):
+    def ensure_step(self) -> None:
+        """Begins the step that a loss or an update belongs to, if that is not yet open."""
+        guard = self._guard
+        if not self._state.scalers and guard.bad_gradients_were_dropped():
+            guard.warn_once(
+                "Bad gradients were dropped without a call to optimizer.step(). If a "
+                "GradScaler did that, pass it in `extra=`."
+            )
+            self._end()
+        if guard.phase is StepPhase.IDLE:
+            self._begin()
+
+    def after_optimizer_step(self) -> None:
+        all_stepped = self._guard.optimizer_calls >= len(self._state.optimizers)
+        if all_stepped and not self._state.scalers:
             self._end()
 
-    def interrupted(self) -> None:
-        """Between attempts, a forward pass may have run."""
-        if self._used and self._engine.attempt is None:
-            self._before.restore()
+    def undo_forward(self) -> None:
+        """After an exception between steps, where a forward pass may have run."""
+        if not (self._awaits_first_step or self._guard.in_step):
+            self._before_forward.restore()
 
-    def _begin(self) -> Attempt:
-        engine = self._engine
-        if not self._used:
-            self._used = True
-            for scaler in engine.parts().scalers:
-                # On an overflow it never calls the optimizer, so its update ends the attempt.
-                engine.patches.wrap(scaler, "update", self._scaler_update)
-        if engine.run.awaits_first_step:
-            # The run starts from the state before the forward pass that has just been made.
-            before, after = self._before, saved_state.before_forward(engine.inventory())
-            before.restore()
-            if not engine.run.started:
-                engine.start()
-            engine.run.before_step()
-            after.restore()
-            self._before = before
-        attempt = engine.begin()
-        attempt.also_undo(self._before)
-        backward.listen(engine.on_backward)
-        return attempt
+    @property
+    def _awaits_first_step(self) -> bool:
+        return self._guard.controller.status in (RunStatus.NEW, RunStatus.STARTED)
 
-    def _scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _begin(self) -> None:
+        guard = self._guard
+        if self._awaits_first_step:
+            self._start_before_forward()
+        guard.rewind_schedulers()
+        guard.begin(earlier_state=self._before_forward)
+        guard.observe_backward()
+        for scaler in self._state.scalers:
+            # On an overflow it never calls the optimizer, so its update ends the step.
+            guard.patches.wrap(scaler, _compat.SCALER_UPDATE, self._on_scaler_update)
+
+    def _start_before_forward(self) -> None:
+        """Starts the run from the state before the forward pass that has just been made."""
+        guard = self._guard
+        after_forward = saved_state.before_forward(TensorIndex(self._state))
+        self._before_forward.restore()
+        if guard.controller.status is RunStatus.NEW:
+            guard.start()
+        guard.controller.begin_step()
+        after_forward.restore()
+
+    def _on_scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
-        if self._engine.attempt and self._engine.watcher is self:
+        if self._guard.in_step and not self._stopped:
             self._end()
 
     @torch.compiler.disable
     def _end(self) -> None:
         try:
-            self._engine.end(TorchBatch(), _NO_REPLAY)
+            self._end_step(TorchBatch(), _NO_REPLAY)
         finally:
-            self.refresh()
+            self.save_before_forward()
 
 
 def _holds_nan(module: nn.Module) -> bool:
-    tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
-    return any(tensor.isnan().any() for tensor in tensors)
+    return any(tensor.isnan().any() for tensor in [*module.parameters(), *module.buffers()])

@@ -1,45 +1,90 @@
-"""Lets one rank replay a step by itself, with gradients that no other rank's are averaged into."""
+"""Keeps a replay from changing the run, and from involving the other ranks."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lastgood.runtime.patching import Patches
-from lastgood.torch import _compat
-
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
-
-
-def is_collective(op: Any) -> bool:
-    return op.namespace in _COLLECTIVES
-
-
-def sent_by(op: Any, args: Sequence[Any]) -> list[Tensor]:
-    """What a collective takes from this rank. Its other tensors are not yet filled."""
-    named = zip(_compat.argument_names(op), args, strict=False)
-    sent = [value for name, value in named if name.startswith(("input", "tensor"))]
-    return [leaf for leaf in _compat.flatten(sent)[0] if isinstance(leaf, Tensor)]
+from lastgood.torch import _compat, rng
+from lastgood.torch._compat import OpOverload, TorchDispatchMode
+from lastgood.torch.state import TensorIndex
+from lastgood.torch.undo import saved_state
+from lastgood.torch.undo.saved_state import SavedGroup, SavedGroupOptions, SavedStateDict
 
 
 @contextmanager
-def alone(wrappers: Sequence[nn.Module]) -> Iterator[None]:
-    """DDP runs the bare model, and any other collective raises where it would wait for ever."""
-    patches = Patches()
-    with ExitStack() as undo:
-        undo.callback(patches.remove)
+def state_restored(
+    index: TensorIndex, device: torch.device, generators: Sequence[torch.Generator]
+) -> Iterator[None]:
+    """A block that begins with no gradients, and whose changes outside the optimizers are undone."""
+    state = index.state
+    rng_state = rng.capture(device, generators)
+    saved = SavedGroup(
+        *(_SavedModuleDict(module) for root in state.modules.values() for module in root.modules()),
+        saved_state.before_forward(index),
+        *(SavedStateDict(scheduler, "device") for scheduler in state.schedulers),
+        SavedGroupOptions(state.optimizers, "device"),
+    )
+    weights = [(weight, weight.grad, weight.requires_grad) for _, weight in index.weights()]
+    for weight, _, _ in weights:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        saved.restore()
+        for weight, gradient, trained in weights:
+            weight.requires_grad_(trained).grad = gradient
+        for scaler in state.scalers:
+            _compat.forget_unscaling(scaler)
+        rng.restore(rng_state, device, generators)
+
+
+@contextmanager
+def without_collectives(wrappers: Sequence[nn.Module]) -> Iterator[None]:
+    """A block in which DDP runs the bare model, and any other collective raises and cannot hang."""
+    with Patches() as patches, ExitStack() as stack:
         for root in wrappers:
-            for ddp in (m for m in root.modules() if isinstance(m, DistributedDataParallel)):
-                undo.enter_context(ddp.no_sync())
-                patches.wrap(ddp, "forward", lambda _, *a, bare=ddp.module, **k: bare(*a, **k))
-        undo.enter_context(_NoCollectives())
+            for module in root.modules():
+                if isinstance(module, DistributedDataParallel):
+                    stack.enter_context(module.no_sync())
+                    patches.wrap(module, _compat.DDP_FORWARD, partial(_call_bare, module.module))
+        stack.enter_context(_RefuseCollectives())
         yield
 
 
-class _NoCollectives(_compat.DispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_collective(op):
+def _call_bare(model: nn.Module, ddp_forward: object, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+class _RefuseCollectives(TorchDispatchMode):
+    """Raises at any collective."""
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _compat.is_collective(op):
             raise RuntimeError(f"the step calls {op}, which one rank cannot replay by itself")
         return op(*args, **kwargs or {})
+
+
+class _SavedModuleDict:
+    """A module's Python attributes, such as a counter or a list of each step's outputs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        containers = [attributes, *(v for v in attributes.values() if type(v) in (list, dict, set))]
+        self._contents = [(container, copy.copy(container)) for container in containers]
+
+    def restore(self) -> None:
+        for container, content in self._contents:
+            container.clear()
+            if isinstance(container, list):
+                container.extend(content)
+            else:
+                container.update(content)

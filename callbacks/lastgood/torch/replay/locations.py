@@ -10,14 +10,12 @@ import torch
 
 from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
-from lastgood.diagnosis.provenance import Place
+from lastgood.diagnosis.provenance import OpLocation
 from lastgood.torch import _compat
-
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 class OpLocator:
-    """Follows one replay.
+    """Locates the operations of one replay.
 
     Args:
         modules: Each module's path, by its id.
@@ -28,56 +26,56 @@ class OpLocator:
         self.optimizer: str | None = None
         self._modules = modules
         self._entry = entry
-        self._forward: dict[int, tuple[Place, Any]] = {}
+        self._forward: dict[int, tuple[OpLocation, Any]] = {}
         self._runs: dict[Any, Counter[str]] = defaultdict(Counter)
 
-    def here(self, primitive: str) -> tuple[Place, Any]:
-        """The place, and a key that is the same each time that a loop passes through it."""
+    def locate(self, primitive: str) -> tuple[OpLocation, Any]:
+        """The location, and a key that is the same each time that a loop passes through it."""
         stack, node = self._stack(), _compat.running_node()
-        place, key = self._in(stack, primitive)
+        location, key = self._locate_in(stack, primitive)
         # In a backward pass, the user's frames are those of a hook or of a recomputed block.
         custom = isinstance(node, torch.autograd.function.FunctionCtx)
-        if node is None or (place.frame and (not custom or "Checkpoint" in node.name())):
+        if node is None or (location.frame and (not custom or "Checkpoint" in node.name())):
             runs = self._runs[key[0]]
-            place = place._replace(iteration=runs[primitive])
+            location = location._replace(iteration=runs[primitive])
             runs[primitive] += 1
-            self._note_forward(stack, place, key)
+            self._note_forward(stack, location, key)
             hook = node is not None and not torch.is_grad_enabled()
-            return place._replace(derivative=hook), key
-        place, key = self._forward.get(_compat.number_of(node), (Place(primitive), None))
+            return location._replace(derivative=hook), key
+        location, key = self._forward.get(_compat.node_number(node), (OpLocation(primitive), None))
         if torch.is_grad_enabled():
             # A gradient penalty differentiates this backward pass in turn.
-            self._forward.setdefault(_compat.newest_node_number(), (place, key))
+            self._forward.setdefault(_compat.newest_node_number(), (location, key))
         name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
         forward = name if custom else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-        place = place._replace(primitive=primitive, forward=forward, derivative=True)
-        return place._replace(function=name) if custom else place, (key, primitive)
+        location = location._replace(primitive=primitive, forward=forward, derivative=True)
+        return location._replace(function=name) if custom else location, (key, primitive)
 
-    def in_loop(self, place: Place, key: Any) -> Place:
-        """Call once the replay is over: `place`, with no iteration unless it is in a loop."""
-        forward = key[0] if place.forward else key
+    def with_iteration(self, location: OpLocation, key: Any) -> OpLocation:
+        """Call once the replay is over: `location`, with no iteration unless it is in a loop."""
+        forward = key[0] if location.forward else key
         runs = self._runs[forward[0]] if forward else Counter()
         # One call may run a primitive twice, so the rarest one counts the calls. In a single call,
         # many runs are the steps of a recurrent layer, or an optimizer's pass over the weights.
         steps = min(runs.values(), default=1)
         if steps == 1:
             steps = min((count for count in runs.values() if count > 3), default=1)
-        updating = self.optimizer is not None and place.function == self.optimizer
-        if place.iteration is None or updating or not 1 < steps <= runs[forward[1]]:
-            return place._replace(iteration=None, history=())
-        return place._replace(iteration=place.iteration * steps // runs[forward[1]])
+        updating = self.optimizer is not None and location.function == self.optimizer
+        if location.iteration is None or updating or not 1 < steps <= runs[forward[1]]:
+            return location._replace(iteration=None, history=())
+        return location._replace(iteration=location.iteration * steps // runs[forward[1]])
 
-    def _note_forward(self, stack: list[FrameType], place: Place, key: Any) -> None:
+    def _note_forward(self, stack: list[FrameType], location: OpLocation, key: Any) -> None:
         """A graph node is made just ahead of its operation, or of a custom function's body."""
         number = _compat.newest_node_number()
         if number in self._forward:
             return
-        inside = [i for i, frame in enumerate(stack) if frame.f_code is _APPLY]
+        inside = [i for i, frame in enumerate(stack) if frame.f_code is _compat.FUNCTION_APPLY]
         if inside and not torch.is_grad_enabled():
-            place = self._in(stack[inside[-1] :], place.primitive)[0]._replace(
-                iteration=place.iteration
+            location = self._locate_in(stack[inside[-1] :], location.primitive)[0]._replace(
+                iteration=location.iteration
             )
-        self._forward[number] = place, key
+        self._forward[number] = location, key
 
     def _stack(self) -> list[FrameType]:
         stack = []
@@ -87,9 +85,9 @@ class OpLocator:
             frame = frame.f_back
         return stack
 
-    def _in(self, stack: list[FrameType], primitive: str) -> tuple[Place, Any]:
+    def _locate_in(self, stack: list[FrameType], primitive: str) -> tuple[OpLocation, Any]:
         listed = [Frame(frame.f_code, frame.f_lasti) for frame in stack]
-        user = frames.users(listed)
+        user = frames.user_index(listed)
         calls = (i for i, frame in enumerate(listed) if frame.code is _compat.MODULE_CALL)
         called = [(i, stack[i].f_locals["self"]) for i in calls]
         path = next((self._modules[id(m)] for _, m in called if id(m) in self._modules), None)
@@ -98,7 +96,7 @@ class OpLocator:
             function = type(called[0][1]).__name__
         elif self.optimizer and (user is None or listed[user].callee == "step"):
             function = self.optimizer
-        place = Place(
+        location = OpLocation(
             primitive, None if user is None else listed[user], function, module=path or None
         )
-        return place, ((tuple(listed), path), primitive)
+        return location, ((tuple(listed), path), primitive)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lastgood.diagnosis.provenance import (
     HARMLESS,
@@ -22,25 +21,26 @@ from lastgood.diagnosis.provenance import (
     Provenance,
 )
 from lastgood.torch import _compat, dtensor
-from lastgood.torch.checks.exact import suspect
-from lastgood.torch.replay import isolation
+from lastgood.torch._compat import OpOverload, TorchDispatchMode, TreeSpec, WeakIdKeyDictionary
+from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.replay.locations import OpLocator
 
 
-class Tracer(_compat.DispatchMode):
-    """Labels belong to storages, so views need no handling, and they go when the storage does.
+class Tracer(TorchDispatchMode):
+    """A dispatch mode that labels each bad value with its cause.
 
-    If `shared`, other ranks are replaying too, so no failure of its own may end the step early.
+    Labels belong to storages, so views need no handling, and they go when the storage does.
+    If `collective`, other ranks are replaying too, so no failure of its own may end the step.
     `escaped` is then the cause of the first bad value that this rank sent them.
     """
 
-    def __init__(self, places: OpLocator, deadline: Deadline, shared: bool) -> None:
+    def __init__(self, locator: OpLocator, deadline: Deadline, collective: bool) -> None:
         super().__init__()
         self.escaped: Cause | None = None
-        self._shared = shared
-        self.places = places
+        self._collective = collective
+        self.locator = locator
         self._deadline = deadline
-        self._causes = Provenance()
+        self._provenance = Provenance()
         self._labels = WeakIdKeyDictionary()
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._keys: dict[int, tuple[Any, Any]] = {}
@@ -57,25 +57,27 @@ class Tracer(_compat.DispatchMode):
 
     def label_input(self, name: str, tensor: Tensor) -> None:
         if _is_float(tensor):
-            self._store(_dense(tensor), self._causes.of_input(name, _host(tensor)))
+            self._store(_dense(tensor), self._provenance.label_input(name, _host(tensor)))
 
     def expect_input(self, name: str, values: Array) -> None:
         """For NumPy's or Python's values, which become a tensor only inside the step."""
         if not np.isfinite(values).all():
             self._inputs.append((name, bool(np.isnan(values).any())))
 
-    def behind(self, sinks: Sequence[Tensor]) -> Cause | None:
+    def find_cause(self, sinks: Sequence[Tensor]) -> Cause | None:
         dense = map(_dense, sinks)
-        cause = self._causes.behind([(_host(sink), self._load(sink)) for sink in dense])
+        cause = self._provenance.find_cause([(_host(sink), self._load(sink)) for sink in dense])
         for link in cause.chain() if cause else ():
-            if link.place:
-                link.place = self.places.in_loop(*self._keys[id(link.place)])
+            if link.location:
+                link.location = self.locator.with_iteration(*self._keys[id(link.location)])
         return cause
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         results: list[Any] = []
-        if any(dtensor.is_sharded(leaf) for leaf in _compat.flatten((args, kwargs))[0]):
+        if any(dtensor.is_sharded(leaf) for leaf in _compat.flatten_arguments((args, kwargs))[0]):
             return NotImplemented  # it comes back as operations on the local tensors
 
         def run() -> Any:
@@ -84,28 +86,28 @@ class Tracer(_compat.DispatchMode):
             return results[0][0]
 
         try:
-            return self._watched(op, args, kwargs, run)
+            return self._trace_op(op, args, kwargs, run)
         except Exception:
-            if not self._shared or (results and results[0] is None):
+            if not self._collective or (results and results[0] is None):
                 raise
             return results[0][0] if results else run()
 
-    def _watched(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        primitive = op.overloadpacket.__name__.strip("_").removeprefix("foreach_")
+    def _trace_op(self, op: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        primitive = _compat.op_name(op)
         if self._paused or "empty" in primitive:
             return run()
-        if isolation.is_collective(op):
-            cause = self.behind(_floats(isolation.sent_by(op, args)))
+        if _compat.is_collective(op):
+            cause = self.find_cause(_floats(_compat.sent_by(op, args)))
             self.escaped = self.escaped or (cause if cause and not cause.constant else None)
             return run()
         self._deadline.check()
-        place, key = self.places.here(primitive)
+        location, key = self.locator.locate(primitive)
         if self._inputs and primitive in ("lift_fresh", "scalar_tensor"):
-            return self._arrived(run())
-        if op.is_view:
+            return self._label_new_input(run())
+        if _compat.is_view(op):
             return run()
 
-        flat, structure = _compat.flatten((args, kwargs))
+        flat, structure = _compat.flatten_arguments((args, kwargs))
         written = _floats(_compat.written_by(op, args, kwargs))
         before = [a.clone() if any(a is w for w in written) else a for a in flat]
         result = run()
@@ -115,11 +117,11 @@ class Tracer(_compat.DispatchMode):
             self._peaks[key].append(peak)
             return result
 
-        place = place._replace(history=tuple(self._peaks[key]))
-        self._keys[id(place)] = place, key
+        location = location._replace(history=tuple(self._peaks[key]))
+        self._keys[id(location)] = location, key
         positions = [i for i, a in enumerate(flat) if _is_float(a)]
         operation = Operation(
-            place,
+            location,
             operands=[_host(before[i]) for i in positions],
             labels=[self._load(_dense(flat[i])) for i in positions],
             scalars=[
@@ -129,11 +131,11 @@ class Tracer(_compat.DispatchMode):
             dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in results],
             probe=partial(_probe, op, before, structure, positions),
         )
-        for tensor, labels in zip(results, self._causes.follow(operation), strict=True):
+        for tensor, labels in zip(results, self._provenance.label_results(operation), strict=True):
             self._store(_dense(tensor), labels)
         return result
 
-    def _arrived(self, tensor: Tensor) -> Tensor:
+    def _label_new_input(self, tensor: Tensor) -> Tensor:
         if _is_float(tensor) and _peak(tensor) == math.inf:
             has_nan = bool(tensor.isnan().any())
             for name in [name for name, nan in self._inputs if nan == has_nan][:1]:
@@ -164,14 +166,14 @@ class Tracer(_compat.DispatchMode):
 
 
 def _probe(
-    op: Any, flat: list[Any], structure: Any, positions: list[int], masks: list[Array]
+    op: OpOverload, flat: list[Any], structure: TreeSpec, positions: list[int], masks: list[Array]
 ) -> list[Array]:
     given = [a.clone() if isinstance(a, Tensor) and not _is_float(a) else a for a in flat]
     given = [HARMLESS if type(a) is float and not math.isfinite(a) else a for a in given]
     for position, mask in zip(positions, masks, strict=True):
         harmless = torch.full_like(flat[position], HARMLESS)
         given[position] = harmless.masked_fill_(torch.tensor(mask).to(harmless.device), math.nan)
-    args, kwargs = _compat.unflatten(given, structure)
+    args, kwargs = _compat.unflatten_arguments(given, structure)
     devices = {a.device for a in given if isinstance(a, Tensor) and a.device.type != "cpu"}
     kind = next((device.type for device in devices), "cuda")
     with torch.random.fork_rng(list(devices), device_type=kind):
@@ -184,17 +186,17 @@ def _results(result: Any, written: list[Tensor]) -> list[Tensor]:
 
 
 def _floats(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _compat.flatten(value)[0] if _is_float(leaf)]
+    return [leaf for leaf in _compat.flatten_arguments(value)[0] if _is_float(leaf)]
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     if not isinstance(value, Tensor) or value.is_meta or value.is_nested:
         return False
     return value.is_floating_point() or value.is_complex()
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.layout is torch.strided else _compat.stored_values(tensor)
+    return tensor if tensor.layout is torch.strided else _compat.sparse_values(tensor)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -209,7 +211,7 @@ def _aligned(labels: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _host(tensor: Tensor) -> Array:
-    return suspect("", _dense(tensor)).values
+    return as_suspect("", _dense(tensor)).values
 
 
 def _peak(tensor: Tensor) -> float:

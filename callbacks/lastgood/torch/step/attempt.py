@@ -2,192 +2,257 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from enum import Enum, auto
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor
-from lastgood.detection.monitor import size_of
-from lastgood.runtime.controller import COLLAPSED_SCALE, Controller
-from lastgood.runtime.incidents import Rejection
-from lastgood.runtime.step_flags import StepFlags
-from lastgood.torch import _compat, dtensor
+from lastgood.core.stats import StepStats, mean_norm
+from lastgood.detection import loss_scale
+from lastgood.runtime.controller import Controller
+from lastgood.runtime.protocols import Rejection, StepCheck
+from lastgood.torch import _compat, dtensor, optimizers
 from lastgood.torch.checks.step_checks import StepChecks
 from lastgood.torch.state import TensorIndex
-from lastgood.torch.step import updates
+from lastgood.torch.step.phase import PhaseTracker, StepPhase
 from lastgood.torch.undo import saved_state
+from lastgood.torch.undo.saved_state import SavedGroup, SavedState
 
-# When the state is copied ahead of an update. "everything" is for weights that something besides
-# the optimizers changes, and copies them ahead of the forward pass.
-Copying = Literal["never", "if it may fail", "always", "everything"]
 Closure = Callable[[], Any]
+
+
+class CopyPolicy(Enum):
+    """When the weights and the optimizer's state are copied, so that an update can be undone."""
+
+    NEVER = auto()
+    IF_RISKY = auto()  # ahead of an update that may fail
+    ALWAYS = auto()  # ahead of every update
+    BEFORE_FORWARD = auto()  # the weights even earlier, since something else changes them too
 
 
 class _Veto(BaseException):
     """Leaves an optimizer's step from inside its closure. Zeroed gradients would be no skip."""
 
+    def __init__(self, loss: object) -> None:
+        self.loss = loss
+
 
 class Attempt:
-    """From before the first forward pass to the verdict.
+    """One step, from before its first forward pass to the verdict.
 
     Attributes:
-        overdue: What was found too late to tell the other processes. The next attempt does.
+        optimizer_calls: The calls to a guarded `optimizer.step`, vetoed ones included.
+        updated: An update has been made.
+        irreversible: An update has begun with no copy to go back to.
+        copy_error: Why a copy that was needed could not be made.
+        loss_came_late: The loss was seen to be bad only after the update.
+        unreported: What was found too late to tell the other ranks. The next attempt does.
     """
 
     def __init__(
-        self, inventory: TensorIndex, findings: StepChecks, run: Controller, copying: Copying
+        self,
+        index: TensorIndex,
+        checks: StepChecks,
+        controller: Controller,
+        phase: PhaseTracker,
+        copy_policy: CopyPolicy,
+        lr_scale: float,
+        distributed: bool,
     ) -> None:
-        self.inventory = inventory
-        self.findings = findings
-        self.offered: list[Optimizer] = []
-        self.updated = self.torn = self.uncopied = self.loss_came_late = False
+        self.index = index
+        self.checks = checks
+        self.micro_batches_done = 0
+        self.optimizer_calls = 0
+        self.updated = False
+        self.irreversible = False
         self.copy_error: str | None = None
-        self.overdue: tuple[BadTensor, ...] = ()
-        self._run = run
-        self._copying = copying
-        self._alarm: Rejection | None = None
-        self._agreed: StepFlags | None = None
-        self._safe = self._foreseen = False
-        self._copies: dict[int, saved_state.SavedState] = {}
-        self._before = saved_state.before_forward(
-            inventory, copying == "everything", copying == "never"
+        self.loss_came_late = False
+        self.unreported: tuple[BadTensor, ...] = ()
+        self._controller = controller
+        self._phase = phase
+        self._copy_policy = copy_policy
+        self._lr_scale = lr_scale
+        self._distributed = distributed
+        self._divergence: Rejection | None = None
+        self._agreed: StepCheck | None = None  # from the last all-reduce of several ranks
+        self._update_is_safe = False
+        self._before_updates: dict[int, SavedState] = {}  # by optimizer
+        self._before_forward = saved_state.before_forward(
+            index,
+            all_weights=copy_policy is CopyPolicy.BEFORE_FORWARD,
+            low_memory=copy_policy is CopyPolicy.NEVER,
         )
 
     @property
-    def sizes(self) -> dict[str, float]:
-        return self._agreed.sizes if self._agreed else self.findings.sizes
+    def stats(self) -> StepStats:
+        return self._agreed.stats if self._agreed else self.checks.stats
 
-    def also_undo(self, earlier: saved_state.SavedState) -> None:
-        self._before = saved_state.SavedGroup(self._before, earlier)
+    def also_undo(self, earlier: SavedState) -> None:
+        """Adds a copy from before the attempt began, for an undo to go back to."""
+        self._before_forward = SavedGroup(self._before_forward, earlier)
 
-    def mend(self) -> None:
-        """Between micro-batches: takes bad values out of the buffers before anything uses them."""
-        self.findings.between_batches()
-        if self.findings.bad:
-            self._before.restore()
+    def end_micro_batch(self) -> None:
+        """Takes bad values out of the buffers before the next micro-batch uses them."""
+        self.micro_batches_done += 1
+        self.checks.after_micro_batch()
+        if self.checks.bad:
+            self._before_forward.restore()
 
     @torch.compiler.disable(recursive=False)
-    def step(self, optimizer: Optimizer, step: Callable[..., Any], closure: Closure | None) -> Any:
+    def step_optimizer(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Closure | None
+    ) -> Any:
         """Runs `step`, the optimizer's own, unless the attempt is bad by then.
 
         Under `torch.compile`, that and the closure are still compiled, and the checks are not.
         """
-        self.offered.append(optimizer)
-        with ExitStack() as back_off:
+        self.optimizer_calls += 1
+        with ExitStack() as during_update:
             try:
                 if closure is None:
-                    self._admit(optimizer, None)
-                    self._prepare(optimizer, back_off)
+                    self._check_and_begin_update(optimizer, None, during_update)
                     result = step()
-                elif updates.is_predictable(optimizer):
-                    result = step(closure=partial(self._closure, optimizer, closure, back_off))
+                elif optimizers.is_predictable(optimizer):
+                    result = step(closure=partial(self._closure, optimizer, closure, during_update))
                 else:
-                    self._safe = False
-                    self._prepare(optimizer, back_off)
-                    back_off.callback(setattr, self.findings, "searching", False)
-                    result = step(closure=partial(self._closure, optimizer, closure, None))
+                    # It may change its state before it calls the closure, and call that many times.
+                    self._begin_update(optimizer, during_update, needs_copy=True)
+                    during_update.callback(setattr, self.checks, "in_line_search", False)
+                    result = step(closure=partial(self._line_search_closure, optimizer, closure))
             except _Veto as veto:
-                self.torn = False
-                return veto.args[0]
-        self.torn, self.updated = False, True
-        self.findings.updated(self._foreseen)
+                self._end_update(completed=False)
+                return veto.loss
+        self._end_update(completed=True)
         return result
 
     def judge(self) -> Rejection | None:
         """None for a healthy step. Otherwise the step is undone, as far as that can be done."""
-        inventory, findings, remark = self.inventory, self.findings, ""
-        loss_was_bad = "loss" in findings.bad
-        findings.at_the_end()
-        if not findings.bad and self._scale_collapsed():
-            remark = "the loss scale has collapsed"
-            findings.note(inventory.gradients(inventory.parts.optimizers))
-        bad = bool(findings.bad or remark)
-        if self._agreed and (self._agreed.bad or self._alarm):
-            bad = bool(self._agreed.bad)
-        elif self._agreed and not self._agreed.risky:
-            # The update was foreseen to be safe, which is not worth a second collective.
-            self.overdue, bad = tuple(findings.bad.values()), False
+        checks = self.checks
+        loss_was_bad = "loss" in checks.bad
+        checks.after_step()
+        remark = ""
+        # A loss scale falls after an overflow, and the scaler has then left the update out.
+        fallen = [before for before, after in checks.loss_scales if after < before]
+        if fallen and not checks.bad:
+            self.updated = False
+            if min(fallen) < loss_scale.MIN_USEFUL_SCALE:
+                remark = loss_scale.COLLAPSED
+                checks.check_exactly(self.index.gradients())
+
+        if self._is_bad_on_any_rank(bool(checks.bad or remark)):
+            rejection: Rejection | None = Rejection(tuple(checks.bad.values()), remark=remark)
         else:
-            bad = self._agree(bad)
-        alarm = None if bad else self._alarm or self._run.screen(self.sizes)
-        if not (bad or alarm):
+            rejection = self._divergence or self._controller.judge(self.stats)
+        if rejection is None:
             return None
 
-        tensors = tuple(findings.bad.values())
-        self.loss_came_late = "loss" in findings.bad and not loss_was_bad and bool(self.offered)
-        undone = self.undo() and not self._run.rules.judge(self._run.backend.suspects())
-        if findings.saw_loss or self.offered:
+        self.loss_came_late = "loss" in checks.bad and not loss_was_bad and self.optimizer_calls > 0
+        undone = self.undo()
+        if checks.saw_loss or self.optimizer_calls:
             # Or NaN would live on in a loop that accumulates over several attempts.
-            for _, gradient in inventory.gradients(inventory.parts.optimizers):
+            for _, gradient in self.index.gradients():
                 dtensor.local(gradient).detach().zero_()
-        return (alarm or Rejection(tensors, remark=remark))._replace(undone=undone)
+        return rejection._replace(undone=undone)
 
     def undo(self) -> bool:
-        """Says whether every update was taken back."""
-        saved_state.SavedGroup(*reversed(self._copies.values()), self._before).restore()
-        return not self.uncopied
+        """Restores what was copied, and says whether that took back every update."""
+        SavedGroup(*reversed(self._before_updates.values()), self._before_forward).restore()
+        return not self.irreversible
 
     @torch.compiler.disable(recursive=False)
-    def _closure(self, optimizer: Optimizer, closure: Closure, back_off: ExitStack | None) -> Any:
+    def _closure(self, optimizer: Optimizer, closure: Closure, during_update: ExitStack) -> Any:
         loss = closure()
-        self._admit(optimizer, loss)
         # As late as can be, since the closure may itself read or set the learning rate.
-        if back_off is not None:
-            self._prepare(optimizer, back_off)
-        else:
-            self.findings.searching = True  # LBFGS goes on to try points that may be far off
+        self._check_and_begin_update(optimizer, loss, during_update)
+        return loss
+
+    @torch.compiler.disable(recursive=False)
+    def _line_search_closure(self, optimizer: Optimizer, closure: Closure) -> Any:
+        loss = closure()
+        self._check_and_begin_update(optimizer, loss, None)
+        self.checks.in_line_search = True  # LBFGS goes on to try points that may be far off
         return loss
 
     @torch.compiler.disable
-    def _admit(self, optimizer: Optimizer, loss: Any) -> None:
-        findings, several = self.findings, len(self.inventory.parts.optimizers) > 1
-        findings.before_update(optimizer)
-        foreseeable = findings.saw_loss and updates.is_predictable(optimizer) and not several
-        self._foreseen = foreseeable and not updates.may_fail(optimizer, findings.largest)
-        findings.foresee(self._foreseen)
-        safe = self._copying == "never" or (self._copying == "if it may fail" and self._foreseen)
-        bad = self._agree(bool(findings.bad), risky=not safe)
-        self._safe = not self._agreed.risky if self._agreed else safe
+    def _check_and_begin_update(
+        self, optimizer: Optimizer, loss: object, during_update: ExitStack | None
+    ) -> None:
+        """Raises `_Veto` if the attempt is bad. With no `during_update`, the update has begun."""
+        checks = self.checks
+        checks.before_update(optimizer)
+        self._update_is_safe = (
+            checks.saw_loss
+            and len(self.index.state.optimizers) == 1
+            and optimizers.is_predictable(optimizer)
+            and not optimizers.may_fail(optimizer, checks.largest_norm)
+        )
+        checks.expect_update(self._update_is_safe)
+        needs_copy = self._copy_policy is not CopyPolicy.NEVER and not (
+            self._copy_policy is CopyPolicy.IF_RISKY and self._update_is_safe
+        )
+        bad = self._all_reduce(bool(checks.bad), risky=needs_copy)
+        if self._agreed:
+            needs_copy = self._agreed.risky
         # An update that is copied first may as well run: if it overflows, a diagnosis says why.
-        if self._safe and not (bad or self._alarm):
-            self._alarm = self._run.screen(self.sizes)
-        if bad or self._alarm:
+        if not (needs_copy or bad or self._divergence):
+            self._divergence = self._controller.judge(self.stats)
+        if bad or self._divergence:
             _compat.mark_stepped(optimizer)
             raise _Veto(loss)
+        if during_update is not None:
+            self._begin_update(optimizer, during_update, needs_copy)
 
     @torch.compiler.disable
-    def _prepare(self, optimizer: Optimizer, back_off: ExitStack) -> None:
-        self._run.signals.hold()
-        if id(optimizer) not in self._copies:
-            if self._safe or self._copying == "never":
-                self.uncopied = True
-            else:
+    def _begin_update(
+        self, optimizer: Optimizer, during_update: ExitStack, needs_copy: bool
+    ) -> None:
+        self._phase.advance(StepPhase.UPDATING)
+        if id(optimizer) not in self._before_updates:
+            if needs_copy and self._copy_policy is not CopyPolicy.NEVER:
                 self._copy(optimizer)
-        if (scale := self._run.ladder.lr_scale) != 1:
-            back_off.enter_context(updates.backed_off(optimizer, scale))
-        self.torn = True
+            else:
+                self.irreversible = True
+        if self._lr_scale != 1:
+            during_update.enter_context(optimizers.scaled_update(optimizer, self._lr_scale))
 
-    def _agree(self, bad: bool, risky: bool = False) -> bool:
-        """Whether the attempt is bad in any process."""
-        run, earlier, findings = self._run, self._agreed, self.findings
-        if run.team.size == 1:
-            return bad
-        if earlier and earlier.bad:
-            return True
-        size = size_of(findings.norms or [])
-        self._agreed = run.agree(findings.sizes, bad, risky or bool(earlier), size)
-        return bool(self._agreed.bad)
+    @torch.compiler.disable
+    def _end_update(self, completed: bool) -> None:
+        if self._phase.current is StepPhase.UPDATING:
+            self._phase.advance(StepPhase.UPDATED)
+        if completed:
+            self.updated = True
+            if self._update_is_safe:
+                self.checks.after_safe_update()
 
     def _copy(self, optimizer: Optimizer) -> None:
         try:
-            self._copies[id(optimizer)] = saved_state.before_update(optimizer)
+            self._before_updates[id(optimizer)] = saved_state.before_update(optimizer)
         except (MemoryError, RuntimeError) as error:
-            self.uncopied, self.copy_error = True, type(error).__name__
+            self.irreversible = True
+            self.copy_error = type(error).__name__
 
-    def _scale_collapsed(self) -> bool:
-        """Also notes an ordinary overflow, after which the weights have not moved."""
-        fallen = [before for before, after in self.findings.scales if after < before]
-        self.updated = self.updated and not fallen
-        return any(before < COLLAPSED_SCALE for before in fallen)
+    def _is_bad_on_any_rank(self, bad_here: bool) -> bool:
+        """The verdict on finiteness at the end of the step, with an all-reduce if one is needed."""
+        agreed = self._agreed
+        if agreed and (agreed.bad or self._divergence):
+            return agreed.bad
+        if agreed and not agreed.risky:
+            # The update was foreseen to be safe, which is not worth a second collective.
+            self.unreported = tuple(self.checks.bad.values())
+            return False
+        return self._all_reduce(bad_here)
+
+    def _all_reduce(self, bad_here: bool, risky: bool = False) -> bool:
+        """Whether the attempt is bad on any rank."""
+        if not self._distributed:
+            return bad_here
+        earlier = self._agreed
+        if earlier and earlier.bad:
+            return True
+        weight_norm = mean_norm(self.checks.weight_norms or [])
+        check = StepCheck(self.checks.stats, bad_here, risky or earlier is not None, weight_norm)
+        self._agreed = self._controller.all_reduce(check)
+        return self._agreed.bad

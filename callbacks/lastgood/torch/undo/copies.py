@@ -2,63 +2,44 @@
 
 import copy
 import weakref
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lastgood.recovery.snapshot_file import SnapshotFile, SpilledArray
-from lastgood.torch import _compat, dtensor
+from lastgood.torch import _compat, dtensor, tree
 from lastgood.torch.undo.pinned import PinnedMemory
 
-# Where a copy goes: beside the tensor, into host memory, or onto a shelf.
+# Where a copy goes: beside the tensor, into ordinary or page-locked host memory, or into a file.
 CopyTarget = Literal["device", "host"] | PinnedMemory | SnapshotFile
 
-_PLAIN = (int, float, str, bytes, bool, type(None))
-_SHELVED = 2**12  # elements, below which a tensor is not worth a write
+_MIN_SPILLED = 2**12  # elements, below which a tensor is not worth a write
 
 
 class SavedTensor:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
-    __slots__ = ("_device", "_dtype", "_strides", "_tensor", "_value", "_wrap", "shape")
+    __slots__ = ("_device", "_dtype", "_from_local", "_strides", "_tensor", "_value", "shape")
 
-    def __init__(self, tensor: Tensor, where: CopyTarget, clone: Tensor | None = None) -> None:
-        self._tensor = weakref.ref(tensor)
+    def __init__(self, tensor: Tensor, target: CopyTarget, clone: Tensor | None = None) -> None:
         value = dtensor.local(tensor)
-        self._wrap = None if value is tensor else dtensor.wrapper(tensor)
-        self._device, self._dtype, self.shape = value.device, value.dtype, value.shape
-        self._value: Tensor | SpilledArray | list[Tensor]
+        self.shape = value.shape
+        self._tensor = weakref.ref(tensor)
+        self._from_local = None if value is tensor else dtensor.from_local_like(tensor)
+        self._device = value.device
+        self._dtype = value.dtype
         self._strides: tuple[int, ...] | None = None
-        if clone is not None:
-            self._value = clone
-            return
-        value = value.detach()
-        if where == "device" or value.is_meta:
-            self._value = value.clone()
-        elif isinstance(where, SnapshotFile) and _is_plain(value) and value.numel() >= _SHELVED:
-            self._value = where.put(self._bytes(value).to("cpu", copy=True).numpy())
-        elif isinstance(where, PinnedMemory) and _is_plain(value) and where.takes(value):
-            self._value = where.put(self._bytes(value))
-        else:
-            self._value = value.to("cpu", copy=True)
+        self._value = self._copy(value.detach(), target) if clone is None else clone
 
     def restore(self) -> Tensor:
-        tensor, value = self._tensor(), self._value
-        if not isinstance(value, Tensor):
-            flat = (
-                torch.from_numpy(value.get())
-                if isinstance(value, SpilledArray)
-                else torch.cat(value)
-            )
-            value = flat.view(self._dtype).view(self.shape)
-            if self._strides:
-                value = value.new_empty_strided(self.shape, self._strides).copy_(value)
+        """Writes the value back into the tensor and returns it, or a new one if that is gone."""
+        tensor = self._tensor()
+        value = self._load()
         if tensor is None or tensor.grad_fn is not None or tensor.is_inference():
             value = value.to(self._device, copy=True)
-            return self._wrap(value) if self._wrap else value
-        if self._wrap:
+            return self._from_local(value) if self._from_local else value
+        if self._from_local:
             dtensor.local(tensor).data.copy_(value)
             return tensor
         # Through `data`, so that a graph which has saved this tensor still runs backward.
@@ -68,76 +49,91 @@ class SavedTensor:
             tensor.data = value.to(tensor.device, copy=True)
         return tensor
 
-    def _bytes(self, value: Tensor) -> Tensor:
+    def _copy(self, value: Tensor, target: CopyTarget) -> Tensor | SpilledArray | list[Tensor]:
+        if target == "device" or value.is_meta:
+            return value.clone()
+        if isinstance(target, SnapshotFile) and _is_plain(value) and value.numel() >= _MIN_SPILLED:
+            return target.put(self._as_bytes(value).to("cpu", copy=True).numpy())
+        if isinstance(target, PinnedMemory) and _is_plain(value) and target.takes(value):
+            return target.put(self._as_bytes(value))
+        return value.to("cpu", copy=True)
+
+    def _load(self) -> Tensor:
+        kept = self._value
+        if isinstance(kept, Tensor):
+            return kept
+        flat = torch.from_numpy(kept.get()) if isinstance(kept, SpilledArray) else torch.cat(kept)
+        value = flat.view(self._dtype).view(self.shape)
+        if self._strides:
+            return value.new_empty_strided(self.shape, self._strides).copy_(value)
+        return value
+
+    def _as_bytes(self, value: Tensor) -> Tensor:
         if not value.is_contiguous():
             # A fused optimizer needs its moments laid out as their weights are.
             self._strides = torch.empty_like(value, device="meta").stride()
         return value.contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8)
 
 
-def save(state: Any, where: CopyTarget = "device") -> Any:
-    return mapped(state, Tensor, lambda tensor: SavedTensor(tensor, where))
+class SavedObject(NamedTuple):
+    """An object that holds tensors. It is restored in place, since others may refer to it."""
+
+    owner: object
+    attributes: dict[str, Any]
+
+    def restore(self) -> object:
+        tree.set_attributes(self.owner, restore(self.attributes))
+        return self.owner
+
+
+def save(state: Any, target: CopyTarget = "device") -> Any:
+    """A copy of nested state, for `restore`."""
+    return tree.map_leaves(
+        state,
+        tree.is_tensor,
+        lambda _, tensor: SavedTensor(tensor, target),
+        rebuild_object=SavedObject,
+    )
+
+
+def restore(saved: Any) -> Any:
+    """The state that `save` was given: new containers, around the old tensors where they live."""
+    return tree.map_leaves(
+        saved,
+        lambda node: isinstance(node, SavedTensor | SavedObject),
+        lambda _, node: node.restore(),
+        plain_objects=False,
+    )
 
 
 @torch.no_grad()
-def save_all(tensors: list[Tensor], where: CopyTarget) -> list[SavedTensor]:
-    """On the device, with one kernel for each dtype."""
-    alike: dict[Any, list[Tensor]] = {}
-    for tensor in tensors if where == "device" else ():
+def save_all(tensors: list[Tensor], target: CopyTarget) -> list[SavedTensor]:
+    """Saves a list of tensors. On the device, that takes one kernel for each dtype."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors if target == "device" else ():
         if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
             alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     clones = {
         id(tensor): clone
         for group in alike.values()
-        for tensor, clone in zip(group, _compat.clones(group), strict=True)
+        for tensor, clone in zip(group, _compat.foreach_clone(group), strict=True)
     }
-    return [SavedTensor(tensor, where, clones.get(id(tensor))) for tensor in tensors]
+    return [SavedTensor(tensor, target, clones.get(id(tensor))) for tensor in tensors]
 
 
-def restore(saved: Any) -> Any:
-    """The state that `save` was given: new containers, around the old tensors where they live."""
-    return mapped(saved, SavedTensor, SavedTensor.restore)
-
-
-def detached(checkpoint: Any) -> Any:
-    """A copy on the host that nothing else refers to. Tied tensors stay tied."""
-    seen: dict[Any, Tensor] = {}
-
-    def duplicate(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return copy.deepcopy(value)
-        if not _is_plain(value):
-            return value.detach().to("cpu", copy=True)
-        key = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
-        if key not in seen:
-            seen[key] = value.detach().to("cpu", copy=True)
-        return seen[key]
-
-    def walk(value: Any) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if isinstance(value, dict):
-            result = copy.copy(value)
-            for key, item in value.items():
-                result[key] = walk(item)
-            return result
-        return type(value)(map(walk, value)) if type(value) in (list, tuple) else duplicate(value)
-
-    return walk(checkpoint)
-
-
-def mapped(state: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested dicts, lists and tuples, with `change` applied to each `kind` in them."""
-    if isinstance(state, kind):
-        return change(state)
-    if isinstance(state, dict):
-        result = copy.copy(state)
-        for key, value in state.items():
-            result[key] = mapped(value, kind, change)
-        return result
-    if type(state) in (list, tuple):
-        return type(state)(mapped(value, kind, change) for value in state)
-    return state
+def host_copy(checkpoint: object) -> object:
+    """A deep copy with its tensors on the host. Tied tensors stay tied."""
+    tensors = tree.leaves(checkpoint, tree.is_tensor)
+    by_view: dict[object, Tensor] = {}
+    by_id: dict[int, Tensor] = {}
+    for _, tensor in tensors:
+        view: object = id(tensor)
+        if _is_plain(tensor):
+            view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if view not in by_view:
+            by_view[view] = tensor.detach().to("cpu", copy=True)
+        by_id[id(tensor)] = by_view[view]
+    return copy.deepcopy(checkpoint, memo=by_id)
 
 
 def _is_plain(tensor: Tensor) -> bool:

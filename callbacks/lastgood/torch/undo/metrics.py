@@ -10,6 +10,8 @@ from lastgood.torch.undo import copies
 
 
 class SavedMetrics:
+    """The running sums and lists of torchmetrics modules."""
+
     def __init__(self, metrics: Iterable[nn.Module]) -> None:
         self._values: list[tuple[nn.Module, str, Any]] = []
         self._lengths: list[tuple[nn.Module, str, int]] = []

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-_FIRST, _LARGEST = 2**20, 2**26  # bytes in a block
+# Bytes in a block.
+_FIRST = 2**20
+_LARGEST = 2**26
 
 
 class PinnedMemory:
-    """Tensors lie end to end in blocks, since PyTorch would round each up to a power of two."""
+    """One snapshot's memory, in blocks: PyTorch would round each tensor up to a power of two."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")

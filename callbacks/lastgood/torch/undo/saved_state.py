@@ -1,67 +1,82 @@
 """The copies that undo a step, and the snapshots that undo many."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import _compat, dtensor
-from lastgood.torch.state import TensorIndex, weights_of
+from lastgood.torch.optimizers import weights_of
+from lastgood.torch.state import Stateful, TensorIndex
 from lastgood.torch.undo import copies
 from lastgood.torch.undo.copies import CopyTarget
 from lastgood.torch.undo.metrics import SavedMetrics
 
-_SMALL = 16 * 2**20  # bytes of unoptimized weights that are always worth a copy
+_ALWAYS_COPIED = 16 * 2**20  # bytes of unoptimized weights that are worth a copy in any run
 
 
 class SavedState(Protocol):
+    """A copy of some part of the state. It can be restored more than once."""
+
     def restore(self) -> None: ...
 
 
 class SavedGroup:
-    def __init__(self, *held: SavedState) -> None:
-        self._held = held
+    """Several copies, which are restored in order."""
+
+    def __init__(self, *members: SavedState) -> None:
+        self._members = members
 
     def restore(self) -> None:
-        for held in self._held:
-            held.restore()
+        for member in self._members:
+            member.restore()
 
 
 class SavedWeights:
-    def __init__(self, weights: Iterable[Tensor], where: CopyTarget) -> None:
-        self._saved = copies.save_all([w for w in weights if not is_lazy(w)], where)
+    """Weights, which are restored in place."""
+
+    def __init__(self, weights: Iterable[Tensor], target: CopyTarget) -> None:
+        self._saved = copies.save_all([w for w in weights if not is_lazy(w)], target)
 
     def restore(self) -> None:
-        copies.restore(self._saved)
+        for saved in self._saved:
+            saved.restore()
 
 
 class SavedBuffers:
-    def __init__(self, modules: Iterable[nn.Module], where: CopyTarget) -> None:
+    """Modules' own buffers, which a step may replace as well as change."""
+
+    def __init__(self, modules: Iterable[nn.Module], target: CopyTarget) -> None:
         found = [
             (module, key, buffer)
             for module in modules
             for key, buffer in _compat.own_buffers(module).items()
-            if not is_lazy(buffer)
+            if buffer is None or not is_lazy(buffer)
         ]
-        saved = iter(copies.save_all([buffer for *_, buffer in found if buffer is not None], where))
+        saved = iter(copies.save_all([b for _, _, b in found if b is not None], target))
         self._saved = [(m, key, None if b is None else next(saved)) for m, key, b in found]
 
     def restore(self) -> None:
         for module, key, saved in self._saved:
             buffers = _compat.own_buffers(module)
-            now: Any = buffers.get(key)
-            # A cache that has grown, such as a rotary table: the module remembers its new size.
-            cache = now is not None and not _compat.is_persistent(module, key)
-            resized = cache and (saved is None or saved.shape != now.shape)
-            if not resized or now.isnan().any():
-                buffers[key] = copies.restore(saved)
+            now = buffers.get(key)
+            if now is not None and not _compat.is_persistent(module, key):
+                # A cache that has grown, such as a rotary table: the module remembers its new size.
+                resized = saved is None or saved.shape != now.shape
+                if resized and not now.isnan().any():
+                    continue
+            buffers[key] = None if saved is None else saved.restore()
 
 
 class SavedAttributes:
-    def __init__(self, places: Iterable[tuple[Any, str]], where: CopyTarget) -> None:
-        self._saved = [(o, name, copies.save(getattr(o, name), where)) for o, name in places]
+    """Attributes of any objects, given as (owner, name)."""
+
+    def __init__(self, attributes: Iterable[tuple[object, str]], target: CopyTarget) -> None:
+        self._saved = [
+            (owner, name, copies.save(getattr(owner, name), target)) for owner, name in attributes
+        ]
 
     def restore(self) -> None:
         for owner, name, saved in self._saved:
@@ -69,13 +84,13 @@ class SavedAttributes:
 
 
 class SavedGroupOptions:
-    """The learning rate, and whatever else an optimizer keeps in its parameter groups."""
+    """The learning rate, and whatever else optimizers keep in their parameter groups."""
 
-    def __init__(self, optimizers: Iterable[Optimizer], where: CopyTarget) -> None:
-        self._saved = [
-            (o, [copies.save({k: g[k] for k in g if k != "params"}, where) for g in o.param_groups])
-            for o in optimizers
-        ]
+    def __init__(self, optimizers: Iterable[Optimizer], target: CopyTarget) -> None:
+        self._saved = []
+        for optimizer in optimizers:
+            options = [{k: g[k] for k in g if k != "params"} for g in optimizer.param_groups]
+            self._saved.append((optimizer, copies.save(options, target)))
 
     def restore(self) -> None:
         for optimizer, saved in self._saved:
@@ -84,9 +99,11 @@ class SavedGroupOptions:
 
 
 class SavedOptimizerState:
-    def __init__(self, optimizer: Optimizer, where: CopyTarget) -> None:
+    """An optimizer's moments and counters."""
+
+    def __init__(self, optimizer: Optimizer, target: CopyTarget) -> None:
         self._optimizer = optimizer
-        self._saved = copies.save(dict(optimizer.state), where)
+        self._saved = copies.save(dict(optimizer.state), target)
 
     def restore(self) -> None:
         self._optimizer.state.clear()
@@ -94,72 +111,80 @@ class SavedOptimizerState:
 
 
 class SavedStateDict:
-    def __init__(self, owner: Any, where: CopyTarget) -> None:
+    """The state dict of a scheduler, or of anything else that has one."""
+
+    def __init__(self, owner: Stateful, target: CopyTarget) -> None:
         self._owner = owner
-        self._saved = copies.save(owner.state_dict(), where)
+        self._saved = copies.save(owner.state_dict(), target)
 
     def restore(self) -> None:
         self._owner.load_state_dict(copies.restore(self._saved))
 
 
-def before_update(optimizer: Optimizer, where: CopyTarget = "device") -> SavedState:
+def before_update(optimizer: Optimizer, target: CopyTarget = "device") -> SavedState:
     """All that one optimizer's step changes."""
-    weights = SavedWeights(weights_of(optimizer), where)
     return SavedGroup(
-        weights, SavedOptimizerState(optimizer, where), SavedGroupOptions([optimizer], where)
+        SavedWeights(weights_of(optimizer), target),
+        SavedOptimizerState(optimizer, target),
+        SavedGroupOptions([optimizer], target),
     )
 
 
 def before_forward(
-    inventory: TensorIndex, everything: bool = False, lean: bool = False
+    index: TensorIndex, all_weights: bool = False, low_memory: bool = False
 ) -> SavedState:
     """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
-    others = inventory.unoptimized + [
-        w for w in inventory.optimized if everything or not w.requires_grad
-    ]
-    if others and not everything:
+    weights = index.unoptimized + [w for w in index.optimized if all_weights or not w.requires_grad]
+    if weights and not all_weights:
         # Enough for an average of the weights or a codebook, but not for a large frozen base.
-        trained = (weight for weight in inventory.optimized if weight.requires_grad)
-        others = _within(others, _SMALL + (0 if lean else sum(map(_bytes, trained))))
-    parts = inventory.parts
-    if not (others or inventory.buffered or inventory.metrics or parts.scalers or parts.shadows):
+        trained = (weight for weight in index.optimized if weight.requires_grad)
+        budget = _ALWAYS_COPIED + (0 if low_memory else sum(map(_nbytes, trained)))
+        weights = _smallest_within(weights, budget)
+    if not (weights or index.buffered or index.metrics or index.state.scalers or index.state.ema):
         return SavedGroup()
-    return SavedGroup(_side(inventory, others, "device"), SavedMetrics(inventory.metrics))
+    return SavedGroup(_model_state(index, weights, "device"), SavedMetrics(index.metrics))
 
 
-def snapshot(inventory: TensorIndex, where: CopyTarget) -> SavedState:
-    parts = inventory.parts
+def snapshot(index: TensorIndex, target: CopyTarget) -> SavedState:
+    """All that a rollback rewinds."""
+    state = index.state
     return SavedGroup(
-        _side(inventory, [weight for _, weight in inventory.weights()], where),
-        *(SavedOptimizerState(optimizer, where) for optimizer in parts.optimizers),
-        *(SavedStateDict(scheduler, where) for scheduler in parts.schedulers),
-        SavedGroupOptions(parts.optimizers, where),
+        _model_state(index, [weight for _, weight in index.weights()], target),
+        *(SavedOptimizerState(optimizer, target) for optimizer in state.optimizers),
+        *(SavedStateDict(scheduler, target) for scheduler in state.schedulers),
+        SavedGroupOptions(state.optimizers, target),
     )
 
 
-def _side(inventory: TensorIndex, weights: list[Tensor], where: CopyTarget) -> SavedState:
-    places = [(scaler, name) for scaler in inventory.parts.scalers for name in _compat.SCALER_STATE]
-    modules = [module for _, module in inventory.buffered]
-    for owner, name in inventory.parts.shadows:
-        if isinstance(shadow := getattr(owner, name), nn.Module):
-            weights = [*weights, *shadow.parameters()]
-            modules += shadow.modules()
+def _model_state(index: TensorIndex, weights: list[Tensor], target: CopyTarget) -> SavedState:
+    """`weights`, and all buffers, loss scalers and averages of the weights."""
+    attributes: list[tuple[object, str]] = [
+        (scaler, name) for scaler in index.state.scalers for name in _compat.SCALER_STATE
+    ]
+    modules = [module for _, module in index.buffered]
+    for owner, name in index.state.ema:
+        average = getattr(owner, name)
+        if isinstance(average, nn.Module):
+            weights = [*weights, *average.parameters()]
+            modules += average.modules()
         else:
-            places.append((owner, name))
+            attributes.append((owner, name))
     return SavedGroup(
-        SavedWeights(weights, where), SavedBuffers(modules, where), SavedAttributes(places, where)
+        SavedWeights(weights, target),
+        SavedBuffers(modules, target),
+        SavedAttributes(attributes, target),
     )
 
 
-def _within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
+def _smallest_within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
     chosen = []
-    for weight in sorted(weights, key=_bytes):
-        budget -= _bytes(weight)
+    for weight in sorted(weights, key=_nbytes):
+        budget -= _nbytes(weight)
         if budget < 0:
             break
         chosen.append(weight)
     return chosen
 
 
-def _bytes(weight: Tensor) -> int:
+def _nbytes(weight: Tensor) -> int:
     return 0 if is_lazy(weight) else dtensor.local(weight).numel() * weight.element_size()

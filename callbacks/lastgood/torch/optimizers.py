@@ -4,32 +4,51 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from lastgood.torch.state import STOCK, weights_of
-
-_HUGE = 1e12  # a square overflows float32 at 2e19
+_PREDICTABLE = frozenset(
+    [
+        optim.SGD,
+        optim.Adam,
+        optim.AdamW,
+        optim.Adamax,
+        optim.NAdam,
+        optim.RAdam,
+        optim.Adagrad,
+        optim.Adadelta,
+        optim.RMSprop,
+        optim.SparseAdam,
+    ]
+)
+_HUGE_NORM = 1e12  # a square overflows float32 at 2e19
 _HUGE_OPTION = 1e6
 _TINY_EPS = 1e-30
 _FACTORS = ("lr", "momentum", "weight_decay", "dampening")
 _HALF = frozenset([torch.float16, torch.complex32])
 
 
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def is_predictable(optimizer: Optimizer) -> bool:
-    return type(optimizer) in STOCK
+    """Whether its state is flat, and its update is linear in the rate and finite on usual values."""
+    return type(optimizer) in _PREDICTABLE
 
 
-def may_fail(optimizer: Optimizer, largest: float) -> bool:
-    """For a predictable optimizer, given the largest norm among the gradients and the state."""
-    if not largest < _HUGE:
+def may_fail(optimizer: Optimizer, largest_norm: float) -> bool:
+    """Whether a predictable optimizer's update may overflow.
+
+    `largest_norm` is the greatest among its weights, its state and the gradients.
+    """
+    if not largest_norm < _HUGE_NORM:
         return True
     for group in optimizer.param_groups:
         for option in map(group.get, _FACTORS):
-            if (
-                option is not None
-                and getattr(option, "is_cpu", True)
-                and not abs(option) < _HUGE_OPTION
-            ):
+            # Reading a rate that is on an accelerator would wait for it.
+            readable = option is not None and getattr(option, "is_cpu", True)
+            if readable and not abs(option) < _HUGE_OPTION:  # type: ignore[arg-type]
                 return True
         # Centred RMSprop takes the root of a difference, which rounding can make negative.
         if group.get("eps", 1) < _TINY_EPS or group.get("centered"):
@@ -40,7 +59,7 @@ def may_fail(optimizer: Optimizer, largest: float) -> bool:
 
 
 @contextmanager
-def backed_off(optimizer: Optimizer, scale: float) -> Iterator[None]:
+def scaled_update(optimizer: Optimizer, scale: float) -> Iterator[None]:
     """Multiplies the update made in this block by `scale`, unseen by any scheduler."""
     if is_predictable(optimizer):
         rates = [(group, group["lr"]) for group in optimizer.param_groups]
@@ -55,6 +74,6 @@ def backed_off(optimizer: Optimizer, scale: float) -> Iterator[None]:
     before = [weight.detach().clone() for weight in weights_of(optimizer)]
     yield
     for old, weight in zip(before, weights_of(optimizer), strict=True):
-        # An exempt infinity stays as it is, where the difference would be NaN.
+        # An allowed infinity stays as it is, where the difference would be NaN.
         new = weight.data
         new.copy_(torch.where(old.isfinite(), old + scale * (new - old), new))

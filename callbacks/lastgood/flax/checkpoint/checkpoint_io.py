@@ -1,0 +1,76 @@
+"""The Flax guard's checkpoint: the state in Orbax, and the guard's notes in a file beside it."""
+
+import json
+from pathlib import Path
+
+from lastgood.core.errors import check_format
+from lastgood.flax.checkpoint import orbax_io
+from lastgood.flax.checks.layout import StateLayout
+from lastgood.flax.leaves import Leaf
+from lastgood.flax.state import JaxState
+from lastgood.report import text
+from lastgood.report.resume import Framework
+from lastgood.runtime.controller import Controller
+from lastgood.runtime.cursor import DataCursor
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.protocols import PreparedSave
+from lastgood.storage import layout
+from lastgood.storage.schema import FORMAT, FlaxNotes, StoredGuard
+
+
+class FlaxCheckpointIO:
+    """Saves and loads the live leaves, and each process's position in its data."""
+
+    framework: Framework = "flax"
+
+    def __init__(self, state: JaxState, cursor: DataCursor, comm: Communicator) -> None:
+        self._state = state
+        self._cursor = cursor
+        self._comm = comm
+
+    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
+        used = self._comm.all_gather(self._cursor.used)
+        save, described = orbax_io.prepare_save(self._state, self._comm, background)
+        notes: FlaxNotes = {
+            "format": FORMAT,
+            "leaves": described,
+            "guard": guard_state,
+            "used": used,
+        }
+        content = json.dumps(notes).encode()
+
+        def write(folder: Path) -> None:
+            save.write(folder)
+            if self._comm.is_rank_zero:
+                (folder / layout.FLAX_NOTES).write_bytes(content)
+
+        return save._replace(write=write)
+
+    def load_for_rollback(self, entry: Path) -> StoredGuard:
+        state = self._state
+        notes = _read_notes(entry)
+        state.leaves = orbax_io.read(entry, state.layout, state.leaves, notes)
+        return notes["guard"]
+
+    def load_for_resume(
+        self, entry: Path, state_layout: StateLayout, like: list[Leaf], controller: Controller
+    ) -> list[Leaf]:
+        """Loads the guard's part, and returns the leaves. They must fit those of `like`."""
+        comm = self._comm
+        notes = _read_notes(entry)
+        leaves = orbax_io.read(entry, state_layout, like, notes)
+        controller.load_state_dict(notes["guard"])
+        used = notes["used"]
+        self._cursor.resume(used[comm.rank % len(used)], controller.step)
+        if len(used) != comm.world_size:
+            comm.warn(text.OTHER_WORLD, len(used), comm.world_size)
+        return leaves
+
+
+def _read_notes(entry: Path) -> FlaxNotes:
+    path = entry.parent / layout.FLAX_NOTES
+    if not path.exists():
+        raise ValueError(f"{entry} was not written by lastgood.flax.Guard. Use another `dirpath`.")
+    notes: FlaxNotes = json.loads(path.read_bytes())
+    check_format(notes.get("format"), FORMAT, path)
+    return notes

@@ -1,0 +1,86 @@
+"""Brings all ranks to save and to stop at the same step, though their clocks and signals differ."""
+
+import signal
+from typing import NamedTuple
+
+from lastgood.runtime.checkpoint_writer import CheckpointWriter
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.protocols import StepCheck
+from lastgood.runtime.rollback import SnapshotManager
+from lastgood.runtime.run_state import RunState
+from lastgood.runtime.signals import SignalHandler
+from lastgood.runtime.step_flags import StepFlags
+
+_POLL_INTERVAL = 10  # steps between all-reduces, where the steps themselves make none
+
+
+class DueWork(NamedTuple):
+    """What is due at a checkpoint boundary: a save, and a signal that all ranks now act on."""
+
+    save_reason: str | None = None
+    signal: int | None = None
+
+
+_NOTHING = DueWork()
+
+
+class RankSync:
+    """Sends each rank's timer and signals along with the step's all-reduce."""
+
+    def __init__(
+        self,
+        run: RunState,
+        comm: Communicator,
+        signals: SignalHandler,
+        writer: CheckpointWriter,
+        snapshots: SnapshotManager,
+    ) -> None:
+        self._run = run
+        self._comm = comm
+        self._signals = signals
+        self._writer = writer
+        self._snapshots = snapshots
+        self._totals: StepFlags | None = None  # of the last all-reduce since the boundary
+        self._next_poll = 0
+
+    @property
+    def weight_norm(self) -> float | None:
+        """The weights' mean norm over the ranks, if this step's all-reduce carried it."""
+        return self._totals.as_check().weight_norm if self._totals else None
+
+    def all_reduce(self, check: StepCheck) -> StepCheck:
+        comm = self._comm
+        if comm.world_size == 1:
+            return check
+        own = StepFlags(
+            save_due=comm.is_rank_zero and self._writer.timed_save_is_due(),
+            sigterm=self._signals.waiting == signal.SIGTERM,
+            sigint=self._signals.waiting == signal.SIGINT,
+            snapshots_on_disk=self._snapshots.on_disk,
+        )
+        totals = own.with_check(check).all_reduce(comm)
+        if self._totals and self._totals.save_due:
+            totals = totals._replace(save_due=True)
+        self._totals = totals
+        self._snapshots.any_on_disk = bool(totals.snapshots_on_disk)
+        return totals.as_check()
+
+    def at_boundary(self) -> DueWork:
+        step = self._run.step
+        stop = None
+        if self._comm.world_size == 1:
+            timed = self._writer.timed_save_is_due()
+        else:
+            # In JAX, a check of global arrays is itself a collective, and carries no flags.
+            if self._totals is None and step >= self._next_poll:
+                self._next_poll = step + _POLL_INTERVAL
+                self.all_reduce(StepCheck({}))
+            totals = self._totals or StepFlags()
+            self._totals = None
+            timed = bool(totals.save_due)
+            stop = signal.SIGTERM if totals.sigterm else signal.SIGINT if totals.sigint else None
+        if stop or self._signals.take_save_request():
+            return DueWork("stop", stop)
+        if timed or self._writer.schedule.due_by_count(step):
+            return DueWork("periodic")
+        return _NOTHING

@@ -1,0 +1,57 @@
+"""The name of every file and folder that a run writes, and the patterns that find them again."""
+
+import re
+import secrets
+
+# In `dirpath`.
+LOCK = ".lock"
+# The random part tells a checkpoint's own run from the first run in some other folder.
+RUN = re.compile(r"run-(\d+)-[0-9a-f]{8}")
+
+# In a run's folder.
+JOURNAL = "incidents.jsonl"
+HISTORY = "history.ndjson"
+REPORT = "report.html"
+FOLDER_MARK = ".lastgood"  # makes a folder exist in an object store
+FAILED_BATCH = re.compile(r"failed-step-.*\.batch", re.DOTALL)
+CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)")
+STAGED_CHECKPOINT = re.compile(rf"\.({CHECKPOINT.pattern})\.tmp")
+TEMP_FILE = re.compile(r"\.[0-9a-f]{12}\.lastgood-tmp")
+
+# In a checkpoint's folder.
+MANIFEST = "manifest.json"
+RETIRED = "retired.json"  # the manifest of a checkpoint that is being removed
+UNFINISHED = "unfinished"  # marks an upload that is under way
+LIGHTNING_ENTRY = "state.ckpt"
+TORCH_ENTRY = "state.pt"
+TORCH_SHARDED_ENTRY = "shards"
+SHARDED_REST = "meta.pt"  # Lightning's name for all that is not in the shards
+FLAX_ENTRY = "state"
+FLAX_NOTES = "guard.json"
+FLAX_LOCAL_LEAVES = re.compile(r"local-(\d+)\.npz")
+
+
+def new_run(number: int) -> str:
+    return f"run-{number:04d}-{secrets.token_hex(4)}"
+
+
+def failed_batch(step: int, rank: int | None) -> str:
+    """`rank` is None in a run with one process."""
+    suffix = "" if rank is None else f"-rank-{rank}"
+    return f"failed-step-{step}{suffix}.batch"
+
+
+def checkpoint(number: int, step: int) -> str:
+    return f"checkpoint-{number:06d}-step-{step}"
+
+
+def staged_checkpoint(name: str) -> str:
+    return f".{name}.tmp"
+
+
+def new_temp_file() -> str:
+    return f".{secrets.token_hex(6)}.lastgood-tmp"
+
+
+def flax_local_leaves(rank: int) -> str:
+    return f"local-{rank}.npz"

@@ -1,0 +1,50 @@
+"""Turns a checkpoint's content into the `PreparedSave` that a `CheckpointIO` returns."""
+
+from pathlib import Path
+from typing import Any
+
+from lastgood.runtime.distributed import Communicator, WarnOnce
+from lastgood.runtime.protocols import PreparedSave
+from lastgood.torch import _compat
+from lastgood.torch.checkpoint import files, sharded
+from lastgood.torch.undo import copies
+
+
+class SavePreparer:
+    """Prepares saves as one file or as a folder of shards. `entry` is the name of either."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._warn_once = WarnOnce(comm)
+
+    def as_file(self, entry: str, checkpoint: object, background: bool) -> PreparedSave:
+        """For a state that every rank holds whole, and that rank 0 writes."""
+
+        def copy_to_host() -> bool:
+            nonlocal checkpoint
+            try:
+                checkpoint = copies.host_copy(checkpoint)
+            except Exception as error:
+                self._warn_once(
+                    f"Saves block training, since the state cannot be copied: {error!r}"
+                )
+                return False
+            return True
+
+        def write(folder: Path) -> None:
+            self._warn_of(files.write(checkpoint, folder / entry))
+
+        return PreparedSave(entry, write, background and self._comm.on_rank_zero(copy_to_host))
+
+    def as_shards(self, entry: str, shards: dict[str, Any], rest: object) -> PreparedSave:
+        def write(folder: Path) -> None:
+            self._warn_of(sharded.write(shards, rest, folder / entry, self._comm))
+
+        return PreparedSave(entry, write, owner=_compat.dcp_writer_rank)
+
+    def _warn_of(self, unsafe_classes: list[str]) -> None:
+        if unsafe_classes:
+            self._warn_once(
+                f"Checkpoints hold {', '.join(sorted(unsafe_classes))}, which weights_only=True "
+                "refuses. To resume, allow that with torch.serialization.add_safe_globals."
+            )

@@ -1,0 +1,174 @@
+"""Walks the nested containers and objects that hold a batch or a state.
+
+PyTorch's pytree does not serve here: it takes a dict subclass, a dataclass or any other object for
+a leaf, unless its class has been registered.
+"""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+KeyPath = tuple[Any, ...]  # the keys, indices and attribute names that lead to a leaf
+NamedTensor = tuple[str, Tensor]
+IsLeaf = Callable[[Any], bool]
+RebuildObject = Callable[[Any, dict[str, Any]], Any]
+
+# An object such as a trainer leads to the whole program, so the walk into plain ones is bounded.
+_OBJECT_DEPTH = 3
+_MAX_ITEMS_IN_OBJECT = 1024  # a longer container there is taken for a data set
+
+_ATOMS = frozenset([int, float, str, bytes, bool, type(None)])
+_OPAQUE = (
+    *(Tensor, np.ndarray, np.generic, Enum, ModuleType),
+    *(Optimizer, Dataset, DataLoader, Iterator),
+)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)
+
+
+def leaves(tree: Any, is_leaf: IsLeaf, plain_objects: bool = True) -> list[tuple[KeyPath, Any]]:
+    """The leaves of `tree`, each with its path. A dataclass does not count as a plain object."""
+    found = []
+
+    def collect(path: KeyPath, leaf: Any) -> Any:
+        found.append((path, leaf))
+        return leaf
+
+    _Walk(is_leaf, collect, None, plain_objects).visit(tree, (), 0)
+    return found
+
+
+def named_tensors(tree: Any, prefix: str = "", plain_objects: bool = True) -> list[NamedTensor]:
+    """The tensors of `tree`, under dotted names."""
+    found = leaves(tree, is_tensor, plain_objects)
+    return [(dotted(path, prefix) or "tensor", tensor) for path, tensor in found]
+
+
+def dotted(path: KeyPath, prefix: str = "") -> str:
+    return ".".join(map(str, (prefix, *path) if prefix else path))
+
+
+def copy_with_attributes(owner: Any, attributes: dict[str, Any]) -> Any:
+    result = copy.copy(owner)
+    set_attributes(result, attributes)
+    return result
+
+
+def set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    """Works on a frozen dataclass too."""
+    for name, value in attributes.items():
+        if name in getattr(owner, "__dict__", ()):
+            vars(owner)[name] = value
+        else:
+            object.__setattr__(owner, name, value)
+
+
+def map_leaves(
+    tree: Any,
+    is_leaf: IsLeaf,
+    change: Callable[[KeyPath, Any], Any],
+    plain_objects: bool = True,
+    rebuild_object: RebuildObject = copy_with_attributes,
+) -> Any:
+    """`tree`, with `change(path, leaf)` in place of each leaf. `tree` itself stays as it is.
+
+    Dicts, lists and deques are always copied. Anything else is copied only if a leaf in it has
+    changed, and for an object `rebuild_object(original, new_attributes)` does that.
+    """
+    return _Walk(is_leaf, change, rebuild_object, plain_objects).visit(tree, (), 0)
+
+
+class _Walk:
+    """One pass over a tree. With no `rebuild_object` it only visits the leaves."""
+
+    def __init__(
+        self,
+        is_leaf: IsLeaf,
+        change: Callable[[KeyPath, Any], Any],
+        rebuild_object: RebuildObject | None,
+        plain_objects: bool,
+    ) -> None:
+        self._is_leaf = is_leaf
+        self._change = change
+        self._rebuild_object = rebuild_object
+        self._max_depth = _OBJECT_DEPTH if plain_objects else 0
+        self._ancestors: set[int] = set()
+        self._changes = 0
+
+    def visit(self, node: Any, path: KeyPath, depth: int) -> Any:
+        """`depth` counts the plain objects around `node`."""
+        if self._is_leaf(node):
+            changed = self._change(path, node)
+            self._changes += changed is not node
+            return changed
+        if type(node) in _ATOMS or id(node) in self._ancestors:
+            return node
+        children, depth = self._children(node, depth)
+        changes_before = self._changes
+        self._ancestors.add(id(node))
+        children = {key: self.visit(child, (*path, key), depth) for key, child in children.items()}
+        self._ancestors.remove(id(node))
+
+        mutable = isinstance(node, dict) or type(node) in (list, tuple, deque)
+        copied = self._changes > changes_before or (mutable and (children or not node))
+        if self._rebuild_object is None or not copied:
+            return node
+        if isinstance(node, list | tuple | deque):
+            return _sequence_like(node, list(children.values()))
+        if isinstance(node, Mapping):
+            return _mapping_like(node, children)
+        return self._rebuild_object(node, children)
+
+    def _children(self, node: Any, depth: int) -> tuple[dict[Any, Any], int]:
+        if isinstance(node, dict | list | tuple | deque):
+            if depth and len(node) > _MAX_ITEMS_IN_OBJECT:
+                return {}, depth
+            return node if isinstance(node, dict) else dict(enumerate(node)), depth
+        if isinstance(node, Mapping):
+            try:
+                return self._children(dict(node.items()), depth)
+            except Exception:
+                return {}, depth  # such as a configuration with a value still missing
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            names = [field.name for field in dataclasses.fields(node)]
+            return {name: getattr(node, name) for name in names if hasattr(node, name)}, depth
+        if depth >= self._max_depth or callable(node) or isinstance(node, _OPAQUE):
+            return {}, depth
+        return _attributes(node), depth + 1
+
+
+def _attributes(owner: object) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots."""
+    state: Any = object.__getstate__(owner)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: value for part in parts if part for name, value in part.items()}
+
+
+def _sequence_like(sequence: Any, items: list[Any]) -> Any:
+    if isinstance(sequence, deque):
+        return deque(items, sequence.maxlen)
+    return getattr(sequence, "_make", type(sequence))(items)
+
+
+def _mapping_like(mapping: Any, items: dict[Any, Any]) -> Any:
+    if not isinstance(mapping, MutableMapping):
+        return type(mapping)(items)
+    result = copy.copy(mapping)
+    if not isinstance(mapping, dict):
+        # A shallow copy may share the dict that holds the items.
+        stores = {name: dict(v) for name, v in _attributes(result).items() if type(v) is dict}
+        set_attributes(result, stores)
+    for key, item in items.items():
+        result[key] = item
+    return result

@@ -3,10 +3,11 @@ VENV ?= .venv
 OPTIONS ?= --memory --outside
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
 # Python compiles, once, only the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint bench rescue soak gpt2 clean
+.PHONY: demo install test test-slow test-all lint bench rescue soak gpt2 clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -14,7 +15,13 @@ demo: $(VENV)/demo.installed
 install: $(VENV)/test.installed
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

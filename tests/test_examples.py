@@ -10,6 +10,8 @@ import lastgood
 from examples import installs
 from tests.support import ROOT, actions
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_claim_of_the_demo_holds(stock_compiler):
     done = subprocess.run(

@@ -108,6 +108,7 @@ def test_the_start_is_light_and_a_scan_needs_no_framework(tmp_path):
     assert "4 corrupt" in python(code, tmp_path, returncode=1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("kind", WRITERS)
 def test_memory_does_not_grow_with_the_file(kind, tmp_path):

@@ -7,6 +7,8 @@ from lastgood import Policy
 from tests.cases.run import cases, check
 from tests.flax import support
 
+pytestmark = pytest.mark.slow
+
 
 def train(case, folder):
     state, step, data = case.build()

@@ -133,6 +133,7 @@ def test_an_exception_in_a_donating_step_leaves_the_last_state_on_disk(error, tm
         assert (guard.restore(line())["params"][0], guard.step) == (5, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", -signal.SIGINT)])
 def test_a_signal_leaves_the_last_state_on_disk(name, status, tmp_path):
     code = """

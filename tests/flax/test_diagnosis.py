@@ -160,6 +160,7 @@ def test_a_hand_written_derivative_is_shown_where_its_function_is_called(tmp_pat
     assert (origin.op, origin.source) == ("root (div)", "return root(params * x).sum()")
 
 
+@pytest.mark.slow
 def test_the_saved_batch_fails_again_from_the_halts_checkpoint(tmp_path):
     with pytest.raises(lastgood.TrainingHalted) as halt:
         train(tmp_path, linen_state(), jitted_step, batches(bad=[3]), policy=Policy.halt())

@@ -247,6 +247,7 @@ def run(name, folder, data):
         return values(LOOPS[name](guard, data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_run_with_a_bad_batch_equals_the_run_without_it(name, tmp_path, said):
     expected = values(LOOPS[name](NoGuard(), without(batches(), [5])))

@@ -10,7 +10,7 @@ import lastgood
 from lastgood.flax import Guard
 from tests.flax import support
 from tests.flax.support import batches, line, line_step, train, values
-from tests.flax.test_ladder import overflowing
+from tests.flax.test_recovery import overflowing
 from tests.support import actions
 
 

@@ -195,6 +195,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAINS)
 def test_checked_shows_a_bad_gradient_under_every_optimizer(name, tmp_path):
     plain, tx = CHAINS[name], checked(CHAINS[name])
@@ -277,6 +278,7 @@ def test_a_mask_that_is_set_after_restore_is_part_of_the_starting_state(tmp_path
     assert (guard.last_incident, saved_steps(tmp_path)) == (None, [1])
 
 
+@pytest.mark.slow
 def test_the_optimizing_compiler_loses_no_bad_value(stock_compiler, tmp_path):
     code = """
         import itertools, sys, jax.numpy as jnp, numpy as np, lastgood, lastgood.flax

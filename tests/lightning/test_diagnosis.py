@@ -12,6 +12,7 @@ from tests.lightning.test_setups import SETUPS, data_with, train
 from tests.torch.support import assert_same, batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETUPS)
 def test_every_set_up_is_diagnosed(name, tmp_path):
     expected = {

@@ -152,6 +152,7 @@ class Tunable(Module):
         )
 
 
+@pytest.mark.slow
 def test_the_tuners_trials_are_not_part_of_the_run(tmp_path, said):
     def run(*guard):
         module, made = Tunable(), trainer(*guard, max_epochs=2)
@@ -223,6 +224,7 @@ def test_a_finished_run_leaves_nothing_behind(tmp_path):
     assert module() is None
 
 
+@pytest.mark.slow
 def test_the_checkpoint_opens_without_this_package(tmp_path):
     fit(Module(), batches(bad=[2]), LastGood(tmp_path))
     code = """

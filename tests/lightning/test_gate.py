@@ -141,6 +141,7 @@ def test_healthy_infinities_are_saved(tmp_path):
     assert (actions(tmp_path), len(os.listdir(tmp_path / "own"))) == ([], 2)
 
 
+@pytest.mark.slow
 def test_kill_9_in_mid_write_leaves_the_old_file_whole(tmp_path):
     code = """
         import os, signal, sys, torch

@@ -122,6 +122,7 @@ def assert_resumes(folder, data, path=None, **options):
     assert resumed.current_epoch == expected.current_epoch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [2, 6, 9, 11])
 @pytest.mark.parametrize("name", LOADERS)
 def test_after_a_crash_in_a_step(name, batch, tmp_path, said):
@@ -133,6 +134,7 @@ def test_after_a_crash_in_a_step(name, batch, tmp_path, said):
     assert len(said("may not be exact")) == (name == "persistent")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shuffled", "own_generator", "stateful", "stateful_stream"])
 @pytest.mark.parametrize(
     "options",
@@ -238,6 +240,7 @@ def test_sigterm_saves_before_the_exit(hook, count, tmp_path):
     assert_resumes(tmp_path, LOADERS["shuffled"], **options)
 
 
+@pytest.mark.slow
 def test_after_kill_9_in_another_process(tmp_path):
     code = """
         import os, signal, sys, lastgood

@@ -273,6 +273,7 @@ def data_with(fault, index):
     return [(*batch, fault if i == index else "") for i, batch in enumerate(data)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETUPS)
 def test_a_run_with_a_bad_batch_equals_the_run_without_it(pl, name, tmp_path):
     setup = SETUPS[name]

@@ -15,6 +15,8 @@ import pytest
 import lastgood
 from tests.support import DEVICE, ROOT, actions, python, saved_steps
 
+pytestmark = pytest.mark.slow
+
 TORCH, LIGHTNING = ["ddp", "fsdp"], ["lightning_ddp", "model_parallel"]
 LIGHTNING += ["lightning_fsdp"] * (DEVICE == "cuda")  # it refuses to run on a CPU
 JAX = ["sharding", "shard_map", "pmap"]

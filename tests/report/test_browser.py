@@ -8,6 +8,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.report.support import HOSTILE, only_run
 
+pytestmark = pytest.mark.slow
+
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
 
 

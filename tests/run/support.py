@@ -6,7 +6,7 @@ import torch
 
 from lastgood.lightning import LastGood
 from tests.flax import support as flax
-from tests.flax.test_ladder import overflowing, scanned
+from tests.flax.test_recovery import overflowing, scanned
 from tests.lightning.support import fit
 from tests.torch.support import pushed
 

@@ -207,6 +207,7 @@ def test_the_spare_copy_is_never_the_users_and_goes_with_the_guard(late, tmp_pat
     assert large_on_the_device() == 2
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_steps_or_incidents(tmp_path, monkeypatch):
     monkeypatch.setattr("lastgood.runtime.history_writer._MAX_BUFFERED_STEPS", 50)
     monkeypatch.setattr("logging.Logger.handle", lambda *args: None)

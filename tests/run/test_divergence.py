@@ -73,6 +73,7 @@ def test_data_on_a_new_scale_is_taken_in_after_some_skips(train, tmp_path, said)
     assert len(said("taken for new data")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["new data: random labels", "GAN", "negative loss"])
 def test_a_healthy_run_has_no_incident(train, name, tmp_path):
     train(replace(HEALTHY[name], steps=750), 0, tmp_path)

@@ -63,6 +63,7 @@ def test_flax_trains_on_and_donates_while_a_consistent_copy_is_saved(tmp_path, s
         assert (guard.restore(line())["params"][0], guard.step) == (5, 5)
 
 
+@pytest.mark.slow
 def test_a_save_that_is_under_way_outlasts_a_program_that_never_closes_its_guard(tmp_path):
     code = """
         import sys
@@ -90,6 +91,7 @@ def test_a_halt_frees_the_folder_of_a_guard_that_is_never_closed(tmp_path):
         assert (successor.restore(line(0.0))["params"][0], successor.step) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not_even_by_its_workers(tmp_path):
     code = """if True:
         import os, sys, time, torch

@@ -89,6 +89,7 @@ def test_any_one_call_of_a_save_may_fail(run, tmp_path, monkeypatch, said):
     assert not said("damaged")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["in_torch", "in_flax"])
 def test_with_writes_failing_training_goes_on_and_no_old_file_is_touched(name, tmp_path):
     code = """
@@ -154,6 +155,7 @@ def test_a_copy_resumes_through_a_symlink_with_spaces_and_accents(run, tmp_path)
     assert (saved_steps(tmp_path / "first")[-1], saved_steps(tmp_path / "déjà vu")[-1]) == (2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["torch", "orbax"])
 def test_real_kills_at_random_times_lose_nothing(store, tmp_path):
     code = (ROOT / "benchmarks" / "soak.py").read_text()

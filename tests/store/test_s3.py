@@ -21,6 +21,8 @@ from tests.run.support import in_flax, in_lightning, in_torch
 from tests.support import actions
 from tests.torch.support import pushed
 
+pytestmark = pytest.mark.slow
+
 NAMES = itertools.count()
 
 

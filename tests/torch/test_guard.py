@@ -300,6 +300,7 @@ def test_steps_resumes_shuffled_epochs_exactly(kind, crash_at, tmp_path):
     assert_same(resumed, expected)
 
 
+@pytest.mark.slow
 def test_sigterm_waits_for_the_update_and_saves_it(tmp_path):
     code = """
         import os, signal, sys

@@ -27,8 +27,11 @@ def run(arguments: Namespace) -> int:
 
 
 class _Scan:
+    """One run of the command, which prints each result as it comes."""
+
     def __init__(self, checker: FiniteChecker, quiet: bool) -> None:
-        self._checker, self._quiet = checker, quiet
+        self._checker = checker
+        self._quiet = quiet
         self.verdicts: list[ScanResult] = []
         self.folders: list[scan_output.FolderResult] = []
 

@@ -15,6 +15,8 @@ _SHOWN_HEALTHY = 3
 
 
 class FolderResult(NamedTuple):
+    """What a search found in one folder."""
+
     path: str
     verdicts: list[ScanResult]
     unfinished: list[str]

@@ -14,7 +14,9 @@ from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.summary import Summary
 from lastgood.report.wording import counted, moment, size
 
-_GROUPS, _OTHERS, _DAMAGE = 20, 5, 5
+_GROUPS = 20
+_OTHERS = 5
+_DAMAGE = 5
 
 
 def run(arguments: Namespace) -> int:

@@ -8,7 +8,7 @@ from lastgood.core import arguments
 
 @dataclass(frozen=True)
 class Policy:
-    """The limits of the ladder: skip, then roll back, then halt.
+    """When a guard escalates: it skips, then rolls back, then halts.
 
     Args:
         max_skips: Bad steps in a row that are skipped. One more starts a rollback.

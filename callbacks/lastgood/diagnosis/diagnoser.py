@@ -133,7 +133,8 @@ class Diagnoser:
         bad_data: bool,
     ) -> Diagnosis:
         """Never raises an `Exception`: a diagnosis that crashes costs only the diagnosis."""
-        diagnosis, began = Diagnosis(), time.monotonic()
+        diagnosis = Diagnosis()
+        began = time.monotonic()
         try:
             if isinstance(replay, NoReplay):
                 diagnosis.note = f"Diagnosis is limited: {replay.why}."
@@ -152,7 +153,8 @@ class Diagnoser:
                         diagnosis, replay, batch, healthy, None if halting else kind.origin
                     )
                 kind.mixed |= kind.count > 1 and not _same(kind.origin, diagnosis.origin)
-                kind.step, kind.origin = step, diagnosis.origin
+                kind.step = step
+                kind.origin = diagnosis.origin
             if diagnosis.origin:
                 diagnosis.origin = origin.with_growth(diagnosis.origin, self._growth())
         except OutOfTime:
@@ -197,13 +199,15 @@ class Diagnoser:
         known: Origin | None,
     ) -> None:
         """Fills in `diagnosis` as it goes, so that what is found in time is kept."""
-        diagnosis.new, began = known is None, time.monotonic()
+        diagnosis.new = known is None
+        began = time.monotonic()
         if not replay.fails({}):
             diagnosis.note = _NO_REPEAT
             return
         seconds = max(_TIME_LIMIT_S, _STEPS * (time.monotonic() - began))
         deadline = Deadline(seconds, self._agree if replay.collective else bool)
-        diagnosis.origin, diagnosis.began_here = Origin(replay.phase), True
+        diagnosis.origin = Origin(replay.phase)
+        diagnosis.began_here = True
         try:
             traced = replay.trace(deadline)
         except Exception as error:
@@ -212,7 +216,8 @@ class Diagnoser:
             if traced:
                 diagnosis.origin = origin.from_cause(*traced)
             elif not replay.fails({}):
-                diagnosis.origin, diagnosis.note = None, _NO_REPEAT
+                diagnosis.origin = None
+                diagnosis.note = _NO_REPEAT
                 return
             else:
                 diagnosis.origin = Origin(replay.phase, hint=_ONLY_COMPILED)
@@ -237,15 +242,14 @@ def _examine_once(diagnosis: Diagnosis, replay: Replay, batch: Batch) -> None:
     diagnosis.origin = Origin(replay.phase)
     # What arrived from another process looks like a constant here.
     if traced and not all(link.constant for link in traced[0].chain()):
-        diagnosis.origin, diagnosis.new, diagnosis.began_here = (
-            origin.from_cause(*traced),
-            True,
-            True,
-        )
+        diagnosis.origin = origin.from_cause(*traced)
+        diagnosis.new = True
+        diagnosis.began_here = True
         diagnosis.note = "Rows are not searched for where the ranks can only replay together."
     if diagnosis.origin.phase == "input":
         rows = Rows(replay.failed_micro_batch(batch.arrays())).nonfinite()
-        diagnosis.origin, diagnosis.note = replace(diagnosis.origin, rows=rows, blame="batch"), None
+        diagnosis.origin = replace(diagnosis.origin, rows=rows, blame="batch")
+        diagnosis.note = None
 
 
 def _find_rows(
@@ -255,20 +259,24 @@ def _find_rows(
         deadline.check()
         return replay.fails(substitutes)
 
-    found, good = diagnosis.origin, _comparable(healthy, arrays)
+    found = diagnosis.origin
+    good = _comparable(healthy, arrays)
     assert found is not None
     # What every step is given alike, such as frozen weights, has no rows to blame.
     varying = {n: v for n, v in arrays.items() if not (good and _equal(v, good[n]))}
     rows = Rows(replay.failed_micro_batch(varying))
     marked = rows.nonfinite() if found.phase == "input" else ()
     if marked:
-        diagnosis.origin = found = replace(found, rows=marked, blame="batch")
+        found = replace(found, rows=marked, blame="batch")
+        diagnosis.origin = found
     # With several marked rows, some may be missing labels that the step masks.
     if len(marked) == 1 or not diagnosis.new:
         return
     if good and not marked:
-        diagnosis.origin = found = replace(found, blame="state" if fails(good) else "batch")
-    if found.blame != "state" and rows.count and (culprits := rows.culprits(fails, good)):
+        found = replace(found, blame="state" if fails(good) else "batch")
+        diagnosis.origin = found
+    culprits = rows.culprits(fails, good) if found.blame != "state" and rows.count else None
+    if culprits:
         diagnosis.origin = replace(found, rows=culprits, blame="batch")
 
 

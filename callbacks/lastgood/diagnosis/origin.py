@@ -68,7 +68,8 @@ def growth(sizes: Sequence[float], least: float = 30.0) -> str | None:
 
 def _is_mask(chain: list[Cause]) -> bool:
     """An infinity that is there on purpose is not at fault, but what turns it into NaN is."""
-    first, last = chain[0], chain[-1].location
+    first = chain[0]
+    last = chain[-1].location
     if len(chain) == 1 or last is None:
         return False
     if first.constant and first.location:

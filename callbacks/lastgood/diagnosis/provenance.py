@@ -125,7 +125,8 @@ class Provenance:
 
     def label_results(self, operation: Operation) -> list[Labels | None]:
         """The labels of the operation's results."""
-        location, operands = operation.location, operation.operands
+        location = operation.location
+        operands = operation.operands
         # A bad operand with no label comes from outside the step: a stored mask, or a literal.
         labels = [
             self._fresh(values, location, str(values.dtype), constant=True)
@@ -148,14 +149,17 @@ class Provenance:
                 taken = waiting[i] & reach[i]
                 if cause.nan:
                     taken &= np.isnan(result)
-                found[i][taken], waiting[i] = number, waiting[i] & ~taken
+                found[i][taken] = number
+                waiting[i] = waiting[i] & ~taken
                 cause.backward |= location.derivative and bool(taken.any())
-                if not cause.nan and (turned := taken & np.isnan(result)).any():
+                turned = taken & np.isnan(result)
+                if not cause.nan and turned.any():
                     found[i][turned] = self._made(operation, i, turned, cause)
 
         for i, result in enumerate(operation.results):
             for kind in (np.isnan(result), np.isinf(result)):
-                if (made := waiting[i] & kind).any():
+                made = waiting[i] & kind
+                if made.any():
                     found[i][made] = self._made(operation, i, made, None)
         return [_compact(labels) for labels in found]
 
@@ -180,7 +184,8 @@ class Provenance:
         return _compact(labels)
 
     def _made(self, operation: Operation, index: int, mask: Array, parent: Cause | None) -> int:
-        result, operands = operation.results[index], operation.operands
+        result = operation.results[index]
+        operands = operation.operands
         at = np.unravel_index(mask.argmax(), mask.shape)
         seen = []
         for values in operands:

@@ -88,7 +88,8 @@ def _needed(
     """The fewest of `rows` that still fail together with `beside`, as two equal rows may."""
     if len(rows) == 1:
         return rows
-    low, high = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    low = rows[: len(rows) // 2]
+    high = rows[len(rows) // 2 :]
     for half in (low, high):
         if fails(half + beside):
             return _needed(half, beside, fails)

@@ -19,7 +19,7 @@ from lastgood.runtime.patching import PatchPoint
 
 # What `protect` patches, for good.
 MANAGER_SAVE = PatchPoint("CheckpointManager", "save")
-SAVER_SAVE = PatchPoint("any other saver", "save")
+SAVER_SAVE = PatchPoint("Saver", "save")
 
 # Jaxprs.
 

@@ -20,7 +20,7 @@ from lastgood.runtime.protocols import SavingRanks
 
 
 def protect(saver: Any, controller: Controller) -> Any:
-    """A function is wrapped. An object is patched, so that no other reference gets round the check."""
+    """Wraps a function, or patches an object so that no other reference gets round the check."""
     checked_save = functools.partial(_checked_save, controller)
     if callable(saver):
 

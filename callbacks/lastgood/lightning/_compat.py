@@ -187,7 +187,7 @@ class FitLoopInternals:
         return None if fetched is None else (fetched[0],)
 
     def continue_loaders(self, prefetched: list[Any] | None) -> None:
-        """Starts loaders that have loaded their own state, which is past the `prefetched` batches."""
+        """Starts loaders from their own loaded state, which is past the `prefetched` batches."""
         fetcher = self._fetcher
         if prefetched is None:
             iter(fetcher)
@@ -213,7 +213,7 @@ class FitLoopInternals:
         return self._epoch._results
 
     def save_result_flags(self) -> Callable[[], None]:
-        """Returns a function that drops newer entries, and restores all else but the others' sums."""
+        """Returns a function that restores the entries as they are now, but for their sums."""
         results = self._epoch._results
         saved = {key: (entry.has_reset, entry._forward_cache) for key, entry in results.items()}
 
@@ -273,7 +273,7 @@ def keep_sharded(strategy: "Strategy", patches: Patches) -> None:
 
 
 def default_checkpoint_io(strategy: "Strategy") -> "CheckpointIO | None":
-    """The plugin that writes the files, inside any wrappers, if it writes as Lightning's own does."""
+    """The plugin inside any wrappers, if it writes files as Lightning's default one does."""
     plugin = strategy.checkpoint_io
     while hasattr(plugin, "checkpoint_io"):
         plugin = plugin.checkpoint_io

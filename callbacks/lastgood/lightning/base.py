@@ -7,7 +7,8 @@ from lastgood.core.extras import missing_extra
 
 
 def _installed_callbacks() -> tuple[type, ...]:
-    found, errors = [], []
+    found = []
+    errors = []
     for namespace in ("lightning.pytorch", "pytorch_lightning"):
         try:
             found.append(import_module(namespace).Callback)

@@ -50,7 +50,7 @@ class BatchRecorder:
         return batch, script
 
     def _around_batch_start(self, hook: Callable[..., None], *args: object) -> None:
-        """The strategy's is the last hook ahead of the step. Earlier ones may draw random numbers."""
+        """This is the last hook ahead of the step. Earlier ones may draw random numbers."""
         hook(*args)
         if len(self._rng_states) < len(self._counters):
             self._rng_states.append(rng.capture(self._trainer.strategy.root_device))

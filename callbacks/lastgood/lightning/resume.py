@@ -95,7 +95,7 @@ class ResumeState:
             "epoch": self._epoch,
             "epoch_complete": self._internals.epoch_complete,
             "reloaded": int(max(self._internals.loaders_made_in_epoch, 0)),
-            # As bytes: a batch or a metric may hold NaN, and the checkpoint is not corrupt for that.
+            # As bytes: a batch or a metric may hold NaN, which does not corrupt the checkpoint.
             "prefetched": _safe_bytes(data.prefetched),
             "logged": _safe_bytes(logged_metrics.dump(self._trainer, self._internals)),
         }
@@ -221,7 +221,7 @@ class ResumeState:
     def _load_loaders(self, prefetched: bytes | None) -> str | None:
         """Loads stateful loaders, and returns what keeps the resume from being exact.
 
-        Lightning has done so too, but starts them too early if `estimated_stepping_batches` is read.
+        Lightning loads them too, but starts them early if `estimated_stepping_batches` is read.
         """
         for loader, state in zip(self._internals.loaders, self._loaded_loaders, strict=True):
             loader.load_state_dict(state)

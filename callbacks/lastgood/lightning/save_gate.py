@@ -94,7 +94,7 @@ class SaveGate:
             raise CorruptState(f"Refused to save {filepath}. Not finite: {text.tensors(bad)}.")
 
     def _around_remove(self, remove: Callable[..., None], filepath: str | Path) -> None:
-        """A callback that deletes its old file after a refusal does not know that it has no other."""
+        """After a refusal, the old file that a callback wants to delete has no successor."""
         if not self._last_was_refused:
             _compat.after_pending_saves(self._strategy, partial(remove, filepath))
 

@@ -46,7 +46,7 @@ class SnapshotPool:
         return (self._pending or self._trusted)[-1]
 
     def make_room(self) -> None:
-        """Frees a place for `add`. The oldest unconfirmed one stays: it is the next to be trusted."""
+        """Frees a place for `add`. The oldest unconfirmed one stays, as the next to be trusted."""
         del self._pending[MAX_SNAPSHOTS - 3 :]
 
     def add(self, snapshot: Snapshot) -> None:

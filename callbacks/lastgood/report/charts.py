@@ -92,7 +92,8 @@ def _figure(count: int, first: int, last: int) -> tuple[Figure, list[Axes]]:
     margins = {"left": 0.085, "right": 0.97, "top": 1 - 0.08 / height, "bottom": _AXIS / height}
     grid = figure.subplots(count, sharex=True, squeeze=False, gridspec_kw=margins | {"hspace": 0.1})
     panels: list[Axes] = list(grid[:, 0])
-    bottom, margin = panels[-1], max(0.5, (last - first) / 100)
+    bottom = panels[-1]
+    margin = max(0.5, (last - first) / 100)
     bottom.set_xlim(first - margin, last + margin)
     bottom.set_xlabel("step")
     bottom.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5], min_n_ticks=1))
@@ -127,7 +128,8 @@ def _mark(axes: Axes, incidents: Sequence[Incident], width: float) -> None:
         steps = list({i.step // width: i.step for i in incidents if i.action == action}.values())
         if steps:
             top = 1 if action in ("rollback", "halt") else _RUG
-            xs, ys = np.repeat(steps, 3), [0, top, np.nan] * len(steps)
+            xs = np.repeat(steps, 3)
+            ys = [0, top, np.nan] * len(steps)
             axes.plot(xs, ys, color=colour, transform=upright, gid=action, zorder=1.9)
     for start, end in _undone(incidents, width):
         axes.axvspan(start, end, color=MARKS["rollback"], alpha=0.09, linewidth=0, gid="undone")

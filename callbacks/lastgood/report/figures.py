@@ -16,8 +16,10 @@ from lastgood.storage.history import Layers, Stretch
 _LABELS = {"loss": "loss", "gradient": "gradient norm", "weights": "weights' norm"}
 _MARKS = {"rollback": "rollback, with the undone steps shaded", "refuse_save": "refused save"}
 _LONG = 3000  # steps, beyond which the whole run's chart is too coarse to show a failure
-_BEFORE, _AFTER = 400, 100
-_ROWS, _EPISODES = 10, 12
+_BEFORE = 400
+_AFTER = 100
+_ROWS = 10
+_EPISODES = 12
 
 
 def course(stretches: Sequence[Stretch], incidents: Sequence[Incident]) -> Iterator[Markup]:
@@ -29,7 +31,8 @@ def course(stretches: Sequence[Stretch], incidents: Sequence[Incident]) -> Itera
         return
     ends = [int(curve.steps[end]) for curve in curves.values() for end in (0, -1)]
     ends += [incident.step for incident in incidents]
-    first, last = min(ends), max(ends)
+    first = min(ends)
+    last = max(ends)
     actions = {incident.action for incident in incidents}
     legend = [
         tag("span", swatch(colour), _MARKS.get(action, action))

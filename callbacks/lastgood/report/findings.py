@@ -12,7 +12,9 @@ from lastgood.report.markup import Markup, table, tag
 from lastgood.report.wording import counted, moment
 
 _CONTEXT = 3  # lines on each side
-_FULL, _BRIEF, _EVENTS = 50, 200, 30
+_FULL = 50
+_BRIEF = 200
+_EVENTS = 30
 _LONGEST = 2000  # characters
 
 

@@ -20,7 +20,8 @@ _HEAD = Markup(
     # Without an icon, a browser asks the server for one.
     '<link rel="icon" href="data:,">'
 )
-_CHECKPOINTS, _DAMAGE = 50, 10
+_CHECKPOINTS = 50
+_DAMAGE = 10
 
 
 def render(summary: Summary, history: Sequence[Stretch | Layers]) -> str:

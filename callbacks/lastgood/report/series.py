@@ -26,12 +26,14 @@ class Curve(NamedTuple):
 
 def curve(stretches: Sequence[Stretch], column: str) -> Curve:
     """The column's finite values. Of a repeated attempt, only the last counts."""
-    steps, values = [np.empty(0)], [np.empty(0)]
+    steps = [np.empty(0)]
+    values = [np.empty(0)]
     for first, columns in stretches:
         length = max(map(len, columns.values()), default=0)
         values.append(np.array(columns.get(column, [None] * length), dtype=np.float64))
         steps.append(first + np.arange(len(values[-1]), dtype=np.float64))
-    at, found = np.concatenate(steps), np.concatenate(values)
+    at = np.concatenate(steps)
+    found = np.concatenate(values)
     if (np.diff(at) <= 0).any():
         at, latest = np.unique(at[::-1], return_index=True)
         found = found[::-1][latest]
@@ -47,6 +49,7 @@ def thinned(whole: Curve, width: float) -> Curve:
         kept = {0, len(steps) - 1}
         for start, bucket in zip([0, *edges], np.split(values, edges), strict=True):
             kept |= {int(start + bucket.argmin()), int(start + bucket.argmax())}
-        steps, values = steps[sorted(kept)], values[sorted(kept)]
+        steps = steps[sorted(kept)]
+        values = values[sorted(kept)]
     gaps = np.flatnonzero(np.diff(steps) > max(1, 2 * width)) + 1
     return Curve(np.insert(steps, gaps, steps[gaps]), np.insert(values, gaps, np.nan))

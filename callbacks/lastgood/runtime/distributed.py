@@ -39,7 +39,7 @@ class Communicator:
         return True
 
     def on_all_ranks(self, action: Callable[[], T]) -> list[T]:
-        """Runs `action` everywhere, and gives all the results. One rank's error is raised by all."""
+        """Runs `action` everywhere. All ranks get all the results, or any one's error."""
         if self.world_size == 1:
             return [action()]
         result: Any = None

@@ -107,7 +107,7 @@ class SnapshotManager:
 
     @contextmanager
     def at_confirmed_state(self) -> Iterator[Snapshot | None]:
-        """Goes to the confirmed snapshot for a block, and then back if the live state could be kept."""
+        """Goes to the confirmed snapshot for a block, and back if the live state could be kept."""
         live = self._copy()
         try:
             yield self.restore("confirmed")

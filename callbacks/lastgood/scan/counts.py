@@ -41,7 +41,8 @@ class ValueCounts:
         self.negative += int(negative.sum())
         self.positive += int((inf & ~negative).sum())
         if starting_signs:
-            region, signs = arrays.region(block.start, values.shape), np.where(negative, -1, 1)
+            region = arrays.region(block.start, values.shape)
+            signs = np.where(negative, -1, 1)
             same = np.any([start[region] == signs for start in starting_signs], axis=0)
             self.exempt += int((inf & same).sum())
 

@@ -11,6 +11,8 @@ from typing import IO, Any
 
 @dataclass(frozen=True)
 class RemotePath:
+    """A path on a filesystem of fsspec's."""
+
     filesystem: Any
     key: str
 

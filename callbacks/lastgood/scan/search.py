@@ -21,6 +21,8 @@ _PASSED_OVER = re.compile(rf"\..*|{layout.FAILED_BATCH.pattern}", re.DOTALL)
 
 
 class Candidate(NamedTuple):
+    """A path that may be a checkpoint, and the function that opens it."""
+
     path: Location
     read: Callable[[ExitStack], Contents]
 
@@ -82,7 +84,8 @@ def _walk(folder: Location, seen: set[Location], unfinished: list[Location]) -> 
 
 
 def _among_files(folder: Location, names: list[str]) -> Iterator[Candidate]:
-    present, taken = set(names), set()
+    present = set(names)
+    taken = set()
     if distributed.recognises(names) or _has_only_metadata(folder, present):
         taken |= {name for name in names if distributed.owns(name)}
         yield _candidate(folder, distributed.read)

@@ -19,6 +19,8 @@ _LONGEST_CAUSE = 300
 
 
 class IntendedValues(NamedTuple):
+    """Non-finite values that are there on purpose, and the reason to think so."""
+
     tensor: BadTensor
     reason: str
 
@@ -49,7 +51,8 @@ def judge(
     try:
         with ExitStack() as stack:
             contents = candidate.read(stack)
-            verdict.format, verdict.step = contents.format, contents.step
+            verdict.format = contents.format
+            verdict.step = contents.step
             _CheckpointCheck(contents, verdict, show).run(checker)
     # Damaged bytes can make a parser raise anything, and the other checkpoints are still due.
     except Exception as error:
@@ -70,17 +73,22 @@ def cause_of(error: Exception, otherwise: str = "it is damaged: {kind}: {error}"
 
 
 class _CheckpointCheck:
+    """Reads the tensors of one open checkpoint into its `ScanResult`."""
+
     def __init__(
         self, contents: Contents, verdict: ScanResult, show: Callable[[float], None]
     ) -> None:
-        self._contents, self._verdict, self._show = contents, verdict, show
+        self._contents = contents
+        self._verdict = verdict
+        self._show = show
         self._names = {tensor.name for tensor in contents.tensors}
         self._total = max(1, sum(tensor.size for tensor in contents.tensors))
         self._done = 0
         self._guard = contents.guard or {}
 
     def run(self, checker: FiniteChecker) -> None:
-        verdict, own = self._verdict, FiniteChecker(tuple(self._guard.get("ignore", ())))
+        verdict = self._verdict
+        own = FiniteChecker(tuple(self._guard.get("ignore", ())))
         for tensor in self._contents.tensors:
             verdict.has_floats |= arrays.can_be_bad(tensor.dtype) and not tensor.plain
             if any(checker.ignores(n) or own.ignores(n) for n in exempt.names_of(tensor)):
@@ -94,7 +102,8 @@ class _CheckpointCheck:
 
     def _judge(self, tensor: StoredTensor) -> None:
         recorded = self._guard.get("infinities")
-        start, counts = exempt.start_of(tensor, recorded or {}), ValueCounts()
+        start = exempt.start_of(tensor, recorded or {})
+        counts = ValueCounts()
         try:
             for block in tensor.blocks():
                 counts.add(block, start.signs)

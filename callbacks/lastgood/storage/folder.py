@@ -12,7 +12,7 @@ from lastgood.storage import atomic
 
 
 class Folder(ABC):
-    """The operations that a run needs. Failures are `OSError`s. A folder that does not exist is empty."""
+    """What a run needs of a folder. Failures are `OSError`s, and a missing folder is empty."""
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The statistics of a run's healthy steps, and its weights' norms ahead of trouble, for the report."""
+"""A run's history for the report: its steps' statistics, and weight norms ahead of trouble."""
 
 import math
 from collections.abc import Sequence

@@ -27,7 +27,8 @@ class Lease:
 
     def __init__(self, root: Folder, name: str) -> None:
         self.lost = False
-        self._root, self._name = root, name
+        self._root = root
+        self._name = name
         self._holder = {
             "token": secrets.token_hex(8),
             "space": _process_space(),
@@ -57,7 +58,8 @@ class Lease:
         deadline = time.monotonic() + _MISSED * BEAT
         while time.monotonic() < deadline:
             time.sleep(BEAT / 8)
-            if not (now := self._read()):
+            now = self._read()
+            if not now:
                 return
             if now != first:
                 raise FolderInUse(self._root, f"another live run, on {now.get('host')}")
@@ -65,7 +67,8 @@ class Lease:
     def _keep(self) -> None:
         while not self._ended.wait(BEAT):
             with suppress(OSError):
-                if (found := self._read()) and not self._is_ours(found):
+                found = self._read()
+                if found and not self._is_ours(found):
                     self.lost = True
                     log.error("Another run has taken over %s. This one saves no more.", self._root)
                     return

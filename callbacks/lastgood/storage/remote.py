@@ -58,7 +58,8 @@ class RemoteFolder(Folder):
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
         # Buffered, since an fsspec file that is closed by an error still uploads what it has.
-        yield (buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        yield buffer
         with self._at(name, writing=True) as (system, path):
             system.pipe_file(path, buffer.getvalue())
 
@@ -92,7 +93,8 @@ class RemoteFolder(Folder):
     def fetched(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="lastgood-") as temp:
             for name in self.walk():
-                (target := Path(temp, name)).parent.mkdir(parents=True, exist_ok=True)
+                target = Path(temp, name)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 with self.open(name) as source, open(target, "wb") as file:
                     shutil.copyfileobj(source, file, 2**23)
             yield Path(temp)

@@ -75,7 +75,8 @@ def stage_for(folder: Folder) -> Stage:
 
 
 def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> FileDigest:
-    digest, size = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    size = 0
     while chunk := file.read(2**22):
         digest.update(chunk)
         size += len(chunk)

@@ -170,6 +170,11 @@ def running_node() -> Node | None:
     return torch._C._current_autograd_node()
 
 
+def is_custom_function(node: Node | None) -> bool:
+    """Whether the node is the backward of a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.FunctionCtx)
+
+
 def node_number(node: Node) -> int:
     return node._sequence_nr()
 

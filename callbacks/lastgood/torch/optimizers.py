@@ -33,7 +33,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def is_predictable(optimizer: Optimizer) -> bool:
-    """Whether its state is flat, and its update is linear in the rate and finite on usual values."""
+    """Whether its state is flat, and its update linear in the rate and finite on usual values."""
     return type(optimizer) in _PREDICTABLE
 
 

@@ -20,7 +20,7 @@ def squares(
 ) -> Squares:
     """Each leaf's sum of squares, and then the loss's mean if there is one.
 
-    An entry is NaN if the leaf holds NaN, or an infinity whose sign `allowed_signs` does not give. That
+    An entry is NaN if the leaf holds NaN, or an infinity that `allowed_signs` lacks. That
     takes a second operation on each value, so a leaf not in `exact` may give Inf for an infinity.
     """
     if not leaves and loss is None:

@@ -18,7 +18,7 @@ ON_DEVICE = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, LOSS)  # the order of `stats_on_
 
 
 class StatsReader:
-    """Knows which squares are whose. Any other leaf with a weight's shape counts as optimizer state."""
+    """Sums the squares by role. Any other leaf with a weight's shape counts as optimizer state."""
 
     def __init__(self, layout: StateLayout, weights: Sequence[int]) -> None:
         self.checked = layout.checked

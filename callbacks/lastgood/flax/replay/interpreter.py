@@ -138,7 +138,8 @@ class Interpreter:
         if not floats or equation.primitive.name.startswith("empty"):
             return [LabelledValue(result) for result in results]
         seen = [host_values(results[i]) for i in floats]
-        key, peak = self._locator.key(equation, scope), max(map(_peak, seen))
+        key = self._locator.key(equation, scope)
+        peak = max(map(_peak, seen))
         if peak < math.inf:
             self._peaks[key].append(peak)
             return [LabelledValue(result) for result in results]

@@ -66,7 +66,8 @@ class EquationLocator:
         user = frames.user_index(stack)
         if self._hidden and user is not None:
             user = _outside_custom_rule(stack, user)
-        frame, site = None if user is None else stack[user], None
+        frame = None if user is None else stack[user]
+        site = None
         function = _library_function(stack[:user])
         if sampled := _SITE.findall(names):
             site, statement = _sample_sites[int(sampled[-1])]
@@ -119,11 +120,13 @@ def naming_sample_sites() -> Iterator[None]:
         def process_message(self, message: dict[str, Any]) -> None:
             if message["type"] != "sample":
                 return
-            if (entry := (message["name"], _caller())) not in _sample_sites:
+            entry = message["name"], _caller()
+            if entry not in _sample_sites:
                 _sample_sites.append(entry)
             scope = jax.named_scope(f"lastgood_site_{_sample_sites.index(entry)}")
             # On a copy, since the distribution may be a constant that outlives the trace.
-            message["fn"] = distribution = copy.copy(message["fn"])
+            distribution = copy.copy(message["fn"])
+            message["fn"] = distribution
             for method in ("log_prob", "sample_with_intermediates"):
                 setattr(distribution, method, scope(getattr(distribution, method)))
 
@@ -150,7 +153,8 @@ def _outside_custom_rule(stack: list[Frame], user: int) -> int:
 def _library_function(stack: list[Frame]) -> str | None:
     """Where the user's line says little: the optimizer, layer or density at work inside it."""
     for frame in stack:
-        package, name = frames.package_of(frame.code.co_filename), frame.code.co_qualname
+        package = frames.package_of(frame.code.co_filename)
+        name = frame.code.co_qualname
         if package == "optax" and name.endswith(".update_fn"):
             return name.partition(".")[0]
         if package in ("flax", "equinox") and re.fullmatch(r"[A-Z]\w*\.__call__", name):

@@ -135,7 +135,8 @@ class JaxReplay(Replay):
 
     def _interpret(self, deadline: Deadline, loss: bool) -> Cause | None:
         program, arguments = self._program(loss)
-        provenance, locator = Provenance(), self._locator()
+        provenance = Provenance()
+        locator = self._locator()
         labels = [provenance.label_input(name, values) for name, values in self._bad_inputs.items()]
         values = list(map(LabelledValue, arguments, labels))
         interpreter = Interpreter(provenance, locator, deadline)

@@ -20,7 +20,7 @@ from lastgood.runtime.protocols import StepPlan
 
 
 def limits_of(plan: StepPlan) -> ArrayLike:
-    """The plan's spike limits as a vector. They are a little low, so that rounding hides no spike."""
+    """The plan's spike limits as a vector, a little low so that rounding hides no spike."""
     limits = [0.99 * plan.spike_limits.get(name, math.inf) for name in stats.ON_DEVICE]
     with np.errstate(over="ignore"):
         return np.array([-1.0] * len(limits) if plan.collapsed else limits, np.float32)

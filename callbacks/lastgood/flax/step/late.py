@@ -92,7 +92,7 @@ class LateStep(WrappedStep):
         return self._call_in_time(call.inputs, before, earlier)
 
     def finish(self, pending: PendingStep) -> None:
-        """Reads a verdict, and makes the step again if it was bad. The live leaves are its result."""
+        """Reads the verdict on the step that gave the live leaves, and repeats it if it was bad."""
         if not self._accept_if_healthy(pending):
             self._restore_unguarded(pending.call)
             with self._guard.cursor.at(pending.position):
@@ -128,7 +128,7 @@ class LateStep(WrappedStep):
     def _call_in_time(
         self, inputs: CallInputs, leaves: list[Leaf], earlier: PendingStep | None
     ) -> Any:
-        """Finishes the step before, and makes this one from its outcome with the verdict in time."""
+        """Finishes the step before, and makes this one from its outcome with no late verdict."""
         state = self._state
         if earlier:
             state.leaves = leaves

@@ -51,7 +51,8 @@ def find_loss(where: Loss, results: Sequence[Any], others: Sequence[Any]) -> Any
 def _default(others: Sequence[Any]) -> Any:
     if len(others) == 1 and (others[0] is None or is_float(others[0])):
         return others[0]
-    if is_float(loss := _entry(others, "loss")):
+    loss = _entry(others, "loss")
+    if is_float(loss):
         return loss
     scalars = [other for other in others if is_float(other) and shape_of(other) == ()]
     if len(scalars) == 1:

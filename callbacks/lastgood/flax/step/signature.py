@@ -27,7 +27,8 @@ class StepSignature:
     """
 
     def __init__(self, fn: Callable[..., Any], argnums: object, outnums: object) -> None:
-        declared, returned = _numbers("state_argnums", argnums), _numbers("state_outnums", outnums)
+        declared = _numbers("state_argnums", argnums)
+        returned = _numbers("state_outnums", outnums)
         if returned == (0,):
             returned = tuple(range(len(declared)))
         if len(returned) != len(declared):

@@ -134,7 +134,7 @@ class JaxStepGuard:
         return None if self.checker.ignores("loss") else loss
 
     def judge(self, step: StepResult, leaf_roles: LeafRoles) -> bool:
-        """Says whether the step was healthy. Either way, the live leaves are those to go on with."""
+        """Says whether the step was healthy, and leaves the state to go on with as the live one."""
         state = self.state
         layout = step.layout
         loss = self.checked_loss(step.loss)

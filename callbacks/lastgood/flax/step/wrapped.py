@@ -149,7 +149,7 @@ class WrappedStep:
     def _run_again(
         self, inputs: CallInputs, leaves: list[Leaf], batch: PyTree
     ) -> tuple[list[Leaf], Leaf]:
-        """The step's new leaves and loss on other leaves and another batch. NNX objects are cloned."""
+        """Makes a call again on other leaves and another batch, with NNX objects cloned."""
         tree = self._state.layout.structure.unflatten(leaves)
         unguarded = inputs.unguarded
         if self._signature.has_nnx:

@@ -14,8 +14,13 @@ _PIECE = 2**22  # bytes
 
 
 class _Window(io.RawIOBase):
+    """A stretch of a file, as a file of its own."""
+
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
-        self._file, self._start, self._size, self._at = file, start, size, 0
+        self._file = file
+        self._start = start
+        self._size = size
+        self._at = 0
 
     def seekable(self) -> bool:
         return True
@@ -38,6 +43,8 @@ def window(file: IO[bytes], start: int, size: int) -> IO[bytes]:
 
 
 class Member:
+    """One file in the archive."""
+
     def __init__(self, file: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
         self._info = info
         self._summed = self._crc = 0

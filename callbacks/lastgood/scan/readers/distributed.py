@@ -20,6 +20,8 @@ _METADATA = re.compile(r"(__\d+)?\.metadata")
 
 
 class _Piece(NamedTuple):
+    """Where one shard of a tensor is stored."""
+
     path: Location
     offset: int
     length: int
@@ -58,7 +60,8 @@ def _add(contents: Contents, metadata: dict[str, Any], pieces: dict[str, list[_P
     nesting = inert.fields(metadata.get("planner_data"))
     for name, entry in inert.fields(metadata["state_dict_metadata"]).items():
         keys = tuple(map(str, nesting.get(name, [name])))
-        described, found = inert.fields(entry), pieces.get(name, [])
+        described = inert.fields(entry)
+        found = pieces.get(name, [])
         if "size" in described:
             properties = described["properties"]
             dtype = inert.lookup(properties, "dtype") or properties.state[0]
@@ -76,12 +79,15 @@ def _pieces(folder: Location, metadata: dict[str, Any]) -> dict[str, list[_Piece
     pieces: dict[str, list[_Piece]] = {}
     ends: dict[str, int] = {}
     for index, info in inert.fields(metadata["storage_data"]).items():
-        which, where = inert.fields(index), inert.fields(info)
+        which = inert.fields(index)
+        where = inert.fields(info)
         if transforms := where.get("transform_descriptors"):
             raise Unreadable(
                 f"it was saved through {', '.join(transforms)}, which is not supported"
             )
-        name, offset, length = where["relative_path"], where["offset"], where["length"]
+        name = where["relative_path"]
+        offset = where["offset"]
+        length = where["length"]
         start = inert.as_shape(which.get("offset") or ())
         pieces.setdefault(which["fqn"], []).append(_Piece(folder / name, offset, length, start))
         ends[name] = max(ends.get(name, 0), offset + length)

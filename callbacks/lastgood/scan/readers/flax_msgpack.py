@@ -57,6 +57,8 @@ def read(file: IO[bytes], prefix: Keys = ()) -> Contents:
 
 
 class _Parser:
+    """Reads MessagePack, and leaves the bytes of arrays in the file."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self.size = arrays.size_of(file)

@@ -33,7 +33,9 @@ class StandIn:
         if cls.name in _CLASS_MAKERS:
             return _stand_in("", "")
         self = super().__new__(cls)
-        self.args, self.state, self.items = args, None, list(kwargs.items())
+        self.args = args
+        self.state = None
+        self.items = list(kwargs.items())
         return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> "StandIn":
@@ -56,6 +58,8 @@ class StandIn:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Gives a stand-in for every global."""
+
     def __init__(self, file: IO[bytes], persistent: Callable[[Any], Any]) -> None:
         super().__init__(file, encoding="latin1")
         self._persistent = persistent

@@ -17,7 +17,9 @@ from lastgood.storage import layout
 
 UNFINISHED = ".orbax-checkpoint-tmp"
 
-_WHOLE, _TREE, _OCDBT = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
+_WHOLE = "_CHECKPOINT_METADATA"
+_TREE = "_METADATA"
+_OCDBT = "manifest.ocdbt"
 _ITEM_MARKS = {_TREE, _OCDBT, "_sharding", "ocdbt.process_0"}
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 _AGGREGATE = "checkpoint"  # where older releases kept small arrays, as msgpack
@@ -37,9 +39,8 @@ def read(location: Location, stack: ExitStack) -> Contents:
     contents = Contents("orbax")
     for prefix, item in _items(folder):
         contents.include(_read_item(item, prefix, stack))
-    if (
-        notes := location.parent / layout.FLAX_NOTES
-    ).is_file() and location.name == layout.FLAX_ENTRY:
+    notes = location.parent / layout.FLAX_NOTES
+    if notes.is_file() and location.name == layout.FLAX_ENTRY:
         contents.guard = inert.lookup(_json(notes), "guard")
     for tensor in contents.tensors:
         if tensor.keys in (("step",), ("step", "value")) and "int" in tensor.dtype:
@@ -111,7 +112,8 @@ def _read_item(folder: Path, prefix: Keys, stack: ExitStack) -> Contents:
         options = {"driver": driver, "fill_missing_data_reads": not strict}
         with _explaining(name):
             array = tensorstore.open(options, kvstore=store / f"{name}/", read=True).result()
-        blocks, plain = partial(_blocks, name, array), value.get("value_type") == "scalar"
+        blocks = partial(_blocks, name, array)
+        plain = value.get("value_type") == "scalar"
         dtype = str(array.dtype.name)
         contents.tensors.append(StoredTensor((*prefix, *keys), array.shape, dtype, blocks, plain))
     if (folder / _AGGREGATE).is_file():

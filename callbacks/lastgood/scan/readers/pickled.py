@@ -19,6 +19,8 @@ _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
 
 @dataclass(eq=False)
 class Storage:
+    """The bytes that a pickle's tensors are views of."""
+
     dtype: str
     count: int
     byteorder: str
@@ -114,8 +116,10 @@ def _view(
     keys: Keys, storage: Storage, offset: int, shape: Any, steps: Any, dtype: str
 ) -> StoredTensor:
     if dtype == "complex32":
-        dtype, offset = "float16", 2 * offset
-        shape, steps = (*shape, 2), (*(2 * step for step in steps), 1)
+        dtype = "float16"
+        offset = 2 * offset
+        shape = (*shape, 2)
+        steps = (*(2 * step for step in steps), 1)
     return arrays.raw(keys, shape, dtype, storage.read, offset, steps, storage.byteorder)
 
 

@@ -23,7 +23,8 @@ def recognises(head: bytes) -> bool:
 
 
 def read(file: IO[bytes]) -> Contents:
-    size, fetch = arrays.size_of(file), arrays.reader(file)
+    size = arrays.size_of(file)
+    fetch = arrays.reader(file)
     base = 8 + int.from_bytes(fetch(0, 8), "little")
     arrays.require_size(size, base)
     try:
@@ -37,7 +38,8 @@ def read(file: IO[bytes]) -> Contents:
     steps = (str(notes.get(key)) for key in ("global_step", "step"))
     contents = Contents("safetensors", step=next((int(s) for s in steps if s.isdecimal()), None))
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        (start, end), shape = entry["data_offsets"], tuple(entry["shape"])
+        (start, end) = entry["data_offsets"]
+        shape = tuple(entry["shape"])
         dtype = _dtype(entry["dtype"])
         floats = arrays.can_be_bad(dtype)
         if floats and end - start != math.prod(shape) * arrays.numpy_dtype(dtype).itemsize:

@@ -37,7 +37,8 @@ class ExactCheck:
     def check(self, tensors: Iterable[NamedTensor]) -> ExactResult:
         by_device: dict[torch.device, list[tuple[str, Tensor, Tensor]]] = {}
         for name, tensor in tensors:
-            if (values := self.values(name, tensor)) is not None:
+            values = self.values(name, tensor)
+            if values is not None:
                 by_device.setdefault(values.device, []).append((name, tensor, values))
 
         result = ExactResult([], {}, [])

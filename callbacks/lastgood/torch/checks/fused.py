@@ -52,7 +52,7 @@ _NOTHING = Readings([])
 class GradientPeaks(NamedTuple):
     """Enough of some tensors to say later, when they may have been changed, which were bad.
 
-    `sources` has for each value in `launched` its tensors, and the pool that still holds their values.
+    `sources` has for each launched value its tensors, and any pool that still holds their values.
     """
 
     launched: list[Tensor]
@@ -129,14 +129,16 @@ class FusedCheck:
         values: Any,
         named: GetNames,
     ) -> T:
-        plan, grad_mode = self._plans.get(key), torch.is_grad_enabled()
+        plan = self._plans.get(key)
+        grad_mode = torch.is_grad_enabled()
         _compat.set_grad_mode(False)
         try:
             if plan and plan.signature == plans.signature_of(values):
                 # A tensor may have moved, changed its shape or become sparse.
                 with suppress(IndexError, RuntimeError, TypeError):
                     return run(plan, values)
-            plan = self._plans[key] = plans.make(values, named(), self._checker, self._overflowing)
+            plan = plans.make(values, named(), self._checker, self._overflowing)
+            self._plans[key] = plan
             return run(plan, values)
         finally:
             _compat.set_grad_mode(grad_mode)

@@ -1,4 +1,4 @@
-"""Maps a hand-written loop to guarded steps: one for each wrapped call, or as `watch` marks them."""
+"""Maps a hand-written loop to guarded steps: one for each wrapped call, or as `watch` says."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path

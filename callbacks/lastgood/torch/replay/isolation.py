@@ -22,7 +22,7 @@ from lastgood.torch.undo.saved_state import SavedGroup, SavedGroupOptions, Saved
 def state_restored(
     index: TensorIndex, device: torch.device, generators: Sequence[torch.Generator]
 ) -> Iterator[None]:
-    """A block that begins with no gradients, and whose changes outside the optimizers are undone."""
+    """A block that begins with no gradients. Its changes outside the optimizers are undone."""
     state = index.state
     rng_state = rng.capture(device, generators)
     saved = SavedGroup(

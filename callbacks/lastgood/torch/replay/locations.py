@@ -31,10 +31,11 @@ class OpLocator:
 
     def locate(self, primitive: str) -> tuple[OpLocation, Any]:
         """The location, and a key that is the same each time that a loop passes through it."""
-        stack, node = self._stack(), _compat.running_node()
+        stack = self._stack()
+        node = _compat.running_node()
         location, key = self._locate_in(stack, primitive)
         # In a backward pass, the user's frames are those of a hook or of a recomputed block.
-        custom = isinstance(node, torch.autograd.function.FunctionCtx)
+        custom = _compat.is_custom_function(node)
         if node is None or (location.frame and (not custom or "Checkpoint" in node.name())):
             runs = self._runs[key[0]]
             location = location._replace(iteration=runs[primitive])

@@ -28,5 +28,6 @@ class SavedMetrics:
         for metric, name, saved in self._values:
             setattr(metric, name, copies.restore(saved))
         for metric, name, length in self._lengths:
-            if isinstance(value := getattr(metric, name), list):
+            value = getattr(metric, name)
+            if isinstance(value, list):
                 del value[length:]

@@ -28,7 +28,8 @@ class PinnedMemory:
                 self._free = self._block()
             size = min(len(content), len(self._free))
             pieces.append(self._free[:size].copy_(content[:size], non_blocking=True))
-            content, self._free = content[size:], self._free[size:]
+            content = content[size:]
+            self._free = self._free[size:]
         return pieces
 
     def wait(self) -> None:
@@ -36,7 +37,8 @@ class PinnedMemory:
             torch.get_device_module(device).synchronize(device)
 
     def _block(self) -> Tensor:
-        size, self._next = self._next, min(2 * self._next, _LARGEST)
+        size = self._next
+        self._next = min(2 * self._next, _LARGEST)
         try:
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError:  # the system allows no more

@@ -12,7 +12,7 @@ import lastgood
 from lastgood import Policy
 from lastgood.torch import Guard
 from tests.flax import support as flax
-from tests.flax.test_ladder import scanned
+from tests.flax.test_recovery import scanned
 from tests.run.support import in_flax, in_lightning, in_scan, in_torch
 from tests.support import DEVICE, actions, flip_a_bit, saved_steps
 from tests.torch.support import assert_same

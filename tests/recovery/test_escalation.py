@@ -1,4 +1,4 @@
-"""The ladder, on its own."""
+"""The escalation from skip to rollback to halt, on its own."""
 
 import dataclasses
 
@@ -27,7 +27,7 @@ histories = st.lists(stretches, max_size=10).map("".join)
 
 
 def climb(history, policy):
-    """Yields (step, decision, ladder) for each step. "." is healthy; see KINDS for the rest."""
+    """Yields (step, decision, state) for each step. "." is healthy; see KINDS for the rest."""
     state = EscalationState()
     for step, mark in enumerate(history):
         decision = None
@@ -71,11 +71,16 @@ def test_by_hand(history, expected, policy):
 
 @given(histories, policies)
 def test_it_is_never_silent(history, policy):
+    """Each decision names its cause, and brings back a snapshot exactly where one is needed."""
+    causes = {"x": "NaN or Inf", "b": "NaN or Inf", "s": "huge values"}
+    causes |= {"u": "could not be undone", "c": "has collapsed"}
     for step, decision, _ in climb(history, policy):
-        assert (decision is None) == (history[step] == ".")
         if decision:
-            assert decision.reason
-            assert decision.restore or history[step] != "u"
+            mark = history[step]
+            assert causes[mark] in decision.reason
+            assert decision.action != "skip" or mark in "xbs"
+            rolled_back = "confirmed" if decision.action == "rollback" else None
+            assert decision.restore == ("newest" if mark == "u" else rolled_back)
 
 
 @given(histories, policies)

@@ -1,6 +1,5 @@
 """Follows the loss and the weights of healthy steps, and reports a divergence that stays finite."""
 
-import copy
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,6 +32,17 @@ class MonitorState:
     block_losses: list[float] = field(default_factory=list)
     block_steps: int = 0
 
+    def copy(self, eager: bool) -> "MonitorState":
+        spikes = SpikeDetector(eager, dict(self.spikes.usual), list(self.spikes.block))
+        collapse = replace(
+            self.collapse,
+            eager=eager,
+            losses=list(self.collapse.losses),
+            levels=list(self.collapse.levels),
+            weight_norms=list(self.collapse.weight_norms),
+        )
+        return MonitorState(spikes, collapse, list(self.block_losses), self.block_steps)
+
 
 class DivergenceMonitor:
     """Feeds the spike and collapse detectors. `mode` is the policy's `spikes`.
@@ -52,13 +62,10 @@ class DivergenceMonitor:
 
     def state(self) -> MonitorState:
         """A copy, which later steps leave as it is."""
-        return copy.deepcopy(self._state)
+        return self._state.copy(self._mode == "eager")
 
     def load_state(self, state: MonitorState) -> None:
-        state = copy.deepcopy(state)
-        state.spikes = replace(state.spikes, eager=self._mode == "eager")
-        state.collapse = replace(state.collapse, eager=self._mode == "eager")
-        self._state = state
+        self._state = state.copy(self._mode == "eager")
         self.recent_norms.clear()
 
     @property

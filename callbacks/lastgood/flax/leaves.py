@@ -28,7 +28,7 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
 
 
 def is_float(leaf: Leaf) -> bool:
-    dtype = dtype_of(leaf)
+    dtype = leaf.dtype if isinstance(leaf, jax.Array) else dtype_of(leaf)
     return dtype is not None and _is_inexact(dtype)
 
 

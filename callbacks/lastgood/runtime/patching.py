@@ -72,7 +72,9 @@ class MethodWrapper:
 
     def __init__(self, owner: object, name: str, around: Around, lasting: bool) -> None:
         original = getattr(owner, name)
-        functools.update_wrapper(self, original)
+        vars(self).update(getattr(original, "__dict__", ()))
+        self.__wrapped__ = original
+        self.__name__ = name
         self.around: Around | None = around
         self.lasting = lasting
         self._original = original

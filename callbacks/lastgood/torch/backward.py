@@ -30,6 +30,8 @@ def listen(listener: Listener) -> None:
 
 
 def stop(listener: Listener) -> None:
+    if not _listeners:
+        return
     with _lock:
         for thread in [thread for thread, known in _listeners.items() if known == listener]:
             del _listeners[thread]

@@ -39,10 +39,12 @@ class HostCheck:
         if len(joined) != self._bytes or isinstance(mean, complex):
             return None
         values = np.frombuffer(joined, np.float32)
-        if not math.isfinite(np.vdot(values, values) + (mean or 0.0)) or abs(mean or 0.0) > 1e38:
+        # A dot product overflows without a warning, where the squares below would give one.
+        total = float(np.vdot(values, values))
+        if not math.isfinite(total + (mean or 0.0)) or abs(mean or 0.0) > 1e38:
             return None
         found = np.add.reduceat(values * values, self._starts)
-        return found if mean is None else np.append(found, mean)
+        return found if mean is None else np.array([*found.tolist(), mean])
 
 
 def is_in_memory(leaf: Leaf) -> bool:

@@ -117,7 +117,7 @@ class StepSignature:
         return results, positions
 
     def _name(self, slot: Slot) -> str:
-        return self._by_position.get(slot, slot if isinstance(slot, str) else f"arg{slot}")
+        return self._by_position.get(slot) or (slot if isinstance(slot, str) else f"arg{slot}")
 
     def _given(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Slot, Any]:
         given: dict[Slot, Any] = dict(enumerate(args))

@@ -139,10 +139,11 @@ class JaxStepGuard:
         layout = step.layout
         loss = self.checked_loss(step.loss)
         grown = layout is not state.layout and layout.names != state.layout.names
-        scales = leaf_roles.loss_scales if leaf_roles.loss_scales and state.intact else []
-        flags = [] if grown else [scale.collapsed(state.leaves, step.leaves) for scale in scales]
+        flags = []
+        if leaf_roles.loss_scales and state.intact and not grown:
+            flags = [scale.collapsed(state.leaves, step.leaves) for scale in leaf_roles.loss_scales]
         squares, collapsed = layout.read(step.leaves, loss, flags)
-        scale_collapsed = any(np.any(flag) for flag in collapsed)
+        scale_collapsed = any(map(np.any, collapsed))
 
         bad: tuple[BadTensor, ...] = ()
         flagged = math.isnan(sum(squares.tolist()))

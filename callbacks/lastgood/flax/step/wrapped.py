@@ -103,7 +103,7 @@ class WrappedStep:
         results, positions = self._signature.find_returned_states(states, returned)
         after = [results[positions[i]] if i in positions else s for i, s in enumerate(states)]
         layout, leaves = self._flatten_new_state(after)
-        others = [result for i, result in enumerate(results) if i not in positions.values()]
+        others = [r for i, r in enumerate(results) if i not in positions.values()]
         loss = find_loss(self._options.loss, results, others)
         return CallOutputs(returned, results, positions, after, others, layout, leaves, loss)
 

@@ -36,12 +36,13 @@ class LoopEvents:
             objects, self.position, self._comm, lambda: self.guard.overdue_schedulers()
         )
         self.guard: StepGuard = StepGuard(
-            root, options, self._comm, lambda: objects.state, self._checkpoint_io, events=self
+            root, options, self._comm, lambda: objects.state, self._checkpoint_io
         )
         self._watcher: Watcher | None = Watcher(
             self.guard, objects.state, options.low_memory, self._end_step
         )
         self._intact = True  # False once a step was cut short in mid-update
+        self.guard.on_update_outside_step = self._on_update_outside_step
         self.guard.open()
 
     def start(self, entry: Path | None) -> None:
@@ -87,7 +88,7 @@ class LoopEvents:
         self.guard.add_loss(loss)
 
     @torch.compiler.disable
-    def before_optimizer_step(self, has_closure: bool) -> None:
+    def _on_update_outside_step(self, has_closure: bool) -> None:
         guard = self.guard
         if guard.phase is not StepPhase.IDLE:
             return
@@ -100,11 +101,6 @@ class LoopEvents:
                 "wrapped step. It is guarded, but its loss goes unchecked."
             )
         self._watcher.ensure_step()
-
-    @torch.compiler.disable
-    def after_optimizer_step(self) -> None:
-        if self._watcher:
-            self._watcher.after_optimizer_step()
 
     def end_open_step(self, interrupted: bool) -> bool:
         """Call ahead of the last save. Says whether the live state is whole."""

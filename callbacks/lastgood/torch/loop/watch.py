@@ -62,7 +62,7 @@ class Watcher:
             name: TensorIndex(TrainingState({"": module}, state.optimizers))
             for name, module in state.modules.items()
         }
-        self._stopped = False
+        guard.after_update = self._after_update
         self.save_before_forward()
 
     def save_before_forward(self) -> None:
@@ -71,7 +71,7 @@ class Watcher:
 
     def stop(self) -> None:
         """Call when the loop turns out to have a step function."""
-        self._stopped = True
+        self._guard.after_update = None
         self._guard.discard()
 
     def ensure_step(self) -> None:
@@ -86,7 +86,8 @@ class Watcher:
         if guard.phase is StepPhase.IDLE:
             self._begin()
 
-    def after_optimizer_step(self) -> None:
+    @torch.compiler.disable
+    def _after_update(self) -> None:
         all_stepped = self._guard.optimizer_calls >= len(self._state.optimizers)
         if all_stepped and not self._state.scalers:
             self._end()
@@ -123,7 +124,7 @@ class Watcher:
 
     def _on_scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
-        if self._guard.in_step and not self._stopped:
+        if self._guard.in_step and self._guard.after_update:
             self._end()
 
     @torch.compiler.disable

@@ -119,7 +119,7 @@ class Attempt:
                     result = step(closure=partial(self._closure, optimizer, closure, during_update))
                 else:
                     # It may change its state before it calls the closure, and call that many times.
-                    self._begin_update(optimizer, during_update, needs_copy=True)
+                    self._begin_update_ahead(optimizer, during_update)
                     during_update.callback(setattr, self.checks, "in_line_search", False)
                     result = step(closure=partial(self._line_search_closure, optimizer, closure))
             except _Veto as veto:
@@ -206,6 +206,9 @@ class Attempt:
             self._begin_update(optimizer, during_update, needs_copy)
 
     @torch.compiler.disable
+    def _begin_update_ahead(self, optimizer: Optimizer, during_update: ExitStack) -> None:
+        self._begin_update(optimizer, during_update, needs_copy=True)
+
     def _begin_update(
         self, optimizer: Optimizer, during_update: ExitStack, needs_copy: bool
     ) -> None:

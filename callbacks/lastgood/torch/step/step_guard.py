@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,14 +38,6 @@ _STRICTER = {CopyPolicy.IF_RISKY: CopyPolicy.ALWAYS, CopyPolicy.ALWAYS: CopyPoli
 log = logging.getLogger("lastgood")
 
 
-class OptimizerEvents(Protocol):
-    """For a front end whose steps begin or end with a call to `optimizer.step`."""
-
-    def before_optimizer_step(self, has_closure: bool) -> None: ...
-
-    def after_optimizer_step(self) -> None: ...
-
-
 class StepGuard:
     """Checks, vetoes and undoes the steps of one PyTorch run, and reports them to its controller.
 
@@ -59,6 +51,8 @@ class StepGuard:
     Attributes:
         controller: For all that is not part of a step, such as a resume or the last save.
         patches: A front end adds its own here, after `open`.
+        on_update_outside_step, after_update: Hooks for a front end whose steps begin or end with
+            a call to `optimizer.step`. The first is told whether that call has a closure.
     """
 
     def __init__(
@@ -68,11 +62,12 @@ class StepGuard:
         comm: Communicator,
         get_state: Callable[[], TrainingState],
         checkpoint_io: CheckpointIO,
-        events: OptimizerEvents | None = None,
     ) -> None:
         self.checker = FiniteChecker(options.ignore)
         self.patches = Patches()
         self.warn_once = WarnOnce(comm)
+        self.on_update_outside_step: Callable[[bool], None] | None = None
+        self.after_update: Callable[[], None] | None = None
         self._check = FusedCheck(self.checker)
         self._backend = TorchBackend(get_state, self._check)
         self.controller = Controller(
@@ -81,7 +76,6 @@ class StepGuard:
         self._options = options
         self._comm = comm
         self._get_state = get_state
-        self._events = events
         self._phase = PhaseTracker(self.controller)
         self._attempt: Attempt | None = None  # from `begin` to `judge`
         self._schedulers = SchedulerHold()
@@ -309,13 +303,13 @@ class StepGuard:
         closure: Closure | None = None,
         **kwargs: Any,
     ) -> Any:
-        if self._events:
-            self._events.before_optimizer_step(closure is not None)
+        if self._attempt is None and self.on_update_outside_step:
+            self.on_update_outside_step(closure is not None)
         if self._attempt is None:
             return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
         result = self._attempt.step_optimizer(optimizer, partial(step, **kwargs), closure)
-        if self._events:
-            self._events.after_optimizer_step()
+        if self.after_update:
+            self.after_update()
         return result
 
     def _on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:

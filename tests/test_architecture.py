@@ -22,8 +22,8 @@ BELOW_RUNTIME = ["core", "storage", "detection", "diagnosis", "recovery", "repor
 LAYERS = {
     "core": [],
     "storage": ["core"],
-    "detection": ["core"],
     "diagnosis": ["core"],
+    "detection": ["core", "diagnosis"],
     "recovery": ["core", "detection"],
     "report": ["core", "storage"],
     "runtime": BELOW_RUNTIME,

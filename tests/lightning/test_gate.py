@@ -16,7 +16,16 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 import lastgood
 from lastgood import Policy
 from lastgood.lightning import LastGood
-from tests.lightning.support import At, Crash, Module, crash, fit, is_finite_file, poison, state_of
+from tests.lightning.support import (
+    At,
+    Crash,
+    Module,
+    crash,
+    fit,
+    is_finite_file,
+    poison,
+    state_of,
+)
 from tests.support import actions, python
 from tests.torch.support import assert_same, batches
 
@@ -94,8 +103,14 @@ def test_a_failed_background_save_costs_no_file(tmp_path):
 
 def test_a_save_on_exception_holds_the_state_before_the_step(tmp_path):
     savers = OnExceptionCheckpoint(tmp_path), ModelCheckpoint(tmp_path, save_on_exception=True)
-    with pytest.raises(RuntimeError, match="nan"):
-        fit(Module(), batches(bad=[3]), LastGood(tmp_path), *savers, detect_anomaly=True)
+    with pytest.raises(Crash):
+        fit(
+            Module(),
+            batches(bad=[3]),
+            LastGood(tmp_path),
+            At("on_after_backward", 3, crash),
+            *savers,
+        )
     expected = state_of(fit(Module(), batches()[:3]))["model"]
     assert_same(dict(torch.load(tmp_path / "on_exception.ckpt")["state_dict"]), expected)
     assert all(map(is_finite_file, tmp_path.rglob("*.ckpt")))

@@ -1,13 +1,15 @@
 """Decides whether a bad step's batch is at fault."""
 
 from collections import deque
+from contextlib import suppress
 
-from lastgood.core.batch import Batch
+from lastgood.core.batch import SMALL_BYTES, Batch
+from lastgood.diagnosis.rows import Rows
 
 # The healthy batches that are read: the first few, and then one in so many.
 _FIRST = 10
 _EVERY = 50
-_SMALL_BYTES = 2**20  # a batch this small is kept to be read later, which spares a wait
+_MAX_REPEATS = 100  # bad steps in a row on the same data, after which each one counts again
 
 
 class BadDataDetector:
@@ -21,11 +23,18 @@ class BadDataDetector:
         self._harmless: set[str] = set()
         self._healthy_steps = 0
         self._unread: deque[Batch] = deque(maxlen=_FIRST)
+        self._bad_rows: set[int] = set()  # of the batches at fault since the last healthy step
+        self._repeats = 0
 
     def add_healthy(self, batch: Batch) -> None:
+        with suppress(Exception):
+            batch = batch.keep()
         self.last_healthy = batch
+        self._bad_rows.clear()
+        self._repeats = 0
         if self._healthy_steps < _FIRST or self._healthy_steps % _EVERY == 0:
             if _is_small(batch):
+                # Read later, which spares a wait for the device.
                 self._unread.append(batch)
             else:
                 self._harmless |= _nonfinite_parts(batch)
@@ -37,10 +46,24 @@ class BadDataDetector:
         self._unread.clear()
         return bool(_nonfinite_parts(batch) - self._harmless)
 
+    def is_repeat(self, batch: Batch) -> bool:
+        """Whether a batch that is at fault is mostly made of rows that have just failed.
+
+        PPO makes many updates from one rollout. Those say no more about the data than the first.
+        """
+        try:
+            rows = Rows(batch.arrays()).checksums()
+        except Exception:
+            return False
+        repeat = len(rows) > 1 and 2 * len(rows & self._bad_rows) > len(rows)
+        self._bad_rows |= rows
+        self._repeats += repeat
+        return repeat and self._repeats <= _MAX_REPEATS
+
 
 def _is_small(batch: Batch) -> bool:
     try:
-        return batch.nbytes() <= _SMALL_BYTES
+        return batch.nbytes() <= SMALL_BYTES
     except Exception:
         return False
 

@@ -39,10 +39,12 @@ class Replay(Protocol):
     Attributes:
         collective: All processes must run it at once.
         trace_only: It can be traced one time, to its end, and not be run in any other way.
+        changed_state: Running it has changed the live state after all.
     """
 
     collective: bool
     trace_only: bool
+    changed_state: bool = False
 
     @property
     def phase(self) -> Phase:
@@ -71,10 +73,11 @@ class Replay(Protocol):
 
 
 class NoReplay(NamedTuple):
-    """Why a step cannot be run again, and its phase if that is known."""
+    """Why a step cannot be run again, and what is known without that."""
 
     why: str
     phase: Phase | None = None
+    origin: Origin | None = None
 
 
 @dataclass
@@ -138,7 +141,8 @@ class Diagnoser:
         try:
             if isinstance(replay, NoReplay):
                 diagnosis.note = f"Diagnosis is limited: {replay.why}."
-                diagnosis.origin = replay.phase and Origin(replay.phase, hint=diagnosis.note)
+                limited = replay.phase and Origin(replay.phase, hint=diagnosis.note)
+                diagnosis.origin = replay.origin or limited
                 if marked := Rows(batch.arrays()).nonfinite() if bad_data else ():
                     diagnosis.origin = Origin(
                         "input", rows=marked, hint=diagnosis.note, blame="batch"

@@ -65,11 +65,15 @@ def user_index(frames: Sequence[Frame]) -> int | None:
     return next((i for i, name in enumerate(owners) if name and name not in _FRAMEWORKS), None)
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE + "/")
+
+
 @functools.cache
 def package_of(filename: str) -> str | None:
     """The installed package that a file is in; "" for Python's and ours; None for the user's."""
     generated = filename.startswith(("<frozen", "<eval_with_key"))
-    if generated or filename.startswith(_PACKAGE + "/"):
+    if generated or is_ours(filename):
         return ""
     parts = Path(filename).parts
     for folder in ("site-packages", "dist-packages"):

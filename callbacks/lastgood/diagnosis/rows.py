@@ -3,6 +3,7 @@
 Swapping keeps the shapes and each row's random numbers, and sees through BatchNorm and means.
 """
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -35,6 +36,14 @@ class Rows:
             others = tuple(axis for axis in range(values.ndim) if axis != self._axes[name])
             found |= ~np.isfinite(values).all(others)
         return tuple(np.flatnonzero(found).tolist())
+
+    def checksums(self) -> set[int]:
+        """One for each different row."""
+        sums = [0] * self.count
+        for name, values in self._arrays.items():
+            rows = np.moveaxis(values, self._axes[name], 0)
+            sums = [zlib.crc32(row.tobytes(), sum_) for row, sum_ in zip(rows, sums, strict=True)]
+        return set(sums)
 
     def culprits(self, fails: Fails, healthy: Arrays | None) -> tuple[int, ...] | None:
         """Each row that fails by itself, or else a smallest group. None if it takes all of them."""

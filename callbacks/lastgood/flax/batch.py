@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from lastgood.core.batch import SMALL_BYTES
 from lastgood.diagnosis.rows import Arrays
 from lastgood.flax import pytree
 from lastgood.flax.checks import kernels
@@ -37,6 +38,17 @@ class JaxBatch:
         """One row of a compiled loop's data keeps all of it alive."""
         leaves = jax.tree.leaves(getattr(self.get, "args", None) or self.get())
         return sum(leaf.nbytes for leaf in leaves if shape_of(leaf) and not is_key(leaf))
+
+    def keep(self) -> "JaxBatch":
+        """Only NumPy arrays can be refilled. A compiled loop's rows are picked out on demand."""
+        if hasattr(self.get, "args"):
+            return self
+        leaves, structure = jax.tree.flatten(self.get())
+        refillable = [leaf for leaf in leaves if type(leaf) is np.ndarray]
+        if not refillable or sum(leaf.nbytes for leaf in refillable) > SMALL_BYTES:
+            return self
+        kept = structure.unflatten(kernels.copy_at_risk(leaves, donated=False))
+        return JaxBatch(lambda: kept, self._local)
 
     def nonfinite(self) -> frozenset[str]:
         floats = ((name, leaf) for name, leaf in pytree.named(self.get()) if is_float(leaf))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from lastgood.core import arguments
+from lastgood.core.loss_argument import Default, Loss
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.flax import pytree
 from lastgood.flax.protect import protect
 from lastgood.flax.step.backup import DeviceCopy, HostReplay
 from lastgood.flax.step.late import LateStep, LateVerdicts
-from lastgood.flax.step.losses import Default, Loss
 from lastgood.flax.step.options import Params, validate_step_options
 from lastgood.flax.step.scan import ScanRunner
 from lastgood.flax.step.signature import StepSignature
@@ -154,7 +154,7 @@ class Guard(LoopGuard):
         protected: T = protect(saver, self._controller)
         return protected
 
-    def _end_open_step(self, interrupted: bool) -> bool:
+    def _end_open_step(self, error: BaseException | None) -> bool:
         self._catch_up()
         return self._guard.state.intact
 

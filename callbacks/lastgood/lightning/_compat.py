@@ -28,6 +28,8 @@ FIRST_BATCH = PatchPoint("_TrainingEpochLoop", "on_run_start")
 BATCH = PatchPoint("_TrainingEpochLoop", "advance")
 SCHEDULERS = PatchPoint("_TrainingEpochLoop", "update_lr_schedulers")
 AFTER_BATCH = PatchPoint("_TrainingEpochLoop", "on_advance_end")
+AUTOMATIC_STEP = PatchPoint("_AutomaticOptimization", "run")
+MANUAL_STEP = PatchPoint("_ManualOptimization", "run")
 UPDATE_RESULTS = PatchPoint("_ResultCollection", "update_metrics")
 BATCH_START = PatchPoint("Strategy", "on_train_batch_start")
 CONVERT_INPUT = PatchPoint("Precision", "convert_input")
@@ -69,6 +71,8 @@ class FitLoopInternals:
             "_CheckpointConnector": self._trainer._checkpoint_connector,
             "_FitLoop": self._fit,
             "_TrainingEpochLoop": self._epoch,
+            "_AutomaticOptimization": self._epoch.automatic_optimization,
+            "_ManualOptimization": self._epoch.manual_optimization,
             "_ResultCollection": self._epoch._results,
         }
         patches.wrap(owners[point.owner], point, around)
@@ -117,13 +121,28 @@ class FitLoopInternals:
 
     # Parts of the loop, run by themselves.
 
-    def optimize(self, batch: object, index: int) -> None:
+    def optimize(self, batch: object, index: int) -> object:
         """One batch's `training_step`, backward pass and update, without the loop around them."""
         kwargs = self._epoch._build_kwargs(OrderedDict(), batch, index)
         if self._trainer.lightning_module.automatic_optimization:
-            self._epoch.automatic_optimization.run(self._trainer.optimizers[0], index, kwargs)
-        else:
-            self._epoch.manual_optimization.run(kwargs)
+            return self._epoch.automatic_optimization.run(
+                self._trainer.optimizers[0], index, kwargs
+            )
+        return self._epoch.manual_optimization.run(kwargs)
+
+    def finish_optimization(self) -> None:
+        """Does the bookkeeping that an error has cut short, so that the step counts as made."""
+        self._trainer.lightning_module._current_fx_name = None
+        manual = self._epoch.manual_optimization
+        manual.on_run_end()
+        if manual.optim_step_progress.total.ready > manual.optim_step_progress.total.completed:
+            manual._on_after_step()
+        progress = self._epoch.automatic_optimization.optim_progress.optimizer.step
+        if progress.total.ready > progress.total.completed:
+            progress.increment_completed()
+
+    def count_batch_as_processed(self) -> None:
+        self._epoch.batch_progress.increment_processed()
 
     def finish_batch(self) -> None:
         """Runs what follows a batch: validation if it is due, and plateau schedulers."""

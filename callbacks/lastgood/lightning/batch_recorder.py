@@ -19,10 +19,9 @@ if TYPE_CHECKING:
 class BatchRecorder:
     """Keeps each micro-batch of a step, with the random state and loop counters that it met."""
 
-    def __init__(self, trainer: "Trainer", internals: FitLoopInternals, diagnose: bool) -> None:
+    def __init__(self, trainer: "Trainer", internals: FitLoopInternals) -> None:
         self._trainer = trainer
         self._internals = internals
-        self._diagnose = diagnose
         self.clear()
 
     def attach(self, patches: Patches) -> None:
@@ -35,8 +34,7 @@ class BatchRecorder:
 
     def add(self, batch: object, index: int) -> None:
         self._batches.append(batch)
-        if self._diagnose:
-            self._counters.append((index, self._internals.save_counters()))
+        self._counters.append((index, self._internals.save_counters()))
 
     def recording(self) -> tuple[TorchBatch, ReplayScript | str]:
         """The step's batches, and the way to run it again or the reason why there is none."""
@@ -55,10 +53,10 @@ class BatchRecorder:
         if len(self._rng_states) < len(self._counters):
             self._rng_states.append(rng.capture(self._trainer.strategy.root_device))
 
-    def _run(self, position: int, batch: object) -> None:
+    def _run(self, position: int, batch: object) -> object:
         index, restore_counters = self._counters[position]
         restore_counters()  # the step may depend on `global_step`
-        self._internals.optimize(batch, index)
+        return self._internals.optimize(batch, index)
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lastgood.core import arguments
 from lastgood.core.incident import Incident
@@ -120,11 +119,9 @@ class LastGood(AnyCallback):
         if self._fit:
             self._fit.on_before_backward(loss)
 
-    def on_before_optimizer_step(
-        self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
-    ) -> None:
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._fit:
-            self._fit.on_before_optimizer_step()
+            self._fit.on_validation_start()
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._fit:

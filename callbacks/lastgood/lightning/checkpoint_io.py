@@ -12,6 +12,7 @@ from lastgood.core.errors import check_format
 from lastgood.lightning import _compat, ema, strategies
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.resume import ResumeState
+from lastgood.lightning.save_gate import suspects_beside_state
 from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.controller import Controller
@@ -83,13 +84,16 @@ class LightningCheckpointIO:
             dumped: list[dict[str, Any]] = []
             with self.saving():
                 self._comm.on_all_ranks(lambda: dumped.append(self._internals.dump_checkpoint()))
-            return self._preparer.as_file(layout.LIGHTNING_ENTRY, dumped.pop(), background)
+            suspects = suspects_beside_state(dumped[0])
+            save = self._preparer.as_file(layout.LIGHTNING_ENTRY, dumped.pop(), background)
+            return save._replace(suspects=suspects)
         with self.saving(), strategies.dumping_shards(strategy):
             rest = self._internals.dump_checkpoint()
         shards = {model_key: rest.pop("state_dict")}
         for index, state in enumerate(rest.pop("optimizer_states")):
             shards[f"optimizer_{index}"] = state
-        return self._preparer.as_shards(layout.LIGHTNING_ENTRY, shards, rest)
+        save = self._preparer.as_shards(layout.LIGHTNING_ENTRY, shards, rest)
+        return save._replace(suspects=suspects_beside_state(rest))
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         trainer = self._trainer

@@ -1,12 +1,14 @@
 """Maps the events of Lightning's fit loop to guarded steps: one for each accumulation window."""
 
 import logging
+import math
 import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from lastgood.core.options import GuardOptions
@@ -23,9 +25,10 @@ from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
 from lastgood.torch import distributed
 from lastgood.torch.checkpoint import sharded
+from lastgood.torch.results import UNKNOWN, ResultTemplate
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
-from lastgood.torch.undo.saved_state import SavedGroup, SavedState
+from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -53,7 +56,7 @@ class GuardedFit:
         self._callback = callback
         self._comm = distributed.current()
         self._internals = FitLoopInternals(trainer)
-        self._recorder = BatchRecorder(trainer, self._internals, options.diagnose)
+        self._recorder = BatchRecorder(trainer, self._internals)
         self._resume = ResumeState(trainer, self._internals)
         self._checkpoint_io = LightningCheckpointIO(
             trainer, self._internals, self._resume, self._comm
@@ -74,6 +77,8 @@ class GuardedFit:
         self._saved_mid_epoch = False
         self._logged_before_step: SavedState = SavedGroup()
         self._after_rejection: SavedState | None = None
+        self._before_validation: SavedBuffers | None = None
+        self._outputs = ResultTemplate()
 
     @property
     def _active(self) -> bool:
@@ -100,6 +105,8 @@ class GuardedFit:
         self._internals.wrap(patches, _compat.BATCH, self._around_batch)
         self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
         self._internals.wrap(patches, _compat.AFTER_BATCH, self._around_after_batch)
+        for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
+            self._internals.wrap(patches, point, self._around_optimization)
         gate = SaveGate(trainer, self.controller, self._guard.checker, self._saving_on_all_ranks)
         gate.attach(trainer)
 
@@ -121,7 +128,21 @@ class GuardedFit:
         self._signal_handlers.enter_context(self.controller.handle_signals(numbers))
         self._log_counters()
 
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn == "fit":
+            self._before_validation = self._guard.save_buffers()
+
     def on_validation_end(self) -> None:
+        saved = self._before_validation
+        self._before_validation = None
+        spoilt = saved.repair(self._guard.checker.ignores) if saved else []
+        if spoilt:
+            log.warning(
+                "Validation after %d steps put NaN or Inf into %s, now undone. A validation batch "
+                "is probably bad, and the module that has them is in training mode.",
+                self.controller.step,
+                ", ".join(spoilt),
+            )
         if self._active and self._resume.stage == "batch":
             self._resume.stage = "validated"
 
@@ -207,8 +228,6 @@ class GuardedFit:
             self._logged_before_step = SavedLoggedValues(self.trainer, self._internals)
             self._recorder.clear()
             guard.begin()
-        if not self.module.automatic_optimization:
-            guard.observe_backward()
         try:
             run_batch(fetcher)
         except StopIteration:
@@ -225,9 +244,35 @@ class GuardedFit:
     def on_before_backward(self, loss: Tensor) -> None:
         self._guard.add_loss(loss, from_backward=True)
 
-    def on_before_optimizer_step(self) -> None:
-        if self.module.automatic_optimization and _may_change_gradients(self.trainer):
-            self._guard.record_gradients()
+    def _around_optimization(self, optimize: Callable[..., object], *args: object) -> object:
+        """Runs `training_step`, the backward pass and the update. NaN may make any raise."""
+        guard = self._guard
+        if not guard.in_step:
+            return optimize(*args)
+        # In automatic optimization, `on_before_backward` gives the loss.
+        guard.observe_backward(losses=not self.module.automatic_optimization)
+        try:
+            outputs = optimize(*args)
+        except Exception as error:
+            absorbed = guard.absorb(error, *self._recorder.recording(), self._outputs.known)
+            if absorbed is None:
+                raise
+            self._internals.finish_optimization()
+            if absorbed.alone:
+                guard.leave_other_ranks(self._end_step_at_once)
+                raise
+            if absorbed.result is not UNKNOWN:
+                self._outputs.note(absorbed.result)
+            return self._outputs.placeholder({"loss": torch.tensor(math.nan)})
+        self._outputs.note(outputs)
+        return outputs
+
+    def _end_step_at_once(self) -> None:
+        """With none of the hooks that follow a batch, which may wait for the other ranks."""
+        self._internals.count_batch_as_processed()
+        self._judge()
+        self._undo_hooks_after_rejection()
+        self._guard.checkpoint_boundary("interrupt")
 
     def _around_schedulers(
         self, step_schedulers: Callable[..., None], interval: str, update_plateau_schedulers: bool
@@ -290,11 +335,3 @@ class GuardedFit:
         metrics = {f"lastgood/{name}": value for name, value in counters.items()}
         for logger in self.trainer.loggers:
             logger.log_metrics(metrics, step=self._internals.logger_step)
-
-
-def _may_change_gradients(trainer: "Trainer") -> bool:
-    """Whether anything may do so between this callback's hook and the update."""
-    module = type(trainer.lightning_module)
-    hooks = (module.configure_gradient_clipping, module.on_before_optimizer_step)
-    stock = all(hook.__module__.startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)
-    return bool(trainer.gradient_clip_val) or not stock

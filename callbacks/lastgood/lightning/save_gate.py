@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from lastgood.core.errors import CorruptState
@@ -18,7 +17,7 @@ from lastgood.report import text
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.storage import atomic
-from lastgood.torch.protect import suspects_in
+from lastgood.torch.protect import nan_suspects, suspects_in
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -120,18 +119,20 @@ class SaveGate:
 
     def _suspects(self, checkpoint: dict[str, Any]) -> list[Suspect]:
         state = {key: checkpoint[key] for key in _TRAINING_STATE if key in checkpoint}
-        known = ("state_dict", *_TRAINING_STATE, *_NOT_STATE)
-        rest = {key: value for key, value in checkpoint.items() if key not in known}
         return [
             *suspects_in(checkpoint.get("state_dict"), self._checker),
             *suspects_in(state, self._checker),
-            # Callbacks keep best scores, which are infinite at first, and the NaN that they saw.
-            *(
-                suspect
-                for suspect in suspects_in(rest, self._checker)
-                if suspect.values.ndim and np.isnan(suspect.values).any()
-            ),
+            *suspects_beside_state(checkpoint),
         ]
+
+
+def suspects_beside_state(checkpoint: dict[str, Any]) -> list[Suspect]:
+    """What holds NaN in a checkpoint's other parts, such as a callback's average of the weights.
+
+    Callbacks also keep scores, which are infinite at first and may be the NaN that they saw.
+    """
+    known = ("state_dict", *_TRAINING_STATE, *_NOT_STATE)
+    return nan_suspects({k: v for k, v in checkpoint.items() if k not in known}, scalars=False)
 
 
 def _save_durably(

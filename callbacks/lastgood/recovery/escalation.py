@@ -25,12 +25,16 @@ class Failure(NamedTuple):
         bad_data: Its batch held NaN or Inf where the healthy batches did not.
         undone: The state from before the step is back, and finite.
         kind: A "collapse" is the fault of the steps before, so no skip can help.
+        updaters: The optimizers whose update has failed, where there are several.
+        repeat: Its data is that of a bad step just before, so it is no new evidence.
     """
 
     step: int
     bad_data: bool = False
     undone: bool = True
     kind: FailureKind = "nonfinite"
+    updaters: tuple[str, ...] = ()
+    repeat: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class EscalationState(NamedTuple):
         lr_scale: The factor on the weights' update.
         recovery_steps: The healthy steps after which `lr_scale` doubles.
         lr_was_raised: Whether `lr_scale` last went up.
+        failed_updates: Each optimizer, once for every failed update since its last good one.
     """
 
     consecutive_failures: int = 0
@@ -67,10 +72,13 @@ class EscalationState(NamedTuple):
     lr_scale: float = 1.0
     recovery_steps: int = RECOVERY_STEPS
     lr_was_raised: bool = False
+    failed_updates: tuple[str, ...] = ()
 
 
-def after_success(state: EscalationState, steps: int = 1) -> EscalationState:
-    """The state after one or more healthy steps in a row."""
+def after_success(
+    state: EscalationState, steps: int = 1, updaters: tuple[str, ...] = ()
+) -> EscalationState:
+    """The state after one or more healthy steps in a row, in which `updaters` have stepped."""
     before = state.healthy_since_rollback
     healthy = before + steps
     doublings = healthy // state.recovery_steps - before // state.recovery_steps
@@ -84,6 +92,7 @@ def after_success(state: EscalationState, steps: int = 1) -> EscalationState:
         lr_scale=min(1.0, state.lr_scale * 2**doublings) if raising else state.lr_scale,
         recovery_steps=state.recovery_steps,
         lr_was_raised=raising or state.lr_was_raised,
+        failed_updates=tuple(name for name in state.failed_updates if name not in updaters),
     )
 
 
@@ -91,9 +100,15 @@ def after_failure(
     state: EscalationState, failure: Failure, policy: Policy
 ) -> tuple[EscalationState, Decision]:
     """The state after a bad step, and what to do about that step."""
+    if failure.repeat and failure.undone and policy.max_skips:
+        return state, Decision("skip", "it gave NaN or Inf, on the same data as a step before it")
     recent = (*_in_window(state, failure.step), failure)
     in_a_row = state.consecutive_failures + 1
-    state = state._replace(consecutive_failures=in_a_row, recent_failures=recent)
+    state = state._replace(
+        consecutive_failures=in_a_row,
+        recent_failures=recent,
+        failed_updates=state.failed_updates + failure.updaters,
+    )
 
     if not failure.undone:
         return _escalate(state, policy, "the step could not be undone", "newest", ())
@@ -103,6 +118,11 @@ def after_failure(
         streak = recent[-in_a_row:]
         trouble = _describe(streak, f"{in_a_row} steps in a row")
         return _escalate(state, policy, trouble, "confirmed", streak)
+    for name in failure.updaters:
+        count = state.failed_updates.count(name)
+        if count > policy.max_skips:
+            trouble = f"{count} updates in a row by {name} gave {_SYMPTOMS[failure.kind]}"
+            return _escalate(state, policy, trouble, "confirmed", (failure,))
     # Rounded, because 100 * 0.29 is just under 29.
     if len(recent) > round(SKIP_RATE_WINDOW * policy.max_skip_rate, 6):
         trouble = _describe(recent, f"{len(recent)} of the last {SKIP_RATE_WINDOW} steps")

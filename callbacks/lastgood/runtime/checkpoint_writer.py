@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from lastgood.core.errors import DamagedCheckpoint
+from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
 from lastgood.recovery import retention
 from lastgood.recovery.retention import Ancestor
@@ -24,6 +25,14 @@ from lastgood.storage.folder import Folder
 from lastgood.storage.stage import stage_for
 
 log = logging.getLogger("lastgood")
+
+
+class CorruptSave(Exception):
+    """A checkpoint was not written, since it would have held these tensors."""
+
+    def __init__(self, tensors: tuple[BadTensor, ...]) -> None:
+        super().__init__(tensors)
+        self.tensors = tensors
 
 
 @dataclass
@@ -94,6 +103,10 @@ class CheckpointWriter:
         prepared: list[PreparedSave] = []
         try:
             self._comm.on_all_ranks(lambda: prepared.append(prepare(reason == "periodic")))
+        except CorruptSave:
+            self._job = None
+            run.lineage.pop()
+            raise
         except Exception as error:
             self._fail(job, error)
         except BaseException:
@@ -156,7 +169,8 @@ class CheckpointWriter:
             if not isinstance(error, Exception) and job.thread is None:
                 raise
         else:
-            if writers.is_rank_zero:
+            # Only the real rank 0 knows which checkpoints a rollback needs.
+            if writers.is_rank_zero and not self._comm.lone_rank:
                 self._rotate(job)
         finally:
             stage.close()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lastgood.core.incident import Incident
 from lastgood.detection.finite import merge_ranks
 from lastgood.recovery.escalation import Decision
-from lastgood.runtime.checkpoint_writer import CheckpointWriter
+from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.incident_log import IncidentLog
 from lastgood.runtime.protocols import PreparedSave, StateBackend
@@ -59,12 +59,15 @@ class CheckpointManager:
             return "this run writes no checkpoints"
         own = self._run.checker.find_bad(self._backend.suspects())
         bad = merge_ranks(self._comm.all_gather(own))
-        if bad:
-            if self._log.last_refusal != self._run.step:
-                self._log.record_refusal(bad, "the guard's own checkpoint")
-            return _NOT_FINITE
-        self._log.flush()
-        return self._writer.commit(reason, confirmed, self._prepare)
+        if not bad:
+            self._log.flush()
+            try:
+                return self._writer.commit(reason, confirmed, self._prepare)
+            except CorruptSave as refusal:
+                bad = refusal.tensors
+        if self._log.last_refusal != self._run.step:
+            self._log.record_refusal(bad, "the guard's own checkpoint")
+        return _NOT_FINITE
 
     def save_after(self, decision: Decision, due: str | None) -> None:
         """Saves after a skip or a rollback. `due` is the reason for a save that was due anyway."""

@@ -1,5 +1,6 @@
 """The controller: the one object of the runtime that a front end calls."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
@@ -14,10 +15,10 @@ from lastgood.detection.finite import FiniteChecker, Suspect, merge_ranks
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
 from lastgood.recovery import escalation
-from lastgood.recovery.escalation import Decision, Failure
+from lastgood.recovery.escalation import Decision
 from lastgood.report import publish, resume, text
 from lastgood.runtime import state_dict
-from lastgood.runtime.checkpoint_writer import CheckpointWriter
+from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
 from lastgood.runtime.checkpointing import CheckpointManager
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.history_writer import HistoryWriter
@@ -148,6 +149,10 @@ class Controller:
         """Takes the lock on the folder, if it is not held. Patches may go on after this."""
         self._directory.lock()
 
+    def allow_takeover(self, close: Callable[[], None] | None) -> None:
+        """Gives the method by which a later guard of this folder closes this one, or None."""
+        self._directory.allow_takeover(None if close is None else weakref.WeakMethod(close))
+
     @contextmanager
     def starting(self) -> Iterator[None]:
         """Opens the folder for a block that starts the run, and leaves it free if that fails."""
@@ -183,6 +188,7 @@ class Controller:
                 self._run.lineage = []
             self._writer.start()
         self._status = RunStatus.STARTED
+        self._sync.start()
         self._last_incident = None
         self._resumed_run = None
         lr_scale = self._run.escalation.lr_scale
@@ -218,6 +224,10 @@ class Controller:
             escalation.steps_until_lr_change(run.escalation),
         )
         return min(filter(None, limits))
+
+    def count_attempts(self, count: int) -> None:
+        """Adds attempts that get no verdict of their own: the micro-batches ahead of an update."""
+        self._run.step += count
 
     def reset_snapshots(self) -> None:
         """Call when the state has gained or lost a tensor, so that older snapshots do not fit."""
@@ -258,12 +268,16 @@ class Controller:
         batch: Batch,
         stats: StepStats,
         weight_norms: Callable[[], list[WeightNorm]] | None = None,
+        updaters: tuple[str, ...] = (),
     ) -> None:
-        """Records a healthy step. `weight_norms` spares a read, if the step has taken them."""
+        """Records a healthy step, in which the optimizers named `updaters` have stepped.
+
+        `weight_norms` spares a read, if the step has taken them.
+        """
         self._require(RunStatus.RUNNING)
         run = self._run
         old_scale = run.escalation.lr_scale
-        run.escalation = escalation.after_success(run.escalation)
+        run.escalation = escalation.after_success(run.escalation, updaters=updaters)
         ends_block = run.monitor.wants_weight_norms
         run.monitor.add_step(stats)
         if ends_block:
@@ -295,10 +309,13 @@ class Controller:
         if rejection.undone and run.checker.find_bad(self._backend.suspects()):
             rejection = rejection._replace(undone=False)
         report = self._incidents.gather(run.step, rejection, batch)
-        merged = report.rejection
-        failure = Failure(run.step, bool(report.bad_data_ranks), merged.undone, merged.kind)
-        after, decision = escalation.after_failure(run.escalation, failure, self._options.policy)
+        failure = report.failure()
+        policy = self._options.policy
+        after, decision = escalation.after_failure(run.escalation, failure, policy)
         report = self._incidents.diagnose(report, batch, replay, decision.action == "halt")
+        if any(self._comm.all_gather(not isinstance(replay, NoReplay) and replay.changed_state)):
+            failure = failure._replace(undone=False)
+            after, decision = escalation.after_failure(run.escalation, failure, policy)
         if decision.action != "skip":
             now = (run.step, self._backend.weight_norms())
             self._history.add_norms(run.step, [*run.monitor.recent_norms, now])
@@ -318,7 +335,7 @@ class Controller:
         self._log.record(incident)
         self._last_incident = incident
         self._awaiting_boundary = incident, decision
-        return merged.undone
+        return failure.undone
 
     def checkpoint_boundary(self, reason: str | None = None) -> None:
         """Takes the snapshot and the checkpoint that are due, and raises a halt if there is one.
@@ -379,7 +396,7 @@ class Controller:
         `intact` is False if the live state was left half updated.
         """
         self._writer.wait()
-        if self._status is not RunStatus.NEW:
+        if self._status not in (RunStatus.NEW, RunStatus.CLOSED):
             self._checkpoints.save_last(reason, intact, force)
 
     def close(self) -> None:
@@ -421,7 +438,11 @@ class Controller:
         checker.note_live_shapes(self._backend.shapes())
 
     def _prepare_save(self, background: bool) -> PreparedSave:
-        return self._checkpoint_io.prepare_save(self.state_dict(), background)
+        save = self._checkpoint_io.prepare_save(self.state_dict(), background)
+        bad = self._run.checker.find_bad_in_save(save.suspects)
+        if bad:
+            raise CorruptSave(bad)
+        return save
 
     def _finish_incident(self, incident: Incident, decision: Decision, due: str | None) -> None:
         halt = None

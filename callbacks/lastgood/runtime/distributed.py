@@ -2,7 +2,8 @@
 
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ class Communicator:
     rank = 0
     world_size = 1
     local_world_size = 1  # the processes on this machine
+    lone_rank: int | None = None  # within `alone`, the rank that this process has otherwise
 
     @property
     def is_rank_zero(self) -> bool:
@@ -37,6 +39,23 @@ class Communicator:
         Barriers are counted by name, so one that some leave out spoils the later ones of its name.
         """
         return True
+
+    def is_first_to(self, name: str) -> bool:
+        """Whether no other process has asked under that name. It waits for none."""
+        return True
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """A block in which this process acts as a whole run, since the others cannot be reached."""
+        before = self.rank, self.world_size
+        self.lone_rank = self.rank
+        self.rank = 0
+        self.world_size = 1
+        try:
+            yield
+        finally:
+            self.rank, self.world_size = before
+            self.lone_rank = None
 
     def on_all_ranks(self, action: Callable[[], T]) -> list[T]:
         """Runs `action` everywhere. All ranks get all the results, or any one's error."""

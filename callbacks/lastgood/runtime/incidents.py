@@ -9,7 +9,7 @@ from lastgood.core.stats import StepStats
 from lastgood.detection.bad_data import BadDataDetector
 from lastgood.detection.finite import merge_ranks
 from lastgood.diagnosis.diagnoser import Diagnoser, Diagnosis, NoReplay, Replay
-from lastgood.recovery.escalation import Decision
+from lastgood.recovery.escalation import Decision, Failure
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.incident_log import IncidentLog
 from lastgood.runtime.protocols import Rejection
@@ -23,6 +23,7 @@ class FailureReport(NamedTuple):
     Attributes:
         bad_data_ranks: Those whose batch is at fault.
         bad_loss_ranks: Those whose own loss was bad.
+        repeat: Each batch at fault is made of data that has just failed.
         origin_ranks, diagnosis, batch_path: What `IncidentBuilder.diagnose` adds.
     """
 
@@ -30,9 +31,17 @@ class FailureReport(NamedTuple):
     rejection: Rejection
     bad_data_ranks: list[int]
     bad_loss_ranks: list[int]
+    repeat: bool
     origin_ranks: tuple[int, ...] = ()
     diagnosis: Diagnosis | None = None
     batch_path: str | None = None
+
+    def failure(self) -> Failure:
+        rejection = self.rejection
+        bad_data = bool(self.bad_data_ranks)
+        return Failure(
+            self.step, bad_data, rejection.undone, rejection.kind, rejection.updaters, self.repeat
+        )
 
     def incident(self, decision: Decision, restored_step: int | None, lr_scale: float) -> Incident:
         rejection = self.rejection
@@ -75,19 +84,22 @@ class IncidentBuilder:
         self._diagnoser.forget_steps()
 
     def gather(self, step: int, rejection: Rejection, batch: Batch) -> FailureReport:
-        reports = self._comm.all_gather((rejection, self._bad_data.is_at_fault(batch)))
-        rejections = [rejection for rejection, _ in reports]
+        at_fault = self._bad_data.is_at_fault(batch)
+        is_repeat = at_fault and self._bad_data.is_repeat(batch)
+        reports = self._comm.all_gather((rejection, at_fault, is_repeat))
+        rejections = [rejection for rejection, _, _ in reports]
         merged = max(rejections, key=lambda rejection: bool(rejection.remark))._replace(
             tensors=merge_ranks([rejection.tensors for rejection in rejections]),
             undone=all(rejection.undone for rejection in rejections),
         )
-        bad_data_ranks = [rank for rank, (_, at_fault) in enumerate(reports) if at_fault]
+        bad_data_ranks = [rank for rank, (_, blamed, _) in enumerate(reports) if blamed]
+        repeat = bool(bad_data_ranks) and all(reports[rank][2] for rank in bad_data_ranks)
         bad_loss_ranks = [
             rank
             for rank, own in enumerate(rejections)
             if own.local_loss and any(tensor.name == "loss" for tensor in own.tensors)
         ]
-        return FailureReport(step, merged, bad_data_ranks, bad_loss_ranks)
+        return FailureReport(step, merged, bad_data_ranks, bad_loss_ranks, repeat)
 
     def diagnose(
         self, report: FailureReport, batch: Batch, replay: Replay | NoReplay, halting: bool
@@ -107,8 +119,9 @@ class IncidentBuilder:
         path = None
         if not isinstance(replay, NoReplay) and own.new and comm.rank == first:
             path = self._log.save_batch(report.step, replay.save, always=halting)
+        origin_ranks = tuple(ranks) if comm.world_size > 1 else ()
         return report._replace(
-            origin_ranks=tuple(ranks) if comm.world_size > 1 else (),
+            origin_ranks=origin_ranks if comm.lone_rank is None else (comm.lone_rank,),
             diagnosis=diagnoses[first],
             batch_path=comm.all_gather(path)[first],
         )

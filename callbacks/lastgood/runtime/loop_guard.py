@@ -1,7 +1,10 @@
 """What the guards for hand-written loops share: their life cycle, and `steps`."""
 
 import logging
+import os
 import signal
+import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,11 +25,21 @@ log = logging.getLogger("lastgood")
 class LoopGuard(ABC):
     """The base of `lastgood.torch.Guard` and `lastgood.flax.Guard`."""
 
+    _maker: tuple[int, int] | None = None  # the process and thread, once the guard is made
+
     def __init__(self, controller: Controller, cursor: DataCursor) -> None:
         self._controller = controller
         self._cursor = cursor
         self._signal_handlers = ExitStack()
         self._closed = False
+        self._maker = os.getpid(), threading.get_ident()
+        controller.allow_takeover(self.close)
+
+    def __del__(self) -> None:
+        """A guard that is dropped frees its folder, with no last save."""
+        made_here = self._maker == (os.getpid(), threading.get_ident())
+        if made_here and not self._closed and not sys.is_finalizing():
+            self._controller.close()
 
     @property
     def step(self) -> int:
@@ -59,10 +72,11 @@ class LoopGuard(ABC):
 
     def close(self) -> None:
         """Saves the last finite state, and ends the run."""
-        self._close(interrupted=False)
+        self._close(None)
 
     def __enter__(self) -> Self:
         self._require_open()
+        self._controller.allow_takeover(None)
         handlers = self._controller.handle_signals((signal.SIGTERM, signal.SIGINT))
         self._signal_handlers.enter_context(handlers)
         return self
@@ -73,10 +87,10 @@ class LoopGuard(ABC):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(interrupted=error is not None)
+        self._close(error)
 
     @abstractmethod
-    def _end_open_step(self, interrupted: bool) -> bool:
+    def _end_open_step(self, error: BaseException | None) -> bool:
         """Ends any step that is under way, and says whether the live state is whole."""
 
     def _skip_pass(self, data: Iterable[Any]) -> None:
@@ -108,13 +122,13 @@ class LoopGuard(ABC):
         if self._closed:
             raise RuntimeError("This Guard is closed, so it would protect nothing. Make a new one.")
 
-    def _close(self, interrupted: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         if self._closed:
             return
         self._closed = True
         with self._signal_handlers, self._controller.hold_signals():
             try:
-                intact = self._end_open_step(interrupted)
-                self._controller.save_last("interrupt" if interrupted else "end", intact)
+                intact = self._end_open_step(error)
+                self._controller.save_last("interrupt" if error else "end", intact)
             finally:
                 self._controller.close()

@@ -1,6 +1,6 @@
 """What a front end and the controller give each other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -61,6 +61,7 @@ class Rejection(NamedTuple):
         remark: Evidence besides `tensors`, for the incident's reason.
         undone: The state from before the step has been put back.
         local_loss: The loss is this rank's own, and not one value for all.
+        updaters: Where a run has several optimizers, the names of those whose update has failed.
     """
 
     tensors: tuple[BadTensor, ...] = ()
@@ -68,6 +69,7 @@ class Rejection(NamedTuple):
     remark: str = ""
     undone: bool = True
     local_loss: bool = True
+    updaters: tuple[str, ...] = ()
 
 
 class PreparedSave(NamedTuple):
@@ -78,12 +80,14 @@ class PreparedSave(NamedTuple):
         write: Puts the files in a folder.
         background: It holds a copy of the state, so training can go on while it is written.
         owner: If all processes write, the rank that writes each file. Otherwise rank 0 does.
+        suspects: What holds NaN in it, outside of the backend's state.
     """
 
     entry: str
     write: Callable[[Path], None]
     background: bool = False
     owner: Callable[[str], int] | None = None
+    suspects: Sequence[Suspect] = ()
 
 
 class StateBackend(Protocol):

@@ -42,6 +42,10 @@ class RankSync:
         self._snapshots = snapshots
         self._totals: StepFlags | None = None  # of the last all-reduce since the boundary
         self._next_poll = 0
+        self._last_boundary = 0
+
+    def start(self) -> None:
+        self._last_boundary = self._run.step
 
     @property
     def weight_norm(self) -> float | None:
@@ -67,6 +71,8 @@ class RankSync:
 
     def at_boundary(self) -> DueWork:
         step = self._run.step
+        counted = self._writer.schedule.due_by_count(self._last_boundary, step)
+        self._last_boundary = step
         stop = None
         if self._comm.world_size == 1:
             timed = self._writer.timed_save_is_due()
@@ -81,6 +87,6 @@ class RankSync:
             stop = signal.SIGTERM if totals.sigterm else signal.SIGINT if totals.sigint else None
         if stop or self._signals.take_save_request():
             return DueWork("stop", stop)
-        if timed or self._writer.schedule.due_by_count(step):
+        if timed or counted:
             return DueWork("periodic")
         return _NOTHING

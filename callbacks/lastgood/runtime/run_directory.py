@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from lastgood.core.errors import DamagedCheckpoint, FolderInUse
+from lastgood.runtime import takeover
 from lastgood.runtime.distributed import Communicator
 from lastgood.storage import checkpoint, runs
 from lastgood.storage.checkpoint import Checkpoint
@@ -28,11 +29,12 @@ class RunDirectory:
         self.locked = False
         self._comm = comm
         self._lock: Lock | None = None
+        self._close_for_successor: takeover.Close | None = None
         self._borrowed = False
         self._exists = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None, "locked": False}
+        return vars(self) | {"_lock": None, "locked": False, "_close_for_successor": None}
 
     @property
     def run_name(self) -> str:
@@ -43,10 +45,21 @@ class RunDirectory:
             self._lock = runs.claim(self.root) if self.root else None
 
         if not self.locked:
+            if self.root:
+                takeover.close_holder(self.root)
             self._comm.on_rank_zero(take)
             self.locked = True
+            self.allow_takeover(self._close_for_successor)
+
+    def allow_takeover(self, close: takeover.Close | None) -> None:
+        """Says how a later guard of this process may close this one. With None it is refused."""
+        self._close_for_successor = close
+        if self.root and self.locked:
+            takeover.offer(self.root, close)
 
     def unlock(self) -> None:
+        if self.root and self.locked:
+            takeover.offer(self.root, None)
         if self._lock:
             self._lock.release()
         self._lock = None

@@ -26,8 +26,9 @@ class SaveSchedule:
     def due_by_time(self) -> bool:
         return self._every is None and time.monotonic() >= self._due_at
 
-    def due_by_count(self, step: int) -> bool:
-        return bool(self._every and step % self._every == 0)
+    def due_by_count(self, before: int, step: int) -> bool:
+        """Whether the count has reached a multiple of `every` in going from `before` to `step`."""
+        return bool(self._every and step // self._every > before // self._every)
 
     def due_after_skip(self, step: int) -> bool:
         if self._last_skip is None:

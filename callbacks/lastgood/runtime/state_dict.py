@@ -132,7 +132,7 @@ def _dump_monitor(state: MonitorState) -> StoredMonitor:
 
 
 def _dump_escalation(state: EscalationState) -> StoredEscalation:
-    return {
+    stored: StoredEscalation = {
         "streak": state.consecutive_failures,
         "recent": [[f.step, f.bad_data, f.undone, f.kind] for f in state.recent_failures],
         "rollbacks": state.rollbacks,
@@ -142,6 +142,9 @@ def _dump_escalation(state: EscalationState) -> StoredEscalation:
         "patience": state.recovery_steps,
         "raised": state.lr_was_raised,
     }
+    if state.failed_updates:
+        stored["failed_updates"] = list(state.failed_updates)
+    return stored
 
 
 def _load_escalation(stored: StoredEscalation) -> EscalationState:
@@ -157,6 +160,7 @@ def _load_escalation(stored: StoredEscalation) -> EscalationState:
         lr_scale=stored["lr_scale"],
         recovery_steps=stored["patience"],
         lr_was_raised=stored["raised"],
+        failed_updates=tuple(stored.get("failed_updates", ())),
     )
 
 

@@ -24,7 +24,7 @@ class Lock:
     """A folder's lock, held from its making until `release`, process exit or collection."""
 
     def __init__(self, root: Folder) -> None:
-        self._key = os.getpid(), os.path.realpath(root.path) if root.path else str(root)
+        self._key = key_of(root)
         if self._key in _held:
             gc.collect()
         if self._key in _held:
@@ -43,6 +43,11 @@ class Lock:
         if self._release.alive:
             del _held[self._key]
             self._release()
+
+
+def key_of(root: Folder) -> tuple[int, str]:
+    """The same for every path to one folder, within one process."""
+    return os.getpid(), os.path.realpath(root.path) if root.path else str(root)
 
 
 def _lock_file(root: Folder, path: Path) -> Callable[[], None]:

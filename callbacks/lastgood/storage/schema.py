@@ -85,6 +85,7 @@ class StoredEscalation(TypedDict):
     lr_scale: float
     patience: int  # healthy steps after which `lr_scale` doubles
     raised: bool  # whether `lr_scale` last went up
+    failed_updates: NotRequired[list[str]]  # an optimizer's name for each since its last good one
 
 
 class StoredCounts(TypedDict):

@@ -68,12 +68,18 @@ def versions(values: Sequence[object]) -> list[int | None]:
     return [getattr(value, "_version", None) for value in values]
 
 
+def total_version(weights: Sequence[Tensor]) -> int:
+    return sum([weight._version for weight in weights])
+
+
 def sparse_values(sparse: Tensor) -> Tensor:
     """A view of a sparse tensor's values, also where it is not coalesced."""
     return sparse._values() if sparse.is_sparse else sparse.values()
 
 
 # Modules.
+
+EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` gives
 
 
 def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -131,6 +137,18 @@ def skips_overflow_itself(optimizer: Optimizer) -> bool:
 def loss_scale(scaler: GradScaler) -> Tensor | None:
     """A copy on the device, where `get_scale` would wait for it. None before the first use."""
     return None if scaler._scale is None else scaler._scale.clone()
+
+
+def lower_loss_scale(scaler: GradScaler) -> None:
+    """Does what the scaler's update does after an overflow."""
+    if scaler._scale is not None and scaler._growth_tracker is not None:
+        scaler._scale.mul_(scaler.get_backoff_factor())
+        scaler._growth_tracker.zero_()
+
+
+def has_unscaled(scaler: GradScaler) -> bool:
+    """Whether the scaler has begun an optimizer's step since its last update."""
+    return bool(scaler._per_optimizer_states)
 
 
 def forget_unscaling(scaler: GradScaler) -> None:

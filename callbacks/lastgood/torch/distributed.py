@@ -39,16 +39,25 @@ class _GlooCommunicator(Communicator):
         return Communicator, ()
 
     def all_reduce(self, values: list[float]) -> list[float]:
+        if self.world_size == 1:
+            return values
         vector = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(vector, group=self._group)
         return vector.tolist()
 
     def all_gather(self, value: T) -> list[T]:
+        if self.world_size == 1:
+            return [value]
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def is_first_to(self, name: str) -> bool:
+        return _compat.default_store().add(f"lastgood/first/{name}", 1) == 1
+
     def barrier(self, name: str, timeout_s: float) -> bool:
+        if self.world_size == 1:
+            return True
         self._barriers[name] += 1
         key = f"lastgood/{name}/{self._barriers[name]}"
         deadline = time.monotonic() + timeout_s

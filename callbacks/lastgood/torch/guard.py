@@ -8,12 +8,15 @@ from typing import Any, ParamSpec, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lastgood.core.incident import Incident
+from lastgood.core.loss_argument import Default, Loss, check_loss_argument
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
 from lastgood.torch.loop.events import LoopEvents
 from lastgood.torch.loop.objects import LoopObjects
+from lastgood.torch.loop.wrapped import WrappedFunction
 from lastgood.torch.protect import protect
 
 P = ParamSpec("P")
@@ -61,24 +64,42 @@ class Guard(LoopGuard):
         self._events = LoopEvents(runs.locate(dirpath), options, objects)
         super().__init__(self._events.guard.controller, self._events.position.cursor)
 
+    @property
+    def step(self) -> int:
+        """The index of the next attempt. Rejected ones count, as does a wrapped micro-batch."""
+        return self._controller.step + self._events.guard.micro_batches_done
+
+    @property
+    def last_incident(self) -> Incident | None:
+        """The incident of the last attempt. None if that was healthy, or was a micro-batch."""
+        return None if self._events.guard.micro_batches_done else self._controller.last_incident
+
     def restore(self) -> bool:
         """Loads the newest checkpoint, random streams included, and says whether there was one."""
         with self._resuming() as entry:
             self._events.start(entry)
         return entry is not None
 
-    def wrap(self, fn: Callable[P, T]) -> Callable[P, T]:
+    def wrap(self, fn: Callable[P, T], *, loss: Loss = Default.FIND) -> Callable[P, T]:
         """`fn`, guarded. It runs the forward pass, the backward pass and `optimizer.step()`.
 
-        A rejected call changes nothing, and still returns what `fn` returned.
+        A rejected call changes nothing, and still returns what `fn` returned. If NaN made `fn`
+        raise, it returns a result of the usual form with NaN for each number.
+
+        Args:
+            fn: The training step, or one micro-batch of it.
+            loss: A key, a position among the results, or a function of them. It is needed only if
+                the loss goes into no `backward` call. None if no result is to be taken for one.
         """
         if not callable(fn):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
+        check_loss_argument(loss)
+        wrapped = WrappedFunction(fn, loss)
 
         @functools.wraps(fn, updated=())
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
             self._require_open()
-            result: T = self._events.call(fn, args, kwargs)
+            result: T = self._events.call(wrapped, args, kwargs)
             return result
 
         return guarded
@@ -97,12 +118,14 @@ class Guard(LoopGuard):
     def protect(self, saver: Callable[P, T]) -> Callable[P, T | bool]:
         """Wraps a save function, such as `torch.save`, so that it never writes NaN or Inf.
 
-        The result returns False if it refused, and otherwise what `saver` returns.
+        A saver that is given no tensors is judged by the live state. A save to a local file is
+        atomic. The result returns False if it refused, and otherwise what `saver` returns.
         """
-        return protect(saver, self._controller, self._events.guard.checker)
+        guard = self._events.guard
+        return protect(saver, self._controller, guard.checker, guard.live_suspects)
 
-    def _end_open_step(self, interrupted: bool) -> bool:
-        return self._events.end_open_step(interrupted)
+    def _end_open_step(self, error: BaseException | None) -> bool:
+        return self._events.end_open_step(error)
 
     def _skip_pass(self, data: Iterable[Any]) -> None:
         # A loader's shuffling is put back from the checkpoint, with no need to read its epochs.

@@ -1,7 +1,4 @@
-"""What can be foreseen about an optimizer's update, and how to make it smaller."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""What can be foreseen about an optimizer's update."""
 
 import torch
 from torch import Tensor, optim
@@ -32,6 +29,13 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that a wrapper, such as SAM or Lookahead, keeps for the same weights."""
+    found = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    own = set(map(id, weights_of(optimizer))) if found else set()
+    return [inner for inner in found if set(map(id, weights_of(inner))) == own]
+
+
 def is_predictable(optimizer: Optimizer) -> bool:
     """Whether its state is flat, and its update linear in the rate and finite on usual values."""
     return type(optimizer) in _PREDICTABLE
@@ -56,24 +60,3 @@ def may_fail(optimizer: Optimizer, largest_norm: float) -> bool:
         if not _HALF.isdisjoint([weight.dtype for weight in group["params"]]):
             return True
     return False
-
-
-@contextmanager
-def scaled_update(optimizer: Optimizer, scale: float) -> Iterator[None]:
-    """Multiplies the update made in this block by `scale`, unseen by any scheduler."""
-    if is_predictable(optimizer):
-        rates = [(group, group["lr"]) for group in optimizer.param_groups]
-        for group, rate in rates:
-            group["lr"] = rate * scale
-        try:
-            yield
-        finally:
-            for group, rate in rates:
-                group["lr"] = rate
-        return
-    before = [weight.detach().clone() for weight in weights_of(optimizer)]
-    yield
-    for old, weight in zip(before, weights_of(optimizer), strict=True):
-        # An allowed infinity stays as it is, where the difference would be NaN.
-        new = weight.data
-        new.copy_(torch.where(old.isfinite(), old + scale * (new - old), new))

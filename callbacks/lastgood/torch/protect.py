@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.protocols import SavingRanks
+from lastgood.storage.user_files import save_atomically
 from lastgood.torch import dtensor, tree
 from lastgood.torch.checks.exact import ExactCheck
 from lastgood.torch.tree import NamedTensor
@@ -23,8 +25,24 @@ def suspects_in(content: object, checker: FiniteChecker) -> list[Suspect]:
     return ExactCheck(checker).check(_saved_tensors(content)).suspects
 
 
+def nan_suspects(content: object, scalars: bool) -> list[Suspect]:
+    """The arrays in `content` that hold NaN, and with `scalars` the single numbers too."""
+    found = []
+    for path, leaf in tree.leaves(
+        content, lambda v: isinstance(v, torch.Tensor | np.ndarray | float)
+    ):
+        if isinstance(leaf, torch.Tensor):
+            found += ExactCheck(FiniteChecker()).check([(tree.dotted(path), leaf)]).suspects
+        elif np.asarray(leaf).dtype.kind in "fc":
+            found.append(Suspect(tree.dotted(path), str(np.asarray(leaf).dtype), np.asarray(leaf)))
+    return [s for s in found if (scalars or s.values.ndim) and np.isnan(s.values).any()]
+
+
 def protect(
-    save: Callable[..., Any], controller: Controller, checker: FiniteChecker
+    save: Callable[..., Any],
+    controller: Controller,
+    checker: FiniteChecker,
+    live_suspects: Callable[[], list[Suspect]],
 ) -> Callable[..., Any]:
     if not callable(save):
         raise TypeError(f"`protect` takes a save function, such as torch.save, not {save!r}.")
@@ -32,11 +50,12 @@ def protect(
     @functools.wraps(save)
     def protected(*args: Any, **kwargs: Any) -> Any:
         tensors = [named for value in (*args, *kwargs.values()) for named in _saved_tensors(value)]
-        suspects = ExactCheck(checker).check(tensors).suspects
+        # A saver that is given only a path finds the live state by itself.
+        suspects = ExactCheck(checker).check(tensors).suspects if tensors else live_suspects()
         target = f"the checkpoint from {getattr(save, '__name__', 'the saver')}"
         if controller.check_user_save(suspects, target, _saving_ranks(save, tensors)):
             return False
-        return save(*args, **kwargs)
+        return save_atomically(save, args, kwargs, only_writes=save is torch.save)
 
     return protected
 

@@ -1,18 +1,22 @@
 """The objects that make up a run's state, and the names of their tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import _compat, dtensor, tree
-from lastgood.torch.optimizers import is_predictable, weights_of
+from lastgood.torch.optimizers import inner_optimizers, is_predictable, weights_of
 from lastgood.torch.tree import NamedTensor
+from lastgood.torch.undo.attributes import Namespace, PlainAttributes
+
+_SMALL_FROZEN = 16 * 2**20  # bytes of frozen weights that are read ahead of each update
 
 
 class Stateful(Protocol):
@@ -32,6 +36,7 @@ class TrainingState:
         hand_stepped: The schedulers that the user's own code steps.
         ema: Averages of the weights that live outside `modules`, as (owner, attribute).
         wrappers: The modules as the step calls them, within DDP.
+        extra: Other objects and dicts whose tensors a step may change, by name.
     """
 
     modules: Mapping[str, nn.Module]
@@ -41,6 +46,7 @@ class TrainingState:
     scalers: Sequence[GradScaler] = ()
     ema: Sequence[tuple[object, str]] = ()
     wrappers: Sequence[nn.Module] = ()
+    extra: Mapping[str, object] = field(default_factory=dict)
 
 
 class TensorIndex:
@@ -54,6 +60,10 @@ class TensorIndex:
         loose: The optimized weights that are in no module.
         buffered: The modules that have buffers, each with the prefix of its names.
         metrics: The torchmetrics modules.
+        trainable: The optimized weights that require a gradient.
+        sampled: For each optimizer, the few of those that a `WeightWatch` reads.
+        small_frozen: Frozen weights that a forward pass may write, as it does a codebook.
+        optimizer_positions: By id. An inner optimizer has the position of the one around it.
     """
 
     def __init__(self, state: TrainingState) -> None:
@@ -63,6 +73,7 @@ class TensorIndex:
         self.optimized = [w for optimizer in state.optimizers for w in weights_of(optimizer)]
         self._weights: dict[int, NamedTensor] = {}
         self._fsdp_modules: list[Any] = []
+        self._namespaces = [_namespace(name, value) for name, value in state.extra.items()]
         self._member_dicts: list[Mapping[str, object]] = []
         self._buffer_dicts: list[dict[str, Tensor | None]] = []
         for prefix, root in state.modules.items():
@@ -78,6 +89,19 @@ class TensorIndex:
         all_buffers = [buffer for buffer in self.buffer_values() if buffer is not None]
         self._has_lazy = any(map(is_lazy, all_weights + all_buffers))
         self._members = self._member_ids(state)
+
+        self.plain_attributes = PlainAttributes(self._namespaces)
+        self.trainable = [weight for _, weight in self.trained_weights()]
+        self.sampled = [_to_sample(optimizer) for optimizer in state.optimizers]
+        frozen = [w for _, w in self.weights() if not w.requires_grad and w.is_floating_point()]
+        self.small_frozen = smallest_within(frozen, _SMALL_FROZEN)
+        self._all_optimizers = list(state.optimizers)
+        self.optimizer_positions = {id(o): position for position, o in enumerate(state.optimizers)}
+        for position, optimizer in enumerate(state.optimizers):
+            for inner in inner_optimizers(optimizer):
+                if id(inner) not in self.optimizer_positions and inner.state is not optimizer.state:
+                    self._all_optimizers.append(inner)
+                self.optimizer_positions.setdefault(id(inner), position)
 
     def refreshed(self, state: TrainingState) -> "TensorIndex":
         """This index if no module or weight has come or gone, and otherwise a new one."""
@@ -101,6 +125,11 @@ class TensorIndex:
                 if buffer is not None and not is_lazy(buffer):
                     yield prefix + key, buffer
 
+    def forward_state(self) -> Iterator[NamedTensor]:
+        """The buffers and the small frozen weights."""
+        yield from self.buffers()
+        yield from (self._weights[id(weight)] for weight in self.small_frozen)
+
     def gradients(self, optimizers: Sequence[Optimizer] | None = None) -> Iterator[NamedTensor]:
         """Those of some optimizers, or by default of all."""
         for optimizer in self.state.optimizers if optimizers is None else optimizers:
@@ -112,7 +141,7 @@ class TensorIndex:
         """The weights, the buffers and the optimizers' state."""
         yield from self.weights()
         yield from self.buffers()
-        for optimizer in self.state.optimizers:
+        for optimizer in self._all_optimizers:
             for weight, state in optimizer.state.items():
                 yield from tree.named_tensors(state, self._name(weight))
 
@@ -123,7 +152,7 @@ class TensorIndex:
     def optimizer_state_values(self) -> list[object]:
         """The optimizers' state without its names. Some values may not be tensors."""
         found: list[object] = []
-        for optimizer in self.state.optimizers:
+        for optimizer in self._all_optimizers:
             states = optimizer.state.values()
             if is_predictable(optimizer):
                 found += [value for state in states for value in state.values()]
@@ -158,6 +187,8 @@ class TensorIndex:
             self.buffered.append((prefix, module))
         if _compat.metric_states(module) is not None:
             self.metrics.append(module)
+        else:
+            self._namespaces.append(Namespace(prefix, vars(module), "module"))
 
     def _member_ids(self, state: TrainingState) -> list[int]:
         """Differs if a member has come or gone, and is far quicker to take than a new index."""
@@ -169,3 +200,35 @@ class TensorIndex:
     def _name(self, weight: Tensor) -> str:
         known = self._weights.get(id(weight))
         return known[0] if known else "optimizer"
+
+
+def smallest_within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
+    """As many of the weights as fit in `budget` bytes."""
+    chosen = []
+    for weight in sorted(weights, key=nbytes):
+        budget -= nbytes(weight)
+        if budget < 0:
+            break
+        chosen.append(weight)
+    return chosen
+
+
+def nbytes(weight: Tensor) -> int:
+    return 0 if is_lazy(weight) else dtensor.local(weight).numel() * weight.element_size()
+
+
+def _namespace(name: str, value: object) -> Namespace:
+    if isinstance(value, dict):
+        return Namespace(f"{name}.", value, "dict")
+    return Namespace(f"{name}.", vars(value), "object")
+
+
+def _to_sample(optimizer: Optimizer) -> list[Tensor]:
+    """The smallest weight and the last. The last layer is the likeliest to have a gradient."""
+    weights = [
+        weight
+        for weight in weights_of(optimizer)
+        if weight.requires_grad and weight.layout is torch.strided and nbytes(weight)
+    ]
+    chosen = [min(weights, key=nbytes), weights[-1]] if weights else []
+    return list({id(weight): weight for weight in chosen}.values())

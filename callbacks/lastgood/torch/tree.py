@@ -27,6 +27,7 @@ _OBJECT_DEPTH = 3
 _MAX_ITEMS_IN_OBJECT = 1024  # a longer container there is taken for a data set
 
 _ATOMS = frozenset([int, float, str, bytes, bool, type(None)])
+_FRAMEWORKS = frozenset(["torch", "lightning", "pytorch_lightning", "lightning_fabric", "lastgood"])
 _OPAQUE = (
     *(Tensor, np.ndarray, np.generic, Enum, ModuleType),
     *(Optimizer, Dataset, DataLoader, Iterator),
@@ -35,6 +36,13 @@ _OPAQUE = (
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether it is an object of the user's that holds data, and no part of a framework."""
+    if type(value) in _ATOMS or callable(value) or isinstance(value, _OPAQUE):
+        return False
+    return type(value).__module__.partition(".")[0] not in _FRAMEWORKS
 
 
 def leaves(tree: Any, is_leaf: IsLeaf, plain_objects: bool = True) -> list[tuple[KeyPath, Any]]:
@@ -143,7 +151,7 @@ class _Walk:
         if dataclasses.is_dataclass(node) and not isinstance(node, type):
             names = [field.name for field in dataclasses.fields(node)]
             return {name: getattr(node, name) for name in names if hasattr(node, name)}, depth
-        if depth >= self._max_depth or callable(node) or isinstance(node, _OPAQUE):
+        if depth >= self._max_depth or not is_plain_object(node):
             return {}, depth
         return _attributes(node), depth + 1
 

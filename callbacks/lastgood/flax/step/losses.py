@@ -1,31 +1,10 @@
 """Finds the loss among what a step returns beside its state."""
 
-from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lastgood.core.loss_argument import ADVICE, Default, Loss
 from lastgood.flax.leaves import dtype_of, is_float, shape_of
-
-
-class Default(Enum):
-    """The default of `loss=`, where None has a meaning of its own."""
-
-    FIND = "find"
-
-
-Loss = Default | str | int | Callable[[Any], Any] | None
-
-_ADVICE = (
-    "Pass `loss=` with its key, its position among the results, or a function that picks it out; "
-    "or `loss=None` if the step has none."
-)
-
-
-def check_argument(loss: object) -> None:
-    if isinstance(loss, bool) or not (
-        isinstance(loss, Default | str | int | None) or callable(loss)
-    ):
-        raise TypeError(f"`loss={loss!r}` does not say where the loss is. {_ADVICE}")
 
 
 def find_loss(where: Loss, results: Sequence[Any], others: Sequence[Any]) -> Any:
@@ -44,7 +23,7 @@ def find_loss(where: Loss, results: Sequence[Any], others: Sequence[Any]) -> Any
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"`loss={where!r}` failed on the step's results: {error!r}.") from error
     if dtype_of(loss) is None:
-        raise ValueError(f"`loss={where!r}` found no array in the step's results. {_ADVICE}")
+        raise ValueError(f"`loss={where!r}` found no array in the step's results. {ADVICE}")
     return loss if is_float(loss) else None
 
 
@@ -60,7 +39,7 @@ def _default(others: Sequence[Any]) -> Any:
     kinds = [sorted(map(str, o)) if isinstance(o, Mapping) else type(o).__name__ for o in others]
     raise ValueError(
         f"Cannot tell which result is the loss: beside its state the step returns "
-        f"{kinds or 'nothing'}. {_ADVICE}"
+        f"{kinds or 'nothing'}. {ADVICE}"
     )
 
 

@@ -39,6 +39,7 @@ class StepChecks:
         largest_norm: The greatest among the trained weights, their state and their gradients.
         weight_norms: If they were asked for, once they are read.
         loss_scales: Each loss scaler's scale before and after the attempt, once that is over.
+        only_overflowed: The step raised with nothing bad but gradients under a loss scaler.
         in_line_search: Set while LBFGS tries points, whose losses are not the step's.
     """
 
@@ -54,7 +55,9 @@ class StepChecks:
         self.largest_norm = state_check.largest_norm
         self.weight_norms: list[WeightNorm] | None = None
         self.loss_scales: list[list[float]] = []
-        self.saw_loss = False
+        self.losses_seen = 0
+        self.saw_backward = False
+        self.only_overflowed = False
         self.in_line_search = False
         self._index = index
         self._check = check
@@ -89,7 +92,7 @@ class StepChecks:
 
     def add_loss(self, loss: Tensor, from_backward: bool = False) -> None:
         """`from_backward` is set for a loss as a backward pass gets it, and so as it was scaled."""
-        self.saw_loss = True
+        self.losses_seen += 1
         loss = dtensor.local(loss).detach()
         if self._scales_before and loss.dtype is torch.float16:
             # Scaling it may overflow in a step whose gradients are sound.
@@ -105,6 +108,7 @@ class StepChecks:
 
     def record_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
+        self.saw_backward = True
         gradients = [weight.grad for weight in self._index.optimized]
         self._unread_peaks = self._check.launch_peaks(gradients, self._index.gradients)
 
@@ -113,13 +117,28 @@ class StepChecks:
             self._read([])
         return bool(self._bad_before_clipping)
 
+    def add_recorded_gradients(self) -> None:
+        """Takes the recorded gradients as the update's, for one that the guard did not see."""
+        if self.recorded_gradients_are_bad():
+            self.add_bad(self._bad_before_clipping)
+
     def after_micro_batch(self) -> None:
-        (buffers,) = self._read([_launch_buffer_check(self._check, self._index)])
+        (buffers,) = self._read([self._launch_forward_state()])
         if not buffers.finite:
-            self.check_exactly(self._index.buffers())
+            self.check_exactly(self._index.forward_state())
+
+    def after_error(self) -> bool:
+        """Reads what the step had made when it raised, and says whether any of it is bad."""
+        self.after_micro_batch()
+        gradients = self._bad_before_clipping
+        if self._scales_before:
+            self.only_overflowed = bool(gradients) and not self.bad
+        else:
+            self.add_bad(gradients)
+        return bool(self.bad or gradients)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Reads the losses so far, the optimizer's gradients and the buffers."""
+        """Reads the losses so far, the optimizer's gradients, and what the forward pass writes."""
         index = self._index
         left_to_scaler = _compat.skips_overflow_itself(optimizer)
         self._gradients_left_to_scaler |= left_to_scaler
@@ -128,13 +147,13 @@ class StepChecks:
         gradients, buffers = self._read(
             [
                 self._check.launch(id(optimizer), values, named, prefer_norms=True),
-                _launch_buffer_check(self._check, index),
+                self._launch_forward_state(),
             ]
         )
         if self._bad_before_clipping or not gradients.finite:
             gradients = self._find_bad_gradients(dict(named()))
         if not buffers.finite:
-            self.check_exactly(index.buffers(), lasting=True)
+            self.check_exactly(index.forward_state(), lasting=True)
         self.largest_norm = max(self.largest_norm, gradients.largest)
         self._gradient_norms.setdefault(id(optimizer), gradients.norm)
 
@@ -173,21 +192,26 @@ class StepChecks:
     def check_exactly(self, tensors: Iterable[NamedTensor], lasting: bool = False) -> Readings:
         """Adds the bad ones among `tensors`. `lasting` tensors are the same at the next step."""
         result = self._check.exact.check(tensors)
-        self._add_bad(self._checker.find_bad(result.suspects))
+        self.add_bad(self._checker.find_bad(result.suspects))
         if lasting:
             self._check.note_overflowing(result.overflowing)
         return Readings(list(result.norms.values()))
 
-    def _add_bad(self, tensors: Iterable[BadTensor]) -> None:
+    def add_bad(self, tensors: Iterable[BadTensor]) -> None:
         for tensor in tensors:
             self.bad.setdefault(tensor.name, tensor)
+
+    def _launch_forward_state(self) -> list[Tensor]:
+        index = self._index
+        values = [*index.buffer_values(), *index.small_frozen]
+        return self._check.launch("forward state", values, index.forward_state)
 
     def _find_bad_gradients(self, gradients: dict[str, Tensor]) -> Readings:
         """Names those that were bad before any clipping, or else those that are bad now."""
         recorded = self._bad_before_clipping
         own = [bad for bad in recorded if bad.name in gradients]
         self._bad_before_clipping = tuple(bad for bad in recorded if bad.name not in gradients)
-        self._add_bad(own)
+        self.add_bad(own)
         return Readings([]) if own else self.check_exactly(gradients.items())
 
     def _read(self, launched: list[Sequence[Tensor]]) -> list[Readings]:
@@ -205,7 +229,7 @@ class StepChecks:
 
         for loss, mean in zip(losses, means.values, strict=True):
             if not math.isfinite(mean):
-                self._add_bad(self._checker.find_bad([as_suspect("loss", loss.tensor)]))
+                self.add_bad(self._checker.find_bad([as_suspect("loss", loss.tensor)]))
             elif loss.counts:
                 total = self._loss_sums.get(loss.from_backward, 0.0)
                 self._loss_sums[loss.from_backward] = total + mean
@@ -228,9 +252,5 @@ def launch_state_check(
         check.launch("optimized", index.optimized, index.weights),
         check.launch("optimizer state", state_values, index.all_tensors),
         check.launch("unoptimized", index.unoptimized, index.weights),
-        _launch_buffer_check(check, index),
+        check.launch("buffers", index.buffer_values(), index.buffers),
     ]
-
-
-def _launch_buffer_check(check: FusedCheck, index: TensorIndex) -> list[Tensor]:
-    return check.launch("buffers", index.buffer_values(), index.buffers)

@@ -53,6 +53,7 @@ class LoopCheckpointIO:
         overdue = set(map(id, self._overdue_schedulers()))
         ranks = comm.on_all_ranks(lambda: self._position.dump(with_sources=not comm.is_rank_zero))
         checkpoint = objects.state_dict(self._position.source_states)
+        suspects = objects.extra_suspects(checkpoint)
         shards = None
         if TensorIndex(objects.state).is_sharded:
             shards, checkpoint = _split_off_shards(checkpoint)
@@ -63,8 +64,10 @@ class LoopCheckpointIO:
             "overdue": [name for name, value in objects.extra.items() if id(value) in overdue],
         }
         if shards is None:
-            return self._preparer.as_file(layout.TORCH_ENTRY, checkpoint, background)
-        return self._preparer.as_shards(layout.TORCH_SHARDED_ENTRY, shards, checkpoint)
+            save = self._preparer.as_file(layout.TORCH_ENTRY, checkpoint, background)
+        else:
+            save = self._preparer.as_shards(layout.TORCH_SHARDED_ENTRY, shards, checkpoint)
+        return save._replace(suspects=suspects)
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         saved = self._read(entry)

@@ -1,36 +1,43 @@
-"""Maps a hand-written loop to guarded steps: one for each wrapped call, or as `watch` says."""
+"""Maps a hand-written loop to guarded steps: its wrapped calls, or as `watch` marks them out."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lastgood.core.loss_argument import Default
 from lastgood.core.options import GuardOptions
 from lastgood.runtime.controller import RunStatus
 from lastgood.storage.folder import Folder
-from lastgood.torch import distributed, rng
+from lastgood.torch import _compat, distributed
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.loop.checkpoint_io import LoopCheckpointIO
 from lastgood.torch.loop.data_position import DataPosition
 from lastgood.torch.loop.objects import LoopObjects
-from lastgood.torch.loop.watch import Watcher
+from lastgood.torch.loop.watch import NO_REPLAY, Watcher
+from lastgood.torch.loop.wrapped import CallWindow, WrappedFunction
+from lastgood.torch.replay import error_evidence
 from lastgood.torch.replay.runner import ReplayScript
+from lastgood.torch.results import UNKNOWN, with_carried
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
+
+_MAX_WINDOW = 1024  # calls with no update, after which they count as a step
 
 
 class LoopEvents:
     """The front end for hand-written loops. Making one locks the folder.
 
-    It expects `watch` until the first wrapped call shows that the loop has a step function.
+    It expects `watch` until the first wrapped call shows that the loop has a step function. A
+    wrapped call that only accumulates gradients is a micro-batch, and its step lasts to the update.
     """
 
     def __init__(self, root: Folder, options: GuardOptions, objects: LoopObjects) -> None:
         self.position = DataPosition(objects)
         self._objects = objects
-        self._diagnose = options.diagnose
         self._comm = distributed.current()
         self._checkpoint_io = LoopCheckpointIO(
             objects, self.position, self._comm, lambda: self.guard.overdue_schedulers()
@@ -41,6 +48,10 @@ class LoopEvents:
         self._watcher: Watcher | None = Watcher(
             self.guard, objects.state, options.low_memory, self._end_step
         )
+        self._window: CallWindow | None = None
+        self._last_window_length: int | None = None
+        self._in_call = False
+        self._scaler_updated = False
         self._intact = True  # False once a step was cut short in mid-update
         self.guard.on_update_outside_step = self._on_update_outside_step
         self.guard.open()
@@ -54,69 +65,181 @@ class LoopEvents:
         if self._watcher:
             self._watcher.save_before_forward()
 
-    def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs one wrapped step."""
-        guard = self.guard
+    def call(self, wrapped: WrappedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs one wrapped call."""
+        if self._in_call:
+            raise RuntimeError("A guarded step called another. Wrap only the outer one.")
         if self._watcher:
             self._watcher.stop()
             self._watcher = None
-        if guard.phase is not StepPhase.IDLE:
-            raise RuntimeError("A guarded step called another. Wrap only the outer one.")
-        if guard.controller.status is RunStatus.NEW:
-            guard.start()
-        guard.rewind_schedulers()
+        self._in_call = True
         try:
-            guard.begin()
-            script = self._replay_script(fn, args, kwargs)
-            guard.observe_backward()
-            result = fn(*args, **kwargs)
-            loss = _loss_in(result)
-            if loss is not None:
-                guard.add_loss(loss)
-            self._end_step(TorchBatch([_as_batch(args, kwargs)]), script)
+            window = self._open_window()
+            window.add(wrapped, args, kwargs)
+            carried = wrapped.carried.carried_in((args, kwargs))
+            result, ends_step = self._run(wrapped, window, args, kwargs)
+            if ends_step or len(window) >= _MAX_WINDOW:
+                self._end_window(window)
+                rejected = self.guard.controller.last_incident is not None
+            else:
+                self.guard.end_micro_batch()
+                rejected = self.guard.is_bad
         except BaseException:
             self._cut_short()
             raise
+        finally:
+            self._in_call = False
+        if rejected:
+            result = with_carried(result, carried)
+        wrapped.carried.note(result)
         return result
 
     @torch.compiler.disable
     def watch(self, loss: Tensor) -> None:
         if self._watcher:
             self._watcher.ensure_step()
-        elif self.guard.phase is StepPhase.IDLE:
+            self._patch_scalers()
+        elif not self._in_call:
             raise RuntimeError("This guard has a wrapped step, so call `watch` only inside that.")
         self.guard.add_loss(loss)
+
+    def end_open_step(self, error: BaseException | None) -> bool:
+        """Call ahead of the last save. Says whether the live state is whole."""
+        guard = self.guard
+        guard.rewind_schedulers()
+        if error and self._watcher:
+            self._step_over(error, self._watcher)
+        elif self._window and guard.in_step and not error:
+            # The data ended within a window, and what its calls did to the buffers stands.
+            self._end_window(self._window)
+        self._cut_short()
+        return self._intact
+
+    def _open_window(self) -> CallWindow:
+        guard = self.guard
+        if self._window is None or not guard.in_step:
+            if guard.controller.status is RunStatus.NEW:
+                guard.start()
+            guard.rewind_schedulers()
+            guard.begin()
+            self._patch_scalers()
+            self._window = CallWindow(self._objects.device, self._objects.generators)
+            self._scaler_updated = False
+        return self._window
+
+    def _run(
+        self,
+        wrapped: WrappedFunction,
+        window: CallWindow,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Any, bool]:
+        """Calls the user's function. Returns its result, and whether the call ends the step."""
+        guard = self.guard
+        losses_before = guard.losses_seen
+        guard.observe_backward()
+        try:
+            result = wrapped.fn(*args, **kwargs)
+        except Exception as error:
+            absorbed = guard.absorb(error, *window.recording(), wrapped.template.known)
+            if absorbed is None:
+                raise
+            if absorbed.alone:
+                guard.leave_other_ranks(lambda: self._end_window(window, "interrupt"))
+                raise
+            if absorbed.result is not UNKNOWN:
+                wrapped.template.note(absorbed.result)
+            ends_step = absorbed.reaches_update
+            if ends_step is None:
+                ends_step = len(window) >= (self._last_window_length or 1)
+            return wrapped.template.placeholder(torch.tensor(math.nan)), ends_step
+
+        wrapped.template.note(result)
+        saw_loss = guard.losses_seen > losses_before
+        loss = wrapped.find_loss(result, saw_loss)
+        if loss is not None:
+            guard.add_loss(loss)
+            window.returned_losses.add(len(window) - 1)
+        elif not saw_loss and wrapped.loss is Default.FIND and guard.optimizer_calls:
+            guard.warn_once(
+                "The wrapped step updated with no call to backward(), and none of its results "
+                "is clearly the loss, so the loss goes unchecked. Say where it is with `loss=`."
+            )
+        return result, not self._is_micro_batch(window)
+
+    def _is_micro_batch(self, window: CallWindow) -> bool:
+        guard = self.guard
+        if self._scaler_updated or not guard.only_accumulated():
+            return False
+        if len(window) > 1 or not guard.check_so_far():
+            return True
+        # A step may also leave out its own update when it sees NaN.
+        if self._last_window_length is not None:
+            return self._last_window_length > 1
+        return guard.would_reach_update(*window.recording()) is False
+
+    def _end_window(self, window: CallWindow, reason: str | None = None) -> None:
+        self._window = None
+        self._last_window_length = len(window)
+        self.guard.controller.count_attempts(len(window) - 1)
+        self._end_step(*window.recording(), reason)
 
     @torch.compiler.disable
     def _on_update_outside_step(self, has_closure: bool) -> None:
         guard = self.guard
-        if guard.phase is not StepPhase.IDLE:
+        if self._in_call or guard.phase is StepPhase.JUDGED:
             return
         if self._watcher is None:
             guard.warn_once("optimizer.step() ran outside of the wrapped step, and is unguarded.")
+            if self._window and guard.in_step:
+                self._end_window(self._window)
+        elif guard.phase is StepPhase.IDLE and not guard.replaying:
+            if not has_closure:
+                guard.warn_once(
+                    "optimizer.step() ran with no guard.watch(loss) before it, and outside of any "
+                    "wrapped step. It is guarded, but its loss goes unchecked."
+                )
+            self._watcher.ensure_step()
+            self._patch_scalers()
+
+    def _patch_scalers(self) -> None:
+        """On an overflow a scaler never calls the optimizer, so its own update ends the step."""
+        for scaler in self._objects.state.scalers:
+            self.guard.patches.wrap(scaler, _compat.SCALER_UPDATE, self._on_scaler_update)
+
+    def _on_scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        update(*args, **kwargs)
+        if self.guard.in_step:
+            self._scaler_updated = True
+            if self._watcher:
+                self._watcher.end_step()
+
+    def _step_over(self, error: BaseException, watcher: Watcher) -> None:
+        """Under `watch`, an error ends the run. If NaN caused it, a resume skips its batch."""
+        guard = self.guard
+        # The first step's checks take all ranks.
+        can_begin = guard.controller.status is RunStatus.RUNNING or (
+            self._comm.world_size == 1 and guard.controller.status is not RunStatus.HALTED
+        )
+        if not (can_begin and guard.phase is not StepPhase.JUDGED and _caused_by_nan(error)):
+            watcher.undo_forward()
             return
-        if not has_closure:
-            guard.warn_once(
-                "optimizer.step() ran with no guard.watch(loss) before it, and outside of any "
-                "wrapped step. It is guarded, but its loss goes unchecked."
-            )
-        self._watcher.ensure_step()
+        watcher.ensure_step()
+        absorbed = guard.absorb(error, TorchBatch(), NO_REPLAY, has_template=True, caught=False)
+        if absorbed and absorbed.alone:
+            guard.leave_other_ranks(lambda: self._end_step(TorchBatch(), NO_REPLAY, "interrupt"))
+        elif absorbed:
+            self._end_step(TorchBatch(), NO_REPLAY, "interrupt")
 
-    def end_open_step(self, interrupted: bool) -> bool:
-        """Call ahead of the last save. Says whether the live state is whole."""
-        self.guard.rewind_schedulers()
-        if interrupted and self._watcher:
-            self._watcher.undo_forward()
-        self._cut_short()
-        return self._intact
-
-    def _end_step(self, batch: TorchBatch, script: ReplayScript | str) -> None:
+    def _end_step(
+        self, batch: TorchBatch, script: ReplayScript | str, reason: str | None = None
+    ) -> None:
         try:
             self._judge(batch, script)
         except BaseException:
             self.guard.discard()
             raise
-        self.guard.checkpoint_boundary()
+        self.guard.checkpoint_boundary(reason)
 
     def _judge(self, batch: TorchBatch, script: ReplayScript | str) -> None:
         self.guard.judge(batch, script)
@@ -126,46 +249,21 @@ class LoopEvents:
     def _cut_short(self) -> None:
         """After an exception: takes the open step back, or keeps it if its update stands."""
         guard = self.guard
+        window = self._window
+        self._window = None
         with guard.controller.hold_signals():
             try:
                 if guard.update_stands:
+                    guard.controller.count_attempts(len(window) - 1 if window else 0)
                     self._judge(TorchBatch(), "an exception cut the step short")
                 elif guard.in_step:
                     self._intact = guard.abort()
             finally:
                 guard.discard()
 
-    def _replay_script(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> ReplayScript | str:
-        if not self._diagnose:
-            return "it is turned off"
-        given = [*args, *kwargs.values()]
-        only_indices = all(isinstance(value, int | str | None) for value in given)
-        if only_indices or any(isinstance(value, Iterator) for value in given):
-            return "the step is not passed its batch, so a replay might draw more data"
 
-        def run(_: int, batch: Any) -> Tensor | None:
-            if len(args) == 1 and not kwargs:
-                return _loss_in(fn(batch))
-            return _loss_in(fn(*batch["args"], **batch["kwargs"]))
-
-        device = self._objects.device
-        generators = self._objects.generators
-        return ReplayScript(run, [rng.capture(device, generators)], device, generators)
-
-
-def _as_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
-
-
-def _loss_in(result: object) -> Tensor | None:
-    if isinstance(result, Mapping):
-        result = result.get("loss")
-    elif isinstance(result, tuple | list):
-        result = getattr(result, "loss", result[0] if result else None)
-    else:
-        result = getattr(result, "loss", result)
-    if isinstance(result, float):
-        return torch.tensor(result, dtype=torch.float64)
-    return result if isinstance(result, Tensor) and result.numel() == 1 else None
+def _caused_by_nan(error: BaseException) -> bool:
+    try:
+        return bool(error_evidence.bad_operands(error))
+    except Exception:
+        return False  # after an assert on a GPU, no tensor can be read

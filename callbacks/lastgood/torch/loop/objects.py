@@ -8,9 +8,11 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lastgood.detection.finite import Suspect
 from lastgood.storage.schema import TorchCheckpoint
 from lastgood.torch import _compat
 from lastgood.torch.checkpoint import files
+from lastgood.torch.protect import nan_suspects
 from lastgood.torch.state import TensorIndex, TrainingState
 
 
@@ -61,9 +63,12 @@ class LoopObjects:
             hand_stepped=schedulers,
             scalers=[v for v in values if isinstance(v, GradScaler) and v.is_enabled()],
             wrappers=[model, *(v for v in extra.values() if isinstance(v, nn.Module))],
+            extra={name: value for name, value in self.extra.items() if _is_plain_state(value)},
         )
         self._first_weight = next(self.model.parameters(), torch.empty(0))
         self._data_sources = {name: v for name, v in self.extra.items() if _is_data_source(v)}
+        at_start = {name: _state_of(value) for name, value in self.state.extra.items()}
+        self._nan_at_start = {suspect.name for suspect in nan_suspects(at_start, scalars=True)}
 
     @property
     def device(self) -> torch.device:
@@ -91,6 +96,22 @@ class LoopObjects:
             },
             "params": [weight.detach() for weight in TensorIndex(self.state).loose],
         }
+
+    def extra_suspects(self, checkpoint: TorchCheckpoint) -> list[Suspect]:
+        """What holds NaN in a checkpoint outside of the modules' and optimizers' tensors.
+
+        A dict may keep a last loss or a score that is NaN, and an object may have begun with one.
+        """
+        found = []
+        for name, state in checkpoint["extra"].items():
+            value = self.extra[name]
+            if name not in self._data_sources and not isinstance(value, nn.Module | Optimizer):
+                found += nan_suspects({name: state}, scalars=not isinstance(value, dict))
+        model = {
+            key: v for key, v in checkpoint["model"].items() if key.endswith(_compat.EXTRA_STATE)
+        }
+        found += nan_suspects(model, scalars=False)
+        return [suspect for suspect in found if suspect.name not in self._nan_at_start]
 
     def find_mismatch(self, saved: TorchCheckpoint) -> str | None:
         """The first way in which a checkpoint does not fit. It changes nothing."""
@@ -146,6 +167,14 @@ def _is_scheduler(value: object) -> bool:
 def _is_data_source(value: object) -> bool:
     loader = isinstance(value, Iterable) and not isinstance(value, dict | nn.Module)
     return loader or isinstance(value, torch.Generator)
+
+
+def _is_plain_state(value: object) -> bool:
+    """Whether it is a dict, or an object such as a running normalizer."""
+    if _is_scheduler(value) or _is_data_source(value):
+        return False
+    others = nn.Module | Optimizer | GradScaler
+    return isinstance(value, dict) or (hasattr(value, "__dict__") and not isinstance(value, others))
 
 
 def _state_of(value: Any) -> object:

@@ -1,23 +1,24 @@
 """Marks out the steps of a loop that has no step function."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
 from lastgood.runtime.controller import RunStatus
-from lastgood.torch import _compat
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
 from lastgood.torch.undo import saved_state
+from lastgood.torch.undo.saved_state import SavedGroup
 
-_NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
+_MAX_ROUND = 32  # updates, after which the optimizers that have not stepped are taken to be idle
+
+NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
 
 
-class _BeforeForward:
+class _BeforeForward(SavedGroup):
     """What a forward pass may change. `watch` comes after it, so this is copied a step ahead.
 
     A module in `extra` is most often an average that the loop has updated since then. It goes back
@@ -33,6 +34,7 @@ class _BeforeForward:
             )
             for name, index in indices.items()
         ]
+        super().__init__(*(saved for name, _, saved in self._modules if not name))
 
     def restore(self) -> None:
         for name, module, saved in self._modules:
@@ -42,9 +44,9 @@ class _BeforeForward:
 
 
 class Watcher:
-    """Begins a step at the first `watch`, and ends it at the last optimizer's step or the scaler's.
+    """Begins a step at the first `watch`, and ends it once every optimizer has stepped.
 
-    `end_step(batch, script)` judges the step, and passes the checkpoint boundary.
+    With a loss scaler it ends at the scaler's update. `end_step(batch, script)` then judges it.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Watcher:
             name: TensorIndex(TrainingState({"": module}, state.optimizers))
             for name, module in state.modules.items()
         }
+        self._expected = set(range(len(state.optimizers)))
         guard.after_update = self._after_update
         self.save_before_forward()
 
@@ -82,15 +85,19 @@ class Watcher:
                 "Bad gradients were dropped without a call to optimizer.step(). If a "
                 "GradScaler did that, pass it in `extra=`."
             )
-            self._end()
+            self.end_step()
         if guard.phase is StepPhase.IDLE:
             self._begin()
 
     @torch.compiler.disable
     def _after_update(self) -> None:
-        all_stepped = self._guard.optimizer_calls >= len(self._state.optimizers)
-        if all_stepped and not self._state.scalers:
-            self._end()
+        calls = self._guard.optimizer_calls
+        if not self._expected.issuperset(calls):
+            self._expected = set(range(len(self._state.optimizers)))
+        if len(calls) >= _MAX_ROUND:
+            self._expected = set(calls)
+        if self._expected.issubset(calls) and not self._state.scalers:
+            self.end_step()
 
     def undo_forward(self) -> None:
         """After an exception between steps, where a forward pass may have run."""
@@ -108,9 +115,6 @@ class Watcher:
         guard.rewind_schedulers()
         guard.begin(earlier_state=self._before_forward)
         guard.observe_backward()
-        for scaler in self._state.scalers:
-            # On an overflow it never calls the optimizer, so its update ends the step.
-            guard.patches.wrap(scaler, _compat.SCALER_UPDATE, self._on_scaler_update)
 
     def _start_before_forward(self) -> None:
         """Starts the run from the state before the forward pass that has just been made."""
@@ -122,15 +126,10 @@ class Watcher:
         guard.controller.begin_step()
         after_forward.restore()
 
-    def _on_scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        update(*args, **kwargs)
-        if self._guard.in_step and self._guard.after_update:
-            self._end()
-
     @torch.compiler.disable
-    def _end(self) -> None:
+    def end_step(self) -> None:
         try:
-            self._end_step(TorchBatch(), _NO_REPLAY)
+            self._end_step(TorchBatch(), NO_REPLAY)
         finally:
             self.save_before_forward()
 

@@ -1,50 +1,59 @@
 """Runs a failed PyTorch step again, and leaves no trace of it."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lastgood.core.incident import Phase
 from lastgood.detection.finite import FiniteChecker
-from lastgood.diagnosis.diagnoser import NoReplay, Replay
+from lastgood.diagnosis import raised
+from lastgood.diagnosis.diagnoser import Replay
 from lastgood.diagnosis.provenance import Cause, Deadline
+from lastgood.diagnosis.raised import ErrorSite
 from lastgood.diagnosis.rows import Arrays
-from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import FORMAT, TorchFailedBatch
-from lastgood.torch import _compat, backward, dtensor, rng
+from lastgood.torch import _compat, backward, dtensor, rng, tree
 from lastgood.torch.batch import TorchBatch, prefix
 from lastgood.torch.checkpoint import files
 from lastgood.torch.checks.exact import ExactCheck
-from lastgood.torch.replay import isolation
+from lastgood.torch.checks.weight_watch import WeightWatch
+from lastgood.torch.optimizers import inner_optimizers
+from lastgood.torch.replay import finite_values, isolation
+from lastgood.torch.replay.finite_values import FiniteValues
 from lastgood.torch.replay.locations import OpLocator
 from lastgood.torch.replay.tracer import Tracer
+from lastgood.torch.results import UNKNOWN
 from lastgood.torch.rng import RngState
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.tree import NamedTensor
 from lastgood.torch.undo import saved_state
 from lastgood.torch.undo.copies import CopyTarget
+from lastgood.torch.undo.saved_state import SavedGroup, SavedState
 
 
 class ReplayScript(NamedTuple):
     """How a front end runs its step again.
 
     Attributes:
-        run: Runs the micro-batch at a position, and returns its loss if it has one.
+        run: Runs the micro-batch at a position, and returns its result.
         rng_states: For each micro-batch, the random state that it began with.
+        loss_in: Finds in that result a loss that went into no backward pass.
         quiet: A block that keeps the framework's own logs and counters out of the replay.
     """
 
-    run: Callable[[int, Any], Tensor | None]
+    run: Callable[[int, Any], Any]
     rng_states: Sequence[RngState]
     device: torch.device
     generators: Sequence[torch.Generator] = ()
+    loss_in: Callable[[int, Any], Tensor | None] = lambda position, result: None
     quiet: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
@@ -54,6 +63,8 @@ class FailedStep(NamedTuple):
     Attributes:
         phase: Where it failed. None if nothing was bad on this rank.
         loss_came_late: The loss was seen to be bad only after the update.
+        error: Where it raised, if it did.
+        may_bypass: It may change the weights without passing the patch on `optimizer.step`.
     """
 
     state: TrainingState
@@ -61,35 +72,25 @@ class FailedStep(NamedTuple):
     phase: Phase | None
     optimizer_calls: int
     loss_came_late: bool
+    error: ErrorSite | None
+    may_bypass: bool
 
 
 class _StopReplay(BaseException):
     """Ends a replay as early as can be. What follows an update is mostly logging and counting."""
 
 
-def make_replay(
-    failed: FailedStep,
-    script: ReplayScript | str,
-    checker: FiniteChecker,
-    comm: Communicator,
-    low_memory: bool,
-) -> Replay | NoReplay:
-    """`script` is the way to run the step again, or the reason why there is none."""
-    if isinstance(script, str):
-        return NoReplay(script, failed.phase)
-    collective = comm.world_size > 1 and _binds_ranks(failed.state)
-    isolated = comm.world_size > 1 and not collective
-    if isolated and failed.phase in (None, "update"):
-        why = "an update cannot be replayed without the other ranks' gradients"
-        return NoReplay(why, failed.phase)
-    copy_target: CopyTarget = "host" if low_memory else "device"
-    return TorchReplay(failed, script, checker, copy_target, collective, isolated)
+class FiniteTrial(NamedTuple):
+    """A run of the step on finite values, in which it did not raise its error."""
+
+    reaches_update: bool
+    result: object
 
 
-def _binds_ranks(state: TrainingState) -> bool:
+def binds_ranks(index: TensorIndex) -> bool:
     """Whether the forward pass itself needs every rank."""
-    modules = (module for root in state.modules.values() for module in root.modules())
-    return TensorIndex(state).is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in modules)
+    modules = (module for root in index.state.modules.values() for module in root.modules())
+    return index.is_sharded or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
 
 
 class TorchReplay(Replay):
@@ -113,10 +114,13 @@ class TorchReplay(Replay):
         self._exact = ExactCheck(checker)
         self._copy_target = copy_target
         self._failed_micro_batch = 0
+        self._full_copy: SavedState | None = None
         # Of the trial that is running, or that ran last.
         self._micro_batch = 0
         self._optimizer_calls = 0
         self._trial_failed = False
+        self._stepping = False
+        self._weights: WeightWatch
         self._tracer: Tracer | None = None
         self._cause: Cause | None = None
 
@@ -171,30 +175,155 @@ class TorchReplay(Replay):
         content, _ = files.to_bytes(saved)
         file.write(content)
 
+    def run_finite(self, to_the_end: bool) -> FiniteTrial | None:
+        """Runs the step with every NaN and Inf replaced. None if it has none, or still raises.
+
+        It stops ahead of the next update, or `to_the_end` leaves the updates out and goes on.
+        """
+        for fill in finite_values.FILLS:
+            mode = FiniteValues(fill)
+            batch = self._failed.batch
+            arrays = batch.arrays().items()
+            bad = {name: torch.from_numpy(a) for name, a in arrays if not np.isfinite(a).all()}
+            batch = batch.copy({name: mode.finite(tensor).numpy() for name, tensor in bad.items()})
+            trial: FiniteTrial | None
+            try:
+                with torch.compiler.set_stance("force_eager"):
+                    trial = self._run_unchecked(batch, mode, to_the_end)
+            except Exception as error:
+                # Another error further on comes from the made-up values.
+                same = raised.site_of(error) == self._failed.error
+                trial = None if same else FiniteTrial(True, UNKNOWN)
+            if trial or not mode.replaced:
+                return trial if mode.replaced else None
+        return None
+
+    def fails_with_its_error(self) -> bool:
+        """Whether the step, as it was, raises the same error again."""
+        try:
+            self._run_unchecked(self._failed.batch.copy({}), nullcontext(), to_the_end=False)
+        except Exception as error:
+            return raised.site_of(error) == self._failed.error
+        return False
+
+    def _run_unchecked(
+        self, batch: TorchBatch, mode: AbstractContextManager[object], to_the_end: bool
+    ) -> FiniteTrial:
+        """Runs the step, with the updates that it had come to, and undoes it."""
+        script = self._script
+        result: object = UNKNOWN
+        with self._undone_afterwards(partial(self._step_unchecked, to_the_end)) as index:
+            with suppress(_StopReplay), mode:
+                for position, micro_batch in enumerate(batch.micro_batches):
+                    result = UNKNOWN
+                    rng.restore(script.rng_states[position], script.device, script.generators)
+                    result = script.run(position, micro_batch)
+            scaled = any(map(_compat.has_unscaled, index.state.scalers))
+            reaches_update = self._optimizer_calls > 0 or scaled or self._weights.moved()
+        return FiniteTrial(reaches_update, result)
+
+    def _step_unchecked(
+        self,
+        to_the_end: bool,
+        index: TensorIndex,
+        undo: ExitStack,
+        optimizer: Optimizer,
+        step: Callable[..., Any],
+        closure: Callable[[], Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        self._optimizer_calls += 1
+        if self._optimizer_calls <= self._failed.optimizer_calls:
+            self._before_update(undo, optimizer)
+            return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if not to_the_end:
+            raise _StopReplay
+        _compat.mark_stepped(optimizer)
+        return loss
+
     def _trial(self, batch: TorchBatch) -> bool:
         """Runs the step on `batch`, undoes it, and says whether it failed."""
+        self._trial_failed = False
+        with self._undone_afterwards(self._on_optimizer_step) as index:
+            listener = partial(self._on_backward, index)
+            backward.listen(listener)
+            try:
+                with suppress(_StopReplay), self._tracer or nullcontext():
+                    self._run_micro_batches(batch, index)
+            except Exception as error:
+                if raised.site_of(error) != self._failed.error:
+                    raise
+                self._trial_failed = True
+                if self._tracer:
+                    self._cause = self._cause_of_error(error, self._tracer, batch)
+            finally:
+                backward.stop(listener)
+        return self._trial_failed
+
+    def _cause_of_error(self, error: Exception, tracer: Tracer, batch: TorchBatch) -> Cause | None:
+        """That of the failing statement's operands, else of the last bad result or the batch."""
+        operands = tree.leaves(raised.operands(error, depth=3), tree.is_tensor, plain_objects=False)
+        inputs = [leaf for leaf in batch.leaves().values() if isinstance(leaf, Tensor)]
+        causes = (
+            tracer.find_cause([tensor for tensor in tensors if tensor.is_floating_point()])
+            for tensors in ([tensor for _, tensor in operands], tracer.last_bad_results, inputs)
+        )
+        return next((cause for cause in causes if cause), None)
+
+    @contextmanager
+    def _undone_afterwards(self, around_step: Callable[..., Any]) -> Iterator[TensorIndex]:
+        """A block in which to run the step. `around_step` stands in for each optimizer's `step`."""
         index = TensorIndex(self._failed.state)
         script = self._script
         self._optimizer_calls = 0
-        self._trial_failed = False
-        with ExitStack() as undo:
-            undo.enter_context(warnings.catch_warnings(action="ignore"))
-            # A GPU's backward pass would have a thread of its own, which numbers graph nodes anew.
-            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            undo.enter_context(isolation.state_restored(index, script.device, script.generators))
-            undo.enter_context(script.quiet())
-            if self._isolated:
-                undo.enter_context(isolation.without_collectives(index.state.wrappers))
-            patches = undo.enter_context(Patches())
-            for optimizer in index.state.optimizers:
-                around = partial(self._on_optimizer_step, index, undo, optimizer)
-                patches.wrap(optimizer, _compat.OPTIMIZER_STEP, around)
-            listener = partial(self._on_backward, index)
-            backward.listen(listener)
-            undo.callback(backward.stop, listener)
-            with suppress(_StopReplay), self._tracer or nullcontext():
-                self._run_micro_batches(batch, index)
-        return self._trial_failed
+        self._weights = WeightWatch(index)
+        if self._failed.may_bypass and self._full_copy is None:
+            copies = (saved_state.before_update(o, "host") for o in index.state.optimizers)
+            self._full_copy = SavedGroup(*copies)
+        try:
+            with ExitStack() as undo:
+                undo.enter_context(warnings.catch_warnings(action="ignore"))
+                # A GPU's backward pass would have a thread of its own, which numbers nodes anew.
+                undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+                undo.enter_context(
+                    isolation.state_restored(index, script.device, script.generators)
+                )
+                if self._full_copy:
+                    undo.callback(self._full_copy.restore)
+                undo.enter_context(script.quiet())
+                if self._isolated:
+                    undo.enter_context(isolation.without_collectives(index.state.wrappers))
+                patches = undo.enter_context(Patches())
+                for optimizer in index.state.optimizers:
+                    for own in (optimizer, *inner_optimizers(optimizer)):
+                        around = partial(self._outermost, around_step, index, undo, own)
+                        patches.wrap(own, _compat.OPTIMIZER_STEP, around)
+                yield index
+        finally:
+            index.refreshed(index.state)  # a sharded model may have been left gathered
+            self.changed_state |= self._weights.moved()
+
+    @torch.compiler.disable(recursive=False)
+    def _outermost(
+        self,
+        around_step: Callable[..., Any],
+        index: TensorIndex,
+        undo: ExitStack,
+        optimizer: Optimizer,
+        step: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """An inner optimizer's step is part of the step around it, if there is one."""
+        if self._stepping:
+            return step(*args, **kwargs)
+        self._stepping = True
+        try:
+            return around_step(index, undo, optimizer, step, *args, **kwargs)
+        finally:
+            self._stepping = False
 
     def _run_micro_batches(self, batch: TorchBatch, index: TensorIndex) -> None:
         script = self._script
@@ -202,7 +331,7 @@ class TorchReplay(Replay):
             self._micro_batch = position
             with self._untraced():
                 rng.restore(script.rng_states[position], script.device, script.generators)
-            loss = script.run(position, micro_batch)
+            loss = script.loss_in(position, script.run(position, micro_batch))
             self._check([] if loss is None else [("loss", loss)])
         self._check(list(index.all_tensors()))
 
@@ -226,7 +355,8 @@ class TorchReplay(Replay):
     ) -> Any:
         failed = self._failed
         self._optimizer_calls += 1
-        is_last_call = self._optimizer_calls >= failed.optimizer_calls
+        # An error may have come after the last of the calls.
+        is_last_call = self._optimizer_calls >= failed.optimizer_calls + (failed.error is not None)
         stop_here = is_last_call and (self.collective or not failed.loss_came_late)
         failed_before_update = self.phase != "update" and not isinstance(
             optimizer, torch.optim.LBFGS

@@ -37,6 +37,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, locator: OpLocator, deadline: Deadline, collective: bool) -> None:
         super().__init__()
         self.escaped: Cause | None = None
+        self.last_bad_results: list[Tensor] = []
         self._collective = collective
         self.locator = locator
         self._deadline = deadline
@@ -133,6 +134,7 @@ class Tracer(TorchDispatchMode):
         )
         for tensor, labels in zip(results, self._provenance.label_results(operation), strict=True):
             self._store(_dense(tensor), labels)
+        self.last_bad_results = results
         return result
 
     def _label_new_input(self, tensor: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -12,25 +11,16 @@ from torch.optim import Optimizer
 from lastgood.core.incident import BadTensor
 from lastgood.core.stats import StepStats, mean_norm
 from lastgood.detection import loss_scale
+from lastgood.diagnosis.raised import RaisedError
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.protocols import Rejection, StepCheck
-from lastgood.torch import _compat, dtensor, optimizers
+from lastgood.torch import _compat, dtensor, lr_backoff, optimizers
 from lastgood.torch.checks.step_checks import StepChecks
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.step.phase import PhaseTracker, StepPhase
-from lastgood.torch.undo import saved_state
-from lastgood.torch.undo.saved_state import SavedGroup, SavedState
+from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
 
 Closure = Callable[[], Any]
-
-
-class CopyPolicy(Enum):
-    """When the weights and the optimizer's state are copied, so that an update can be undone."""
-
-    NEVER = auto()
-    IF_RISKY = auto()  # ahead of an update that may fail
-    ALWAYS = auto()  # ahead of every update
-    BEFORE_FORWARD = auto()  # the weights even earlier, since something else changes them too
 
 
 class _Veto(BaseException):
@@ -44,10 +34,10 @@ class Attempt:
     """One step, from before its first forward pass to the verdict.
 
     Attributes:
-        optimizer_calls: The calls to a guarded `optimizer.step`, vetoed ones included.
+        called: For each call to a guarded `optimizer.step`, that optimizer's position.
         updated: An update has been made.
-        irreversible: An update has begun with no copy to go back to.
-        copy_error: Why a copy that was needed could not be made.
+        bypassed: An optimizer's weights have moved with no such call.
+        error: What the step raised because of a bad value.
         loss_came_late: The loss was seen to be bad only after the update.
         unreported: What was found too late to tell the other ranks. The next attempt does.
     """
@@ -56,50 +46,62 @@ class Attempt:
         self,
         index: TensorIndex,
         checks: StepChecks,
+        backup: StepBackup,
         controller: Controller,
         phase: PhaseTracker,
-        copy_policy: CopyPolicy,
         lr_scale: float,
         distributed: bool,
     ) -> None:
         self.index = index
         self.checks = checks
+        self.backup = backup
+        self.lr_scale = lr_scale
         self.micro_batches_done = 0
-        self.optimizer_calls = 0
+        self.called: list[int] = []
         self.updated = False
-        self.irreversible = False
-        self.copy_error: str | None = None
+        self.bypassed = False
+        self.error: RaisedError | None = None
         self.loss_came_late = False
         self.unreported: tuple[BadTensor, ...] = ()
         self._controller = controller
         self._phase = phase
-        self._copy_policy = copy_policy
-        self._lr_scale = lr_scale
         self._distributed = distributed
+        self._first_vetoed: int | None = None
         self._divergence: Rejection | None = None
         self._agreed: StepCheck | None = None  # from the last all-reduce of several ranks
         self._update_is_safe = False
-        self._before_updates: dict[int, SavedState] = {}  # by optimizer
-        self._before_forward = saved_state.before_forward(
-            index,
-            all_weights=copy_policy is CopyPolicy.BEFORE_FORWARD,
-            low_memory=copy_policy is CopyPolicy.NEVER,
-        )
+        # An update that passes the patch by can only be shortened once the step is over.
+        self._update_starts = []
+        if lr_scale != 1 and backup.copies_early:
+            self._update_starts = [lr_backoff.UpdateStart(o) for o in index.state.optimizers]
 
     @property
     def stats(self) -> StepStats:
         return self._agreed.stats if self._agreed else self.checks.stats
 
-    def also_undo(self, earlier: SavedState) -> None:
-        """Adds a copy from before the attempt began, for an undo to go back to."""
-        self._before_forward = SavedGroup(self._before_forward, earlier)
+    @property
+    def is_bad(self) -> bool:
+        return bool(self.checks.bad) or self.error is not None
+
+    @property
+    def all_ranks_know_it_is_bad(self) -> bool:
+        return self._agreed is not None and self._agreed.bad
+
+    @property
+    def failed_optimizers(self) -> set[int]:
+        """The positions of those whose update has failed, as far as that can be told."""
+        if self._first_vetoed is not None:
+            return {self._first_vetoed}
+        if self.error and self.called:
+            return set(range(len(self.index.state.optimizers))) - set(self.called)
+        return set(self.called)
 
     def end_micro_batch(self) -> None:
         """Takes bad values out of the buffers before the next micro-batch uses them."""
         self.micro_batches_done += 1
         self.checks.after_micro_batch()
-        if self.checks.bad:
-            self._before_forward.restore()
+        if self.is_bad:
+            self.backup.before_forward.restore()
 
     @torch.compiler.disable(recursive=False)
     def step_optimizer(
@@ -109,7 +111,7 @@ class Attempt:
 
         Under `torch.compile`, that and the closure are still compiled, and the checks are not.
         """
-        self.optimizer_calls += 1
+        self.called.append(self.index.optimizer_positions.get(id(optimizer), 0))
         with ExitStack() as during_update:
             try:
                 if closure is None:
@@ -123,20 +125,25 @@ class Attempt:
                     during_update.callback(setattr, self.checks, "in_line_search", False)
                     result = step(closure=partial(self._line_search_closure, optimizer, closure))
             except _Veto as veto:
-                self._end_update(completed=False)
+                self.end_update(completed=False)
                 return veto.loss
-        self._end_update(completed=True)
+        self.end_update(completed=True)
         return result
 
-    def judge(self) -> Rejection | None:
-        """None for a healthy step. Otherwise the step is undone, as far as that can be done."""
+    def judge(self, verify: bool) -> Rejection | None:
+        """None for a healthy step. Otherwise the step is undone, as far as that can be done.
+
+        `verify` asks whether any optimizer that was not called has moved its weights all the same.
+        """
         checks = self.checks
         loss_was_bad = "loss" in checks.bad
+        if verify or not self.called or self._update_starts:
+            self._find_bypassed_updates()
         checks.after_step()
-        remark = ""
+        remark = self.error.summary if self.error else ""
         # A loss scale falls after an overflow, and the scaler has then left the update out.
         fallen = [before for before, after in checks.loss_scales if after < before]
-        if fallen and not checks.bad:
+        if fallen and not self.is_bad:
             self.updated = False
             if min(fallen) < loss_scale.MIN_USEFUL_SCALE:
                 remark = loss_scale.COLLAPSED
@@ -149,18 +156,33 @@ class Attempt:
         if rejection is None:
             return None
 
-        self.loss_came_late = "loss" in checks.bad and not loss_was_bad and self.optimizer_calls > 0
-        undone = self.undo()
-        if checks.saw_loss or self.optimizer_calls:
+        self.loss_came_late = "loss" in checks.bad and not loss_was_bad and bool(self.called)
+        undone = self.backup.undo()
+        if checks.losses_seen or self.called or self.error:
             # Or NaN would live on in a loop that accumulates over several attempts.
             for _, gradient in self.index.gradients():
                 dtensor.local(gradient).detach().zero_()
         return rejection._replace(undone=undone)
 
-    def undo(self) -> bool:
-        """Restores what was copied, and says whether that took back every update."""
-        SavedGroup(*reversed(self._before_updates.values()), self._before_forward).restore()
-        return not self.irreversible
+    @torch.compiler.disable
+    def end_update(self, completed: bool) -> None:
+        if self._phase.current is StepPhase.UPDATING:
+            self._phase.advance(StepPhase.UPDATED)
+            self.backup.after_update()
+        if completed:
+            self.updated = True
+            if self._update_is_safe:
+                self.checks.after_safe_update()
+
+    def _find_bypassed_updates(self) -> None:
+        for position in set(range(len(self.index.state.optimizers))) - set(self.called):
+            if self.backup.weights.moved(position):
+                self.bypassed = True
+                self.updated = True
+                if self._update_starts:
+                    self._update_starts[position].scale_update(self.lr_scale)
+        if self.bypassed and not self.index.state.scalers:
+            self.checks.add_recorded_gradients()
 
     @torch.compiler.disable(recursive=False)
     def _closure(self, optimizer: Optimizer, closure: Closure, during_update: ExitStack) -> Any:
@@ -184,22 +206,25 @@ class Attempt:
         checks = self.checks
         checks.before_update(optimizer)
         self._update_is_safe = (
-            checks.saw_loss
+            checks.losses_seen > 0
             and len(self.index.state.optimizers) == 1
             and optimizers.is_predictable(optimizer)
             and not optimizers.may_fail(optimizer, checks.largest_norm)
         )
         checks.expect_update(self._update_is_safe)
-        needs_copy = self._copy_policy is not CopyPolicy.NEVER and not (
-            self._copy_policy is CopyPolicy.IF_RISKY and self._update_is_safe
+        policy = self.backup.policy
+        needs_copy = policy is not CopyPolicy.NEVER and not (
+            policy is CopyPolicy.IF_RISKY and self._update_is_safe
         )
-        bad = self._all_reduce(bool(checks.bad), risky=needs_copy)
+        bad = self._all_reduce(self.is_bad, risky=needs_copy)
         if self._agreed:
             needs_copy = self._agreed.risky
         # An update that is copied first may as well run: if it overflows, a diagnosis says why.
         if not (needs_copy or bad or self._divergence):
             self._divergence = self._controller.judge(self.stats)
         if bad or self._divergence:
+            if self._first_vetoed is None:
+                self._first_vetoed = self.called[-1]
             _compat.mark_stepped(optimizer)
             raise _Veto(loss)
         if during_update is not None:
@@ -213,29 +238,9 @@ class Attempt:
         self, optimizer: Optimizer, during_update: ExitStack, needs_copy: bool
     ) -> None:
         self._phase.advance(StepPhase.UPDATING)
-        if id(optimizer) not in self._before_updates:
-            if needs_copy and self._copy_policy is not CopyPolicy.NEVER:
-                self._copy(optimizer)
-            else:
-                self.irreversible = True
-        if self._lr_scale != 1:
-            during_update.enter_context(optimizers.scaled_update(optimizer, self._lr_scale))
-
-    @torch.compiler.disable
-    def _end_update(self, completed: bool) -> None:
-        if self._phase.current is StepPhase.UPDATING:
-            self._phase.advance(StepPhase.UPDATED)
-        if completed:
-            self.updated = True
-            if self._update_is_safe:
-                self.checks.after_safe_update()
-
-    def _copy(self, optimizer: Optimizer) -> None:
-        try:
-            self._before_updates[id(optimizer)] = saved_state.before_update(optimizer)
-        except (MemoryError, RuntimeError) as error:
-            self.irreversible = True
-            self.copy_error = type(error).__name__
+        self.backup.before_update(optimizer, needs_copy)
+        if self.lr_scale != 1:
+            during_update.enter_context(lr_backoff.scaled_update(optimizer, self.lr_scale))
 
     def _is_bad_on_any_rank(self, bad_here: bool) -> bool:
         """The verdict on finiteness at the end of the step, with an all-reduce if one is needed."""

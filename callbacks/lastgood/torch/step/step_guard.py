@@ -1,9 +1,10 @@
 """`StepGuard`: what a PyTorch front end tells about each step, and all that follows from it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,11 +12,12 @@ from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
-from lastgood.detection.finite import FiniteChecker
+from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import CheckpointIO
+from lastgood.runtime.protocols import CheckpointIO, Rejection
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, distributed
 from lastgood.torch.backend import TorchBackend
@@ -23,17 +25,23 @@ from lastgood.torch.batch import TorchBatch
 from lastgood.torch.checks.fused import FusedCheck
 from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
 from lastgood.torch.checks.step_checks import StepChecks
-from lastgood.torch.replay.runner import FailedStep, ReplayScript, make_replay
+from lastgood.torch.optimizers import inner_optimizers
+from lastgood.torch.replay import isolation
+from lastgood.torch.replay.runner import ReplayScript, TorchReplay
 from lastgood.torch.state import Stateful, TrainingState
-from lastgood.torch.step.attempt import Attempt, Closure, CopyPolicy
+from lastgood.torch.step.attempt import Attempt, Closure
+from lastgood.torch.step.failures import Absorbed, FailureAnalysis
 from lastgood.torch.step.phase import PhaseTracker, StepPhase
+from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
 from lastgood.torch.undo import saved_state
-from lastgood.torch.undo.saved_state import SavedGroup, SavedState
+from lastgood.torch.undo.attributes import SavedPlainAttributes
+from lastgood.torch.undo.repair import CarriedStateHistory
+from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState
 from lastgood.torch.undo.schedulers import SchedulerHold
 
 _MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
-# After a step that could not be undone.
-_STRICTER = {CopyPolicy.IF_RISKY: CopyPolicy.ALWAYS, CopyPolicy.ALWAYS: CopyPolicy.BEFORE_FORWARD}
+_MAX_FIRST_COPY = 2**28  # bytes of a state that is copied until an update has been seen
+_ERROR_TIMEOUT_S = 10.0  # for the other ranks to raise too
 
 log = logging.getLogger("lastgood")
 
@@ -43,7 +51,8 @@ class StepGuard:
 
     For each step, a front end calls `begin` ahead of the forward pass, `judge` after the update,
     and `checkpoint_boundary` where the run could be resumed. If an exception comes between, it
-    calls `abort`. The update itself is guarded through a patch on `optimizer.step`.
+    offers it to `absorb`, or calls `abort`. The update itself is guarded through a patch on
+    `optimizer.step`.
 
     Args:
         get_state: Gives the live modules, optimizers and schedulers.
@@ -66,6 +75,7 @@ class StepGuard:
         self.checker = FiniteChecker(options.ignore)
         self.patches = Patches()
         self.warn_once = WarnOnce(comm)
+        self.replaying = False
         self.on_update_outside_step: Callable[[bool], None] | None = None
         self.after_update: Callable[[], None] | None = None
         self._check = FusedCheck(self.checker)
@@ -81,6 +91,12 @@ class StepGuard:
         self._schedulers = SchedulerHold()
         self._state_check = OptimizerStateCheck()
         self._copy_policy = CopyPolicy.NEVER if options.low_memory else CopyPolicy.IF_RISKY
+        self._carried = CarriedStateHistory()
+        self._failures = FailureAnalysis(options, self.checker, self._backend, comm)
+        self._observed: Literal["losses", "gradients"] | None = None
+        self._has_updated = False
+        self._rejected_in_a_row = 0
+        self._rejected_attributes: list[SavedPlainAttributes] = []
         self._idle_attempts = 0
         self._unreported: tuple[BadTensor, ...] = ()
 
@@ -94,6 +110,7 @@ class StepGuard:
     def start(self) -> None:
         """Begins the run from the live state."""
         self.discard()
+        self._carried = CarriedStateHistory()
         with self.controller.starting():
             if distributed.current().world_size != self._comm.world_size:
                 raise RuntimeError(
@@ -109,6 +126,7 @@ class StepGuard:
             self.controller.close()
         finally:
             self._backend.release()
+            self._carried = CarriedStateHistory()
             self.discard()
 
     # One step.
@@ -127,13 +145,23 @@ class StepGuard:
         return self._attempt.micro_batches_done if self._attempt else 0
 
     @property
-    def optimizer_calls(self) -> int:
-        return self._attempt.optimizer_calls if self._attempt else 0
+    def optimizer_calls(self) -> list[int]:
+        """For each of this step's calls to `optimizer.step`, that optimizer's position."""
+        return self._attempt.called if self._attempt else []
+
+    @property
+    def losses_seen(self) -> int:
+        return self._attempt.checks.losses_seen if self._attempt else 0
+
+    @property
+    def is_bad(self) -> bool:
+        """Whether what has been read of this step is bad."""
+        return self._attempt is not None and self._attempt.is_bad
 
     @property
     def update_stands(self) -> bool:
         """Whether the step has made a whole update that `abort` could not take back."""
-        irreversible = self._attempt is not None and self._attempt.irreversible
+        irreversible = self._attempt is not None and self._attempt.backup.irreversible
         return irreversible and self.phase is StepPhase.UPDATED
 
     def begin(self, earlier_state: SavedState | None = None) -> None:
@@ -147,37 +175,37 @@ class StepGuard:
                 self._state_check.reset()
                 self.controller.reset_snapshots()
         self._schedulers.save(index.state)
+        while self._rejected_attributes:
+            self._rejected_attributes.pop().delete_new_spoilt()
+        index.plain_attributes.only_spoilt = self._rejected_in_a_row >= 2
         checks = StepChecks(
             index, self._check, self.checker, self._state_check, plan.wants_weight_norms
         )
-        checks.bad.update((bad.name, bad) for bad in self._unreported)
+        checks.add_bad(self._unreported)
+        backup = StepBackup(index, self._policy_for_step())
+        if earlier_state:
+            backup.also_undo(earlier_state)
         attempt = Attempt(
             index,
             checks,
+            backup,
             self.controller,
             self._phase,
-            self._copy_policy,
             plan.lr_scale,
             distributed=self._comm.world_size > 1,
         )
-        if earlier_state:
-            attempt.also_undo(earlier_state)
         self._phase.advance(StepPhase.FORWARD_BACKWARD)
         self._attempt = attempt
 
-    def observe_backward(self) -> None:
-        """Takes this step's losses and gradients from `backward`, for a front end with no hooks."""
+    def observe_backward(self, losses: bool = True) -> None:
+        """Takes the gradients from each backward pass until this micro-batch ends, and its loss."""
+        self._observed = "losses" if losses else "gradients"
         backward.listen(self._on_backward)
 
     def add_loss(self, loss: Tensor, from_backward: bool = False) -> None:
         """`from_backward` is set for a loss as the backward pass gets it, after any scaling."""
         if self._attempt:
             self._attempt.checks.add_loss(loss, from_backward)
-
-    def record_gradients(self) -> None:
-        """Call ahead of anything that changes the gradients, such as clipping."""
-        if self._attempt:
-            self._attempt.checks.record_gradients()
 
     def bad_gradients_were_dropped(self) -> bool:
         """Whether the recorded gradients were bad, and the live ones no longer are."""
@@ -186,10 +214,77 @@ class StepGuard:
         self._attempt.checks.record_gradients()
         return not self._attempt.checks.recorded_gradients_are_bad()
 
+    def only_accumulated(self) -> bool:
+        """Whether the step has so far made gradients, and no update by any means."""
+        attempt = self._attempt
+        if attempt is None or attempt.called or not attempt.checks.saw_backward:
+            return False
+        has_gradients = any(weight.grad is not None for weight in attempt.index.optimized)
+        return has_gradients and not attempt.backup.weights.moved()
+
+    def check_so_far(self) -> bool:
+        """Reads the losses and the buffers, and says whether the step is bad."""
+        if self._attempt:
+            self._attempt.checks.after_micro_batch()
+        return self.is_bad
+
+    def would_reach_update(self, batch: TorchBatch, script: ReplayScript | str) -> bool | None:
+        """For a bad step with no update: whether it makes one on finite values, if known."""
+        with self._replaying() as attempt, suppress(Exception):
+            attempt.backup.undo()
+            replay = self._failures.replay(attempt, batch, script)
+            if isinstance(replay, TorchReplay) and self._comm.world_size == 1:
+                trial = replay.run_finite(to_the_end=False)
+                return trial.reaches_update if trial else None
+        return None
+
     def end_micro_batch(self) -> None:
         """Call between the micro-batches of a step."""
+        self._stop_observing()
         if self._attempt:
             self._attempt.end_micro_batch()
+
+    def absorb(
+        self,
+        error: BaseException,
+        batch: TorchBatch,
+        script: ReplayScript | str,
+        has_template: bool,
+        caught: bool = True,
+    ) -> Absorbed | None:
+        """Makes this a bad step, if NaN or Inf has caused `error`. Otherwise it must be raised.
+
+        Args:
+            has_template: The front end knows what the step's result looks like.
+            caught: False if the error has already ended the user's loop.
+        """
+        if self._attempt is None:
+            return None
+        update_stands = self.update_stands
+        with self._replaying() as attempt:
+            absorbed = self._failures.test_error(
+                attempt, error, batch, script, not has_template, update_stands
+            )
+        if absorbed is None or attempt.error is None:
+            return None
+        attempt.end_update(completed=False)
+        alone = not attempt.all_ranks_know_it_is_bad and not self._comm.barrier(
+            f"raised-{self.controller.step}", _ERROR_TIMEOUT_S
+        )
+        if alone or not caught:
+            summary = f"{attempt.error.summary}; that ends the run, and a resume goes on after it"
+            attempt.error = attempt.error._replace(summary=summary)
+        return absorbed._replace(alone=alone)
+
+    def leave_other_ranks(self, end_step: Callable[[], None]) -> None:
+        """Ends the run on a rank that has raised alone. `end_step` judges the step, and saves."""
+        try:
+            if self._comm.is_first_to(f"leave-{self.controller.step}"):
+                # Whatever still calls a collective fails, where it would wait for ever.
+                with self._comm.alone(), isolation.without_collectives([]):
+                    end_step()
+        finally:
+            self.close()
 
     def judge(self, batch: TorchBatch, script: ReplayScript | str) -> bool:
         """Accepts the step, or undoes and rejects it. Says whether it was healthy.
@@ -199,35 +294,14 @@ class StepGuard:
         self._phase.advance(StepPhase.JUDGED)
         attempt = self._take_attempt()
         assert attempt is not None
-        rejection = attempt.judge()
+        rejection = attempt.judge(verify=not self._has_updated)
         self._unreported = attempt.unreported
-        if attempt.copy_error:
-            self.warn_once(
-                f"Could not copy the state ahead of an update ({attempt.copy_error}). If such an "
-                "update fails, the run goes back to the newest snapshot."
-            )
-        # An optimizer that steps twice in an attempt can be vetoed after it has changed the state.
-        if attempt.optimizer_calls > 1 and self._copy_policy is CopyPolicy.IF_RISKY:
-            self._copy_policy = CopyPolicy.ALWAYS
+        self._learn_from(attempt)
         if rejection is None:
             self._accept(attempt, batch)
-            return True
-
-        self._state_check.reset()
-        self._schedulers.restore()
-        failed = FailedStep(
-            attempt.index.state,
-            batch,
-            attempt.checks.failed_phase if attempt.checks.bad else None,
-            attempt.optimizer_calls,
-            attempt.loss_came_late,
-        )
-        replay = make_replay(failed, script, self.checker, self._comm, self._options.low_memory)
-        if not self.controller.reject(rejection, batch, replay):
-            self._copy_policy = _STRICTER.get(self._copy_policy, self._copy_policy)
-        self._check.forget_plans()
-        self._schedulers.save(attempt.index.state)
-        return False
+        else:
+            self._reject(attempt, rejection, batch, script)
+        return rejection is None
 
     def checkpoint_boundary(self, reason: str | None = None) -> None:
         """Ends a step that has been judged: snapshots and saves if that is due, or halts."""
@@ -243,7 +317,7 @@ class StepGuard:
             if attempt is None:
                 return True
             self._schedulers.restore()
-            return attempt.undo()
+            return attempt.backup.undo()
         finally:
             self._phase.end_step()
 
@@ -257,9 +331,15 @@ class StepGuard:
     def save_side_state(self) -> SavedState:
         """A copy of what hooks may move with no optimizer: buffers, averages and schedulers."""
         state = saved_state.before_forward(
-            self._backend.index(), low_memory=self._options.low_memory
+            self._backend.index(), low_memory=self._options.low_memory, plain_attributes=False
         )
         return SavedGroup(state, self._schedulers)
+
+    def save_buffers(self) -> SavedBuffers:
+        return SavedBuffers(self._backend.index().buffered, "device")
+
+    def live_suspects(self) -> list[Suspect]:
+        return self._backend.suspects()
 
     def rewind_schedulers(self) -> None:
         """Takes back the scheduler steps that the loop has made since a rejected step."""
@@ -270,16 +350,71 @@ class StepGuard:
         """Those that the loop has yet to step for the last update."""
         return self._schedulers.overdue()
 
+    @contextmanager
+    def _replaying(self) -> Iterator[Attempt]:
+        """A block in which the open step is set aside, so that a replay is no part of it."""
+        attempt = self._take_attempt()
+        assert attempt is not None
+        self.replaying = True
+        try:
+            yield attempt
+        finally:
+            self.replaying = False
+            self._attempt = attempt
+
     def _take_attempt(self) -> Attempt | None:
         attempt = self._attempt
         self._attempt = None
-        backward.stop(self._on_backward)
+        self._stop_observing()
         return attempt
 
+    def _stop_observing(self) -> None:
+        if self._observed:
+            self._observed = None
+            backward.stop(self._on_backward)
+
+    def _policy_for_step(self) -> CopyPolicy:
+        """Until an update has been seen, nothing shows that updates pass through the patch."""
+        policy = self._copy_policy
+        if self._has_updated or policy is CopyPolicy.NEVER:
+            return policy
+        affordable = self._backend.nbytes() <= _MAX_FIRST_COPY
+        return max(policy, CopyPolicy.BEFORE_FORWARD) if affordable else policy
+
+    def _learn_from(self, attempt: Attempt) -> None:
+        """Copies more from now on, if this step shows that a veto alone could not undo one."""
+        backup = attempt.backup
+        if backup.copy_error:
+            self.warn_once(
+                f"Could not copy the state ahead of an update ({backup.copy_error}). If such an "
+                "update fails, the run goes back to the newest snapshot."
+            )
+        if attempt.bypassed:
+            remedy = "The state is copied ahead of each step, so that a bad one can be undone."
+            if self._copy_policy is CopyPolicy.NEVER:
+                remedy = "With low_memory, a bad step costs a rollback, and no back-off reaches it."
+            self.warn_once(
+                f"The weights change with no call to the guarded optimizer.step(). {remedy}"
+            )
+        if attempt.bypassed or backup.weights.written_outside_updates():
+            self._copy_at_least(CopyPolicy.BEFORE_FORWARD)
+        # An optimizer that steps twice in an attempt can be vetoed after it has changed the state.
+        if len(attempt.called) > 1:
+            self._copy_at_least(CopyPolicy.ALWAYS)
+
+    def _copy_at_least(self, policy: CopyPolicy) -> None:
+        if CopyPolicy.NEVER < self._copy_policy < policy:
+            log.info("From step %d, the state is copied: %s.", self.controller.step, policy.name)
+            self._copy_policy = policy
+
     def _accept(self, attempt: Attempt, batch: TorchBatch) -> None:
+        self._rejected_in_a_row = 0
         if attempt.updated:
+            self._has_updated = True
             self._schedulers.note_update()
-        idle = attempt.checks.saw_loss and not attempt.optimizer_calls
+        if not self._options.low_memory:
+            self._carried.add_healthy(self.controller.step, attempt.backup.before_forward)
+        idle = attempt.checks.losses_seen > 0 and not (attempt.called or attempt.bypassed)
         self._idle_attempts = self._idle_attempts + 1 if idle else 0
         if self._idle_attempts == _MAX_IDLE:
             log.warning(
@@ -288,24 +423,71 @@ class StepGuard:
                 _MAX_IDLE,
             )
         norms = attempt.checks.weight_norms
-        self.controller.accept(batch, attempt.stats, None if norms is None else lambda: norms)
+        weight_norms = None if norms is None else lambda: norms
+        self.controller.accept(batch, attempt.stats, weight_norms, _names(attempt, attempt.called))
+
+    def _reject(
+        self, attempt: Attempt, rejection: Rejection, batch: TorchBatch, script: ReplayScript | str
+    ) -> None:
+        self._rejected_in_a_row += 1
+        self._rejected_attributes = attempt.backup.plain_attributes()
+        self._state_check.reset()
+        self._schedulers.restore()
+        replay = self._failures.replay(attempt, batch, script)
+        repaired = self._carried.repair(self.checker.ignores) if rejection.undone else ""
+        if any(self._comm.all_gather(bool(repaired))) and not self._still_fails(replay):
+            replay = NoReplay("the state was spoilt before the step began")
+        rejection = rejection._replace(
+            remark="; ".join(filter(None, (rejection.remark, repaired))),
+            updaters=_names(attempt, attempt.failed_optimizers),
+        )
+        if not self.controller.reject(rejection, batch, replay):
+            stricter = self._copy_policy >= CopyPolicy.ALWAYS
+            self._copy_at_least(CopyPolicy.EVERYTHING if stricter else CopyPolicy.ALWAYS)
+        incident = self.controller.last_incident
+        if incident and incident.restored_step is not None:
+            self._carried = CarriedStateHistory()
+        elif attempt.error and attempt.checks.only_overflowed:
+            # The error kept the scaler from doing so, and the next step would overflow too.
+            for scaler in attempt.index.state.scalers:
+                _compat.lower_loss_scale(scaler)
+        self._check.forget_plans()
+        self._schedulers.save(attempt.index.state)
+
+    def _still_fails(self, replay: TorchReplay | NoReplay) -> bool:
+        if isinstance(replay, NoReplay) or self._comm.world_size > 1 or not self._options.diagnose:
+            return isinstance(replay, NoReplay)
+        with suppress(Exception):
+            return replay.fails({})
+        return False
 
     def _patch_optimizers(self, state: TrainingState) -> None:
         for optimizer in state.optimizers:
-            around = partial(self._on_optimizer_step, optimizer)
-            self.patches.wrap(optimizer, _compat.OPTIMIZER_STEP, around)
+            inner = [o for o in inner_optimizers(optimizer) if o not in state.optimizers]
+            for own in (optimizer, *inner):
+                around = partial(self._on_optimizer_step, own, own is not optimizer)
+                self.patches.wrap(own, _compat.OPTIMIZER_STEP, around)
+            saves_only_its_own = type(optimizer).state_dict is Optimizer.state_dict
+            if saves_only_its_own and any(o.state is not optimizer.state for o in inner):
+                self.warn_once(
+                    f"{type(optimizer).__name__} drives another optimizer, whose state its own "
+                    "state_dict leaves out. That state is guarded, but is in no checkpoint unless "
+                    "the guard is given the inner optimizer too."
+                )
 
     @torch.compiler.disable(recursive=False)
     def _on_optimizer_step(
         self,
         optimizer: Optimizer,
+        is_inner: bool,
         step: Callable[..., Any],
         closure: Closure | None = None,
         **kwargs: Any,
     ) -> Any:
-        if self._attempt is None and self.on_update_outside_step:
+        if self._observed is None and self.on_update_outside_step:
             self.on_update_outside_step(closure is not None)
-        if self._attempt is None:
+        nested = is_inner and self._phase.current is StepPhase.UPDATING
+        if self._attempt is None or nested:
             return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
         result = self._attempt.step_optimizer(optimizer, partial(step, **kwargs), closure)
         if self.after_update:
@@ -313,7 +495,16 @@ class StepGuard:
         return result
 
     def _on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
+        if self._observed == "losses":
+            for loss in losses:
+                self.add_loss(loss, from_backward=True)
         run_backward()
-        for loss in losses:
-            self.add_loss(loss, from_backward=True)
-        self.record_gradients()
+        if self._attempt:
+            self._attempt.checks.record_gradients()
+
+
+def _names(attempt: Attempt, optimizers: Iterable[int]) -> tuple[str, ...]:
+    """Failures are counted for each optimizer only where there are several."""
+    if len(attempt.index.state.optimizers) == 1:
+        return ()
+    return tuple(f"optimizer {position}" for position in sorted(set(optimizers)))

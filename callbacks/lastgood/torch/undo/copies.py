@@ -35,7 +35,7 @@ class SavedTensor:
     def restore(self) -> Tensor:
         """Writes the value back into the tensor and returns it, or a new one if that is gone."""
         tensor = self._tensor()
-        value = self._load()
+        value = self.load()
         if tensor is None or tensor.grad_fn is not None or tensor.is_inference():
             value = value.to(self._device, copy=True)
             return self._from_local(value) if self._from_local else value
@@ -58,7 +58,8 @@ class SavedTensor:
             return target.put(self._as_bytes(value))
         return value.to("cpu", copy=True)
 
-    def _load(self) -> Tensor:
+    def load(self) -> Tensor:
+        """The saved value, which the caller must leave as it is."""
         kept = self._value
         if isinstance(kept, Tensor):
             return kept

@@ -1,6 +1,6 @@
 """The copies that undo a step, and the snapshots that undo many."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -8,9 +8,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import _compat, dtensor
-from lastgood.torch.optimizers import weights_of
-from lastgood.torch.state import Stateful, TensorIndex
+from lastgood.torch.optimizers import inner_optimizers, weights_of
+from lastgood.torch.state import Stateful, TensorIndex, nbytes, smallest_within
 from lastgood.torch.undo import copies
+from lastgood.torch.undo.attributes import is_spoilt
 from lastgood.torch.undo.copies import CopyTarget
 from lastgood.torch.undo.metrics import SavedMetrics
 
@@ -27,10 +28,10 @@ class SavedGroup:
     """Several copies, which are restored in order."""
 
     def __init__(self, *members: SavedState) -> None:
-        self._members = members
+        self.members = members
 
     def restore(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.restore()
 
 
@@ -46,12 +47,13 @@ class SavedWeights:
 
 
 class SavedBuffers:
-    """Modules' own buffers, which a step may replace as well as change."""
+    """The own buffers of modules, each given with the prefix of its names."""
 
-    def __init__(self, modules: Iterable[nn.Module], target: CopyTarget) -> None:
+    def __init__(self, modules: Sequence[tuple[str, nn.Module]], target: CopyTarget) -> None:
+        self._modules = modules
         found = [
             (module, key, buffer)
-            for module in modules
+            for _, module in modules
             for key, buffer in _compat.own_buffers(module).items()
             if buffer is None or not is_lazy(buffer)
         ]
@@ -68,6 +70,21 @@ class SavedBuffers:
                 if resized and not now.isnan().any():
                     continue
             buffers[key] = None if saved is None else saved.restore()
+
+    def repair(self, ignores: Callable[[str], bool]) -> list[str]:
+        """Puts back only the buffers that are spoilt now, and names them."""
+        prefixes = {id(module): prefix for prefix, module in self._modules}
+        names = []
+        for module, key, saved in self._saved:
+            buffers = _compat.own_buffers(module)
+            name = prefixes[id(module)] + key
+            now = buffers.get(key)
+            if saved is None or now is None or ignores(name):
+                continue
+            if is_spoilt([dtensor.local(now)], [saved.load()]):
+                buffers[key] = saved.restore()
+                names.append(name)
+        return names
 
 
 class SavedAttributes:
@@ -123,36 +140,42 @@ class SavedStateDict:
 
 def before_update(optimizer: Optimizer, target: CopyTarget = "device") -> SavedState:
     """All that one optimizer's step changes."""
+    owners = [optimizer, *inner_optimizers(optimizer)]
     return SavedGroup(
         SavedWeights(weights_of(optimizer), target),
-        SavedOptimizerState(optimizer, target),
-        SavedGroupOptions([optimizer], target),
+        *(SavedOptimizerState(owner, target) for owner in owners),
+        SavedGroupOptions(owners, target),
     )
 
 
 def before_forward(
-    index: TensorIndex, all_weights: bool = False, low_memory: bool = False
+    index: TensorIndex,
+    all_frozen: bool = False,
+    low_memory: bool = False,
+    plain_attributes: bool = True,
 ) -> SavedState:
     """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
-    weights = index.unoptimized + [w for w in index.optimized if all_weights or not w.requires_grad]
-    if weights and not all_weights:
+    weights = index.unoptimized + [w for w in index.optimized if not w.requires_grad]
+    if weights and not all_frozen:
         # Enough for an average of the weights or a codebook, but not for a large frozen base.
         trained = (weight for weight in index.optimized if weight.requires_grad)
-        budget = _ALWAYS_COPIED + (0 if low_memory else sum(map(_nbytes, trained)))
-        weights = _smallest_within(weights, budget)
-    if not (weights or index.buffered or index.metrics or index.state.scalers or index.state.ema):
-        return SavedGroup()
-    return SavedGroup(_model_state(index, weights, "device"), SavedMetrics(index.metrics))
+        budget = _ALWAYS_COPIED + (0 if low_memory else sum(map(nbytes, trained)))
+        weights = smallest_within(weights, budget)
+    members: list[SavedState] = [index.plain_attributes.save()] if plain_attributes else []
+    if weights or index.buffered or index.metrics or index.state.scalers or index.state.ema:
+        members += [_model_state(index, weights, "device"), SavedMetrics(index.metrics)]
+    return SavedGroup(*members)
 
 
 def snapshot(index: TensorIndex, target: CopyTarget) -> SavedState:
     """All that a rollback rewinds."""
     state = index.state
+    optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
     return SavedGroup(
         _model_state(index, [weight for _, weight in index.weights()], target),
-        *(SavedOptimizerState(optimizer, target) for optimizer in state.optimizers),
+        *(SavedOptimizerState(optimizer, target) for optimizer in optimizers),
         *(SavedStateDict(scheduler, target) for scheduler in state.schedulers),
-        SavedGroupOptions(state.optimizers, target),
+        SavedGroupOptions(optimizers, target),
     )
 
 
@@ -161,12 +184,12 @@ def _model_state(index: TensorIndex, weights: list[Tensor], target: CopyTarget) 
     attributes: list[tuple[object, str]] = [
         (scaler, name) for scaler in index.state.scalers for name in _compat.SCALER_STATE
     ]
-    modules = [module for _, module in index.buffered]
+    modules = list(index.buffered)
     for owner, name in index.state.ema:
         average = getattr(owner, name)
         if isinstance(average, nn.Module):
             weights = [*weights, *average.parameters()]
-            modules += average.modules()
+            modules += [(f"{path}.", m) for path, m in average.named_modules(prefix=name)]
         else:
             attributes.append((owner, name))
     return SavedGroup(
@@ -174,17 +197,3 @@ def _model_state(index: TensorIndex, weights: list[Tensor], target: CopyTarget) 
         SavedBuffers(modules, target),
         SavedAttributes(attributes, target),
     )
-
-
-def _smallest_within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
-    chosen = []
-    for weight in sorted(weights, key=_nbytes):
-        budget -= _nbytes(weight)
-        if budget < 0:
-            break
-        chosen.append(weight)
-    return chosen
-
-
-def _nbytes(weight: Tensor) -> int:
-    return 0 if is_lazy(weight) else dtensor.local(weight).numel() * weight.element_size()

@@ -1,0 +1,45 @@
+"""Loops drawn from seeds, each held to an unguarded twin that leaves the bad update out."""
+
+import os
+
+import pytest
+import torch
+
+import lastgood
+from tests.loops.front_ends import train
+from tests.loops.recipe import BAD_ROW, draw, windows
+from tests.torch.support import assert_same, is_finite, without
+
+ORIGINS = {
+    "nan_input": ("input", ""),
+    "infinite_label": ("input", ""),
+    "negative_root": ("forward", "torch.sqrt("),
+    "root_of_zero": ("backward", "torch.sqrt("),
+}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPS", "60"))))
+def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path):
+    recipe = draw(seed)
+    print(recipe)
+    data = windows(recipe)
+    ends_the_run = recipe.front_end == "watch" and recipe.raises
+    if ends_the_run:
+        with pytest.raises((ValueError, RuntimeError)):
+            train(recipe, data, tmp_path)
+    net, optimizers = train(recipe, data, tmp_path)
+
+    incidents = lastgood.incidents(tmp_path)
+    assert [i.action for i in incidents] == ([] if recipe.is_an_overflow else ["skip"])
+    assert is_finite(torch.load(lastgood.latest(tmp_path)))
+    if incidents and recipe.front_end != "watch":
+        origin, (phase, source) = incidents[0].origin, ORIGINS[recipe.fault]
+        assert (origin.phase, origin.rows) == (phase, (BAD_ROW,))
+        assert source in (origin.source or "")
+    if ends_the_run and recipe.state == "attribute":
+        return  # no state_dict holds it, so a resume starts it anew
+
+    kept = data if recipe.is_an_overflow else without(data, [recipe.bad_window])
+    twin, twin_optimizers = train(recipe, kept)
+    assert_same([net.mean, dict(net.state_dict())], [twin.mean, dict(twin.state_dict())])
+    assert_same([o.state_dict() for o in optimizers], [o.state_dict() for o in twin_optimizers])

@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
 # Python compiles, once, only the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-slow test-all lint bench rescue soak gpt2 clean
+.PHONY: demo install test test-slow test-all lint loops bench rescue soak gpt2 clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,10 @@ test-slow: install
 
 test-all: install
 	$(PYTEST)
+
+# The generated training loops, of which `test` runs the first 60.
+loops: install
+	LOOPS=$(or $(LOOPS),2000) $(PYTEST) tests/loops
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from unittest import mock
 
 import lastgood
 from lastgood.storage import atomic
+from tests.ranks import data
 from tests.support import DEVICE, flip_a_bit
 
 ENGINE, ROOT = sys.argv[1], Path(sys.argv[2])
@@ -179,6 +180,32 @@ def revive(folder):
     first = train(ROOT / "kill", "...n..", stop=2)
     train(ROOT / "kill", "...n..", after=lambda guard, _: steps.append(guard.step))
     return first, steps
+
+
+def raising(folder):
+    """Rank 1 meets NaN in a check that raises: first with every rank, then alone."""
+    from tests.ranks.in_torch import Net
+
+    forward = Net.forward
+
+    def checked(net, x, gain, y):
+        loss = forward(net, x, gain, y)
+        torch.distributions.Normal(loss, 1.0)
+        return loss
+
+    def nan_for_all(plan, rank):
+        return data.batches(plan, 1)
+
+    with mock.patch.object(Net, "forward", checked):
+        with mock.patch("tests.ranks.in_torch.batches", nan_for_all):
+            together = train(f"{folder}-all", "..n.."), train(f"{folder}-clean", "..-..")
+        (ROOT / f"raising-{RANK}.json").write_text(json.dumps({"result": together}))
+        with mock.patch("lastgood.torch.step.step_guard._ERROR_TIMEOUT_S", 1.0):
+            train(folder, "..n..")
+
+
+def past_the_error(folder):
+    return train(ROOT / "raising", "..n.."), train(folder, "..-..")
 
 
 def two_steps(folder):

@@ -175,3 +175,17 @@ def test_under_ddp_spawn_the_parent_gets_the_reason_and_the_path(tmp_path, monke
         "halt",
     ]
     assert Path(lastgood.latest(tmp_path)).parent.name.endswith("step-11")
+
+
+@pytest.mark.parametrize("engine", ["ddp", "lightning_ddp"])
+def test_nan_that_raises_is_skipped_by_all_ranks_or_stepped_over_by_a_resume(engine, tmp_path):
+    assert launch(engine, tmp_path, ["raising"]) != 0
+    guarded, clean = agreed(tmp_path, "raising")
+    assert guarded == clean
+    assert actions(tmp_path / "raising-all") == [(2, "skip")]
+    (incident,) = lastgood.incidents(tmp_path / "raising")
+    assert (incident.step, incident.ranks, incident.origin.rows) == (2, (1,), (2,))
+
+    assert launch(engine, tmp_path, ["past_the_error"]) == 0
+    resumed, clean = agreed(tmp_path, "past_the_error")
+    assert resumed == clean

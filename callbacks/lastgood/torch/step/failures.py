@@ -122,7 +122,7 @@ class FailureAnalysis:
         checks = attempt.checks
         phase = checks.failed_phase if checks.bad else None
         if error and phase != "backward":
-            phase = "forward"
+            phase = "backward" if checks.only_overflowed else "forward"
         origin = error.origin if error and phase == "forward" else None
         if isinstance(script, str):
             return NoReplay(script, phase, origin)

@@ -22,5 +22,8 @@ class Batch(Protocol):
     def nonfinite(self) -> frozenset[str]:
         """The names of the parts that hold NaN or Inf."""
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        """Host copies of its arrays, by name."""
+    def arrays(self, own: bool = False) -> dict[str, NDArray[Any]]:
+        """Host copies of its arrays, by name.
+
+        One that spans processes is gathered by them all, unless `own` asks for this one's part.
+        """

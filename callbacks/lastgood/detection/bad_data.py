@@ -52,7 +52,7 @@ class BadDataDetector:
         PPO makes many updates from one rollout. Those say no more about the data than the first.
         """
         try:
-            rows = Rows(batch.arrays()).checksums()
+            rows = Rows(batch.arrays(own=True)).checksums()
         except Exception:
             return False
         repeat = len(rows) > 1 and 2 * len(rows & self._bad_rows) > len(rows)

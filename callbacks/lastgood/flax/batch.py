@@ -55,7 +55,6 @@ class JaxBatch:
         return frozenset(name for name, leaf in floats if not _is_finite(leaf))
 
     def arrays(self, own: bool = False) -> Arrays:
-        """Of a global array, only this process's part if `own`, which takes no collective."""
         found = {
             name: local_part(leaf) if own or self._local else leaf
             for name, leaf in pytree.named(self.get())

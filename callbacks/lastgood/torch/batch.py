@@ -47,7 +47,7 @@ class TorchBatch:
         suspects = ExactCheck(FiniteChecker()).check(self._tensors()).suspects
         return frozenset(suspect.name.partition(".")[2] for suspect in suspects)
 
-    def arrays(self) -> Arrays:
+    def arrays(self, own: bool = False) -> Arrays:
         return {
             name: as_suspect(name, t).values if t.is_floating_point() else t.numpy(force=True)
             for name, t in self._tensors()

@@ -226,3 +226,6 @@ for scene in sys.argv[3:]:
     barrier()
 if not JAX:
     dist.destroy_process_group()
+    # A device mesh keeps gloo's threads alive, and one that frees a tensor while Python exits
+    # aborts the process (PyTorch issue 190489).
+    os._exit(0)

@@ -70,7 +70,8 @@ def relay():
         }
         patched.setitem(fsspec.config.conf, "s3", options)
         patched.setattr("s3fs.S3FileSystem.retries", 1)
-        fsspec.filesystem("s3").mkdir("runs")
+        # moto's buckets outlive its server, and a worker may come to this module twice.
+        fsspec.filesystem("s3").makedirs("runs", exist_ok=True)
         yield relay
         relay.shutdown()
     server.stop()

@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,9 @@ class _GlooCommunicator(Communicator):
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
         self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", min(self.world_size, 8)))
-        self._group = dist.new_group(backend="gloo")
+        # Weakly, so that `destroy_process_group` ends its threads. One that frees a tensor while
+        # Python exits aborts the process.
+        self._group = ref(dist.new_group(backend="gloo"))
         self._barriers: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,14 +44,14 @@ class _GlooCommunicator(Communicator):
         if self.world_size == 1:
             return values
         vector = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(vector, group=self._group)
+        dist.all_reduce(vector, group=self._group())
         return vector.tolist()
 
     def all_gather(self, value: T) -> list[T]:
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self._group)
+        dist.all_gather_object(values, value, group=self._group())
         return values
 
     def is_first_to(self, name: str) -> bool:

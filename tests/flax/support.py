@@ -1,5 +1,7 @@
 """Small states, steps and data for the JAX tests."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import optax
 from flax import nnx
 from flax.training.train_state import TrainState
 
+import lastgood.flax
 from lastgood.flax import Guard
 
 
@@ -38,6 +41,12 @@ def values(tree):
     return [value(leaf) for leaf in jax.tree.leaves(tree)]
 
 
+def trained(tree):
+    """The `values` of all but the hook's records."""
+    named = jax.tree.leaves_with_path(tree)
+    return values([leaf for path, leaf in named if "lastgood" not in jax.tree_util.keystr(path)])
+
+
 def is_finite(tree):
     return all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(tree))
 
@@ -56,7 +65,29 @@ class State(TrainState):
     batch_stats: dict
 
 
+class Hooked(lastgood.flax.TrainState):
+    batch_stats: dict
+
+
 ADAM = optax.adam(0.01)
+SGD = optax.sgd(0.1)
+CHAINS = {
+    "sgd": SGD,
+    "adam": optax.adam(0.1),
+    "adafactor": optax.adafactor(0.1),
+    "lion": optax.lion(0.1),
+    "clip_by_global_norm": optax.chain(optax.clip_by_global_norm(1.0), SGD),
+    "masked": optax.masked(SGD, {"params": True}),
+    "multi_steps": optax.MultiSteps(SGD, 3),
+    "clip": optax.chain(optax.clip(1.0), SGD),
+    "sign_sgd": optax.sign_sgd(0.1),
+    "rprop": optax.rprop(0.1),
+    "zero_nans": optax.chain(optax.zero_nans(), SGD),
+    "set_to_zero": optax.set_to_zero(),
+    "apply_if_finite": optax.apply_if_finite(SGD, 5),
+    "skip_not_finite": optax.MultiSteps(SGD, 3, should_skip_update_fn=optax.skip_not_finite),
+    "lookahead": optax.lookahead(optax.chain(optax.clip(1.0), SGD), 2, 0.5),
+}
 
 
 def linen_state(tx=ADAM, dtype=jnp.float32, kind=State, **fields):
@@ -79,6 +110,21 @@ def linen_step(state, batch):
 
 
 jitted_step = jax.jit(linen_step)
+
+
+def scaled_step(state, batch):
+    def loss_fn(params):
+        half = jax.tree.map(lambda p: p.astype(jnp.float16), params)
+        # Or a GPU's compiler would leave out the cast, and with it the overflow.
+        return linen_loss(jax.lax.optimization_barrier(half), state, batch)
+
+    scale, finite, (loss, changed), grads = state.dynamic_scale.value_and_grad(
+        loss_fn, has_aux=True
+    )(state.params)
+    new = state.apply_gradients(grads=grads, **changed)
+    keep = functools.partial(jax.tree.map, functools.partial(jnp.where, finite))
+    params, opt_state = keep((new.params, new.opt_state), (state.params, state.opt_state))
+    return new.replace(params=params, opt_state=opt_state, dynamic_scale=scale), loss
 
 
 class Model(nnx.Module):

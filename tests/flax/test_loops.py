@@ -23,11 +23,11 @@ from tests.flax.support import (
     State,
     batches,
     jitted_step,
-    linen_loss,
     linen_state,
     linen_step,
     nnx_state,
     nnx_step,
+    scaled_step,
     stacked,
     values,
     without,
@@ -113,21 +113,6 @@ class Scaled(State):
 
 def scaled_state(scale=2.0**24):
     return linen_state(kind=Scaled, dynamic_scale=DynamicScale(scale=scale))
-
-
-def scaled_step(state, batch):
-    def loss_fn(params):
-        half = jax.tree.map(lambda p: p.astype(jnp.float16), params)
-        # Or a GPU's compiler would leave out the cast, and with it the overflow.
-        return linen_loss(jax.lax.optimization_barrier(half), state, batch)
-
-    scale, finite, (loss, changed), grads = state.dynamic_scale.value_and_grad(
-        loss_fn, has_aux=True
-    )(state.params)
-    new = state.apply_gradients(grads=grads, **changed)
-    keep = functools.partial(jax.tree.map, functools.partial(jnp.where, finite))
-    params, opt_state = keep((new.params, new.opt_state), (state.params, state.opt_state))
-    return new.replace(params=params, opt_state=opt_state, dynamic_scale=scale), loss
 
 
 def sharded_state():

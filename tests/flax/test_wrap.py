@@ -12,6 +12,7 @@ from flax import nnx
 import lastgood
 from lastgood.flax import Guard, checked
 from tests.flax.support import (
+    CHAINS,
     batches,
     jitted_step,
     line,
@@ -173,26 +174,6 @@ def test_an_exception_leaves_nnx_objects_as_they_were(tmp_path):
     with pytest.raises(KeyError), Guard(tmp_path) as guard:
         guard.wrap(fails)(*objects, batches()[0])
     assert values(nnx.state(objects)) == before
-
-
-SGD = optax.sgd(0.1)
-CHAINS = {
-    "sgd": SGD,
-    "adam": optax.adam(0.1),
-    "adafactor": optax.adafactor(0.1),
-    "lion": optax.lion(0.1),
-    "clip_by_global_norm": optax.chain(optax.clip_by_global_norm(1.0), SGD),
-    "masked": optax.masked(SGD, {"params": True}),
-    "multi_steps": optax.MultiSteps(SGD, 3),
-    "clip": optax.chain(optax.clip(1.0), SGD),
-    "sign_sgd": optax.sign_sgd(0.1),
-    "rprop": optax.rprop(0.1),
-    "zero_nans": optax.chain(optax.zero_nans(), SGD),
-    "set_to_zero": optax.set_to_zero(),
-    "apply_if_finite": optax.apply_if_finite(SGD, 5),
-    "skip_not_finite": optax.MultiSteps(SGD, 3, should_skip_update_fn=optax.skip_not_finite),
-    "lookahead": optax.lookahead(optax.chain(optax.clip(1.0), SGD), 2, 0.5),
-}
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ all, the names and parameters of JAX's primitives.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -115,6 +115,28 @@ def traced_frames(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
     """The code and instruction of each frame that an equation was traced in, innermost first."""
     recorded = equation.source_info.traceback
     return list(zip(*recorded.raw_frames(), strict=True)) if recorded else []
+
+
+# Mapped axes.
+
+_UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
+
+
+def named_device_axes() -> list[Hashable]:
+    """The axes of the `pmap` or `shard_map` that is being traced, if a collective can name them."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return [axis for axis in axes if isinstance(axis, str) and axis != _UNNAMED_PMAP_AXIS]
+
+
+def varying_axes(array: Any) -> frozenset[Hashable]:
+    """The axes along which `shard_map` knows that the devices' values differ."""
+    kind = jax.typeof(array)
+    manual = getattr(kind, "manual_axis_type", None)  # since JAX 0.10
+    return frozenset(manual.varying if manual else kind.vma)
+
+
+def is_on_a_mesh(array: Any) -> bool:
+    return not jax.typeof(array).sharding.mesh.empty
 
 
 # Several processes.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from lastgood.flax.hook.transformation import require_optimizer
 from lastgood.flax.leaves import Leaf, is_float
 from lastgood.flax.pytree import PyTree
 
@@ -17,18 +18,15 @@ def checked(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
     `set_to_zero` and `apply_if_finite`. Put this outermost. The optimizer's state keeps its
     structure. Use it only under a `Guard`, which is what keeps those updates from the weights.
     """
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise TypeError(
-            f"`checked` takes an Optax optimizer, such as optax.adam(1e-3), not {tx!r}."
-        )
-    inner = optax.with_extra_args_support(tx)
+    inner = require_optimizer("checked", tx)
 
     def update(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[Any, Any]:
-        updates, state = inner.update(grads, state, params, **extra)
+        # The chain sees no bad value, so it spreads none, and the incident names only the weights
+        # whose gradients were bad.
+        updates, state = inner.update(jax.tree.map(_zero_if_bad, grads), state, params, **extra)
         if jax.tree.structure(grads) == jax.tree.structure(updates):
-            # Leaf by leaf, so that the incident names the weights whose gradients were bad.
             return jax.tree.map(lambda g, u: _spoil(u, _finite([g])), grads, updates), state
         finite = _finite(jax.tree.leaves(grads))
         return jax.tree.map(lambda u: _spoil(u, finite), updates), state
@@ -38,6 +36,10 @@ def checked(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
 
 def _finite(grads: list[Any]) -> jax.Array:
     return jnp.array([jnp.isfinite(grad).all() for grad in grads if is_float(grad)]).all()
+
+
+def _zero_if_bad(grad: Leaf) -> Any:
+    return jnp.where(_finite([grad]), grad, 0) if is_float(grad) else grad
 
 
 def _spoil(update: Leaf, finite: jax.Array) -> Any:

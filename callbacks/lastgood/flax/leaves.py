@@ -43,6 +43,19 @@ def is_key(leaf: Leaf) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_stream(name: str, leaf: Leaf) -> bool:
+    """Whether it is a random key. A legacy one is uint32: two words, or four for rbg."""
+    if is_key(leaf):
+        return True
+    words = shape_of(leaf)[-1:] if dtype_of(leaf) == np.uint32 else ()
+    return words == (2,) or (words == (4,) and any(w in name.lower() for w in ("key", "rng")))
+
+
+def widened(leaf: jax.Array) -> jax.Array:
+    """In float32 at least, since a sum in half precision overflows."""
+    return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
+
+
 def is_deleted(leaf: Leaf) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 

@@ -1,7 +1,7 @@
 """A state as one plain pytree with named leaves, whatever NNX objects it holds."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
@@ -9,6 +9,7 @@ from flax import nnx
 from lastgood.flax.leaves import Leaf
 
 PyTree = Any
+T = TypeVar("T")
 
 
 def is_nnx(node: object) -> bool:
@@ -16,7 +17,13 @@ def is_nnx(node: object) -> bool:
 
 
 def nnx_objects(state: PyTree) -> list[nnx.Pytree]:
-    return [node for node in jax.tree.leaves(state, is_leaf=is_nnx) if is_nnx(node)]
+    return nodes(state, nnx.Pytree)
+
+
+def nodes(tree: PyTree, kind: type[T]) -> list[T]:
+    """The outermost nodes of that type."""
+    found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in found if isinstance(node, kind)]
 
 
 def join(states: Sequence[PyTree]) -> PyTree:
@@ -46,7 +53,7 @@ def named(tree: PyTree) -> list[tuple[str, Leaf]]:
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_variable):
         inner = jax.tree.leaves_with_path(node) if _is_variable(node) else [((), node)]
         # The first key inside a Variable is always "value".
-        found += [(_name((*path, *rest[1:])), leaf) for rest, leaf in inner]
+        found += [(name_of((*path, *rest[1:])), leaf) for rest, leaf in inner]
     return found
 
 
@@ -54,5 +61,5 @@ def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _name(path: tuple[object, ...]) -> str:
+def name_of(path: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".") or "state"

@@ -1,34 +1,19 @@
 """Which leaves of a state are weights, random streams and loss scales."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 
-from lastgood.detection.loss_scale import MIN_USEFUL_SCALE
 from lastgood.flax import _compat, pytree
-from lastgood.flax.leaves import Leaf, dtype_of, is_float, is_key, shape_of
+from lastgood.flax.leaves import is_float, is_stream
+from lastgood.flax.loss_scale import LossScale
 from lastgood.flax.pytree import PyTree
 
 Selector = Callable[[PyTree], PyTree] | tuple[str, ...] | None
-
-
-class LossScale(NamedTuple):
-    """The positions of a `DynamicScale`'s two leaves, and the least scale that it may take."""
-
-    scale: int
-    finite_steps: int
-    minimum: float
-
-    def collapsed(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> Any:
-        """Whether the step overflowed with no room left to fall. Also works on traced leaves."""
-        before = old[self.scale]
-        overflowed = (new[self.finite_steps] == 0) & (new[self.scale] <= before)
-        return overflowed & ((before < MIN_USEFUL_SCALE) | (before <= self.minimum))
 
 
 class LeafRoles(NamedTuple):
@@ -55,37 +40,24 @@ def find(tree: PyTree, several: bool, params: Selector, advance: tuple[str, ...]
     if params is not None and not weights:
         raise ValueError(f"`params={params!r}` selects no floating-point leaf of the state.")
 
-    advancing = {i for i, leaf in enumerate(leaves) if _is_stream(names[i], leaf)}
-    advancing.update(jax.tree.leaves(_nodes(positions, nnx.RngState)))
+    advancing = {i for i, leaf in enumerate(leaves) if is_stream(names[i], leaf)}
+    advancing.update(jax.tree.leaves(pytree.nodes(positions, nnx.RngState)))
     advancing.update(_matching("advance", advance, names))
     scales = [
         LossScale(node.scale, node.fin_steps, float(node.minimum_scale or 0))
-        for node in _nodes(positions, DynamicScale)
+        for node in pytree.nodes(positions, DynamicScale)
     ]
     return LeafRoles(weights, sorted(advancing), scales)
 
 
 def _weights(state: PyTree) -> list[int]:
-    if found := _nodes(state, nnx.Param):
+    if found := pytree.nodes(state, nnx.Param):
         return jax.tree.leaves(found)
     if isinstance(state, Mapping):
         return jax.tree.leaves(state.get("params"))
     if type(state).__name__ == "SVIState":
         return jax.tree.leaves(_compat.svi_weights(state))
     return jax.tree.leaves(getattr(state, "params", None))
-
-
-def _is_stream(name: str, leaf: Leaf) -> bool:
-    """A legacy key is a plain uint32 array: two words, or four for the rbg generators."""
-    if is_key(leaf):
-        return True
-    words = shape_of(leaf)[-1:] if dtype_of(leaf) == np.uint32 else ()
-    return words == (2,) or (words == (4,) and any(w in name.lower() for w in ("key", "rng")))
-
-
-def _nodes(tree: PyTree, kind: type) -> list[Any]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
 
 
 def _matching(keyword: str, patterns: Iterable[str], names: list[str]) -> list[int]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lastgood.flax.leaves import Leaf
+from lastgood.flax.leaves import Leaf, widened
 
 Exact = Literal[True] | frozenset[int]
 Squares = jax.Array | np.ndarray  # what `squares` gives
@@ -96,16 +96,12 @@ def _kinds(arrays: Sequence[jax.Array]) -> list[Leaf]:
     return [(array.shape, array.dtype, array.sharding) for array in arrays]
 
 
-def _wide(leaf: jax.Array) -> jax.Array:
-    return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
-
-
 @partial(jax.jit, static_argnums=3)
 def _squares(
     leaves: Sequence[Leaf], allowed_signs: Sequence[Any], loss: Leaf, exact: Exact
 ) -> jax.Array:
     found: list[Any] = []
-    for position, (leaf, signs) in enumerate(zip(map(_wide, leaves), allowed_signs, strict=True)):
+    for position, (leaf, signs) in enumerate(zip(map(widened, leaves), allowed_signs, strict=True)):
         if signs is not None:
             leaf = jnp.where(
                 jnp.isinf(leaf) & (jnp.sign(leaf) == signs.astype(leaf.dtype)), 0, leaf
@@ -115,7 +111,7 @@ def _squares(
         careful = exact is True or position in exact
         found.append(sum(jnp.sum(p * p + p * 0 if careful else p * p) for p in parts))
     if loss is not None:
-        loss = _wide(loss)
+        loss = widened(loss)
         found.append(jnp.where(jnp.isfinite(loss).all(), jnp.nan_to_num(loss.real.mean()), jnp.nan))
     return jnp.stack([value.astype(jnp.float32) for value in found])
 
@@ -141,8 +137,8 @@ def _blend(
     old: Sequence[jax.Array], new: Sequence[jax.Array], scales: Sequence[ArrayLike]
 ) -> list[jax.Array]:
     blended = []
-    for before, after, scale in zip(map(_wide, old), new, scales, strict=True):
-        moved = before + scale * (_wide(after) - before)
+    for before, after, scale in zip(map(widened, old), new, scales, strict=True):
+        moved = before + scale * (widened(after) - before)
         # An allowed infinity stays as it is, where the difference would be NaN.
         blended.append(jnp.where(jnp.isfinite(before), moved.astype(after.dtype), after))
     return blended

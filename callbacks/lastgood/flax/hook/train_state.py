@@ -1,0 +1,78 @@
+"""Flax's `TrainState`, with the hook in `apply_gradients`."""
+
+from typing import Any, Self
+
+import jax
+from flax import struct
+from flax.training import train_state
+from flax.training.dynamic_scale import DynamicScale
+
+from lastgood.flax import loss_scale, pytree
+from lastgood.flax.hook import serialization, verdict
+from lastgood.flax.hook.record import HookRecord, new_record
+from lastgood.flax.hook.verdict import AxisName
+from lastgood.flax.leaves import is_float
+
+
+class TrainState(train_state.TrainState):
+    """Flax's `TrainState`, which skips an update if it or its gradients hold NaN or Inf.
+
+    It is pure, so it works under any JAX transformation and needs no `Guard`. Create it and
+    subclass it as you would Flax's.
+
+    Attributes:
+        lastgood: The hook's record. Read it with `health`.
+        lastgood_axis_name: As `axis_name` in `skip_nonfinite`.
+    Example:
+        >>> state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(1e-3))
+        >>> state = state.apply_gradients(grads=grads)
+        >>> health(state).skipped
+    """
+
+    lastgood: HookRecord = struct.field(default=None, kw_only=True)
+    lastgood_axis_name: AxisName = struct.field(pytree_node=False, default=None, kw_only=True)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        serialization.register(cls, dict)
+
+    def __post_init__(self) -> None:
+        # With no weights it is a tree of specs, such as `in_axes`.
+        if self.lastgood is None and any(map(is_float, jax.tree.leaves(self.params))):
+            object.__setattr__(self, "lastgood", new_record(self.params))
+
+    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+        """The state after the update. After a bad one it is the old state, `kwargs` included.
+
+        Only random keys and a `DynamicScale` take their new values in any case.
+        """
+        record = self.lastgood or new_record(self.params)
+        new: Self = super().apply_gradients(grads=grads, **kwargs)
+        old_update = self.params, self.opt_state
+        new_update = new.params, new.opt_state
+        new_fields = {
+            name: value
+            for name, value in serialization.data_fields(new).items()
+            if name in ("step", *kwargs) and not isinstance(value, DynamicScale)
+        }
+        old_fields = {name: getattr(self, name) for name in new_fields}
+        groups = verdict.changes(old_update, new_update), verdict.changes(old_fields, new_fields)
+        found = verdict.check(record, grads, groups, self.lastgood_axis_name)
+
+        bad_update, bad_fields = found.bad_results
+        bad = found.has_bad_gradient | bad_update | bad_fields
+        skipped = bad
+        for scale in pytree.nodes(self, DynamicScale):
+            # A scaler overflows on purpose. As in Flax's recipe, only the update is left out.
+            room = loss_scale.can_fall(scale.scale, scale.minimum_scale)
+            skipped &= ~(found.has_bad_gradient & room & ~bad_fields)
+        params, opt_state = verdict.keep_old_if(bad, old_update, new_update)
+        return new.replace(
+            params=params,
+            opt_state=opt_state,
+            lastgood=verdict.updated_record(record, found, skipped, ~bad),
+            **verdict.keep_old_if(skipped, old_fields, new_fields),
+        )
+
+
+serialization.register(TrainState, dict)

@@ -1,0 +1,81 @@
+"""The hook as an Optax transformation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from lastgood.flax.hook import serialization, verdict
+from lastgood.flax.hook.record import HookRecord, new_record
+from lastgood.flax.hook.verdict import AxisName
+from lastgood.flax.leaves import Leaf, is_float
+from lastgood.flax.pytree import PyTree
+
+INNER_STATE = "inner_state"
+
+
+class SkipNonfiniteState(struct.PyTreeNode):
+    """The state of `skip_nonfinite`: the wrapped optimizer's, and the hook's record."""
+
+    inner_state: Any
+    lastgood: HookRecord
+
+
+serialization.register(SkipNonfiniteState, lambda stored: {INNER_STATE: stored})
+
+
+def skip_nonfinite(
+    tx: optax.GradientTransformation, *, axis_name: AxisName = None
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps an optimizer so that it skips an update if that or its gradients hold NaN or Inf.
+
+    A skipped update is all zeros, and leaves the optimizer's state as it was. Unlike
+    `optax.apply_if_finite`, it never gives up. It is pure, and needs no `Guard`.
+
+    Args:
+        tx: The whole Optax chain, clipping included.
+        axis_name: The axes of `pmap` or `shard_map` along which the devices share the weights, and
+            so skip together. By default every named one. Pass `()` for an ensemble.
+    Raises:
+        TypeError: `tx` is no Optax optimizer.
+    Example:
+        >>> optimizer = nnx.Optimizer(model, skip_nonfinite(optax.adamw(1e-3)), wrt=nnx.Param)
+        >>> optimizer.update(model, grads)
+        >>> health(optimizer).skipped
+    """
+    inner = require_optimizer("skip_nonfinite", tx)
+
+    def init(params: PyTree) -> SkipNonfiniteState:
+        return SkipNonfiniteState(inner.init(params), new_record(params))
+
+    def update(
+        grads: PyTree, state: SkipNonfiniteState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, SkipNonfiniteState]:
+        updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
+        changes = verdict.changes(state.inner_state, inner_state)
+        for weight, step in verdict.changes(params, updates):
+            known = is_float(weight) and is_float(step)
+            changes.append((weight, optax.apply_updates(weight, step)) if known else (None, step))
+        found = verdict.check(state.lastgood, grads, [changes], axis_name)
+        bad = found.has_bad_gradient | found.bad_results[0]
+        return jax.tree.map(lambda step: _nothing_if(bad, step), updates), SkipNonfiniteState(
+            verdict.keep_old_if(bad, state.inner_state, inner_state),
+            verdict.updated_record(state.lastgood, found, bad, ~bad),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def require_optimizer(caller: str, tx: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"`{caller}` takes an Optax optimizer, such as optax.adam(1e-3), not {tx!r}."
+        )
+    return optax.with_extra_args_support(tx)
+
+
+def _nothing_if(bad: jax.Array, step: Leaf) -> Leaf:
+    """Adding -0 leaves every bit of a weight as it was, where +0 would change a -0."""
+    return jnp.where(bad, -0.0, step) if is_float(step) else step

@@ -65,6 +65,11 @@ def for_torch():
 def for_flax(code):
     given = {"Guard": lastgood.flax.Guard, "batches": flax.batches(bad=[3]), "steps": 8}
     given |= {"state": flax.linen_state(), "train_step": flax.jitted_step, "options": None}
+    if "TrainState" in code:
+        model = flax.nn.Dense(1)
+        params = model.init(jax.random.key(0), np.zeros(4))
+        given |= {"model": model, "params": params, "grads": params, "tx": flax.ADAM}
+        given["train_step"] = dense_step
     if "halt." in code:
         with pytest.raises(lastgood.TrainingHalted) as halt:
             data, policy = given["batches"], lastgood.Policy.halt()
@@ -80,6 +85,12 @@ def for_flax(code):
         svi = SVI(normal, autoguide.AutoNormal(normal), numpyro.optim.Adam(0.1), Trace_ELBO())
         given |= {"svi": svi, "data": 1.0, "state": svi.init(jax.random.key(0), 1.0)}
     return given
+
+
+def dense_step(state, batch):
+    loss_and_grads = jax.value_and_grad(lambda p: (state.apply_fn(p, batch[0]) ** 2).mean())
+    loss, grads = loss_and_grads(state.params)
+    return state.apply_gradients(grads=grads), loss
 
 
 def equinox_step(model, opt_state, x, y):

@@ -37,3 +37,8 @@ def test_the_other_examples_run_on_an_installed_copy(tmp_path):
     fitted, observed = re.findall(r"mean ([\d.]+)", install.run("examples/numpyro_svi.py"))
     assert float(fitted) == pytest.approx(float(observed), abs=0.15)
     assert lastgood.incidents(tmp_path / "runs" / "svi")
+
+    sweep = install.run("examples/flax_sweep.py")
+    assert re.findall(r"skipped (\d)", sweep) == ["0", "0", "1", "0"]
+    assert all(float(found) > 0.9 for found in re.findall(r"accuracy ([\d.]+)", sweep))
+    assert all(float(found) < 1e-3 for found in re.findall(r"within (\S+)", sweep))

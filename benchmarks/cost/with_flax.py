@@ -11,20 +11,27 @@ import optax
 from jax.experimental import checkify
 
 from benchmarks.cost import passes
-from lastgood.flax import Guard
+from lastgood.flax import Guard, skip_nonfinite
 
 VARIANTS = [
     "unguarded",
     "the same again",
     "lastgood",
+    "lastgood, hook",
     "lastgood, low_memory",
     "lastgood, late",
     "waiting for the loss",
     "bare check",
+    "the hook alone",
     "apply_if_finite",
     "jax_debug_nans",
     "checkify",
 ]
+WRAPPERS = {
+    "lastgood, hook": skip_nonfinite,
+    "the hook alone": skip_nonfinite,
+    "apply_if_finite": partial(optax.apply_if_finite, max_consecutive_errors=5),
+}
 
 
 class Transformer(nn.Module):
@@ -96,10 +103,10 @@ def device_peak():
 
 
 @cache
-def compiled(make, skipping, donate):
+def compiled(make, wrapper, donate):
     """Shared among the variants, since compiling takes longer than measuring."""
     net, tx, batch = make()
-    tx = optax.apply_if_finite(tx, 5) if skipping else tx
+    tx = wrapper(tx) if wrapper else tx
 
     def begin():
         state = net.init(jax.random.key(0), batch[0])
@@ -132,11 +139,12 @@ def bare_check(leaves):
 
 
 def flax(variant, make, donate=()):
-    begin, update, step, batch = compiled(make, variant == "apply_if_finite", donate)
+    begin, update, step, batch = compiled(make, WRAPPERS.get(variant), donate)
     state, folder = begin(), tempfile.TemporaryDirectory()
     step = passes.timed(step, wait)
     if variant.startswith("lastgood"):
-        step = Guard(folder.name, **dict.fromkeys(variant.split(", ")[1:], True)).wrap(step)
+        modes = set(variant.split(", ")) & {"low_memory", "late"}
+        step = Guard(folder.name, **dict.fromkeys(modes, True)).wrap(step)
     if variant == "checkify":
         checked = jax.jit(checkify.checkify(update, checkify.nan_checks), donate_argnums=donate)
 

@@ -1,10 +1,15 @@
 """The user's own savers under `guard.protect`."""
 
+import contextlib
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
+from flax.training import checkpoints
+from orbax.checkpoint import v1
 from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, BestN, LatestN
 
 import lastgood
@@ -98,3 +103,71 @@ def test_a_save_ahead_of_the_first_step_is_the_starting_state(tmp_path):
             save(line(mask=jnp.array(mask)))
         assert guard.restore(line())["params"][0] == 2
     assert (len(written), len(actions(tmp_path))) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "way", ["save", "save_async", "save_checkpointables", "save_checkpointables_async"]
+)
+def test_every_way_in_which_a_v1_checkpointer_saves_is_checked(way, tmp_path):
+    newest = v1.training.preservation_policies.LatestN(1)
+    with (
+        Guard(tmp_path) as guard,
+        v1.training.Checkpointer(tmp_path / "own", preservation_policy=newest) as saver,
+    ):
+        guard.restore(line())
+        save = getattr(guard.protect(saver), way)
+        assert save(0, {"state": line()})
+        saver.wait()
+        assert not save(1, {"state": line(NAN)})
+        saver.wait()
+        assert [checkpoint.step for checkpoint in saver.checkpoints] == [0]
+    assert len(actions(tmp_path)) == 1
+
+
+@contextlib.contextmanager
+def own_saver(kind, guard, folder):
+    """A function that saves a state under its own step, and one that reads a step back."""
+    if kind == "v1":
+        with guard.protect(v1.training.Checkpointer(folder / "own")) as saver:
+            yield saver.save, saver.load
+    elif kind == "legacy":
+        save = guard.protect(checkpoints.save_checkpoint)
+        yield (
+            lambda step, state: save(folder / "own", state, step, keep=10),
+            lambda step: checkpoints.restore_checkpoint(folder / "own", None, step),
+        )
+    elif kind == "path":
+        with guard.protect(ocp.PyTreeCheckpointer()) as saver:
+            yield (
+                lambda step, state: saver.save(folder / "own" / str(step), state),
+                lambda step: saver.restore(folder / "own" / str(step)),
+            )
+    else:
+        with guard.protect(manager(folder, enable_async_checkpointing=False)) as saver:
+
+            def save(step, state):
+                if kind != "asks first" or saver.should_save(step):
+                    saver.save(step, args=ocp.args.StandardSave(state), force=kind == "forced")
+
+            yield save, saver.restore
+
+
+@pytest.mark.parametrize("kind", ["manager", "forced", "asks first", "v1", "path", "legacy"])
+def test_after_a_rollback_the_new_steps_replace_the_abandoned_ones(kind, tmp_path):
+    @jax.jit
+    def count(state, push):
+        """Weights above 3 are past help: only a rollback brings the run on."""
+        params = state["params"] + push + jnp.where(state["params"] > 3.5, NAN, 0)
+        return {"params": params, "step": state["step"] + 1}, {"loss": 1.0}
+
+    with Guard(tmp_path) as guard, own_saver(kind, guard, tmp_path) as (save, load):
+        state, step = guard.restore(line(step=jnp.array(0))), guard.wrap(count)
+        while not any(action == "rollback" for _, action in actions(tmp_path)):
+            state, _ = step(state, 1.0)
+            save(int(state["step"]), state)
+        for _ in range(2):
+            state, _ = step(state, -1.0)
+            save(int(state["step"]), state)
+        assert load(2)["params"][0] == state["params"][0] < 1
+    if kind not in ("path", "legacy"):
+        assert sorted(path.name for path in (tmp_path / "own").iterdir()) == [*"012", "abandoned"]

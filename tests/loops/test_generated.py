@@ -2,14 +2,17 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 
 import lastgood
 from tests.loops.front_ends import train
+from tests.loops.jax_recipe import draw_jax, jax_batches, train_jax
 from tests.loops.recipe import BAD_ROW, draw, windows
 from tests.torch.support import assert_same, is_finite, without
 
+LOOPS = int(os.environ.get("LOOPS", "60"))
 ORIGINS = {
     "nan_input": ("input", ""),
     "infinite_label": ("input", ""),
@@ -18,7 +21,7 @@ ORIGINS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPS", "60"))))
+@pytest.mark.parametrize("seed", range(LOOPS))
 def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path):
     recipe = draw(seed)
     print(recipe)
@@ -43,3 +46,22 @@ def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path):
     twin, twin_optimizers = train(recipe, kept)
     assert_same([net.mean, dict(net.state_dict())], [twin.mean, dict(twin.state_dict())])
     assert_same([o.state_dict() for o in optimizers], [o.state_dict() for o in twin_optimizers])
+
+
+@pytest.mark.parametrize("seed", range(LOOPS // 5))
+def test_the_same_holds_in_jax(seed, tmp_path):
+    recipe = draw_jax(seed)
+    print(recipe)
+    data = jax_batches(recipe)
+    params = train_jax(recipe, data, tmp_path)
+
+    (incident,) = lastgood.incidents(tmp_path)
+    assert (incident.step, incident.action) == (recipe.bad_step, "skip")
+    phase, source = ORIGINS[recipe.fault]
+    assert incident.origin.rows == (BAD_ROW,)
+    assert source.replace("torch", "jnp") in (incident.origin.source or "")
+    if recipe.result != "nothing":
+        assert incident.origin.phase == phase
+    for name, weight in train_jax(recipe, without(data, [recipe.bad_step])).items():
+        # XLA may fuse a compiled loop in another way when the check is in it.
+        np.testing.assert_allclose(params[name], weight, rtol=1e-5 * (recipe.form == "scan"))

@@ -11,7 +11,10 @@ class TrainingHalted(RuntimeError):
     Attributes:
         incident: The record of the halt.
         checkpoint: What `lastgood.latest` gave at that moment.
+        outputs: From the Flax guard's `scan`, the stacked outputs of its attempts so far.
     """
+
+    outputs: Any = None
 
     def __init__(self, message: str, incident: Incident, checkpoint: str | None) -> None:
         super().__init__(message)

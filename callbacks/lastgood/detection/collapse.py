@@ -72,7 +72,7 @@ class CollapseDetector:
             self._take_as_normal()
         self.best_level = min(self.best_level, level)
 
-        wary = wary and self._has_learnt
+        wary = wary and self.has_learnt
         doubtful = level > self._given_back(_WARY_GOOD if wary else _GOOD)
         bad = doubtful and level >= self._given_back(_WARY_BAD if wary else _BAD)
         self.doubtful_blocks = self.doubtful_blocks + 1 if doubtful else 0
@@ -87,13 +87,13 @@ class CollapseDetector:
             del self.weight_norms[: -_LEAD - 1]
 
     @property
-    def _has_learnt(self) -> bool:
+    def has_learnt(self) -> bool:
         return self.start_level - self.best_level > _LEARNT * abs(self.start_level)
 
     @property
     def _gain(self) -> float:
         """How far the loss has fallen. A run that has learnt nothing uses its loss's magnitude."""
-        return self.start_level - self.best_level if self._has_learnt else abs(self.start_level)
+        return self.start_level - self.best_level if self.has_learnt else abs(self.start_level)
 
     def _given_back(self, share: float) -> float:
         """The level at which that share of the gain is lost."""
@@ -120,7 +120,7 @@ class CollapseDetector:
         earlier = self.levels[-_HOLD - 1 :][0]
         latest = self.levels[-_HOLD:]
         recovering = latest[-1] < earlier - 0.1 * (earlier - self.best_level)
-        stuck = self._has_learnt and min(latest) >= self._given_back(_BAD) and not recovering
+        stuck = self.has_learnt and min(latest) >= self._given_back(_BAD) and not recovering
         if self.eager and stuck:
             return True
         untrained = stuck and max(latest) <= self.start_level + gain / 2

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from lastgood.core.stats import LOSS, StepStats, WeightNorm, mean_norm
+from lastgood.core.stats import LOSS, LossCourse, StepStats, WeightNorm, mean_norm
 from lastgood.detection.collapse import CollapseDetector
 from lastgood.detection.spikes import BLOCK, Spike, SpikeDetector
 
@@ -98,6 +98,16 @@ class DivergenceMonitor:
     @property
     def collapsed(self) -> bool:
         return bool(self._mode and self._state.collapse.evidence)
+
+    @property
+    def loss_course(self) -> LossCourse:
+        collapse = self._state.collapse
+        if not collapse.has_learnt:
+            return "has not fallen"
+        gain = collapse.start_level - collapse.best_level
+        return (
+            "fell" if collapse.levels[-1] <= collapse.start_level + gain / 2 else "fell and soared"
+        )
 
     def find_alarm(self, stats: StepStats) -> Alarm | None:
         if not self._mode:

@@ -4,6 +4,7 @@ That is whatever they do not document, whether or not its name begins with an un
 all, the names and parameters of JAX's primitives.
 """
 
+import fnmatch
 import re
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
@@ -11,15 +12,16 @@ from typing import Any, NamedTuple
 
 import jax
 import orbax.checkpoint as ocp
-from jax._src import distributed
+from etils import epath
+from jax._src import dispatch, distributed
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from lastgood.runtime.patching import PatchPoint
 
 # What `protect` patches, for good.
-MANAGER_SAVE = PatchPoint("CheckpointManager", "save")
-SAVER_SAVE = PatchPoint("Saver", "save")
+SAVE = PatchPoint("Saver", "save*")
+SHOULD_SAVE = PatchPoint("Saver", "should_save")
 
 # Jaxprs.
 
@@ -70,6 +72,11 @@ def as_while(equation: JaxprEqn) -> WhileLoop | None:
     return WhileLoop(*(equation.params[key] for key in keys))
 
 
+def is_batched(loop: WhileLoop) -> bool:
+    """Whether it is under `vmap`, where each row stops by itself."""
+    return bool(open_jaxpr(loop.test)[0].outvars[0].aval.shape)  # type: ignore[attr-defined]
+
+
 def as_scan(equation: JaxprEqn) -> ScanLoop | None:
     if equation.primitive.name != "scan":
         return None
@@ -117,6 +124,11 @@ def traced_frames(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
     return list(zip(*recorded.raw_frames(), strict=True)) if recorded else []
 
 
+def forget_failed_effects() -> None:
+    """JAX would raise a callback's error again at each `effects_barrier`, and at exit."""
+    dispatch.runtime_tokens.clear()
+
+
 # Mapped axes.
 
 _UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
@@ -155,6 +167,33 @@ def orbax_writer_rank(name: str) -> int:
     """The process that writes a file of an Orbax checkpoint."""
     match = re.search(r"process_(\d+)", name)
     return int(match[1]) if match else 0
+
+
+def save_methods(saver: object) -> list[PatchPoint]:
+    """All the ways in which one of Orbax's savers writes, and `save` of any other."""
+    is_orbax = any(kind.__module__.startswith("orbax.") for kind in type(saver).__mro__)
+    names = fnmatch.filter(dir(saver), SAVE.attribute) if is_orbax else ["save"]
+    return [SAVE._replace(attribute=name) for name in names if callable(getattr(saver, name, None))]
+
+
+def step_manager(saver: object) -> ocp.CheckpointManager | None:
+    """The manager of a saver that saves by step. A v1 `training.Checkpointer` holds one."""
+    manager = getattr(saver, "_manager", saver)
+    is_orbax = manager is saver or hasattr(saver, SHOULD_SAVE.attribute)
+    return manager if is_orbax and isinstance(manager, ocp.CheckpointManager) else None
+
+
+def step_path(manager: ocp.CheckpointManager, step: int) -> epath.Path:
+    return epath.Path(manager._step_name_format.find_step(manager.directory, step).path)
+
+
+def is_orbax_checkpoint(path: epath.Path) -> bool:
+    return bool((path / "_CHECKPOINT_METADATA").exists())
+
+
+def is_legacy_save(save: object) -> bool:
+    """Whether this is one of Flax's own `save_checkpoint` functions."""
+    return getattr(getattr(save, "func", save), "__module__", "") == "flax.training.checkpoints"
 
 
 def is_collective(manager: ocp.CheckpointManager) -> bool:

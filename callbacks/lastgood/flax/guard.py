@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from lastgood.core import arguments
@@ -10,6 +10,7 @@ from lastgood.core.loss_argument import Default, Loss
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.flax import pytree
+from lastgood.flax.extra import Extra
 from lastgood.flax.protect import protect
 from lastgood.flax.step.backup import DeviceCopy, HostReplay
 from lastgood.flax.step.late import LateStep, LateVerdicts
@@ -30,6 +31,7 @@ class Guard(LoopGuard):
 
     Args:
         dirpath: The folder for checkpoints and the incident journal.
+        extra: Iterators, host generators and dicts of counters by name, saved and resumed too.
         policy: When to skip, roll back and halt. By default `Policy()`.
         diagnose: Whether an incident may be traced to its origin.
         ignore: `fnmatch` patterns for tensors that may hold NaN or Inf.
@@ -45,6 +47,7 @@ class Guard(LoopGuard):
         self,
         dirpath: str | os.PathLike[str],
         *,
+        extra: Mapping[str, Any] | None = None,
         policy: Policy | None = None,
         diagnose: bool = True,
         ignore: Iterable[str] = (),
@@ -57,7 +60,7 @@ class Guard(LoopGuard):
         options = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
-        self._guard = JaxStepGuard(runs.locate(dirpath), options)
+        self._guard = JaxStepGuard(runs.locate(dirpath), options, Extra(extra))
         self._late = arguments.flag("late", late)
         if late and (low_memory or self._guard.comm.world_size > 1):
             raise ValueError(
@@ -77,7 +80,8 @@ class Guard(LoopGuard):
     def restore(self, *states: Any) -> Any:
         """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
 
-        Several states come back as a tuple. NNX objects are updated in place.
+        Several states come back as a tuple, and each wrapped step may take any of them. NNX objects
+        are updated in place. On a first run, `step` goes on from the state's own.
         """
         if not states:
             raise TypeError(
@@ -87,8 +91,15 @@ class Guard(LoopGuard):
         given = pytree.join(states)
         with self._resuming() as entry:
             self._guard.start(pytree.plain(given), entry)
-        self._guard.state.restored_objects = pytree.nnx_objects(given)
-        return pytree.fill(given, self._guard.state.tree()) if entry else given
+        state = self._guard.state
+        state.objects = pytree.nnx_objects_by_path(given)
+        if entry:
+            return pytree.fill(given, state.tree())
+        done = 0 if self.step else state.step_count()
+        if done:
+            self._controller.count_attempts(done)
+            self._guard.comm.warn("The state is at step %d, so the guard counts from there.", done)
+        return given
 
     def wrap(
         self,
@@ -151,8 +162,24 @@ class Guard(LoopGuard):
 
     def protect(self, saver: T) -> T:
         """An Orbax manager or a save function that refuses a corrupt state, and returns False."""
-        protected: T = protect(saver, self._controller)
+        guard = self._guard
+        protected: T = protect(saver, guard.controller, guard.comm, guard.skips)
         return protected
+
+    def _skip_pass(self, data: Iterable[Any]) -> None:
+        extra = self._guard.extra
+        if not extra.has(data):
+            super()._skip_pass(data)
+            extra.rewind()
+
+    def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
+        extra = self._guard.extra
+        if extra.has(data):
+            return iter(data)  # it has resumed by itself
+        batches = super()._batches(data, start)
+        if start:
+            extra.rewind()  # the batches drawn again may have used a generator
+        return batches
 
     def _end_open_step(self, error: BaseException | None) -> bool:
         self._catch_up()

@@ -27,6 +27,10 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
     return tuple(leaf.shape) if isinstance(leaf, _ARRAYS) else ()
 
 
+def is_array(leaf: Leaf) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
 def is_float(leaf: Leaf) -> bool:
     dtype = leaf.dtype if isinstance(leaf, jax.Array) else dtype_of(leaf)
     return dtype is not None and _is_inexact(dtype)
@@ -57,7 +61,8 @@ def widened(leaf: jax.Array) -> jax.Array:
 
 
 def is_deleted(leaf: Leaf) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+    concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return concrete and leaf.is_deleted()
 
 
 def require_untraced(leaves: Sequence[Leaf]) -> None:

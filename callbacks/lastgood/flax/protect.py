@@ -1,4 +1,4 @@
-"""Makes the user's own savers refuse a corrupt state."""
+"""Makes the user's own savers refuse a corrupt state, and follow the run when it goes back."""
 
 import functools
 import inspect
@@ -11,65 +11,109 @@ import orbax.checkpoint as ocp
 
 from lastgood.core.incident import BadTensor
 from lastgood.flax import _compat, pytree
+from lastgood.flax.checkpoint.abandoned import AbandonedSteps
 from lastgood.flax.checks.layout import suspects_in
 from lastgood.flax.leaves import as_suspect, is_global
 from lastgood.flax.pytree import PyTree
+from lastgood.flax.step.skips import SkipLedger
 from lastgood.runtime.controller import Controller
+from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import SavingRanks
 
+_NOT_STATE = ("step", "metrics", "custom_metadata", "save_kwargs")
 
-def protect(saver: Any, controller: Controller) -> Any:
+
+def protect(saver: Any, controller: Controller, comm: Communicator, skips: SkipLedger) -> Any:
     """Wraps a function, or patches an object so that no other reference gets round the check."""
-    checked_save = functools.partial(_checked_save, controller)
     if callable(saver):
+        check = _SaveCheck(getattr(saver, "__self__", None), controller, comm, skips)
 
         @functools.wraps(saver)
         def protected(*args: Any, **kwargs: Any) -> Any:
-            return checked_save(getattr(saver, "__self__", None), saver, *args, **kwargs)
+            return check.save(saver, *args, **kwargs)
 
         return protected
-    if not callable(getattr(saver, "save", None)):
+    methods = _compat.save_methods(saver)
+    if not methods:
         raise TypeError(f"`protect` takes an Orbax manager or a save function, not {saver!r}.")
-    point = _compat.MANAGER_SAVE if isinstance(saver, ocp.CheckpointManager) else _compat.SAVER_SAVE
-    Patches(lasting=True).wrap(saver, point, functools.partial(checked_save, saver))
+    check = _SaveCheck(saver, controller, comm, skips)
+    patches = Patches(lasting=True)
+    for method in methods:
+        patches.wrap(saver, method, check.save)
+    if _compat.step_manager(saver):
+        patches.wrap(saver, _compat.SHOULD_SAVE, check.should_save)
     return saver
 
 
-def _checked_save(
-    controller: Controller, owner: object, save: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Returns False in place of a corrupt save. `save` may be a method of `owner`."""
-    if isinstance(owner, ocp.CheckpointManager):
-        given = inspect.signature(save).bind(*args, **kwargs).arguments
-        will_save = given.get("force") or owner.should_save(given["step"])
-        refused = will_save and _refuses(
-            controller,
-            [given.get("items"), given.get("args")],
-            f"checkpoint {given['step']} in {owner.directory}",
-            collective=_compat.is_collective(owner),
-            otherwise_bad=lambda: _unrankable(owner, given.get("metrics")),
+class _SaveCheck:
+    """What stands between the user and the ways in which one saver writes."""
+
+    def __init__(
+        self, saver: object, controller: Controller, comm: Communicator, skips: SkipLedger
+    ) -> None:
+        self._saver: Any = saver
+        self._manager = _compat.step_manager(saver)
+        self._controller = controller
+        self._skips = skips
+        self._abandoned = AbandonedSteps(controller, comm)
+        self._saving = False  # Orbax's ways to save call each other
+
+    def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A refusal gives what Orbax gives when it does not save: False, or None for a response."""
+        given = inspect.signature(save).bind(*args, **kwargs).arguments if self._manager else {}
+        if self._saving or (self._manager and "step" not in given):
+            return save(*args, **kwargs)
+        name = getattr(save, "__name__", "the saver")
+        refusal = None if name.endswith("_async") else False
+        if not self._manager:
+            if self._refuses([*args, *kwargs.values()], f"the checkpoint from {name}"):
+                return refusal
+            return self._abandoned.save_to_path(save, args, kwargs)
+        if not self._admits_step(self._manager, given):
+            return refusal
+        self._saving = True
+        try:
+            return save(*args, **kwargs)
+        finally:
+            self._saving = False
+
+    def should_save(self, should_save: Callable[[int], bool], step: int) -> bool:
+        if self._manager:
+            self._abandoned.clear_from(self._manager, step)
+        return should_save(step)
+
+    def _admits_step(self, manager: ocp.CheckpointManager, given: dict[str, Any]) -> bool:
+        step = given["step"]
+        self._abandoned.clear_from(manager, step)
+        overwrite = given.get("overwrite")
+        repeated = not overwrite and step in manager.all_steps()
+        if not (repeated or overwrite or given.get("force") or self._saver.should_save(step)):
+            return False  # asked again, a policy that goes by the clock might say yes
+        refused = self._refuses(
+            [value for name, value in given.items() if name not in _NOT_STATE],
+            f"checkpoint {step} in {manager.directory}",
+            collective=_compat.is_collective(manager),
+            otherwise_bad=lambda: _unrankable(manager, given.get("metrics")),
         )
-    else:
-        target = f"the checkpoint from {getattr(save, '__name__', 'the saver')}"
-        refused = _refuses(controller, [*args, *kwargs.values()], target)
-    return False if refused else save(*args, **kwargs)
+        # A skip holds the step counter back, and then this state is saved already.
+        return not (refused or (repeated and self._abandoned.has_skipped))
 
-
-def _refuses(
-    controller: Controller,
-    values: list[object],
-    target: str,
-    collective: bool = False,
-    otherwise_bad: Callable[[], tuple[BadTensor, ...]] = tuple,
-) -> bool:
-    trees = [pytree.plain(_content(value)) for value in values]
-    sharded = any(
-        is_global(leaf) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(trees)
-    )
-    ranks: SavingRanks = "all" if collective else "probably all" if sharded else "this"
-    suspects = [suspect for tree in trees for suspect in suspects_in(tree)]
-    return bool(controller.check_user_save(suspects, target, ranks, otherwise_bad))
+    def _refuses(
+        self,
+        values: list[object],
+        target: str,
+        collective: bool = False,
+        otherwise_bad: Callable[[], tuple[BadTensor, ...]] = tuple,
+    ) -> bool:
+        trees = [pytree.plain(_content(value)) for value in values]
+        self._skips.journal_in(trees)
+        sharded = any(
+            is_global(leaf) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(trees)
+        )
+        ranks: SavingRanks = "all" if collective else "probably all" if sharded else "this"
+        suspects = [suspect for tree in trees for suspect in suspects_in(tree)]
+        return bool(self._controller.check_user_save(suspects, target, ranks, otherwise_bad))
 
 
 def _content(value: Any) -> PyTree:

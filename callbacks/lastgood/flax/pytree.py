@@ -1,14 +1,17 @@
 """A state as one plain pytree with named leaves, whatever NNX objects it holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 from flax import nnx
+from jax.tree_util import SequenceKey
 
-from lastgood.flax.leaves import Leaf
+from lastgood.flax.leaves import Leaf, shape_of
 
 PyTree = Any
+KeyPath = tuple[Any, ...]
+Outline = tuple[tuple[str, tuple[int, ...]], ...]
 T = TypeVar("T")
 
 
@@ -18,6 +21,10 @@ def is_nnx(node: object) -> bool:
 
 def nnx_objects(state: PyTree) -> list[nnx.Pytree]:
     return nodes(state, nnx.Pytree)
+
+
+def nnx_objects_by_path(state: PyTree, prefix: KeyPath = ()) -> dict[KeyPath, nnx.Pytree]:
+    return {prefix + path: node for path, node in subtrees(state) if is_nnx(node)}
 
 
 def nodes(tree: PyTree, kind: type[T]) -> list[T]:
@@ -57,9 +64,52 @@ def named(tree: PyTree) -> list[tuple[str, Leaf]]:
     return found
 
 
+def outline(tree: PyTree) -> Outline:
+    """The names and shapes of the leaves, by which two trees are of one kind."""
+    return tuple((name, shape_of(leaf)) for name, leaf in named(tree))
+
+
+def subtrees(tree: PyTree) -> list[tuple[KeyPath, PyTree]]:
+    """Every node with its path, each ahead of its children. An NNX object or Variable has none."""
+    found = []
+
+    def visit(path: KeyPath, node: PyTree) -> bool:
+        found.append((tuple(path), node))
+        return is_nnx(node) or _is_variable(node)
+
+    jax.tree.leaves_with_path(tree, is_leaf=visit, is_leaf_takes_path=True)
+    return found
+
+
+def at(tree: PyTree, path: KeyPath) -> PyTree:
+    for key in path:
+        if isinstance(key, SequenceKey) and isinstance(tree, list | tuple):
+            tree = tree[key.idx]
+        else:
+            tree = children(tree)[key]
+    return tree
+
+
+def children(node: PyTree) -> dict[Any, PyTree]:
+    """A node's children, under their keys."""
+    found = jax.tree.leaves_with_path(node, lambda path, _: bool(path), is_leaf_takes_path=True)
+    return {path[0]: child for path, child in found}
+
+
+def replace(tree: PyTree, new: Mapping[KeyPath, PyTree]) -> PyTree:
+    """`tree` with other subtrees at these paths. Whatever is not on the way there stays itself."""
+    on_the_way = {path[:length] for path in new for length in range(len(path))}
+    return jax.tree.map_with_path(
+        lambda path, node: new.get(tuple(path), node),
+        tree,
+        is_leaf=lambda path, _: tuple(path) not in on_the_way,
+        is_leaf_takes_path=True,
+    )
+
+
 def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def name_of(path: tuple[object, ...]) -> str:
+def name_of(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".") or "state"

@@ -1,18 +1,29 @@
 """The newest finite state of a JAX run, as the controller sees it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from flax import nnx
 
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
-from lastgood.flax import host_copy
+from lastgood.flax import host_copy, pytree
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
-from lastgood.flax.leaves import Leaf, is_deleted, is_float, local_nbytes, shape_of
-from lastgood.flax.pytree import PyTree
+from lastgood.flax.leaves import (
+    Leaf,
+    is_array,
+    is_deleted,
+    is_float,
+    local_nbytes,
+    shape_of,
+    to_numpy,
+)
+from lastgood.flax.pytree import KeyPath, PyTree
 from lastgood.recovery.snapshot_file import SnapshotFile
+
+_STEP = re.compile(r"(\w+\.)?step")
 
 
 class JaxState:
@@ -20,7 +31,8 @@ class JaxState:
 
     Attributes:
         first_dtypes: Each leaf's dtype at the start, which a step may since have changed.
-        restored_objects: The NNX objects that `Guard.restore` was given.
+        held: The leaves as the user's loop last got them.
+        objects: The NNX objects that `Guard.restore` was given, by their paths.
         step_objects: Those of the step that is running.
     """
 
@@ -30,7 +42,8 @@ class JaxState:
         self.checker = checker
         self.leaves: list[Leaf] = []
         self.first_dtypes: dict[str, str] = {}
-        self.restored_objects: list[nnx.Pytree] = []
+        self.held: list[Leaf] = []
+        self.objects: dict[KeyPath, nnx.Pytree] = {}
         self.step_objects: list[nnx.Pytree] = []
         self._weight_names: set[str] = set()
         self._stats_reader: StatsReader | None = None
@@ -40,8 +53,28 @@ class JaxState:
         """False while the leaves have been donated, and no copy has taken their place."""
         return not any(map(is_deleted, self.leaves))
 
-    def tree(self) -> PyTree:
-        return self.layout.structure.unflatten(self.leaves)
+    def tree(self, leaves: Iterable[Leaf] | None = None) -> PyTree:
+        return self.layout.structure.unflatten(self.leaves if leaves is None else leaves)
+
+    def with_objects(self, tree: PyTree) -> PyTree:
+        """`tree`, with what the NNX objects hold now."""
+        current = {path: nnx.state(node) for path, node in self.objects.items()}
+        return pytree.replace(tree, current) if self.objects else tree
+
+    def fill_objects(self) -> None:
+        """Puts the live leaves into the NNX objects."""
+        tree = self.tree()
+        for path, node in self.objects.items():
+            nnx.update(node, pytree.at(tree, path))
+
+    def step_count(self) -> int:
+        """The value of the state's `step`, or of its parts', if they agree. Otherwise 0."""
+        counts = set()
+        for name, leaf in zip(self.layout.names, self.leaves, strict=True):
+            is_counter = _STEP.fullmatch(name) and not is_float(leaf)
+            if is_counter and (is_array(leaf) or type(leaf) is int):
+                counts.update(to_numpy(leaf).ravel().tolist())
+        return max(counts.pop(), 0) if len(counts) == 1 else 0
 
     def add_weights(self, positions: Sequence[int]) -> None:
         """Takes these leaves as weights, besides those that another step trains."""

@@ -85,14 +85,14 @@ def _place(origin: Origin) -> str:
 def _rows(origin: Origin) -> str | None:
     if origin.blame == "state":
         return "none: the last healthy batch now fails too, so the state is at fault"
-    return _numbers(origin.rows or ()) or None
+    return listed(origin.rows or ()) or None
 
 
 def _ranks(incident: Incident) -> str:
-    return f"rank{'s' * (len(incident.ranks) > 1)} {_numbers(incident.ranks)}"
+    return f"rank{'s' * (len(incident.ranks) > 1)} {listed(incident.ranks)}"
 
 
-def _numbers(numbers: Sequence[int]) -> str:
+def listed(numbers: Sequence[object]) -> str:
     more = f" and {len(numbers) - _SHOWN_ROWS} more" if numbers[_SHOWN_ROWS:] else ""
     return ", ".join(map(str, numbers[:_SHOWN_ROWS])) + more
 

@@ -10,7 +10,7 @@ from lastgood.core.batch import Batch
 from lastgood.core.errors import CorruptState, TrainingHalted
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
-from lastgood.core.stats import StepStats, WeightNorm
+from lastgood.core.stats import LossCourse, StepStats, WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect, merge_ranks
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
@@ -263,6 +263,20 @@ class Controller:
                 return None
         return Rejection(kind="spike", remark=alarm.evidence)
 
+    @property
+    def loss_course(self) -> LossCourse:
+        return self._run.monitor.loss_course
+
+    def dismiss_collapse(self) -> None:
+        """For a front end that knows better than `judge`. The step is then accepted."""
+        self._run.monitor.forget_collapse()
+
+    def would_skip(self) -> bool:
+        """Whether the policy would do no more than skip this step, if it gave NaN."""
+        failure = escalation.Failure(self._run.step)
+        _, decision = escalation.after_failure(self._run.escalation, failure, self._options.policy)
+        return decision.action == "skip"
+
     def accept(
         self,
         batch: Batch,
@@ -297,6 +311,26 @@ class Controller:
                 run.step,
                 run.escalation.lr_scale,
             )
+
+    def accept_in_part(self, rejection: Rejection, batch: Batch, replay: Replay | NoReplay) -> None:
+        """Diagnoses and journals a step whose bad part was left out. The rest is progress."""
+        self._require(RunStatus.RUNNING)
+        run = self._run
+        report = self._incidents.gather(run.step, rejection, batch)
+        report = self._incidents.diagnose(report, batch, replay, halting=False)
+        decision = Decision("skip", "part of it gave NaN or Inf, and the rest was kept")
+        run.escalation = escalation.after_success(run.escalation)
+        run.step += 1
+        run.healthy_steps += 1
+        incident = report.incident(decision, None, run.escalation.lr_scale)
+        self._log.record(incident)
+        self._last_incident = incident
+        self._awaiting_boundary = incident, decision
+
+    def record_skip(self, skipped: Rejection) -> None:
+        """Journals updates that the user's own compiled code has left out, between two attempts."""
+        self._directory.create_run()
+        self._log.record_skip(skipped.tensors, skipped.remark)
 
     def reject(self, rejection: Rejection, batch: Batch, replay: Replay | NoReplay) -> bool:
         """Diagnoses and journals a bad step, and rolls back if the policy says so.

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import OnIncident
@@ -68,11 +68,20 @@ class IncidentLog:
         """Records that `target` was not saved, and calls `on_incident`."""
         self.last_refusal = self._run.step
         self._directory.borrow_run()
+        self._record_between_attempts("refuse_save", bad, f"{target} would have been corrupt")
+
+    def record_skip(self, bad: tuple[BadTensor, ...], reason: str) -> None:
+        """Records a skip that was no attempt of the guard's, and calls `on_incident`."""
+        self._record_between_attempts("skip", bad, reason)
+
+    def _record_between_attempts(
+        self, action: Literal["skip", "refuse_save"], bad: tuple[BadTensor, ...], reason: str
+    ) -> None:
         incident = Incident(
             max(self._run.step - 1, 0),
-            "refuse_save",
+            action,
             tensors=bad,
-            reason=f"{target} would have been corrupt",
+            reason=reason,
             lr_scale=self._run.escalation.lr_scale,
             time=time.time(),
         )

@@ -227,3 +227,4 @@ class FlaxNotes(TypedDict):
     leaves: dict[str, StoredLeaf]
     guard: StoredGuard
     used: list[Any]  # for each process, as in `TorchRank`
+    extra: NotRequired[list[dict[str, Any]]]  # for each process, as `flax/extra.py` encodes it

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from lastgood.core.errors import check_format
-from lastgood.flax.checkpoint import orbax_io
+from lastgood.flax.checkpoint import before_hook, orbax_io
 from lastgood.flax.checks.layout import StateLayout
+from lastgood.flax.extra import Extra
 from lastgood.flax.leaves import Leaf
 from lastgood.flax.state import JaxState
 from lastgood.report import text
@@ -23,9 +24,12 @@ class FlaxCheckpointIO:
 
     framework: Framework = "flax"
 
-    def __init__(self, state: JaxState, cursor: DataCursor, comm: Communicator) -> None:
+    def __init__(
+        self, state: JaxState, cursor: DataCursor, extra: Extra, comm: Communicator
+    ) -> None:
         self._state = state
         self._cursor = cursor
+        self._extra = extra
         self._comm = comm
 
     def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
@@ -37,6 +41,9 @@ class FlaxCheckpointIO:
             "guard": guard_state,
             "used": used,
         }
+        extra = self._comm.all_gather(self._extra.dump())
+        if any(extra):
+            notes["extra"] = extra
         content = json.dumps(notes).encode()
 
         def write(folder: Path) -> None:
@@ -59,9 +66,16 @@ class FlaxCheckpointIO:
         comm = self._comm
         notes = _read_notes(entry)
         leaves = orbax_io.read(entry, state_layout, like, notes)
+        names = before_hook.present_names(state_layout, notes["leaves"])
+        infinities = notes["guard"]["infinities"].items()
+        notes["guard"]["infinities"] = {names.get(name, name): at for name, at in infinities}
         controller.load_state_dict(notes["guard"])
         used = notes["used"]
         self._cursor.resume(used[comm.rank % len(used)], controller.step)
+        extra = notes.get("extra") or [{}]
+        missing = self._extra.load(extra[comm.rank % len(extra)])
+        if missing:
+            comm.warn("The checkpoint has no state for %s in `extra`.", ", ".join(missing))
         if len(used) != comm.world_size:
             comm.warn(text.OTHER_WORLD, len(used), comm.world_size)
         return leaves

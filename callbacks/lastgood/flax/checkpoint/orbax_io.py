@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from lastgood.flax import _compat
-from lastgood.flax.checkpoint import per_process
+from lastgood.flax import _compat, pytree
+from lastgood.flax.checkpoint import before_hook, per_process
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.host_copy import HostArray, from_host, to_host
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, is_key, shape_of, sharding_of
@@ -41,7 +41,7 @@ def prepare_save(
         leaves, local = per_process.split(names, leaves, comm)
         for name in local:
             described[name]["local"] = True
-    tree = _tree(state.layout, leaves)
+    tree = _as_container(state.tree(leaves))
 
     def write(folder: Path) -> None:
         with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
@@ -55,22 +55,22 @@ def prepare_save(
 def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNotes) -> list[Leaf]:
     """The stored leaves, each placed as its counterpart in `like` is."""
     saved = notes["leaves"]
-    live = list(zip(state_layout.names, like, strict=True))
-    problem = _find_mismatch({name: leaf for name, leaf in live if _is_stored(leaf)}, saved)
+    positions = before_hook.positions_as_stored(state_layout, saved)
+    stored = {name: i for name, i in pytree.named(positions) if _is_stored(like[i])}
+    problem = _find_mismatch({name: like[i] for name, i in stored.items()}, saved)
     if problem:
         raise ValueError(
             f"The checkpoint {entry} does not fit the state passed to `restore`: {problem}. "
             "Build the state as that run did, or use another `dirpath`."
         )
-    targets = [_target(leaf, saved[name]) if name in saved else None for name, leaf in live]
+    targets = {i: _target(like[i], saved[name]) for name, i in stored.items()}
+    target = _as_container(jax.tree.map(targets.get, positions))
     with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
-        tree = orbax.restore(entry, args=ocp.args.StandardRestore(_tree(state_layout, targets)))
-    stored_names = [name for name, _ in live if name in saved]
-    loaded = dict(zip(stored_names, jax.tree.leaves(tree), strict=True))
+        tree = orbax.restore(entry, args=ocp.args.StandardRestore(target))
+    loaded = dict(zip(stored, jax.tree.leaves(tree), strict=True))
     loaded |= per_process.read(entry.parent, loaded, processes=len(notes["used"]))
-    return [
-        _place(loaded[name], leaf, saved[name]) if name in saved else leaf for name, leaf in live
-    ]
+    placed = {i: _place(loaded[name], like[i], saved[name]) for name, i in stored.items()}
+    return [placed.get(i, leaf) for i, leaf in enumerate(like)]
 
 
 def _copy_to_host(leaves: Sequence[Leaf]) -> list[Leaf] | None:
@@ -83,7 +83,9 @@ def _copy_to_host(leaves: Sequence[Leaf]) -> list[Leaf] | None:
     def copy(leaf: Leaf) -> Leaf:
         if not isinstance(leaf, jax.Array):
             return to_host(leaf)
-        return jax.device_put(leaf, host, may_alias=False)
+        moved = jax.device_put(leaf, host, may_alias=False)
+        # Of a replicated array, that may still be one of its own buffers.
+        return moved.copy() if len(leaf.sharding.device_set) > 1 else moved
 
     return jax.block_until_ready([copy(leaf) for leaf in leaves])
 
@@ -93,11 +95,9 @@ def _writer_rank(name: str) -> int:
     return int(local[1]) if local else _compat.orbax_writer_rank(name)
 
 
-def _tree(state_layout: StateLayout, leaves: Sequence[Leaf]) -> PyTree:
+def _as_container(tree: PyTree) -> PyTree:
     """Orbax takes no bare array."""
-    structure = state_layout.structure
-    tree = structure.unflatten(leaves)
-    return {"state": tree} if jax.tree_util.treedef_is_leaf(structure) else tree
+    return {"state": tree} if jax.tree_util.all_leaves([tree]) else tree
 
 
 def _is_stored(leaf: Leaf) -> bool:

@@ -56,6 +56,12 @@ def copy_at_risk(leaves: Sequence[Leaf], donated: bool, spare: Sequence[Leaf] = 
     return [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
 
 
+def copy_some(leaves: list[Leaf], positions: list[int]) -> list[Leaf]:
+    if not positions:
+        return leaves
+    return _replaced(leaves, positions, copy_at_risk([leaves[i] for i in positions], donated=True))
+
+
 def scale_update(
     old: Sequence[Leaf], new: Sequence[Leaf], weights: list[int], scale: ArrayLike
 ) -> list[Leaf]:

@@ -1,5 +1,6 @@
 """The structure of a state, and the check of leaves that have it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from lastgood.flax import pytree
 from lastgood.flax.checks import kernels
 from lastgood.flax.checks.kernels import Squares
 from lastgood.flax.checks.on_host import HostCheck
+from lastgood.flax.checks.update_records import UpdateRecords
 from lastgood.flax.leaves import (
     Leaf,
     is_deleted,
@@ -28,8 +30,10 @@ class StateLayout:
     """A state's structure, and its leaves' names and shapes.
 
     Attributes:
+        records: Where its optimizers record the bad gradients that they hide.
         checked: The positions of the leaves that are checked.
         allowed_signs: For each of those, the signs of its allowed infinities, if it has any.
+        marker: The position of the largest of them, by whose array a state is known again.
         host_check: A quicker check, if the state is small enough for one.
     """
 
@@ -38,6 +42,7 @@ class StateLayout:
         self.structure = jax.tree.structure(tree)
         self.names = [name for name, _ in found]
         self.shapes = [shape_of(leaf) for _, leaf in found]
+        self.records = UpdateRecords(self.names, checker.ignores)
         self._checker = checker
         self.plan_check([leaf for _, leaf in found])
 
@@ -51,6 +56,7 @@ class StateLayout:
                 signs = self._checker.allowed_signs(self.names[i], self.shapes[i])
                 self.checked.append(i)
                 self.allowed_signs.append(None if signs is None else _beside(signs, leaf))
+        self.marker = max(self.checked, key=lambda i: math.prod(self.shapes[i]), default=None)
         self._exact: frozenset[int] = frozenset()
         plain = all(signs is None for signs in self.allowed_signs)
         self.host_check = HostCheck.if_small(leaves, self.checked) if plain else None

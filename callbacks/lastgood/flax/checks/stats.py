@@ -1,6 +1,7 @@
 """Derives a step's statistics from the check's sums of squares.
 
-The gradients are out of sight, but a huge one shows in the optimizer's state or in the weights.
+The hook records the gradients' norm. Without it, a huge gradient shows only in the optimizer's
+state or in the weights.
 """
 
 import math
@@ -10,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastgood.core.stats import LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM, WeightNorm
+from lastgood.core.stats import GRADIENT_NORM, LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM, WeightNorm
 from lastgood.flax.checks.kernels import Squares
 from lastgood.flax.checks.layout import StateLayout
 
-ON_DEVICE = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, LOSS)  # the order of `stats_on_device`
+# The order of `stats_on_device`.
+ON_DEVICE = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, GRADIENT_NORM, LOSS)
 
 
 class StatsReader:
@@ -26,10 +28,13 @@ class StatsReader:
         weight_set = set(weights)
         weight_shapes = {layout.shapes[i] for i in weights} - {()}
         self._weights = [at for at, i in enumerate(layout.checked) if i in weight_set]
+        norms = {hook.gradient_norm for hook in layout.records.hooks}
+        self._gradients = [at for at, i in enumerate(layout.checked) if i in norms]
+        self._replicas = max((math.prod(layout.shapes[i]) for i in norms), default=1)
         self._optimizer_state = [
             at
             for at, i in enumerate(layout.checked)
-            if i not in weight_set and layout.shapes[i] in weight_shapes
+            if i not in weight_set and layout.shapes[i] in weight_shapes and not self._gradients
         ]
 
     def stats(self, squares: Squares) -> dict[str, float]:
@@ -40,14 +45,17 @@ class StatsReader:
         if self._optimizer_state:
             total = sum(map(values.__getitem__, self._optimizer_state))
             stats[OPTIMIZER_STATE_NORM] = math.sqrt(total)
+        if self._gradients:
+            total = sum(map(values.__getitem__, self._gradients))
+            stats[GRADIENT_NORM] = math.sqrt(total / self._replicas)
         if len(values) > len(self.checked):
             stats[LOSS] = values[-1]
         return stats
 
     def stats_on_device(self, squares: jax.Array) -> jax.Array:
         """Their magnitudes as a vector, with 0 for one that is unknown."""
-        groups = (self._weights, self._optimizer_state)
-        norms = [jnp.sqrt(squares[np.array(group, int)].sum()) for group in groups]
+        groups = (self._weights, 1), (self._optimizer_state, 1), (self._gradients, self._replicas)
+        norms = [jnp.sqrt(squares[np.array(group, int)].sum() / count) for group, count in groups]
         loss = squares[-1] if len(squares) > len(self.checked) else 0.0
         return jnp.stack([*norms, jnp.abs(loss)])
 

@@ -34,11 +34,18 @@ class LabelledValue(NamedTuple):
 
 
 class Interpreter:
-    """Runs one replay, and passes each operation with a bad result to a `Provenance`."""
+    """Runs one replay, and passes each operation with a bad result to a `Provenance`.
+
+    Attributes:
+        hidden_by_optimizer: The cause of the first bad value that the hook or Optax has tested for.
+        last_tested: That of the last one that any code has tested for.
+    """
 
     def __init__(
         self, provenance: Provenance, locator: EquationLocator, deadline: Deadline
     ) -> None:
+        self.hidden_by_optimizer: Cause | None = None
+        self.last_tested: Cause | None = None
         self._provenance = provenance
         self._locator = locator
         self._deadline = deadline
@@ -48,7 +55,7 @@ class Interpreter:
     def find_cause(self, results: Sequence[LabelledValue]) -> Cause | None:
         """A line that tests for NaN and writes its own, as `checked` does, only passes it on."""
         cause = self._provenance.find_cause(
-            [(host_values(result.array), result.labels) for result in results]
+            [(host_values(r.array), r.labels) for r in results if is_float(r.array)]
         )
         if cause and cause.constant and cause.nan and cause.location:
             return self._tested.get(cause.location.frame) or cause
@@ -131,9 +138,11 @@ class Interpreter:
         results = _compat.bind(equation, arrays)
         if equation.primitive.name in ("is_finite", "ne") and inputs[0].labels is not None:
             frame = self._locator.locate(equation, scope).frame
-            self._tested.setdefault(
-                frame, self._provenance.find_cause([(host_values(arrays[0]), inputs[0].labels)])
-            )
+            cause = self._provenance.find_cause([(host_values(arrays[0]), inputs[0].labels)])
+            self._tested.setdefault(frame, cause)
+            self.last_tested = cause or self.last_tested
+            if not self.hidden_by_optimizer and self._locator.is_in_optimizer(equation, scope):
+                self.hidden_by_optimizer = cause
         floats = [i for i, result in enumerate(results) if is_float(result)]
         if not floats or equation.primitive.name.startswith("empty"):
             return [LabelledValue(result) for result in results]

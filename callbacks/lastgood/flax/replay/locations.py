@@ -17,6 +17,7 @@ from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
 from lastgood.diagnosis.provenance import OpLocation
 from lastgood.flax import _compat
+from lastgood.flax.hook import verdict
 
 _SITE = re.compile(r"lastgood_site_(\d+)")
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|jit)\(|\)")
@@ -81,6 +82,17 @@ class EquationLocator:
             module=self._nnx_path(stack) or _linen_path(_SITE.sub("", names)),
             iteration=scope.iteration,
             site=site,
+        )
+
+    def is_in_optimizer(self, equation: JaxprEqn, scope: Scope) -> bool:
+        """Whether it is part of the hook, or of an update by Optax."""
+        codes = [frame.code for e in (*scope.equations, equation) for frame in self._frames(e)]
+        return any(
+            code is verdict.check.__code__
+            or (
+                code.co_name.startswith("update") and frames.package_of(code.co_filename) == "optax"
+            )
+            for code in codes
         )
 
     def key(self, equation: JaxprEqn, scope: Scope) -> int:

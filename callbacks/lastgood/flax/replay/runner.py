@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from lastgood.core.incident import BadTensor, Phase
 from lastgood.diagnosis.diagnoser import Diagnosis, Replay
 from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
+from lastgood.diagnosis.raised import RaisedError
 from lastgood.diagnosis.rows import Arrays
 from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
@@ -45,6 +46,7 @@ class JaxReplay(Replay):
         batch: JaxBatch,
         bad: Sequence[BadTensor],
         streams: Sequence[int],
+        error: RaisedError | None = None,
     ) -> None:
         names = {tensor.name for tensor in bad}
         self.collective = comm.world_size > 1
@@ -57,20 +59,34 @@ class JaxReplay(Replay):
         self._batch = batch
         self._bad = [i for i, name in enumerate(layout.names) if name in names]
         self._streams = streams
+        self._error = error
+        self._gradient_is_bad = any(name.endswith(".grad") for name in names)
         self._bad_inputs: Arrays = {}
         self._saw_numpyro = False
 
     @property
     def phase(self) -> Phase:
         # Only a trace can tell a bad gradient from a bad update, since both show in the state.
-        return "forward" if self._loss_is_bad else "update"
+        if self._loss_is_bad or self._error:
+            return "forward"
+        return "backward" if self._gradient_is_bad else "update"
 
     def fails(self, substitutes: Arrays) -> bool:
         old = kernels.copy_at_risk(self._state.leaves, donated=True)
-        new, loss = self._step(old, self._batch.with_substitutes(substitutes, copied=True))
+        batch = self._batch.with_substitutes(substitutes, copied=True)
+        try:
+            new, loss = jax.block_until_ready(self._step(old, batch))
+        except Exception as error:
+            if not (self._error and isinstance(error, self._error.site.kind)):
+                raise
+            _compat.forget_failed_effects()
+            return True
         lost = [] if loss is None else local_suspects("loss", loss)
         bad = self._state.checker.find_bad(lost + self._layout.suspects(new))
-        return any(self._comm.all_gather(bool(bad)))
+        records = self._layout.records
+        comparable = records and len(new) == len(old)
+        skipped = comparable and records.any_skipped(self._state.leaves, new)
+        return any(self._comm.all_gather(bool(bad or skipped)))
 
     def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
         cause = self._cause(deadline)
@@ -140,7 +156,17 @@ class JaxReplay(Replay):
         labels = [provenance.label_input(name, values) for name, values in self._bad_inputs.items()]
         values = list(map(LabelledValue, arguments, labels))
         interpreter = Interpreter(provenance, locator, deadline)
-        cause = interpreter.find_cause(interpreter.run(program, values, Scope()))
+        try:
+            cause = interpreter.find_cause(interpreter.run(program, values, Scope()))
+        except (RuntimeError, ValueError):
+            if not self._error:
+                raise
+            _compat.forget_failed_effects()
+            cause = None
+        if self._error:
+            cause = cause or interpreter.last_tested
+        elif not loss:
+            cause = interpreter.hidden_by_optimizer or cause
         self._saw_numpyro |= locator.saw_numpyro
         return cause
 
@@ -155,13 +181,16 @@ class JaxReplay(Replay):
         self._bad_inputs = {name: host_values(batch[name]) for name in sorted(bad_names)}
         inputs = [batch[name] for name in self._bad_inputs]
         closed = jax.make_jaxpr(lambda *given: self._sinks(given, loss))(*inputs)
-        return _compat.without_dead_code(closed), [jnp.asarray(array) for array in inputs]
+        program = closed if self._error else _compat.without_dead_code(closed)
+        return program, [jnp.asarray(array) for array in inputs]
 
     def _sinks(self, given: Sequence[Any], loss: bool) -> list[Any]:
         batch = self._batch.with_substitutes(dict(zip(self._bad_inputs, given, strict=True)))
         old = kernels.copy_at_risk(self._state.leaves, donated=False)
         new, value = self._step(old, batch)
-        return [value] if loss else [new[i] for i in self._bad]
+        if loss:
+            return jax.tree.leaves(value)
+        return [new[i] for i in (*self._bad, *self._layout.records.evidence)]
 
 
 def _flagging(

@@ -66,9 +66,12 @@ class DeviceCopy:
         return kernels.scale_update(old, call.outputs.leaves, weights, call.plan.lr_scale)
 
     def recovery(
-        self, call: Call, new: list[Leaf], leaf_roles: LeafRoles, redo: Redo
+        self, inputs: CallInputs, new: list[Leaf], others: object, roles: LeafRoles, redo: Redo
     ) -> Callable[[], None] | None:
-        """A function that brings back the state before `call`, if the live leaves may not be it."""
+        """A function that brings back the state before a call, if the live leaves may not be it.
+
+        `new` are the leaves that the call gave, if it returned, and `others` its other results.
+        """
         return None
 
 
@@ -85,8 +88,10 @@ class HostReplay(DeviceCopy):
         self._host_copy: list[object] = []
         self._calls_since: list[CallInputs] = []
         self._last_result: list[Leaf] = []
+        self._unscaled: list[Leaf] = []  # the running call's own leaves, ahead of any back-off
 
     def before_step(self, given: list[Leaf], lr_scale: float) -> list[Leaf]:
+        self._unscaled = []
         if self._probes >= _PROBES and not self._donates:
             self._drop_copy()
             super().before_step(given, lr_scale)
@@ -97,12 +102,14 @@ class HostReplay(DeviceCopy):
             self._drop_copy()  # first, so that there are never two
             self._host_copy = [to_host(leaf) for leaf in given]
         self._probes += 1
-        self._state.leaves = kernels.copy_at_risk(given, donated=False)
+        leaves = kernels.copy_at_risk(given, donated=False)
+        self._state.leaves = kernels.copy_some(leaves, self._state.layout.records.compared)
         return []
 
     def scale_update(self, call: Call, leaf_roles: LeafRoles) -> list[Leaf]:
         state = self._state
         scale = call.plan.lr_scale
+        self._unscaled = call.outputs.leaves
         if scale == 1 or state.intact or call.outputs.layout is not state.layout:
             return super().scale_update(call, leaf_roles)
         new = list(call.outputs.leaves)
@@ -111,16 +118,15 @@ class HostReplay(DeviceCopy):
         return new
 
     def recovery(
-        self, call: Call, new: list[Leaf], leaf_roles: LeafRoles, redo: Redo
+        self, inputs: CallInputs, new: list[Leaf], others: object, roles: LeafRoles, redo: Redo
     ) -> Callable[[], None] | None:
         if not self._host_copy:
             return None
         earlier = list(self._calls_since)
-        self._calls_since.append(call.inputs)
+        self._calls_since.append(inputs)
         self._last_result = new
-        advancing = [new[i] for i in leaf_roles.advancing]
-        spoilt = [*new, *call.outputs.leaves]
-        return partial(self._recover, earlier, redo, spoilt, (call.outputs.others, advancing))
+        advancing = new and [new[i] for i in roles.advancing]
+        return partial(self._recover, earlier, redo, [*new, *self._unscaled], (others, advancing))
 
     def _drop_copy(self) -> None:
         self._host_copy = []

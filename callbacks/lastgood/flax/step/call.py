@@ -12,8 +12,9 @@ class CallInputs(NamedTuple):
     """A call's arguments, and which of them are what.
 
     Attributes:
-        unguarded: NNX objects that are no part of the state, such as metrics.
+        unguarded: Those that the step changes, but that are no part of the state, such as metrics.
         batch: All other arguments, by name.
+        unguarded_values: A plain copy of `unguarded` from before the call, once that is made.
     """
 
     args: tuple[Any, ...]
@@ -21,6 +22,7 @@ class CallInputs(NamedTuple):
     states: list[PyTree]
     unguarded: list[PyTree]
     batch: dict[str, Any]
+    unguarded_values: PyTree = None
 
 
 class CallOutputs(NamedTuple):
@@ -28,14 +30,13 @@ class CallOutputs(NamedTuple):
 
     Attributes:
         results: `returned`, as a list.
-        positions: Where among the `results` each of the new `states` is, if it is.
+        states: The new value of each of the step's states.
         others: The `results` that are not state.
-        layout, leaves: Those of the new `states`.
+        layout, leaves: Those of the guard's whole state, with the new `states` in it.
     """
 
     returned: Any
     results: list[Any]
-    positions: dict[int, int]
     states: list[PyTree]
     others: list[Any]
     layout: StateLayout
@@ -47,12 +48,10 @@ class Call(NamedTuple):
     """One call of the user's function.
 
     Attributes:
-        unguarded_before: What the unguarded objects held before it.
         reusable: The guard's own copy of the old state, which is spare once the step is accepted.
     """
 
     inputs: CallInputs
     outputs: CallOutputs
     plan: StepPlan
-    unguarded_before: PyTree
     reusable: list[Leaf]

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from lastgood.flax.checks import stats
 from lastgood.flax.checks.kernels import Squares
+from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
 from lastgood.flax.leaves import Leaf
 from lastgood.flax.roles import LeafRoles
@@ -27,6 +28,7 @@ def limits_of(plan: StepPlan) -> ArrayLike:
 
 
 def looks_bad(
+    layout: StateLayout,
     reader: StatsReader,
     squares: Squares,
     limits: ArrayLike,
@@ -38,7 +40,7 @@ def looks_bad(
     bad: jax.Array = _is_nan_or_above(reader, squares, limits)
     for scale in roles.loss_scales:
         bad |= jnp.any(scale.collapsed(old, new))
-    return bad
+    return bad | layout.records.any_skipped(old, new) if layout.records else bad
 
 
 @jax.jit(static_argnums=0)

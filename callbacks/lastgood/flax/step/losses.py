@@ -27,6 +27,12 @@ def find_loss(where: Loss, results: Sequence[Any], others: Sequence[Any]) -> Any
     return loss if is_float(loss) else None
 
 
+def is_guessed(where: Loss, others: Sequence[Any]) -> bool:
+    """Whether the loss is just the only number that the step returns. It may be an accuracy."""
+    unnamed = where is Default.FIND and not is_float(_entry(others, "loss"))
+    return unnamed and _default(others) is not None
+
+
 def _default(others: Sequence[Any]) -> Any:
     if len(others) == 1 and (others[0] is None or is_float(others[0])):
         return others[0]

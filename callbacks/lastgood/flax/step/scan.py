@@ -1,6 +1,8 @@
 """`Guard.scan`: steps run in one compiled loop, which stops for a bad step or for a save."""
 
+import operator
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from lastgood.core import arguments
+from lastgood.core.errors import TrainingHalted
 from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels
@@ -19,9 +22,11 @@ from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, require_untraced
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.step import device_verdict
-from lastgood.flax.step.losses import find_loss
+from lastgood.flax.step.attempt import JaxAttempt, StepResult
+from lastgood.flax.step.losses import find_loss, is_guessed
 from lastgood.flax.step.options import StepOptions
-from lastgood.flax.step.step_guard import JaxStepGuard, StepResult
+from lastgood.flax.step.results import filled
+from lastgood.flax.step.step_guard import JaxStepGuard
 from lastgood.recovery import snapshots
 
 ScanStep = Callable[[PyTree, PyTree], PyTree]
@@ -34,7 +39,7 @@ class _LoopState(NamedTuple):
 
     Attributes:
         old, new: The state's arrays before and after the last step.
-        squares: The check of each step of this chunk, a row each.
+        squares, ys: The check and the output of each step of this chunk, a row each.
     """
 
     next_step: ArrayLike
@@ -61,7 +66,11 @@ class CompiledLoop:
         self._options = options
         self._guard = guard
         self._layout = state.layout
-        self._roles = guard.find_roles(options, several_states=type(init) is tuple)
+        self._name = guard.name_step(fn)
+        self._loss_is_guessed = False
+        self._roles = guard.find_roles(
+            options, list if type(init) is tuple else lambda tree: [tree]
+        )
         self._reader = state.stats_reader(state.layout)
         # The leaves that are numbers are carried. The others, such as functions, are constants.
         self._carried = [i for i, leaf in enumerate(state.leaves) if dtype_of(leaf) is not None]
@@ -80,43 +89,75 @@ class CompiledLoop:
         _, self._y_types, self._loss_type = shapes
         self._output_structure = jax.tree.structure(shapes)
         self._single_step = jax.jit(step)
-        self._chunk = jax.jit(self._run_chunk, donate_argnames="ys")
+        self._chunk = jax.jit(self._run_chunk)
 
-    def run(self, xs: PyTree, length: int) -> PyTree:
+    def run(self, init: PyTree, xs: PyTree, length: int) -> PyTree:
         """Advances the live state by `length` attempts, and returns their stacked outputs."""
-        controller = self._guard.controller
+        guard = self._guard
+        controller = guard.controller
         ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), self._y_types)
         start = 0
+        singly_until = 0  # a chunk that has raised is made again a step at a time
         while start < length:
             plan = controller.begin_step()
-            stop = min(length, start + controller.steps_until_boundary())
+            most = 1 if start < singly_until else controller.steps_until_boundary()
+            stop = min(length, start + most)
             carry = self._promote(self._carry_of(self._guard.state.leaves))
             limits = device_verdict.limits_of(plan)
             scale = None if plan.lr_scale == 1 else plan.lr_scale
-            end = self._chunk(self._jaxpr.consts, carry, xs, ys, start, stop, limits, scale)
-            index, bad, squares = jax.device_get((end.next_step, end.bad, end.squares))
-            with controller.hold_signals():
-                self._report_chunk(end, xs, start, squares[: int(index) - start - int(bad)], bad)
-            ys = end.ys
-            start = int(index)
+            attempt = partial(self._attempt, init, xs)
+            with ExitStack() as held_signals:
+                try:
+                    end = self._chunk(self._jaxpr.consts, carry, xs, start, stop, limits, scale)
+                    index, bad, squares = jax.device_get((end.next_step, end.bad, end.squares))
+                except (RuntimeError, ValueError) as error:
+                    _compat.forget_failed_effects()
+                    if stop > start + 1:
+                        singly_until = stop
+                        continue
+                    held_signals.enter_context(controller.hold_signals())
+                    if not guard.reject_error(error, attempt(start)):
+                        raise
+                    rows = jax.tree.map(lambda y: filled(y)[None], self._y_types)
+                else:
+                    held_signals.enter_context(controller.hold_signals())
+                    stop = int(index)
+                    rows = end.ys
+                    self._report_chunk(end, attempt, start, squares[: stop - start - int(bad)], bad)
+                ys = _write_rows(ys, rows, start, stop)
+                start = stop
+                try:
+                    guard.checkpoint_boundary()
+                except TrainingHalted as halt:
+                    halt.outputs = jax.tree.map(operator.itemgetter(slice(stop)), ys)
+                    raise
         return ys
 
+    def _attempt(self, init: PyTree, xs: PyTree, index: int) -> JaxAttempt:
+        batch = JaxBatch(partial(_row, xs, index))
+        return JaxAttempt(
+            self._name, self._roles, batch, self._run_again, self._loss_is_guessed, [init]
+        )
+
     def _report_chunk(
-        self, end: _LoopState, xs: PyTree, start: int, healthy: np.ndarray, last_is_bad: bool
+        self,
+        end: _LoopState,
+        attempt: Callable[[int], JaxAttempt],
+        start: int,
+        healthy: np.ndarray,
+        last_is_bad: bool,
     ) -> None:
         """`healthy` has the squares of the chunk's steps, but for a last one that looks bad."""
         guard = self._guard
         if len(healthy):
             guard.state.leaves = self._leaves_of(end.old if last_is_bad else end.new)
-            batch = JaxBatch(partial(_row, xs, start + len(healthy) - 1))
+            last = attempt(start + len(healthy) - 1)
             for squares in healthy:
-                guard.accept(batch, self._reader, squares, self._reader.stats(squares))
+                guard.accept(last, self._reader, squares, self._reader.stats(squares))
         if last_is_bad:
-            batch = JaxBatch(partial(_row, xs, start + len(healthy)))
             new = self._leaves_of(end.new)
-            step = StepResult(guard.state.layout, new, end.loss, batch, self._run_again)
-            guard.judge(step, self._roles)
-        guard.checkpoint_boundary()
+            step = StepResult(attempt(start + len(healthy)), guard.state.layout, new, end.loss)
+            guard.judge(step, guard.read(step))
 
     def _run_again(self, leaves: list[Leaf], batch: PyTree) -> tuple[list[Leaf], Leaf]:
         """One step by itself, for a diagnosis."""
@@ -161,6 +202,7 @@ class CompiledLoop:
         problem = self._layout.find_mismatch(layout) or layout.find_mismatch(self._layout)
         if problem:
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
+        self._loss_is_guessed = is_guessed(self._options.loss, result[1:])
         loss = self._guard.checked_loss(find_loss(self._options.loss, result, result[1:]))
         return self._carry_of(jax.tree.leaves(tree)), result[1], loss
 
@@ -169,7 +211,6 @@ class CompiledLoop:
         constants: list[Leaf],
         carry: list[Leaf],
         xs: PyTree,
-        ys: PyTree,
         start: jax.Array,
         stop: jax.Array,
         limits: jax.Array,
@@ -188,21 +229,20 @@ class CompiledLoop:
             squares = self._layout.squares(new, loss)
             return _LoopState(
                 next_step=index + 1,
-                bad=device_verdict.looks_bad(self._reader, squares, limits, self._roles, old, new),
+                bad=device_verdict.looks_bad(
+                    self._layout, self._reader, squares, limits, self._roles, old, new
+                ),
                 old=loop.new,
                 new=self._carry_of(new),
                 loss=loss,
                 squares=loop.squares.at[index - start].set(squares),
-                ys=jax.tree.map(
-                    lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, index, 0),
-                    loop.ys,
-                    y,
-                ),
+                ys=jax.tree.map(lambda rows, row: rows.at[index - start].set(row), loop.ys, y),
             )
 
         loss = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), self._loss_type)
         width = len(self._layout.checked) + (loss is not None)
         squares = jnp.zeros((snapshots.INTERVAL, width), jnp.float32)
+        ys = jax.tree.map(lambda y: jnp.zeros((len(squares), *y.shape), y.dtype), self._y_types)
         first = _LoopState(start, jnp.array(False), carry, carry, loss, squares, ys)
         return lax.while_loop(lambda loop: (loop.next_step < stop) & ~loop.bad, body, first)
 
@@ -227,7 +267,6 @@ class ScanRunner:
                 "With several processes, `scan` needs a state of global arrays, or they would not "
                 "stop at the same step. Place it on the mesh with jax.device_put."
             )
-        state.step_objects = pytree.nnx_objects(init)
 
         x_types = jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs)
         key = (fn, options, state.layout, state.layout.checked, x_types)
@@ -236,10 +275,22 @@ class ScanRunner:
             loop = CompiledLoop(fn, options, self._guard, init, xs)
             self._recent = [*self._recent, (key, loop)][-_MAX_COMPILED:]
         try:
-            ys = loop.run(xs, length)
+            ys = loop.run(init, xs, length)
         finally:
+            state.held = state.leaves
             final = pytree.fill(init, state.tree())
         return final, ys
+
+
+@jax.jit(donate_argnums=0)
+def _write_rows(ys: PyTree, rows: PyTree, start: int, stop: int) -> PyTree:
+    """`ys`, with the first of `rows` from `start` up to `stop`."""
+
+    def write(target: jax.Array, source: jax.Array) -> jax.Array:
+        at = start + jnp.arange(len(source))
+        return target.at[jnp.where(at < stop, at, len(target))].set(source, mode="drop")
+
+    return jax.tree.map(write, ys, rows)
 
 
 def _length(xs: PyTree, length: int | None) -> int:

@@ -1,14 +1,14 @@
 """`JaxStepGuard`: judges a step's new leaves, and keeps them or goes back to the old ones."""
 
 import logging
-import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
 from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
@@ -16,53 +16,50 @@ from lastgood.core.stats import StepStats, mean_norm
 from lastgood.detection import loss_scale
 from lastgood.detection.finite import FiniteChecker, merge_ranks
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
-from lastgood.flax import distributed, roles
+from lastgood.diagnosis.raised import RaisedError
+from lastgood.diagnosis.raised import describe as describe_error
+from lastgood.flax import _compat, distributed, pytree, roles
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checkpoint.checkpoint_io import FlaxCheckpointIO
 from lastgood.flax.checks.kernels import Squares
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
-from lastgood.flax.leaves import Leaf, dtype_of, is_global, local_suspects, require_untraced
+from lastgood.flax.extra import Extra, LoopPosition
+from lastgood.flax.leaves import Leaf, dtype_of, is_global, require_untraced
 from lastgood.flax.pytree import PyTree
-from lastgood.flax.replay.runner import JaxReplay, PureStep
+from lastgood.flax.replay import raised
+from lastgood.flax.replay.runner import JaxReplay
 from lastgood.flax.roles import LeafRoles
 from lastgood.flax.state import JaxState
+from lastgood.flax.step import members, reading, skips
+from lastgood.flax.step.attempt import JaxAttempt, StepResult
+from lastgood.flax.step.guessed_loss import GuessedLosses
 from lastgood.flax.step.options import StepOptions
+from lastgood.flax.step.reading import Reading
+from lastgood.flax.step.rivals import RivalStates
+from lastgood.flax.step.skips import SkipLedger
 from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.protocols import Rejection, StepCheck, StepPlan
 from lastgood.storage.folder import Folder
 
+_MAX_REPLAYED_UPDATES = 100
+
 log = logging.getLogger("lastgood")
-
-
-class StepResult(NamedTuple):
-    """What one step made of the live leaves, and what a diagnosis needs to make it again.
-
-    Attributes:
-        layout: That of the new `leaves`. The state may have gained some.
-        recover: Brings the old leaves back, if the step has donated them.
-    """
-
-    layout: StateLayout
-    leaves: list[Leaf]
-    loss: Leaf
-    batch: JaxBatch
-    run_again: PureStep
-    recover: Callable[[], None] | None = None
 
 
 class JaxStepGuard:
     """What one guard's wrapped steps and compiled loops share.
 
-    For each step they call `begin` with its state, `judge` with its result, and then
-    `checkpoint_boundary`. The last two run with the controller's signals held.
+    For each step they call `begin` with its state, then `read` and `judge` with its result or
+    `reject_error` with its error, and then `checkpoint_boundary`. All but the first run with the
+    controller's signals held.
 
     Attributes:
         spare_buffers: The guard's own copy of an earlier state, which the next copy may write over.
     """
 
-    def __init__(self, root: Folder, options: GuardOptions) -> None:
+    def __init__(self, root: Folder, options: GuardOptions, extra: Extra) -> None:
         self.comm = distributed.current()
         if self.comm.world_size > 1 and root.path is None:
             raise NotImplementedError(
@@ -72,12 +69,26 @@ class JaxStepGuard:
         self.checker = FiniteChecker(options.ignore)
         self.state = JaxState(self.checker)
         self.cursor = DataCursor()
+        self.extra = extra
         self.spare_buffers: list[Leaf] = []
-        self._checkpoint_io = FlaxCheckpointIO(self.state, self.cursor, self.comm)
+        self._checkpoint_io = FlaxCheckpointIO(self.state, self.cursor, extra, self.comm)
         self.controller = Controller(
             root, options, self.checker, self.comm, self.state, self._checkpoint_io
         )
         self._warn_if_no_weights = options.policy.max_rollbacks > 0
+        self._warn_of_sweep = True
+        self.skips = SkipLedger(self.controller, self.state)
+        self._rivals = RivalStates()
+        self._guessed_losses = GuessedLosses(can_replay=self.comm.world_size == 1)
+        self._step_names: Counter[str] = Counter()
+        self._earlier_sources: dict[str, Any] | None = None
+
+    def name_step(self, fn: Callable[..., Any]) -> str:
+        """A name that no other step of this guard has."""
+        name = getattr(getattr(fn, "func", fn), "__name__", "the step")
+        self._step_names[name] += 1
+        count = self._step_names[name]
+        return name if count == 1 else f"{name} ({count})"
 
     def start(self, tree: PyTree, entry: Path | None = None) -> None:
         """Begins the run from `tree`, or from the checkpoint `entry`, which must fit `tree`."""
@@ -90,11 +101,16 @@ class JaxStepGuard:
                 "the step's first argument, pass `state_argnums=`."
             )
         dtypes = dict(zip(layout.names, (str(dtype_of(leaf)) for leaf in leaves), strict=True))
+        if self.controller.status is RunStatus.STARTED:
+            self._rivals.note_second_restore(layout.marker, state.leaves, leaves)
+        self._rivals.note_restore(layout.marker, leaves)
         if entry:
             leaves = self._checkpoint_io.load_for_resume(entry, layout, leaves, self.controller)
             layout.plan_check(leaves)
+            self.skips.settle(layout, leaves)
         state.layout = layout
         state.leaves = leaves
+        state.held = leaves
         state.first_dtypes = dtypes
         self.controller.start()
         # Only now are the allowed infinities of a fresh start known.
@@ -113,14 +129,28 @@ class JaxStepGuard:
             self.start(tree)
         elif first_call or structure != state.layout.structure:
             self._adopt_structure(tree, first_call)
+        known = state.leaves
         state.leaves = leaves
         plan = self.controller.begin_step()
         if plan.first:
             state.layout.plan_check(leaves)
+        if len(known) == len(leaves):
+            self._rivals.note_step(state.layout.marker, known, leaves)
+        hooks = state.layout.records.hooks
+        seen = len(known) == len(leaves) and all(
+            known[h.skipped] is leaves[h.skipped] for h in hooks
+        )
+        if plan.first or not seen:
+            self.skips.journal(state.layout, leaves)
         return plan
 
-    def find_roles(self, options: StepOptions, several_states: bool) -> LeafRoles:
-        found = roles.find(self.state.tree(), several_states, options.params, options.advance)
+    def find_roles(
+        self,
+        options: StepOptions,
+        split: Callable[[PyTree], list[PyTree]],
+        names: Sequence[str] = (),
+    ) -> LeafRoles:
+        found = roles.find(self.state.tree(), split, options.params, options.advance, names)
         if self._warn_if_no_weights and not found.weights:
             self._warn_if_no_weights = False
             log.warning(
@@ -133,63 +163,97 @@ class JaxStepGuard:
     def checked_loss(self, loss: Leaf) -> Leaf:
         return None if self.checker.ignores("loss") else loss
 
-    def judge(self, step: StepResult, leaf_roles: LeafRoles) -> bool:
-        """Says whether the step was healthy, and leaves the state to go on with as the live one."""
+    def read(self, step: StepResult) -> Reading:
+        return reading.read(step, self.state, self.checked_loss(step.loss))
+
+    def judge(self, step: StepResult, found: Reading) -> bool:
+        """Leaves the state to go on with as the live one. False if that is not the step's own."""
         state = self.state
         layout = step.layout
-        loss = self.checked_loss(step.loss)
-        grown = layout is not state.layout and layout.names != state.layout.names
-        flags = []
-        if leaf_roles.loss_scales and state.intact and not grown:
-            flags = [scale.collapsed(state.leaves, step.leaves) for scale in leaf_roles.loss_scales]
-        squares, collapsed = layout.read(step.leaves, loss, flags)
-        scale_collapsed = any(map(np.any, collapsed))
-
-        bad: tuple[BadTensor, ...] = ()
-        flagged = math.isnan(sum(squares.tolist()))
-        if flagged:
-            loss_is_bad = loss is not None and np.isnan(squares[-1])
-            suspects = local_suspects("loss", loss) if loss_is_bad else []
-            bad = self.checker.find_bad(suspects + layout.suspects(step.leaves, squares))
+        if found.skips and not found.flagged and self.skips.is_a_habit(found.skips, layout):
+            found = found._replace(skips=None)
+        failed = bool(found.bad_loss or found.bad_leaves or found.skips or found.scale_collapsed)
+        part = members.salvage(step, found, state) if failed else None
         reader = state.stats_reader(layout)
-        stats: StepStats = reader.stats(squares)
-        failed = bool(bad or scale_collapsed)
+        check = StepCheck(reader.stats(found.squares), failed and not part, risky=bool(part))
         all_global = False
         if self.comm.world_size > 1:
-            all_global = all(map(is_global, [*layout.arrays(step.leaves), *jax.tree.leaves(loss)]))
+            arrays = [*layout.arrays(step.leaves), *jax.tree.leaves(self.checked_loss(step.loss))]
+            all_global = all(map(is_global, arrays))
             # The check of global arrays was itself a collective, and gave every rank the same.
-            if flagged or not all_global:
-                weight_norm = mean_norm(reader.weight_norms(squares))
-                agreed = self.controller.all_reduce(StepCheck(stats, failed, False, weight_norm))
-                stats = stats if all_global else agreed.stats
-                failed = agreed.bad
+            if found.flagged or not all_global:
+                weight_norm = mean_norm(reader.weight_norms(found.squares))
+                agreed = self.controller.all_reduce(check._replace(weight_norm=weight_norm))
+                check = agreed._replace(stats=check.stats) if all_global else agreed
 
-        if failed:
-            remark = loss_scale.COLLAPSED if scale_collapsed else ""
-            # A global loss is bad on every process, and says nothing of where that began.
-            rejection: Rejection | None = Rejection(
-                bad, remark=remark, local_loss=not is_global(loss)
-            )
-        else:
-            rejection = self.controller.judge(stats)
-        if rejection:
-            self._reject(step, leaf_roles, rejection, all_global)
+        if check.bad:
+            self._reject(step, self._rejection(step, found), all_global)
             return False
+        if check.risky:
+            rejection = self._rejection(step, found)._replace(remark=part.remark if part else "")
+            self.controller.accept_in_part(rejection, *self._replay(step, rejection, all_global))
+            state.leaves = part.leaves if part else step.leaves
+            self.skips.settle(layout, state.leaves)
+            return True
+        alarm = self.controller.judge(check.stats)
+        if alarm and self._stands(alarm, step):
+            self._reject(step, alarm, all_global)
+            return False
+        grown = reading.has_grown(step, state)
         state.layout = layout
         state.leaves = step.leaves
-        self.accept(step.batch, reader, squares, stats)
+        self.accept(step.attempt, reader, found.squares, check.stats)
+        if found.overflowed:
+            self.skips.settle(layout, state.leaves)
         if grown:
             self.controller.reset_snapshots()
         return True
 
+    def reject_error(self, error: BaseException, attempt: JaxAttempt) -> bool:
+        """Makes this a bad step, if NaN or Inf has caused `error`. Otherwise it must be raised."""
+        state = self.state
+        # The other processes may be waiting for this one, inside the step.
+        if self.comm.world_size > 1 or not raised.is_worth_testing(error, attempt.batch):
+            return False
+        if not state.intact and attempt.recover:
+            attempt.recover()
+        if not state.intact:
+            return False
+        _compat.forget_failed_effects()
+        new = raised.finite_outcome(error, attempt.run_again, state.leaves, attempt.batch)
+        if new is None and attempt.has_returned and raised.tests_a_bad_value(error):
+            new = state.leaves
+        if new is None:
+            return False
+        described = describe_error(error)
+        leaves = new if len(new) == len(state.leaves) else state.leaves
+        step = StepResult(attempt, state.layout, leaves, None)
+        self._reject(step, Rejection(remark=described.summary), False, described)
+        return True
+
     def accept(
-        self, batch: JaxBatch, reader: StatsReader, squares: Squares, stats: StepStats
+        self, attempt: JaxAttempt, reader: StatsReader, squares: Squares, stats: StepStats
     ) -> None:
         """Reports a healthy step, whose result the live leaves already are."""
-        self.controller.accept(batch, stats, partial(reader.weight_norms, squares))
+        norms = partial(reader.weight_norms, squares)
+        self.controller.accept(attempt.batch, stats, norms, (attempt.updater,))
+
+    def position(self) -> LoopPosition:
+        return LoopPosition(self.cursor.position, self.extra.capture())
+
+    @contextmanager
+    def at(self, position: LoopPosition) -> Iterator[None]:
+        """A block for an attempt that ends after the loop has drawn its next batch."""
+        self._earlier_sources = position.sources
+        try:
+            with self.cursor.at(position.cursor):
+                yield
+        finally:
+            self._earlier_sources = None
 
     def checkpoint_boundary(self) -> None:
         self.cursor.end_attempt()
+        self.extra.sources = self._earlier_sources or self.extra.capture()
         self.controller.checkpoint_boundary()
 
     def _adopt_structure(self, tree: PyTree, first_call: bool) -> None:
@@ -208,31 +272,95 @@ class JaxStepGuard:
             state.leaves = jax.tree.leaves(tree)
             self.controller.reset_snapshots()
 
-    def _reject(
-        self, step: StepResult, leaf_roles: LeafRoles, rejection: Rejection, all_global: bool
-    ) -> None:
-        state = self.state
-        bad = merge_ranks(self.comm.all_gather(rejection.tensors))
-        advancing = {state.layout.names[i] for i in leaf_roles.advancing}
-        advancing -= {tensor.name for tensor in bad}
-        if not state.intact and step.recover:
-            step.recover()
+    def _stands(self, alarm: Rejection, step: StepResult) -> bool:
+        """Whether a spike or a collapse is to be acted on."""
+        if step.layout.records.member_shape(step.leaves):
+            stands = False
+            if self._warn_of_sweep:
+                self._warn_of_sweep = False
+                log.warning(
+                    "A member of the sweep may be diverging: %s. A rollback would set the others "
+                    "back too, so only NaN and Inf are acted on.",
+                    alarm.remark,
+                )
+        elif alarm.kind == "collapse" and step.attempt.loss_is_guessed:
+            course = self.controller.loss_course
+            stands = self._guessed_losses.is_borne_out(step, self.state.leaves, course)
+        else:
+            stands = True
+        if not stands:
+            self.controller.dismiss_collapse()
+        return stands
 
-        batch = step.batch
-        replay: Replay | NoReplay = JaxReplay(
-            step.run_again, state, self.comm, step.layout, batch, bad, leaf_roles.advancing
+    def _rejection(self, step: StepResult, found: Reading) -> Rejection:
+        gradients: tuple[BadTensor, ...] = ()
+        remark = loss_scale.COLLAPSED if found.scale_collapsed else ""
+        if found.skips:
+            gradients = skips.gradient_tensors(found.skips, step.layout, step.leaves)
+            sweep = step.layout.records.member_shape(step.leaves)
+            remark = remark or skips.describe(found.skips, sweep)
+        # A global loss is bad on every process, and says nothing of where that began.
+        tensors = found.bad_loss + gradients + found.bad_leaves
+        return Rejection(tensors, remark=remark, local_loss=not is_global(step.loss))
+
+    def _replay(
+        self,
+        step: StepResult,
+        rejection: Rejection,
+        all_global: bool,
+        error: RaisedError | None = None,
+    ) -> tuple[JaxBatch, Replay | NoReplay]:
+        state = self.state
+        attempt = step.attempt
+        batch = attempt.batch
+        bad = merge_ranks(self.comm.all_gather(rejection.tensors))
+        records = step.layout.records
+        state.step_objects = pytree.nnx_objects(attempt.states)
+        replay = JaxReplay(
+            attempt.run_again,
+            state,
+            self.comm,
+            step.layout,
+            batch,
+            bad,
+            attempt.roles.advancing,
+            error,
         )
-        if not bad:
-            replay = NoReplay("the step drops its own bad gradients", "backward")
-        elif self.comm.world_size > 1 and not (all_global and batch.is_global):
+        if rejection.remark == loss_scale.COLLAPSED and not bad:
+            return batch, NoReplay("the step drops its own bad gradients", "backward")
+        if not state.intact:
+            return batch, NoReplay("the step has donated its state", replay.phase)
+        if self.comm.world_size > 1 and not (all_global and batch.is_global):
             why = (
                 "several processes can replay a step only if its state and batch are global arrays"
             )
-            replay = NoReplay(why, replay.phase)
-            batch = JaxBatch(batch.get, local=True)
-        self.controller.reject(rejection._replace(undone=state.intact), batch, replay)
+            return JaxBatch(batch.get, local=True), NoReplay(why, replay.phase)
+        same = step.layout is state.layout
+        if same and records.count_updates(state.leaves, step.leaves) > _MAX_REPLAYED_UPDATES:
+            return batch, NoReplay("the step makes too many updates to replay", replay.phase)
+        return batch, replay
+
+    def _reject(
+        self,
+        step: StepResult,
+        rejection: Rejection,
+        all_global: bool,
+        error: RaisedError | None = None,
+    ) -> None:
+        state = self.state
+        attempt = step.attempt
+        advancing = {state.layout.names[i] for i in attempt.roles.advancing}
+        advancing -= {
+            tensor.name for tensor in merge_ranks(self.comm.all_gather(rejection.tensors))
+        }
+        if not state.intact and attempt.recover:
+            attempt.recover()
+        batch, replay = self._replay(step, rejection, all_global, error)
+        rejection = rejection._replace(undone=state.intact, updaters=(attempt.updater,))
+        self.controller.reject(rejection, batch, replay)
 
         # Random streams move on, or the same bad draw would repeat for ever.
         latest = dict(zip(step.layout.names, step.leaves, strict=True))
         pairs = zip(state.layout.names, state.leaves, strict=True)
         state.leaves = [latest[name] if name in advancing else leaf for name, leaf in pairs]
+        self.skips.settle(state.layout, state.leaves)

@@ -1,0 +1,120 @@
+"""The iterators, host generators and counters that a JAX loop has saved with its state."""
+
+import base64
+import copy
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class LoopPosition(NamedTuple):
+    """Where a loop is in its data: the cursor's position, and the states of its `extra`."""
+
+    cursor: tuple[int, int]
+    sources: dict[str, Any]
+
+
+class _Accessors(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+class Extra:
+    """The objects in `Guard(extra=...)`. Like the data, they move on through a rollback.
+
+    Attributes:
+        sources: The states of all but the dicts, at the end of the last attempt. The loop may have
+            drawn another batch since.
+    """
+
+    def __init__(self, objects: Mapping[str, Any] | None) -> None:
+        if not isinstance(objects, Mapping | None):
+            raise TypeError(
+                f'`extra` must be a dict, such as {{"data": iterator}}, not {objects!r}.'
+            )
+        self._objects = dict(objects or {})
+        self._accessors = {name: _accessors(name, value) for name, value in self._objects.items()}
+        self.sources = self.capture()
+        self.dump()
+
+    def has(self, value: object) -> bool:
+        return any(value is own for own in self._objects.values())
+
+    def capture(self) -> dict[str, Any]:
+        """The states of the iterators and generators now."""
+        sources = (name for name, value in self._objects.items() if not isinstance(value, dict))
+        return {name: copy.deepcopy(self._accessors[name].get()) for name in sources}
+
+    def rewind(self) -> None:
+        """Puts the iterators and generators back to `sources`."""
+        for name, state in self.sources.items():
+            self._accessors[name].set(copy.deepcopy(state))
+
+    def dump(self) -> dict[str, Any]:
+        """All their states, as JSON can hold them."""
+        states = self._objects | self.sources
+        return {name: _encode(name, state) for name, state in states.items()}
+
+    def load(self, stored: Mapping[str, Any]) -> list[str]:
+        """Returns the names of the objects for which there is no state."""
+        for name in stored.keys() & self._objects.keys():
+            self._accessors[name].set(_decode(stored[name]))
+        self.sources = self.capture()
+        return [name for name in self._objects if name not in stored]
+
+
+def _accessors(name: str, value: Any) -> _Accessors:
+    if isinstance(value, dict):
+        return _Accessors(value.copy, value.update)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return _Accessors(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if value is random or isinstance(value, random.Random):
+        return _Accessors(value.getstate, value.setstate)
+    for getter, setter in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
+        if hasattr(value, getter) and hasattr(value, setter):
+            return _Accessors(getattr(value, getter), getattr(value, setter))
+    raise TypeError(
+        f"`extra[{name!r}]` is a {type(value).__name__}, which cannot be resumed. Give a dict, a "
+        "random generator, or an object with get_state and set_state, or with state_dict and "
+        "load_state_dict."
+    )
+
+
+def _encode(name: str, value: Any) -> Any:
+    """Each value that JSON lacks becomes an object whose one key names its kind."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = np.asarray(value)
+        if array.dtype.kind in "biufc":
+            return {"array": [array.dtype.str, array.shape, _encode(name, array.tobytes())]}
+    elif isinstance(value, None | bool | int | float | str):
+        return value
+    elif isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    elif isinstance(value, list | tuple):
+        items = [_encode(name, item) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    elif isinstance(value, Mapping):
+        return {"dict": [_encode(name, list(item)) for item in value.items()]}
+    raise TypeError(
+        f"The state of `extra[{name!r}]` holds a {type(value).__name__}. Only numbers, text, "
+        "bytes, arrays, and lists, tuples and dicts of them can be saved."
+    )
+
+
+def _decode(stored: Any) -> Any:
+    match stored:
+        case {"array": [dtype, shape, raw]}:
+            return np.frombuffer(_decode(raw), dtype).reshape(shape).copy()[()]
+        case {"bytes": text}:
+            return base64.b64decode(text)
+        case {"tuple": items}:
+            return tuple(map(_decode, items))
+        case {"dict": items}:
+            return dict(map(_decode, items))
+        case list():
+            return list(map(_decode, stored))
+    return stored

@@ -1,0 +1,163 @@
+"""Decides whether NaN or Inf has made a step raise. An error's text is never evidence of that."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from lastgood.core.errors import TrainingHalted
+from lastgood.diagnosis import raised
+from lastgood.flax import _compat
+from lastgood.flax._compat import AnyJaxpr
+from lastgood.flax.batch import JaxBatch
+from lastgood.flax.checks import kernels
+from lastgood.flax.leaves import Leaf, is_deleted, is_float
+from lastgood.flax.replay.runner import PureStep
+
+_ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
+_NEVER = (RecursionError, NotImplementedError, TrainingHalted)
+_LARGE = 1e4  # stands in for an infinity, and fits float16
+
+# Takes an operation's operands and one of its results, and gives the result to go on with.
+Filter = Callable[[Sequence[Any], Any], Any]
+
+
+def is_worth_testing(error: BaseException, batch: JaxBatch) -> bool:
+    """Whether there is cause to run the step again, which repeats its side effects."""
+    if not isinstance(error, Exception) or isinstance(error, _NEVER):
+        return False
+    if _has_bad_values(batch.get()) or _has_bad_values(raised.operands(error, depth=2)):
+        return True
+    return isinstance(error, _ABOUT_VALUES) and not _is_the_users_own(error)
+
+
+def finite_outcome(
+    error: BaseException, step: PureStep, leaves: list[Leaf], batch: JaxBatch
+) -> list[Leaf] | None:
+    """The new leaves of a step that raises `error` again as it is, and not with finite values.
+
+    None if that is not so. Only their random streams are of use.
+    """
+
+    def run(substitutes: dict[str, Any]) -> list[Leaf]:
+        old = kernels.copy_at_risk(leaves, donated=True)
+        return step(old, batch.with_substitutes(substitutes, copied=True))[0]
+
+    try:
+        bad_parts = batch.nonfinite()
+        arrays = {name: values for name, values in batch.arrays().items() if name in bad_parts}
+    except RuntimeError:
+        return None  # it was donated
+    if type(_outcome(partial(run, {}))) is not type(error):
+        return None
+    finite = {name: np.asarray(_finite((), values)) for name, values in arrays.items()}
+    trials = [partial(run, finite)] * bool(finite) + [partial(_interpret, partial(run, finite))]
+    outcomes = map(_outcome, trials)
+    return next((outcome for outcome in outcomes if isinstance(outcome, list)), None)
+
+
+def tests_a_bad_value(error: BaseException) -> bool:
+    """Whether the user's own `raise`, or the test that leads to it, names a NaN or Inf.
+
+    That is all the evidence there is for Python code, which no jaxpr shows.
+    """
+    return _is_the_users_own(error) and _has_bad_values(raised.operands(error, depth=1))
+
+
+def _is_the_users_own(error: BaseException) -> bool:
+    innermost, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    return innermost.f_code is raised.site_of(error).code and not raised.came_from_a_call(error)
+
+
+def _has_bad_values(tree: Any) -> bool:
+    floats = (leaf for leaf in jax.tree.leaves(tree) if is_float(leaf) and not is_deleted(leaf))
+    found = (_outcome(lambda leaf=leaf: np.isfinite(leaf).all()) for leaf in floats)  # type: ignore[misc]
+    return any(isinstance(finite, np.bool_) and not finite for finite in found)
+
+
+def _outcome(run: Callable[[], Any]) -> Any:
+    """What `run` returns once the device has done its work, or what it raises."""
+    try:
+        result = jax.block_until_ready(run())
+        jax.effects_barrier()
+    except Exception as error:
+        _compat.forget_failed_effects()
+        return error
+    return result
+
+
+def _interpret(run: Callable[[], list[Leaf]]) -> list[Leaf] | None:
+    """Runs a step op by op with no bad values, if op by op it raises with them."""
+    numbers: list[int] = []
+    leaves: list[Leaf] = []
+
+    def traced() -> list[Leaf]:
+        leaves[:] = run()
+        numbers[:] = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+        return [leaves[i] for i in numbers]
+
+    program = jax.make_jaxpr(traced)()
+    if isinstance(_outcome(lambda: _evaluate(lambda _, result: result, program)), list):
+        return None
+    for position, leaf in zip(numbers, _evaluate(_finite, program), strict=True):
+        leaves[position] = leaf
+    return leaves
+
+
+def _finite(operands: Sequence[Any], result: Any) -> Any:
+    """An infinity that is only passed on stays, since it may be a mask."""
+    if not is_float(result):
+        return result
+    result = jnp.asarray(result)
+    varied = 0.25 + 0.5 * (jnp.arange(result.size).reshape(result.shape) * 0.618034 % 1)
+    passed_on = jnp.array([jnp.isinf(a).any() for a in operands if is_float(a)]).any()
+    bounded = jnp.where(passed_on, result, jnp.nan_to_num(result, posinf=_LARGE, neginf=-_LARGE))
+    return jnp.where(jnp.isnan(result), varied.astype(result.dtype), bounded)
+
+
+def _evaluate(keep: Filter, body: AnyJaxpr, *arguments: Any) -> list[Any]:
+    jaxpr, constants = _compat.open_jaxpr(body)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        results = _evaluate_equation(keep, equation, read(equation.invars))
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _evaluate_equation(keep: Filter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    run = partial(_evaluate, keep)
+    if (body := _compat.called_body(equation)) is not None:
+        return run(body, *operands)
+    if branches := _compat.cond_branches(equation):
+        return list(lax.switch(operands[0], [partial(run, b) for b in branches], *operands[1:]))
+    if (loop := _compat.as_while(equation)) and not _compat.is_batched(loop):
+        constants = loop.test_constants + loop.body_constants
+        test = partial(run, loop.test, *operands[: loop.test_constants])
+        step = partial(run, loop.body, *operands[loop.test_constants : constants])
+        return lax.while_loop(lambda c: test(*c)[0], lambda c: step(*c), operands[constants:])
+    if scan := _compat.as_scan(equation):
+        first_row = scan.constants + scan.carried
+
+        def scan_step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = run(scan.body, *operands[: scan.constants], *carry, *row)
+            return results[: scan.carried], results[scan.carried :]
+
+        carry, rows = lax.scan(
+            scan_step,
+            operands[scan.constants : first_row],
+            operands[first_row:],
+            len(scan.indices),
+            reverse=scan.indices.step < 0,
+        )
+        return carry + rows
+    return [keep(operands, result) for result in _compat.bind(equation, operands)]

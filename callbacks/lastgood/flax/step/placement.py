@@ -1,0 +1,188 @@
+"""Which parts of the guard's state a step's arguments are."""
+
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+from jax.tree_util import SequenceKey
+
+from lastgood.flax import pytree
+from lastgood.flax.checks.layout import StateLayout
+from lastgood.flax.leaves import Leaf, is_array
+from lastgood.flax.pytree import KeyPath, PyTree
+from lastgood.flax.state import JaxState
+from lastgood.flax.step.call import CallInputs
+from lastgood.flax.step.signature import Slot, StepSignature
+
+log = logging.getLogger("lastgood")
+
+
+class _Part(NamedTuple):
+    """A subtree of the guard's state, and the positions of its leaves."""
+
+    path: KeyPath
+    positions: list[int]
+
+
+class Placement:
+    """Maps a step's states into the guard's one state, of which they may be all or only some parts.
+
+    An argument is the part whose arrays it holds. So two networks of one shape are told apart,
+    even if one function steps both, and a view of an NNX object is that object.
+
+    Attributes:
+        paths: For each of the step's states, where it is. None if they are the whole state.
+    """
+
+    def __init__(self, state: JaxState, signature: StepSignature) -> None:
+        self.paths: list[KeyPath] | None = None
+        self._state = state
+        self._signature = signature
+        self._candidates: list[list[_Part]] = []  # for each state, the parts that have its shape
+        self._layout: StateLayout | None = None  # for which they were found
+
+    @property
+    def label(self) -> str:
+        return "" if self.paths is None else f" on {pytree.name_of(self.paths[0])}"
+
+    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """At a first call: tells the signature which arguments are state."""
+        signature = self._signature
+        given = signature.arguments(args, kwargs)
+        objects = [slot for slot, value in given.items() if pytree.nnx_objects(value)]
+        needed = list(dict.fromkeys([*signature.declared, *objects]))
+        signature.slots = needed
+        signature.unguarded = []
+        signature.has_nnx = bool(objects)
+        self.paths = None
+        if not self._state.leaves:
+            return
+
+        parts = self._parts_by_outline()
+        held = self._held()
+        candidates = {s: parts.get(pytree.outline(pytree.plain(given[s])), []) for s in given}
+        chosen: dict[Slot, _Part] = {}
+        for slot in dict.fromkeys([*needed, *given]):
+            free = _free(candidates[slot], list(chosen.values()))
+            part = self._holding(given[slot], free, held)
+            if part is None and slot in needed and slot not in objects and len(free) == 1:
+                part = free[0]
+            if part:
+                chosen[slot] = part
+        if not chosen or any(slot not in (*chosen, *objects) for slot in needed):
+            return
+
+        signature.slots = list(chosen)
+        signature.unguarded = [slot for slot in objects if slot not in chosen]
+        for node in pytree.nnx_objects([given[slot] for slot in signature.unguarded]):
+            if not isinstance(node, nnx.Metric):
+                log.warning(
+                    "The step's %s was not passed to `restore`. It is neither checked nor saved.",
+                    type(node).__name__,
+                )
+        own = pytree.plain(pytree.join([given[slot] for slot in chosen]))
+        in_order = [i for part in chosen.values() for i in part.positions] == [*range(len(held))]
+        if not (in_order and pytree.outline(own) == pytree.outline(self._state.tree())):
+            self.paths = [part.path for part in chosen.values()]
+            self._layout = None
+
+    def follow(self, inputs: CallInputs) -> CallInputs:
+        """Places a call's states anew, and gives them what a rollback has changed meanwhile.
+
+        A rollback takes back every part, but a step can return only its own.
+        """
+        state = self._state
+        if self.paths is None:
+            return inputs
+        if self._layout is not state.layout:
+            self._find_candidates()
+        held = self._held()
+        chosen: list[_Part] = []
+        for value, candidates, path in zip(
+            inputs.states, self._candidates, self.paths, strict=True
+        ):
+            free = _free(candidates, chosen) or candidates
+            last = next((part for part in free if part.path == path), free[0])
+            chosen.append(self._holding(value, [last, *free], held) or last)
+        self.paths = [part.path for part in chosen]
+
+        states = []
+        for value, part in zip(inputs.states, chosen, strict=True):
+            leaves, structure = jax.tree.flatten(value)
+            if not pytree.nnx_objects(value) and len(leaves) == len(part.positions):
+                pairs = zip(leaves, part.positions, strict=True)
+                live = [state.leaves[i] if leaf is held[i] else leaf for leaf, i in pairs]
+                value = structure.unflatten(live)
+            states.append(value)
+        return self._signature.join(inputs._replace(states=states))
+
+    def merge(self, states: list[PyTree], rest: list[Leaf] | None = None) -> PyTree:
+        """The whole state as a plain tree. Its other parts are `rest`'s, or the live ones."""
+        if self._signature.has_nnx:
+            states = pytree.plain(states)
+        if self.paths is None:
+            return pytree.join(states)
+        state = self._state
+        whole = state.with_objects(state.tree()) if rest is None else state.tree(rest)
+        return pytree.replace(whole, dict(zip(self.paths, states, strict=True)))
+
+    def split(self, tree: PyTree) -> list[PyTree]:
+        """The step's parts of a whole state."""
+        if self.paths is None:
+            return [tree] if len(self._signature.slots) == 1 else list(tree)
+        return [pytree.at(tree, path) for path in self.paths]
+
+    def hand_out(self, indices: Collection[int], states: list[PyTree]) -> None:
+        """Notes that the loop is given the live leaves of these of the step's `states`."""
+        state = self._state
+        if indices and state.objects:
+            # A step under jax.jit returns new NNX objects, with which the loop goes on.
+            several = [(SequenceKey(index),) for index in range(len(states))]
+            paths = self.paths or (several if len(states) > 1 else [()])
+            for index in indices:
+                state.objects |= pytree.nnx_objects_by_path(states[index], paths[index])
+        if self.paths is None or len(state.held) != len(state.leaves):
+            state.held = state.leaves
+        else:
+            live = self.split(state.tree())
+            returned = {self.paths[index]: live[index] for index in indices}
+            state.held = jax.tree.leaves(pytree.replace(state.tree(state.held), returned))
+
+    def _find_candidates(self) -> None:
+        parts = self._parts_by_outline()
+        self._candidates = [parts[pytree.outline(node)] for node in self.split(self._state.tree())]
+        self._layout = self._state.layout
+
+    def _parts_by_outline(self) -> dict[pytree.Outline, list[_Part]]:
+        state = self._state
+        tree = state.tree()
+        positions = state.tree(range(len(state.leaves)))
+        found: dict[pytree.Outline, list[_Part]] = {}
+        for path, node in pytree.subtrees(tree):
+            part = _Part(path, jax.tree.leaves(pytree.at(positions, path)))
+            found.setdefault(pytree.outline(node), []).append(part)
+        return found
+
+    def _held(self) -> list[Leaf]:
+        state = self._state
+        held = state.held if len(state.held) == len(state.leaves) else state.leaves
+        return jax.tree.leaves(state.with_objects(state.tree(held))) if state.objects else held
+
+    def _holding(self, value: PyTree, parts: list[_Part], held: list[Leaf]) -> _Part | None:
+        """The part that shares most arrays with `value`, if one shares any."""
+        leaves = jax.tree.leaves(pytree.plain(value)) if parts else []
+        live = self._state.leaves
+
+        def shared(part: _Part) -> int:
+            pairs = zip(leaves, part.positions, strict=False)
+            return sum(is_array(leaf) and (leaf is held[i] or leaf is live[i]) for leaf, i in pairs)
+
+        best = max(parts, key=shared, default=None)
+        return best if best and shared(best) else None
+
+
+def _free(parts: list[_Part], taken: list[_Part]) -> list[_Part]:
+    used = {position for part in taken for position in part.positions}
+    return [part for part in parts if part.positions and used.isdisjoint(part.positions)]

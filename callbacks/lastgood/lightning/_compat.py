@@ -33,11 +33,13 @@ MANUAL_STEP = PatchPoint("_ManualOptimization", "run")
 UPDATE_RESULTS = PatchPoint("_ResultCollection", "update_metrics")
 BATCH_START = PatchPoint("Strategy", "on_train_batch_start")
 CONVERT_INPUT = PatchPoint("Precision", "convert_input")
+PROCESS_LOADER = PatchPoint("Strategy", "process_dataloader")
 
 # During a replay.
 CALLBACKS = PatchPoint("Trainer", "callbacks")
 PROFILER = PatchPoint("Trainer", "profiler")
 MODULE_LOG = PatchPoint("LightningModule", "log")
+CALLBACK_LOG = PatchPoint("Callback", "log")
 LOG_METRICS = PatchPoint("Logger", "log_metrics")
 
 # While the guard saves shards.
@@ -120,6 +122,13 @@ class FitLoopInternals:
             loop.on_iteration_done()
 
     # Parts of the loop, run by themselves.
+
+    def transfer(self, batch: object) -> object:
+        """What the precision plugin and the three transfer hooks make of a loader's batch."""
+        trainer = self._trainer
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
     def optimize(self, batch: object, index: int) -> object:
         """One batch's `training_step`, backward pass and update, without the loop around them."""

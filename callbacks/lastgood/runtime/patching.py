@@ -30,6 +30,7 @@ class Patches:
     def __init__(self, lasting: bool = False) -> None:
         self._lasting = lasting
         self._applied: dict[tuple[int, str], tuple[object, object, object]] = {}
+        self._deferred: list[Callable[[], None]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -53,8 +54,15 @@ class Patches:
         self._applied.setdefault((id(owner), point.attribute), (owner, previous, value))
         setattr(owner, point.attribute, value)
 
+    def defer(self, undo: Callable[[], None]) -> None:
+        """Has `remove` call `undo` first, for a hook that must come off with these patches."""
+        if undo not in self._deferred:
+            self._deferred.append(undo)
+
     def remove(self) -> None:
         """A wrapper that somebody has wrapped in turn stays, and passes its calls through."""
+        while self._deferred:
+            self._deferred.pop()()
         while self._applied:
             (_, attribute), (owner, previous, value) = self._applied.popitem()
             if isinstance(value, MethodWrapper):

@@ -161,6 +161,8 @@ class TorchFailedBatch(TypedDict):
     format: int
     batch: Any
     rng: StoredRng
+    batch_idx: NotRequired[int]  # Lightning's
+    autocast: NotRequired[list[str]]  # the device type and dtype, if set outside of the step
 
 
 # Lightning.

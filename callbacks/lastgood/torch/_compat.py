@@ -33,6 +33,7 @@ __all__ = ["OpOverload", "TorchDispatchMode", "TreeSpec", "WeakIdKeyDictionary"]
 
 OPTIMIZER_STEP = PatchPoint("Optimizer", "step")
 SCALER_UPDATE = PatchPoint("GradScaler", "update")
+LOADER_ITERATOR = PatchPoint("DataLoader", "_get_iterator")
 AUTOGRAD_BACKWARD = PatchPoint("torch.autograd", "backward")
 DDP_FORWARD = PatchPoint("DistributedDataParallel", "forward")
 
@@ -158,6 +159,25 @@ def forget_unscaling(scaler: GradScaler) -> None:
 def fabric_scaler(optimizer: Optimizer) -> GradScaler | None:
     strategy = getattr(optimizer, "_strategy", None)
     return getattr(getattr(strategy, "precision", None), "scaler", None)
+
+
+# Data loaders.
+
+
+def unwrap_loader(loader: object) -> object:
+    """The loader inside Fabric's or Accelerate's."""
+    attributes = getattr(loader, "__dict__", {})
+    return attributes.get("_dataloader", attributes.get("base_dataloader", loader))
+
+
+def batches_held(loader: object) -> int:
+    """How many batches a wrapper has taken from its loader and not handed on. Accelerate has 1."""
+    return int(getattr(loader, "__dict__", {}).get("end_of_dataloader") is False)
+
+
+def batches_in_flight(iterator: object) -> int:
+    """How many batches a loader's iterator has asked its workers for, and not handed out."""
+    return getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
 
 
 # torchmetrics.

@@ -50,7 +50,7 @@ class _Scan:
         if not judged:
             self._add(ScanResult(str(root), cause="there are no checkpoints in this folder"))
         if found.searched:
-            best = newest.newest_finite(root, judged)
+            best = newest.newest_finite(root, judged, set(found.unfinished))
             folder = scan_output.FolderResult(
                 str(root),
                 [verdict for _, verdict in judged],

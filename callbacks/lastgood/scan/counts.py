@@ -10,9 +10,6 @@ from numpy.typing import NDArray
 from lastgood.scan.readers import arrays
 from lastgood.scan.readers.contents import Block, StoredTensor
 
-# The exponent's bits, which are all set in NaN and Inf. NumPy is slow on the types themselves.
-_EXPONENTS = {"float16": 0x7C00, "bfloat16": 0x7F80}
-
 
 @dataclass
 class ValueCounts:
@@ -29,10 +26,10 @@ class ValueCounts:
         return self.positive + self.negative
 
     def add(self, block: Block, starting_signs: Sequence[NDArray[np.int8]]) -> None:
-        if _is_finite(block.values):
+        if arrays.is_finite(block.values):
             self.finite += block.values.size
             return
-        values = _widened(block.values)
+        values = arrays.widened(block.values)
         nan = np.isnan(values)
         inf = np.isinf(values) & ~nan
         negative = inf & (values.real < 0)
@@ -40,7 +37,8 @@ class ValueCounts:
         self.nan += int(nan.sum())
         self.negative += int(negative.sum())
         self.positive += int((inf & ~negative).sum())
-        if starting_signs:
+        # A view that overlaps itself many times over comes flat, and so matches no mask.
+        if starting_signs and starting_signs[0].ndim == values.ndim:
             region = arrays.region(block.start, values.shape)
             signs = np.where(negative, -1, 1)
             same = np.any([start[region] == signs for start in starting_signs], axis=0)
@@ -51,24 +49,8 @@ def finite_values(tensor: StoredTensor, most: int) -> set[Any] | None:
     """The distinct ones, or None if there are more than `most`."""
     found: set[Any] = set()
     for block in tensor.blocks():
-        values = _widened(block.values)
+        values = arrays.widened(block.values)
         found.update(np.unique(values[np.isfinite(values)])[: most + 1].tolist())
         if len(found) > most:
             return None
     return found
-
-
-def _is_finite(values: NDArray[Any]) -> bool:
-    if not arrays.can_be_bad(values.dtype.name):
-        return True
-    if values.dtype.isnative and (exponent := _EXPONENTS.get(values.dtype.name)):
-        return bool((values.view(np.uint16) & exponent).max(initial=0) != exponent)
-    return bool(np.isfinite(_widened(values)).all())
-
-
-def _widened(values: NDArray[Any]) -> NDArray[Any]:
-    if values.itemsize >= 4:
-        return values
-    # Casting a signalling NaN warns.
-    with np.errstate(invalid="ignore"):
-        return values.astype(np.float32)

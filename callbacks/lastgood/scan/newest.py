@@ -1,7 +1,7 @@
 """Picks the newest finite checkpoint in a folder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -41,10 +41,13 @@ def step_of(path: Location, stored: int | None) -> int | None:
     return next((step for step in steps if step is not None), None)
 
 
-def newest_finite(root: Location, judged: Sequence[tuple[Location, ScanResult]]) -> Location | None:
+def newest_finite(
+    root: Location, judged: Sequence[tuple[Location, ScanResult]], unfinished: Collection[Location]
+) -> Location | None:
     saves: dict[Location, list[tuple[Location, ScanResult]]] = {}
     for path, verdict in judged:
-        saves.setdefault(_save_of(path, verdict, root), []).append((path, verdict))
+        if path.parent not in unfinished and path.parent.parent not in unfinished:
+            saves.setdefault(_save_of(path, verdict, root), []).append((path, verdict))
     series: dict[str, list[_Age]] = {}
     for save, parts in saves.items():
         verdicts = [verdict for _, verdict in parts]

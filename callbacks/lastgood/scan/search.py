@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, NoReturn
 
+from lastgood.scan import trainer_folders
 from lastgood.scan.location import Location, absolute
 from lastgood.scan.readers import distributed, files, orbax, sharded
 from lastgood.scan.readers.contents import Contents, Unreadable
@@ -47,6 +48,7 @@ def search(path: Location) -> SearchResult:
         return SearchResult(candidates=[_candidate(path, orbax.read)])
     found = SearchResult()
     found.candidates = list(_walk(path, set(), found.unfinished))
+    found.unfinished += trainer_folders.half_written(c.path for c in found.candidates)
     found.searched = [candidate.path for candidate in found.candidates] != [path]
     return found
 

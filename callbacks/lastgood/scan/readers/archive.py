@@ -11,6 +11,8 @@ from lastgood.scan.readers.contents import Unreadable
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _PIECE = 2**22  # bytes
+_ENCRYPTED = 0x1  # among a member's flags
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 
 
 class _Window(io.RawIOBase):
@@ -48,6 +50,8 @@ class Member:
     def __init__(self, file: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
         self._info = info
         self._summed = self._crc = 0
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in _METHODS:
+            raise Unreadable("its zip file's encryption or compression is not supported")
         if info.compress_type == zipfile.ZIP_STORED:
             # zipfile seeks by reading, which is quadratic for many views of one flat storage.
             header = arrays.reader(file)(info.header_offset, _LOCAL_HEADER.size)

@@ -2,12 +2,14 @@
 
 import io
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from lastgood.scan.readers.contents import Block, Keys, Shape, StoredTensor, Unreadable
 
@@ -16,16 +18,40 @@ Read = Callable[[int, int], bytes]  # takes an offset and a length
 _BLOCK = 2**20  # elements
 # The 4-bit and 6-bit floats have no code for NaN or Inf.
 _ALWAYS_FINITE = ("int", "uint", "bool", "bits", "qint", "quint", "float4_", "float6_")
+# The exponent's bits, which are all set in NaN and Inf. NumPy is slow on the types themselves.
+_EXPONENTS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 def can_be_bad(dtype: str) -> bool:
     return not dtype.startswith(_ALWAYS_FINITE)
 
 
+def is_finite(values: NDArray[Any]) -> bool:
+    if not can_be_bad(values.dtype.name):
+        return True
+    if values.dtype.isnative and (exponent := _EXPONENTS.get(values.dtype.name)):
+        return bool((values.view(np.uint16) & exponent).max(initial=0) != exponent)
+    return bool(np.isfinite(widened(values)).all())
+
+
+def widened(values: NDArray[Any]) -> NDArray[Any]:
+    if values.itemsize >= 4:
+        return values
+    # Casting a signalling NaN warns.
+    with np.errstate(invalid="ignore"):
+        return values.astype(np.float32)
+
+
+def itemsize(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1
+
+
 @cache
 def numpy_dtype(name: str, byteorder: str = "<") -> np.dtype[Any]:
-    if not name.startswith(("float", "bfloat", "complex")):
-        raise Unreadable(f"it holds a tensor of the unknown type {name}")
+    is_known = hasattr(ml_dtypes, name) or hasattr(np, name)
+    if not (is_known and name.startswith(("float", "bfloat", "complex"))):
+        raise Unreadable(f"it holds a tensor of the type {name}, which is not supported")
     dtype = np.dtype(getattr(ml_dtypes, name, name))
     return dtype if byteorder == "<" else dtype.newbyteorder(">")
 
@@ -77,7 +103,7 @@ def raw(
         distinct = tuple(n if step else 1 for n, step in zip(shape, steps, strict=True))
         for start, box in _boxes((0,) * len(shape), distinct, steps):
             first = offset + sum(i * step for i, step in zip(start, steps, strict=True))
-            data = read(first * kind.itemsize, _span(box, steps) * kind.itemsize)
+            data = read(first * kind.itemsize, span(box, steps) * kind.itemsize)
             in_bytes = [step * kind.itemsize for step in steps]
             yield Block(start, np.ndarray(box, kind, data, strides=in_bytes))
 
@@ -102,7 +128,7 @@ def region(start: Shape, shape: Shape) -> Any:
 
 def _boxes(start: Shape, shape: Shape, steps: Shape) -> Iterator[tuple[Shape, Shape]]:
     """Halves the outermost axis, so that the boxes come in the order of their bytes."""
-    if max(math.prod(shape), _span(shape, steps)) <= _BLOCK:
+    if max(math.prod(shape), span(shape, steps)) <= _BLOCK:
         yield start, shape
         return
     axis = max((a for a, n in enumerate(shape) if n > 1), key=steps.__getitem__)
@@ -115,5 +141,6 @@ def _boxes(start: Shape, shape: Shape, steps: Shape) -> Iterator[tuple[Shape, Sh
         )
 
 
-def _span(shape: Shape, steps: Shape) -> int:
+def span(shape: Shape, steps: Shape) -> int:
+    """The elements from a view's first to its last."""
     return 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))

@@ -11,12 +11,13 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 from lastgood.scan.location import Location
-from lastgood.scan.readers import arrays, files, inert, torch_save
+from lastgood.scan.readers import arrays, files, inert, safetensors, torch_save
 from lastgood.scan.readers.archive import window
 from lastgood.scan.readers.contents import Block, Contents, Shape, StoredTensor, Unreadable
 from lastgood.storage import layout
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")
+_HEAD = 16  # bytes
 
 
 class _Piece(NamedTuple):
@@ -95,6 +96,8 @@ def _pieces(folder: Location, metadata: dict[str, Any]) -> dict[str, list[_Piece
         if not (folder / name).is_file():
             raise Unreadable(f"the shard {name} is missing")
         with (folder / name).open("rb") as file:
+            if safetensors.recognises(file.read(_HEAD)):
+                raise Unreadable("its shards are in the safetensors format, which is not supported")
             arrays.require_size(arrays.size_of(file), end, f"the shard {name}")
     return pieces
 

@@ -7,12 +7,13 @@ from contextlib import ExitStack, contextmanager
 from lastgood.scan.location import Location
 from lastgood.scan.readers import flax_msgpack, safetensors, torch_save
 from lastgood.scan.readers.contents import Contents, Unreadable
+from lastgood.scan.readers.handles import SharedHandle
 
 _HEAD = 2**14  # bytes
 _TORCH_MEMBER = re.compile(rb"/(data\.pkl|data/\d|version|byteorder|\.format_version)")
 _FOREIGN = {
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
-    rb"\x80[\x02-\x05]": "a plain pickle, not a file from torch.save",
+    rb"\x80[\x02-\x05]": "a plain pickle, which is not supported",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed. Unpack it first",
     rb".{257}ustar": "a tar archive. Unpack it first",
     rb"\x89HDF": "an HDF5 file, which is not supported",
@@ -37,11 +38,11 @@ def recognises(path: Location) -> bool:
     return _is_legacy(head) or safetensors.recognises(head) or flax_msgpack.recognises(head)
 
 
-def read(path: Location, stack: ExitStack) -> Contents:
+def read(path: Location, stack: ExitStack, handle: SharedHandle | None = None) -> Contents:
     if not path.is_file():
         # Opening a pipe would wait for ever.
         raise Unreadable("it is not a regular file" if path.exists() else "it does not exist")
-    file = stack.enter_context(path.open("rb"))
+    file = handle.open(path) if handle else stack.enter_context(path.open("rb"))
     head = file.read(_HEAD)
     if not head:
         raise Unreadable("it is empty")
@@ -61,13 +62,13 @@ def read(path: Location, stack: ExitStack) -> Contents:
                 return contents
         except (Unreadable, TypeError, ValueError, AttributeError, RecursionError):
             pass
-    raise Unreadable(f"it is {_UNKNOWN}, or its start is damaged")
+    raise Unreadable(f"it is {_UNKNOWN}, and other formats are not supported")
 
 
-def read_part(path: Location, stack: ExitStack) -> Contents:
+def read_part(path: Location, stack: ExitStack, handle: SharedHandle | None = None) -> Contents:
     """`read`, for one of a checkpoint's several files."""
     with blaming(path.name):
-        return read(path, stack)
+        return read(path, stack, handle)
 
 
 @contextmanager

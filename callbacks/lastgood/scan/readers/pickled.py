@@ -1,30 +1,23 @@
 """Finds the tensors among the stand-ins of an unpickled object."""
 
-import io
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lastgood.scan.readers import arrays
-from lastgood.scan.readers.contents import Keys, StoredTensor, Unreadable
+from lastgood.scan.readers.contents import Block, Keys, StoredTensor, Unreadable
 from lastgood.scan.readers.inert import StandIn, as_bytes, as_shape
+from lastgood.scan.readers.storage import Storage
+
+_Axes = tuple[tuple[int, int], ...]  # the length of each, and its stride in bytes
 
 _TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")
 # Left out of names, so that a whole pickled module's are those of its `state_dict`.
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
-
-
-@dataclass(eq=False)
-class Storage:
-    """The bytes that a pickle's tensors are views of."""
-
-    dtype: str
-    count: int
-    byteorder: str
-    read: arrays.Read
 
 
 def tensors_in(root: Any, prefix: Keys = ()) -> Iterator[StoredTensor]:
@@ -38,8 +31,8 @@ def tensors_in(root: Any, prefix: Keys = ()) -> Iterator[StoredTensor]:
             yield arrays.number(keys, value)
         elif isinstance(value, Storage):
             yield _view(keys, value, 0, (value.count,), (1,), value.dtype)
-        elif isinstance(value, StandIn) and (tensor := _tensor(keys, value)):
-            yield tensor
+        elif isinstance(value, StandIn) and (found := _tensors(keys, value)):
+            yield from found
         elif isinstance(value, StandIn | dict | list | tuple) and id(value) not in seen:
             seen[id(value)] = value
             inner = [
@@ -92,24 +85,33 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, StandIn) and value.name in _TENSORS
 
 
-def _tensor(keys: Keys, value: StandIn) -> StoredTensor | None:
+def _tensors(keys: Keys, value: StandIn) -> list[StoredTensor]:
+    """What is stored of one tensor or array. Nothing for any other object."""
     args = value.args
     if _is_tensor(value):
         storage, offset, shape, strides = args[:4]
         if not isinstance(storage, Storage):
             raise Unreadable(f"the data of {'.'.join(keys)} is not in the file")
         dtype = args[6].name if value.name.endswith("v3") else storage.dtype
-        return _view(keys, storage, offset, as_shape(shape), as_shape(strides), dtype)
+        view = _view(keys, storage, offset, as_shape(shape), as_shape(strides), dtype)
+        return [view, *_scales(keys, args[4][1])] if value.name == "_rebuild_qtensor" else [view]
     if not value.module.startswith("numpy"):
-        return None
+        return []
     if value.name == "scalar" and len(args) == 2:
-        scalar = _numpy(keys, (), args[0], False, args[1])
-        return scalar and replace(scalar, plain=True)
+        return [replace(part, plain=True) for part in _numpy(keys, (), args[0], False, args[1])]
     if value.name == "_frombuffer":
         return _numpy(keys, args[2], args[1], args[3] == "F", args[0])
     if value.name in ("_reconstruct", "_mareconstruct") and isinstance(value.state, tuple):
         return _numpy(keys, *value.state[1:5])
-    return None
+    return []
+
+
+def _scales(keys: Keys, scales: Any) -> list[StoredTensor]:
+    """A quantized tensor's only floats: one scale, or one for each channel."""
+    keys = (*keys, "scale")
+    if isinstance(scales, StandIn):
+        return _tensors(keys, scales)
+    return [_in_memory(keys, np.asarray(scales, np.float64))]
 
 
 def _view(
@@ -120,19 +122,50 @@ def _view(
         offset = 2 * offset
         shape = (*shape, 2)
         steps = (*(2 * step for step in steps), 1)
-    return arrays.raw(keys, shape, dtype, storage.read, offset, steps, storage.byteorder)
+    return storage.view(keys, offset, shape, steps, dtype)
 
 
-def _numpy(keys: Keys, shape: Any, dtype: StandIn, fortran: bool, data: Any) -> StoredTensor | None:
-    """None for an array of anything but floats. One of objects is then searched like a list."""
-    code = dtype.args[0] if dtype.name == "dtype" else ""
-    if isinstance(code, type) and issubclass(code, StandIn):
-        name = code.name
+def _numpy(keys: Keys, shape: Any, dtype: StandIn, fortran: bool, data: Any) -> list[StoredTensor]:
+    """The floats of an array, by field if it has any. One with objects is searched like a list."""
+    fields = [] if isinstance(data, list | tuple) else list(_float_fields(keys, dtype, 0, ()))
+    if not fields:
+        return []
+    content = as_bytes(data)
+    itemsize = len(content) // max(math.prod(shape), 1)
+    inner = (shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape)))
+    outer = [(n, itemsize * math.prod(rest)) for n, rest in zip(shape, inner, strict=True)]
+    found = []
+    for name, kind, offset, axes in fields:
+        lengths = [length for length, _ in (*outer, *axes)]
+        strides = [stride for _, stride in (*outer, *axes)]
+        values = np.ndarray(lengths, kind, content, offset if content else 0, strides)
+        found.append(_in_memory(name, values))
+    return found
+
+
+def _float_fields(
+    keys: Keys, dtype: StandIn, offset: int, axes: _Axes
+) -> Iterator[tuple[Keys, np.dtype[Any], int, _Axes]]:
+    """The name, type, offset in bytes and own axes of each part of an element that is a float."""
+    if dtype.name != "dtype":
+        return
+    code = dtype.args[0]
+    _, order, subarray, names, fields, itemsize, *_ = dtype.state
+    if subarray:
+        shape = subarray[1]
+        own = tuple((n, itemsize // max(math.prod(shape[: i + 1]), 1)) for i, n in enumerate(shape))
+        yield from _float_fields(keys, subarray[0], offset, axes + own)
+    elif names is not None:
+        for name in names:
+            inner, start, *_ = fields[name]
+            yield from _float_fields((*keys, name), inner, offset + start, axes)
+    elif isinstance(code, type) and issubclass(code, StandIn):
+        if arrays.can_be_bad(code.name):
+            yield keys, arrays.numpy_dtype(code.name, ">" if order == ">" else "<"), offset, axes
     elif isinstance(code, str) and code[:1] in ("f", "c"):
-        name = np.dtype(code).name
-    else:
-        return None
-    read = arrays.reader(io.BytesIO(as_bytes(data)))
-    steps = tuple(math.prod(shape[:axis]) for axis in range(len(shape))) if fortran else None
-    byteorder = ">" if dtype.state and dtype.state[1] == ">" else "<"
-    return arrays.raw(keys, tuple(shape), name, read, 0, steps, byteorder)
+        yield keys, np.dtype(code).newbyteorder(">" if order == ">" else "<"), offset, axes
+
+
+def _in_memory(keys: Keys, values: NDArray[Any]) -> StoredTensor:
+    whole = Block((0,) * values.ndim, values)
+    return StoredTensor(keys, values.shape, values.dtype.name, lambda: arrays.split(whole))

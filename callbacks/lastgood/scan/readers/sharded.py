@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from lastgood.scan.location import Location
 from lastgood.scan.readers import files
 from lastgood.scan.readers.contents import Contents, Unreadable
+from lastgood.scan.readers.handles import SharedHandle
 
 INDEX_SUFFIX = ".index.json"
 
@@ -46,8 +47,9 @@ def read(folder: Location, shards: dict[str, list[str]], stack: ExitStack) -> Co
         more = f", and {len(missing) - 1} more" if missing[1:] else ""
         raise Unreadable(f"the shard {missing[0]} is missing{more}")
     contents = Contents("")
+    handle = stack.enter_context(SharedHandle())
     for name, expected in sorted(shards.items()):
-        part = files.read_part(folder / name, stack)
+        part = files.read_part(folder / name, stack, handle)
         absent = set(expected) - {tensor.name for tensor in part.tensors}
         if absent and part.format == "safetensors":
             raise Unreadable(f"the shard {name} lacks {min(absent)}, which the index puts there")

@@ -1,7 +1,6 @@
 """Files from `torch.save`, and so from Lightning: the zip format and the one before it."""
 
 import io
-import re
 import zipfile
 from collections.abc import Callable
 from typing import IO, Any
@@ -9,7 +8,8 @@ from typing import IO, Any
 from lastgood.scan.readers import arrays, inert
 from lastgood.scan.readers.archive import Member
 from lastgood.scan.readers.contents import Contents, Keys, Unreadable
-from lastgood.scan.readers.pickled import Storage, tensors_in
+from lastgood.scan.readers.pickled import tensors_in
+from lastgood.scan.readers.storage import Storage
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -62,7 +62,7 @@ def _zipped(file: IO[bytes]) -> tuple[Any, list[Callable[[], None]]]:
         raise Unreadable("it is truncated or damaged: the zip file's index is missing") from error
     infos = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in infos:
-        raise Unreadable("it is a zip file, but not one from torch.save")
+        raise Unreadable("it is a zip file, but not one from torch.save, and so is not supported")
     members: dict[str, Member] = {}
 
     def member(name: str) -> Member:
@@ -73,9 +73,12 @@ def _zipped(file: IO[bytes]) -> tuple[Any, list[Callable[[], None]]]:
         return members[name]
 
     def load(part: str) -> Any:
+        storages: dict[tuple[str, str], Storage] = {}
+
         def storage(saved: Any) -> Storage:
             _, kind, key, _, count = saved
-            return Storage(_dtype(kind), count, byteorder, member(f"{part}/{key}").read)
+            found = Storage(_dtype(kind), count, byteorder, member(f"{part}/{key}").read)
+            return storages.setdefault((key, found.dtype), found)
 
         return inert.load(io.BytesIO(member(f"{part}.pkl").whole()), storage)
 
@@ -91,6 +94,7 @@ def _legacy(file: IO[bytes]) -> Any:
     """Five pickles, and then each storage behind a count of its elements."""
     sizes: dict[str, int] = {}
     starts: dict[str, int] = {}
+    storages: dict[tuple[object, ...], Storage] = {}
     read = arrays.reader(file)
 
     def storage(saved: Any) -> Any:
@@ -98,9 +102,11 @@ def _legacy(file: IO[bytes]) -> Any:
             return saved[1]
         _, kind, key, _, count, view = saved
         dtype = _dtype(kind)
-        sizes.setdefault(key, count * _itemsize(dtype))
-        skip = view[1] * _itemsize(dtype) if view else 0
-        return Storage(dtype, count, "<", lambda at, n: read(starts[key] + skip + at, n))
+        sizes.setdefault(key, count * arrays.itemsize(dtype))
+        skip = view[1] * arrays.itemsize(dtype) if view else 0
+        length = view[2] if view else count
+        found = Storage(dtype, length, "<", lambda at, n: read(starts[key] + skip + at, n))
+        return storages.setdefault((key, dtype, view), found)
 
     file.seek(0)
     *_, root, keys = (inert.load(file, storage) for _ in range(5))
@@ -115,8 +121,3 @@ def _legacy(file: IO[bytes]) -> Any:
 def _dtype(kind: Any) -> str:
     name = kind.name.removesuffix("Storage")
     return _STORAGES.get(name, name.lower())
-
-
-def _itemsize(dtype: str) -> int:
-    bits = re.search(r"\d+", dtype)
-    return max(1, int(bits[0]) // 8) if bits else 1

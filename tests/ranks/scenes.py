@@ -7,9 +7,12 @@ import faulthandler
 import importlib
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import sys
+import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -46,10 +49,12 @@ else:
     import torch
     import torch.distributed as dist
 
+    from lastgood.torch import Guard
+
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
         torch.cuda.init()
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=777))
     setting = "in_torch" if ENGINE in ("ddp", "fsdp") else "in_lightning"
     train = partial(importlib.import_module(f"tests.ranks.{setting}").train, ENGINE)
     barrier = dist.barrier
@@ -206,6 +211,62 @@ def raising(folder):
 
 def past_the_error(folder):
     return train(ROOT / "raising", "..n.."), train(folder, "..-..")
+
+
+def forked_child(folder):
+    """The exit codes of children that are terminated."""
+    codes = []
+
+    def after(guard, state):
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), time.sleep(99)))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+
+    return train(folder, "..", after=after), codes
+
+
+def join(folder):
+    """DDP's `join`, first with even inputs, and then with two more batches on rank 1."""
+    endings = []
+    for name, count in (("even", 3), ("uneven", 3 + 2 * RANK)):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+        def step(model=model, optimizer=optimizer):
+            model(torch.ones(3)).sum().backward()
+            optimizer.step()
+
+        try:
+            with Guard(folder / name, model, optimizer) as guard, model.join():
+                for _ in range(count):
+                    guard.wrap(step)()
+            endings.append("ended")
+        except RuntimeError as error:
+            endings.append(str(error))
+    return endings
+
+
+def timeout(folder):
+    """That of each process group, the guard's among them, in seconds."""
+    train(folder, ".")
+    groups = dist.distributed_c10d._world.pg_map
+    return [g._get_backend(torch.device("cpu")).options._timeout.total_seconds() for g in groups]
+
+
+def late_death(folder):
+    """Rank 1 dies after the last step. It leaves with 0, or the launcher would end the other."""
+
+    def after(guard, state):
+        if RANK == 1 and guard.step == 3:
+            os._exit(0)
+
+    train(folder, "...", after=after)
+    os._exit(0)
 
 
 def two_steps(folder):

@@ -189,3 +189,31 @@ def test_nan_that_raises_is_skipped_by_all_ranks_or_stepped_over_by_a_resume(eng
     assert launch(engine, tmp_path, ["past_the_error"]) == 0
     resumed, clean = agreed(tmp_path, "past_the_error")
     assert resumed == clean
+
+
+def test_a_join_a_fork_and_a_late_death_hang_no_rank(tmp_path):
+    assert launch("ddp", tmp_path, ["forked_child", "join", "timeout", "late_death"]) == 0
+    assert agreed(tmp_path, "forked_child")[1] == [-signal.SIGTERM] * 2
+    even, uneven = agreed(tmp_path, "join")
+    assert (even, "uneven inputs under DDP's join()" in uneven) == ("ended", True)
+    assert saved_steps(tmp_path / "join" / "even") == saved_steps(tmp_path / "join" / "uneven")
+    assert saved_steps(tmp_path / "join" / "even") == [3]
+    assert agreed(tmp_path, "timeout") == [777, 777]
+    assert saved_steps(tmp_path / "late_death") == [3]
+
+
+def test_a_forked_child_of_a_lightning_rank_ends_at_sigterm(tmp_path):
+    assert launch("lightning_ddp", tmp_path, ["forked_child"]) == 0
+    assert agreed(tmp_path, "forked_child")[1] == [-signal.SIGTERM] * 2
+
+
+@pytest.mark.parametrize("receivers", ["0", "01"])
+def test_sigterm_under_lightnings_own_launcher_stops_all_at_one_step(receivers, tmp_path):
+    command = [sys.executable, "-m", "tests.ranks.launched", tmp_path, receivers]
+    # The pipes stay open until the rank that Lightning started has ended too.
+    done = subprocess.run(
+        command, env=os.environ | LOOPBACK, cwd=ROOT, capture_output=True, text=True, timeout=240
+    )
+    endings = [path.read_text() for path in sorted(tmp_path.glob("ending-*"))]
+    assert endings == ["SIGTERMException"] * 2, done.stderr[-3000:]
+    assert saved_steps(tmp_path) == [6]

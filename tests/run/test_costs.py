@@ -55,9 +55,11 @@ def torch_steps(folder, model, optimizer, clip=False, **options):
         Guard(folder, model, optimizer, every_n_train_steps=0, **options) as guard,
         Calls() as calls,
     ):
-        for batch in batches(30):
+        for index, batch in enumerate(batches(30)):
             guard.wrap(step)(batch)
-            calls.mark()
+            # After its first two steps, the guard looks at what the loop does between them.
+            if index >= 2:
+                calls.mark()
     return calls
 
 

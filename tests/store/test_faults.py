@@ -112,7 +112,7 @@ def test_with_writes_failing_training_goes_on_and_no_old_file_is_touched(name, t
     """
     output = python(code, name, tmp_path)
     assert output.count("Could not save") >= 5
-    assert "saved    nothing: " in output
+    assert f"saved    nothing: OSError({errno.EFBIG}, 'File too large')" in output
     assert "step-2/state" in output
     assert " True" in output
 

@@ -18,6 +18,11 @@ from tests.run import support
 RELEASED = Path(__file__).parent / "format-1"
 GUARDS = ["torch", "lightning", "flax"]
 NOTES = {"torch": schema.TorchNotes, "lightning": schema.LightningNotes, "flax": schema.FlaxNotes}
+# The keys that have been added within the format. A reader does without them.
+OPTIONAL = (
+    *("/notes/guard/settings", "/journal/start", "/notes/passes"),
+    *("/notes/ranks/passes", "/notes/ranks/loop"),
+)
 
 
 def notes_of(guard, checkpoint):
@@ -79,12 +84,15 @@ def test_a_new_run_stores_what_the_released_one_did(guard, tmp_path):
     new, old = stored(guard, tmp_path), stored(guard, RELEASED / guard)
     assert new["names"] == old["names"]
     accelerators = {path for path in key_paths(new) if path.endswith("/cuda")}
-    assert key_paths(new) - accelerators == key_paths(old)
+    added = {path for path in key_paths(new) if path.startswith(OPTIONAL)}
+    assert key_paths(new) - accelerators - added == key_paths(old)
+    assert_declared(new["notes"], NOTES[guard])
 
     state, released = new["notes"]["guard"], old["notes"]["guard"]
     released["ladder"]["recent"] = [[1, False, True, "nonfinite"]]
     blocks = [guard["trend"]["spikes"].pop("block") for guard in (state, released)]
     assert blocks[0] == [pytest.approx(stats) for stats in blocks[1]]
+    del state["settings"]
     assert state | {"run": ""} == released | {"run": ""}
 
 

@@ -46,7 +46,8 @@ def test_a_newer_format_is_refused(tmp_path):
     train(tmp_path, [1.0, math.nan])
     for pattern, read in (("manifest.json", lastgood.latest), ("*.jsonl", lastgood.incidents)):
         (path,) = tmp_path.rglob(pattern)
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+        # A later format has a checksum of its own kind.
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2, "sha256": "0"}))
         with pytest.raises(RuntimeError, match="Upgrade lastgood"):
             read(tmp_path)
 

@@ -44,6 +44,20 @@ def pushed(folder, pushes, size=1, **options):
     return model.weight[0, -1].item()
 
 
+def linear_guard(folder, **options):
+    """A guard, and its wrapped step."""
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(value=1.0):
+        optimizer.zero_grad()
+        model(torch.full((2,), value)).sum().backward()
+        optimizer.step()
+
+    guard = Guard(folder, model, optimizer, diagnose=False, **options)
+    return guard, guard.wrap(step)
+
+
 def without(data, dropped):
     return [batch for index, batch in enumerate(data) if index not in dropped]
 

@@ -149,6 +149,7 @@ def test_a_checkpoint_is_refused_for_nan_in_extra(model, tmp_path):
     ) as guard:
         step = guard.wrap(plain_step(model, optimizer))
         step(*inputs(1))
+        step(*inputs(1))
         centre.mean = torch.full((3,), math.nan)
         step(*inputs(1))
     saved = [torch.load(path) for path in tmp_path.rglob("state.pt")]

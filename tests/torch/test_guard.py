@@ -463,3 +463,15 @@ def test_a_guard_that_cannot_copy_or_read_says_so_and_the_run_goes_on(tmp_path, 
             guard.wrap(loop.step)(batch)
     assert_same(loop.model.state_dict(), Loop().run(batches())[0])
     assert (len(said("Could not copy")), len(said("goes unchecked"))) == (1, 1)
+
+
+@pytest.mark.parametrize("module", ["deepspeed.runtime.engine", "torch_xla.amp.syncfree"])
+@pytest.mark.parametrize("part", ["model", "optimizer"])
+def test_deepspeed_and_xla_are_refused(module, part, tmp_path):
+    def kind(base, name):
+        return type("Engine", (base,), {"__module__": module}) if name == part else base
+
+    model = kind(torch.nn.Linear, "model")(1, 1)
+    optimizer = kind(torch.optim.SGD, "optimizer")(model.parameters())
+    with pytest.raises(NotImplementedError, match="out of its sight"):
+        Guard(tmp_path, model, optimizer)

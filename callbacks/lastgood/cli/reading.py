@@ -20,7 +20,6 @@ from lastgood.storage.folder import Folder, LocalFolder
 FORMAT = 1
 _UNREADABLE = 2
 _PATIENCE = 0.4  # seconds of work before a bar appears
-_OF_A_RUN = "incidents.jsonl", "history.ndjson"
 
 
 class Refusal(Exception):
@@ -72,8 +71,6 @@ def _find(text: str) -> Folder:
     names = root.entries()
     if names.get("lastgood") and (run := runs.newest(root / "lastgood")):
         return run
-    if any(name in names for name in _OF_A_RUN):  # a run's folder under another name
-        return root
     if not names:
         raise Refusal(f"{root} is empty" + ("" if root.path else ", or does not exist"))
     raise Refusal(f"{root} holds no run. Name the guard's dirpath, once it has made a step.")

@@ -1,5 +1,6 @@
 """Checks on arguments, with errors that name the argument."""
 
+import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 
@@ -19,6 +20,14 @@ def fraction(name: str, value: object, *, zero: bool) -> float:
     if not (0 < number <= 1 or (zero and number == 0)):
         raise ValueError(f"`{name}` must be in {'[' if zero else '('}0, 1], not {value}.")
     return number
+
+
+def positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"`{name}` must be a number, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"`{name}` must be above 0 and finite, not {value}.")
+    return float(value)
 
 
 def flag(name: str, value: object) -> bool:

@@ -54,3 +54,15 @@ def check_format(found: object, known: int, what: object) -> None:
             f"{what} has format {found}, and this release of lastgood reads formats up to "
             f"{known}. Upgrade lastgood to open it."
         )
+
+
+def cause_of_failure(error: BaseException) -> str:
+    """The system's own error, which a library that meets a full disk may bury under another."""
+    cause: BaseException | None = error
+    seen = set()
+    while cause is not None and id(cause) not in seen:
+        if isinstance(cause, OSError) and cause.errno:
+            return repr(cause)
+        seen.add(id(cause))
+        cause = cause.__cause__ or cause.__context__
+    return repr(error)

@@ -37,8 +37,21 @@ class Extra:
             )
         self._objects = dict(objects or {})
         self._accessors = {name: _accessors(name, value) for name, value in self._objects.items()}
+        self._dicts = {name: v for name, v in self._objects.items() if isinstance(v, dict)}
+        self._held_dicts: dict[str, Any] = {}
         self.sources = self.capture()
         self.dump()
+
+    @property
+    def has_dicts(self) -> bool:
+        return bool(self._dicts)
+
+    def hold_dicts(self) -> None:
+        """Until `release_dicts`, `dump` gives the dicts as they were at the first such call."""
+        self._held_dicts = self._held_dicts or {k: v.copy() for k, v in self._dicts.items()}
+
+    def release_dicts(self) -> None:
+        self._held_dicts = {}
 
     def has(self, value: object) -> bool:
         return any(value is own for own in self._objects.values())
@@ -55,7 +68,7 @@ class Extra:
 
     def dump(self) -> dict[str, Any]:
         """All their states, as JSON can hold them."""
-        states = self._objects | self.sources
+        states = self._objects | self._held_dicts | self.sources
         return {name: _encode(name, state) for name, state in states.items()}
 
     def load(self, stored: Mapping[str, Any]) -> list[str]:
@@ -63,6 +76,7 @@ class Extra:
         for name in stored.keys() & self._objects.keys():
             self._accessors[name].set(_decode(stored[name]))
         self.sources = self.capture()
+        self.release_dicts()
         return [name for name in self._objects if name not in stored]
 
 

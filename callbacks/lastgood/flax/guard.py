@@ -68,6 +68,7 @@ class Guard(LoopGuard):
             )
         self._backup_kind = HostReplay if low_memory else DeviceCopy
         self._late_verdicts = LateVerdicts()
+        self._must_save = False
         self._scan_runner = ScanRunner(self._guard)
         super().__init__(self._guard.controller, self._guard.cursor)
         self._controller.open()
@@ -156,6 +157,7 @@ class Guard(LoopGuard):
         """`lax.scan(fn, init, xs, length)` with each step guarded. The keywords are `wrap`'s."""
         self._require_open()
         self._catch_up()
+        self._guard.loop_work.stop_deferring()
         return self._scan_runner.scan(
             fn, init, xs, length, validate_step_options(loss, params, advance)
         )
@@ -166,10 +168,10 @@ class Guard(LoopGuard):
         protected: T = protect(saver, guard.controller, guard.comm, guard.skips)
         return protected
 
-    def _skip_pass(self, data: Iterable[Any]) -> None:
+    def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
         extra = self._guard.extra
         if not extra.has(data):
-            super()._skip_pass(data)
+            super()._skip_pass(data, count)
             extra.rewind()
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
@@ -181,9 +183,16 @@ class Guard(LoopGuard):
             extra.rewind()  # the batches drawn again may have used a generator
         return batches
 
+    def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
+        return self._guard.loop_work.follow(batches)
+
     def _end_open_step(self, error: BaseException | None) -> bool:
         self._catch_up()
+        self._must_save = self._guard.loop_work.end(error)
         return self._guard.state.intact
+
+    def _save_last(self, reason: str, intact: bool) -> None:
+        self._controller.save_last(reason, intact, force=self._must_save)
 
     def _catch_up(self) -> None:
         """Reads a verdict that is late, and frees the spare copy of the state."""

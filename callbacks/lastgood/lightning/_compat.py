@@ -5,8 +5,10 @@ the loops, the data fetcher, the logged results, and the loops' part of a checkp
 """
 
 import dataclasses
+import signal
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -32,6 +34,7 @@ AUTOMATIC_STEP = PatchPoint("_AutomaticOptimization", "run")
 MANUAL_STEP = PatchPoint("_ManualOptimization", "run")
 UPDATE_RESULTS = PatchPoint("_ResultCollection", "update_metrics")
 BATCH_START = PatchPoint("Strategy", "on_train_batch_start")
+STRATEGY_LOAD = PatchPoint("Strategy", "load_checkpoint")
 CONVERT_INPUT = PatchPoint("Precision", "convert_input")
 PROCESS_LOADER = PatchPoint("Strategy", "process_dataloader")
 
@@ -267,6 +270,34 @@ class FitLoopInternals:
 
 def callbacks(trainer: "Trainer") -> list["Callback"]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+# Signals.
+
+
+def requeue_signal(trainer: "Trainer") -> int | None:
+    """The one on which Lightning saves a checkpoint, and asks SLURM to start the job again."""
+    environment = trainer._accelerator_connector.cluster_environment
+    requeues = getattr(environment, "auto_requeue", False)
+    return getattr(environment, "requeue_signal", None) if requeues else None
+
+
+def local_sigterm_handler(trainer: "Trainer") -> Callable[[int, FrameType | None], None]:
+    """Lightning's SIGTERM handler, for ranks that have agreed to stop.
+
+    Its own sends the signal on to the other ranks and then broadcasts, so each would do that twice.
+    """
+    connector = trainer._signal_connector
+    handlers = getattr(signal.getsignal(signal.SIGTERM), "signal_handlers", None)
+    handlers = handlers or [signal.getsignal(signal.SIGTERM)]
+    others = [h for h in handlers if callable(h) and h != connector._sigterm_notifier_fn]
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        connector.received_sigterm = True
+        for handler in others:
+            handler(number, frame)
+
+    return handle
 
 
 # A checkpoint's state of the loops.

@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lastgood.core import arguments
+from lastgood.core import arguments, settings
+from lastgood.core.errors import FolderInUse
 from lastgood.core.incident import Incident
 from lastgood.core.options import validate_options
 from lastgood.core.policy import Policy
 from lastgood.lightning import strategies
 from lastgood.lightning.base import AnyCallback
+from lastgood.lightning.default_folder import DefaultFolder
 from lastgood.lightning.fit_loop import GuardedFit
 from lastgood.storage import runs
+from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
+from lastgood.torch import distributed
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -25,7 +29,7 @@ class LastGood(AnyCallback):
 
     Args:
         dirpath: The folder for checkpoints and the incident journal. By default `lastgood` in the
-            Trainer's `default_root_dir`.
+            Trainer's `default_root_dir`, or a folder in there for each further logger version.
         policy: When to skip, roll back and halt. By default `Policy()`.
         diagnose: Whether an incident may be traced to its origin.
         ignore: `fnmatch` patterns for tensors that may hold NaN or Inf.
@@ -35,6 +39,8 @@ class LastGood(AnyCallback):
         on_incident: Called with each `Incident` once it is journaled.
         low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
         resume: Resume from the newest checkpoint in `dirpath`, if `fit` is given no `ckpt_path`.
+        resume_lr: A new base learning rate for the first parameter group of a resumed run. The
+            other groups and the schedule are scaled with it.
     """
 
     def __init__(
@@ -49,12 +55,14 @@ class LastGood(AnyCallback):
         on_incident: Callable[[Incident], Any] | None = None,
         low_memory: bool = False,
         resume: bool = False,
+        resume_lr: float | None = None,
     ) -> None:
         self._options = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
         self._root = None if dirpath is None else runs.locate(dirpath)
         self._resume = arguments.flag("resume", resume)
+        self._resume_lr = settings.check_rate("resume_lr", resume_lr)
         self._fit: GuardedFit | None = None
 
     @property
@@ -77,15 +85,17 @@ class LastGood(AnyCallback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if stage != "fit":
             return
-        root = self._root or runs.locate(trainer.default_root_dir) / "lastgood"
-        # A dry run writes nothing, or it would become the folder's newest run.
-        folder = None if getattr(trainer, "fast_dev_run", False) else root
-        strategies.require_supported(trainer.strategy, folder)
         if self._fit:
             self._fit.close()
-        if not (self._fit and self._fit.trainer is trainer and self._fit.module is pl_module):
-            self._fit = GuardedFit(folder, self._options, trainer, self, self._resume)
-        self._fit.open()
+        if self._fit and self._fit.trainer is trainer and self._fit.module is pl_module:
+            self._fit.open()
+        elif getattr(trainer, "fast_dev_run", False):
+            # A dry run writes nothing, or it would become the folder's newest run.
+            self._open(trainer, None)
+        elif self._root:
+            self._open(trainer, self._root)
+        else:
+            self._open_default_folder(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return self._fit.callback_state() if self._fit else {}
@@ -102,6 +112,10 @@ class LastGood(AnyCallback):
         """Not `load_state_dict`, which sees no loops, nor a checkpoint without our state."""
         if self._fit:
             self._fit.on_load_checkpoint(checkpoint)
+
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._fit:
+            self._fit.on_fit_start()
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._fit:
@@ -143,4 +157,23 @@ class LastGood(AnyCallback):
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if self._fit and stage == "fit":
-            self._fit.close()
+            self._fit.teardown()
+
+    def _open(self, trainer: "Trainer", root: Folder | None) -> None:
+        strategies.require_supported(trainer.strategy, root)
+        self._fit = GuardedFit(root, self._options, trainer, self, self._resume, self._resume_lr)
+        self._fit.open()
+
+    def _open_default_folder(self, trainer: "Trainer") -> None:
+        comm = distributed.current()
+        default = DefaultFolder(trainer, self._resume)
+        folder, *spare = comm.on_rank_zero(default.choose)
+        try:
+            self._open(trainer, folder)
+        except FolderInUse:
+            if not spare:
+                raise
+            folder = spare[0]
+            self._open(trainer, folder)
+        if comm.is_rank_zero:
+            default.claim(folder)

@@ -1,15 +1,18 @@
 """The guard's own checkpoints in Lightning's formats, and its part in the Trainer's."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fsspec
+import torch
 
+from lastgood.core import settings
 from lastgood.core.errors import check_format
-from lastgood.lightning import _compat, ema, strategies
+from lastgood.lightning import _compat, ema, hparams, inert_objects, strategies
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import suspects_beside_state
@@ -26,15 +29,20 @@ from lastgood.storage.schema import (
     LightningRank,
     StoredGuard,
 )
-from lastgood.torch.checkpoint import files, sharded
+from lastgood.torch.checkpoint import sharded
 from lastgood.torch.checkpoint.saves import SavePreparer
+from lastgood.torch.hyperparameters import Hyperparameters
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
 class LightningCheckpointIO:
-    """Saves and loads ordinary Lightning checkpoints, with the guard's state as a callback's."""
+    """Saves and loads ordinary Lightning checkpoints, with the guard's state as a callback's.
+
+    Attributes:
+        runs_pickles: The user has passed `weights_only=False` to `fit`.
+    """
 
     framework: Framework = "lightning"
 
@@ -44,12 +52,15 @@ class LightningCheckpointIO:
         internals: FitLoopInternals,
         resume: ResumeState,
         comm: Communicator,
+        hyperparameters: Hyperparameters,
     ) -> None:
+        self.runs_pickles = False
+        self._hyperparameters = hyperparameters
         self._trainer = trainer
         self._internals = internals
         self._resume = resume
         self._comm = comm
-        self._preparer = SavePreparer(comm)
+        self._preparer = SavePreparer(comm, unused=inert_objects.HPARAMS)
         self._ranks: list[LightningRank] | None = None  # during a save that all ranks make
         # The optimizers that had not yet stepped, in the checkpoint being saved or loaded.
         self._stateless: list[int] = []
@@ -95,16 +106,25 @@ class LightningCheckpointIO:
         save = self._preparer.as_shards(layout.LIGHTNING_ENTRY, shards, rest)
         return save._replace(suspects=suspects_beside_state(rest))
 
+    def read(
+        self, load: Callable[..., dict[str, Any]], path: str | Path, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Calls `load`. The live hyper-parameters stand in for any that it refuses."""
+        live = hparams.live(self._trainer)
+        return inert_objects.load(partial(load, path, *args, **kwargs), path, live)
+
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         trainer = self._trainer
         strategy = trainer.strategy
+        weights_only = not self.runs_pickles
         if entry.is_dir():
-            sharded.require_safe(entry)
+            if weights_only:
+                sharded.require_safe(entry)
             for weight in trainer.lightning_module.parameters():
                 weight.grad = None
-            saved = strategy.load_checkpoint(entry, weights_only=True)
+            saved = self.read(strategy.load_checkpoint, entry, weights_only=weights_only)
         else:
-            saved = files.read(entry)
+            saved = self.read(torch.load, entry, map_location="cpu", weights_only=weights_only)
             # Weight averaging saves the average as the model, and the trained weights beside it.
             trained = saved.get("current_model_state", saved["state_dict"])
             strategy.load_model_state_dict(saved | {"state_dict": trained})
@@ -122,12 +142,14 @@ class LightningCheckpointIO:
         notes: LightningNotes = saved["callbacks"][LIGHTNING_STATE_KEY]
         self._stateless = notes["blank"]
         self.clear_made_up_optimizer_state()
+        self._hyperparameters.after_rollback(notes["guard"].get("settings"))
         return notes["guard"]
 
     def load_for_resume(self, checkpoint: dict[str, Any], controller: Controller) -> None:
         """Takes the guard's part of a checkpoint. Lightning loads the rest."""
         comm = self._comm
         notes: LightningNotes | None = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY)
+        self._warn_of_other_hparams(checkpoint, notes)
         if not notes:
             self._resume.load(None, checkpoint)
             return
@@ -168,6 +190,20 @@ class LightningCheckpointIO:
             return filesystem.modified(key).timestamp() > found.checkpoint.manifest()["time"]
 
         return path if path and self._comm.on_rank_zero(lightnings_is_newer) else found.path
+
+    def _warn_of_other_hparams(
+        self, checkpoint: dict[str, Any], notes: LightningNotes | None
+    ) -> None:
+        recorded = notes["guard"].get("settings") if notes else None
+        stored = recorded or hparams.flatten(checkpoint)
+        given = hparams.flatten(hparams.live(self._trainer))
+        names = settings.changed(stored, given)
+        if names:
+            self._comm.warn(
+                "The run that is being resumed had other hyper-parameters: its %s. For a new run, "
+                "such as the next trial of a sweep, give LastGood another `dirpath`.",
+                text.changes(stored, given, names),
+            )
 
     def _stateless_optimizers(self) -> list[int]:
         return [index for index, o in enumerate(self._trainer.optimizers) if not o.state]

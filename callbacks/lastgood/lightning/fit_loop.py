@@ -5,6 +5,7 @@ import math
 import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lastgood.core.options import GuardOptions
-from lastgood.lightning import _compat
+from lastgood.lightning import _compat, hparams
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.batch_recorder import BatchRecorder
 from lastgood.lightning.checkpoint_io import LightningCheckpointIO
@@ -20,11 +21,14 @@ from lastgood.lightning.logged_metrics import SavedLoggedValues
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import SaveGate
 from lastgood.lightning.training_state import training_state
+from lastgood.report.resume import line_with_rate
 from lastgood.runtime.controller import RunStatus
+from lastgood.runtime.patching import Patches
 from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
 from lastgood.torch import distributed
 from lastgood.torch.checkpoint import sharded
+from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.results import UNKNOWN, ResultTemplate
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
@@ -50,6 +54,7 @@ class GuardedFit:
         trainer: "Trainer",
         callback: "Callback",
         resume: bool,
+        resume_lr: float | None,
     ) -> None:
         self.trainer = trainer
         self.module = trainer.lightning_module
@@ -58,20 +63,21 @@ class GuardedFit:
         self._internals = FitLoopInternals(trainer)
         self._recorder = BatchRecorder(trainer, self._internals)
         self._resume = ResumeState(trainer, self._internals)
+        get_state = partial(training_state, trainer, self.module)
+        self._hyperparameters = Hyperparameters(
+            get_state, self._comm, partial(line_with_rate, "lightning", str(root))
+        )
         self._checkpoint_io = LightningCheckpointIO(
-            trainer, self._internals, self._resume, self._comm
+            trainer, self._internals, self._resume, self._comm, self._hyperparameters
         )
-        self._guard = StepGuard(
-            root,
-            options,
-            self._comm,
-            lambda: training_state(trainer, self.module),
-            self._checkpoint_io,
-        )
+        self._guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
         self.controller = self._guard.controller
         self._signal_handlers = ExitStack()
+        self._held_handlers = ExitStack()  # from a step's first batch to its checkpoint boundary
         self._resumes_by_itself = resume and root is not None
+        self._resume_lr = resume_lr
         self._restoring = False
+        self._restored = False
         self._loaded_state: dict[str, Any] = {}
         self._ran_to_end = False
         self._saved_mid_epoch = False
@@ -97,6 +103,7 @@ class GuardedFit:
                 "not those of torch.distributed, so they could not agree on a step."
             )
         self._loaded_state = {}
+        self._restored = False
         self.controller.open()
         patches = self._guard.patches
         self._resume.attach(patches)
@@ -112,20 +119,26 @@ class GuardedFit:
 
     def close(self) -> None:
         with self._signal_handlers:
+            self._held_handlers.close()
             self._recorder.clear()
             self._logged_before_step = SavedGroup()
             self._after_rejection = None
             self._guard.close()
 
+    def on_fit_start(self) -> None:
+        self._hyperparameters.note_given()
+
     def on_train_start(self) -> None:
         self._checkpoint_io.clear_made_up_optimizer_state()
+        if self._restored:
+            stored = self._loaded_state.get("guard", {}).get("settings")
+            self._hyperparameters.after_resume(stored, self._resume_lr)
+        saved_hparams = hparams.flatten(hparams.live(self.trainer))
+        self.controller.note_settings(self._hyperparameters.in_force | saved_hparams)
         self._guard.start()
         self._ran_to_end = False
         self._saved_mid_epoch = False
-        # Lightning puts SIGTERM off by itself, but not to the same step on every rank.
-        several = self._comm.world_size > 1
-        numbers = (signal.SIGINT, signal.SIGTERM) if several else (signal.SIGINT,)
-        self._signal_handlers.enter_context(self.controller.handle_signals(numbers))
+        self._signal_handlers.enter_context(self._handling_signals())
         self._log_counters()
 
     def on_validation_start(self) -> None:
@@ -152,17 +165,33 @@ class GuardedFit:
     def on_train_end(self) -> None:
         if self._active:
             self._ran_to_end = True
-            if not self._saved_mid_epoch:
-                self.controller.save_last("end", force=True)
+            self._guard.save_last("end", force=not self._saved_mid_epoch)
+
+    def teardown(self) -> None:
+        self.controller.warn_if_nothing_was_trained()
+        self.close()
 
     def on_exception(self) -> None:
         """Saves the last finite state if it can be resumed, unless a halt has done so."""
+        if self.controller.in_forked_child:
+            return
         with self._signal_handlers.pop_all(), self.controller.hold_signals():
             try:
                 if self._active:
                     self._save_after_exception()
             finally:
                 self.close()
+
+    def _handling_signals(self) -> AbstractContextManager[None]:
+        numbers: list[int] = [signal.SIGINT]
+        requeue = _compat.requeue_signal(self.trainer)
+        if requeue and callable(signal.getsignal(requeue)):
+            numbers.append(requeue)
+        if self._comm.world_size == 1:
+            return self.controller.handle_signals(numbers)
+        # Lightning puts SIGTERM off by itself, but not to the same step on every rank.
+        handler = _compat.local_sigterm_handler(self.trainer)
+        return self.controller.handle_signals([*numbers, signal.SIGTERM], {signal.SIGTERM: handler})
 
     def _save_after_exception(self) -> None:
         resumable = self._resume.stage is not None and not self.trainer.validating
@@ -195,6 +224,7 @@ class GuardedFit:
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The hook also runs when a checkpoint is only evaluated.
         if self._restoring:
+            self._restored = True
             self._loaded_state = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY, {})
             self._checkpoint_io.load_for_resume(checkpoint, self.controller)
 
@@ -208,11 +238,15 @@ class GuardedFit:
         # After a `fit` that ran to its end, the next goes on from the weights in memory.
         if self._resumes_by_itself and not self._ran_to_end:
             path = self._checkpoint_io.choose_resume_path(path, self.controller)
-        if path and kwargs.get("weights_only") is not False:
+        self._checkpoint_io.runs_pickles = kwargs.get("weights_only") is False
+        if path and not self._checkpoint_io.runs_pickles:
             sharded.require_safe(Path(path))
         self._restoring = True
         try:
-            restore(path, *args, **kwargs)
+            with Patches() as patches:
+                strategy = self.trainer.strategy
+                patches.wrap(strategy, _compat.STRATEGY_LOAD, self._checkpoint_io.read)
+                restore(path, *args, **kwargs)
         finally:
             self._restoring = False
 
@@ -228,6 +262,7 @@ class GuardedFit:
             self._logged_before_step = SavedLoggedValues(self.trainer, self._internals)
             self._recorder.clear()
             guard.begin()
+            self._held_handlers.enter_context(self.controller.hold_handlers())
         try:
             run_batch(fetcher)
         except StopIteration:
@@ -302,11 +337,14 @@ class GuardedFit:
         if guard.phase is not StepPhase.JUDGED:
             if not guard.micro_batches_done:
                 guard.discard()  # there was no batch after all
+                self._held_handlers.close()
             return
         self._undo_hooks_after_rejection()
         # Lightning would count the epoch as done, and a longer run could not pick up from there.
         stopping = self._internals.stopping_mid_epoch
         terminated = self._comm.world_size == 1 and self.trainer.received_sigterm
+        # The phase still holds every signal, until the boundary is passed.
+        self._held_handlers.close()
         guard.checkpoint_boundary("end" if stopping else "stop" if terminated else None)
         self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.controller.is_saved)
 

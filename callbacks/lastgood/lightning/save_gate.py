@@ -1,6 +1,7 @@
 """The gate on a Trainer's own saves: none is corrupt, and none costs a good file."""
 
 import copy
+import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +28,8 @@ _TRANSACTIONS = (_compat.SAVE_TOP_K, _compat.SAVE_LAST, _compat.SAVE_ON_EXCEPTIO
 # Keys of a checkpoint, besides its "state_dict".
 _TRAINING_STATE = ("current_model_state", "optimizer_states")
 _NOT_STATE = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
+
+log = logging.getLogger("lastgood")
 
 
 class SaveGate:
@@ -82,6 +85,9 @@ class SaveGate:
         # Otherwise the user's code may be saving on one rank alone, where a collective would hang.
         collective = self._all_ranks_saving or strategies.sharded_model_key(self._strategy)
         self._last_was_refused = True
+        if self._controller.cut_short:
+            log.error("Refused to save %s: a repeated signal left the state half made.", filepath)
+            return
         bad = self._controller.check_user_save(
             self._suspects(checkpoint), str(filepath), "all" if collective else "this"
         )

@@ -7,24 +7,19 @@ from typing import TYPE_CHECKING
 from lastgood.lightning import _compat
 from lastgood.runtime.patching import Patches
 from lastgood.storage.folder import Folder
+from lastgood.torch import unsupported
 from lastgood.torch.optimizers import weights_of
 from lastgood.torch.undo import saved_state
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import Strategy
 
-_UNSUPPORTED = ("DeepSpeed", "XLA")
 # The key under which each sharding strategy looks for the model in a folder of shards.
 _MODEL_KEYS = {"ModelParallelStrategy": "state_dict", "FSDPStrategy": "model"}
 
 
 def require_supported(strategy: "Strategy", root: Folder | None) -> None:
-    for name in _class_names(strategy):
-        if any(word in name for word in _UNSUPPORTED):
-            raise NotImplementedError(
-                f"lastgood cannot guard {name}, which makes the update out of its sight. Use "
-                "another strategy, or train without LastGood."
-            )
+    unsupported.require_visible_update([strategy])
     if sharded_model_key(strategy) and root and root.path is None:
         raise NotImplementedError(
             f"{type(strategy).__name__} resumes from a filesystem only, and not from {root}. Give "

@@ -3,16 +3,18 @@
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_MEMORY_SHARE = 0.25  # of the machine's memory, for the snapshots of all its processes
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_MEMORY_SHARE = 0.25  # of the job's memory on a machine, for the snapshots of all its processes
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 class SnapshotFile:
@@ -54,7 +56,23 @@ def default_budget() -> int:
     limits = []
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CGROUP_LIMITS:
+    for path in _cgroup_limit_files():
         with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(path.read_text()))
     return int(_MEMORY_SHARE * min(limits, default=16 * 2**30))
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Those of this process's cgroup and of each above it, where SLURM sets a job's limit."""
+    lines = ["0::/", "0:memory:/"]
+    with suppress(OSError):
+        lines += _OWN_CGROUPS.read_text().splitlines()
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        own = PurePosixPath(name.lstrip("/"))
+        for group in (own, *own.parents):
+            if not controllers:
+                yield _CGROUP_ROOT / group / "memory.max"
+                yield _CGROUP_ROOT / group / "memory.high"
+            elif "memory" in controllers.split(","):
+                yield _CGROUP_ROOT / "memory" / group / "memory.limit_in_bytes"

@@ -45,6 +45,18 @@ class SnapshotPool:
     def newest(self) -> Snapshot:
         return (self._pending or self._trusted)[-1]
 
+    @property
+    def stand_in(self) -> Snapshot | None:
+        """The oldest, if it is a checkpoint that stands in for a snapshot."""
+        oldest = self._trusted[0]
+        return oldest if oldest.monitor is None and oldest.state is not None else None
+
+    def replace_stand_in(self, candidates: Sequence[Snapshot]) -> None:
+        """Takes the newest of these checkpoints that is older than the next trusted snapshot."""
+        later = self._trusted[1:]
+        older = [c for c in candidates if not later or c.healthy_steps < later[0].healthy_steps]
+        self._trusted = [*older[-1:], *later] or self._trusted
+
     def make_room(self) -> None:
         """Frees a place for `add`. The oldest unconfirmed one stays, as the next to be trusted."""
         del self._pending[MAX_SNAPSHOTS - 3 :]

@@ -19,11 +19,27 @@ _LINES: dict[Framework, str] = {
     "torch": "guard.restore(), with Guard({!r}, model, optimizer)",
     "flax": "state = guard.restore(state), with Guard({!r})",
 }
+_WITH_RATE: dict[Framework, str] = {
+    "lightning": "LastGood({root!r}, resume=True, resume_lr={lr:.3g})",
+    "torch": "guard.restore(lr={lr:.3g})",
+}
+_LOWER = 0.1  # the factor that a halt suggests
 
 
 def line(framework: Framework, root: str) -> str:
     """For the newest run in `root`."""
     return _LINES[framework].format(root)
+
+
+def line_with_rate(framework: Framework, root: str, lr: float) -> str:
+    return _WITH_RATE[framework].format(root=root, lr=lr)
+
+
+def line_with_lower_rate(framework: Framework, root: str, lr: float | None) -> str | None:
+    """`lr` is the run's learning rate, if its checkpoints hold that."""
+    if framework == "flax":
+        return "state = guard.restore(state)  # with the lower rate in its optimizer"
+    return line_with_rate(framework, root, _LOWER * lr) if lr else None
 
 
 def line_for_other(framework: Framework, checkpoint: str) -> str:

@@ -9,7 +9,7 @@ from lastgood.report import groups, resume
 from lastgood.report.groups import Group
 from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.wording import counted
-from lastgood.storage import history, journal, runs
+from lastgood.storage import ending, history, journal, runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Damage
 
@@ -28,6 +28,7 @@ class Summary:
         others: The other runs beside it, oldest first.
         checkpoints: Newest first.
         attempts: How many there have been, as far as the files show.
+        ending: Why the run ended, if its newest checkpoint was saved for another reason.
     """
 
     run: Folder
@@ -37,6 +38,7 @@ class Summary:
     incidents: list[Incident]
     attempts: int
     damage: list[Damage]
+    ending: str | None = None
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -52,6 +54,8 @@ class Summary:
     def state(self) -> State:
         if self.halt:
             return "halted"
+        if self.ending:
+            return _ENDINGS.get(self.ending, "open")
         if self.checkpoints and self.checkpoints[0].step >= self.attempts:
             return _ENDINGS.get(self.checkpoints[0].reason, "open")
         return "open"
@@ -121,6 +125,8 @@ def read(run: Folder, checkpoints: list[CheckpointInfo]) -> Summary:
         beside = runs.every(parent)
     except OSError:  # a reader may be let into one run's folder alone
         beside = []
-    root = parent if beside[-1:] == [run] else None
+    root = parent if beside and runs.newest(parent) == run else None
     others = [other for other in beside if other != run]
-    return Summary(run, root, others, checkpoints, incidents, max(reached), damage)
+    attempts = max(reached)
+    reason = ending.reason(run, attempts)
+    return Summary(run, root, others, checkpoints, incidents, attempts, damage, reason)

@@ -1,7 +1,7 @@
 """Incidents as text, for someone whose run just died."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lastgood.core.incident import BadTensor, Incident, Origin
 
@@ -10,7 +10,17 @@ OTHER_WORLD = (
     "processes, and there are now %d."
 )
 
+INTERRUPTED_LOOP = (
+    "This resume may not be exact: the run was stopped between two steps, so whatever its loop had "
+    "yet to do after step %d is left out."
+)
+FINISHED = (
+    "The run in %s was resumed after %d steps, and made no more: it had already finished. For a "
+    "new run, such as the next trial of a sweep, use another `dirpath`."
+)
+
 _SHOWN = 3
+_SHOWN_SETTINGS = 6
 _SHOWN_ROWS = 12
 
 
@@ -43,9 +53,27 @@ def line(incident: Incident) -> str:
     return text
 
 
-def halt(incident: Incident, saved: str, resume: str | None, page: str | None = None) -> str:
+def changes(stored: Mapping[str, object], given: Mapping[str, object], names: Sequence[str]) -> str:
+    """The settings called `names`, as a checkpoint and as the program have them."""
+    shown = [f"{name} is {stored[name]!r}, not {given[name]!r}" for name in names]
+    rest = shown[_SHOWN_SETTINGS:]
+    return "; ".join(shown[:_SHOWN_SETTINGS]) + (f"; and {len(rest)} more" if rest else "")
+
+
+def advises_lower_rate(incident: Incident) -> bool:
+    return bool(incident.origin and "learning rate" in (incident.origin.hint or ""))
+
+
+def halt(
+    incident: Incident,
+    saved: str,
+    resume: str | None,
+    page: str | None = None,
+    lower_rate: str | None = None,
+) -> str:
     """The message of `TrainingHalted`."""
     rows = details(incident) | {"saved": saved, "report": page, "resume": resume}
+    rows["lower lr"] = lower_rate
     indented = {key: text.replace("\n", "\n" + " " * 11) for key, text in rows.items() if text}
     headline = f"Training halted at step {incident.step}: {incident.reason}."
     return "\n".join([headline, *(f"  {key:<8} {text}" for key, text in indented.items())])

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from lastgood.core.errors import DamagedCheckpoint
+from lastgood.core.errors import DamagedCheckpoint, cause_of_failure
 from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
 from lastgood.recovery import retention
 from lastgood.recovery.retention import Ancestor
-from lastgood.runtime import _compat
+from lastgood.runtime import _compat, bounded_io
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
 from lastgood.runtime.run_directory import RunDirectory
@@ -43,6 +43,7 @@ class _SaveJob:
     target: Checkpoint
     reason: str
     lineage: list[Ancestor]
+    way_back: list[int]
     thread: threading.Thread | None = None
     failure: str | None = None
     kept: set[int] | None = None
@@ -55,6 +56,8 @@ class CheckpointWriter:
 
     Attributes:
         saved_step: The attempt count of the newest checkpoint.
+        saved_reason: Why that one was saved, if this process has saved it.
+        begun_step: The attempt count of the last save that was begun.
     """
 
     def __init__(
@@ -62,15 +65,19 @@ class CheckpointWriter:
     ) -> None:
         self.schedule = SaveSchedule(options.every_n_train_steps)
         self.saved_step = 0
+        self.saved_reason: str | None = None
+        self.begun_step = 0
         self._run = run
         self._directory = directory
         self._comm = comm
         self._keep = options.keep
         self._last_number = 0
         self._job: _SaveJob | None = None
+        self._reserve: tuple[_SaveJob, PreparedSave] | None = None
 
     def start(self) -> None:
         """Goes on from the last commit in the run's folder."""
+        self._reserve = None
         folder = self._directory.run
         if folder:
             self._last_number = self._comm.on_rank_zero(lambda: checkpoint.last_number(folder))
@@ -81,6 +88,16 @@ class CheckpointWriter:
             self._finish(job)
         return self._job is None and self.schedule.due_by_time()
 
+    def is_held_up(self, reason: str) -> bool:
+        """Whether a save on the way would make training wait out an outage."""
+        if self._directory.io.stalled:
+            return True
+        thread = self._job.thread if self._job else None
+        if thread and reason == "skip":
+            thread.join(bounded_io.PATIENCE_S)
+            return thread.is_alive()
+        return False
+
     def commit(
         self, reason: str, confirmed: bool, prepare: Callable[[bool], PreparedSave]
     ) -> str | None:
@@ -90,19 +107,19 @@ class CheckpointWriter:
         """
         began = time.monotonic()
         run = self._run
-        folder = self._directory.run
-        assert folder is not None
         self.wait()
-        self._last_number += 1
-        # The checkpoint stores the lineage, and is part of it for whoever resumes from it.
-        this = Ancestor(self._last_number, run.healthy_steps, confirmed)
-        run.lineage = [*retention.confirm(run.lineage, run.sound_steps), this]
-        target = checkpoint.named(folder, self._last_number, run.step)
-        job = _SaveJob(folder, target, reason, list(run.lineage))
+        self._reserve = None
+        job = self._next_job(reason, confirmed)
+        self.begun_step = run.step
+        self._last_number = job.target.number
+        run.lineage = list(job.lineage)
         self._job = job
+        # An upload may hang for minutes, which is not worth waiting for after a skip.
+        is_brief = reason == "skip" and job.run_folder.is_bucket
         prepared: list[PreparedSave] = []
         try:
-            self._comm.on_all_ranks(lambda: prepared.append(prepare(reason == "periodic")))
+            background = is_brief or reason == "periodic"
+            self._comm.on_all_ranks(lambda: prepared.append(prepare(background)))
         except CorruptSave:
             self._job = None
             run.lineage.pop()
@@ -114,11 +131,50 @@ class CheckpointWriter:
             raise
         else:
             self._launch(job, prepared.pop())
+        if job.thread and is_brief:
+            job.thread.join(bounded_io.PATIENCE_S)
         job.paused_s = time.monotonic() - began
+        self.schedule.record_wait(job.target.step, reason, job.paused_s)
         if job.thread:
             return None
         self._finish(job)
         return job.failure
+
+    def reserve(self, prepare: Callable[[bool], PreparedSave]) -> None:
+        """Keeps a copy of the live state, which `commit_reserve` may save in place of a later one.
+
+        It lasts until `drop_reserve` or the next commit.
+        """
+        began = time.monotonic()
+        run = self._run
+        self.wait()
+        job = self._next_job("interrupt", confirmed=False)
+        lineage = run.lineage
+        run.lineage = list(job.lineage)
+        try:
+            save = prepare(True)
+            self._reserve = (job, save._replace(background=False)) if save.background else None
+        except Exception as error:
+            log.info("Could not keep a copy of the state in reserve: %r", error)
+        finally:
+            run.lineage = lineage
+            self.schedule.record_reserve(time.monotonic() - began)
+
+    @property
+    def has_reserve(self) -> bool:
+        return self._reserve is not None
+
+    def drop_reserve(self) -> None:
+        self._reserve = None
+
+    def commit_reserve(self) -> None:
+        assert self._reserve is not None
+        job, save = self._reserve
+        self._reserve = None
+        if job.target.step > self.saved_step:
+            self._last_number = job.target.number
+            self._launch(job, save)
+            self._finish(job)
 
     def wait(self) -> None:
         """Returns once no save is under way."""
@@ -127,6 +183,17 @@ class CheckpointWriter:
             if job.thread:
                 job.thread.join()
             self._finish(job)
+
+    def _next_job(self, reason: str, confirmed: bool) -> _SaveJob:
+        run = self._run
+        folder = self._directory.run
+        assert folder is not None
+        number = self._last_number + 1
+        # The checkpoint stores the lineage, and is part of it for whoever resumes from it.
+        this = Ancestor(number, run.healthy_steps, confirmed)
+        lineage = [*retention.confirm(run.lineage, run.sound_steps), this]
+        target = checkpoint.named(folder, number, run.step)
+        return _SaveJob(folder, target, reason, lineage, run.way_back)
 
     def _launch(self, job: _SaveJob, save: PreparedSave) -> None:
         comm = self._comm
@@ -169,6 +236,7 @@ class CheckpointWriter:
             if not isinstance(error, Exception) and job.thread is None:
                 raise
         else:
+            self._directory.last_commit = str(job.target.folder / save.entry)
             # Only the real rank 0 knows which checkpoints a rollback needs.
             if writers.is_rank_zero and not self._comm.lone_rank:
                 self._rotate(job)
@@ -178,14 +246,15 @@ class CheckpointWriter:
         return job.failure
 
     def _fail(self, job: _SaveJob, error: BaseException) -> None:
-        job.failure = repr(error)
+        job.failure = cause_of_failure(error)
         if self._comm.is_rank_zero:
-            log.error("Could not save a checkpoint in %s: %r", job.run_folder, error)
+            log.error("Could not save a checkpoint in %s: %s", job.run_folder, job.failure)
 
     def _rotate(self, job: _SaveJob) -> None:
         try:
             found = checkpoint.committed(job.run_folder)
-            job.kept = retention.survivors([c.number for c in found], job.lineage, self._keep)
+            numbers = [stored.number for stored in found]
+            job.kept = retention.survivors(numbers, job.lineage, self._keep, job.way_back)
             for old in (c for c in found if c.number not in job.kept):
                 # With no manifest, nothing says which files are ours to delete.
                 with suppress(DamagedCheckpoint):
@@ -197,11 +266,13 @@ class CheckpointWriter:
         """Takes in a job's outcome, on the training thread."""
         run = self._run
         self._job = None
-        self.schedule.record_save(job.target.step, job.reason, job.paused_s, job.writing_s)
         if job.failure:
+            self.schedule.record_failure()
             run.lineage = [a for a in run.lineage if a.number != job.target.number]
             return
+        self.schedule.record_save(job.paused_s, job.writing_s)
         self.saved_step = job.target.step
+        self.saved_reason = job.reason
         if job.kept is not None:
             run.lineage = [a for a in run.lineage if a.number in job.kept]
         elif not self._comm.is_rank_zero:

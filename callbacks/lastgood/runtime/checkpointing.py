@@ -19,6 +19,7 @@ _NOT_FINITE = "the state is not finite"
 # For the other ranks, ahead of the last save. After an error, most often they never come.
 _END_TIMEOUT_S = 1800.0
 _ERROR_TIMEOUT_S = 10.0
+_MAX_DEFERRAL = 1024  # attempts that a save waits for the loop's next batch
 
 log = logging.getLogger("lastgood")
 
@@ -30,8 +31,20 @@ class HaltSave(NamedTuple):
     checkpoint: str | None
 
 
+class _DeferredSave(NamedTuple):
+    """A save that fell due at `step`, and waits for the loop's own work on that step."""
+
+    step: int
+    reason: str
+    confirmed: bool
+
+
 class CheckpointManager:
-    """Saves the live state if it is finite. `prepare(background)` gives that state's files."""
+    """Saves the live state if it is finite. `prepare(background)` gives that state's files.
+
+    Attributes:
+        defers: The saves on the way wait for a call to `save_deferred`.
+    """
 
     def __init__(
         self,
@@ -44,6 +57,8 @@ class CheckpointManager:
         incident_log: IncidentLog,
         comm: Communicator,
     ) -> None:
+        self.defers = False
+        self._deferred: _DeferredSave | None = None
         self._run = run
         self._backend = backend
         self._prepare = prepare
@@ -55,6 +70,7 @@ class CheckpointManager:
 
     def save(self, reason: str, confirmed: bool = False) -> str | None:
         """Returns None, or why it could not save. That is logged, and not raised."""
+        self._deferred = None
         if self._directory.run is None:
             return "this run writes no checkpoints"
         own = self._run.checker.find_bad(self._backend.suspects())
@@ -65,21 +81,60 @@ class CheckpointManager:
                 return self._writer.commit(reason, confirmed, self._prepare)
             except CorruptSave as refusal:
                 bad = refusal.tensors
+        self._writer.schedule.record_refusal()
         if self._log.last_refusal != self._run.step:
             self._log.record_refusal(bad, "the guard's own checkpoint")
         return _NOT_FINITE
+
+    @property
+    def has_deferred(self) -> bool:
+        return self._deferred is not None
+
+    def request(self, reason: str, confirmed: bool = False) -> None:
+        """Saves on the way: now, or once the loop has done its own work on this step."""
+        earlier = self._deferred
+        if not self.defers or reason == "interrupt":
+            self._save_unless_held_up(reason, confirmed)
+        elif earlier is None or reason != "periodic":
+            step = earlier.step if earlier else self._run.step
+            self._deferred = _DeferredSave(step, reason, confirmed)
+
+    def save_deferred(self, only_overdue: bool = False) -> None:
+        deferred = self._deferred
+        if deferred is None or (only_overdue and self._run.step - deferred.step < _MAX_DEFERRAL):
+            return
+        self._deferred = None
+        confirmed = deferred.confirmed and deferred.step == self._run.step
+        self._save_unless_held_up(deferred.reason, confirmed)
+
+    def forget_deferred(self) -> None:
+        self._deferred = None
+
+    def reserve(self) -> None:
+        """Keeps a copy of the live state for `save_last`, if the run can afford one."""
+        affordable = self._comm.world_size == 1 and self._writer.schedule.affords_reserve()
+        if affordable and not self._run.checker.find_bad(self._backend.suspects()):
+            self._writer.reserve(self._prepare)
+
+    def _save_unless_held_up(self, reason: str, confirmed: bool) -> None:
+        can_wait = reason in ("skip", "periodic")
+        if can_wait and self._comm.on_rank_zero(lambda: self._writer.is_held_up(reason)):
+            self._writer.schedule.record_wait(self._run.step, reason, 0.0)
+            self._writer.schedule.record_failure()
+        else:
+            self.save(reason, confirmed)
 
     def save_after(self, decision: Decision, due: str | None) -> None:
         """Saves after a skip or a rollback. `due` is the reason for a save that was due anyway."""
         run = self._run
         if decision.action == "rollback":
-            self.save("rollback", confirmed=decision.restore == "confirmed")
+            self.request("rollback", confirmed=decision.restore == "confirmed")
         elif run.escalation.consecutive_failures == 1 and self._comm.on_rank_zero(
             lambda: self._writer.schedule.due_after_skip(run.step)
         ):
-            self.save("skip")
+            self.request("skip")
         elif due:
-            self.save(due)
+            self.request(due)
 
     def save_at_halt(self, incident: Incident, decision: Decision) -> HaltSave:
         failure = self.save("halt")
@@ -100,30 +155,43 @@ class CheckpointManager:
             saved += f", finite and verified: {checkpoint}"
         return HaltSave(saved, checkpoint)
 
-    def save_last(self, reason: str, intact: bool, force: bool) -> None:
-        """Saves the live state, or if that is not sound the newest snapshot."""
+    def save_last(self, reason: str, intact: bool, force: bool, has_stepped: bool) -> bool:
+        """Saves the live state, or if that is not sound the newest snapshot.
+
+        Returns False if some rank did not come to save with the others.
+        """
         step = self._run.step
         comm = self._comm
         met = comm.barrier("end", _END_TIMEOUT_S if reason == "end" else _ERROR_TIMEOUT_S)
-        ranks = comm.all_gather((step, intact, self._writer.saved_step)) if met else []
-        if len({step for step, _, _ in ranks}) != 1:
-            newest = "the one that rank 0 names"
-            if comm.is_rank_zero:
-                newest = self._directory.latest_checkpoint() or "none at all"
-            log.warning(
-                "The processes did not stop at one step, so there is no last save. The newest "
-                "checkpoint is %s.",
-                newest,
+        ranks = comm.all_gather((step, intact, force, self._writer.saved_step)) if met else []
+        if len({step for step, *_ in ranks}) != 1:
+            self.warn_of_no_save(
+                "The processes did not stop at one step, so they make no last save"
             )
-            return
-        _, _, saved_step = ranks[0]
-        if saved_step == step and not force:
-            return
-        if all(intact for _, intact, _ in ranks) and self.save(reason) != _NOT_FINITE:
+            return met
+        *_, saved_step = ranks[0]
+        if reason == "interrupt" and self._writer.has_reserve:
+            self._writer.commit_reserve()
+        elif saved_step != step or any(force for _, _, force, _ in ranks):
+            self._save_sound_state(reason, all(intact for _, intact, *_ in ranks), saved_step)
+            return True
+        if has_stepped and (self._writer.saved_step, self._writer.saved_reason) != (step, reason):
+            self._directory.record_ending(step, reason)
+        return True
+
+    def warn_of_no_save(self, cause: str) -> None:
+        newest = "the one that rank 0 names"
+        if self._comm.is_rank_zero:
+            newest = self._directory.latest_checkpoint() or "none at all"
+        log.warning("%s. The newest checkpoint is %s.", cause, newest)
+
+    def _save_sound_state(self, reason: str, intact: bool, saved_step: int) -> None:
+        if intact and self.save(reason) != _NOT_FINITE:
             return
         snapshot = self._snapshots.newest
         if snapshot and snapshot.step > saved_step:
             restored = self._snapshots.restore("newest")
             if restored:
-                comm.warn("The state is not sound. Saving the one from step %d.", restored.step)
+                message = "The state is not sound. Saving the one from step %d."
+                self._comm.warn(message, restored.step)
                 self.save(reason)

@@ -1,7 +1,8 @@
 """The controller: the one object of the runtime that a front end calls."""
 
+import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import Any
@@ -10,6 +11,7 @@ from lastgood.core.batch import Batch
 from lastgood.core.errors import CorruptState, TrainingHalted
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
+from lastgood.core.settings import LR, Settings
 from lastgood.core.stats import LossCourse, StepStats, WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect, merge_ranks
 from lastgood.detection.monitor import DivergenceMonitor
@@ -38,7 +40,7 @@ from lastgood.runtime.rank_sync import RankSync
 from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.run_directory import RunDirectory
 from lastgood.runtime.run_state import RunState
-from lastgood.runtime.signals import SignalHandler
+from lastgood.runtime.signals import Handler, SignalHandler
 from lastgood.storage.folder import Folder
 from lastgood.storage.runs import ResumePoint
 from lastgood.storage.schema import StoredGuard
@@ -109,7 +111,10 @@ class Controller:
         self._sync = RankSync(run, comm, self._signals, self._writer, self._snapshots)
         self._status = RunStatus.NEW
         self._resumed_run: str | None = None
+        self._resumed_step: int | None = None
         self._fresh_start = False
+        self._pid = os.getpid()  # of the process that trains
+        self._agreed_signal: int | None = None
         self._last_incident: Incident | None = None
         self._awaiting_boundary: tuple[Incident, Decision] | None = None
 
@@ -177,7 +182,12 @@ class Controller:
         self._writer.wait()
         state_dict.load(self._run, stored)
         self._resumed_run = stored["run"]
+        self._resumed_step = self._run.step
         self._writer.saved_step = self._run.step
+
+    def note_settings(self, settings: Settings) -> None:
+        """Takes the hyper-parameters in force, for checkpoints and for a halt's advice."""
+        self._run.settings = settings
 
     def start(self) -> None:
         """Begins the run from the live state. Raises `CorruptState` if that is not finite."""
@@ -188,16 +198,24 @@ class Controller:
                 self._run.lineage = []
             self._writer.start()
         self._status = RunStatus.STARTED
+        self._pid = os.getpid()
         self._sync.start()
+        self._log.start()
+        self._checkpoints.forget_deferred()
         self._last_incident = None
         self._resumed_run = None
         lr_scale = self._run.escalation.lr_scale
         if lr_scale != 1:
             self._comm.warn("Resuming with updates multiplied by %g.", lr_scale)
 
-    def handle_signals(self, numbers: Sequence[int]) -> AbstractContextManager[None]:
-        """A block in which these signals unwind the stack, so that the run can be saved."""
-        return self._signals.installed(numbers)
+    def handle_signals(
+        self, numbers: Sequence[int], replacements: Mapping[int, Handler] | None = None
+    ) -> AbstractContextManager[None]:
+        """A block in which these signals act only where the run can be saved, on all ranks alike.
+
+        One with no handler unwinds the stack. `replacements` take the place of some handlers.
+        """
+        return self._signals.installed(numbers, replacements or {})
 
     # One step.
 
@@ -237,6 +255,10 @@ class Controller:
     def hold_signals(self) -> AbstractContextManager[None]:
         """A block that no signal cuts short. It should last from the update to the boundary."""
         return self._signals
+
+    def hold_handlers(self) -> AbstractContextManager[None]:
+        """A block for a whole step, in which signal handlers that might save it have to wait."""
+        return self._signals.holding_handlers()
 
     def all_reduce(self, check: StepCheck) -> StepCheck:
         """What all ranks have seen of the step. With several, this is a collective."""
@@ -377,6 +399,8 @@ class Controller:
         `reason` asks for a checkpoint that cannot wait. All ranks must pass the same.
         """
         self._require(RunStatus.RUNNING)
+        self._pid = os.getpid()
+        self._signals.cut_short = False
         due = self._sync.at_boundary()
         self._directory.create_run()
         self._snapshots.take_if_due()
@@ -387,9 +411,44 @@ class Controller:
             self._awaiting_boundary = None
             self._finish_incident(incident, decision, reason)
         elif reason:
-            self._checkpoints.save(reason)
-        if due.signal:
-            self._signals.deliver(due.signal)
+            self._checkpoints.request(reason)
+        self._agreed_signal = due.signal or self._agreed_signal
+        self._checkpoints.save_deferred(only_overdue=self._checkpoints.defers)
+        if not self._checkpoints.has_deferred:
+            self._deliver_agreed_signal()
+
+    # For a loop that changes the state between two steps.
+
+    def defer_saves(self, defers: bool) -> None:
+        """Makes saves, and signals that end the run, wait for `loop_boundary`."""
+        self._checkpoints.defers = defers
+        self._signals.waits_for_loop = defers
+
+    @property
+    def has_deferred_save(self) -> bool:
+        return self._checkpoints.has_deferred
+
+    def saved_at_this_step(self) -> bool:
+        """Whether a save of the last attempt has begun. All ranks give the same answer."""
+        return self._writer.begun_step == self._run.step
+
+    def save_again(self) -> None:
+        """Asks for a save in place of one that has turned out to come too early."""
+        self._checkpoints.request("periodic")
+
+    def loop_boundary(self, reserve: bool = False) -> None:
+        """Call where the loop has done all its work on one step, and none on the next.
+
+        With `reserve`, this state is saved if the run is interrupted before the next such call.
+        """
+        self._writer.drop_reserve()
+        if self._checkpoints.has_deferred or reserve:
+            with self._signals:
+                self._checkpoints.save_deferred()
+                if reserve:
+                    self._checkpoints.reserve()
+        self._deliver_agreed_signal()
+        self._signals.release()
 
     # Saving and ending.
 
@@ -415,6 +474,22 @@ class Controller:
             self._log.record_refusal(bad, target)
         return bad
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether a repeated signal has ended the run where its state may be half made."""
+        return "_signals" in vars(self) and self._signals.cut_short  # a copy has none
+
+    @property
+    def in_forked_child(self) -> bool:
+        """Whether this is a copy of the process that trains, which must leave the run alone."""
+        return self._pid != os.getpid()
+
+    def warn_if_nothing_was_trained(self) -> None:
+        """Call when the run ends with no error."""
+        if self._resumed_step == self._run.step and self._run.step:
+            self._comm.warn(text.FINISHED, self._directory.root, self._run.step)
+        self._resumed_step = None
+
     def is_saved(self) -> bool:
         """Whether there has been no attempt since the newest checkpoint."""
         self._writer.wait()
@@ -424,20 +499,27 @@ class Controller:
         """This run's newest sound checkpoint, for a message."""
         return self._directory.latest_checkpoint()
 
-    def save_last(self, reason: str, intact: bool = True, force: bool = False) -> None:
+    def save_last(self, reason: str, intact: bool = True, force: bool = False) -> bool:
         """Saves the last finite state, if there has been an attempt since the last save or `force`.
 
-        `intact` is False if the live state was left half updated.
+        `intact` is False if the live state was left half updated. Returns False if some rank did
+        not come to save with the others.
         """
         self._writer.wait()
-        if self._status not in (RunStatus.NEW, RunStatus.CLOSED):
-            self._checkpoints.save_last(reason, intact, force)
+        if self._status in (RunStatus.NEW, RunStatus.CLOSED):
+            return True
+        if self.cut_short:
+            self._checkpoints.warn_of_no_save("A repeated signal left no time for a last save")
+            return True
+        has_stepped = self._status is RunStatus.RUNNING
+        return self._checkpoints.save_last(reason, intact, force, has_stepped)
 
     def close(self) -> None:
         """Frees the run's memory and its folder. A run that never started stays new."""
         if self._status is not RunStatus.NEW:
             self._status = RunStatus.CLOSED
         self._snapshots.release()
+        self._writer.drop_reserve()
         self._incidents.reset()
         self._release_folder()
 
@@ -445,8 +527,15 @@ class Controller:
         if self._status not in allowed:
             raise RuntimeError(f"The guard cannot take a step: its run is {self._status.name}.")
 
+    def _deliver_agreed_signal(self) -> None:
+        number = self._agreed_signal
+        self._agreed_signal = None
+        if number:
+            self._signals.deliver(number)
+
     def _begin_first_step(self) -> None:
         self._require(RunStatus.STARTED, RunStatus.RUNNING, RunStatus.HALTED)
+        self._signals.adopt_handlers()
         with self.starting():
             if self._status is RunStatus.STARTED:
                 # Checked again, since users load weights and add masks after the start.
@@ -494,16 +583,20 @@ class Controller:
         # A loop with no `with` block never closes its guard, and its successor must not be refused.
         self._release_folder()
         root = self._directory.root
-        code = resume.line(self._checkpoint_io.framework, str(root)) if checkpoint else None
+        framework = self._checkpoint_io.framework
+        code = resume.line(framework, str(root)) if checkpoint else None
+        slower = None
+        if checkpoint and (decision.diverged or text.advises_lower_rate(incident)):
+            slower = resume.line_with_lower_rate(framework, str(root), self._run.settings.get(LR))
         page = self._comm.on_rank_zero(lambda: publish.at_halt(self._directory.run, checkpoint))
-        return TrainingHalted(text.halt(incident, saved, code, page), incident, checkpoint)
+        return TrainingHalted(text.halt(incident, saved, code, page, slower), incident, checkpoint)
 
     def _release_folder(self) -> None:
         """Takes the patches off, completes what is being written, and gives up the lock."""
         self._patches.remove()
         try:
             self._writer.wait()
+            self._log.flush(wait=True)
             self._history.flush()
-            self._log.flush()
         finally:
             self._directory.unlock()

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from lastgood.core.stats import StepStats, WeightNorm
 from lastgood.runtime.distributed import Communicator
@@ -50,23 +51,33 @@ class HistoryWriter:
 
     def flush_if_due(self) -> None:
         folder = self._directory.run
-        interval = _INTERVAL_S if folder and folder.path else _REMOTE_INTERVAL_S
+        interval = _INTERVAL_S if folder and not folder.is_bucket else _REMOTE_INTERVAL_S
         full = self._buffered_steps >= _MAX_BUFFERED_STEPS
         if full or time.monotonic() - self._flushed_at > interval:
-            self.flush()
+            io = self._directory.io
+            # Through a long outage the history is dropped, since it would grow without bound.
+            if full or not io.stalled:
+                io.run(self._take())
 
     def flush(self) -> None:
+        self._take()()
+
+    def _take(self) -> Callable[[], None]:
+        """Empties the buffer, and returns the function that writes what it held."""
+        write = partial(self._write, self._stretches, self._layers)
+        self._stretches = []
+        self._layers = []
+        self._next_step = -1
+        self._buffered_steps = 0
+        self._flushed_at = time.monotonic()
+        return write
+
+    def _write(self, stretches: list[tuple[int, list[StepStats]]], layers: list[Layers]) -> None:
         folder = self._directory.run
         try:
-            if folder and self._comm.is_rank_zero and (self._stretches or self._layers):
-                history.append(folder, self._stretches, self._layers)
+            if folder and self._comm.is_rank_zero and (stretches or layers):
+                history.append(folder, stretches, layers)
         except OSError as error:
             if not self._warned:
                 log.warning("Could not write the history for the report in %s: %s", folder, error)
             self._warned = True
-        finally:
-            self._stretches = []
-            self._layers = []
-            self._next_step = -1
-            self._buffered_steps = 0
-            self._flushed_at = time.monotonic()

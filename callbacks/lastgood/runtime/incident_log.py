@@ -1,10 +1,13 @@
 """Makes each incident known: in the log, in the journal, and to `on_incident`."""
 
+import io
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from typing import BinaryIO, Literal
 
+from lastgood.core.errors import cause_of_failure
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import OnIncident
 from lastgood.report import text
@@ -39,6 +42,11 @@ class IncidentLog:
         self._comm = comm
         self._on_incident = on_incident
         self._unjournaled: list[Incident] = []
+        self.start()
+
+    def start(self) -> None:
+        """Call at each start or resume, so that a reader can tell which incidents are repeats."""
+        self._start_token = secrets.token_hex(4)
 
     def record(self, incident: Incident) -> None:
         self._run.counts[incident.action] += 1
@@ -47,16 +55,27 @@ class IncidentLog:
         if self._comm.is_rank_zero or incident.action == "refuse_save":
             log.log(level, text.line(incident))
         if self._comm.is_rank_zero and self._directory.run:
-            self._unjournaled = [*self._unjournaled[-_MAX_UNJOURNALED:], incident]
+            if not self._directory.io.stalled:
+                del self._unjournaled[:-_MAX_UNJOURNALED]
+            self._unjournaled.append(incident)
             self.flush()
 
-    def flush(self) -> None:
-        """Writes the incidents that the journal still lacks."""
+    def flush(self, wait: bool = False) -> None:
+        """Writes the incidents that the journal still lacks. `wait` sits out an outage."""
+        if wait:
+            self._directory.io.wait()
+            self._write()
+        elif self._unjournaled:
+            self._directory.io.run(self._write)
+
+    def _write(self) -> None:
         folder = self._directory.run
         try:
-            if folder and self._unjournaled:
-                journal.append(folder, self._unjournaled)
-                self._unjournaled = []
+            # More may be recorded while a write is stalled.
+            while folder and self._unjournaled:
+                incidents = self._unjournaled[:]
+                journal.append(folder, incidents, self._start_token)
+                del self._unjournaled[: len(incidents)]
         except OSError as error:
             log.error("Could not write to the journal in %s: %s", folder, error)
 
@@ -94,13 +113,29 @@ class IncidentLog:
         if folder is None:
             return None
         name = layout.failed_batch(step, self._comm.rank if self._comm.world_size > 1 else None)
-        try:
-            kept = [] if always else list(filter(layout.FAILED_BATCH.fullmatch, folder.entries()))
-            if len(kept) >= _MAX_BATCHES:
-                return None
-            with folder.writing(name) as file:
-                write(file)
-        except Exception as error:
-            log.warning("Could not save the batch of step %d: %r", step, error)
+        wanted: list[bool] = []
+        failed: list[bool] = []
+        content = io.BytesIO()
+
+        def attempt(action: Callable[[], object]) -> None:
+            try:
+                action()
+            except Exception as error:
+                failed.append(True)
+                log.warning(
+                    "Could not save the batch of step %d: %s", step, cause_of_failure(error)
+                )
+
+        def count() -> None:
+            kept = sum(bool(layout.FAILED_BATCH.fullmatch(name)) for name in folder.entries())
+            wanted.append(always or kept < _MAX_BATCHES)
+
+        # The listing shows whether the storage answers, where a large batch is just slow to write.
+        self._directory.io.run(lambda: attempt(count))
+        if not any(wanted):
             return None
-        return str(folder / name)
+        attempt(lambda: write(content))
+        started = not failed and self._directory.io.run(
+            lambda: attempt(lambda: folder.write(name, content.getvalue()))
+        )
+        return str(folder / name) if started and not failed else None

@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 
 from lastgood.core.incident import Incident
 from lastgood.runtime.controller import Controller
-from lastgood.runtime.cursor import DataCursor
+from lastgood.runtime.cursor import DataCursor, Pass
 
 T = TypeVar("T")
 
@@ -59,16 +59,23 @@ class LoopGuard(ABC):
         cursor = self._cursor
         resumed_pass, used = cursor.resume_at
         this_pass = cursor.passes
-        cursor.passes += 1
+        cursor.begin_pass()
+        self._begin_pass()
         if this_pass < resumed_pass:
             log.info("Pass %d over the data was finished before the resume.", this_pass)
-            self._skip_pass(data)
+            done = cursor.finished_pass(isinstance(data, Iterator))
+            self._skip_pass(data, done.batches if done and done.cut_short else None)
             return
         start = used if this_pass == resumed_pass else 0
         cursor.drawn = start
-        for index, batch in enumerate(self._batches(data, start), start):
+        # A loop that leaves each pass after so many steps had made all those of this one.
+        was_left = start > 0 and cursor.previous_pass == Pass(start, cut_short=True)
+        batches = self._batches(data, start)
+        batches = self._follow(data, iter(()) if was_left else batches, start)
+        for index, batch in enumerate(batches, start):
             cursor.drawn = index + 1
             yield index, batch
+        cursor.exhausted = not was_left
 
     def close(self) -> None:
         """Saves the last finite state, and ends the run."""
@@ -93,10 +100,13 @@ class LoopGuard(ABC):
     def _end_open_step(self, error: BaseException | None) -> bool:
         """Ends any step that is under way, and says whether the live state is whole."""
 
-    def _skip_pass(self, data: Iterable[Any]) -> None:
-        # Drawing the batches moves a generator, and whatever shuffles for it, to where it was.
+    def _begin_pass(self) -> None:  # noqa: B027
+        """Called at the start of each pass over the data, finished or not."""
+
+    def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
+        """Draws `count` batches, or all, to move a generator and its shuffling to where it was."""
         if not isinstance(data, Sequence):
-            for _ in data:
+            for _ in islice(data, count):
                 pass
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
@@ -105,6 +115,13 @@ class LoopGuard(ABC):
         for _ in islice(batches, start):
             pass
         return batches
+
+    def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
+        """`batches`, through which a front end may act on each draw."""
+        return batches
+
+    def _save_last(self, reason: str, intact: bool) -> None:
+        self._controller.save_last(reason, intact)
 
     @contextmanager
     def _resuming(self) -> Iterator[Path | None]:
@@ -126,9 +143,14 @@ class LoopGuard(ABC):
         if self._closed:
             return
         self._closed = True
+        if self._controller.in_forked_child:
+            return
+        self._controller.defer_saves(False)
         with self._signal_handlers, self._controller.hold_signals():
             try:
                 intact = self._end_open_step(error)
-                self._controller.save_last("interrupt" if error else "end", intact)
+                self._save_last("interrupt" if error else "end", intact)
+                if error is None:
+                    self._controller.warn_if_nothing_was_trained()
             finally:
                 self._controller.close()

@@ -58,8 +58,9 @@ class RankSync:
             return check
         own = StepFlags(
             save_due=comm.is_rank_zero and self._writer.timed_save_is_due(),
-            sigterm=self._signals.waiting == signal.SIGTERM,
-            sigint=self._signals.waiting == signal.SIGINT,
+            sigterm=self._signals.is_waiting(signal.SIGTERM),
+            sigint=self._signals.is_waiting(signal.SIGINT),
+            requeue=self._signals.is_waiting(self._signals.requeue_signal),
             snapshots_on_disk=self._snapshots.on_disk,
         )
         totals = own.with_check(check).all_reduce(comm)
@@ -73,7 +74,7 @@ class RankSync:
         step = self._run.step
         counted = self._writer.schedule.due_by_count(self._last_boundary, step)
         self._last_boundary = step
-        stop = None
+        stop: int | None = None
         if self._comm.world_size == 1:
             timed = self._writer.timed_save_is_due()
         else:
@@ -85,6 +86,8 @@ class RankSync:
             self._totals = None
             timed = bool(totals.save_due)
             stop = signal.SIGTERM if totals.sigterm else signal.SIGINT if totals.sigint else None
+            if totals.requeue and not stop:
+                stop = self._signals.requeue_signal
         if stop or self._signals.take_save_request():
             return DueWork("stop", stop)
         if timed or counted:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from lastgood.core.policy import Policy
 from lastgood.recovery import retention, snapshots
@@ -70,9 +70,11 @@ class SnapshotManager:
         live = self.newest
         if resumed and live:
             self._pool = _pool_after_resume(live, self._ancestors_on_disk())
+            self._note_way_back()
 
     def release(self) -> None:
         self._pool = None
+        self._run.way_back = []
 
     def take_if_due(self) -> None:
         run = self._run
@@ -81,6 +83,7 @@ class SnapshotManager:
         self._next_snapshot = run.healthy_steps + snapshots.INTERVAL
         if self._pool:
             self._pool.confirm(run.sound_steps)
+            self._note_way_back()
             age = run.healthy_steps - self._pool.newest.healthy_steps
             if self.any_on_disk and age < snapshots.INTERVAL_ON_DISK:
                 return
@@ -92,6 +95,8 @@ class SnapshotManager:
         if pool is None:
             return None
         spare = pool.newest
+        if pool.stand_in and choice == "confirmed":
+            self._renew_stand_in(pool)
         if self._run.monitor.collapsed:
             pool.allow_retry(self._run.sound_steps)
         while True:
@@ -170,6 +175,20 @@ class SnapshotManager:
         except Exception as error:
             log.error("Could not take a snapshot to roll back to: %r", error)
         return Snapshot(run.step, run.healthy_steps, state, run.monitor.state())
+
+    def _note_way_back(self) -> None:
+        """Asks rotation to spare the checkpoint that stands in for a snapshot, if it has room."""
+        stand_in = self._pool.stand_in if self._pool else None
+        self._run.way_back = [stand_in.state.number] if stand_in else []
+
+    def _renew_stand_in(self, pool: SnapshotPool) -> None:
+        """Since the resume, newer checkpoints have been confirmed, and older ones removed."""
+        self._run.lineage = retention.confirm(self._run.lineage, self._run.sound_steps)
+        with suppress(OSError):
+            found = self._ancestors_on_disk()
+            trusted = [pair for pair in found if pair[0].confirmed] or found[:1]
+            pool.replace_stand_in([Snapshot(c.step, a.healthy_steps, c) for a, c in trusted])
+        self._note_way_back()
 
     def _ancestors_on_disk(self) -> list[tuple[Ancestor, Checkpoint]]:
         folder = self._directory.run

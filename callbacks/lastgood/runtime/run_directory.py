@@ -1,12 +1,14 @@
 """A guard's `dirpath`: the lock on it, the run's folder in it, and the way to its checkpoints."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from lastgood.core.errors import DamagedCheckpoint, FolderInUse
 from lastgood.runtime import takeover
+from lastgood.runtime.bounded_io import BoundedIO
 from lastgood.runtime.distributed import Communicator
-from lastgood.storage import checkpoint, runs
+from lastgood.storage import checkpoint, ending, runs
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder
 from lastgood.storage.lock import Lock
@@ -21,11 +23,15 @@ class RunDirectory:
     Attributes:
         root: The `dirpath`. None in a dry run, which writes nothing.
         run: The run's folder, once it has been chosen.
+        io: Makes the small writes for which training should not wait out an outage.
+        last_commit: The path of the run's newest checkpoint, as far as this process has seen.
     """
 
     def __init__(self, root: Folder | None, comm: Communicator) -> None:
         self.root = root
         self.run: Folder | None = None
+        self.io = BoundedIO()
+        self.last_commit: str | None = None
         self.locked = False
         self._comm = comm
         self._lock: Lock | None = None
@@ -41,13 +47,16 @@ class RunDirectory:
         return self.run.name if self.run else ""
 
     def lock(self) -> None:
-        def take() -> None:
-            self._lock = runs.claim(self.root) if self.root else None
+        def take() -> Folder | None:
+            if self.root is None:
+                return None
+            root, self._lock = runs.claim(self.root)
+            return root
 
         if not self.locked:
             if self.root:
                 takeover.close_holder(self.root)
-            self._comm.on_rank_zero(take)
+            self.root = self._comm.on_rank_zero(take)
             self.locked = True
             self.allow_takeover(self._close_for_successor)
 
@@ -70,7 +79,7 @@ class RunDirectory:
             raise FolderInUse(self.root, "another run, which took this one for dead")
 
     def choose_run(self, resumed: str | None) -> bool:
-        """Goes on with the run named `resumed`, or with this one, if that is the newest in `root`.
+        """Goes on with the run named `resumed`, or with this one, if no newer one has saved.
 
         Otherwise it names a new run. Says whether an existing run goes on.
         """
@@ -78,17 +87,16 @@ class RunDirectory:
             self.run = None
             self._borrowed = False
         root = self.root
-        wanted = resumed or self.run_name
+        if root is None:
+            return False
 
-        def choose() -> tuple[Folder | None, bool]:
-            if root is None:
-                return None, False
-            newest = runs.newest(root)
-            if newest:
-                checkpoint.clear_debris(newest)
-            if newest and newest.name == wanted:
-                return newest, True
-            return runs.new(root), False
+        def choose() -> tuple[Folder, bool]:
+            run, exists = runs.choose(root, resumed or self.run_name)
+            self.last_commit = None
+            with suppress(DamagedCheckpoint):
+                for newest in checkpoint.committed(run)[:1]:
+                    self.last_commit = str(newest.folder / newest.manifest()["entry"])
+            return run, exists
 
         self.run, self._exists = self._comm.on_rank_zero(choose)
         return self._exists
@@ -115,13 +123,17 @@ class RunDirectory:
             log.error("Could not make the run's folder %s: %s", self.run, error)
 
     def resume_point(self) -> ResumePoint | None:
-        """The newest sound checkpoint of the newest run in `root`."""
+        """The newest sound checkpoint of the newest run in `root` that has any."""
+        root = self.root
+        found = self._comm.on_rank_zero(lambda: runs.resume_candidates(root) if root else [])
+        return runs.resume_point(found, self.verify)
 
-        def candidates() -> list[Checkpoint]:
-            run = self.root and runs.newest(self.root)
-            return checkpoint.committed(run) if run else []
-
-        return runs.resume_point(self._comm.on_rank_zero(candidates), self.verify)
+    def record_ending(self, step: int, reason: str) -> None:
+        try:
+            if self.run and self._comm.is_rank_zero:
+                ending.write(self.run, step, reason)
+        except OSError as error:
+            log.warning("Could not record the end of the run in %s: %s", self.run, error)
 
     def verify(self, stored: Checkpoint) -> str:
         """`Checkpoint.verify`, with each rank reading its share of the files."""
@@ -129,10 +141,16 @@ class RunDirectory:
         return self._comm.on_all_ranks(lambda: stored.verify(share))[0]
 
     def latest_checkpoint(self) -> str | None:
-        """This run's newest sound checkpoint, for a message. It needs no other rank."""
+        """This run's newest sound checkpoint, for a message. It needs no other rank.
+
+        During an outage it is the last one that was committed.
+        """
         try:
             found = runs.resume_point(checkpoint.committed(self.run)) if self.run else None
-        except (DamagedCheckpoint, OSError) as error:
+        except DamagedCheckpoint as error:
             log.error("%s", error)
             return None
+        except OSError as error:
+            log.error("The checkpoints in %s cannot be verified now: %s", self.run, error)
+            return self.last_commit
         return found.path if found else None

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from lastgood.core.incident import Action
+from lastgood.core.settings import Settings
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.recovery.escalation import EscalationState
@@ -19,6 +20,8 @@ class RunState:
         healthy_steps: Those that went into the live state. This count rewinds in a rollback.
         counts: The incidents so far, by action.
         lineage: The checkpoints that the live state descends from.
+        way_back: The numbers of those that stand in for snapshots, after a resume.
+        settings: The hyper-parameters in force, as plain values by name.
     """
 
     checker: FiniteChecker
@@ -28,6 +31,8 @@ class RunState:
     escalation: EscalationState = field(default_factory=EscalationState)
     counts: Counter[Action] = field(default_factory=Counter)
     lineage: list[Ancestor] = field(default_factory=list)
+    way_back: list[int] = field(default_factory=list)
+    settings: Settings = field(default_factory=dict)
 
     @property
     def sound_steps(self) -> int:

@@ -50,6 +50,7 @@ def dump(run: RunState, run_name: str, ignore: tuple[str, ...]) -> StoredGuard:
         "lineage": [[a.number, a.healthy_steps, a.confirmed] for a in run.lineage],
         "infinities": _dump_infinities(run.checker.allowed_infinities or {}),
         "ignore": list(ignore),
+        "settings": run.settings,
     }
 
 

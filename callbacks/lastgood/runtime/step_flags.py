@@ -14,7 +14,7 @@ class StepFlags(NamedTuple):
     Attributes:
         bad, risky: As in `StepCheck`.
         save_due: A timed checkpoint is due.
-        sigterm, sigint: That signal has come.
+        sigterm, sigint, requeue: That signal has come.
         snapshots_on_disk: They are too large for memory.
         has_loss, has_gradient, has_weights: Whether the value that follows it was measured.
     """
@@ -24,6 +24,7 @@ class StepFlags(NamedTuple):
     save_due: float = 0
     sigterm: float = 0
     sigint: float = 0
+    requeue: float = 0
     snapshots_on_disk: float = 0
     has_loss: float = 0
     loss: float = 0

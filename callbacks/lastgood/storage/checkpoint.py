@@ -6,14 +6,26 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 from lastgood.core.errors import DamagedCheckpoint, check_format
 from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.layout import MANIFEST, RETIRED, UNFINISHED
 from lastgood.storage.schema import FORMAT, Manifest
-from lastgood.storage.stage import Files, describe, stage_for
+from lastgood.storage.stage import (
+    Files,
+    clear_staged,
+    describe,
+    discard_unfinished,
+    is_in_passing,
+    stage_for,
+)
+
+T = TypeVar("T")
+
+_RETRY_PAUSES_S = (0.05, 0.25, 1.0)
+_LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
 
 @dataclass(frozen=True, order=True)
@@ -28,13 +40,19 @@ class Checkpoint:
     folder: Folder = field(compare=False)
 
     def manifest(self, name: str = MANIFEST) -> Manifest:
+        file = self.folder / name
+        content = self._read(name, lambda opened: opened.read())
         try:
-            manifest = dict(json.loads(self.folder.read(name)))
-            check_format(manifest.get("format"), FORMAT, self.folder / name)
-        except (OSError, TypeError, ValueError) as error:
-            raise self._problem(name, error) from error
-        if manifest.pop("sha256", None) != _digest(manifest):
-            raise DamagedCheckpoint(f"{self.folder / name} does not match its checksum")
+            manifest = dict(json.loads(content))
+            checksum = manifest.pop("sha256", None)
+            is_sound = checksum == _digest(manifest)
+            # A later format may have another checksum. This one's shows a flipped digit, though.
+            if is_sound or checksum != _digest(manifest | {"format": FORMAT}):
+                check_format(manifest.get("format"), FORMAT, file)
+        except (RecursionError, TypeError, ValueError) as error:
+            raise DamagedCheckpoint(f"{file} cannot be read: {error}") from error
+        if not is_sound:
+            raise DamagedCheckpoint(f"{file} does not match its checksum")
         return cast(Manifest, manifest)
 
     def verify(
@@ -46,26 +64,36 @@ class Checkpoint:
         """
         manifest = self.manifest()
         for name, expected in list(manifest["files"].items())[share]:
-            try:
-                with self.folder.open(name) as file:
-                    found = describe(file, advance)
-            except OSError as error:
-                raise self._problem(name, error) from error
-            if found != expected:
+            if self._read(name, lambda file: describe(file, advance)) != expected:
                 raise DamagedCheckpoint(f"{self.folder / name} does not match its checksum")
         return str(manifest["entry"])
 
-    def remove(self) -> None:
-        """Deletes the files that the manifest lists, and no others."""
-        stage_for(self.folder).retire(self.manifest()["files"])
+    def remove(self, manifest_name: str = MANIFEST) -> None:
+        """Deletes the files that the manifest lists, and no others. Of a link, only the link."""
+        if self.folder.path and self.folder.is_link:
+            self.folder.path.unlink()
+        else:
+            stage_for(self.folder).retire(self.manifest(manifest_name)["files"])
 
-    def _problem(self, name: str, error: Exception) -> Exception:
-        # A network that is down says nothing about the checkpoint, and must not cost its steps.
-        lost = isinstance(error, FileNotFoundError) or not isinstance(error, OSError)
-        if self.folder.path is None and not lost:
-            return OSError(f"{self.folder / name} cannot be reached: {error}")
-        cause = getattr(error, "strerror", None) or error
-        return DamagedCheckpoint(f"{self.folder / name} cannot be read: {cause}")
+    def _read(self, name: str, read: Callable[[BinaryIO], T]) -> T:
+        """Storage that fails to answer says nothing about the checkpoint, and raises `OSError`."""
+        file = self.folder / name
+        # The client of an object store makes its own retries.
+        pauses = list(_RETRY_PAUSES_S if self.folder.path else ())
+        while True:
+            try:
+                with self.folder.open(name) as opened:
+                    return read(opened)
+            except OSError as error:
+                cause = error.strerror or error
+                if isinstance(error, _LASTING if self.folder.path else FileNotFoundError):
+                    raise DamagedCheckpoint(f"{file} cannot be read: {cause}") from error
+                if not pauses:
+                    raise OSError(
+                        f"{file} cannot be reached: {cause}. If it is lost for good, remove its "
+                        "folder, and the checkpoint before it is used."
+                    ) from error
+            time.sleep(pauses.pop(0))
 
 
 def named(run: Folder, number: int, step: int) -> Checkpoint:
@@ -86,7 +114,7 @@ def manifest_for(step: int, reason: str, entry: str, files: Files) -> bytes:
 
 def committed(run: Folder) -> list[Checkpoint]:
     """A run's checkpoints, sound or not, newest first."""
-    return sorted((found for found in _folders(run) if _is_committed(found.folder)), reverse=True)
+    return sorted((found for found in _folders(run) if _is_committed(found)), reverse=True)
 
 
 def last_number(run: Folder) -> int:
@@ -98,26 +126,37 @@ def clear_debris(run: Folder) -> None:
     for name in run.entries():
         with suppress(OSError):
             if hidden := layout.STAGED_CHECKPOINT.fullmatch(name):
-                stage_for(run / hidden[1]).abort()
+                clear_staged(run / hidden[1])
             elif layout.TEMP_FILE.fullmatch(name):
                 run.delete(name)
     for checkpoint in _folders(run):
+        folder = checkpoint.folder
         with suppress(DamagedCheckpoint, OSError):
-            names = checkpoint.folder.entries()
+            names = folder.entries()
             if RETIRED in names:
-                stage_for(checkpoint.folder).retire(checkpoint.manifest(RETIRED)["files"])
-            elif UNFINISHED in names:
-                stage_for(checkpoint.folder).abort()
+                checkpoint.remove(MANIFEST if MANIFEST in names else RETIRED)
+            elif UNFINISHED in names and not folder.is_link:
+                if not _is_committed(checkpoint):
+                    folder.delete(MANIFEST)
+                discard_unfinished(folder)
 
 
-def _is_committed(folder: Folder) -> bool:
+def _is_committed(checkpoint: Checkpoint) -> bool:
     try:
-        names = folder.entries()
+        names = checkpoint.folder.entries()
     except PermissionError:
         return True  # and `verify` says what is wrong with it
-    if not names and folder.path is None:
+    if not names:
+        return not is_in_passing(checkpoint.folder)
+    if RETIRED in names:
         return False
-    return RETIRED not in names and (MANIFEST in names or UNFINISHED not in names)
+    if UNFINISHED in names:
+        # On a mounted bucket, a kill can leave the manifest empty.
+        try:
+            checkpoint.manifest()
+        except DamagedCheckpoint:
+            return False
+    return True
 
 
 def _folders(run: Folder) -> list[Checkpoint]:

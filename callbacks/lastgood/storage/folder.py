@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -22,6 +22,15 @@ class Folder(ABC):
     def path(self) -> Path | None:
         """None for an object store."""
         return None
+
+    @property
+    def is_bucket(self) -> bool:
+        """Whether it is in an object store, mounted or not, where no folder can be renamed."""
+        return True
+
+    @property
+    def is_link(self) -> bool:
+        return False
 
     @abstractmethod
     def __truediv__(self, name: str) -> Self: ...
@@ -42,6 +51,13 @@ class Folder(ABC):
         """A file that appears whole and durable, or not at all."""
 
     @abstractmethod
+    def create(self, name: str, content: bytes) -> bool:
+        """Writes a file unless it exists, and says whether it did. Of two at once, one wins."""
+
+    @abstractmethod
+    def upload(self, name: str, source: Path) -> None: ...
+
+    @abstractmethod
     def append(self, name: str, lines: bytes, durable: bool) -> None: ...
 
     @abstractmethod
@@ -50,6 +66,14 @@ class Folder(ABC):
 
     @abstractmethod
     def make(self) -> None: ...
+
+    @abstractmethod
+    def walk(self) -> list[str]:
+        """Every file below it. Links are not followed."""
+
+    @abstractmethod
+    def prune(self) -> None:
+        """Removes the empty folders below it, and then itself if it is empty."""
 
     @abstractmethod
     def fetched(self) -> AbstractContextManager[Path]:
@@ -66,15 +90,16 @@ class Folder(ABC):
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
-    """A folder on a mounted filesystem."""
+    """A folder on a mounted filesystem. Only a writer needs to know whether that `renames`."""
 
     location: Path
+    renames: bool = field(default=True, compare=False)
 
     def __str__(self) -> str:
         return str(self.location)
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(self.location / name)
+        return replace(self, location=self.location / name)
 
     @property
     def name(self) -> str:
@@ -83,6 +108,14 @@ class LocalFolder(Folder):
     @property
     def path(self) -> Path:
         return self.location
+
+    @property
+    def is_bucket(self) -> bool:
+        return not self.renames
+
+    @property
+    def is_link(self) -> bool:
+        return self.location.is_symlink()
 
     def entries(self) -> dict[str, bool]:
         try:
@@ -102,7 +135,20 @@ class LocalFolder(Folder):
 
     def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
         self.make()
-        return atomic.writing(self.location / name)
+        return (atomic.writing if self.renames else atomic.writing_in_place)(self.location / name)
+
+    def create(self, name: str, content: bytes) -> bool:
+        try:
+            with atomic.writing_in_place(self.location / name, "xb") as file:
+                file.write(content)
+        except FileExistsError:
+            return False
+        return True
+
+    def upload(self, name: str, source: Path) -> None:
+        target = self.location / name
+        atomic.make_folder(target.parent)
+        atomic.copy_file(source, target)
 
     def append(self, name: str, lines: bytes, durable: bool) -> None:
         self.make()
@@ -115,7 +161,7 @@ class LocalFolder(Folder):
             file.write(lines)
             if durable:
                 file.flush()
-                os.fsync(file.fileno())
+                atomic.sync_descriptor(file.fileno())
                 atomic.sync(self.location)
 
     def delete(self, name: str) -> None:
@@ -124,6 +170,18 @@ class LocalFolder(Folder):
 
     def make(self) -> None:
         atomic.make_folder(self.location)
+
+    def walk(self) -> list[str]:
+        return [
+            Path(parent, name).relative_to(self.location).as_posix()
+            for parent, _, names in os.walk(self.location)
+            for name in names
+        ]
+
+    def prune(self) -> None:
+        for parent, _, _ in os.walk(self.location, topdown=False):
+            with suppress(OSError):
+                os.rmdir(parent)
 
     @contextmanager
     def fetched(self) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """The incident journal: one line of JSON for each incident."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from functools import cache, partial
@@ -10,20 +11,40 @@ from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Lines, OnDamage
-from lastgood.storage.schema import FORMAT
+from lastgood.storage.schema import FORMAT, JOURNAL_START
 
 _LINES = Lines(layout.JOURNAL, FORMAT)
 
 
-def append(run: Folder, incidents: Sequence[Incident]) -> None:
+def append(run: Folder, incidents: Sequence[Incident], start: str = "") -> None:
+    """`start` is a token that differs for each time that the run was started or resumed."""
     # The batch's file is stored by name, so that a run's folder can be moved.
-    records = [asdict(i) | {"batch": i.batch and PurePath(i.batch).name} for i in incidents]
+    records = [
+        asdict(i) | {"batch": i.batch and PurePath(i.batch).name, JOURNAL_START: start}
+        for i in incidents
+    ]
     _LINES.append(run, records, durable=True)
 
 
 def read(run: Folder, on_damage: OnDamage | None = None) -> list[Incident]:
+    """Of an incident that a resume from an older checkpoint repeated, the later record stands."""
     # A write that failed only in its sync is made again.
-    return list(dict.fromkeys(_LINES.read(run, partial(_incident, run), on_damage)))
+    entries = dict.fromkeys(_LINES.read(run, partial(_entry, run), on_damage))
+    seen: Counter[tuple[str, int, str]] = Counter()
+    incidents: dict[tuple[int, str, int], Incident] = {}
+    for start, incident in entries:
+        # Several saves may be refused at one step.
+        seen[start, incident.step, incident.action] += 1
+        key = (incident.step, incident.action, seen[start, incident.step, incident.action])
+        incidents.pop(key, None)
+        incidents[key] = incident
+    return list(incidents.values())
+
+
+def _entry(run: Folder, record: dict[str, Any]) -> tuple[str, Incident]:
+    entry = str(record.get(JOURNAL_START, "")), _incident(run, record)
+    hash(entry)  # raises for a field that holds a list of lists, or a dict
+    return entry
 
 
 def _incident(run: Folder, record: dict[str, Any]) -> Incident:

@@ -5,6 +5,7 @@ import secrets
 
 # In `dirpath`.
 LOCK = ".lock"
+LOGGER_TAG = ".logger"  # in Lightning's default folder: the logger version that it belongs to
 # The random part tells a checkpoint's own run from the first run in some other folder.
 RUN = re.compile(r"run-(\d+)-[0-9a-f]{8}")
 
@@ -12,6 +13,8 @@ RUN = re.compile(r"run-(\d+)-[0-9a-f]{8}")
 JOURNAL = "incidents.jsonl"
 HISTORY = "history.ndjson"
 REPORT = "report.html"
+ENDING = "ending.json"  # how the run ended, if no checkpoint of its last step says so
+ABANDONED = "abandoned"  # marks a run with no checkpoint, after which an older one was resumed
 FOLDER_MARK = ".lastgood"  # makes a folder exist in an object store
 FAILED_BATCH = re.compile(r"failed-step-.*\.batch", re.DOTALL)
 CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)")
@@ -29,6 +32,11 @@ SHARDED_REST = "meta.pt"  # Lightning's name for all that is not in the shards
 FLAX_ENTRY = "state"
 FLAX_NOTES = "guard.json"
 FLAX_LOCAL_LEAVES = re.compile(r"local-(\d+)\.npz")
+
+
+def lock_takeover(token: str) -> str:
+    """The object that gives its maker the right to replace the dead lease with that token."""
+    return f"{LOCK}-{token}"
 
 
 def new_run(number: int) -> str:

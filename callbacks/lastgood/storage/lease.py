@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lastgood.core.errors import FolderInUse
+from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 
 FORMAT = 1
@@ -35,8 +36,7 @@ class Lease:
             "pid": os.getpid(),
         }
         self._ended = threading.Event()
-        self._await_vacancy()
-        self._renew()
+        self._take()
         if not self._is_ours(self._read()):
             raise FolderInUse(root, "another run, which started at the same moment")
         self._thread = threading.Thread(target=self._keep, name="lastgood-lease", daemon=True)
@@ -50,19 +50,50 @@ class Lease:
                 if self._is_ours(self._read()):
                     self._root.delete(self._name)
 
-    def _await_vacancy(self) -> None:
-        first = self._read()
-        if not first or time.time() - first.get("time", 0) > _STALE or _is_gone(first):
+    def _take(self) -> None:
+        """Makes the lease with a conditional write.
+
+        That cannot replace a dead run's lease, so the right to do so is an object too, named after
+        it. If its maker has died in turn, so is the right to take that one's place.
+        """
+        root = self._root
+        chain = [self._name]
+        dead: list[dict[str, Any]] = []
+        while not root.create(chain[-1], self._record()):
+            holder = self._read(chain[-1])
+            if not holder:
+                time.sleep(BEAT / 16)  # on a mount, it is empty while it is being written
+                holder = self._read(chain[-1])
+            if self._is_ours(holder):
+                break  # the client has repeated a request that had arrived
+            self._await_death(holder)
+            if root.size(chain[-1]) is not None:
+                dead.append(holder)
+                chain.append(layout.lock_takeover(str(holder.get("token", len(chain)))))
+        if not dead:
+            return
+        try:
+            # A quicker run may have taken over, and given up that right again.
+            if self._read() in (dead[0], {}):
+                self._renew()
+        finally:
+            for name in chain[1:]:
+                root.delete(name)
+
+    def _await_death(self, holder: dict[str, Any]) -> None:
+        """Returns if the lease is given up or stays as it is, and raises if it is renewed."""
+        if not holder or time.time() - holder.get("time", 0) > _STALE or _is_gone(holder):
             return
         log.warning("%s is claimed. Watching whether that run still lives.", self._root)
+        first = self._read()
         deadline = time.monotonic() + _MISSED * BEAT
         while time.monotonic() < deadline:
             time.sleep(BEAT / 8)
             now = self._read()
-            if not now:
+            if not now and self._root.size(self._name) is None:
                 return
             if now != first:
-                raise FolderInUse(self._root, f"another live run, on {now.get('host')}")
+                raise FolderInUse(self._root, f"another live run, on {(now or first).get('host')}")
 
     def _keep(self) -> None:
         while not self._ended.wait(BEAT):
@@ -75,12 +106,15 @@ class Lease:
                 self._renew()
 
     def _renew(self) -> None:
-        beat = {"format": FORMAT, "host": socket.gethostname(), "time": time.time()}
-        self._root.write(self._name, json.dumps(beat | self._holder).encode())
+        self._root.write(self._name, self._record())
 
-    def _read(self) -> dict[str, Any]:
+    def _record(self) -> bytes:
+        beat = {"format": FORMAT, "host": socket.gethostname(), "time": time.time()}
+        return json.dumps(beat | self._holder).encode()
+
+    def _read(self, name: str | None = None) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._root.read(self._name)))
+            return dict(json.loads(self._root.read(name or self._name)))
         except (FileNotFoundError, TypeError, ValueError):
             return {}
 

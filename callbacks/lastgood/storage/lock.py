@@ -4,19 +4,25 @@ import errno
 import gc
 import logging
 import os
+import struct
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from lastgood.core.errors import FolderInUse
-from lastgood.storage import layout
+from lastgood.storage import atomic, layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.lease import Lease
 
+_NO_LOCK = "%s cannot be locked (%s), so keep other runs out of it."
+
 log = logging.getLogger("lastgood")
 
-# The operating system's locks are per process, so they cannot tell two guards in one apart.
+_descriptors: set[int] = set()  # of the lock files that this process has open
+# Not every kind of lock can tell two guards in one process apart.
 _held: "weakref.WeakValueDictionary[tuple[int, str], Lock]" = weakref.WeakValueDictionary()
 
 
@@ -29,9 +35,8 @@ class Lock:
             gc.collect()
         if self._key in _held:
             raise FolderInUse(root, "another guard in this process, which has not been closed")
-        self._lease = None if root.path else Lease(root, layout.LOCK)
-        end = self._lease.end if self._lease else _lock_file(root, Path(str(root), layout.LOCK))
-        self._release = weakref.finalize(self, end)
+        self._lease: Lease | None = None
+        self._release = weakref.finalize(self, self._take(root))
         _held[self._key] = self
 
     @property
@@ -44,6 +49,20 @@ class Lock:
             del _held[self._key]
             self._release()
 
+    def _take(self, root: Folder) -> Callable[[], None]:
+        """Returns the function that gives the lock up."""
+        if not root.is_bucket:
+            return _lock_file(root, Path(str(root), layout.LOCK))
+        # The locks of a mounted bucket, if it has any, hold only on one machine.
+        try:
+            self._lease = Lease(root, layout.LOCK)
+        except OSError as error:
+            if not (root.path and atomic.is_unsupported(error)):
+                raise
+            log.warning(_NO_LOCK, root, error.strerror)
+            return lambda: None
+        return self._lease.end
+
 
 def key_of(root: Folder) -> tuple[int, str]:
     """The same for every path to one folder, within one process."""
@@ -52,23 +71,53 @@ def key_of(root: Folder) -> tuple[int, str]:
 
 def _lock_file(root: Folder, path: Path) -> Callable[[], None]:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    _descriptors.add(descriptor)
+    close = partial(_close, descriptor, os.getpid())
     try:
-        _lock(descriptor)
+        _set_lock(descriptor, held=True)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
-            os.close(descriptor)
+            close()
             raise FolderInUse(root, "another live run") from None
-        log.warning("%s cannot be locked (%s), so keep other runs out of it.", root, error.strerror)
-    return lambda: os.close(descriptor)
+        log.warning(_NO_LOCK, root, error.strerror)
+    return close
 
 
-def _lock(descriptor: int) -> None:
+def _close(descriptor: int, pid: int) -> None:
+    if pid == os.getpid():
+        # A child that was forked a moment ago may still have its copy open.
+        with suppress(OSError):
+            _set_lock(descriptor, held=False)
+        _descriptors.discard(descriptor)
+        os.close(descriptor)
+
+
+def _set_lock(descriptor: int, held: bool) -> None:
+    """The lock belongs to the open file. `lockf`'s ends when the process closes any copy of it."""
     if sys.platform == "win32":
         import msvcrt
 
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
     else:
         import fcntl
 
-        # Not flock, which a data loader's workers would inherit, and hold after a kill.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Unlike `flock`, this kind also keeps out a release that uses `lockf`.
+        if hasattr(fcntl, "F_OFD_SETLK"):
+            whole_file = struct.pack("h62x", fcntl.F_WRLCK if held else fcntl.F_UNLCK)
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole_file)
+                return
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+
+
+def _close_in_child() -> None:
+    """A data loader's workers would otherwise hold the lock after the run was killed."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)

@@ -41,7 +41,6 @@ class RemoteFolder(Folder):
         return {}
 
     def walk(self) -> list[str]:
-        """Every file below it."""
         with self._at("") as (system, path):
             return [name.partition(path.strip("/") + "/")[2] for name in system.find(path)]
 
@@ -63,6 +62,19 @@ class RemoteFolder(Folder):
         with self._at(name, writing=True) as (system, path):
             system.pipe_file(path, buffer.getvalue())
 
+    def create(self, name: str, content: bytes) -> bool:
+        try:
+            with self._at(name, writing=True) as (system, path):
+                system.pipe_file(path, content, mode="create")
+        except FileExistsError:
+            return False
+        except OSError:
+            # Not every store has conditional writes. One that is down fails again here.
+            if self.size(name) is not None:
+                return False
+            self.write(name, content)
+        return True
+
     def upload(self, name: str, source: Path) -> None:
         with self._at(name, writing=True) as (system, path):
             system.put_file(str(source), path)
@@ -77,7 +89,7 @@ class RemoteFolder(Folder):
             system.rm_file(path)
 
     def prune(self) -> None:
-        """Removes the empty folders that a store with real ones, such as SFTP, is left with."""
+        """Only a store with real folders, such as SFTP, is left with empty ones."""
         for name, is_folder in self.entries().items():
             if is_folder:
                 (self / name).prune()

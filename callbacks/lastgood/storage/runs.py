@@ -3,20 +3,22 @@
 import logging
 import os
 import re
-import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from lastgood.core.errors import DamagedCheckpoint
 from lastgood.core.incident import Incident
-from lastgood.storage import checkpoint, journal, layout
+from lastgood.storage import atomic, checkpoint, journal, layout
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.lock import Lock
 from lastgood.storage.remote import RemoteFolder
+
+_MUCH_LONGER = 10  # times the steps of a newer run
 
 # This process's background saves, and the folder that each is for.
 saving: "weakref.WeakKeyDictionary[threading.Thread, Folder]" = weakref.WeakKeyDictionary()
@@ -36,16 +38,21 @@ class ResumePoint(NamedTuple):
 
 
 def latest(dirpath: str | os.PathLike[str]) -> str | None:
-    """The path of the newest resume point that verifies, in the newest run in `dirpath`.
+    """The path of the newest resume point that verifies, in the newest run that has any.
 
-    Returns None if that run has never had one. Raises `RuntimeError` if all are damaged.
+    Args:
+        dirpath: A guard's `dirpath`, or the folder of one run under any name.
+    Returns:
+        None if there has never been a checkpoint.
+    Raises:
+        RuntimeError: All of that run's checkpoints are damaged.
+        OSError: The storage does not answer.
     """
     root = locate(dirpath)
     for thread, folder in list(saving.items()):
         if folder == root and thread is not threading.current_thread():
             thread.join()
-    run = newest(root)
-    found = resume_point(checkpoint.committed(run)) if run else None
+    found = resume_point(resume_candidates(root))
     return found.path if found else None
 
 
@@ -74,16 +81,18 @@ def locate(dirpath: object) -> Folder:
     return LocalFolder(Path(text).expanduser().absolute())
 
 
-def claim(root: Folder) -> Lock:
-    """Makes sure that a run can write to `root`, and is the only one to do so."""
+def claim(root: Folder) -> tuple[Folder, Lock]:
+    """Makes sure that a run can write to `root`, and is the only one to do so.
+
+    Returns `root` as that run must use it, and the lock.
+    """
     if layout.RUN.fullmatch(root.name):
         raise ValueError(f"`dirpath` is the folder of one run, {root}. Pass its parent.")
     try:
         if root.path:
             root.make()
-            with tempfile.TemporaryFile(dir=root.path, buffering=0) as probe:
-                probe.write(b"lastgood")
-        return Lock(root)
+            root = LocalFolder(root.path, atomic.renames_folders(root.path))
+        return root, Lock(root)
     except OSError as error:
         is_file = root.path and root.path.is_file()
         cause = "it is a file, not a folder" if is_file else error.strerror or error
@@ -92,10 +101,7 @@ def claim(root: Folder) -> Lock:
 
 
 def newest(root: Folder) -> Folder | None:
-    if layout.RUN.fullmatch(root.name) and root.entries():
-        return root
-    numbered = _numbered(root)
-    return root / max(numbered)[1] if numbered else None
+    return next(_newest_first(root), None)
 
 
 def every(root: Folder) -> list[Folder]:
@@ -103,16 +109,55 @@ def every(root: Folder) -> list[Folder]:
     return [root / name for _, name in sorted(_numbered(root))]
 
 
-def new(root: Folder) -> Folder:
-    """The folder for a run that starts afresh. The caller makes it, once the run is under way."""
+def resume_candidates(root: Folder) -> list[Checkpoint]:
+    """The checkpoints of the newest run that has any, newest first."""
+    found = _newest_first(root)
+    empty = []
+    for run in found:
+        checkpoints = checkpoint.committed(run)
+        if not checkpoints:
+            empty.append(run)
+            continue
+        if empty:
+            log.warning("%s has no checkpoint, so the run before it is used: %s.", empty[0], run)
+        _warn_of_longer_run(checkpoints[0], next(found, None))
+        return checkpoints
+    _warn_of_renamed_runs(root)
+    return []
+
+
+def choose(root: Folder, resumed: str) -> tuple[Folder, bool]:
+    """The folder for a run that is starting, and whether that is the run named `resumed`.
+
+    The caller makes a new run's folder, once the run is under way.
+    """
+    later: list[Folder] = []
+    for run in _newest_first(root):
+        # A link, or a copy under another name, may be another experiment's or a backup.
+        is_ours = run != root and not run.is_link
+        if is_ours:
+            checkpoint.clear_debris(run)
+        if is_ours and run.name == resumed:
+            for abandoned in later:
+                abandoned.write(layout.ABANDONED, b"")
+            return run, True
+        if not is_ours or checkpoint.committed(run):
+            break
+        later.append(run)
+    return new(root, bool(resumed)), False
+
+
+def new(root: Folder, resumes: bool = False) -> Folder:
+    """The folder for a new run. With `resumes`, it begins at a checkpoint of some other run."""
     old = newest(root)
-    if old and all(name.startswith(".") for name in old.entries()):
+    if old and old != root and all(name.startswith(".") for name in old.entries()):
         return old
     if old:
         log.warning(
-            "%s already holds a run, and this one does not resume it. A new run starts beside it, "
+            "%s already holds a run, and this one does not %s it. A new run starts beside it, "
             "and lastgood.latest reads the new one. The old one stays in %s.",
             root,
+            "write to" if resumes else "resume",
             old,
         )
     number = 1 + max((number for number, _ in _numbered(root)), default=0)
@@ -139,6 +184,51 @@ def resume_point(
             "Put them back from a backup, or use another folder to start afresh."
         )
     return None
+
+
+def _newest_first(root: Folder) -> Iterator[Folder]:
+    """The runs in `root`, and then `root` itself if it is a run's folder."""
+    for run in reversed(every(root)):
+        if run.size(layout.ABANDONED) is None:
+            yield run
+    if _is_run(root):
+        yield root
+
+
+def _is_run(folder: Folder) -> bool:
+    names = folder.entries()
+    if layout.RUN.fullmatch(folder.name):
+        return bool(names)
+    return any(
+        name in (layout.JOURNAL, layout.HISTORY) or layout.CHECKPOINT.fullmatch(name)
+        for name in names
+    )
+
+
+def _warn_of_longer_run(newest: Checkpoint, older: Folder | None) -> None:
+    """A start that forgot to resume may have lived long enough to save."""
+    for hidden in checkpoint.committed(older)[:1] if older else ():
+        if hidden.step > _MUCH_LONGER * max(newest.step, 1):
+            log.warning(
+                "The newest run is at step %d, and hides one that reached step %d: %s. To resume "
+                "that one, move the newer run's folder away.",
+                newest.step,
+                hidden.step,
+                older,
+            )
+
+
+def _warn_of_renamed_runs(root: Folder) -> None:
+    """It may have been renamed in order to start afresh, so it is not resumed unasked."""
+    for name, is_folder in root.entries().items():
+        with suppress(OSError):
+            if is_folder and checkpoint.committed(root / name):
+                log.warning(
+                    "%s has no run to resume, but %s is a run's folder under another name. To "
+                    "resume it, pass that folder as `dirpath`.",
+                    root,
+                    root / name,
+                )
 
 
 def _numbered(root: Folder) -> list[tuple[int, str]]:

@@ -29,6 +29,19 @@ class Manifest(TypedDict):
     sha256: NotRequired[str]
 
 
+class Ending(TypedDict):
+    """Why the run ended after `step` attempts. `checkpoint` is the number of its last commit."""
+
+    format: int
+    step: int
+    reason: str
+    checkpoint: int
+
+
+# In a line of the journal: a token for the start or resume of the run that wrote it.
+JOURNAL_START: Final = "start"
+
+
 class StepsLine(TypedDict):
     """A line of the history: "loss", "gradient" and "weights" of healthy steps from `first` on."""
 
@@ -113,6 +126,7 @@ class StoredGuard(TypedDict):
     lineage: list[list[Any]]  # [number, progress, confirmed] of this checkpoint and its ancestors
     infinities: dict[str, StoredInfinities]
     ignore: list[str]
+    settings: NotRequired[dict[str, Any]]  # the hyper-parameters in force, as plain values by name
 
 
 # Plain PyTorch.
@@ -127,11 +141,18 @@ class StoredRng(TypedDict):
     generators: list[Any]
 
 
+# What a loop had done of its own work after the last step: all of it up to the next batch, all
+# of it up to its end, or an unknown part.
+LoopStage = Literal["next batch", "ended", "interrupted"]
+
+
 class TorchRank(TypedDict):
     used: tuple[int, int] | None  # the pass over the data, and the batches used in it
     rng: StoredRng
     rng_at_pass: StoredRng | None  # when that pass began
     sources: dict[str, Any]  # its loaders and generators. Rank 0's are in `extra`
+    passes: NotRequired[list[list[int]]]  # the earlier ones: [batches, cut short, passes in a row]
+    loop: NotRequired[LoopStage]
 
 
 class TorchNotes(TypedDict):
@@ -171,6 +192,17 @@ LIGHTNING_STATE_KEY: Final = "LastGood"  # among a checkpoint's "callbacks"
 
 # What of the fit loop was done when a checkpoint was taken.
 ResumeStage = Literal["batch", "validated", "between", "epoch"]
+
+
+class LoggerTag(TypedDict):
+    """The logger version whose fit last used a default folder."""
+
+    format: int
+    name: str
+    version: str
+    automatic: bool  # whether the logger seems to have chosen the version by itself
+    limits: list[int | None]  # the Trainer's `max_epochs` and `max_steps`
+    time: float
 
 
 class StoredEpoch(TypedDict, total=False):
@@ -230,3 +262,5 @@ class FlaxNotes(TypedDict):
     guard: StoredGuard
     used: list[Any]  # for each process, as in `TorchRank`
     extra: NotRequired[list[dict[str, Any]]]  # for each process, as `flax/extra.py` encodes it
+    passes: NotRequired[list[list[list[int]]]]  # for each process, as in `TorchRank`
+    loop: NotRequired[LoopStage]

@@ -1,23 +1,21 @@
 """A checkpoint on its way into a run's folder, or out of it.
 
-On a filesystem it is written to a hidden folder, which is then renamed. An object store has no
-rename, so there a mark says that the folder is unfinished until the manifest has arrived.
+On a filesystem it is written to a hidden folder, which is then renamed. An object store, mounted or
+not, has no rename, so there a mark says that the folder is unfinished until the manifest has come.
 """
 
 import hashlib
-import os
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from lastgood.storage import atomic, layout
 from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.layout import MANIFEST, RETIRED, UNFINISHED
-from lastgood.storage.remote import RemoteFolder
 from lastgood.storage.schema import FileDigest
 
 Files = dict[str, FileDigest]
@@ -67,11 +65,39 @@ class Stage(ABC):
 
 
 def stage_for(folder: Folder) -> Stage:
-    return (
-        _UploadStage(folder)
-        if isinstance(folder, RemoteFolder)
-        else _RenameStage(Path(str(folder)))
-    )
+    return _UploadStage(folder) if folder.is_bucket else _RenameStage(Path(str(folder)))
+
+
+def is_in_passing(folder: Folder) -> bool:
+    """Whether an empty checkpoint folder is being made or removed, and has not lost its files."""
+    return folder.path is None or _hidden_twin(folder.path).exists()
+
+
+def clear_staged(folder: Folder) -> None:
+    """Removes what a crash left under the hidden name of this checkpoint."""
+    if folder.path:
+        with suppress(OSError):
+            folder.path.rmdir()
+        shutil.rmtree(_hidden_twin(folder.path), ignore_errors=True)
+
+
+def discard_unfinished(folder: Folder) -> None:
+    """Removes what a crash left of an upload."""
+    _UploadStage(folder).abort()
+
+
+def _hidden_twin(target: Path) -> Path:
+    return target.with_name(layout.staged_checkpoint(target.name))
+
+
+@contextmanager
+def _in_passing(folder: Folder) -> Iterator[None]:
+    """A block in which the folder may be empty for a moment, as it never is behind a URL."""
+    if folder.path:
+        atomic.make_folder(_hidden_twin(folder.path))
+    yield
+    if folder.path:
+        shutil.rmtree(_hidden_twin(folder.path), ignore_errors=True)
 
 
 def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> FileDigest:
@@ -93,7 +119,7 @@ class _RenameStage(Stage):
 
     @property
     def path(self) -> Path:
-        return self._target.with_name(layout.staged_checkpoint(self._target.name))
+        return _hidden_twin(self._target)
 
     def begin(self) -> None:
         self.abort()
@@ -104,24 +130,26 @@ class _RenameStage(Stage):
         if absent := [name for name in files if staged.size(name) is None]:
             raise OSError(f"{staged / absent[0]} is missing: do all processes share that folder?")
         staged.write(MANIFEST, manifest)
-        atomic.rename(self.path, self._target)
+        try:
+            atomic.rename(self.path, self._target)
+        except OSError as error:
+            # gcsfuse can be set to rename folders of up to so many files.
+            if not atomic.is_unsupported(error):
+                raise
+            target = LocalFolder(self._target, renames=False)
+            target.write(UNFINISHED, b"")
+            for name in files:
+                target.upload(name, self.path / name)
+            _UploadStage(target).publish(manifest, files)
+            self.abort()
 
     def abort(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def retire(self, listed: Collection[str]) -> None:
-        folder = self._target
-        if (folder / MANIFEST).exists():
-            atomic.rename(folder / MANIFEST, folder / RETIRED)
-        for parent, _, names in os.walk(folder, topdown=False):
-            for path in (Path(parent, name) for name in names):
-                if path.relative_to(folder).as_posix() in listed:
-                    path.unlink()
-            with suppress(OSError):
-                os.rmdir(parent)
-        # The mark stays beside somebody else's files, or the folder would look damaged.
-        if os.listdir(folder) == [RETIRED]:
-            shutil.rmtree(folder.rename(self.path))
+        if (self._target / MANIFEST).exists():
+            atomic.move_file(self._target / MANIFEST, self._target / RETIRED)
+        _remove_retired(LocalFolder(self._target), listed)
 
     def _make_durable(self, name: str, path: Path) -> None:
         # Orbax syncs its arrays, but neither its metadata nor its renames.
@@ -131,7 +159,7 @@ class _RenameStage(Stage):
 class _UploadStage(Stage):
     """In an object store."""
 
-    def __init__(self, target: RemoteFolder) -> None:
+    def __init__(self, target: Folder) -> None:
         self._target = target
         self._temp: tempfile.TemporaryDirectory[str] | None = None
 
@@ -141,7 +169,8 @@ class _UploadStage(Stage):
         return Path(self._temp.name)
 
     def begin(self) -> None:
-        self._target.write(UNFINISHED, b"")
+        with _in_passing(self._target):
+            self._target.write(UNFINISHED, b"")
 
     def publish(self, manifest: bytes, files: Files) -> None:
         self._target.write(MANIFEST, manifest)
@@ -154,18 +183,15 @@ class _UploadStage(Stage):
         if UNFINISHED in names:
             for name in () if MANIFEST in names else set(names) - {UNFINISHED}:
                 self._target.delete(name)
-            self._target.delete(UNFINISHED)
-            self._target.prune()
+            with _in_passing(self._target):
+                self._target.delete(UNFINISHED)
+                self._target.prune()
 
     def retire(self, listed: Collection[str]) -> None:
         folder = self._target
         if folder.size(RETIRED) is None:
             folder.write(RETIRED, folder.read(MANIFEST))
-        for name in (UNFINISHED, MANIFEST, *listed):
-            folder.delete(name)
-        if folder.walk() == [RETIRED]:
-            folder.delete(RETIRED)
-            folder.prune()
+        _remove_retired(folder, listed)
 
     def close(self) -> None:
         if self._temp:
@@ -174,3 +200,19 @@ class _UploadStage(Stage):
     def _make_durable(self, name: str, path: Path) -> None:
         if path.is_file():
             self._target.upload(name, path)
+
+
+def _remove_retired(folder: Folder, listed: Collection[str]) -> None:
+    """Only files that a walk finds are deleted, so none is reached through a link."""
+    present = set(folder.walk())
+    for name in (UNFINISHED, MANIFEST, *listed):
+        if name in present:
+            folder.delete(name)
+    # The mark stays beside somebody else's files, or the folder would look damaged.
+    if folder.path:
+        folder.prune()
+    alone = list(folder.entries()) if folder.path else folder.walk()
+    if alone == [RETIRED]:
+        with _in_passing(folder):
+            folder.delete(RETIRED)
+            folder.prune()

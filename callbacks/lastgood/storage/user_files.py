@@ -77,9 +77,10 @@ def _publish(folder: Path) -> None:
         atomic.make_folder(target.parent)
         if not path.is_symlink():
             atomic.sync(path)
-            with suppress(FileNotFoundError):
+            # There may be no old file, and a mounted bucket has no modes.
+            with suppress(OSError):
                 shutil.copymode(target, path)
-        atomic.rename(path, target)
+        atomic.move_file(path, target)
 
 
 def _call_and_clean_up(

@@ -6,7 +6,9 @@ That is whatever they do not document, whether or not its name begins with an un
 import io
 import pickle
 import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +38,8 @@ SCALER_UPDATE = PatchPoint("GradScaler", "update")
 LOADER_ITERATOR = PatchPoint("DataLoader", "_get_iterator")
 AUTOGRAD_BACKWARD = PatchPoint("torch.autograd", "backward")
 DDP_FORWARD = PatchPoint("DistributedDataParallel", "forward")
+DDP_JOIN_HOOK = PatchPoint("DistributedDataParallel", "join_hook")
+JOIN_MAIN_HOOK = PatchPoint("JoinHook", "main_hook")
 
 # All wrappers share this code, which `torch.compile` would compile anew for each of them.
 skip_code(MethodWrapper.__call__.__code__)
@@ -156,9 +160,23 @@ def forget_unscaling(scaler: GradScaler) -> None:
     scaler._per_optimizer_states.clear()
 
 
+def fabric_strategy(wrapper: object) -> object:
+    """That of a model or an optimizer that Fabric has set up, and otherwise None."""
+    return getattr(wrapper, "_strategy", None)
+
+
 def fabric_scaler(optimizer: Optimizer) -> GradScaler | None:
-    strategy = getattr(optimizer, "_strategy", None)
-    return getattr(getattr(strategy, "precision", None), "scaler", None)
+    return getattr(getattr(fabric_strategy(optimizer), "precision", None), "scaler", None)
+
+
+def map_scheduler_rates(scheduler: object, change: Callable[[Any], Any]) -> None:
+    """Changes the lists of rates that a scheduler and its members keep. The last is timm's."""
+    attributes = getattr(scheduler, "__dict__", {})
+    for name in ("base_lrs", "max_lrs", "_last_lr", "base_values"):
+        if isinstance(attributes.get(name), list):
+            attributes[name] = [change(rate) for rate in attributes[name]]
+    for member in attributes.get("_schedulers", ()):
+        map_scheduler_rates(member, change)
 
 
 # Data loaders.
@@ -286,6 +304,39 @@ def shard_offset(sharded: "DTensor") -> tuple[int, ...]:
 
 def default_store() -> "Store":
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def default_timeout() -> timedelta | None:
+    """The one given to `init_process_group`. None if the backend does not tell."""
+    world: Any = torch.distributed.group.WORLD
+    backends = (world._get_backend(device) for device in world._device_types)
+    timeouts = (getattr(getattr(b, "options", None), "_timeout", None) for b in backends)
+    return max(filter(None, timeouts), default=None)
+
+
+def stop_when_a_rank_joins(ddp: Any) -> bool:
+    """Makes DDP's forward pass raise once a rank has joined. Says whether that is a change."""
+    config = ddp._join_config
+    if not config.enable or config.throw_on_early_termination:
+        return False
+    ddp._join_config = config._replace(throw_on_early_termination=True)
+    return True
+
+
+def go_on_when_a_rank_joins(ddp: Any) -> None:
+    ddp._join_config = ddp._join_config._replace(throw_on_early_termination=False)
+
+
+def announce_joined(ddp: Any) -> None:
+    """The joined rank's part in `stop_when_a_rank_joins`."""
+    torch.distributed.all_reduce(
+        torch.ones(1, device=ddp.join_device), group=ddp.join_process_group
+    )
+
+
+def is_from_join(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code.co_name == "notify_join_context"
 
 
 def is_dcp_folder(path: Path) -> bool:

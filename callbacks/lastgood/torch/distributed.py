@@ -1,5 +1,6 @@
 """The communicator for the processes of `torch.distributed`."""
 
+import itertools
 import os
 import time
 from collections import Counter
@@ -13,6 +14,9 @@ from lastgood.runtime.distributed import Communicator
 from lastgood.torch import _compat
 
 T = TypeVar("T")
+
+_POLLS_PER_PROBE = 50
+_PROBE_TAG = 1  # of a message that is never sent
 
 _by_world: "WeakKeyDictionary[Any, Communicator]" = WeakKeyDictionary()
 
@@ -34,7 +38,7 @@ class _GlooCommunicator(Communicator):
         self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", min(self.world_size, 8)))
         # Weakly, so that `destroy_process_group` ends its threads. One that frees a tensor while
         # Python exits aborts the process.
-        self._group = ref(dist.new_group(backend="gloo"))
+        self._group = ref(dist.new_group(backend="gloo", timeout=_compat.default_timeout()))
         self._barriers: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,7 +59,10 @@ class _GlooCommunicator(Communicator):
         return values
 
     def is_first_to(self, name: str) -> bool:
-        return _compat.default_store().add(f"lastgood/first/{name}", 1) == 1
+        try:
+            return _compat.default_store().add(f"lastgood/first/{name}", 1) == 1
+        except (RuntimeError, ValueError):
+            return self.rank == 1  # the store has gone with rank 0
 
     def barrier(self, name: str, timeout_s: float) -> bool:
         if self.world_size == 1:
@@ -66,9 +73,22 @@ class _GlooCommunicator(Communicator):
         try:
             store = _compat.default_store()
             is_last = store.add(key, 1) >= self.world_size
-            while not (is_last or store.check([f"{key}/met"]) or time.monotonic() > deadline):
+            for poll in itertools.count(1):
+                if is_last or store.check([f"{key}/met"]) or time.monotonic() > deadline:
+                    break
+                if poll % _POLLS_PER_PROBE == 0 and self._neighbour_has_died():
+                    break
                 time.sleep(0.02)
             # The first to decide does so for all, so that none goes on alone at the last moment.
             return store.compare_set(f"{key}/met", "", str(is_last)) == b"True"
         except (RuntimeError, ValueError):
             return False  # the group, or the process that holds its store, is gone
+
+    def _neighbour_has_died(self) -> bool:
+        """Gloo refuses at once to listen to a process that has closed its connection."""
+        neighbour = (self.rank + 1) % self.world_size
+        try:
+            dist.irecv(torch.zeros(1, device="cpu"), neighbour, self._group(), _PROBE_TAG)
+        except RuntimeError:
+            return True
+        return False

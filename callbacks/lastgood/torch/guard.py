@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lastgood.core import settings
 from lastgood.core.incident import Incident
 from lastgood.core.loss_argument import Default, Loss, check_loss_argument
 from lastgood.core.options import OnIncident, validate_options
@@ -60,8 +61,8 @@ class Guard(LoopGuard):
         options = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
         )
-        objects = LoopObjects(model, optimizer, extra)
-        self._events = LoopEvents(runs.locate(dirpath), options, objects)
+        self._objects = LoopObjects(model, optimizer, extra)
+        self._events = LoopEvents(runs.locate(dirpath), options, self._objects)
         super().__init__(self._events.guard.controller, self._events.position.cursor)
 
     @property
@@ -74,10 +75,18 @@ class Guard(LoopGuard):
         """The incident of the last attempt. None if that was healthy, or was a micro-batch."""
         return None if self._events.guard.micro_batches_done else self._controller.last_incident
 
-    def restore(self) -> bool:
-        """Loads the newest checkpoint, random streams included, and says whether there was one."""
+    def restore(self, *, lr: float | None = None) -> bool:
+        """Loads the newest checkpoint, random streams included, and says whether there was one.
+
+        The checkpoint's hyper-parameters replace the optimizer's, with a warning if they differ.
+
+        Args:
+            lr: A new base learning rate for the first parameter group. The other groups and the
+                schedule are scaled with it. It has no effect if there is no checkpoint.
+        """
+        lr = settings.check_rate("lr", lr)
         with self._resuming() as entry:
-            self._events.start(entry)
+            self._events.start(entry, lr)
         return entry is not None
 
     def wrap(self, fn: Callable[P, T], *, loss: Loss = Default.FIND) -> Callable[P, T]:
@@ -127,11 +136,20 @@ class Guard(LoopGuard):
     def _end_open_step(self, error: BaseException | None) -> bool:
         return self._events.end_open_step(error)
 
-    def _skip_pass(self, data: Iterable[Any]) -> None:
+    def _save_last(self, reason: str, intact: bool) -> None:
+        self._events.save_last(reason, intact)
+
+    def _begin_pass(self) -> None:
+        self._events.begin_pass()
+
+    def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
         # A loader's shuffling is put back from the checkpoint, with no need to read its epochs.
-        if not hasattr(data, "dataset"):
-            super()._skip_pass(data)
+        if not (hasattr(data, "dataset") or self._objects.has(data)):
+            super()._skip_pass(data, count)
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
         skip_to_start = functools.partial(super()._batches, data, start)
         return self._events.position.begin_pass(data, start, skip_to_start)
+
+    def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
+        return self._events.follow(data, batches, start)

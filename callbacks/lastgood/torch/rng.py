@@ -42,6 +42,13 @@ def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) ->
     return cast(RngState, state)
 
 
+def equal(one: RngState, other: RngState) -> bool:
+    def plain(state: RngState) -> object:
+        return tree.map_leaves(storable(state), tree.is_tensor, lambda _, tensor: tensor.tolist())
+
+    return plain(one) == plain(other)
+
+
 def storable(state: RngState) -> StoredRng:
     """With NumPy's state as lists, which `weights_only=True` can load."""
     stored = state.copy()

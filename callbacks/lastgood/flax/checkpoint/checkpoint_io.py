@@ -1,6 +1,7 @@
 """The Flax guard's checkpoint: the state in Orbax, and the guard's notes in a file beside it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from lastgood.core.errors import check_format
@@ -20,27 +21,40 @@ from lastgood.storage.schema import FORMAT, FlaxNotes, StoredGuard
 
 
 class FlaxCheckpointIO:
-    """Saves and loads the live leaves, and each process's position in its data."""
+    """Saves and loads the live leaves, and each process's position in its data.
+
+    Args:
+        loop_is_unfinished: Tells whether the loop may yet change the live state.
+    """
 
     framework: Framework = "flax"
 
     def __init__(
-        self, state: JaxState, cursor: DataCursor, extra: Extra, comm: Communicator
+        self,
+        state: JaxState,
+        cursor: DataCursor,
+        extra: Extra,
+        comm: Communicator,
+        loop_is_unfinished: Callable[[], bool],
     ) -> None:
         self._state = state
         self._cursor = cursor
         self._extra = extra
         self._comm = comm
+        self._loop_is_unfinished = loop_is_unfinished
 
     def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
-        used = self._comm.all_gather(self._cursor.used)
+        positions = self._comm.all_gather((self._cursor.used, self._cursor.dump_passes()))
         save, described = orbax_io.prepare_save(self._state, self._comm, background)
         notes: FlaxNotes = {
             "format": FORMAT,
             "leaves": described,
             "guard": guard_state,
-            "used": used,
+            "used": [used for used, _ in positions],
+            "passes": [passes for _, passes in positions],
         }
+        if self._loop_is_unfinished():
+            notes["loop"] = "interrupted"
         extra = self._comm.all_gather(self._extra.dump())
         if any(extra):
             notes["extra"] = extra
@@ -71,7 +85,12 @@ class FlaxCheckpointIO:
         notes["guard"]["infinities"] = {names.get(name, name): at for name, at in infinities}
         controller.load_state_dict(notes["guard"])
         used = notes["used"]
-        self._cursor.resume(used[comm.rank % len(used)], controller.step)
+        passes = notes.get("passes") or [[]]
+        self._cursor.resume(
+            used[comm.rank % len(used)], controller.step, passes[comm.rank % len(passes)]
+        )
+        if notes.get("loop") == "interrupted":
+            comm.warn(text.INTERRUPTED_LOOP, controller.step - 1)
         extra = notes.get("extra") or [{}]
         missing = self._extra.load(extra[comm.rank % len(extra)])
         if missing:

@@ -63,6 +63,8 @@ class LateStep(WrappedStep):
     The host then makes that step again in the usual way, and the one after it too.
     """
 
+    judges_in_time = False
+
     def __init__(
         self,
         fn: Callable[..., Any],

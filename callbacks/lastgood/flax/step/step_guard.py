@@ -20,6 +20,7 @@ from lastgood.diagnosis.raised import RaisedError
 from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.flax import _compat, distributed, pytree, roles
 from lastgood.flax.batch import JaxBatch
+from lastgood.flax.between_steps import LoopWork
 from lastgood.flax.checkpoint.checkpoint_io import FlaxCheckpointIO
 from lastgood.flax.checks.kernels import Squares
 from lastgood.flax.checks.layout import StateLayout
@@ -71,10 +72,13 @@ class JaxStepGuard:
         self.cursor = DataCursor()
         self.extra = extra
         self.spare_buffers: list[Leaf] = []
-        self._checkpoint_io = FlaxCheckpointIO(self.state, self.cursor, extra, self.comm)
+        self._checkpoint_io = FlaxCheckpointIO(
+            self.state, self.cursor, extra, self.comm, lambda: self.loop_work.is_unfinished
+        )
         self.controller = Controller(
             root, options, self.checker, self.comm, self.state, self._checkpoint_io
         )
+        self.loop_work: LoopWork = LoopWork(self.controller, self.cursor, extra, self.comm)
         self._warn_if_no_weights = options.policy.max_rollbacks > 0
         self._warn_of_sweep = True
         self.skips = SkipLedger(self.controller, self.state)
@@ -113,6 +117,7 @@ class JaxStepGuard:
         state.held = leaves
         state.first_dtypes = dtypes
         self.controller.start()
+        self.loop_work.start()
         # Only now are the allowed infinities of a fresh start known.
         layout.plan_check(leaves)
 
@@ -253,6 +258,7 @@ class JaxStepGuard:
 
     def checkpoint_boundary(self) -> None:
         self.cursor.end_attempt()
+        self.loop_work.after_step()
         self.extra.sources = self._earlier_sources or self.extra.capture()
         self.controller.checkpoint_boundary()
 

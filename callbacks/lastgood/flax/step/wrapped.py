@@ -1,6 +1,7 @@
 """A wrapped step: the user's function runs untouched, and the host picks a state to keep."""
 
 import logging
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -31,6 +32,8 @@ log = logging.getLogger("lastgood")
 
 class WrappedStep:
     """One function given to `Guard.wrap`. Each call is one attempt."""
+
+    judges_in_time = True
 
     def __init__(
         self,
@@ -94,7 +97,10 @@ class WrappedStep:
         """Makes the call's state the live one, and returns its leaves with the step's plan."""
         state = self._state
         placement = self._placement
+        known = state.leaves
         plan = self._guard.begin(placement.merge(inputs.states), first_call=not self._calls)
+        if self.judges_in_time:
+            self._guard.loop_work.before_step(any(map(operator.is_not, known, state.leaves)))
         layout, self._roles = self._known_roles.get(placement.label, (None, self._roles))
         if layout is not state.layout:
             names = [self._signature.name(slot) for slot in self._signature.slots]

@@ -1,5 +1,6 @@
 """Turns a checkpoint's content into the `PreparedSave` that a `CheckpointIO` returns."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,14 @@ from lastgood.torch.undo import copies
 
 
 class SavePreparer:
-    """Prepares saves as one file or as a folder of shards. `entry` is the name of either."""
+    """Prepares saves as one file or as a folder of shards. `entry` is the name of either.
 
-    def __init__(self, comm: Communicator) -> None:
+    Args:
+        unused: The keys of a checkpoint whose objects a resume does not load.
+    """
+
+    def __init__(self, comm: Communicator, unused: Sequence[str] = ()) -> None:
+        self._unused = unused
         self._comm = comm
         self._warn_once = WarnOnce(comm)
 
@@ -32,17 +38,20 @@ class SavePreparer:
             return True
 
         def write(folder: Path) -> None:
-            self._warn_of(files.write(checkpoint, folder / entry))
+            self._warn_of(files.write(checkpoint, folder / entry), checkpoint)
 
         return PreparedSave(entry, write, background and self._comm.on_rank_zero(copy_to_host))
 
     def as_shards(self, entry: str, shards: dict[str, Any], rest: object) -> PreparedSave:
         def write(folder: Path) -> None:
-            self._warn_of(sharded.write(shards, rest, folder / entry, self._comm))
+            self._warn_of(sharded.write(shards, rest, folder / entry, self._comm), rest)
 
         return PreparedSave(entry, write, owner=_compat.dcp_writer_rank)
 
-    def _warn_of(self, unsafe_classes: list[str]) -> None:
+    def _warn_of(self, unsafe_classes: list[str], checkpoint: object) -> None:
+        if unsafe_classes and isinstance(checkpoint, dict):
+            _, harmless = files.to_bytes([checkpoint.get(key) for key in self._unused])
+            unsafe_classes = [name for name in unsafe_classes if name not in harmless]
         if unsafe_classes:
             self._warn_once(
                 f"Checkpoints hold {', '.join(sorted(unsafe_classes))}, which weights_only=True "

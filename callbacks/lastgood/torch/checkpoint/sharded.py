@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lastgood.core.errors import cause_of_failure
 from lastgood.runtime.distributed import Communicator
 from lastgood.storage import layout
 from lastgood.torch import _compat
@@ -47,4 +48,5 @@ def require_safe(path: Path) -> None:
 
 
 def _causes(error: "CheckpointException") -> str:
-    return "; ".join(f"rank {rank}: {cause!r}" for rank, (cause, _) in error.failures.items())
+    failures = error.failures.items()
+    return "; ".join(f"rank {rank}: {cause_of_failure(cause)}" for rank, (cause, _) in failures)

@@ -18,10 +18,17 @@ from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage import layout
-from lastgood.storage.schema import FORMAT, ShardedTensorMark, StoredGuard, TorchCheckpoint
+from lastgood.storage.schema import (
+    FORMAT,
+    ShardedTensorMark,
+    StoredGuard,
+    TorchCheckpoint,
+    TorchRank,
+)
 from lastgood.torch import _compat, dtensor, tree
 from lastgood.torch.checkpoint import files, sharded
 from lastgood.torch.checkpoint.saves import SavePreparer
+from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.loop.data_position import DataPosition
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.optimizers import weights_of
@@ -40,17 +47,20 @@ class LoopCheckpointIO:
         position: DataPosition,
         comm: Communicator,
         overdue_schedulers: Callable[[], list[Stateful]],
+        hyperparameters: Hyperparameters,
     ) -> None:
         self._objects = objects
         self._position = position
         self._comm = comm
         self._overdue_schedulers = overdue_schedulers
+        self._hyperparameters = hyperparameters
         self._preparer = SavePreparer(comm)
 
     def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
         objects = self._objects
         comm = self._comm
-        overdue = set(map(id, self._overdue_schedulers()))
+        at_batch = self._position.stage == "next batch"
+        overdue = set() if at_batch else set(map(id, self._overdue_schedulers()))
         ranks = comm.on_all_ranks(lambda: self._position.dump(with_sources=not comm.is_rank_zero))
         checkpoint = objects.state_dict(self._position.source_states)
         suspects = objects.extra_suspects(checkpoint)
@@ -72,9 +82,11 @@ class LoopCheckpointIO:
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         saved = self._read(entry)
         self._load_objects(saved, rolling_back=True)
+        self._hyperparameters.after_rollback(saved["lastgood"]["guard"].get("settings"))
         return saved["lastgood"]["guard"]
 
-    def load_for_resume(self, entry: Path, controller: Controller) -> None:
+    def load_for_resume(self, entry: Path, controller: Controller, lr: float | None) -> TorchRank:
+        """Loads all of it, with the learning rate `lr` if given. Returns this rank's position."""
         comm = self._comm
         saved = self._read(entry)
         controller.load_state_dict(saved["lastgood"]["guard"])
@@ -82,9 +94,13 @@ class LoopCheckpointIO:
         position = ranks[comm.rank % len(ranks)]
         saved["extra"] |= position["sources"]
         self._load_objects(saved, rolling_back=False)
+        self._hyperparameters.after_resume(saved["lastgood"]["guard"].get("settings"), lr)
+        if position.get("loop") == "interrupted":
+            comm.warn(text.INTERRUPTED_LOOP, controller.step - 1)
         if len(ranks) != comm.world_size:
             comm.warn(text.OTHER_WORLD, len(ranks), comm.world_size)
         self._position.load(position, controller.step, own=comm.rank < len(ranks))
+        return position
 
     def _load_objects(self, saved: TorchCheckpoint, rolling_back: bool) -> None:
         objects = self._objects

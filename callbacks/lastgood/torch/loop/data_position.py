@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lastgood.runtime.cursor import DataCursor
-from lastgood.storage.schema import TorchRank
+from lastgood.storage.schema import LoopStage, TorchRank
 from lastgood.torch import rng
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.rng import RngState
@@ -15,17 +15,32 @@ T = TypeVar("T")
 log = logging.getLogger("lastgood")
 
 
+class PositionMark(NamedTuple):
+    """The position just before a batch is drawn, and the dicts in `extra` as they are then."""
+
+    used: tuple[int, int]
+    rng: RngState
+    source_states: dict[str, Any]
+    dicts: dict[str, Any]
+
+
 class DataPosition:
-    """This rank's position at the end of the last attempt. The loop moves on before the next.
+    """This rank's position at the end of the last attempt, or at the draw of the next batch.
 
     Attributes:
         source_states: Those of the loaders and generators in `extra`.
+        stage: How far the loop has come with its own work. None at the end of an attempt.
+        batches_in_attempt: Those that were drawn for the last one.
     """
 
     def __init__(self, objects: LoopObjects) -> None:
         self.cursor = DataCursor()
         self.source_states: dict[str, Any] = {}
+        self.stage: LoopStage | None = None
+        self.batches_in_attempt = 1
         self._objects = objects
+        self._dicts_at_draw: dict[str, Any] = {}
+        self._resumes_at_draw = False
         self._rng = rng.capture(objects.device)
         self._rng_at_pass: RngState | None = None
         self._rng_at_resume: RngState | None = None  # until the first pass or attempt
@@ -34,19 +49,58 @@ class DataPosition:
         self._rng = rng.capture(self._objects.device)
         self._rng_at_resume = None
         self.source_states = self._objects.data_source_states()
+        passes, used = self.cursor.used or (0, 0)
+        self.batches_in_attempt = self.cursor.drawn - used * (passes == self.cursor.passes - 1)
         self.cursor.end_attempt()
+        self.stage = None
+        self._dicts_at_draw = {}
+
+    def rng_has_moved(self) -> bool:
+        """Whether random numbers have been drawn since this position was taken."""
+        return not rng.equal(self._rng, rng.capture(self._objects.device))
+
+    def mark(self) -> PositionMark:
+        objects = self._objects
+        return PositionMark(
+            (self.cursor.passes - 1, self.cursor.drawn),
+            rng.capture(objects.device),
+            objects.data_source_states(),
+            {
+                name: dict(value)
+                for name, value in objects.loop_state.items()
+                if type(value) is dict
+            },
+        )
+
+    def move_to(self, mark: PositionMark) -> None:
+        self.cursor.used = mark.used
+        self._rng = mark.rng
+        self.source_states = mark.source_states
+        self._dicts_at_draw = mark.dicts
+        self.stage = "next batch"
+
+    def undo_work_ahead(self) -> None:
+        """Leaves out of a checkpoint what the loop has counted for a step that was never made."""
+        self.source_states = self.source_states | self._dicts_at_draw
 
     def dump(self, with_sources: bool) -> TorchRank:
-        return {
+        stored: TorchRank = {
             "used": self.cursor.used,
             "rng": rng.storable(self._rng),
             "rng_at_pass": rng.storable(self._rng_at_pass) if self._rng_at_pass else None,
             "sources": self.source_states if with_sources else {},
+            "passes": self.cursor.dump_passes(),
         }
+        if self.stage:
+            stored["loop"] = self.stage
+        return stored
 
     def load(self, saved: TorchRank, step: int, own: bool) -> None:
         """Of a position that is not this rank's `own`, only the count of batches is taken."""
-        self.cursor.resume(saved["used"], step)
+        self.cursor.resume(saved["used"], step, saved.get("passes", ()))
+        self.source_states = {}
+        self.stage = None
+        self._resumes_at_draw = saved.get("loop") == "next batch" and saved["used"] is not None
         if own:
             self._rng_at_pass = saved["rng_at_pass"]
             self._rng_at_resume = saved["rng"]
@@ -58,7 +112,7 @@ class DataPosition:
         """The batches from `start` on. After a resume, they are shuffled as they were before."""
         device = self._objects.device
         generators = rng.generators_of([data])
-        resumed = self._rng_at_resume if start else None
+        resumed = self._rng_at_resume if start or self._resumes_at_draw else None
         self._rng_at_resume = None
         if self._objects.has(data):
             batches = iter(data)  # it has resumed by itself

@@ -1,22 +1,29 @@
 """Maps a hand-written loop to guarded steps: its wrapped calls, or as `watch` marks them out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lastgood.core.loss_argument import Default
 from lastgood.core.options import GuardOptions
+from lastgood.report import resume
 from lastgood.runtime.controller import RunStatus
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, distributed
 from lastgood.torch.batch import TorchBatch
+from lastgood.torch.hyperparameters import Hyperparameters
+from lastgood.torch.loop.between_steps import BetweenSteps
 from lastgood.torch.loop.checkpoint_io import LoopCheckpointIO
 from lastgood.torch.loop.data_position import DataPosition
 from lastgood.torch.loop.objects import LoopObjects
+from lastgood.torch.loop.repeated_work import RepeatedWork
 from lastgood.torch.loop.watch import NO_REPLAY, Watcher
 from lastgood.torch.loop.wrapped import CallWindow, WrappedFunction
 from lastgood.torch.replay import error_evidence
@@ -24,6 +31,8 @@ from lastgood.torch.replay.runner import ReplayScript
 from lastgood.torch.results import UNKNOWN, with_carried
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
+
+T = TypeVar("T")
 
 _MAX_WINDOW = 1024  # calls with no update, after which they count as a step
 
@@ -39,8 +48,16 @@ class LoopEvents:
         self.position = DataPosition(objects)
         self._objects = objects
         self._comm = distributed.current()
+        self._hyperparameters = Hyperparameters(
+            lambda: objects.state, self._comm, partial(resume.line_with_rate, "torch", str(root))
+        )
+        self._hyperparameters.note_given()
         self._checkpoint_io = LoopCheckpointIO(
-            objects, self.position, self._comm, lambda: self.guard.overdue_schedulers()
+            objects,
+            self.position,
+            self._comm,
+            lambda: self.guard.overdue_schedulers(),
+            self._hyperparameters,
         )
         self.guard: StepGuard = StepGuard(
             root, options, self._comm, lambda: objects.state, self._checkpoint_io
@@ -48,6 +65,10 @@ class LoopEvents:
         self._watcher: Watcher | None = Watcher(
             self.guard, objects.state, options.low_memory, self._end_step
         )
+        self._between = BetweenSteps(self.guard, objects, self.position, self._comm)
+        self._repeated: RepeatedWork | None = None
+        self._changed_since_step = False
+        self.guard.controller.note_settings(self._hyperparameters.in_force)
         self._window: CallWindow | None = None
         self._last_window_length: int | None = None
         self._in_call = False
@@ -56,14 +77,34 @@ class LoopEvents:
         self.guard.on_update_outside_step = self._on_update_outside_step
         self.guard.open()
 
-    def start(self, entry: Path | None) -> None:
-        """Starts the run, from the checkpoint `entry` if there is one."""
+    def start(self, entry: Path | None, lr: float | None) -> None:
+        """Starts the run, or resumes it from the checkpoint `entry` at the rate `lr`."""
         if entry:
-            controller = self.guard.controller
-            self._comm.on_all_ranks(lambda: self._checkpoint_io.load_for_resume(entry, controller))
+            self._comm.on_all_ranks(lambda: self._resume(entry, lr))
         self.guard.start()
+        self._between.start()
         if self._watcher:
             self._watcher.save_before_forward()
+
+    def begin_pass(self) -> None:
+        self._between.begin_pass()
+        if self._repeated:
+            self._repeated.begin_pass()
+
+    def follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
+        """`batches`, which are those of `data` from index `start` on."""
+        previous = self.position.cursor.previous_pass
+        length = previous.batches if previous else None
+        if isinstance(data, Sized) and not (previous and previous.cut_short):
+            # A loader over a stream has the method, but no length.
+            with suppress(TypeError, NotImplementedError):
+                length = len(data)
+        if self._repeated:
+            batches = self._after_repeated_work(self._repeated, batches)
+        return self._between.follow(batches, start, length)
+
+    def save_last(self, reason: str, intact: bool) -> None:
+        self.guard.save_last(reason, intact, force=self._changed_since_step)
 
     def call(self, wrapped: WrappedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs one wrapped call."""
@@ -73,10 +114,12 @@ class LoopEvents:
             self._watcher.stop()
             self._watcher = None
         self._in_call = True
+        handlers = ExitStack()
         try:
             window = self._open_window()
             window.add(wrapped, args, kwargs)
             carried = wrapped.carried.carried_in((args, kwargs))
+            handlers.enter_context(self.guard.controller.hold_handlers())
             result, ends_step = self._run(wrapped, window, args, kwargs)
             if ends_step or len(window) >= _MAX_WINDOW:
                 self._end_window(window)
@@ -89,6 +132,7 @@ class LoopEvents:
             raise
         finally:
             self._in_call = False
+            handlers.close()
         if rejected:
             result = with_carried(result, carried)
         wrapped.carried.note(result)
@@ -113,13 +157,33 @@ class LoopEvents:
             # The data ended within a window, and what its calls did to the buffers stands.
             self._end_window(self._window)
         self._cut_short()
+        self._changed_since_step = self._between.end(error)
         return self._intact
+
+    def _resume(self, entry: Path, lr: float | None) -> None:
+        controller = self.guard.controller
+        position = self._checkpoint_io.load_for_resume(entry, controller, lr)
+        controller.note_settings(self._hyperparameters.in_force)
+        ended = position.get("loop") == "ended"
+        used = position["used"]
+        self._repeated = None
+        if used and (used[0] or ended) and self._objects.loop_state:
+            self._repeated = RepeatedWork(self._objects, ended)
+
+    def _after_repeated_work(self, repeated: RepeatedWork, batches: Iterator[T]) -> Iterator[T]:
+        first = list(islice(batches, 1))
+        if repeated.arrive(has_batch=bool(first)):
+            self._repeated = None
+        if first:
+            yield first.pop()
+            yield from batches
 
     def _open_window(self) -> CallWindow:
         guard = self.guard
         if self._window is None or not guard.in_step:
             if guard.controller.status is RunStatus.NEW:
                 guard.start()
+            self._between.before_step(wrapped=True)
             guard.rewind_schedulers()
             guard.begin()
             self._patch_scalers()
@@ -239,7 +303,11 @@ class LoopEvents:
         except BaseException:
             self.guard.discard()
             raise
+        self._repeated = None
+        if self._watcher:
+            self._between.before_step(wrapped=False)
         self.guard.checkpoint_boundary(reason)
+        self._between.after_step(self.position.batches_in_attempt)
 
     def _judge(self, batch: TorchBatch, script: ReplayScript | str) -> None:
         self.guard.judge(batch, script)

@@ -1,6 +1,7 @@
 """The model, optimizers and `extra` that a hand-written loop gives its guard."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from lastgood.detection.finite import Suspect
 from lastgood.storage.schema import TorchCheckpoint
-from lastgood.torch import _compat
+from lastgood.torch import _compat, unsupported
 from lastgood.torch.checkpoint import files
 from lastgood.torch.protect import nan_suspects
 from lastgood.torch.state import TensorIndex, TrainingState
@@ -21,6 +22,7 @@ class LoopObjects:
 
     Attributes:
         state: Those of them that a step changes, and a rollback rewinds.
+        loop_state: What the loop itself may bring up to date in `extra`, between two steps.
     """
 
     def __init__(
@@ -29,6 +31,8 @@ class LoopObjects:
         optimizer: Optimizer | Sequence[Optimizer],
         extra: Mapping[str, Any] | None,
     ) -> None:
+        parts = [model, *_as_list(optimizer)]
+        unsupported.require_visible_update([*parts, *map(_compat.fabric_strategy, parts)])
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"`model` must be an nn.Module, not {type(model).__name__}. Put several in an "
@@ -67,7 +71,12 @@ class LoopObjects:
         )
         self._first_weight = next(self.model.parameters(), torch.empty(0))
         self._data_sources = {name: v for name, v in self.extra.items() if _is_data_source(v)}
-        at_start = {name: _state_of(value) for name, value in self.state.extra.items()}
+        self.loop_state = {
+            name: value
+            for name, value in self.extra.items()
+            if name not in self._data_sources and not isinstance(value, GradScaler)
+        }
+        at_start = self.states_of(self.state.extra)
         self._nan_at_start = {suspect.name for suspect in nan_suspects(at_start, scalars=True)}
 
     @property
@@ -83,6 +92,17 @@ class LoopObjects:
     def data_source_states(self) -> dict[str, Any]:
         """The state of the loaders and generators in `extra`."""
         return {name: _state_of(value) for name, value in self._data_sources.items()}
+
+    def states_of(self, names: Iterable[str]) -> dict[str, Any]:
+        """For a look that no save depends on, so a state that cannot be read now is left out."""
+        states = {}
+        for name in names:
+            with suppress(Exception):
+                states[name] = _state_of(self.extra[name])
+        return states
+
+    def load_extra(self, name: str, state: Any) -> None:
+        _load(self.extra[name], state)
 
     def state_dict(self, source_states: dict[str, Any]) -> TorchCheckpoint:
         """The live state, but with `source_states` for the loaders and generators."""

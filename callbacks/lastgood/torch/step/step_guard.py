@@ -14,12 +14,12 @@ from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis.diagnoser import NoReplay
-from lastgood.runtime.controller import Controller
+from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import CheckpointIO, Rejection
 from lastgood.storage.folder import Folder
-from lastgood.torch import _compat, backward, distributed
+from lastgood.torch import _compat, backward, distributed, unsupported
 from lastgood.torch.backend import TorchBackend
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.checks.fused import FusedCheck
@@ -119,6 +119,13 @@ class StepGuard:
                 )
             self.controller.start()
             self._patch_optimizers(self._get_state())
+
+    def save_last(self, reason: str, intact: bool = True, force: bool = False) -> None:
+        """`Controller.save_last`. If a rank is missing at the end, another saves alone."""
+        met = self.controller.save_last(reason, intact, force)
+        if not met and reason == "end" and intact and not self._backend.index().is_sharded:
+            self._comm.warn("One process saves the state by itself.")
+            self.leave_other_ranks(lambda: self.controller.save_last(reason, force=force))
 
     def close(self) -> None:
         """Ends the run with no further save, and takes all patches off."""
@@ -276,7 +283,7 @@ class StepGuard:
             attempt.error = attempt.error._replace(summary=summary)
         return absorbed._replace(alone=alone)
 
-    def leave_other_ranks(self, end_step: Callable[[], None]) -> None:
+    def leave_other_ranks(self, end_step: Callable[[], object]) -> None:
         """Ends the run on a rank that has raised alone. `end_step` judges the step, and saves."""
         try:
             if self._comm.is_first_to(f"leave-{self.controller.step}"):
@@ -340,6 +347,12 @@ class StepGuard:
 
     def live_suspects(self) -> list[Suspect]:
         return self._backend.suspects()
+
+    def live_tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._backend.index().all_tensors()]
+
+    def per_step_schedulers(self) -> list[Stateful]:
+        return self._schedulers.per_step()
 
     def rewind_schedulers(self) -> None:
         """Takes back the scheduler steps that the loop has made since a rejected step."""
@@ -461,7 +474,16 @@ class StepGuard:
             return replay.fails({})
         return False
 
+    def _before_join(self) -> None:
+        """The start takes all ranks, and one may have no batch at all."""
+        if self.controller.status is RunStatus.NEW:
+            self.start()
+        if self.controller.status is RunStatus.STARTED:
+            self.controller.begin_step()
+
     def _patch_optimizers(self, state: TrainingState) -> None:
+        if self._comm.world_size > 1:
+            unsupported.refuse_uneven_inputs(state.wrappers, self.patches, self._before_join)
         for optimizer in state.optimizers:
             inner = [o for o in inner_optimizers(optimizer) if o not in state.optimizers]
             for own in (optimizer, *inner):

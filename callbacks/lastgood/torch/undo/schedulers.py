@@ -60,6 +60,10 @@ class SchedulerHold:
         if moved:
             SavedGroup(*moved, self._options).restore()
 
+    def per_step(self) -> list[Stateful]:
+        """Those that have moved with every healthy step so far."""
+        return [held.scheduler for held in self._held if id(held.scheduler) in self._seen_to_move]
+
     def overdue(self) -> list[Stateful]:
         """Those that the loop steps after each attempt, and has yet to step for the last one."""
         waiting = [held.scheduler for held in self._held if not held.has_moved()]

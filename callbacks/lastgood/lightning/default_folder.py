@@ -1,0 +1,114 @@
+"""The folder of a `LastGood` that is given none, where several fits share a root directory.
+
+It is `lastgood` in the Trainer's `default_root_dir`, until that belongs to another version of the
+logger. Then it is a folder in there, named for the version.
+"""
+
+import json
+import logging
+import os
+import re
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from lastgood.report import inventory, summary
+from lastgood.storage import layout, runs
+from lastgood.storage.folder import Folder
+from lastgood.storage.schema import FORMAT, LoggerTag
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+log = logging.getLogger("lastgood")
+
+
+class DefaultFolder:
+    """Chooses for one fit. Only rank 0 knows the logger's version, so only it may `choose`.
+
+    A logger that numbers its versions by itself takes a new one at each restart of the same run.
+    Such a version goes on in the folder of the one before, unless that has nothing left to train.
+    """
+
+    def __init__(self, trainer: "Trainer", resume: bool) -> None:
+        self._base = runs.locate(trainer.default_root_dir) / "lastgood"
+        self._resume = resume
+        self._trainer = trainer
+        self._tag: LoggerTag | None = None
+
+    def choose(self) -> list[Folder]:
+        """The folder, and then the one to take if another fit is using that."""
+        base = self._base
+        tag = _tag_of(self._trainer)
+        self._tag = tag
+        if tag is None:
+            return [base]
+        own = base / re.sub(r"[^\w.=+-]", "_", f"{tag['name']}-{tag['version']}")
+        inside = [base / name for name, is_folder in base.entries().items() if is_folder]
+        tagged = [(f, found) for f in (base, *inside) if (found := _read_tag(f))]
+        for folder, other in tagged:
+            if (other["name"], other["version"]) == (tag["name"], tag["version"]):
+                return [folder]
+        if base not in dict(tagged):
+            return [base, own]
+        earlier = [(f, t) for f, t in tagged if t["automatic"] and t["name"] == tag["name"]]
+        if tag["automatic"] and earlier:
+            folder, other = max(earlier, key=lambda pair: pair[1]["time"])
+            if not (self._resume and other["limits"] == tag["limits"] and _has_ended(folder)):
+                return [folder, own]
+        return [own]
+
+    def claim(self, folder: Folder) -> None:
+        """Call once the folder is locked."""
+        if self._tag is None:
+            return
+        if folder != self._base and runs.newest(folder) is None:
+            log.warning(
+                "%s belongs to another version of the logger, so this fit has a new run in %s. To "
+                "resume some other run, give LastGood its `dirpath`.",
+                self._base,
+                folder,
+            )
+        with suppress(OSError):
+            folder.write(layout.LOGGER_TAG, json.dumps(self._tag).encode())
+
+
+def _tag_of(trainer: "Trainer") -> LoggerTag | None:
+    logger = trainer.logger
+    if logger is None or logger.version is None:
+        return None
+    return {
+        "format": FORMAT,
+        "name": str(logger.name),
+        "version": str(logger.version),
+        "automatic": _looks_automatic(logger),
+        "limits": [trainer.max_epochs, trainer.max_steps],
+        "time": time.time(),
+    }
+
+
+def _looks_automatic(logger: Any) -> bool:
+    """A logger does not record whether it was given its version, so the next number counts too."""
+    version = logger.version
+    if str(version) in (os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_ARRAY_JOB_ID")):
+        return True
+    if not getattr(logger, "log_dir", None):
+        return True  # a service makes up an id for each start
+    if not isinstance(version, int):
+        return False
+    names = runs.locate(os.path.dirname(logger.log_dir) or ".").entries()
+    taken = {int(match[1]) for name in names if (match := re.fullmatch(r"version_(\d+)", name))}
+    return version == max(taken - {version}, default=-1) + 1
+
+
+def _read_tag(folder: Folder) -> LoggerTag | None:
+    with suppress(OSError, TypeError, ValueError):
+        tag: LoggerTag = json.loads(folder.read(layout.LOGGER_TAG))
+        if LoggerTag.__required_keys__ <= set(tag):
+            return tag
+    return None
+
+
+def _has_ended(folder: Folder) -> bool:
+    run = runs.newest(folder)
+    return run is not None and summary.read(run, inventory.take(run, "none")).state == "ended"

@@ -1,0 +1,42 @@
+"""Keeps storage that does not answer from holding training up."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+PATIENCE_S = 4.0
+
+log = logging.getLogger("lastgood")
+
+
+class BoundedIO:
+    """Runs one small piece of I/O at a time in a thread, and waits only a few seconds for it."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+
+    def __reduce__(self) -> tuple[type["BoundedIO"], tuple[()]]:
+        return BoundedIO, ()
+
+    @property
+    def stalled(self) -> bool:
+        """Whether an action has outlasted the wait, and is still under way."""
+        return self._thread is not None and self._thread.is_alive()
+
+    def run(self, action: Callable[[], None]) -> bool:
+        """Says whether `action` was started, which it is not while an earlier one is stalled.
+
+        It must handle its own errors.
+        """
+        if self.stalled:
+            return False
+        self._thread = threading.Thread(target=action, name="lastgood-io", daemon=True)
+        self._thread.start()
+        self._thread.join(PATIENCE_S)
+        if self.stalled:
+            log.warning("The storage is slow to answer. Training goes on, and writes follow later.")
+        return True
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()

@@ -1,0 +1,72 @@
+"""Takes back what a resumed loop does again as it runs through the passes that were finished."""
+
+import copy
+import logging
+from typing import Any
+
+from lastgood.torch.loop import fingerprint
+from lastgood.torch.loop.objects import LoopObjects
+from lastgood.torch.undo import copies
+
+_Part = tuple[str, Any]  # a name in `extra`, and for a dict one of its keys
+_WHOLE = object()
+
+log = logging.getLogger("lastgood")
+
+
+class RepeatedWork:
+    """Holds `extra` as it was resumed, until the loop is back at the checkpoint's place.
+
+    Only what changes after the first pass has begun is put back. An earlier change is deliberate.
+    """
+
+    def __init__(self, objects: LoopObjects, run_had_ended: bool) -> None:
+        self._objects = objects
+        self._run_had_ended = run_had_ended
+        self._resumed = {part: copies.host_copy(state) for part, state in self._parts().items()}
+        self._groups = [
+            (group, {key: copy.deepcopy(value) for key, value in group.items() if key != "params"})
+            for optimizer in objects.state.optimizers
+            for group in optimizer.param_groups
+        ]
+        self._at_first_pass: dict[_Part, int] | None = None
+
+    def begin_pass(self) -> None:
+        if self._at_first_pass is None:
+            self._at_first_pass = self._fingerprints()
+
+    def arrive(self, has_batch: bool) -> bool:
+        """Call at the first draw of each pass from the resumed one on. Says whether it is done."""
+        objects = self._objects
+        now = self._fingerprints()
+        before = self._at_first_pass or {}
+        changed = [part for part in self._resumed if now.get(part) != before.get(part)]
+        for name, key in changed:
+            state = copy.deepcopy(self._resumed[name, key])
+            objects.load_extra(name, state if key is _WHOLE else {key: state})
+            log.info("Took back what the loop did to extra[%r] in finished passes.", name)
+        schedulers = set(map(id, objects.state.schedulers))
+        if any(id(objects.extra[name]) in schedulers for name, _ in changed):
+            for group, options in self._groups:
+                group.update(copy.deepcopy(options))
+        # A run that had ended had also stepped its schedulers for this epoch.
+        self._resumed = {
+            part: state
+            for part, state in self._resumed.items()
+            if id(objects.extra[part[0]]) in schedulers
+        }
+        self._at_first_pass = self._fingerprints()
+        return has_batch or not self._run_had_ended
+
+    def _parts(self) -> dict[_Part, Any]:
+        objects = self._objects
+        parts: dict[_Part, Any] = {}
+        for name, state in objects.states_of(objects.loop_state).items():
+            if type(objects.extra[name]) is dict:
+                parts |= {(name, key): value for key, value in state.items()}
+            else:
+                parts[name, _WHOLE] = state
+        return parts
+
+    def _fingerprints(self) -> dict[_Part, int]:
+        return {part: fingerprint.of_state(state) for part, state in self._parts().items()}

@@ -1,0 +1,89 @@
+"""The set-ups that no PyTorch front end can guard, and the errors that say so."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lastgood.runtime.patching import Patches
+from lastgood.torch import _compat
+
+_ENGINES = ("DeepSpeed", "XLA")
+_UNEVEN = (
+    "lastgood cannot guard uneven inputs under DDP's join(): a rank that has run out of data "
+    "takes no part in the verdict on a step. The run is saved at the last step that all ranks "
+    "made. Give every rank as many batches, as DistributedSampler does."
+)
+
+
+def require_visible_update(parts: Iterable[object]) -> None:
+    """Raises if a strategy, model or optimizer among `parts` is DeepSpeed's or XLA's."""
+    for part in parts:
+        for kind in type(part).__mro__:
+            # DeepSpeed's fused optimizers also work by themselves, as any other does.
+            if kind.__module__.startswith("deepspeed.ops"):
+                continue
+            is_engine = any(engine in kind.__name__ for engine in _ENGINES)
+            if is_engine or kind.__module__.partition(".")[0] in ("deepspeed", "torch_xla"):
+                _refuse(kind.__name__)
+        weight = next(part.parameters(), None) if isinstance(part, nn.Module) else None
+        if weight is not None and weight.device.type == "xla":
+            _refuse("a model on an XLA device")
+
+
+def refuse_uneven_inputs(
+    wrappers: Iterable[nn.Module], patches: Patches, before_join: Callable[[], None]
+) -> None:
+    """Makes every rank raise once one has run out of data in a `join` block, where all would hang.
+
+    `before_join` is called on all ranks as such a block begins.
+    """
+    for root in wrappers:
+        for module in root.modules():
+            if isinstance(module, DistributedDataParallel):
+                around = partial(_around_join_hook, module, patches, before_join)
+                patches.wrap(module, _compat.DDP_JOIN_HOOK, around)
+
+
+def _around_join_hook(
+    ddp: DistributedDataParallel,
+    patches: Patches,
+    before_join: Callable[[], None],
+    make_hook: Callable[..., Any],
+    **options: Any,
+) -> Any:
+    before_join()
+    patches.wrap(ddp, _compat.DDP_FORWARD, partial(_around_forward, ddp))
+    hook = make_hook(**options)
+    patches_of_hook = Patches()  # it lasts only as long as the block
+    patches_of_hook.wrap(hook, _compat.JOIN_MAIN_HOOK, partial(_out_of_data, ddp))
+    return hook
+
+
+def _around_forward(
+    ddp: DistributedDataParallel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not _compat.stop_when_a_rank_joins(ddp):
+        return forward(*args, **kwargs)
+    try:
+        return forward(*args, **kwargs)
+    except RuntimeError as error:
+        if _compat.is_from_join(error):
+            raise RuntimeError(_UNEVEN) from None
+        raise
+    finally:
+        _compat.go_on_when_a_rank_joins(ddp)
+
+
+def _out_of_data(ddp: DistributedDataParallel, shadow_step: Callable[[], None]) -> NoReturn:
+    _compat.announce_joined(ddp)
+    raise RuntimeError(_UNEVEN)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"lastgood cannot guard {what}, which makes the update out of its sight. Use another "
+        "strategy, or train without lastgood."
+    )

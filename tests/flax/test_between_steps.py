@@ -1,0 +1,95 @@
+"""What a JAX loop does between two steps is neither lost in a resume, nor done twice."""
+
+import itertools
+import shutil
+import signal
+from contextlib import suppress
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import lastgood
+from lastgood.flax import Guard
+
+
+@jax.jit
+def train_step(state, push):
+    return state | {"params": state["params"] + push}, 1.0
+
+
+class Crash(Exception):
+    pass
+
+
+def train(folder, work, at=lambda place: None, **options):
+    counts = {"drawn": 0, "steps": 0, "epochs": 0}
+    extra = {"counts": counts} if work == "counters" else None
+    with Guard(folder, extra=extra, **options) as guard:
+        state = guard.restore({"params": jnp.zeros(()), "other": jnp.zeros(())})
+        step = guard.wrap(train_step)
+        for epoch in range(3):
+            index = None
+            for index, push in guard.steps([1.0, 2.0, 3.0]):
+                counts["drawn"] += 1
+                if work == "ahead":
+                    state = state | {"other": state["other"] + 1}
+                at(("before", epoch, index))
+                state, _ = step(state, push)
+                at(("after", epoch, index))
+                counts["steps"] += 1
+                if work == "average":
+                    state = state | {"other": (state["other"] + state["params"]) / 2}
+            if index is not None:
+                at(("validation", epoch))
+                counts["epochs"] += 1
+                if work == "target":
+                    state = state | {"other": state["other"] + state["params"]}
+    return jax.tree.map(float, state), extra
+
+
+@pytest.mark.parametrize("how", ["signal", "kill"])
+@pytest.mark.parametrize("work", ["average", "counters", "target", "ahead"])
+def test_a_resume_is_exact(work, how, tmp_path, said):
+    whole = train(tmp_path / "whole", work)
+    places = [("after", 1, 1), ("validation", 1), ("before", 2, 1)]
+    for number, place in enumerate(places):
+        folder = tmp_path / str(number)
+
+        def at(here, place=place, folder=folder):
+            if here == place and how == "signal":
+                signal.raise_signal(signal.SIGTERM)
+            elif here == place:
+                lastgood.latest(folder)  # waits for the save
+                shutil.copytree(folder, f"{folder}-killed")
+                raise Crash
+
+        with suppress(SystemExit, Crash):
+            train(folder, work, at, every_n_train_steps=2 if how == "kill" else 0)
+        assert train(f"{folder}-killed" if how == "kill" else folder, work) == whole, place
+    assert not said("may not be exact")
+
+
+def test_work_that_an_exception_cuts_off_is_named(tmp_path, said):
+    def at(place):
+        if place == ("after", 1, 1):
+            raise Crash
+
+    with pytest.raises(Crash):
+        train(tmp_path, "average", at)
+    train(tmp_path, "average")
+    assert said("yet to do after step 4")
+
+
+def test_epochs_cut_from_an_endless_iterator_resume(tmp_path):
+    for epochs in (2, 4):
+        endless = (float(n) for n in itertools.count() if n < 99 or pytest.fail("endless"))
+        with Guard(tmp_path) as guard:
+            state = guard.restore({"params": jnp.zeros(())})
+            step = guard.wrap(train_step)
+            for _ in range(epochs):
+                for index, push in guard.steps(endless):
+                    state, _ = step(state, push)
+                    if index >= 4:
+                        break
+    assert state["params"] == sum(range(20))

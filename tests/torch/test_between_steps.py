@@ -1,0 +1,216 @@
+"""What a loop does between two steps is neither lost in a resume, nor done twice."""
+
+import copy
+import itertools
+import shutil
+import signal
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.optim import lr_scheduler, swa_utils
+
+import lastgood
+from lastgood.torch import Guard
+from tests.torch.support import assert_same, batches, network
+
+EPOCHS = 3
+LENGTH = 4
+
+
+class Loop:
+    """A loop with work of its own, which may be stopped at any of the places that it names."""
+
+    def __init__(self, work, style="wrap", skips_empty_passes=True, bad=()):
+        self.work = work
+        self.style = style
+        self.skips_empty_passes = skips_empty_passes
+        self.data = batches(LENGTH, bad)
+
+    def run(self, folder, at=lambda place: None, **options):
+        """Returns the final state."""
+        model = network(dropout=0.2)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        extra, after_step, after_epoch = self.work(model, optimizer)
+
+        def train_step(batch):
+            optimizer.zero_grad()
+            loss = (model(batch[0]) - batch[1]).square().mean()
+            guard.watch(loss).backward()
+            optimizer.step()
+
+        with Guard(folder, model, optimizer, extra=extra, diagnose=False, **options) as guard:
+            guard.restore()
+            step = guard.wrap(train_step) if self.style == "wrap" else train_step
+            for epoch in range(EPOCHS):
+                index = None
+                for index, batch in guard.steps(self.data):
+                    at(("before the step", epoch, index))
+                    step(batch)
+                    at(("after the step", epoch, index))
+                    after_step()
+                if index is not None or not self.skips_empty_passes:
+                    at(("validation", epoch))
+                    after_epoch()
+                    at(("after the epoch", epoch))
+        states = {k: v if isinstance(v, dict) else v.state_dict() for k, v in extra.items()}
+        return copy.deepcopy([model.state_dict(), optimizer.state_dict(), states])
+
+
+def nothing():
+    pass
+
+
+def epoch_scheduler(model, optimizer):
+    scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+    return {"scheduler": scheduler}, nothing, scheduler.step
+
+
+def plateau_scheduler(model, optimizer):
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    return {"scheduler": scheduler}, nothing, lambda: scheduler.step(1.0)
+
+
+def step_scheduler(model, optimizer):
+    scheduler = lr_scheduler.StepLR(optimizer, 1, 0.9)
+    return {"scheduler": scheduler}, scheduler.step, nothing
+
+
+def average(model, optimizer):
+    ema = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+    return {"ema": ema}, lambda: ema.update_parameters(model), nothing
+
+
+def counters(model, optimizer):
+    counts = {"steps": 0, "epochs": 0}
+
+    def count(name):
+        counts[name] += 1
+
+    return {"counts": counts}, lambda: count("steps"), lambda: count("epochs")
+
+
+def target_network(model, optimizer):
+    target = copy.deepcopy(model)
+    return {"target": target}, nothing, lambda: target.load_state_dict(model.state_dict())
+
+
+def clamped_weights(model, optimizer):
+    return {}, lambda: model[0].weight.data.mul_(0.9), nothing
+
+
+WORK = [epoch_scheduler, plateau_scheduler, step_scheduler, average, counters, target_network]
+PLACES = [
+    ("before the step", 1, 0),
+    ("before the step", 1, 2),
+    ("after the step", 0, 0),
+    ("after the step", 1, 2),
+    ("after the step", 1, LENGTH - 1),
+    ("validation", 0),
+    ("validation", 1),
+    ("after the epoch", 1),
+    ("validation", EPOCHS - 1),
+]
+
+
+class Crash(Exception):
+    pass
+
+
+def stopped(loop, folder, place, how):
+    """The folder, after a run that was stopped at `place`."""
+
+    def at(here):
+        if here == place and how == "signal":
+            signal.raise_signal(signal.SIGTERM)
+        elif here == place:
+            if how == "kill":
+                lastgood.latest(folder)  # waits for the save
+                shutil.copytree(folder, f"{folder}-killed")
+            raise Crash
+
+    with suppress(SystemExit, Crash):
+        loop.run(folder, at, every_n_train_steps=1 if how == "kill" else 0)
+    return f"{folder}-killed" if how == "kill" else folder
+
+
+@pytest.mark.parametrize("how", ["signal", pytest.param("kill", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("style", ["wrap", pytest.param("watch", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("work", WORK)
+def test_a_resume_is_exact_wherever_the_loop_was_stopped(work, style, how, tmp_path, said):
+    loop = Loop(work, style)
+    whole = loop.run(tmp_path / "whole")
+    for number, place in enumerate(PLACES):
+        folder = stopped(loop, tmp_path / str(number), place, how)
+        assert_same(loop.run(folder), whole, str(place))
+    assert not said("may not be exact")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", WORK)
+def test_after_an_exception_it_is_exact_or_says_that_it_is_not(work, tmp_path, said):
+    loop = Loop(work)
+    whole = loop.run(tmp_path / "whole")
+    for number, place in enumerate(PLACES):
+        warnings = len(said("may not be exact"))
+        resumed = loop.run(stopped(loop, tmp_path / str(number), place, "exception"))
+        if len(said("may not be exact")) == warnings:
+            assert_same(resumed, whole, str(place))
+        else:
+            assert place[0] == "after the step"
+
+
+@pytest.mark.parametrize("work", [epoch_scheduler, counters, target_network])
+def test_work_that_the_loop_repeats_for_finished_passes_is_taken_back(work, tmp_path):
+    loop = Loop(work, skips_empty_passes=False)
+    whole = loop.run(tmp_path / "whole")
+    for number, place in enumerate(PLACES[:-1]):
+        folder = stopped(loop, tmp_path / str(number), place, "signal")
+        assert_same(loop.run(folder), whole, str(place))
+
+
+@pytest.mark.parametrize("work", [step_scheduler, average, counters])
+def test_the_save_after_a_skip_waits_for_the_loop_too(work, tmp_path):
+    loop = Loop(work, bad=[1])
+    whole = loop.run(tmp_path / "whole")
+    folder = stopped(loop, tmp_path / "a", ("after the step", 1, 2), "kill")
+    assert_same(loop.run(folder), whole)
+
+
+def test_work_on_the_model_itself_is_noticed(tmp_path):
+    loop = Loop(clamped_weights)
+    whole = loop.run(tmp_path / "whole")
+    for how in ("signal", "kill"):
+        folder = stopped(loop, tmp_path / how, ("after the step", 1, 2), how)
+        assert_same(loop.run(folder), whole)
+
+
+@pytest.mark.parametrize("cut", ["break", "islice"])
+@pytest.mark.parametrize("stop", [3, 7, 10, 15])
+def test_epochs_cut_from_an_endless_iterator_resume(cut, stop, tmp_path):
+    seen = []
+
+    def train(until):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+        def train_step(number):
+            seen.append(number)
+            model(torch.ones(1)).backward()
+            optimizer.step()
+
+        endless = (number for number in itertools.count() if number < 99 or pytest.fail("endless"))
+        with suppress(Crash), Guard(tmp_path, model, optimizer) as guard:
+            guard.restore()
+            for _ in range(4):
+                epoch = endless if cut == "break" else itertools.islice(endless, 5)
+                for index, number in guard.steps(epoch):
+                    guard.wrap(train_step)(number)
+                    if guard.step == until:
+                        raise Crash
+                    if index >= 4 and cut == "break":
+                        break
+
+    train(stop)
+    train(None)
+    assert seen == list(range(20))

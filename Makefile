@@ -45,9 +45,11 @@ rescue: $(VENV)/bench.installed
 		$(BIN)/python -m benchmarks.rescue healthy $$framework --seeds 3 || exit 1; \
 	done
 
-soak: $(VENV)/installed
-	$(BIN)/python benchmarks/soak.py torch
-	$(BIN)/python benchmarks/soak.py orbax
+# The sequences of faults, of which `test-slow` runs the first 20, and then real kills.
+soak: install
+	SEQUENCES=$(or $(SEQUENCES),2000) $(PYTEST) tests/sequences
+	$(BIN)/python benchmarks/soak.py torch --kills 500
+	$(BIN)/python benchmarks/soak.py orbax --kills 500
 
 # Downloads distilbert/distilgpt2.
 gpt2: $(VENV)/gpt2.installed

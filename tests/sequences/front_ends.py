@@ -1,0 +1,110 @@
+"""One life of a process in each guard. Attempt `i` adds to weight `i`, or gives NaN.
+
+Each calls `director.started` once, and `before` and `after` around every attempt.
+"""
+
+import jax
+import jax.numpy as jnp
+import lightning.pytorch as pl
+import numpy as np
+import orbax.checkpoint as ocp
+import torch
+
+from lastgood import flax as with_flax
+from lastgood.lightning import LastGood
+from lastgood.torch import Guard
+from tests.lightning.support import fit
+
+SIZE = 1400  # more than the attempts of any sequence
+
+
+def batches(director):
+    """The index, and a number whose root is taken."""
+    return [(index, -1.0 - index if index in director.bad else 1.0) for index in range(SIZE)]
+
+
+def in_torch(director, folder, resume, options):
+    model = torch.nn.ParameterDict({"weight": torch.zeros(SIZE)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    counts = {"attempts": 0}
+
+    def step(index, gain):
+        optimizer.zero_grad()
+        (-model["weight"][index] * torch.tensor(gain).sqrt()).backward()
+        director.inside()
+        optimizer.step()
+
+    extra = {"counts": counts} if director.loop_counts else None
+    with Guard(folder, model, optimizer, extra=extra, **options) as guard:
+        if resume:
+            guard.restore()
+        director.started(guard.step, model["weight"].detach().numpy())
+        guarded = guard.wrap(step)
+        for index, batch in guard.steps(batches(director)):
+            assert not extra or counts["attempts"] == index
+            if not director.before(index):
+                break
+            guarded(*batch)
+            director.after(model["weight"].detach().numpy(), guard.last_incident)
+            counts["attempts"] += 1
+
+
+def in_lightning(director, folder, resume, options):
+    guard = LastGood(folder, resume=resume, **options)
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(SIZE))
+
+        def on_train_start(self):
+            director.started(guard.step, self.weight.detach().numpy())
+
+        def training_step(self, batch):
+            index, gain = batch
+            if not director.before(index):
+                self.trainer.should_stop = True
+            director.inside()
+            return -self.weight[index] * torch.tensor(gain).sqrt()
+
+        def on_train_batch_end(self, *args):
+            director.after(self.weight.detach().numpy(), guard.last_incident)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1.0)
+
+    fit(Module(), batches(director), guard, accelerator="cpu")
+
+
+@jax.jit
+def flax_step(state, index, gain):
+    return {"params": state["params"].at[index].add(jnp.sqrt(gain))}, jnp.sqrt(gain)
+
+
+def in_flax(director, folder, resume, options):
+    state = {"params": jnp.zeros(SIZE)}
+    counts = {"attempts": 0}
+    extra = {"counts": counts} if director.loop_counts else None
+    with with_flax.Guard(folder, extra=extra, **options) as guard:
+        if resume:
+            state = guard.restore(state)
+        director.started(guard.step, np.asarray(state["params"]))
+        guarded = guard.wrap(flax_step)
+        for index, batch in guard.steps(batches(director)):
+            assert not extra or counts["attempts"] == index
+            if not director.before(index):
+                break
+            director.inside()
+            state, _ = guarded(state, *batch)
+            director.after(np.asarray(state["params"]), guard.last_incident)
+            counts["attempts"] += 1
+
+
+def stored_weights(checkpoint):
+    """Read with the framework alone."""
+    if (checkpoint / "state.pt").exists():
+        return torch.load(checkpoint / "state.pt")["model"]["weight"].numpy()
+    if (checkpoint / "state.ckpt").exists():
+        return torch.load(checkpoint / "state.ckpt")["state_dict"]["weight"].numpy()
+    with ocp.StandardCheckpointer() as reader:
+        return reader.restore(checkpoint / "state", {"params": np.zeros(SIZE, "f4")})["params"]

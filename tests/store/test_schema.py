@@ -20,6 +20,10 @@ GUARDS = ["torch", "lightning", "flax"]
 NOTES = {"torch": schema.TorchNotes, "lightning": schema.LightningNotes, "flax": schema.FlaxNotes}
 # The keys that have been added within the format. A reader does without them.
 OPTIONAL = (
+    "/journal/origin/samples",
+    "/journal/origin/library_",
+    "/batch/batch_idx",
+    "/batch/pickled",
     *("/notes/guard/settings", "/journal/start", "/notes/passes"),
     *("/notes/ranks/passes", "/notes/ranks/loop"),
 )

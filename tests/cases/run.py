@@ -19,6 +19,8 @@ def cases(framework):
 
 
 def check(name, train, folder):
+    if "from transformers" in (FOLDER / f"{name.replace('.', '/')}.py").read_text():
+        pytest.importorskip("transformers")
     case = importlib.import_module(f"tests.cases.{name}")
     if case.EXPECT is None:
         train(case, folder)
@@ -30,7 +32,7 @@ def check(name, train, folder):
     expect, incident = dict(case.EXPECT), halt.value.incident
     origin = incident.origin
     assert [incident] == lastgood.incidents(folder)
-    assert (incident.step, origin.phase) == (expect["step"], expect["phase"])
+    assert incident.step == expect["step"] and origin.phase in expect["phase"].split(" or ")
     assert incident.diagnosis is None and halt.value.checkpoint
 
     words = re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", origin.op or "").lower())
@@ -43,6 +45,7 @@ def check(name, train, folder):
                 text.strip(),
             )
     assert expect["rows"] is None or list(origin.rows) == expect["rows"]
+    assert expect.get("library", "") in (origin.library_file or "")
     for field in {"iteration", "site", "module"} & expect.keys():
         assert getattr(origin, field) == expect[field]
     assert re.search(expect.get("hint", "."), origin.hint)

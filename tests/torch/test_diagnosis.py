@@ -163,7 +163,7 @@ def test_a_diagnosis_that_runs_out_of_time_keeps_what_it_has(tmp_path, monkeypat
     monkeypatch.setattr("time.monotonic", lambda: now[0])
 
     def loss_fn(model, x):
-        now[0] += 100 * (x[0, 0] != x[-1, 0]).item() * (x.sum() > 0).item()
+        now[0] += 1000 * (x[0, 0] != x[-1, 0]).item() * (x.sum() > 0).item()
         return model(x).log().sum()
 
     (incident,) = incidents(tmp_path, loss_fn, [column(*[9.0] * 8), column(*[-1.0] * 8)])

@@ -1,10 +1,14 @@
 """The record of one thing that the guard did."""
 
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Action = Literal["skip", "rollback", "halt", "refuse_save"]
 Phase = Literal["input", "forward", "backward", "update"]
+
+_SHOWN_NUMBERS = 12
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class BadTensor:
 class Origin:
     """Where a bad value was made. A field is None where it does not apply, or was not found.
 
+    Printing it gives the account that a halt's message has.
+
     Attributes:
         phase: "input" if the value was in the batch; else "forward" if the loss is bad,
             "backward" if only gradients are, and "update" if only the new state is.
@@ -33,10 +39,14 @@ class Origin:
         iteration: The iteration of a loop or scan, from 0.
         rows: The rows of the batch that cause it.
         site: The NumPyro sample site.
-        hint: The likely cause and the usual fix.
+        hint: The likely cause, the fix, and the experiments that were made to test them.
         chain: Each place where the value was made or turned from Inf into NaN, in order.
         blame: "batch" if other data passes on the same state, "state" if it fails too.
         growth: How the loss or the gradients grew over the steps before.
+        samples: The data set's own indices of `rows`, where the loader tells them.
+        library_file: If `line` calls a library that made the value, the innermost file in that.
+        library_line: The line in it.
+        library_source: The text of that line.
     """
 
     phase: Phase
@@ -52,6 +62,13 @@ class Origin:
     chain: tuple[str, ...] = ()
     blame: Literal["batch", "state"] | None = None
     growth: str | None = None
+    samples: tuple[int, ...] | None = None
+    library_file: str | None = None
+    library_line: int | None = None
+    library_source: str | None = None
+
+    def __str__(self) -> str:
+        return as_table(origin_facts(self))
 
 
 @dataclass(frozen=True)
@@ -86,3 +103,53 @@ class Incident:
     diagnosis: str | None = None
     batch: str | None = None
     ranks: tuple[int, ...] = ()
+
+
+def origin_facts(origin: Origin) -> dict[str, str | None]:
+    """An origin's account, under short labels."""
+    rows = listed(origin.rows or ())
+    if origin.blame == "state":
+        rows = "none: the last healthy batch now fails too, so the state is at fault"
+    return {
+        "origin": "\n".join(filter(None, (origin_place(origin), origin.source))),
+        "library": "\n".join(filter(None, (library_place(origin), origin.library_source))) or None,
+        "chain": "\n".join(origin.chain) if origin.chain[1:] else None,
+        "rows": rows or None,
+        "samples": listed(origin.samples or ()) or None,
+        "growth": origin.growth,
+        "hint": origin.hint,
+    }
+
+
+def origin_place(origin: Origin) -> str:
+    if origin.op is None:
+        stage = {"input": "batch", "update": "update"}.get(origin.phase, f"{origin.phase} pass")
+        return f"the {stage}"
+    details = {
+        "in {}": origin.module,
+        "at site {!r}": origin.site,
+        "iteration {}": origin.iteration,
+    }
+    action = {"backward": f"backward of {origin.op}", "update": f"{origin.op} in the update"}
+    parts = [action.get(origin.phase, origin.op)]
+    parts += [form.format(value) for form, value in details.items() if value is not None]
+    where = f" ({os.path.basename(origin.file)}:{origin.line})" if origin.file else ""
+    return ", ".join(parts) + where
+
+
+def library_place(origin: Origin) -> str | None:
+    """The library's file from its package on, and the line."""
+    if origin.library_file is None:
+        return None
+    return f"{origin.library_file.rpartition('-packages/')[2]}:{origin.library_line}"
+
+
+def listed(numbers: Sequence[object]) -> str:
+    more = f" and {len(numbers) - _SHOWN_NUMBERS} more" if numbers[_SHOWN_NUMBERS:] else ""
+    return ", ".join(map(str, numbers[:_SHOWN_NUMBERS])) + more
+
+
+def as_table(facts: Mapping[str, str | None]) -> str:
+    """The facts that are known, each behind its label."""
+    indented = {key: text.replace("\n", "\n" + " " * 11) for key, text in facts.items() if text}
+    return "\n".join(f"  {key:<8} {text}" for key, text in indented.items())

@@ -15,6 +15,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _FRAMEWORKS = {
     *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
     *("jax", "jaxlib", "flax", "optax", "equinox", "numpyro", "torchmetrics"),
+    *("numpy", "jaxtyping", "typing_extensions.py"),
 }
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -63,6 +64,13 @@ def user_index(frames: Sequence[Frame]) -> int | None:
     if None in owners:
         return owners.index(None)
     return next((i for i, name in enumerate(owners) if name and name not in _FRAMEWORKS), None)
+
+
+def library_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost of `frames` that is in an installed library, other than a framework."""
+    owners = (package_of(frame.code.co_filename) for frame in frames)
+    pairs = zip(frames, owners, strict=True)
+    return next((frame for frame, name in pairs if name and name not in _FRAMEWORKS), None)
 
 
 def is_ours(filename: str) -> bool:

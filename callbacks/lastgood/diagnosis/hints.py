@@ -1,45 +1,22 @@
-"""The likely cause of a bad value, and the usual fix."""
+"""Puts a hint together: what happened, the fix, and the experiments that bear it out."""
 
 import math
 import re
-from dataclasses import dataclass
 
-from lastgood.core.incident import Phase
+from lastgood.diagnosis import experiments, faults
+from lastgood.diagnosis.experiments import Outcomes, WeightPeak
+from lastgood.diagnosis.faults import Evidence, Fault
 
-DIVERGED = (
-    "The run has diverged: its values grew from step to step until they overflowed. Lower the "
-    "learning rate, lengthen the warm-up, or clip the gradients."
+_DIVERGED = Fault(
+    "The run has diverged: its values grew from step to step until they overflowed.",
+    "Lower the learning rate, lengthen the warm-up, or clip the gradients.",
 )
+_MARGIN = re.compile(r"\d\.?e-\d|0\.0{3}|0\.9{3}|(?i:\b_?eps|_eps|clamp|clip|tiny)")
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What was seen at the operation that made a bad value.
-
-    Attributes:
-        op: Its names: the user's function and the primitives.
-        primitive: The primitive that ran. In a backward pass, this is part of the derivative.
-        operands: Its operands' values at a bad element, where it works element by element.
-        largest: The greatest finite magnitude among its operands.
-        count: The size of its first operand.
-        derivative: It is part of a derivative, and not of the function itself.
-        constant: The bad value was written on purpose.
-    """
-
-    phase: Phase
-    op: str
-    primitive: str
-    dtype: str
-    nan: bool
-    operands: tuple[float, ...] = ()
-    largest: float = 0.0
-    count: int = 1
-    derivative: bool = False
-    constant: bool = False
-    growth: str | None = None
-
-    def named(self, *words: str) -> bool:
-        return any(re.search(rf"(?<![a-z]){word}(?![a-z])", self.op.lower()) for word in words)
+def has_margin(source: str) -> bool:
+    """Whether a line of code has an epsilon or a clamp."""
+    return bool(_MARGIN.search(source.partition("#")[0]))
 
 
 def for_input(name: str, nan: bool) -> str:
@@ -49,129 +26,85 @@ def for_input(name: str, nan: bool) -> str:
     )
 
 
-def for_operation(seen: Evidence) -> str:
-    # A library function answers a bad argument with a NaN constant, which is no mask.
-    if seen.constant and not (seen.nan and _in_function(seen)):
-        value = "NaN" if seen.nan else "an infinity"
-        return (
-            f"This operation takes {value} from a constant, or from a tensor made outside of the "
-            "step. If that is a mask or a check of the support, let no target fall on it."
-        )
-    if seen.growth:
-        return (
-            f"{seen.growth}, and then overflowed {seen.dtype}. Shorten the sequence, normalise the "
-            "recurrent state or the input, or start from smaller weights."
-        )
-    if hint := _in_update(seen) or _in_derivative(seen):
-        return hint
-    hint = _in_function(seen) or _in_arithmetic(seen)
-    if seen.phase == "backward" and not seen.derivative:
-        hint += " The loss hides this, but a gradient passes through masked values too."
-    return hint
+def for_lost_nan(symptom: str) -> str:
+    return (
+        f"That NaN is lost in a comparison, a mask or a loop's test, and {symptom} then fails, "
+        "which it does not with a number in the NaN's place."
+    )
 
 
-def _in_update(seen: Evidence) -> str | None:
-    if seen.phase != "update" or seen.named("batch_norm", "batchnorm"):
-        return None
-    if seen.dtype == "float16" and seen.primitive in ("addcdiv", "div", "rsqrt"):
-        return (
-            "In float16 the optimizer's epsilon and small squared gradients round to 0, so it "
-            "divides by zero. Keep the weights in float32 (mixed precision), or use eps=1e-4."
-        )
-    if not seen.nan and seen.largest > 100 and 0 not in seen.operands[-1:]:
-        return (
-            f"A finite value of {seen.largest:.2g} overflowed {seen.dtype} in the update, as a "
-            "huge gradient does when it is squared. Clip the gradients, or scale the inputs."
-        )
-    return None
+def for_operation(
+    seen: Evidence, outcomes: Outcomes, updates: int | None, diverged: bool, sequel: str = ""
+) -> str:
+    """`updates` counts those made so far, if known. `sequel` says what the value has led to."""
+    fault = faults.explain(seen)
+    weight = outcomes.weight
+    if diverged:
+        sentences = [_DIVERGED.what, _DIVERGED.fix]
+    elif weight and weight.value == -math.inf and not seen.constant:
+        sentences = [fault.what, fault.fix, f"The -Inf comes from the weight {weight.name}."]
+    elif weight:
+        sentences = [fault.what] * (weight.value == 0) + [_blame(weight, updates)]
+    else:
+        sentences = [fault.what, _fix(fault, seen, outcomes)]
+    return " ".join(filter(None, [*sentences, fault.remark, sequel, _tests(seen, outcomes)]))
 
 
-def _in_derivative(seen: Evidence) -> str | None:
-    # JAX works out a part of each derivative in the forward pass.
-    early = seen.phase == "backward" and seen.primitive in ("div", "mul", "rsqrt", "integer_pow")
-    early |= seen.phase == "backward" and seen.primitive == "pow" and seen.operands[:1] == (0,)
-    overflow = not seen.nan and seen.largest > 1e4 and 0 not in seen.operands
-    if not (seen.derivative or early) or overflow:
-        return None
-    if seen.named("logsumexp", "logaddexp", "logcumsumexp"):
-        return (
-            "Every term of this log-sum-exp is -Inf, so its derivative is 0/0. Use a large "
-            "negative number in place of -Inf."
-        )
-    if seen.named("acos", "arccos", "asin", "arcsin", "acosh", "arccosh", "atanh", "arctanh"):
-        return "Its slope is infinite at 1 and -1. Clamp the argument to just inside its range."
-    if seen.named("eigh", "eig", "svd", "qr"):
-        return "Its derivative divides by the gaps between eigenvalues. Add jitter to part them."
-    if seen.named("atan2", "arctan2", "angle"):
-        return "An angle has no derivative at the origin. Add a small epsilon to one argument."
-    if seen.named("sqrt", "rsqrt", "norm", "std", "hypot", "cdist", "pow", "power"):
-        name = seen.op.split()[0]
-        return f"{name} has an infinite slope at 0. Add a small epsilon to its argument."
-    if seen.named("log", "log2", "log10") and 0 in seen.operands:
-        return "log has an infinite slope at 0, even in a masked branch. Clamp its argument first."
-    return None
+def _blame(weight: WeightPeak, updates: int | None) -> str:
+    if weight.value == 0:
+        return f"The weight {weight.name} is all zeros. Start it from small random values."
+    value = f"{weight.value:.3g}".replace("inf", "Inf")
+    # An infinity that an update had made would have been refused.
+    if updates and math.isfinite(weight.value):
+        return f"The weight {weight.name} holds {value}. Check how it is initialised and updated."
+    held = f"holds {value}" if updates is None else f"has held {value} from the start"
+    return f"The weight {weight.name} {held}. Initialise it: memory left empty holds any number."
 
 
-def _in_function(seen: Evidence) -> str | None:
-    x = seen.operands[0] if seen.operands else None
-    at = "" if x is None else f" of {x:.3g}"
-    primitive = seen.primitive
-    if seen.named("softmax", "logsumexp", "attention", "cross_entropy") and _masked(seen):
-        return (
-            "Every score in a row is -Inf, as when a sequence is all padding. Leave one position "
-            "unmasked, or mask with a large finite number."
-        )
-    if primitive.startswith("nll_loss") and seen.nan:
-        return (
-            "Every label is ignored or has no weight, so the mean is 0/0. Drop such batches, or "
-            "sum the loss and divide by a count clamped to 1."
-        )
-    if seen.named("ctc"):
-        return (
-            "An input is too short for its transcript, so no alignment exists. Drop such samples, "
-            "or pass zero_infinity=True."
-        )
-    if primitive == "gather" and seen.nan:
-        return "An index is out of range, which JAX answers with NaN. Check the ids and the labels."
-    if primitive in ("log", "log2", "log10", "log1p", "xlogy"):
-        fix = "Clamp its argument above zero, or work in log space (log_softmax, logsigmoid)."
-        return f"The log{at} is {'NaN: it is out of the domain' if seen.nan else '-Inf'}. {fix}"
-    if primitive in ("sqrt", "rsqrt"):
-        return f"The {primitive}{at} is not finite. Clamp its argument to a small positive number."
-    if primitive in ("acos", "asin", "atanh", "acosh", "erfinv", "erf_inv", "logit"):
-        return f"The {primitive}{at} is out of its domain. Clamp the argument to just inside it."
-    if primitive in ("exp", "exp2", "expm1", "sinh", "cosh"):
-        return (
-            f"The {primitive}{at} overflows {seen.dtype}. Subtract the maximum first, clamp it, or "
-            "use a stable form such as softplus, sigmoid or logsumexp."
-        )
-    if primitive == "pow" and seen.nan:
-        return f"A fractional power{at} is NaN. Clamp the base at zero, or take its absolute value."
-    if seen.named("cholesky", "inv", "solve", "logdet", "slogdet") and seen.largest < 1e15:
-        return "The matrix is singular, or not positive definite. Add jitter to its diagonal."
-    if seen.named("mean", "var", "std", "median") and seen.nan and seen.count <= 1:
-        return "The statistic is over too few elements. Skip it when the selection is empty."
-    return None
+def _fix(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
+    if fault.kind == "singular":
+        return _fix_singular(fault, seen, outcomes)
+    if fault.kind != "overflow":
+        return fault.fix
+    if outcomes.wider:
+        wider = "bfloat16 or float32" if seen.dtype == "float16" else outcomes.wide_dtype
+        return f"Compute this part in {wider}."
+    if outcomes.from_snapshot and not outcomes.without_rows:
+        return "Training has made the values this large. Lower the learning rate, or add decay."
+    return fault.fix
 
 
-def _in_arithmetic(seen: Evidence) -> str:
-    operands = seen.operands
-    if any(map(math.isinf, operands)):
-        form = {"mul": "0 * Inf", "div": "Inf / Inf"}.get(seen.primitive, "Inf - Inf")
-        return f"{form} is NaN. Select with `where`, or use a large finite number in place of Inf."
-    if seen.primitive in ("div", "reciprocal", "pow", "integer_pow") and 0 in operands:
-        form = "0/0" if seen.nan else "A division by zero"
-        return f"{form} is not finite. Add an epsilon to the denominator, or clamp it."
-    if operands == (0,):
-        return f"{seen.primitive} is not finite at 0. Keep its argument away from zero."
-    if not seen.nan or seen.largest > 1e15:
-        wider = "bfloat16 or float32" if seen.dtype == "float16" else "a lower learning rate"
+def _fix_singular(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
+    guarded = has_margin(seen.source)
+    if outcomes.wider:
+        lost = "the margin that this line keeps" if guarded else "small values and margins"
+        narrow = seen.dtype if seen.dtype != outcomes.wide_dtype else "a narrower dtype"
+        return f"Rounding to {narrow} loses {lost}. Compute this part in {outcomes.wide_dtype}."
+    if outcomes.nudged is False:
+        return "Find out why the argument gets there, since a margin here is not enough."
+    if guarded:
         return (
-            f"The result overflowed {seen.dtype}, from operands up to {seen.largest:.3g}. Scale "
-            f"the inputs down, or use {wider}."
+            "The margin that this line keeps does not help: it must act on the argument of "
+            f"{seen.name} itself, and survive rounding to {seen.dtype}."
         )
-    return "This operation gave NaN. Check that its operands are in its domain, and not empty."
+    if seen.dtype in experiments.NARROW:
+        return f"{fault.fix} In {seen.dtype} the margin must be large, or it rounds away."
+    return fault.fix
 
 
-def _masked(seen: Evidence) -> bool:
-    return seen.nan and -math.inf in seen.operands
+def _tests(seen: Evidence, outcomes: Outcomes) -> str:
+    gap = experiments.margin(seen.dtype)
+    results = {
+        "with small values in that weight": outcomes.weight and True,
+        f"in {outcomes.wide_dtype}": outcomes.wider,
+        f"with the argument kept {gap:g} off that point": outcomes.nudged,
+        "without the rows named": outcomes.without_rows,
+        f"from the weights of step {outcomes.snapshot_step}": outcomes.from_snapshot,
+    }
+    clauses = []
+    for verb, wanted in (("is finite", True), ("still fails", False)):
+        changes = [change for change, cured in results.items() if cured is wanted]
+        if changes:
+            clauses.append(f"{verb} {(', or ' if wanted else ', and ').join(changes)}")
+    when = "" if outcomes.step is None else f" at step {outcomes.step}"
+    return f"Tested{when}: the step {'; it '.join(clauses)}." if clauses else ""

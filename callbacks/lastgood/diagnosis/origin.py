@@ -4,56 +4,95 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
 from lastgood.core.incident import Origin, Phase
 from lastgood.diagnosis import hints
-from lastgood.diagnosis.provenance import Cause
+from lastgood.diagnosis.experiments import Outcomes
+from lastgood.diagnosis.faults import Evidence
+from lastgood.diagnosis.provenance import Cause, OpLocation
 
 _TAKES_MASKS = re.compile("softmax|logsumexp|attention|cross_entropy")
 
 
-def from_cause(cause: Cause, phase: Phase) -> Origin:
-    chain = cause.chain()
-    culprit = chain[-1] if _is_mask(chain) else chain[0]
-    links = tuple(map(_link, chain))
-    location = culprit.location
-    if location is None:
-        return Origin("input", hint=hints.for_input(culprit.input or "", culprit.nan), chain=links)
-    grown = None if culprit.constant or culprit.parent else growth(location.history)
-    what = "Gradients" if location.derivative else "Values"
-    evidence = hints.Evidence(
-        phase,
-        location.op,
-        location.primitive,
-        culprit.dtype,
-        culprit.nan,
-        culprit.operands or ((culprit.parent.value,) if culprit.parent else ()),
-        culprit.largest,
-        culprit.count,
-        location.derivative,
-        culprit.constant,
-        None if not grown or 0 in culprit.operands else f"{what} here {grown} iterations",
-    )
-    frame = location.frame
-    return Origin(
-        phase,
-        op=location.op,
-        file=frame.code.co_filename if frame else None,
-        line=frame.line if frame else None,
-        source=frame.source if frame else None,
-        module=location.module,
-        iteration=location.iteration,
-        site=location.site,
-        hint=hints.for_operation(evidence),
-        chain=links,
-    )
+@dataclass(frozen=True)
+class Trail:
+    """The causes that lead to a bad step.
 
+    Attributes:
+        cause: That of the bad loss, gradient or state.
+        lost: An earlier NaN that brought `cause` about through a comparison.
+    """
 
-def with_growth(found: Origin, grown: str | None) -> Origin:
-    """In a run that has diverged, the operation that overflowed first is beside the point."""
-    diverged = grown is not None and found.blame == "state"
-    return replace(found, growth=grown, hint=hints.DIVERGED if diverged else found.hint)
+    cause: Cause
+    phase: Phase
+    lost: Cause | None = None
+
+    @property
+    def culprit(self) -> Cause:
+        chain = (self.lost or self.cause).chain()
+        return chain[-1] if _is_mask(chain) else chain[0]
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """None if the bad value was in the batch."""
+        culprit = self.culprit
+        location = culprit.location
+        if location is None:
+            return None
+        grown = None if culprit.constant or culprit.parent else growth(location.history)
+        what = "Gradients" if location.derivative else "Values"
+        frame = location.library or location.frame
+        backward = any(link.backward for link in self.cause.chain())
+        return Evidence(
+            self.phase,
+            location.op,
+            location.primitive,
+            culprit.dtype,
+            culprit.nan,
+            culprit.operands or ((culprit.parent.value,) if culprit.parent else ()),
+            culprit.largest,
+            culprit.count,
+            location.derivative,
+            culprit.constant,
+            culprit.empty,
+            self.phase == "backward" and backward and not (location.derivative or self.lost),
+            None if not grown or 0 in culprit.operands else f"{what} here {grown} iterations",
+            (frame and frame.source) or "",
+        )
+
+    def hint(self, outcomes: Outcomes, updates: int | None, diverged: bool = False) -> str:
+        culprit = self.culprit
+        symptom = Trail(self.cause, self.phase).culprit.location if self.lost else None
+        sequel = hints.for_lost_nan(symptom.op + _line(symptom)) if symptom else ""
+        if evidence := self.evidence:
+            return hints.for_operation(evidence, outcomes, updates, diverged, sequel)
+        return f"{hints.for_input(culprit.input or '', culprit.nan)} {sequel}".rstrip()
+
+    def origin(self) -> Origin:
+        """With no rows, and a hint that no experiment has tested."""
+        links = tuple(map(_link, [*(self.lost.chain() if self.lost else ()), *self.cause.chain()]))
+        hint = self.hint(Outcomes(), None)
+        location = self.culprit.location
+        if location is None:
+            return Origin("input", hint=hint, chain=links)
+        frame = location.frame
+        library = location.library
+        return Origin(
+            self.phase,
+            op=location.op,
+            file=frame.code.co_filename if frame else None,
+            line=frame.line if frame else None,
+            source=frame.source if frame else None,
+            module=location.module,
+            iteration=location.iteration,
+            site=location.site,
+            hint=hint,
+            chain=links,
+            library_file=library.code.co_filename if library else None,
+            library_line=library.line if library else None,
+            library_source=library.source if library else None,
+        )
 
 
 def growth(sizes: Sequence[float], least: float = 30.0) -> str | None:
@@ -76,6 +115,10 @@ def _is_mask(chain: list[Cause]) -> bool:
         # No mask is written in a backward pass, or by arithmetic with +Inf.
         arithmetic = first.value > 0 and first.location.primitive in ("add", "sub", "mul", "div")
         return not (arithmetic or first.location.derivative)
+    if first.empty and first.location:
+        # A softmax takes the maximum of its masked scores only to subtract it from them.
+        shifts = last.primitive == "sub" and chain[-1].operands[:2] == (-math.inf, -math.inf)
+        return shifts or first.location.call == last.call
     return first.value == -math.inf and not last.derivative and bool(_TAKES_MASKS.search(last.op))
 
 
@@ -86,8 +129,11 @@ def _link(cause: Cause) -> str:
         return f"{value} in the batch, in {cause.input}"
     how = "from a constant in" if cause.constant else "by"
     text = f"{value} {how} {'backward of ' * location.derivative}{location.op}"
-    if cause.operands and not cause.constant:
+    if cause.operands and not (cause.constant or cause.empty):
         text += " on " + " and ".join(f"{operand:.3g}" for operand in cause.operands[:3])
-    if location.frame:
-        text += f" ({os.path.basename(location.frame.code.co_filename)}:{location.frame.line})"
-    return text
+    return text + _line(location)
+
+
+def _line(location: OpLocation) -> str:
+    frame = location.library or location.frame
+    return f" ({os.path.basename(frame.code.co_filename)}:{frame.line})" if frame else ""

@@ -5,6 +5,8 @@ No operation needs a rule of its own: to learn which results a cause reaches, th
 again on harmless operands, with NaN in just that cause's elements.
 """
 
+import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,9 @@ from lastgood.diagnosis.frames import Frame
 
 HARMLESS = 0.5  # inside the domain of nearly every function
 _LARGEST_PROBE = 2**26  # elements; a larger operation is taken to pass its bad operands on
+# Reductions that give an infinity where they have nothing to choose from.
+_GROUPED_EXTREME = re.compile(r"scatter.(reduce|max|min)|(index|segment)_reduce|window_(max|min)")
+_EXTREME = re.compile(r"(?<![a-z])a?(max|min)(?![a-z])|logsumexp")
 
 Array = NDArray[Any]
 Labels = Array | int  # a cause's number for each element, or one for all that are bad
@@ -28,15 +33,36 @@ class OutOfTime(BaseException):
 
 
 class Deadline:
-    """Processes that replay together pass `agree`, so that all give up at one point."""
+    """Processes that replay together pass `agree`, so that all give up at one point.
 
-    def __init__(self, seconds: float, agree: Callable[[bool], bool] = bool) -> None:
+    Attributes:
+        checks: How often it has been checked. A replay does so once for each operation.
+    """
+
+    def __init__(
+        self, seconds: float, agree: Callable[[bool], bool] = bool, max_checks: float = math.inf
+    ) -> None:
+        self.checks = 0
         self._end = time.monotonic() + seconds
         self._agree = agree
+        self._max_checks = max_checks
 
     def check(self) -> None:
-        if self._agree(time.monotonic() > self._end):
+        self.checks += 1
+        if self._agree(time.monotonic() > self._end) or self.checks > self._max_checks:
             raise OutOfTime
+
+    def limited(self, checks: int) -> "Deadline":
+        """One that ends with this one, or sooner after so many checks."""
+        return Deadline(self._end - time.monotonic(), self._agree, checks)
+
+
+class CallSite(NamedTuple):
+    """A call in the step, with all of its primitives. It is the same in each replay."""
+
+    frame: Frame | None
+    library: Frame | None
+    module: str | None
 
 
 class OpLocation(NamedTuple):
@@ -47,6 +73,7 @@ class OpLocation(NamedTuple):
         function: What that frame calls, where the source would not say it as well.
         forward: For a derivative, the primitive that it is the derivative of, if that is known.
         history: The greatest magnitudes that this location gave earlier in the step.
+        library: The innermost frame of a library that `frame` calls, other than a framework.
     """
 
     primitive: str
@@ -58,6 +85,11 @@ class OpLocation(NamedTuple):
     iteration: int | None = None
     site: str | None = None
     history: tuple[float, ...] = ()
+    library: Frame | None = None
+
+    @property
+    def call(self) -> CallSite:
+        return CallSite(self.frame, self.library, self.module)
 
     @property
     def op(self) -> str:
@@ -67,7 +99,7 @@ class OpLocation(NamedTuple):
         return primitive if same else f"{function} ({primitive})"
 
 
-@dataclass
+@dataclass(eq=False)
 class Cause:
     """Bad values of one kind that one operation made, or that one input held.
 
@@ -75,6 +107,9 @@ class Cause:
         parent: For NaN that was made from an infinity, that infinity's cause.
         constant: It was written on purpose, as a mask is.
         backward: It has passed through a backward operation.
+        empty: It is the infinity that a maximum or a minimum starts from, with nothing to beat it.
+        expected: The step tests for it, as for a missing label.
+        earlier: For the cause of a failure, the other NaNs that the step had met by then.
     """
 
     location: OpLocation | None
@@ -87,6 +122,9 @@ class Cause:
     largest: float = 0.0
     count: int = 1
     backward: bool = False
+    empty: bool = False
+    expected: bool = False
+    earlier: tuple["Cause", ...] = ()
 
     @property
     def nan(self) -> bool:
@@ -155,6 +193,10 @@ class Provenance:
                 turned = taken & np.isnan(result)
                 if not cause.nan and turned.any():
                     found[i][turned] = self._made(operation, i, turned, cause)
+                if not cause.nan and cause.constant and _is_extreme(operation, result):
+                    left = taken & ~turned
+                    if left.any():
+                        found[i][left] = self._made(operation, i, left, None)
 
         for i, result in enumerate(operation.results):
             for kind in (np.isnan(result), np.isinf(result)):
@@ -167,7 +209,29 @@ class Provenance:
         """The first real cause among the bad elements of the loss, the gradients or the state."""
         numbers = {n for values, labels in sinks for n in _numbers(labels, ~np.isfinite(values))}
         causes = [self._causes[number] for number in sorted(numbers)]
-        return next((c for c in causes if not c.constant), causes[0] if causes else None)
+        cause = next((c for c in causes if not c.constant), causes[0] if causes else None)
+        if cause:
+            cause.earlier = self._earlier_nans(cause)
+        return cause
+
+    def note_test(self, values: Array, labels: Labels | None) -> None:
+        """Call when the step asks which of `values` are NaN."""
+        for number in _numbers(labels, np.isnan(values)):
+            self._causes[number].expected = True
+
+    def _earlier_nans(self, cause: Cause) -> tuple[Cause, ...]:
+        """One for each call or input. A NaN that marks a missing value is no accident."""
+        root = cause.chain()[0]
+        # A constant may have been written long before it was chosen.
+        end = None if root.constant else self._causes.index(cause)
+        own = {link.location.call for link in cause.chain() if link.location}
+        found: dict[object, Cause] = {}
+        for other in self._causes[:end]:
+            key = other.location.call if other.location else other.input
+            accident = not (other.constant or (other.expected and other.input))
+            if other.nan and accident and key not in own and other.chain()[0] is not root:
+                found.setdefault(key, other)
+        return tuple(found.values())
 
     def _rank(self, number: int) -> tuple[bool, bool, int]:
         """Where several causes reach a result: NaN ahead of Inf, and accidents ahead of masks."""
@@ -196,13 +260,19 @@ class Provenance:
         finite = (np.abs(values[np.isfinite(values)]) for values in operands)
         value = _real(result[at])
         written = any(s == value or (s != s and value != value) for s in operation.scalars)
+        # With finite operands, a maximum is finite unless there are none.
+        empty = math.isinf(value) and parent is None and _is_extreme(operation, result)
+        empty &= all(values.size == 0 for values in operands) or not all(
+            np.isfinite(values).all() for values in operands
+        )
         return self._add(
             Cause(
                 operation.location,
                 value,
                 operation.dtypes[index],
                 parent,
-                constant=written and parent is None,
+                constant=written and parent is None and not empty,
+                empty=empty,
                 operands=(*seen, *operation.scalars) if len(seen) == len(operands) else (),
                 largest=max((float(values.max()) for values in finite if values.size), default=0),
                 count=operands[0].size if operands else 1,
@@ -213,6 +283,15 @@ class Provenance:
     def _add(self, cause: Cause) -> int:
         self._causes.append(cause)
         return len(self._causes) - 1
+
+
+def _is_extreme(operation: Operation, result: Array) -> bool:
+    """Whether it takes a maximum or a minimum over groups of elements."""
+    primitive = operation.location.primitive
+    if operation.location.derivative or not operation.operands:
+        return False
+    reduces = all(values.size != result.size for values in operation.operands)
+    return bool(_GROUPED_EXTREME.search(primitive) or (reduces and _EXTREME.search(primitive)))
 
 
 def _reach(operation: Operation, masks: list[Array]) -> Sequence[Any]:

@@ -1,13 +1,13 @@
 """What a step was given besides its state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from lastgood.core.batch import SMALL_BYTES
-from lastgood.diagnosis.rows import Arrays
+from lastgood.core.batch import SMALL_BYTES, Arrays, Batch
+from lastgood.diagnosis.layout import SampleOrder
 from lastgood.flax import pytree
 from lastgood.flax.checks import kernels
 from lastgood.flax.leaves import (
@@ -27,7 +27,7 @@ from lastgood.flax.pytree import PyTree
 _LARGE = 2**18
 
 
-class JaxBatch:
+class JaxBatch(Batch):
     """A step's batch. `get` gives it, since in a compiled loop even picking it out is work."""
 
     def __init__(self, get: Callable[[], PyTree], local: bool = False) -> None:
@@ -81,17 +81,26 @@ class JaxBatch:
             {row for shard in split[0].addressable_shards for row in rows[shard.index[0]]}
         )
 
-    def with_substitutes(self, substitutes: dict[str, Any], copied: bool = False) -> PyTree:
+    def with_substitutes(self, substitutes: Mapping[str, Any], copied: bool = False) -> PyTree:
         """The batch, with some leaves replaced by ones of the same kind, so nothing recompiles.
 
         If `copied`, a step is free to donate it.
         """
+        orders = {n: order for n, order in substitutes.items() if isinstance(order, SampleOrder)}
         batch = self.get()
+        for path, node in pytree.subtrees(batch) if orders else ():
+            if order := orders.get(pytree.name_of(path)):
+                batch = pytree.replace(batch, {path: _reordered(node, order)})
         leaves = [
             _like(substitutes[name], leaf) if name in substitutes else leaf
             for name, leaf in pytree.named(batch)
         ]
         return jax.tree.structure(batch).unflatten(kernels.copy_at_risk(leaves, donated=copied))
+
+
+def _reordered(samples: PyTree, order: SampleOrder) -> PyTree:
+    items, structure = jax.tree.flatten(samples, is_leaf=lambda node: node is not samples)
+    return structure.unflatten([items[position] for position in order.positions])
 
 
 def _is_finite(leaf: Leaf) -> bool:
@@ -106,7 +115,7 @@ def _like(values: Any, leaf: Leaf) -> Any:
         return values
     values = np.array(values, dtype_of(leaf))
     if is_global(leaf):
-        return jax.make_array_from_callback(leaf.shape, leaf.sharding, values.__getitem__)
+        return jax.make_array_from_callback(values.shape, leaf.sharding, values.__getitem__)
     if isinstance(leaf, jax.Array):
         return jax.device_put(values, leaf.sharding if leaf.committed else None)
     return values.item() if type(leaf) is float else values

@@ -7,32 +7,41 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from lastgood.core.batch import SMALL_BYTES
+from lastgood.core.batch import SMALL_BYTES, Arrays, Batch, Draw
 from lastgood.detection.finite import FiniteChecker
-from lastgood.diagnosis.rows import Arrays
-from lastgood.torch import _compat, tree
+from lastgood.diagnosis.layout import SampleOrder, Substitutes
+from lastgood.torch import _compat, ragged, tree
 from lastgood.torch.checks.exact import ExactCheck, as_suspect
 from lastgood.torch.tree import KeyPath, NamedTensor
 
 
-class TorchBatch:
+class TorchBatch(Batch):
     """An attempt's micro-batches. Their arrays are named `batch.x`, `batch1.x` and so on."""
 
-    def __init__(self, micro_batches: Sequence[Any] = ()) -> None:
+    source: "TorchBatch | None"
+
+    def __init__(
+        self, micro_batches: Sequence[Any] = (), draws: Sequence[Draw | None] = ()
+    ) -> None:
         self.micro_batches = micro_batches
+        self.draws = draws
+        self.source = None
 
     def keep(self) -> "TorchBatch":
         leaves = self.leaves()
-        if _nbytes(leaves) > SMALL_BYTES:
-            return _KeptBatch(leaves)
-        return _KeptBatch({name: _copy_of(leaf) for name, leaf in leaves.items()})
+        if _nbytes(leaves) <= SMALL_BYTES:
+            leaves = {name: _copy_of(leaf) for name, leaf in leaves.items()}
+        kept = _KeptBatch(leaves)
+        kept.source = self.source and self.source.keep()
+        return kept
 
     def leaves(self) -> dict[str, Any]:
-        """Its tensors, NumPy arrays and Python floats."""
+        """Its tensors, packed sequences, NumPy arrays and Python floats."""
         found: dict[str, Any] = {}
         for index, micro_batch in enumerate(self.micro_batches):
-            every = tree.leaves(micro_batch, _is_data)
+            every = tree.leaves(micro_batch, _is_data, callables=True)
             if any(type(leaf) is float for _, leaf in every):
                 # A float in a plain object is a setting or a running sum, and no data.
                 outside = {path for path, _ in tree.leaves(micro_batch, _is_data, False)}
@@ -44,40 +53,44 @@ class TorchBatch:
         return _nbytes(self.leaves())
 
     def nonfinite(self) -> frozenset[str]:
-        suspects = ExactCheck(FiniteChecker()).check(self._tensors()).suspects
+        tensors = [(n, t) for n, leaf in self.leaves().items() for _, t in _tensors_in(n, leaf)]
+        suspects = ExactCheck(FiniteChecker()).check(tensors).suspects
         return frozenset(suspect.name.partition(".")[2] for suspect in suspects)
 
     def arrays(self, own: bool = False) -> Arrays:
         return {
             name: as_suspect(name, t).values if t.is_floating_point() else t.numpy(force=True)
-            for name, t in self._tensors()
-            if t.layout is torch.strided and not t.is_nested
+            for named_leaf in self.leaves().items()
+            for name, t in _tensors_in(*named_leaf)
+            if t.layout is torch.strided
         }
 
-    def copy(self, substitutes: Arrays) -> "TorchBatch":
-        """A copy, which a step is free to change, with `substitutes` in place of some arrays."""
+    def split(self, arrays: Arrays) -> list[Arrays]:
+        return [
+            {name: v for name, v in arrays.items() if name.partition(".")[0] == prefix(index)}
+            for index in range(len(self.micro_batches))
+        ]
 
-        def copy_leaf(index: int, path: KeyPath, leaf: Any) -> Any:
-            name = tree.dotted(path, prefix(index))
-            if isinstance(leaf, Tensor):
-                source = torch.tensor(substitutes[name]) if name in substitutes else leaf.detach()
-                return source.to(leaf, copy=True).requires_grad_(leaf.requires_grad)
-            values = np.array(substitutes.get(name, leaf), np.asarray(leaf).dtype)
-            if type(leaf) is not float:
-                return values
-            # The same float, so that an object which only has floats need not be copied.
-            return leaf if np.array_equal(values, leaf, equal_nan=True) else values.item()
+    def copy(self, substitutes: Substitutes) -> "TorchBatch":
+        """A copy, which a step is free to change, with `substitutes` in place of some parts."""
+        orders = {n: order for n, order in substitutes.items() if isinstance(order, SampleOrder)}
+        copies = []
+        for index, micro_batch in enumerate(self.micro_batches):
+            name = prefix(index)
+            if any(other.partition(".")[0] == name for other in orders):
+                micro_batch = _reordered(micro_batch, name, orders)
+            change = partial(_copy_leaf, substitutes, name)
+            copies.append(tree.map_leaves(micro_batch, _is_data, change, callables=True))
+        return TorchBatch(copies)
 
-        return TorchBatch(
-            [
-                tree.map_leaves(micro_batch, _is_data, partial(copy_leaf, index))
-                for index, micro_batch in enumerate(self.micro_batches)
-            ]
-        )
+    def alias(self) -> "TorchBatch":
+        """New containers and objects, around the same memory."""
 
-    def _tensors(self) -> Iterator[NamedTensor]:
-        for name, leaf in self.leaves().items():
-            yield name, leaf if isinstance(leaf, Tensor) else torch.tensor(np.asarray(leaf))
+        def same(path: KeyPath, leaf: Any) -> Any:
+            is_tensor = isinstance(leaf, Tensor)
+            return leaf.detach().requires_grad_(leaf.requires_grad) if is_tensor else leaf
+
+        return TorchBatch(tree.map_leaves(list(self.micro_batches), _is_data, same, callables=True))
 
 
 class _KeptBatch(TorchBatch):
@@ -98,6 +111,49 @@ class _KeptBatch(TorchBatch):
         return [_mark(leaf) for leaf in self._leaves.values()] if self._large else []
 
 
+def _tensors_in(name: str, leaf: Any) -> Iterator[NamedTensor]:
+    if ragged.is_ragged(leaf):
+        yield from ((f"{name}.{row}", item) for row, item in enumerate(ragged.samples(leaf)))
+    else:
+        yield name, leaf if isinstance(leaf, Tensor) else torch.tensor(np.asarray(leaf))
+
+
+def _copy_leaf(substitutes: Substitutes, root: str, path: KeyPath, leaf: Any) -> Any:
+    name = tree.dotted(path, root)
+    if ragged.is_ragged(leaf):
+        items = ragged.samples(leaf)
+        copies = [_copy_leaf(substitutes, name, (row,), item) for row, item in enumerate(items)]
+        return ragged.like(leaf, copies)
+    if isinstance(leaf, Tensor):
+        source = torch.tensor(substitutes[name]) if name in substitutes else leaf.detach()
+        return source.to(leaf, copy=True).requires_grad_(leaf.requires_grad)
+    values = np.array(substitutes.get(name, leaf), np.asarray(leaf).dtype)
+    if type(leaf) is not float:
+        return values
+    # The same float, so that an object which only has floats need not be copied.
+    return leaf if np.array_equal(values, leaf, equal_nan=True) else values.item()
+
+
+def _reordered(node: Any, root: str, orders: dict[str, SampleOrder]) -> Any:
+    """With its lists of samples in a new order, and so those of lengths or names beside them."""
+    positions = next(iter(orders.values())).positions
+
+    def is_sequence(value: object) -> bool:
+        return isinstance(value, list | tuple) or ragged.is_ragged(value)
+
+    def reorder(path: KeyPath, items: Any) -> Any:
+        name = tree.dotted(path, root)
+        if ragged.is_ragged(items):
+            rows = ragged.samples(items)
+            return ragged.like(items, [rows[i] for i in positions]) if name in orders else items
+        if name in orders or (len(items) == len(positions) and not tree.leaves(items, _is_data)):
+            return tree.sequence_like(items, [items[i] for i in positions])
+        inner = [_reordered(item, f"{name}.{i}", orders) for i, item in enumerate(items)]
+        return tree.sequence_like(items, inner)
+
+    return tree.map_leaves(node, is_sequence, reorder, callables=True)
+
+
 def _mark(leaf: Any) -> object:
     """Changes when a buffer is refilled. NumPy keeps no count of writes, so some bytes stand in."""
     if isinstance(leaf, np.ndarray):
@@ -114,7 +170,8 @@ def _copy_of(leaf: Any) -> object:
 
 
 def _nbytes(leaves: dict[str, Any]) -> int:
-    dense = (v for v in leaves.values() if getattr(v, "layout", torch.strided) is torch.strided)
+    flat = (ragged.values(leaf) if ragged.is_ragged(leaf) else leaf for leaf in leaves.values())
+    dense = (v for v in flat if getattr(v, "layout", torch.strided) is torch.strided)
     return sum(getattr(leaf, "nbytes", 0) for leaf in dense)
 
 
@@ -126,4 +183,6 @@ def _is_data(value: object) -> bool:
     """A weight that is passed to the step is part of the state, and a replay needs the real one."""
     if isinstance(value, Tensor):
         return not isinstance(value, nn.Parameter)
+    if type(value) is PackedSequence:
+        return True
     return type(value) is float or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")

@@ -6,6 +6,8 @@ a leaf, unless its class has been registered.
 
 import copy
 import dataclasses
+import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from enum import Enum
@@ -13,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
@@ -28,6 +30,7 @@ _MAX_ITEMS_IN_OBJECT = 1024  # a longer container there is taken for a data set
 
 _ATOMS = frozenset([int, float, str, bytes, bool, type(None)])
 _FRAMEWORKS = frozenset(["torch", "lightning", "pytorch_lightning", "lightning_fabric", "lastgood"])
+_CODE = (type, nn.Module, functools.partial)
 _OPAQUE = (
     *(Tensor, np.ndarray, np.generic, Enum, ModuleType),
     *(Optimizer, Dataset, DataLoader, Iterator),
@@ -38,14 +41,21 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
 
 
-def is_plain_object(value: object) -> bool:
-    """Whether it is an object of the user's that holds data, and no part of a framework."""
-    if type(value) in _ATOMS or callable(value) or isinstance(value, _OPAQUE):
+def is_plain_object(value: object, callables: bool = False) -> bool:
+    """Whether it is an object of the user's that holds data, and no part of a framework.
+
+    One that can be called is taken for code, unless `callables` is set: a graph may be both.
+    """
+    if type(value) in _ATOMS or isinstance(value, _OPAQUE):
+        return False
+    if callable(value) and (not callables or isinstance(value, _CODE) or inspect.isroutine(value)):
         return False
     return type(value).__module__.partition(".")[0] not in _FRAMEWORKS
 
 
-def leaves(tree: Any, is_leaf: IsLeaf, plain_objects: bool = True) -> list[tuple[KeyPath, Any]]:
+def leaves(
+    tree: Any, is_leaf: IsLeaf, plain_objects: bool = True, callables: bool = False
+) -> list[tuple[KeyPath, Any]]:
     """The leaves of `tree`, each with its path. A dataclass does not count as a plain object."""
     found = []
 
@@ -53,7 +63,7 @@ def leaves(tree: Any, is_leaf: IsLeaf, plain_objects: bool = True) -> list[tuple
         found.append((path, leaf))
         return leaf
 
-    _Walk(is_leaf, collect, None, plain_objects).visit(tree, (), 0)
+    _Walk(is_leaf, collect, None, plain_objects, callables).visit(tree, (), 0)
     return found
 
 
@@ -68,7 +78,7 @@ def dotted(path: KeyPath, prefix: str = "") -> str:
 
 
 def copy_with_attributes(owner: Any, attributes: dict[str, Any]) -> Any:
-    result = copy.copy(owner)
+    result = _shallow_copy(owner)
     set_attributes(result, attributes)
     return result
 
@@ -88,13 +98,14 @@ def map_leaves(
     change: Callable[[KeyPath, Any], Any],
     plain_objects: bool = True,
     rebuild_object: RebuildObject = copy_with_attributes,
+    callables: bool = False,
 ) -> Any:
     """`tree`, with `change(path, leaf)` in place of each leaf. `tree` itself stays as it is.
 
     Dicts, lists and deques are always copied. Anything else is copied only if a leaf in it has
     changed, and for an object `rebuild_object(original, new_attributes)` does that.
     """
-    return _Walk(is_leaf, change, rebuild_object, plain_objects).visit(tree, (), 0)
+    return _Walk(is_leaf, change, rebuild_object, plain_objects, callables).visit(tree, (), 0)
 
 
 class _Walk:
@@ -106,7 +117,9 @@ class _Walk:
         change: Callable[[KeyPath, Any], Any],
         rebuild_object: RebuildObject | None,
         plain_objects: bool,
+        callables: bool,
     ) -> None:
+        self._callables = callables
         self._is_leaf = is_leaf
         self._change = change
         self._rebuild_object = rebuild_object
@@ -133,7 +146,7 @@ class _Walk:
         if self._rebuild_object is None or not copied:
             return node
         if isinstance(node, list | tuple | deque):
-            return _sequence_like(node, list(children.values()))
+            return sequence_like(node, list(children.values()))
         if isinstance(node, Mapping):
             return _mapping_like(node, children)
         return self._rebuild_object(node, children)
@@ -151,7 +164,7 @@ class _Walk:
         if dataclasses.is_dataclass(node) and not isinstance(node, type):
             names = [field.name for field in dataclasses.fields(node)]
             return {name: getattr(node, name) for name in names if hasattr(node, name)}, depth
-        if depth >= self._max_depth or not is_plain_object(node):
+        if depth >= self._max_depth or not is_plain_object(node, self._callables):
             return {}, depth
         return _attributes(node), depth + 1
 
@@ -163,7 +176,19 @@ def _attributes(owner: object) -> dict[str, Any]:
     return {name: value for part in parts if part for name, value in part.items()}
 
 
-def _sequence_like(sequence: Any, items: list[Any]) -> Any:
+def _shallow_copy(owner: Any) -> Any:
+    try:
+        return copy.copy(owner)
+    except (RecursionError, KeyError):
+        # `copy` asks the still empty object for `__setstate__`, which trips a simple `__getattr__`.
+        kind: Any = type(owner)
+        result = kind.__new__(kind)
+        for name, value in _attributes(owner).items():
+            object.__setattr__(result, name, value)
+        return result
+
+
+def sequence_like(sequence: Any, items: list[Any]) -> Any:
     if isinstance(sequence, deque):
         return deque(items, sequence.maxlen)
     return getattr(sequence, "_make", type(sequence))(items)
@@ -172,7 +197,7 @@ def _sequence_like(sequence: Any, items: list[Any]) -> Any:
 def _mapping_like(mapping: Any, items: dict[Any, Any]) -> Any:
     if not isinstance(mapping, MutableMapping):
         return type(mapping)(items)
-    result = copy.copy(mapping)
+    result = _shallow_copy(mapping)
     if not isinstance(mapping, dict):
         # A shallow copy may share the dict that holds the items.
         stores = {name: dict(v) for name, v in _attributes(result).items() if type(v) is dict}

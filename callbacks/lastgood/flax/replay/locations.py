@@ -82,6 +82,7 @@ class EquationLocator:
             module=self._nnx_path(stack) or _linen_path(_SITE.sub("", names)),
             iteration=scope.iteration,
             site=site,
+            library=None if user is None else frames.library_frame(stack[:user]),
         )
 
     def is_in_optimizer(self, equation: JaxprEqn, scope: Scope) -> bool:

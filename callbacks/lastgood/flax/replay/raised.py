@@ -18,6 +18,7 @@ from lastgood.flax._compat import AnyJaxpr
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels
 from lastgood.flax.leaves import Leaf, is_deleted, is_float
+from lastgood.flax.replay import _compat as replay_compat
 from lastgood.flax.replay.runner import PureStep
 
 _ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
@@ -84,8 +85,9 @@ def _has_bad_values(tree: Any) -> bool:
 def _outcome(run: Callable[[], Any]) -> Any:
     """What `run` returns once the device has done its work, or what it raises."""
     try:
-        result = jax.block_until_ready(run())
-        jax.effects_barrier()
+        with replay_compat.quiet_callbacks():
+            result = jax.block_until_ready(run())
+            jax.effects_barrier()
     except Exception as error:
         _compat.forget_failed_effects()
         return error

@@ -1,27 +1,52 @@
 """Runs a failed JAX step again: whole, op by op, or compiled with a flag on every operation."""
 
+import io
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.errors import JaxRuntimeError
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from lastgood.core.batch import Arrays
 from lastgood.core.incident import BadTensor, Phase
-from lastgood.diagnosis.diagnoser import Diagnosis, Replay
+from lastgood.core.pickling import Pickler
+from lastgood.diagnosis import experiments
+from lastgood.diagnosis.experiments import (
+    Change,
+    FillNaN,
+    FromSnapshot,
+    Nudge,
+    ResetWeights,
+    WeightPeak,
+    Widen,
+)
+from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
 from lastgood.diagnosis.raised import RaisedError
-from lastgood.diagnosis.rows import Arrays
-from lastgood.flax import _compat, pytree
+from lastgood.diagnosis.replay import Diagnosis, Replay
+from lastgood.flax import _compat, host_copy, pytree
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.checks import kernels
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.leaves import Leaf, is_float, is_key, local_part, local_suspects
+from lastgood.flax.leaves import (
+    Leaf,
+    is_float,
+    is_key,
+    local_part,
+    local_suspects,
+    shape_of,
+    sharding_of,
+)
 from lastgood.flax.pytree import PyTree
-from lastgood.flax.replay import locations
-from lastgood.flax.replay.interpreter import Interpreter, LabelledValue, host_values
+from lastgood.flax.replay import _compat as replay_compat
+from lastgood.flax.replay import changes, locations
+from lastgood.flax.replay.evaluator import LabelledValue
+from lastgood.flax.replay.interpreter import Interpreter, host_values
 from lastgood.flax.replay.locations import EquationLocator, Scope
 from lastgood.flax.state import JaxState
 from lastgood.runtime.distributed import Communicator
@@ -30,11 +55,14 @@ from lastgood.storage.schema import FORMAT
 # The step as a function of the state's leaves and a batch. It gives the new leaves and the loss.
 PureStep = Callable[[list[Leaf], PyTree], tuple[list[Leaf], Leaf]]
 
+SAVED_CALL = "pickled"  # in a saved batch: all of it, with its structure, for `rerun`
+
 
 class JaxReplay(Replay):
     """A failed JAX step. With several processes, all of them replay it together.
 
-    `layout` is the new state's, and `streams` are the positions of the random streams.
+    `layout` is the new state's, and `streams` are the positions of the random streams. If it is
+    no `update`, but any function, then its results take the place of the new state.
     """
 
     def __init__(
@@ -47,6 +75,7 @@ class JaxReplay(Replay):
         bad: Sequence[BadTensor],
         streams: Sequence[int],
         error: RaisedError | None = None,
+        update: bool = True,
     ) -> None:
         names = {tensor.name for tensor in bad}
         self.collective = comm.world_size > 1
@@ -63,44 +92,68 @@ class JaxReplay(Replay):
         self._gradient_is_bad = any(name.endswith(".grad") for name in names)
         self._bad_inputs: Arrays = {}
         self._saw_numpyro = False
+        self._is_update = update
+        self._has_loss = True
+        self._found_loss = False
+        self._pmap_shapes: set[tuple[int, ...]] = set()
 
     @property
     def phase(self) -> Phase:
         # Only a trace can tell a bad gradient from a bad update, since both show in the state.
-        if self._loss_is_bad or self._error:
+        if self._loss_is_bad or self._error or self._found_loss:
             return "forward"
         return "backward" if self._gradient_is_bad else "update"
 
-    def fails(self, substitutes: Arrays) -> bool:
-        old = kernels.copy_at_risk(self._state.leaves, donated=True)
-        batch = self._batch.with_substitutes(substitutes, copied=True)
-        try:
-            new, loss = jax.block_until_ready(self._step(old, batch))
-        except Exception as error:
-            if not (self._error and isinstance(error, self._error.site.kind)):
-                raise
-            _compat.forget_failed_effects()
-            return True
-        lost = [] if loss is None else local_suspects("loss", loss)
-        bad = self._state.checker.find_bad(lost + self._layout.suspects(new))
-        records = self._layout.records
-        comparable = records and len(new) == len(old)
-        skipped = comparable and records.any_skipped(self._state.leaves, new)
-        return any(self._comm.all_gather(bool(bad or skipped)))
+    def fails(self, substitutes: Substitutes) -> bool:
+        return self._fails_from(self._state.leaves, substitutes)
+
+    def fails_with(self, change: Change, deadline: Deadline) -> bool | None:
+        if isinstance(change, FromSnapshot | ResetWeights):
+            leaves = self._changed_leaves(change)
+            return None if leaves is None else self._fails_from(leaves, {})
+        evaluator: changes.ChangedEquations
+        if isinstance(change, Nudge | FillNaN):
+            evaluator = changes.ChangedCallEquations(deadline, self._locator(), change)
+        elif change == Widen("float32"):
+            evaluator = changes.WidenedEquations(deadline)
+        else:
+            return None  # tracing has rounded the step's constants to float32
+        loss_only = isinstance(change, FillNaN) and self._loss_is_bad
+        with locations.naming_sample_sites() if self._saw_numpyro else nullcontext():
+            failed = self._raises_or(lambda: self._evaluate(evaluator, loss_only))
+        return failed if evaluator.applied and not (failed and evaluator.inexact) else None
+
+    def weight_peaks(self) -> list[WeightPeak]:
+        state = self._state
+        weights = {norm.name for norm in state.weight_norms()}
+        peaks = []
+        for name, leaf in zip(state.layout.names, state.leaves, strict=True):
+            if name in weights and jnp.size(leaf) and not jnp.iscomplexobj(leaf):
+                values = host_values(leaf)
+                peak = max(float(values.min()), float(values.max()), key=abs)
+                peaks.append(WeightPeak(name, str(jnp.result_type(leaf)), peak))
+        return peaks
 
     def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
         cause = self._cause(deadline)
         if cause and self._saw_numpyro:
             with locations.naming_sample_sites():
                 cause = self._cause(deadline) or cause
+        shapes = map(shape_of, jax.tree.leaves(self._batch.get()))
+        self.device_axis = not self._pmap_shapes.isdisjoint(shapes)
         if cause is None:
             return None
-        backward = self.phase == "update" and any(link.backward for link in cause.chain())
-        return cause, "backward" if backward else self.phase
+        if self.phase != "update":
+            return cause, self.phase
+        if any(link.backward for link in cause.chain()):
+            return cause, "backward"
+        return cause, "update" if self._is_update else "forward"
 
     def trace_compiled(self, deadline: Deadline) -> Cause | None:
         """The first operation that is bad when compiled and not otherwise, if flags keep it so."""
-        program, arguments = self._program(self.phase == "forward")
+        program, arguments = self._program(self._sinks_are_loss)
+        if not program.eqns:
+            return None
         order: list[tuple[JaxprEqn, Scope]] = []
 
         # The constants become arguments, or XLA would fold the whole step away.
@@ -122,6 +175,10 @@ class JaxReplay(Replay):
     def for_this_rank(self, diagnosis: Diagnosis) -> Diagnosis:
         if self.collective and diagnosis.origin:
             own = self._batch.local_rows()
+            each = {shape[1] for shape in self._pmap_shapes if len(shape) > 1}
+            if self.device_axis and len(each) == 1:
+                count = each.pop()
+                own = [device * count + row for device in own for row in range(count)]
             rows = tuple(own.index(row) for row in diagnosis.origin.rows or () if row in own)
             diagnosis.began_here = bool(rows)
             diagnosis.origin = replace(
@@ -134,16 +191,85 @@ class JaxReplay(Replay):
         streams = {f"state.{state.layout.names[i]}": state.leaves[i] for i in self._streams}
         words = {n: jax.random.key_data(v) if is_key(v) else v for n, v in streams.items()}
         arrays = self._batch.arrays(own=True) | {name: local_part(v) for name, v in words.items()}
+        # A batch may hold anything, such as a closure over a file.
+        with suppress(Exception):
+            content = io.BytesIO()
+            Pickler(content).dump(jax.tree.map(local_part, self._batch.get()))
+            arrays[SAVED_CALL] = np.frombuffer(content.getvalue(), np.uint8)
         np.savez(file, format=FORMAT, **arrays)  # type: ignore[arg-type]
 
+    @property
+    def _sinks_are_loss(self) -> bool:
+        return bool(self._loss_is_bad or self._error)
+
+    def _fails_from(self, leaves: list[Leaf], substitutes: Substitutes) -> bool:
+        old = kernels.copy_at_risk(leaves, donated=True)
+        batch = self._batch.with_substitutes(substitutes, copied=True)
+
+        def run() -> bool:
+            new, loss = jax.block_until_ready(self._step(old, batch))
+            self._has_loss = loss is not None
+            return any(self._comm.all_gather(self._is_bad(leaves, new, loss)))
+
+        return self._raises_or(run)
+
+    def _raises_or(self, fails: Callable[[], bool]) -> bool:
+        """Whether a run raises the step's own error again, or else what it returns."""
+        try:
+            with replay_compat.quiet_callbacks():
+                return fails()
+        except Exception as error:
+            if not (self._error and isinstance(error, (self._error.site.kind, JaxRuntimeError))):
+                raise
+            _compat.forget_failed_effects()
+            return True
+
+    def _is_bad(self, old: list[Leaf], new: list[Leaf], loss: Leaf) -> bool:
+        lost = [] if loss is None else local_suspects("loss", loss)
+        checked = self._layout.suspects(new) if new and self._layout.names else []
+        records = self._layout.records
+        skipped = records and len(new) == len(old) and records.any_skipped(old, new)
+        return bool(self._state.checker.find_bad(lost + checked) or skipped)
+
+    def _changed_leaves(self, change: FromSnapshot | ResetWeights) -> list[Leaf] | None:
+        """Counters and random keys stay as they are."""
+        state = self._state
+        leaves = list(state.leaves)
+        if isinstance(change, FromSnapshot):
+            layout, copies = change.state
+            if layout.names != state.layout.names:
+                return None
+            pairs = zip(leaves, copies, strict=True)
+            return [host_copy.from_host(old) if is_float(now) else now for now, old in pairs]
+        for position in map(state.layout.names.index, change.names):
+            leaf = leaves[position]
+            dtype = jnp.result_type(leaf)
+            values = experiments.reset(host_values(leaf), str(dtype)).astype(dtype)
+            leaves[position] = jax.device_put(values, sharding_of(leaf))
+        return leaves
+
+    def _evaluate(self, evaluator: changes.ChangedEquations, loss_only: bool) -> bool:
+        """Whether the step fails under `evaluator`."""
+        outputs: list[Leaf] = []
+
+        def traced() -> list[Leaf]:
+            new, loss = self._run({})
+            outputs[:] = [loss] if loss_only else [loss, *new]
+            return [output for output in outputs if isinstance(output, jax.core.Tracer)]
+
+        closed = jax.make_jaxpr(traced)()
+        program = closed if self._error else _compat.without_dead_code(closed)
+        results = iter(evaluator.run(program, [], Scope()))
+        loss, *new = [next(results).array if isinstance(o, jax.core.Tracer) else o for o in outputs]
+        return self._is_bad(self._state.leaves, new, loss)
+
     def _locator(self) -> EquationLocator:
-        return EquationLocator(
-            self._sinks.__code__, self._state.step_objects, self.phase != "forward"
-        )
+        hidden = not self._sinks_are_loss
+        return EquationLocator(self._run.__code__, self._state.step_objects, hidden)
 
     def _cause(self, deadline: Deadline) -> Cause | None:
-        cause = self._interpret(deadline, loss=self.phase == "forward")
-        if cause and cause.constant and self.phase == "forward" and self._bad:
+        cause = self._interpret(deadline, loss=self._sinks_are_loss)
+        if cause and cause.constant and self._sinks_are_loss and self._bad:
             # A check of the support writes -Inf over the NaN, which then shows in the gradient.
             hidden = self._interpret(deadline, loss=False)
             return hidden if hidden and not hidden.chain()[0].constant else cause
@@ -155,9 +281,10 @@ class JaxReplay(Replay):
         locator = self._locator()
         labels = [provenance.label_input(name, values) for name, values in self._bad_inputs.items()]
         values = list(map(LabelledValue, arguments, labels))
-        interpreter = Interpreter(provenance, locator, deadline)
+        interpreter = Interpreter(provenance, locator, deadline, finds_losses=not self._has_loss)
         try:
-            cause = interpreter.find_cause(interpreter.run(program, values, Scope()))
+            with replay_compat.quiet_callbacks():
+                cause = interpreter.find_cause(interpreter.run(program, values, Scope()))
         except (RuntimeError, ValueError):
             if not self._error:
                 raise
@@ -168,6 +295,13 @@ class JaxReplay(Replay):
         elif not loss:
             cause = interpreter.hidden_by_optimizer or cause
         self._saw_numpyro |= locator.saw_numpyro
+        self.narrow = interpreter.narrow
+        self._pmap_shapes = interpreter.pmap_shapes
+        # A metric beside the loss may be NaN for a reason of its own.
+        for in_loss in interpreter.bad_losses:
+            if cause and _share_a_source(cause, in_loss):
+                self._found_loss = True
+                return in_loss
         return cause
 
     def _program(self, loss: bool) -> tuple[ClosedJaxpr, list[jax.Array]]:
@@ -181,16 +315,28 @@ class JaxReplay(Replay):
         self._bad_inputs = {name: host_values(batch[name]) for name in sorted(bad_names)}
         inputs = [batch[name] for name in self._bad_inputs]
         closed = jax.make_jaxpr(lambda *given: self._sinks(given, loss))(*inputs)
-        program = closed if self._error else _compat.without_dead_code(closed)
+        # A loss that the step does not return is dead code.
+        whole = self._error or not self._has_loss
+        program = closed if whole else _compat.without_dead_code(closed)
         return program, [jnp.asarray(array) for array in inputs]
 
-    def _sinks(self, given: Sequence[Any], loss: bool) -> list[Any]:
-        batch = self._batch.with_substitutes(dict(zip(self._bad_inputs, given, strict=True)))
+    def _run(self, substitutes: dict[str, Any]) -> tuple[list[Leaf], Leaf]:
+        """Under a trace. Its frame marks where the step begins."""
         old = kernels.copy_at_risk(self._state.leaves, donated=False)
-        new, value = self._step(old, batch)
+        return self._step(old, self._batch.with_substitutes(substitutes))
+
+    def _sinks(self, given: Sequence[Any], loss: bool) -> list[Any]:
+        new, value = self._run(dict(zip(self._bad_inputs, given, strict=True)))
         if loss:
             return jax.tree.leaves(value)
         return [new[i] for i in (*self._bad, *self._layout.records.evidence)]
+
+
+def _share_a_source(cause: Cause, other: Cause) -> bool:
+    """Whether they began in one value, or in one call and its derivative."""
+    roots = cause.chain()[0], other.chain()[0]
+    calls = [root.location.call if root.location else root.input for root in roots]
+    return calls[0] == calls[1]
 
 
 def _flagging(

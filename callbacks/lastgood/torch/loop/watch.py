@@ -5,8 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from lastgood.core.batch import Draw
 from lastgood.runtime.controller import RunStatus
+from lastgood.torch import distributed
 from lastgood.torch.batch import TorchBatch
+from lastgood.torch.loop.model_calls import NO_REPLAY, ModelCalls
+from lastgood.torch.replay.runner import ReplayScript, binds_ranks
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
@@ -15,7 +19,7 @@ from lastgood.torch.undo.saved_state import SavedGroup
 
 _MAX_ROUND = 32  # updates, after which the optimizers that have not stepped are taken to be idle
 
-NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
+__all__ = ["NO_REPLAY", "Watcher"]
 
 
 class _BeforeForward(SavedGroup):
@@ -54,7 +58,7 @@ class Watcher:
         guard: StepGuard,
         state: TrainingState,
         low_memory: bool,
-        end_step: Callable[[TorchBatch, str], None],
+        end_step: Callable[[TorchBatch, ReplayScript | str], None],
     ) -> None:
         self._guard = guard
         self._state = state
@@ -65,8 +69,18 @@ class Watcher:
             for name, module in state.modules.items()
         }
         self._expected = set(range(len(state.optimizers)))
+        self._calls: ModelCalls | None = None
         guard.after_update = self._after_update
         self.save_before_forward()
+
+    def record_model_calls(
+        self, device: Callable[[], torch.device], draw: Callable[[], Draw | None]
+    ) -> None:
+        """Call once the guard is open, for a diagnosis of what happens inside the model."""
+        # The ranks' replays of a sharded model would have to agree on every call.
+        if distributed.current().world_size == 1 or not binds_ranks(TensorIndex(self._state)):
+            self._calls = ModelCalls(self._state.wrappers, device, draw)
+            self._hook_models()
 
     def save_before_forward(self) -> None:
         self._indices = {name: i.refreshed(i.state) for name, i in self._indices.items()}
@@ -76,6 +90,8 @@ class Watcher:
         """Call when the loop turns out to have a step function."""
         self._guard.after_update = None
         self._guard.discard()
+        if self._calls:
+            self._calls.stop()
 
     def ensure_step(self) -> None:
         """Begins the step that a loss or an update belongs to, if that is not yet open."""
@@ -115,6 +131,13 @@ class Watcher:
         guard.rewind_schedulers()
         guard.begin(earlier_state=self._before_forward)
         guard.observe_backward()
+        self._hook_models()
+
+    def _hook_models(self) -> None:
+        """A halt takes the hooks off."""
+        if self._calls:
+            self._calls.start()
+            self._guard.patches.defer(self._calls.stop)
 
     def _start_before_forward(self) -> None:
         """Starts the run from the state before the forward pass that has just been made."""
@@ -129,7 +152,7 @@ class Watcher:
     @torch.compiler.disable
     def end_step(self) -> None:
         try:
-            self._end_step(TorchBatch(), NO_REPLAY)
+            self._end_step(*self._calls.take() if self._calls else (TorchBatch(), NO_REPLAY))
         finally:
             self.save_before_forward()
 

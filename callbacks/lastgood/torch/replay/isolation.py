@@ -1,11 +1,13 @@
 """Keeps a replay from changing the run, and from involving the other ranks."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,6 +19,9 @@ from lastgood.torch.state import TensorIndex
 from lastgood.torch.undo import saved_state
 from lastgood.torch.undo.saved_state import SavedGroup, SavedGroupOptions, SavedStateDict
 
+_CONTAINERS = (list, dict, set, deque)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
+
 
 @contextmanager
 def state_restored(
@@ -26,7 +31,11 @@ def state_restored(
     state = index.state
     rng_state = rng.capture(device, generators)
     saved = SavedGroup(
-        *(_SavedModuleDict(module) for root in state.modules.values() for module in root.modules()),
+        *(
+            SavedInstanceDict(module)
+            for root in state.modules.values()
+            for module in root.modules()
+        ),
         saved_state.before_forward(index),
         *(SavedStateDict(scheduler, "device") for scheduler in state.schedulers),
         SavedGroupOptions(state.optimizers, "device"),
@@ -73,18 +82,28 @@ class _RefuseCollectives(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-class _SavedModuleDict:
-    """A module's Python attributes, such as a counter or a list of each step's outputs."""
+class SavedInstanceDict:
+    """An object's Python attributes, such as a counter, a list of outputs or a random generator."""
 
-    def __init__(self, module: nn.Module) -> None:
-        attributes = vars(module)
-        containers = [attributes, *(v for v in attributes.values() if type(v) in (list, dict, set))]
+    def __init__(self, owner: object) -> None:
+        attributes = vars(owner)
+        containers = [attributes, *(v for v in attributes.values() if type(v) in _CONTAINERS)]
         self._contents = [(container, copy.copy(container)) for container in containers]
+        self._rewinds = [_rewind(v) for v in attributes.values() if isinstance(v, _GENERATORS)]
 
     def restore(self) -> None:
         for container, content in self._contents:
             container.clear()
-            if isinstance(container, list):
+            if isinstance(container, list | deque):
                 container.extend(content)
             else:
                 container.update(content)
+        for rewind in self._rewinds:
+            rewind()
+
+
+def _rewind(generator: Any) -> Callable[[], object]:
+    """A function that puts a generator back to its present state."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    return partial(generator.set_state, generator.get_state())

@@ -98,6 +98,10 @@ class OpLocator:
         elif self.optimizer and (user is None or listed[user].callee == "step"):
             function = self.optimizer
         location = OpLocation(
-            primitive, None if user is None else listed[user], function, module=path or None
+            primitive,
+            None if user is None else listed[user],
+            function,
+            module=path or None,
+            library=None if user is None else frames.library_frame(listed[:user]),
         )
         return location, ((tuple(listed), path), primitive)

@@ -1,5 +1,6 @@
 """Runs a failed PyTorch step again, and leaves no trace of it."""
 
+import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -11,22 +12,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lastgood.core import pickling
 from lastgood.core.incident import Phase
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis import raised
-from lastgood.diagnosis.diagnoser import Replay
+from lastgood.diagnosis.experiments import Change, FillNaN, Nudge, WeightPeak, Widen
+from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import Cause, Deadline
 from lastgood.diagnosis.raised import ErrorSite
-from lastgood.diagnosis.rows import Arrays
+from lastgood.diagnosis.replay import Replay
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import FORMAT, TorchFailedBatch
-from lastgood.torch import _compat, backward, dtensor, rng, tree
-from lastgood.torch.batch import TorchBatch, prefix
+from lastgood.torch import _compat, backward, dtensor, ragged, rng, tree
+from lastgood.torch.batch import TorchBatch
 from lastgood.torch.checkpoint import files
 from lastgood.torch.checks.exact import ExactCheck
 from lastgood.torch.checks.weight_watch import WeightWatch
 from lastgood.torch.optimizers import inner_optimizers
-from lastgood.torch.replay import finite_values, isolation
+from lastgood.torch.replay import changes, finite_values, isolation
 from lastgood.torch.replay.finite_values import FiniteValues
 from lastgood.torch.replay.locations import OpLocator
 from lastgood.torch.replay.tracer import Tracer
@@ -38,6 +41,9 @@ from lastgood.torch.undo import saved_state
 from lastgood.torch.undo.copies import CopyTarget
 from lastgood.torch.undo.saved_state import SavedGroup, SavedState
 
+# Makes the micro-batch at a position from what its loader gave.
+Preparation = Callable[[int, Any], Any]
+
 
 class ReplayScript(NamedTuple):
     """How a front end runs its step again.
@@ -45,16 +51,28 @@ class ReplayScript(NamedTuple):
     Attributes:
         run: Runs the micro-batch at a position, and returns its result.
         rng_states: For each micro-batch, the random state that it began with.
-        loss_in: Finds in that result a loss that went into no backward pass.
+        loss_in: Finds in that result the losses that went into no backward pass.
         quiet: A block that keeps the framework's own logs and counters out of the replay.
+        differentiate: If `run` makes no backward pass, makes one from its result, and returns the
+            gradients.
+        if_clean: If `run` is only the model's part of the step, what it means that it passes.
+        with_callbacks: Gives a script that calls the user's callbacks too, if there are any.
+        preparations: Gives the ways to get from the batch's `source` to the batch, simplest first.
+        context: For a position, Lightning's `batch_idx`, and an autocast dtype that is set outside
+            of the user's function.
     """
 
     run: Callable[[int, Any], Any]
     rng_states: Sequence[RngState]
     device: torch.device
     generators: Sequence[torch.Generator] = ()
-    loss_in: Callable[[int, Any], Tensor | None] = lambda position, result: None
+    loss_in: Callable[[int, Any], Tensor | list[Tensor] | None] = lambda position, result: None
     quiet: Callable[[], AbstractContextManager[object]] = nullcontext
+    differentiate: Callable[[Any], list[Tensor]] | None = None
+    if_clean: str | None = None
+    with_callbacks: Callable[[], "ReplayScript | None"] = lambda: None
+    preparations: Callable[[], Sequence[Preparation]] = tuple
+    context: Callable[[int], tuple[int | None, torch.dtype | None]] = lambda position: (None, None)
 
 
 class FailedStep(NamedTuple):
@@ -113,12 +131,16 @@ class TorchReplay(Replay):
         self._checker = checker
         self._exact = ExactCheck(checker)
         self._copy_target = copy_target
+        self.if_clean = script.if_clean
+        self._batch = failed.batch
+        self._prepare: Preparation | None = None
         self._failed_micro_batch = 0
         self._full_copy: SavedState | None = None
         # Of the trial that is running, or that ran last.
         self._micro_batch = 0
         self._optimizer_calls = 0
         self._trial_failed = False
+        self._checks_gradients = False
         self._stepping = False
         self._weights: WeightWatch
         self._tracer: Tracer | None = None
@@ -128,38 +150,61 @@ class TorchReplay(Replay):
     def phase(self) -> Phase:
         return self._failed.phase or "update"
 
-    def fails(self, substitutes: Arrays) -> bool:
-        failed = self._trial(self._failed.batch.copy(substitutes))
-        if not substitutes:
-            self._failed_micro_batch = self._micro_batch
+    def reproduce(self) -> bool:
+        if self.if_clean and self.phase == "update":
+            return False
+        if not self.fails({}):
+            # Callbacks are called again only when the failure needs them.
+            script = self._script.with_callbacks()
+            if script is None:
+                return False
+            self._script = script
+            if not self.fails({}):
+                return False
+        self._start_from_source()
+        return True
+
+    def fails(self, substitutes: Substitutes) -> bool:
+        failed = self._trial(self._batch.copy(substitutes))
+        if failed and not substitutes:
+            self._note_failed_micro_batch()
         return failed
 
-    def failed_micro_batch(self, arrays: Arrays) -> Arrays:
-        if self.phase == "update" and len(self._failed.batch.micro_batches) > 1:
-            return {}
-        own = prefix(self._failed_micro_batch)
-        return {name: values for name, values in arrays.items() if name.partition(".")[0] == own}
+    def fails_with(self, change: Change, deadline: Deadline) -> bool | None:
+        weights_change = None
+        if isinstance(change, Widen):
+            mode = widened = changes.WidenedOps(deadline, getattr(torch, change.dtype))
+            weights = TensorIndex(self._failed.state).optimized
+            if self.phase == "update" and any(w.dtype in widened.narrower for w in weights):
+                return None  # an update in place stays as narrow as the weights
+        elif isinstance(change, Nudge | FillNaN):
+            mode = changes.ChangedCall(deadline, self._locator(), change)  # type: ignore[assignment]
+        else:
+            mode = changes.ChangedOps(deadline)  # type: ignore[assignment]
+            weights_change = partial(changes.change_weights, change)
+        with torch.compiler.set_stance("force_eager"):
+            failed = self._trial(self._batch.copy({}), mode, weights_change)
+        return failed if mode.applied or weights_change else None
+
+    def weight_peaks(self) -> list[WeightPeak]:
+        return changes.weight_peaks(TensorIndex(self._failed.state))
 
     def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
-        module_paths = {
-            id(module): _compat.uncompiled_path(path)
-            for name, root in self._failed.state.modules.items()
-            for path, module in root.named_modules(prefix=name)
-        }
-        batch = self._failed.batch.copy({})
-        locator = OpLocator(module_paths, self._run_micro_batches.__code__)
-        tracer = Tracer(locator, deadline, self.collective)
+        batch = self._batch.copy({})
+        tracer = Tracer(self._locator(), deadline, self.collective)
         for name, leaf in batch.leaves().items():
-            if isinstance(leaf, Tensor):
-                tracer.label_input(name, leaf)
+            values = ragged.values(leaf) if ragged.is_ragged(leaf) else leaf
+            if isinstance(values, Tensor):
+                tracer.label_input(name, values)
             else:
-                tracer.expect_input(name, leaf)
+                tracer.expect_input(name, values)
         self._tracer = tracer
         try:
             with torch.compiler.set_stance("force_eager"):
-                failed = self._trial(batch)
+                failed = self._trial(batch, tracer)
         finally:
             self._tracer = None
+        self.narrow = tracer.narrow
         if self.collective and self.phase != "forward" and tracer.escaped:
             return tracer.escaped, "backward"
         if failed and self._cause is None and not self.collective:
@@ -172,8 +217,19 @@ class TorchReplay(Replay):
             "batch": self._failed.batch.micro_batches[self._failed_micro_batch],
             "rng": rng.storable(self._script.rng_states[self._failed_micro_batch]),
         }
-        content, _ = files.to_bytes(saved)
-        file.write(content)
+        index, autocast = self._script.context(self._failed_micro_batch)
+        if index is not None:
+            saved["batch_idx"] = index
+        if autocast is not None:
+            saved["autocast"] = [self._script.device.type, str(autocast).removeprefix("torch.")]
+        try:
+            content, foreign_classes = files.to_bytes(saved)
+            if foreign_classes:
+                torch.load(io.BytesIO(content), "cpu", weights_only=False)
+        except Exception:
+            torch.save(saved, file, pickle_module=pickling)
+        else:
+            file.write(content)
 
     def run_finite(self, to_the_end: bool) -> FiniteTrial | None:
         """Runs the step with every NaN and Inf replaced. None if it has none, or still raises.
@@ -205,6 +261,32 @@ class TorchReplay(Replay):
         except Exception as error:
             return raised.site_of(error) == self._failed.error
         return False
+
+    def _start_from_source(self) -> None:
+        """From here on the hooks ahead of the step are part of it, if it fails that way too."""
+        source = self._failed.batch.source
+        for prepare in self._script.preparations() if source else ():
+            self._batch = source or self._batch
+            self._prepare = prepare
+            with suppress(Exception):
+                self.from_source = self.fails({})
+            if self.from_source:
+                return
+        self._batch = self._failed.batch
+        self._prepare = None
+
+    def _note_failed_micro_batch(self) -> None:
+        self._failed_micro_batch = self._micro_batch
+        all_add_up = self.phase == "update" and len(self._batch.micro_batches) > 1
+        self.failed_micro_batch = None if all_add_up else self._micro_batch
+
+    def _locator(self) -> OpLocator:
+        module_paths = {
+            id(module): _compat.uncompiled_path(path)
+            for name, root in self._failed.state.modules.items()
+            for path, module in root.named_modules(prefix=name)
+        }
+        return OpLocator(module_paths, self._run_micro_batches.__code__)
 
     def _run_unchecked(
         self, batch: TorchBatch, mode: AbstractContextManager[object], to_the_end: bool
@@ -243,14 +325,22 @@ class TorchReplay(Replay):
         _compat.mark_stepped(optimizer)
         return loss
 
-    def _trial(self, batch: TorchBatch) -> bool:
+    def _trial(
+        self,
+        batch: TorchBatch,
+        mode: AbstractContextManager[object] | None = None,
+        change_weights: Callable[[TensorIndex, ExitStack], None] | None = None,
+    ) -> bool:
         """Runs the step on `batch`, undoes it, and says whether it failed."""
         self._trial_failed = False
-        with self._undone_afterwards(self._on_optimizer_step) as index:
+        # A cure must hold for the gradients too, unless a loss scale may overflow them anyway.
+        changed = isinstance(mode, changes.ChangedOps) and not self._failed.state.scalers
+        self._checks_gradients = self.phase == "backward" or changed
+        with self._undone_afterwards(self._on_optimizer_step, change_weights) as index:
             listener = partial(self._on_backward, index)
             backward.listen(listener)
             try:
-                with suppress(_StopReplay), self._tracer or nullcontext():
+                with suppress(_StopReplay), mode or nullcontext():
                     self._run_micro_batches(batch, index)
             except Exception as error:
                 if raised.site_of(error) != self._failed.error:
@@ -273,7 +363,11 @@ class TorchReplay(Replay):
         return next((cause for cause in causes if cause), None)
 
     @contextmanager
-    def _undone_afterwards(self, around_step: Callable[..., Any]) -> Iterator[TensorIndex]:
+    def _undone_afterwards(
+        self,
+        around_step: Callable[..., Any],
+        change_weights: Callable[[TensorIndex, ExitStack], None] | None = None,
+    ) -> Iterator[TensorIndex]:
         """A block in which to run the step. `around_step` stands in for each optimizer's `step`."""
         index = TensorIndex(self._failed.state)
         script = self._script
@@ -292,6 +386,8 @@ class TorchReplay(Replay):
                 )
                 if self._full_copy:
                     undo.callback(self._full_copy.restore)
+                if change_weights:
+                    change_weights(index, undo)
                 undo.enter_context(script.quiet())
                 if self._isolated:
                     undo.enter_context(isolation.without_collectives(index.state.wrappers))
@@ -329,18 +425,30 @@ class TorchReplay(Replay):
         script = self._script
         for position, micro_batch in enumerate(batch.micro_batches):
             self._micro_batch = position
+            if self._prepare:
+                micro_batch = self._prepare(position, micro_batch)
             with self._untraced():
                 rng.restore(script.rng_states[position], script.device, script.generators)
-            loss = script.loss_in(position, script.run(position, micro_batch))
-            self._check([] if loss is None else [("loss", loss)])
+            self._check_result(position, script.run(position, micro_batch))
         self._check(list(index.all_tensors()))
+
+    def _check_result(self, position: int, result: object) -> None:
+        """Of a model by itself, only the pass that failed counts: a loss may mask the other."""
+        script = self._script
+        if not (self.if_clean and self.phase == "backward"):
+            found = script.loss_in(position, result)
+            losses = [found] if isinstance(found, Tensor) else found or []
+            self._check([("loss", loss) for loss in losses if loss.numel() == 1])
+            self._check([("loss", loss) for loss in losses if loss.numel() != 1])
+        if script.differentiate and not (self.if_clean and self.phase == "forward"):
+            self._check([("gradient", gradient) for gradient in script.differentiate(result)])
 
     def _on_backward(
         self, index: TensorIndex, losses: list[Tensor], run_backward: Callable[[], None]
     ) -> None:
         self._check([("loss", loss) for loss in losses])
         run_backward()
-        if self.phase == "backward":
+        if self._checks_gradients:
             self._check(list(index.gradients()))
 
     @torch.compiler.disable(recursive=False)
@@ -365,7 +473,7 @@ class TorchReplay(Replay):
             if closure:
                 with torch.enable_grad():
                     closure()
-            if self.phase == "backward":
+            if self._checks_gradients:
                 self._check(list(index.gradients([optimizer])))
             raise _StopReplay
         self._before_update(undo, optimizer)
@@ -393,7 +501,7 @@ class TorchReplay(Replay):
                 return
             self._trial_failed = True
             if self.trace_only:
-                self._failed_micro_batch = self._micro_batch
+                self._note_failed_micro_batch()
             if self._tracer:
                 sinks = [dtensor.local(tensor) for name, tensor in tensors if name in bad]
                 self._cause = self._tracer.find_cause(sinks)

@@ -31,11 +31,13 @@ class Tracer(TorchDispatchMode):
 
     Labels belong to storages, so views need no handling, and they go when the storage does.
     If `collective`, other ranks are replaying too, so no failure of its own may end the step.
-    `escaped` is then the cause of the first bad value that this rank sent them.
+    `escaped` is then the cause of the first bad value that this rank sent them. `narrow` says
+    whether any result has had 16 bits.
     """
 
     def __init__(self, locator: OpLocator, deadline: Deadline, collective: bool) -> None:
         super().__init__()
+        self.narrow = False
         self.escaped: Cause | None = None
         self.last_bad_results: list[Tensor] = []
         self._collective = collective
@@ -78,8 +80,8 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         results: list[Any] = []
-        if any(dtensor.is_sharded(leaf) for leaf in _compat.flatten_arguments((args, kwargs))[0]):
-            return NotImplemented  # it comes back as operations on the local tensors
+        if any(map(_wraps_tensors, _compat.flatten_arguments((args, kwargs))[0])):
+            return NotImplemented  # it comes back as operations on the tensors inside
 
         def run() -> Any:
             results.append(None)
@@ -108,11 +110,14 @@ class Tracer(TorchDispatchMode):
         if _compat.is_view(op):
             return run()
 
+        if _tests_for_nan(primitive, args) and _is_float(args[0]) and _peak(args[0]) == math.inf:
+            self._provenance.note_test(_host(args[0]), self._load(_dense(args[0])))
         flat, structure = _compat.flatten_arguments((args, kwargs))
         written = _floats(_compat.written_by(op, args, kwargs))
         before = [a.clone() if any(a is w for w in written) else a for a in flat]
         result = run()
         results = _results(result, written)
+        self.narrow |= any(tensor.element_size() == 2 for tensor in results)
         peak = max(map(_peak, results), default=0.0)
         if peak < math.inf:
             self._peaks[key].append(peak)
@@ -181,6 +186,16 @@ def _probe(
     with torch.random.fork_rng(list(devices), device_type=kind):
         results = _results(op(*args, **kwargs), _floats(_compat.written_by(op, args, kwargs)))
     return [result.isnan().numpy(force=True) for result in results]
+
+
+def _wraps_tensors(value: object) -> bool:
+    return isinstance(value, Tensor) and (dtensor.is_sharded(value) or value.layout is torch.jagged)
+
+
+def _tests_for_nan(primitive: str, args: Any) -> bool:
+    if primitive in ("ne", "eq"):
+        return args[0] is args[1]
+    return primitive == "isnan" or primitive.startswith("nan")
 
 
 def _results(result: Any, written: list[Tensor]) -> list[Tensor]:

@@ -1,0 +1,166 @@
+"""Runs a failed step again with one thing changed, to learn what cures it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lastgood.diagnosis.provenance import HARMLESS, Array, CallSite, Cause
+
+NARROW = ("float16", "bfloat16")
+
+# What stands in for a NaN. A comparison may need a value on either side of its threshold.
+_FILLS = (HARMLESS, 0.0, 1e3)
+_MAX_LOST = 3  # NaNs that are tested for having acted through a comparison
+_HUGE = {"float16": 1e4}  # no weight is initialised so large
+_HUGE_OTHERWISE = 1e6
+_MARGINS = {"float16": 1e-3, "bfloat16": 1e-2}
+_MARGIN_OTHERWISE = 1e-6
+
+# For a primitive, the operand that has a singular point, and where that may be.
+_AWAY_FROM_ZERO = {"div": 1, "reciprocal": 0, "integer_pow": 0, "addcdiv": 2, "atan2": 1}
+_ABOVE_ZERO = {"log": 0, "log2": 0, "log10": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "xlogy": 1}
+_WITHIN_ONE = dict.fromkeys(("acos", "asin", "atanh", "erfinv", "erf_inv"), 0)
+_OTHERS = dict.fromkeys(("log1p", "acosh", "logit"), 0)
+SINGULAR_OPERAND = _AWAY_FROM_ZERO | _ABOVE_ZERO | _WITHIN_ONE | _OTHERS
+
+
+class Widen(NamedTuple):
+    """Computes in `dtype` whatever the step computes in a narrower one."""
+
+    dtype: str
+
+
+class Nudge(NamedTuple):
+    """Keeps the operands of one call, and of its derivative, off their singular points."""
+
+    call: CallSite
+
+
+class FillNaN(NamedTuple):
+    """Puts `value` in place of each NaN that one call makes."""
+
+    call: CallSite
+    value: float
+
+
+class FromSnapshot(NamedTuple):
+    """Starts from an earlier state, as the framework has copied it."""
+
+    state: Any
+
+
+class ResetWeights(NamedTuple):
+    """Starts with small values in place of these weights' huge ones, or of all their zeros."""
+
+    names: tuple[str, ...]
+
+
+Change = Widen | Nudge | FillNaN | FromSnapshot | ResetWeights
+
+# Whether the step is finite after a change. None if that could not be tried.
+Cures = Callable[[Change], bool | None]
+
+
+class WeightPeak(NamedTuple):
+    """A weight, and its value of the greatest magnitude."""
+
+    name: str
+    dtype: str
+    value: float
+
+
+class RunPast(NamedTuple):
+    """What came before a bad step.
+
+    Attributes:
+        updates: How many have gone into the state. None if that is not known.
+        snapshot_step, snapshot: The newest copy of a state with fewer, if one can be tried.
+    """
+
+    updates: int | None = None
+    snapshot_step: int = 0
+    snapshot: Any = None
+
+
+@dataclass
+class Outcomes:
+    """Whether each experiment has made the step finite. None for those that were not made.
+
+    Attributes:
+        step: The step that they were made on, if that is an earlier one.
+        wider: For the dtype `wide_dtype`.
+        weight: One whose values alone make the step fail.
+    """
+
+    step: int | None = None
+    without_rows: bool | None = None
+    wider: bool | None = None
+    wide_dtype: str = "float32"
+    nudged: bool | None = None
+    from_snapshot: bool | None = None
+    snapshot_step: int = 0
+    weight: WeightPeak | None = None
+
+
+def lost_nan(
+    cause: Cause, cures: Cures, cures_input: Callable[[str, float], bool | None]
+) -> Cause | None:
+    """An earlier NaN without which `cause` does not arise, although no bad value links them.
+
+    A comparison with NaN is false, so a NaN can empty a mask or end a loop, and be gone.
+    """
+    for earlier in cause.earlier[-_MAX_LOST:]:
+        for value in _FILLS:
+            if earlier.location:
+                cured = cures(FillNaN(earlier.location.call, value))
+            else:
+                cured = cures_input(earlier.input or "", value)
+            if cured:
+                return earlier
+    return None
+
+
+def suspect_weight(weights: Sequence[WeightPeak], zeros: bool, cures: Cures) -> WeightPeak | None:
+    """The one weight whose huge values, or with `zeros` whose being all zero, fail the step."""
+    huge = [weight for weight in weights if abs(weight.value) >= huge_value(weight.dtype)]
+    suspects = huge or [weight for weight in weights if zeros and weight.value == 0]
+
+    def cured_by(chosen: Sequence[WeightPeak]) -> bool:
+        return bool(chosen and cures(ResetWeights(tuple(weight.name for weight in chosen))))
+
+    if not cured_by(suspects):
+        return None
+    while len(suspects) > 1:
+        halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        # If it takes several, the greatest stands for them.
+        greatest = [max(suspects, key=lambda weight: abs(weight.value))]
+        suspects = next(filter(cured_by, halves), greatest)
+    return suspects[0]
+
+
+def huge_value(dtype: str) -> float:
+    return _HUGE.get(dtype, _HUGE_OTHERWISE)
+
+
+def reset(values: Array, dtype: str) -> Array:
+    """A weight's values, as `ResetWeights` leaves them."""
+    small = 0.02 * np.random.default_rng(0).standard_normal(values.shape)
+    return np.where(np.abs(values) >= huge_value(dtype) if values.any() else True, small, values)
+
+
+def margin(dtype: str) -> float:
+    """How far from a singular point `Nudge` keeps an operand."""
+    return _MARGINS.get(dtype, _MARGIN_OTHERWISE)
+
+
+def nudged(primitive: str, values: Array, dtype: str) -> Array:
+    """The values of a primitive's `SINGULAR_OPERAND`, kept off its singular point."""
+    gap = margin(dtype)
+    if primitive in _AWAY_FROM_ZERO:
+        return np.where(np.abs(values) < gap, np.copysign(gap, values), values)
+    bounds = {"log1p": (gap - 1, math.inf), "acosh": (1 + gap, math.inf), "logit": (gap, 1 - gap)}
+    default = (gap - 1, 1 - gap) if primitive in _WITHIN_ONE else (gap, math.inf)
+    return np.asarray(np.clip(values, *bounds.get(primitive, default)))

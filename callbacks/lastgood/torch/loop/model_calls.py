@@ -1,0 +1,203 @@
+"""Records what a loop under `watch` passes to its model, so that a diagnosis can replay that."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lastgood.core.batch import Draw
+from lastgood.torch import _compat, rng, tree
+from lastgood.torch.batch import TorchBatch
+from lastgood.torch.replay import finite_values
+from lastgood.torch.replay.runner import ReplayScript
+from lastgood.torch.rng import RngState
+
+_MAX_CALLS = 256  # in one step; earlier ones are dropped
+
+NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
+_REFILLED = "the loop has overwritten the model's inputs since its forward pass"
+_OUTSIDE = (
+    "Diagnosis is limited: under `watch` only the model is replayed, and that is clean on its "
+    "inputs. So look at the loss and the update, or use `wrap` to have them traced."
+)
+_COMPILED = "`watch` sees the inputs of a compiled model only if the Guard is given that model"
+
+_compiled_hooks: set[int] = set()  # the ids of those that `torch.compile` has traced
+
+
+class _ModelCall(NamedTuple):
+    """One forward pass. `versions` counts the in-place changes of its arguments until then."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    versions: list[int | None]
+    training: bool
+    autocast: torch.dtype | None
+    rng_state: RngState
+    draw: Draw | None
+
+    @property
+    def single(self) -> bool:
+        return len(self.args) == 1 and not self.kwargs
+
+
+class ModelCalls:
+    """The forward passes of one step, from a hook on each model.
+
+    If a step never calls the model itself, the hooks move to its children.
+
+    Args:
+        models: As the loop calls them.
+        device: Gives the device that they are on.
+        draw: Gives what the loop's present batch was made of.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        device: Callable[[], torch.device],
+        draw: Callable[[], Draw | None],
+    ) -> None:
+        self._models = [module for model in models for module in _callable_parts(model)]
+        self._device = device
+        self._draw = draw
+        self._hook = _Hook(self._note)
+        _compiled_hooks.discard(id(self._hook))
+        self._handles: list[RemovableHandle] = []
+        self._calls: deque[_ModelCall] = deque(maxlen=_MAX_CALLS)
+        self._ever_called = False
+        self._paused = False
+
+    def start(self) -> None:
+        if not self._handles:
+            self._handles = [
+                module.register_forward_pre_hook(self._hook, prepend=True, with_kwargs=True)
+                for module in self._models
+                if not isinstance(module, torch.jit.ScriptModule)
+            ]
+
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._calls.clear()
+
+    def take(self) -> tuple[TorchBatch, ReplayScript | str]:
+        """The calls since the last step, and the way to run them again or why there is none."""
+        # A validation pass in between may have left its gradients on.
+        calls = [call for call in self._calls if call.training == call.module.training]
+        self._calls.clear()
+        if not calls and id(self._hook) in _compiled_hooks:
+            return TorchBatch(), _COMPILED
+        if not calls:
+            self._move_to_children()
+            return TorchBatch(), NO_REPLAY
+        self._ever_called = True
+        if any(call.versions != _versions(call.args, call.kwargs) for call in calls):
+            return TorchBatch(), _REFILLED
+        batches = [c.args[0] if c.single else {"args": c.args, "kwargs": c.kwargs} for c in calls]
+        script = ReplayScript(
+            partial(self._run, calls),
+            [call.rng_state for call in calls],
+            self._device(),
+            loss_in=lambda position, outputs: outputs,
+            quiet=self._pause,
+            differentiate=self._backward,
+            if_clean=_OUTSIDE,
+            context=lambda position: (None, calls[position].autocast),
+        )
+        return TorchBatch(batches, [call.draw for call in calls]), script
+
+    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recomputing = _compat.running_node() is not None
+        if self._paused or recomputing or not torch.is_grad_enabled():
+            return
+        device = self._device()
+        mixed = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        call = _ModelCall(
+            module,
+            args,
+            dict(kwargs),
+            _versions(args, kwargs),
+            module.training,
+            torch.get_autocast_dtype(device.type) if mixed else None,
+            rng.capture(device),
+            self._draw(),
+        )
+        self._calls.append(call)
+
+    def _move_to_children(self) -> None:
+        if self._handles and not self._ever_called:
+            self._ever_called = True
+            self.stop()
+            children = (child for model in self._models for child in model.children())
+            self._models = [part for child in children for part in _callable_parts(child)]
+            self.start()
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            self._paused = False
+
+    def _run(self, calls: list[_ModelCall], position: int, batch: Any) -> list[Tensor]:
+        call = calls[position]
+        with torch.autocast(self._device().type, call.autocast, call.autocast is not None):
+            if call.single:
+                outputs = call.module(batch)
+            else:
+                outputs = call.module(*batch["args"], **batch["kwargs"])
+        found = tree.leaves(outputs, tree.is_tensor, plain_objects=False)
+        return [tensor for _, tensor in found if tensor.is_floating_point()]
+
+    def _backward(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The loss is not known, so the outputs get made-up gradients."""
+        roots = [output for output in outputs if output.requires_grad]
+        gradients = [(finite_values.varied(root) / max(root.numel(), 1)).to(root) for root in roots]
+        if roots:
+            torch.autograd.backward(roots, gradients)
+        weights = (weight for model in self._models for weight in model.parameters())
+        return [weight.grad for weight in weights if weight.grad is not None]
+
+
+class _Hook:
+    """A forward pre-hook that `torch.compile` passes over, and that a copy of the model lacks."""
+
+    def __init__(self, note: Callable[..., None]) -> None:
+        self._note = note
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            _note_compiled(id(self))
+        else:
+            self._note(module, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # This takes any arguments and does nothing, so a pickled model loads without lastgood.
+        return partial, (contextlib.nullcontext.__exit__,)
+
+
+@torch.compiler.assume_constant_result
+def _note_compiled(hook: int) -> None:
+    """This runs while the model is compiled, and leaves nothing in its graph."""
+    _compiled_hooks.add(hook)
+
+
+def _callable_parts(module: nn.Module) -> list[nn.Module]:
+    """The module, or for a mere container the outermost modules in it that have a `forward`."""
+    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+        return [module]
+    return [part for child in module.children() for part in _callable_parts(child)]
+
+
+def _versions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int | None]:
+    given = (*args, *kwargs.values())
+    return _compat.versions([v for v in given if isinstance(v, Tensor) and not v.is_inference()])

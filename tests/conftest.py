@@ -34,6 +34,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def unhurried_diagnosis(monkeypatch):
+    """What a diagnosis finds must not depend on how busy the machine is."""
+    monkeypatch.setattr("lastgood.diagnosis.examination._TIME_LIMIT_S", 300.0)
+
+
 @pytest.fixture
 def stock_compiler(monkeypatch):
     """The processes that the test starts compile as a user's do."""

@@ -128,11 +128,10 @@ def test_a_checkpoint_written_ahead_of_the_schedulers_step_resumes_exactly(tmp_p
     assert_same(with_schedule(batches(), tmp_path), with_schedule(batches()))
 
 
-def test_the_diagnosis_says_that_it_is_limited(tmp_path):
-    train(batches(4, bad=[2]), tmp_path)
+def test_the_diagnosis_finds_the_row_in_the_micro_batch_that_failed(tmp_path):
+    train(batches(4, bad=[3]), tmp_path)
     (incident,) = lastgood.incidents(tmp_path)
-    assert (incident.origin.phase, incident.origin.op) == ("forward", None)
-    assert "limited" in incident.origin.hint
+    assert (incident.origin.phase, incident.origin.rows) == ("input", (2,))
 
 
 def test_an_average_that_the_loop_updates_keeps_every_healthy_step(tmp_path):

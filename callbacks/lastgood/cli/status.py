@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lastgood.cli import reading, terminal
-from lastgood.report import groups
+from lastgood.report import groups, samples
 from lastgood.report.groups import Group
 from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.summary import Summary
@@ -65,6 +65,8 @@ def _findings(summary: Summary) -> Iterator[str]:
         yield from _group(group)
     if unlisted := summary.groups[_GROUPS:]:
         yield f"  and {counted(len(unlisted), 'more origin')}, which --json lists"
+    for label, indices in samples.as_lists(samples.blamed(summary.incidents)).items():
+        yield f"samples      {label}: {indices}"
     yield ""
     if point := summary.resume_point:
         yield f"resume from  {point.path}"
@@ -117,6 +119,10 @@ def _document(summary: Summary) -> dict[str, Any]:
                 "example": asdict(group.example),
             }
             for group in summary.groups
+        ],
+        "samples": [
+            {"index": bad.sample, "count": len(bad.steps), "steps": bad.steps}
+            for bad in samples.blamed(summary.incidents)
         ],
         "resume": point and {"path": point.path, "step": point.step, "line": summary.resume_line},
     }

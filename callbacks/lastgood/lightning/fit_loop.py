@@ -61,7 +61,7 @@ class GuardedFit:
         self._callback = callback
         self._comm = distributed.current()
         self._internals = FitLoopInternals(trainer)
-        self._recorder = BatchRecorder(trainer, self._internals)
+        self._recorder = BatchRecorder(trainer, self._internals, options.diagnose)
         self._resume = ResumeState(trainer, self._internals)
         get_state = partial(training_state, trainer, self.module)
         self._hyperparameters = Hyperparameters(

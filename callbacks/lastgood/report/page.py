@@ -6,7 +6,7 @@ from importlib import resources
 
 import numpy as np
 
-from lastgood.report import figures, findings
+from lastgood.report import figures, findings, samples
 from lastgood.report.markup import Markup, table, tag
 from lastgood.report.summary import Summary
 from lastgood.report.wording import moment, size
@@ -53,6 +53,8 @@ def _header(summary: Summary) -> Markup:
     if summary.halt and summary.halt.origin:
         group = next(group for group in summary.groups if summary.halt in group.incidents)
         rows.append(("origin", group.title))
+    for label, indices in samples.as_lists(samples.blamed(summary.incidents)).items():
+        rows.append((f"samples that {label}", tag("code", indices)))
     if point := summary.resume_point:
         rows.append(("resume point", f"{point.name}, {point.status}"))
     line = summary.resume_line

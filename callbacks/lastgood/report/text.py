@@ -1,9 +1,16 @@
 """Incidents as text, for someone whose run just died."""
 
-import os
 from collections.abc import Mapping, Sequence
 
-from lastgood.core.incident import BadTensor, Incident, Origin
+from lastgood.core.incident import (
+    BadTensor,
+    Incident,
+    as_table,
+    library_place,
+    listed,
+    origin_facts,
+    origin_place,
+)
 
 OTHER_WORLD = (
     "This resume is not exact in its data and random numbers: the checkpoint is from %d "
@@ -21,7 +28,6 @@ FINISHED = (
 
 _SHOWN = 3
 _SHOWN_SETTINGS = 6
-_SHOWN_ROWS = 12
 
 
 def tensors(bad: Sequence[BadTensor]) -> str:
@@ -44,10 +50,16 @@ def line(incident: Incident) -> str:
     if incident.tensors:
         text += f" Bad: {tensors(incident.tensors)}."
     if origin := incident.origin:
-        text += f" Origin: {_place(origin)}" + (f", rows {_rows(origin)}." if origin.rows else ".")
+        parts = {
+            "Origin: ": origin_place(origin),
+            "by way of ": library_place(origin),
+            "rows ": listed(origin.rows or ()),
+            "samples ": listed(origin.samples or ()),
+        }
+        text += f" {', '.join(label + part for label, part in parts.items() if part)}."
     if origin and origin.growth:
         text += f" Before this, {origin.growth}."
-    text += "".join(f" {more}" for more in (origin and origin.hint, incident.diagnosis) if more)
+    text += "".join(f" {more}" for more in (origin and origin.hint, _note(incident)) if more)
     if incident.action == "rollback" and incident.lr_scale != 1:
         text += f" Updates are now multiplied by {incident.lr_scale:g}."
     return text
@@ -74,55 +86,27 @@ def halt(
     """The message of `TrainingHalted`."""
     rows = details(incident) | {"saved": saved, "report": page, "resume": resume}
     rows["lower lr"] = lower_rate
-    indented = {key: text.replace("\n", "\n" + " " * 11) for key, text in rows.items() if text}
     headline = f"Training halted at step {incident.step}: {incident.reason}."
-    return "\n".join([headline, *(f"  {key:<8} {text}" for key, text in indented.items())])
+    return f"{headline}\n{as_table(rows)}"
 
 
 def details(incident: Incident) -> dict[str, str | None]:
     """What is known of an incident, under short labels."""
     rows: dict[str, str | None] = {"began": f"on {_ranks(incident)}" if incident.ranks else None}
     rows["bad"] = tensors(incident.tensors)
-    if origin := incident.origin:
-        rows |= {
-            "origin": "\n".join(filter(None, (_place(origin), origin.source))),
-            "chain": "\n".join(origin.chain) if origin.chain[1:] else None,
-            "rows": _rows(origin),
-            "growth": origin.growth,
-            "hint": origin.hint,
-        }
-    return rows | {"note": incident.diagnosis, "batch": incident.batch}
+    if incident.origin:
+        rows |= origin_facts(incident.origin)
+    return rows | {"note": _note(incident), "batch": incident.batch}
 
 
-def _place(origin: Origin) -> str:
-    if origin.op is None:
-        stage = {"input": "batch", "update": "update"}.get(origin.phase, f"{origin.phase} pass")
-        return f"the {stage}"
-    details = {
-        "in {}": origin.module,
-        "at site {!r}": origin.site,
-        "iteration {}": origin.iteration,
-    }
-    action = {"backward": f"backward of {origin.op}", "update": f"{origin.op} in the update"}
-    parts = [action.get(origin.phase, origin.op)]
-    parts += [form.format(value) for form, value in details.items() if value is not None]
-    where = f" ({os.path.basename(origin.file)}:{origin.line})" if origin.file else ""
-    return ", ".join(parts) + where
-
-
-def _rows(origin: Origin) -> str | None:
-    if origin.blame == "state":
-        return "none: the last healthy batch now fails too, so the state is at fault"
-    return listed(origin.rows or ()) or None
+def _note(incident: Incident) -> str | None:
+    """With nothing else to say, the hint is the note."""
+    hint = incident.origin and incident.origin.hint
+    return None if incident.diagnosis == hint else incident.diagnosis
 
 
 def _ranks(incident: Incident) -> str:
     return f"rank{'s' * (len(incident.ranks) > 1)} {listed(incident.ranks)}"
-
-
-def listed(numbers: Sequence[object]) -> str:
-    more = f" and {len(numbers) - _SHOWN_ROWS} more" if numbers[_SHOWN_ROWS:] else ""
-    return ", ".join(map(str, numbers[:_SHOWN_ROWS])) + more
 
 
 def _counts(tensor: BadTensor) -> str:

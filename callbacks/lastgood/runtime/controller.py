@@ -339,7 +339,7 @@ class Controller:
         self._require(RunStatus.RUNNING)
         run = self._run
         report = self._incidents.gather(run.step, rejection, batch)
-        report = self._incidents.diagnose(report, batch, replay, halting=False)
+        report = self._incidents.diagnose(report, batch, replay, False, self._snapshots.past())
         decision = Decision("skip", "part of it gave NaN or Inf, and the rest was kept")
         run.escalation = escalation.after_success(run.escalation)
         run.step += 1
@@ -368,7 +368,8 @@ class Controller:
         failure = report.failure()
         policy = self._options.policy
         after, decision = escalation.after_failure(run.escalation, failure, policy)
-        report = self._incidents.diagnose(report, batch, replay, decision.action == "halt")
+        halting = decision.action == "halt"
+        report = self._incidents.diagnose(report, batch, replay, halting, self._snapshots.past())
         if any(self._comm.all_gather(not isinstance(replay, NoReplay) and replay.changed_state)):
             failure = failure._replace(undone=False)
             after, decision = escalation.after_failure(run.escalation, failure, policy)

@@ -9,6 +9,7 @@ from lastgood.core.stats import StepStats
 from lastgood.detection.bad_data import BadDataDetector
 from lastgood.detection.finite import merge_ranks
 from lastgood.diagnosis.diagnoser import Diagnoser, Diagnosis, NoReplay, Replay
+from lastgood.diagnosis.experiments import RunPast
 from lastgood.recovery.escalation import Decision, Failure
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.incident_log import IncidentLog
@@ -102,7 +103,12 @@ class IncidentBuilder:
         return FailureReport(step, merged, bad_data_ranks, bad_loss_ranks, repeat)
 
     def diagnose(
-        self, report: FailureReport, batch: Batch, replay: Replay | NoReplay, halting: bool
+        self,
+        report: FailureReport,
+        batch: Batch,
+        replay: Replay | NoReplay,
+        halting: bool,
+        past: RunPast,
     ) -> FailureReport:
         """`report`, with the diagnosis and the batch of the first rank where the failure began."""
         comm = self._comm
@@ -110,7 +116,7 @@ class IncidentBuilder:
         if self._diagnose and report.rejection.kind == "nonfinite":
             if not report.rejection.undone:
                 replay = NoReplay("the state from before the step is gone, or was spoilt already")
-            own = self._diagnose_locally(report, batch, replay, halting)
+            own = self._diagnose_locally(report, batch, replay, halting, past)
         diagnoses = comm.all_gather(own)
         began = [rank for rank, diagnosis in enumerate(diagnoses) if diagnosis.began_here]
         ranks = began or report.bad_data_ranks or report.bad_loss_ranks
@@ -127,7 +133,12 @@ class IncidentBuilder:
         )
 
     def _diagnose_locally(
-        self, report: FailureReport, batch: Batch, replay: Replay | NoReplay, halting: bool
+        self,
+        report: FailureReport,
+        batch: Batch,
+        replay: Replay | NoReplay,
+        halting: bool,
+        past: RunPast,
     ) -> Diagnosis:
         diagnosis = self._diagnoser.diagnose(
             report.step,
@@ -137,6 +148,7 @@ class IncidentBuilder:
             healthy=self._bad_data.last_healthy,
             halting=halting,
             bad_data=self._comm.rank in report.bad_data_ranks,
+            past=past,
         )
         if isinstance(replay, NoReplay):
             return diagnosis

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from lastgood.core.policy import Policy
+from lastgood.diagnosis.experiments import RunPast
 from lastgood.recovery import retention, snapshots
 from lastgood.recovery.escalation import SnapshotChoice
 from lastgood.recovery.retention import Ancestor
@@ -62,6 +63,15 @@ class SnapshotManager:
     @property
     def newest(self) -> Snapshot | None:
         return self._pool.newest if self._pool else None
+
+    def past(self) -> RunPast:
+        """For a diagnosis. It tries a snapshot only from memory, and only in a single process."""
+        updates = self._run.healthy_steps
+        newest = self.newest
+        if newest is None or newest.healthy_steps == updates or self._comm.world_size > 1:
+            return RunPast(updates)
+        in_memory = not (self.on_disk or isinstance(newest.state, Checkpoint))
+        return RunPast(updates, newest.step, newest.state if in_memory else None)
 
     def reset(self, resumed: bool = False) -> None:
         """Starts afresh from the live state, and if `resumed` from the run's checkpoints too."""

@@ -149,7 +149,9 @@ class Guard(LoopGuard):
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
         skip_to_start = functools.partial(super()._batches, data, start)
-        return self._events.position.begin_pass(data, start, skip_to_start)
+        samples = self._events.samples
+        samples.follow(data)
+        return samples.draws(self._events.position.begin_pass(data, start, skip_to_start))
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
         return self._events.follow(data, batches, start)

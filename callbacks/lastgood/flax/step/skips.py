@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from lastgood.core.incident import BadTensor
+from lastgood.core.incident import BadTensor, listed
 from lastgood.flax import pytree
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.update_records import SkippedUpdates
 from lastgood.flax.leaves import Leaf, dtype_of, is_float, to_numpy
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.state import JaxState
-from lastgood.report import text
 from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.protocols import Rejection
 
@@ -95,7 +94,7 @@ def describe(skips: SkippedUpdates, members: tuple[int, ...]) -> str:
 def name_members(flags: np.ndarray) -> str:
     """The members of a sweep that are flagged, as in "member 2 of 8"."""
     found = [at[0] if len(at) == 1 else tuple(at) for at in np.argwhere(flags).tolist()]
-    return f"member{'s' * (len(found) > 1)} {text.listed(found)} of {flags.size}"
+    return f"member{'s' * (len(found) > 1)} {listed(found)} of {flags.size}"
 
 
 def gradient_tensors(

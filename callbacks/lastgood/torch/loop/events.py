@@ -29,6 +29,7 @@ from lastgood.torch.loop.wrapped import CallWindow, WrappedFunction
 from lastgood.torch.replay import error_evidence
 from lastgood.torch.replay.runner import ReplayScript
 from lastgood.torch.results import UNKNOWN, with_carried
+from lastgood.torch.samples import SampleTracker
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
 
@@ -75,7 +76,10 @@ class LoopEvents:
         self._scaler_updated = False
         self._intact = True  # False once a step was cut short in mid-update
         self.guard.on_update_outside_step = self._on_update_outside_step
+        self.samples = SampleTracker(self.guard.patches, options.diagnose)
         self.guard.open()
+        if options.diagnose:
+            self._watcher.record_model_calls(lambda: objects.device, lambda: self.samples.current)
 
     def start(self, entry: Path | None, lr: float | None) -> None:
         """Starts the run, or resumes it from the checkpoint `entry` at the rate `lr`."""
@@ -117,7 +121,7 @@ class LoopEvents:
         handlers = ExitStack()
         try:
             window = self._open_window()
-            window.add(wrapped, args, kwargs)
+            window.add(wrapped, args, kwargs, self.samples.current)
             carried = wrapped.carried.carried_in((args, kwargs))
             handlers.enter_context(self.guard.controller.hold_handlers())
             result, ends_step = self._run(wrapped, window, args, kwargs)

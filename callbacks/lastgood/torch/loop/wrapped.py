@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lastgood.core.batch import Draw
 from lastgood.core.loss_argument import ADVICE, Default, Loss
 from lastgood.torch import rng
 from lastgood.torch.batch import TorchBatch
@@ -54,6 +55,7 @@ class _WrappedCall(NamedTuple):
     single: bool
     batch: Any
     rng_state: RngState
+    draw: Draw | None
 
 
 class CallWindow:
@@ -73,7 +75,13 @@ class CallWindow:
     def __len__(self) -> int:
         return len(self._calls)
 
-    def add(self, wrapped: WrappedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def add(
+        self,
+        wrapped: WrappedFunction,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        draw: Draw | None,
+    ) -> None:
         given = [*args, *kwargs.values()]
         only_indices = all(isinstance(value, int | str | None) for value in given)
         if only_indices or any(isinstance(value, Iterator) for value in given):
@@ -81,11 +89,11 @@ class CallWindow:
         single = len(args) == 1 and not kwargs
         batch = args[0] if single else {"args": args, "kwargs": kwargs}
         rng_state = rng.capture(self._device, self._generators)
-        self._calls.append(_WrappedCall(wrapped, single, batch, rng_state))
+        self._calls.append(_WrappedCall(wrapped, single, batch, rng_state, draw))
 
     def recording(self) -> tuple[TorchBatch, ReplayScript | str]:
         """The batches, and the way to run the calls again or the reason why there is none."""
-        batch = TorchBatch([call.batch for call in self._calls])
+        batch = TorchBatch([call.batch for call in self._calls], [c.draw for c in self._calls])
         if not self._passes_its_batches:
             return batch, "the step is not passed its batch, so a replay might draw more data"
         states = [call.rng_state for call in self._calls]

@@ -43,6 +43,7 @@ rescue: $(VENV)/bench.installed
 	for framework in flax lightning; do \
 		$(BIN)/python -m benchmarks.rescue diverging $$framework || exit 1; \
 		$(BIN)/python -m benchmarks.rescue healthy $$framework --seeds 3 || exit 1; \
+		$(BIN)/python -m benchmarks.rescue unseen $$framework --seeds 3 || exit 1; \
 	done
 
 # The sequences of faults, of which `test-slow` runs the first 20, and then real kills.
@@ -54,6 +55,7 @@ soak: install
 # Downloads distilbert/distilgpt2.
 gpt2: $(VENV)/gpt2.installed
 	$(BIN)/python examples/lightning_gpt2.py
+	$(BIN)/python -m benchmarks.rescue.gpt2
 
 clean:
 	rm -rf $(VENV)

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -55,3 +56,14 @@ def said(caplog):
         return [record.getMessage() for record in ours if text in record.getMessage()]
 
     return messages
+
+
+@pytest.fixture(autouse=True)
+def signal_handlers():
+    """A Trainer that fails at its start leaves its handlers behind, for the next test to meet."""
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    yield
+    for number, handler in handlers.items():
+        if handler is not None:
+            signal.signal(number, handler)

@@ -1,6 +1,6 @@
 """What the default policy rescues, and what it leaves alone.
 
-python -m benchmarks.rescue {diverging,healthy,recovery} {lightning,flax}
+python -m benchmarks.rescue {diverging,healthy,unseen,recovery} {lightning,flax}
 """
 
 import argparse
@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 import lastgood
-from benchmarks.rescue import workloads
+from benchmarks.rescue import held_out, workloads
 from lastgood.recovery.escalation import EscalationState
 
 SKIP_ONLY = lastgood.Policy(max_skips=10**6, max_skip_rate=1, max_rollbacks=0, spikes=False)
@@ -34,31 +34,36 @@ def rollbacks(runs):
     return " ".join(str(sum(i.action == "rollback" for i in found)) for _, found in runs)
 
 
-def diverging(runner, seeds, only):
+def diverging(runner, seeds, only, runs=workloads.DIVERGING):
     print("Test accuracy in %: the mean, and in brackets the worst seed.\n")
     print(f"| run | well tuned | no guard | skip only | {runner.PEER} | lastgood | rollbacks |")
-    for name, workload in only(workloads.DIVERGING):
-        runs = [guarded(runner, workload, seed) for seed in seeds]
+    for name, workload in only(runs):
+        found = [guarded(runner, workload, seed) for seed in seeds]
         columns = [
             [runner.train(replace(workload, **workload.tuned), seed) for seed in seeds],
             [runner.train(workload, seed) for seed in seeds],
             [guarded(runner, workload, seed, policy=SKIP_ONLY)[0] for seed in seeds],
             [runner.train(workload, seed, peer=True) for seed in seeds],
-            [weights for weights, _ in runs],
+            [weights for weights, _ in found],
         ]
         cells = [spread([workload.score(weights) for weights in column]) for column in columns]
-        print("|", " | ".join([name, *cells, rollbacks(runs)]), "|", flush=True)
+        print("|", " | ".join([name, *cells, rollbacks(found)]), "|", flush=True)
 
 
-def healthy(runner, seeds, only):
+def healthy(runner, seeds, only, runs=workloads.HEALTHY):
     print("| run | steps | incidents |")
     steps = incidents = 0
-    for name, workload in only(workloads.HEALTHY):
+    for name, workload in only(runs):
         found = [incident for seed in seeds for incident in guarded(runner, workload, seed)[1]]
         steps, incidents = steps + len(seeds) * workload.steps, incidents + len(found)
         reasons = "".join(f" {incident.step}: {incident.reason}." for incident in found[:3])
         print(f"| {name} | {len(seeds) * workload.steps} | {len(found)}{reasons} |", flush=True)
     print(f"| all | {steps} | {incidents} |")
+
+
+def unseen(runner, seeds, only):
+    diverging(runner, seeds, only, held_out.DIVERGING)
+    healthy(runner, seeds, only, held_out.HEALTHY)
 
 
 def recovery(runner, seeds, only):
@@ -76,7 +81,7 @@ def recovery(runner, seeds, only):
 
 
 def main():
-    tables = {table.__name__: table for table in (diverging, healthy, recovery)}
+    tables = {table.__name__: table for table in (diverging, healthy, unseen, recovery)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("framework", choices=["lightning", "flax"])

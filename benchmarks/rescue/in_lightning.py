@@ -23,7 +23,8 @@ class Module(pl.LightningModule):
     def training_step(self, batch):
         weights, losses = dict(self.weights), self.workload.losses
         if self.automatic_optimization:
-            return losses[""](torch, weights, batch)
+            (loss,) = losses.values()
+            return loss(torch, weights, batch)
         for optimizer, loss in zip(self.optimizers(), losses.values(), strict=True):
             optimizer.zero_grad()
             self.manual_backward(loss(torch, weights, batch))

@@ -4,6 +4,7 @@
 """
 
 import math
+import sys
 from itertools import pairwise
 
 import numpy as np
@@ -23,6 +24,10 @@ def layer(w, name, x):
 
 def relu(xp, x):
     return xp.where(x > 0, x, 0)
+
+
+def stop_gradient(xp, x):
+    return x.detach() if hasattr(x, "detach") else sys.modules["jax"].lax.stop_gradient(x)
 
 
 def gelu(xp, x):

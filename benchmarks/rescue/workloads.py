@@ -161,6 +161,29 @@ def noisier(rng, step):
     return x + rng.normal(size=x.shape) * max(step - 300, 0) / 600, y
 
 
+def adapter_weights(rng):
+    """A frozen network, and low-rank corrections whose second factors start at zero."""
+    weights = mlp_weights(rng, (64, 128, 10))
+    for layer in "01":
+        inputs, outputs = weights[f"mlp{layer}_w"].shape
+        weights[f"lora{layer}_down"] = rng.normal(0, inputs**-0.5, (inputs, 8))
+        weights[f"lora{layer}_up"] = np.zeros((8, outputs))
+    return weights
+
+
+def adapted(xp, w, batch):
+    merged = {f"mlp{i}_w": w[f"mlp{i}_w"] + w[f"lora{i}_down"] @ w[f"lora{i}_up"] for i in "01"}
+    return cross_entropy(xp, mlp(xp, w | merged, batch[0]), batch[1])
+
+
+def with_a_rare_task(xp, w, batch):
+    """Where the batch says so, the outputs are to be ten pixels, in raw units."""
+    x, y, rare = batch
+    outputs = mlp(xp, w, x)
+    pixels = squared_error(xp, 255 * outputs, 255 * x[:, 20:30])
+    return rare * pixels + (1 - rare) * cross_entropy(xp, outputs, y)
+
+
 def constant(rate):
     return lambda step: rate
 
@@ -188,6 +211,16 @@ DIVERGING = {
     ),
     "jump in the rate, Adam": classifier(
         "adam", jumping, _ADAM, model=partial(mlp, activation=relu)
+    ),
+    "hot start, Adam": classifier(
+        "adam", constant(0.3), _ADAM, model=partial(mlp, activation=relu)
+    ),
+    "five batches 50 times too large, SGD": classifier(
+        "sgd",
+        constant(0.05),
+        {"batch": digits},
+        model=partial(mlp, activation=relu),
+        batch=changed(range(500, 505), lambda rng, x, y: (50 * x + 50, y)),
     ),
     "one batch 10,000 times too large, SGD": classifier(
         "sgd",
@@ -234,6 +267,14 @@ HEALTHY = {
     ),
     "GAN, high rate": gan(constant(0.005), 1000),
     "curriculum": replace(_adam, batch=noisier),
+    "LoRA, with a curriculum": Workload(
+        adapter_weights, noisier, {"lora": adapted}, "adam", warm_up(0.005, 100)
+    ),
+    "a rare task with a large loss": replace(
+        _adam,
+        batch=lambda rng, step: (*digits(rng, step), step % 20 == 19),
+        losses={"": with_a_rare_task},
+    ),
 }
 
 # Two rollbacks that the rate did not cause, and rates that stay too high for good.

@@ -36,13 +36,13 @@ def follow(curve, eager=False, wary=False):
     ],
 )
 def test_what_counts_as_a_collapse(ending, options, collapses):
-    assert (follow(LEARNS + ending, **options).evidence is not None) == collapses
+    assert (follow(LEARNS + ending, **options).suspicion is not None) == collapses
 
 
 def test_a_worse_loss_with_still_weights_becomes_the_new_normal():
     assert follow(LEARNS + [(1.0, 1.0)] * 20).doubtful_blocks == 20
     settled = follow(LEARNS + [(1.0, 1.0)] * 30)
-    assert (settled.doubtful_blocks, settled.start_level, settled.evidence) == (0, 1.0, None)
+    assert (settled.doubtful_blocks, settled.start_level, settled.suspicion) == (0, 1.0, None)
 
 
 def test_a_healthy_run_keeps_only_a_few_blocks():
@@ -63,9 +63,8 @@ def test_a_monitor_rewinds_to_a_state_any_number_of_times():
     monitor = feed(DivergenceMonitor(True), LEARNS)
     healthy = monitor.state()
     for _ in range(2):
-        assert (
-            "the loss rose from 0.2 to 2" in feed(monitor, WITH_GROWING_WEIGHTS).find_alarm({})[0]
-        )
+        monitor.confirm_collapse(feed(monitor, WITH_GROWING_WEIGHTS).suspicion)
+        assert "the loss rose from 0.2 to 2" in monitor.find_alarm({}).evidence
         monitor.load_state(healthy)
         assert (monitor.collapsed, monitor.doubtful_steps) == (False, 0)
 
@@ -75,7 +74,7 @@ def test_a_monitor_that_is_off_raises_no_alarm_but_still_learns():
     assert (off.find_alarm({LOSS: 1e30}), off.spike_limits, off.doubtful_steps) == (None, {}, 0)
     on = DivergenceMonitor(True)
     on.load_state(off.state())
-    assert on.collapsed
+    assert feed(on, WITH_GROWING_WEIGHTS[-1:]).suspicion
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Each rank's batches. A plan has a mark for each step, and only rank 1 is ever given trouble.
 
-"." is healthy, "n" has NaN in row 2, "z" has a zero under a root in row 3, "-" is left out.
+"." is healthy, "n" has NaN in row 2, "z" has a zero under a root in row 3, "h" has harder
+targets, "-" is left out.
 """
 
 import numpy as np
@@ -16,6 +17,8 @@ def batches(plan, rank):
             x[2, 1] = np.nan
         if rank == 1 and mark == "z":
             gain[3] = 0
+        if rank == 1 and mark == "h":
+            y += 30
         if mark != "-":
             found.append((x, gain, y))
     return found

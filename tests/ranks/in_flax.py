@@ -14,8 +14,6 @@ from jax.sharding import PartitionSpec as P
 from lastgood.flax import Guard
 from tests.ranks.data import batches
 
-TX = optax.adam(0.01)
-
 
 def loss_of(params, key, rate, x, gain, y):
     hidden = jnp.sqrt((1 + (x @ params["first"]) ** 2) * gain)
@@ -23,34 +21,40 @@ def loss_of(params, key, rate, x, gain, y):
     return jnp.mean((hidden @ params["last"] - y) ** 2)
 
 
-def update(state, batch, rate, average=lambda tree: tree):
+def update(state, batch, rate, lr, average=lambda tree: tree):
     key, drawn = jax.random.split(state["key"])
     loss, grads = average(jax.value_and_grad(loss_of)(state["params"], drawn, rate, *batch))
-    updates, moments = TX.update(grads, state["moments"])
+    updates, moments = optax.adam(lr).update(grads, state["moments"])
     params = optax.apply_updates(state["params"], updates)
     return state | {"params": params, "moments": moments, "key": key}, loss
 
 
 @functools.cache
-def compiled(engine, rate):
+def compiled(engine, rate, lr):
     mesh = Mesh(jax.devices(), ("data",))
-    averaged = functools.partial(update, rate=rate, average=lambda t: jax.lax.pmean(t, "data"))
+    averaged = functools.partial(
+        update, rate=rate, lr=lr, average=lambda t: jax.lax.pmean(t, "data")
+    )
     if engine == "pmap":
         return mesh, jax.pmap(averaged, "data")
     if engine == "shard_map":
         specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": False}
         return mesh, jax.jit(jax.shard_map(averaged, mesh=mesh, **specs))
-    return mesh, jax.jit(functools.partial(update, rate=rate), donate_argnums=0)
+    return mesh, jax.jit(functools.partial(update, rate=rate, lr=lr), donate_argnums=0)
 
 
-def train(engine, folder, plan, random=False, stop=None, after=None, **options):
+def train(engine, folder, plan, random=False, stop=None, after=None, lr=0.01, **options):
     (mesh, step), rng, rank = (
-        compiled(engine, 0.3 * random),
+        compiled(engine, 0.3 * random, lr),
         np.random.default_rng(0),
         jax.process_index(),
     )
     params = {"first": rng.normal(size=(4, 8)), "last": rng.normal(size=(8, 1))}
-    state = {"params": params, "moments": TX.init(params), "bounds": np.array([0, 1, 2, -np.inf])}
+    state = {
+        "params": params,
+        "moments": optax.adam(lr).init(params),
+        "bounds": np.array([0, 1, 2, -np.inf]),
+    }
     state = jax.tree.map(lambda a: np.asarray(jnp.asarray(a)), state)
     state["key"] = np.asarray(jax.random.PRNGKey(rank if engine == "pmap" else 0))
     data = batches(plan, rank)

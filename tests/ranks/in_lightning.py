@@ -13,9 +13,10 @@ from tests.support import DEVICE
 
 
 class Module(pl.LightningModule):
-    def __init__(self, sharded=False, random=False, plan=""):
+    def __init__(self, sharded=False, random=False, plan="", lr=0.01):
         super().__init__()
         self.net, self.sharded, self.random, self.plan = Net(0.3 * random), sharded, random, plan
+        self.lr = lr
 
     def configure_model(self):
         if self.sharded:
@@ -28,12 +29,14 @@ class Module(pl.LightningModule):
         return self.net(*batch)
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.01)
+        return torch.optim.Adam(self.parameters(), self.lr)
 
 
-def train(engine, folder, plan, random=False, stop=None, after=None, callbacks=(), **options):
+def train(
+    engine, folder, plan, random=False, stop=None, after=None, callbacks=(), lr=0.01, **options
+):
     sharded, guard = engine == "model_parallel", LastGood(folder, resume=True, **options)
-    ranks, module = dist.get_world_size(), Module(sharded, random, plan)
+    ranks, module = dist.get_world_size(), Module(sharded, random, plan, lr)
     if after:
         callbacks = [*callbacks, At("on_train_batch_end", -1, None)]
         callbacks[-1].on_train_batch_end = lambda *args: after(guard, module.net)

@@ -52,11 +52,11 @@ def shard(net):
     return fully_shard(net, mesh=mesh)
 
 
-def train(engine, folder, plan, random=False, stop=None, after=None, **options):
+def train(engine, folder, plan, random=False, stop=None, after=None, lr=0.01, **options):
     """`random` adds dropout and shuffling. `after(guard, model)` is called after each step."""
     net = Net(0.3 * random).to(DEVICE)
     model = shard(net) if engine == "fsdp" else nn.parallel.DistributedDataParallel(net)
-    optimizer, data = torch.optim.Adam(model.parameters(), 0.01), loader(plan, random)
+    optimizer, data = torch.optim.Adam(model.parameters(), lr), loader(plan, random)
 
     def step(batch):
         optimizer.zero_grad()

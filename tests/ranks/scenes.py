@@ -71,6 +71,14 @@ def rollback(folder):
     return train(folder, plan, diagnose=False), train(f"{folder}-fresh", plan, diagnose=False)
 
 
+def probe(folder):
+    """Harder data, which probes show to be no collapse. Then a rate that is far too high."""
+    plan = "." * 60 + "h" * 30
+    off = lastgood.Policy(spikes=False)
+    harder = train(f"{folder}-harder", plan), train(f"{folder}-off", plan, policy=off)
+    return *harder, train(folder, "." * 110, lr=10.0)
+
+
 def halt(folder):
     try:
         train(folder, "..n", policy=lastgood.Policy.halt())

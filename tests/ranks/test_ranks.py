@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 TORCH, LIGHTNING = ["ddp", "fsdp"], ["lightning_ddp", "model_parallel"]
 LIGHTNING += ["lightning_fsdp"] * (DEVICE == "cuda")  # it refuses to run on a CPU
 JAX = ["sharding", "shard_map", "pmap"]
-SCENES = ["skip", "rollback", "halt", "exact", "collectives"]
+SCENES = ["skip", "rollback", "probe", "halt", "exact", "collectives"]
 SAVES = ["damage", "failing_save", "sigterm"]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -103,6 +103,14 @@ def check_rollback_and_halt(folder):
     assert actions(folder / "halt") == [(2, "halt")]
 
 
+def check_probes(engine, folder):
+    probed, unprobed, _ = agreed(folder, "probe")
+    assert (probed, actions(folder / "probe-harder")) == (unprobed, [])
+    assert not said(folder, "probe", "could not be run again")
+    if engine != "lightning_fsdp":
+        assert any("the weights of step" in i.reason for i in lastgood.incidents(folder / "probe"))
+
+
 def check_faults(engine, folder):
     resumed, whole = agreed(folder, "damage")
     assert resumed == whole
@@ -134,6 +142,7 @@ def test_two_ranks_act_as_one_and_resume_after_a_kill(engine, tmp_path):
     assert launch(engine, tmp_path, [*SCENES, *more, own, "two_steps", "kill"]) != 0
     check_skip(engine, tmp_path)
     check_rollback_and_halt(tmp_path)
+    check_probes(engine, tmp_path)
     check_resume_and_own_saves(engine, tmp_path)
     if more:
         check_faults(engine, tmp_path)

@@ -25,7 +25,7 @@ OPTIONAL = (
     "/batch/batch_idx",
     "/batch/pickled",
     *("/notes/guard/settings", "/journal/start", "/notes/passes"),
-    *("/notes/ranks/passes", "/notes/ranks/loop"),
+    *("/notes/ranks/passes", "/notes/ranks/loop", "/notes/guard/trend/from_zero"),
 )
 
 
@@ -97,6 +97,7 @@ def test_a_new_run_stores_what_the_released_one_did(guard, tmp_path):
     blocks = [guard["trend"]["spikes"].pop("block") for guard in (state, released)]
     assert blocks[0] == [pytest.approx(stats) for stats in blocks[1]]
     del state["settings"]
+    state["trend"].pop("from_zero", None)
     assert state | {"run": ""} == released | {"run": ""}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Action = Literal["skip", "rollback", "halt", "refuse_save"]
+Action = Literal["skip", "rollback", "halt", "refuse_save", "warn"]
 Phase = Literal["input", "forward", "backward", "update"]
 
 _SHOWN_NUMBERS = 12
@@ -73,7 +73,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Incident:
-    """A skip, a rollback, a halt or a refused save.
+    """A skip, a rollback, a halt, a refused save, or a warning of trouble that was left alone.
 
     Attributes:
         step: The attempt that failed. For a refused save, the last attempt before it.

@@ -5,6 +5,8 @@ from typing import Literal, Self
 
 from lastgood.core import arguments
 
+SpikeMode = bool | Literal["eager", "warn"]
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -16,7 +18,8 @@ class Policy:
         max_rollbacks: Rollbacks without lasting progress before the run halts.
         lr_factor: What each rollback multiplies the weights' update by.
         spikes: Whether huge but finite steps, and a collapse of the loss, count as trouble. True
-            acts only on unmistakable evidence, and "eager" on less.
+            acts on what a probe has shown, and "eager" on less. "warn" reports what True would act
+            on, and leaves the run alone.
         snapshot_bytes: The host memory that snapshots may take. Larger ones go to disk. By default
             a quarter of the machine's memory, shared among its training processes.
     """
@@ -25,7 +28,7 @@ class Policy:
     max_skip_rate: float = 0.3
     max_rollbacks: int = 3
     lr_factor: float = 0.25
-    spikes: bool | Literal["eager"] = True
+    spikes: SpikeMode = True
     snapshot_bytes: int | None = None
 
     def __post_init__(self) -> None:
@@ -37,8 +40,10 @@ class Policy:
         }
         if self.snapshot_bytes is not None:
             checked["snapshot_bytes"] = arguments.count("snapshot_bytes", self.snapshot_bytes)
-        if not isinstance(self.spikes, bool) and self.spikes != "eager":
-            raise ValueError(f'`spikes` must be True, False or "eager", not {self.spikes!r}.')
+        if not isinstance(self.spikes, bool) and self.spikes not in ("eager", "warn"):
+            raise ValueError(
+                f'`spikes` must be True, False, "eager" or "warn", not {self.spikes!r}.'
+            )
         # NumPy scalars from a sweep become plain numbers, which checkpoints can hold.
         for name, value in checked.items():
             object.__setattr__(self, name, value)

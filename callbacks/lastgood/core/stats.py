@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 # The names of a step's statistics, as messages give them.
 LOSS = "loss"
@@ -12,9 +12,6 @@ WEIGHT_NORM = "weights' norm"
 
 # The statistics that a front end could measure, under the names above.
 StepStats = Mapping[str, float]
-
-# What the loss has done since the start. One that has soared is far above where it began.
-LossCourse = Literal["has not fallen", "fell", "fell and soared"]
 
 
 class WeightNorm(NamedTuple):

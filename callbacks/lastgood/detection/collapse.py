@@ -38,7 +38,8 @@ class CollapseDetector:
         losses, levels, weight_norms: Since shortly before the last good level.
         doubtful_blocks: The blocks since that level.
         bad_blocks: Of those, the latest ones in a row that were bad.
-        evidence: What shows the collapse, once there is one.
+        suspicion: What on the curve looks like a collapse, once something does.
+        evidence: What shows the collapse, once that is settled.
     """
 
     eager: bool = False
@@ -50,6 +51,7 @@ class CollapseDetector:
     doubtful_blocks: int = 0
     bad_blocks: int = 0
     evidence: str | None = None
+    suspicion: str | None = None
 
     def growth(self, weight_norm: float, blocks: int = _RECENT) -> float:
         """The factor by which weights of this norm have grown, over at most that many blocks."""
@@ -77,9 +79,11 @@ class CollapseDetector:
         bad = doubtful and level >= self._given_back(_WARY_BAD if wary else _BAD)
         self.doubtful_blocks = self.doubtful_blocks + 1 if doubtful else 0
         self.bad_blocks = self.bad_blocks + 1 if bad else 0
-        self.evidence = self.evidence or self._find_evidence(wary)
+        self.suspicion = self.suspicion or self._find_signs(wary)
+        if self.eager:
+            self.evidence = self.evidence or self.suspicion
         still = self.doubtful_blocks > _PATIENCE and self.growth(weight_norm, _HORIZON) < 1.2
-        if (still or self.doubtful_blocks > _HORIZON) and not self.evidence:
+        if (still or self.doubtful_blocks > _HORIZON) and not (self.suspicion or self.evidence):
             self._take_as_normal()
         if not self.doubtful_blocks:
             del self.losses[: -_FLAT * BLOCK]
@@ -105,7 +109,7 @@ class CollapseDetector:
         self.doubtful_blocks = 0
         self.bad_blocks = 0
 
-    def _find_evidence(self, wary: bool) -> str | None:
+    def _find_signs(self, wary: bool) -> str | None:
         weight_norm = self.weight_norms[-1]
         relapse = wary and self.bad_blocks >= _HOLD and self.growth(weight_norm) >= 1.2
         if relapse or (self.bad_blocks and self._gain and self._has_collapsed()):

@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from lastgood.core.stats import LOSS, LossCourse, StepStats, WeightNorm, mean_norm
+from lastgood.core.policy import SpikeMode
+from lastgood.core.stats import LOSS, StepStats, WeightNorm, mean_norm
 from lastgood.detection.collapse import CollapseDetector
 from lastgood.detection.spikes import BLOCK, Spike, SpikeDetector
 
@@ -13,6 +14,7 @@ from lastgood.detection.spikes import BLOCK, Spike, SpikeDetector
 _GROWING = 1.1
 _GROWN = 1.5
 
+_ODD = 10  # times its usual level, for a loss
 _REMEMBERED_BLOCKS = 30
 
 
@@ -31,6 +33,7 @@ class MonitorState:
     collapse: CollapseDetector = field(default_factory=CollapseDetector)
     block_losses: list[float] = field(default_factory=list)
     block_steps: int = 0
+    from_zero: frozenset[str] = frozenset()  # the matrices that began at zero, and so must swell
 
     def copy(self, eager: bool) -> "MonitorState":
         spikes = SpikeDetector(eager, dict(self.spikes.usual), list(self.spikes.block))
@@ -41,7 +44,9 @@ class MonitorState:
             levels=list(self.collapse.levels),
             weight_norms=list(self.collapse.weight_norms),
         )
-        return MonitorState(spikes, collapse, list(self.block_losses), self.block_steps)
+        return MonitorState(
+            spikes, collapse, list(self.block_losses), self.block_steps, self.from_zero
+        )
 
 
 class DivergenceMonitor:
@@ -51,9 +56,10 @@ class DivergenceMonitor:
 
     Attributes:
         recent_norms: The weights' norms at the latest ends of blocks, each with its step.
+        size: Their mean at the last of those, alike on all ranks. 0 until there is one.
     """
 
-    def __init__(self, mode: bool | Literal["eager"]) -> None:
+    def __init__(self, mode: SpikeMode) -> None:
         self._mode = mode
         self.recent_norms: deque[tuple[int, Sequence[WeightNorm]]] = deque(
             maxlen=_REMEMBERED_BLOCKS
@@ -67,6 +73,7 @@ class DivergenceMonitor:
     def load_state(self, state: MonitorState) -> None:
         self._state = state.copy(self._mode == "eager")
         self.recent_norms.clear()
+        self.size = 0.0
 
     @property
     def doubtful_steps(self) -> int:
@@ -100,14 +107,43 @@ class DivergenceMonitor:
         return bool(self._mode and self._state.collapse.evidence)
 
     @property
-    def loss_course(self) -> LossCourse:
+    def loss_has_fallen(self) -> bool:
+        """Whether it has been far below its start, and is not now far above it."""
         collapse = self._state.collapse
-        if not collapse.has_learnt:
-            return "has not fallen"
         gain = collapse.start_level - collapse.best_level
-        return (
-            "fell" if collapse.levels[-1] <= collapse.start_level + gain / 2 else "fell and soared"
-        )
+        return collapse.has_learnt and collapse.levels[-1] <= collapse.start_level + gain / 2
+
+    @property
+    def suspicion(self) -> str | None:
+        """What on the curve looks like a collapse that is not yet settled."""
+        collapse = self._state.collapse
+        return collapse.suspicion if self._mode and not collapse.evidence else None
+
+    @property
+    def usual_loss(self) -> float:
+        return self._state.spikes.usual.get(LOSS, 0.0)
+
+    @property
+    def from_zero(self) -> frozenset[str]:
+        return self._state.from_zero
+
+    def note_first_norms(self, norms: Sequence[WeightNorm]) -> None:
+        self._state.from_zero = frozenset(n.name for n in norms if n.ndim > 1 and n.value == 0)
+
+    def size_of(self, norms: Sequence[WeightNorm]) -> float:
+        """The `mean_norm` of the weights whose growth is evidence."""
+        return mean_norm([norm for norm in norms if norm.name not in self._state.from_zero])
+
+    def is_odd(self, stats: StepStats) -> bool:
+        """Whether a step's loss is far above any that the run has held."""
+        return stats.get(LOSS, 0.0) > _ODD * self.usual_loss > 0
+
+    def confirm_collapse(self, evidence: str) -> None:
+        self._state.collapse.evidence = evidence
+
+    def take_as_normal(self) -> None:
+        """Forgets how good the loss has been."""
+        self._state.collapse = CollapseDetector(self._state.collapse.eager)
 
     def find_alarm(self, stats: StepStats) -> Alarm | None:
         if not self._mode:
@@ -131,13 +167,14 @@ class DivergenceMonitor:
         """Takes the weights' norms. `agreed_norm` is their mean over several processes."""
         state = self._state
         self.recent_norms.append((step, norms))
-        state.collapse.add_block(state.block_losses, agreed_norm or mean_norm(norms), wary)
+        self.size = agreed_norm or self.size_of(norms)
+        state.collapse.add_block(state.block_losses, self.size, wary)
         state.block_losses = []
         state.block_steps = 0
 
     def could_be_new_data(self, spike: Spike, norms: Sequence[WeightNorm]) -> bool:
         """Whether the spike is within reason, and the weights are much as they were."""
-        return not spike.absurd and self._state.collapse.growth(mean_norm(norms)) < _GROWN
+        return not spike.absurd and self._state.collapse.growth(self.size_of(norms)) < _GROWN
 
     def take_as_usual(self, stats: StepStats) -> None:
         self._state.spikes.take_as_usual(stats)
@@ -145,4 +182,4 @@ class DivergenceMonitor:
     def forget_collapse(self) -> None:
         """For whoever goes on from a collapse that ended in a halt."""
         if self._state.collapse.evidence:
-            self._state.collapse = CollapseDetector(self._state.collapse.eager)
+            self.take_as_normal()

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lastgood.core.stats import GRADIENT_NORM, LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM, StepStats
+from lastgood.core.stats import GRADIENT_NORM, LOSS, WEIGHT_NORM, StepStats
 
 BLOCK = 10  # healthy steps between updates of the statistics
 
 # How many times its usual level a statistic must be in a spike.
-_FACTORS = {LOSS: 1e3, GRADIENT_NORM: 1e3, OPTIMIZER_STATE_NORM: 1e3, WEIGHT_NORM: 10.0}
+_FACTORS = {LOSS: 1e3, GRADIENT_NORM: 1e3, WEIGHT_NORM: 10.0}
 _EAGER_FACTOR = 20.0
 _ABSURD_FACTOR = 1e6
 
@@ -77,6 +77,8 @@ class SpikeDetector:
     def _set_limits(self) -> None:
         self.limits = {}
         for name, usual in self.usual.items():
+            if name not in _FACTORS:
+                continue  # from an earlier release's checkpoint
             # A run may begin at nearly zero, where no multiple of the usual level is huge.
             self.limits[name] = _FACTORS[name] * max(usual, 1.0)
             if self.eager and usual:

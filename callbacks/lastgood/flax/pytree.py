@@ -1,5 +1,6 @@
 """A state as one plain pytree with named leaves, whatever NNX objects it holds."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -105,6 +106,20 @@ def replace(tree: PyTree, new: Mapping[KeyPath, PyTree]) -> PyTree:
         is_leaf=lambda path, _: tuple(path) not in on_the_way,
         is_leaf_takes_path=True,
     )
+
+
+def has_several_optimizers(tree: PyTree) -> bool:
+    """Whether a state holds two of one kind of Optax state, as that of a GAN does.
+
+    The sum of the losses of a game is no measure of either player.
+    """
+
+    def is_optax(node: object) -> bool:
+        return type(node).__module__.startswith("optax.")
+
+    nodes = filter(is_optax, jax.tree.leaves(tree, is_leaf=is_optax))
+    kinds = Counter(type(node) for node in nodes if any(map(shape_of, jax.tree.leaves(node))))
+    return any(count > 1 for count in kinds.values())
 
 
 def _is_variable(node: object) -> bool:

@@ -81,6 +81,9 @@ class JaxState:
         self._weight_names.update(self.layout.names[i] for i in positions)
         self._stats_reader = None
 
+    def weight_positions(self) -> list[int]:
+        return self.stats_reader(self.layout).weight_positions
+
     def stats_reader(self, layout: StateLayout) -> StatsReader:
         if self._stats_reader is None or self._stats_reader.checked is not layout.checked:
             weights = [i for i, name in enumerate(layout.names) if name in self._weight_names]

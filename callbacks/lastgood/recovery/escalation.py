@@ -12,7 +12,7 @@ _RELAPSE_FACTOR = 4  # on that wait, each time that a doubling is followed by a 
 _SEVERAL_SPIKES = 3
 
 FailureKind = Literal["nonfinite", "spike", "collapse"]
-SnapshotChoice = Literal["newest", "confirmed"]
+SnapshotChoice = Literal["newest", "confirmed", "best"]
 
 _SYMPTOMS = {"nonfinite": "NaN or Inf", "spike": "huge values"}
 
@@ -27,6 +27,8 @@ class Failure(NamedTuple):
         kind: A "collapse" is the fault of the steps before, so no skip can help.
         updaters: The optimizers whose update has failed, where there are several.
         repeat: Its data is that of a bad step just before, so it is no new evidence.
+        back_off: False if a smaller step is known not to be the cure.
+        to_best: Probes have shown that the best snapshot is the one to go back to.
     """
 
     step: int
@@ -35,6 +37,8 @@ class Failure(NamedTuple):
     kind: FailureKind = "nonfinite"
     updaters: tuple[str, ...] = ()
     repeat: bool = False
+    back_off: bool = True
+    to_best: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,22 +115,22 @@ def after_failure(
     )
 
     if not failure.undone:
-        return _escalate(state, policy, "the step could not be undone", "newest", ())
+        return _escalate(state, policy, "the step could not be undone", failure, ())
     if failure.kind == "collapse":
-        return _escalate(state, policy, "the run has collapsed", "confirmed", ())
+        return _escalate(state, policy, "the run has collapsed", failure, ())
     if in_a_row > policy.max_skips:
         streak = recent[-in_a_row:]
         trouble = _describe(streak, f"{in_a_row} steps in a row")
-        return _escalate(state, policy, trouble, "confirmed", streak)
+        return _escalate(state, policy, trouble, failure, streak)
     for name in failure.updaters:
         count = state.failed_updates.count(name)
         if count > policy.max_skips:
             trouble = f"{count} updates in a row by {name} gave {_SYMPTOMS[failure.kind]}"
-            return _escalate(state, policy, trouble, "confirmed", (failure,))
+            return _escalate(state, policy, trouble, failure, (failure,))
     # Rounded, because 100 * 0.29 is just under 29.
     if len(recent) > round(SKIP_RATE_WINDOW * policy.max_skip_rate, 6):
         trouble = _describe(recent, f"{len(recent)} of the last {SKIP_RATE_WINDOW} steps")
-        return _escalate(state, policy, trouble, "confirmed", recent)
+        return _escalate(state, policy, trouble, failure, recent)
     return state, Decision("skip", _describe(recent[-1:], "it"))
 
 
@@ -158,10 +162,12 @@ def _escalate(
     state: EscalationState,
     policy: Policy,
     trouble: str,
-    restore: SnapshotChoice,
+    failure: Failure,
     evidence: tuple[Failure, ...],
 ) -> tuple[EscalationState, Decision]:
     """Rolls back, or halts if something stands in the way of that."""
+    restore: SnapshotChoice = "best" if failure.to_best else "confirmed"
+    restore = restore if failure.undone or failure.to_best else "newest"
     diverged = False
     if 2 * sum(failure.bad_data for failure in evidence) > len(evidence):
         obstacle = "the data is to blame, which no rollback can mend"
@@ -177,7 +183,7 @@ def _escalate(
         after = EscalationState(
             rollbacks=state.rollbacks + 1,
             has_succeeded=state.has_succeeded,
-            lr_scale=state.lr_scale * policy.lr_factor,
+            lr_scale=state.lr_scale * (policy.lr_factor if failure.back_off else 1),
             recovery_steps=state.recovery_steps * (_RELAPSE_FACTOR if state.lr_was_raised else 1),
         )
         return after, Decision("rollback", trouble, restore)
@@ -188,5 +194,5 @@ def _escalate(
         lr_scale=state.lr_scale,
         recovery_steps=state.recovery_steps,
     )
-    needed = restore if restore == "newest" else None
+    needed = None if failure.undone else restore
     return after, Decision("halt", f"{trouble}, and {obstacle}", needed, diverged)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lastgood.detection.monitor import MonitorState
+from lastgood.detection.setbacks import Baseline
 
 MAX_SNAPSHOTS = 4  # held at once
 
@@ -22,21 +23,25 @@ class Snapshot(NamedTuple):
         healthy_steps: Those that went into it. Unlike `step`, this count rewinds in a rollback.
         state: The framework's copy, or the checkpoint that holds one. None if the copy failed.
         monitor: The divergence monitor's state. A checkpoint holds its own.
+        baseline: How well the run was doing. A checkpoint has none.
     """
 
     step: int
     healthy_steps: int
     state: Any
     monitor: MonitorState | None = None
+    baseline: Baseline | None = None
 
 
 class SnapshotPool:
     """Holds two snapshots that are not yet confirmed, the newest confirmed one, and an older one.
 
+    The `best` one, which probes compare with, may be a fifth, or take the older one's place.
     `sound_steps` is the count of healthy steps up to which the loss gave no cause for doubt.
     """
 
     def __init__(self, trusted: Sequence[Snapshot]) -> None:
+        self.best: Snapshot | None = None
         self._trusted = list(trusted)
         self._pending: list[Snapshot] = []
         self._tried: Snapshot | None = None
@@ -57,9 +62,12 @@ class SnapshotPool:
         older = [c for c in candidates if not later or c.healthy_steps < later[0].healthy_steps]
         self._trusted = [*older[-1:], *later] or self._trusted
 
-    def make_room(self) -> None:
+    def make_room(self, has_spare_place: bool = False) -> None:
         """Frees a place for `add`. The oldest unconfirmed one stays, as the next to be trusted."""
         del self._pending[MAX_SNAPSHOTS - 3 :]
+        is_held = any(kept is self.best for kept in (*self._trusted, *self._pending))
+        if self.best and not (is_held or has_spare_place):
+            del self._trusted[:-1]
 
     def add(self, snapshot: Snapshot) -> None:
         self._pending.append(snapshot)
@@ -88,6 +96,14 @@ class SnapshotPool:
             self._trusted.pop()
         self._tried = self._trusted[-1]
         return self._tried
+
+    def go_to(self, best: Snapshot) -> Snapshot:
+        """Trusts a snapshot that probes have shown to be better, and drops everything newer."""
+        older = [kept for kept in self._trusted if kept.healthy_steps < best.healthy_steps]
+        self._pending.clear()
+        self._trusted = [*older[-1:], best]
+        self._tried = best
+        return best
 
     def discard(self, snapshot: Snapshot, spare: Snapshot) -> bool:
         """Drops one that cannot be restored, and says whether any is left.

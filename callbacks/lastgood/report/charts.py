@@ -17,7 +17,13 @@ from lastgood.core.incident import Incident
 from lastgood.report import scales, series
 from lastgood.report.series import BUCKETS, Curve
 
-MARKS = {"skip": "#d98a00", "rollback": "#7c4dcc", "halt": "#d1242f", "refuse_save": "#0f8b8d"}
+MARKS = {
+    "skip": "#d98a00",
+    "rollback": "#7c4dcc",
+    "halt": "#d1242f",
+    "refuse_save": "#0f8b8d",
+    "warn": "#6e7781",
+}
 PALETTE = "#d1242f", "#d98a00", "#1a7f37", "#2563b0", "#7c4dcc"
 OTHERS = "#b6bec8"
 

@@ -14,7 +14,11 @@ from lastgood.report.wording import counted
 from lastgood.storage.history import Layers, Stretch
 
 _LABELS = {"loss": "loss", "gradient": "gradient norm", "weights": "weights' norm"}
-_MARKS = {"rollback": "rollback, with the undone steps shaded", "refuse_save": "refused save"}
+_MARKS = {
+    "rollback": "rollback, with the undone steps shaded",
+    "refuse_save": "refused save",
+    "warn": "warning",
+}
 _LONG = 3000  # steps, beyond which the whole run's chart is too coarse to show a failure
 _BEFORE = 400
 _AFTER = 100

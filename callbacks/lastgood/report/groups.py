@@ -9,7 +9,7 @@ from lastgood.report import text
 from lastgood.report.wording import counted
 
 _SHOWN_STEPS = 8
-_NOUNS = {"refuse_save": "refused save"}
+_NOUNS = {"refuse_save": "refused save", "warn": "warning"}
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ class Summary:
             sentences.append("The live state was corrupt when a save was refused.")
         elif actions == {"skip"}:
             sentences.append("Each bad step was thrown away, and changed nothing.")
+        if "warn" in actions:
+            sentences.append("Trouble that got only a warning is still in the weights.")
         if rollbacks := [incident for incident in self.incidents if incident.action == "rollback"]:
             last = rollbacks[-1]
             scale = f", with updates multiplied by {last.lr_scale:g}" * (last.lr_scale != 1)

@@ -43,6 +43,7 @@ def line(incident: Incident) -> str:
         "rollback": f"Rolled back from step {step} to step {incident.restored_step}",
         "halt": f"Training halted at step {step}",
         "refuse_save": f"Refused a save after step {step}",
+        "warn": f"Took no action at step {step}",
     }[incident.action]
     text = f"{start}: {incident.reason}."
     if incident.ranks:

@@ -128,7 +128,7 @@ class CheckpointManager:
         """Saves after a skip or a rollback. `due` is the reason for a save that was due anyway."""
         run = self._run
         if decision.action == "rollback":
-            self.request("rollback", confirmed=decision.restore == "confirmed")
+            self.request("rollback", confirmed=decision.restore != "newest")
         elif run.escalation.consecutive_failures == 1 and self._comm.on_rank_zero(
             lambda: self._writer.schedule.due_after_skip(run.step)
         ):

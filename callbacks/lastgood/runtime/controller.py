@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
@@ -12,7 +13,7 @@ from lastgood.core.errors import CorruptState, TrainingHalted
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
 from lastgood.core.settings import LR, Settings
-from lastgood.core.stats import LossCourse, StepStats, WeightNorm
+from lastgood.core.stats import StepStats, WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect, merge_ranks
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
@@ -23,12 +24,14 @@ from lastgood.runtime import state_dict
 from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
 from lastgood.runtime.checkpointing import CheckpointManager
 from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.divergence import DivergenceJudge
 from lastgood.runtime.history_writer import HistoryWriter
 from lastgood.runtime.incident_log import IncidentLog
 from lastgood.runtime.incidents import IncidentBuilder
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import (
     CheckpointIO,
+    GetProbe,
     PreparedSave,
     Rejection,
     SavingRanks,
@@ -61,9 +64,9 @@ class RunStatus(Enum):
 class Controller:
     """Decides what becomes of each step of one run, alike on every rank.
 
-    A front end calls `open` and `start`. For each step it calls `begin_step`, then `accept` or
-    `reject`, and then `checkpoint_boundary` at a point from which the run could be resumed. It
-    ends with `save_last` and `close`. A call out of order raises `RuntimeError`.
+    A front end calls `open` and `start`. For each step it calls `begin_step`, then `accept` and
+    `review`, or `reject`, and then `checkpoint_boundary` at a point from which the run could be
+    resumed. It ends with `save_last` and `close`. A call out of order is a `RuntimeError`.
 
     Args:
         root: The folder for checkpoints and the journal. None in a dry run.
@@ -109,6 +112,9 @@ class Controller:
             comm,
         )
         self._sync = RankSync(run, comm, self._signals, self._writer, self._snapshots)
+        self._divergence = DivergenceJudge(
+            run, self._snapshots, comm, options.policy, backend.weight_norms
+        )
         self._status = RunStatus.NEW
         self._resumed_run: str | None = None
         self._resumed_step: int | None = None
@@ -239,6 +245,7 @@ class Controller:
             self._snapshots.steps_until_due,
             self._writer.schedule.steps_until_due(run.step),
             run.monitor.steps_until_limits,
+            self._divergence.steps_until_probe,
             escalation.steps_until_lr_change(run.escalation),
         )
         return min(filter(None, limits))
@@ -264,34 +271,40 @@ class Controller:
         """What all ranks have seen of the step. With several, this is a collective."""
         return self._sync.all_reduce(check)
 
-    def judge(self, stats: StepStats) -> Rejection | None:
-        """Tests a finite step for a spike or a collapse, if it can be before the update."""
-        run = self._run
-        alarm = run.monitor.find_alarm(stats)
-        if alarm is None:
-            return None
-        if alarm.spike is None:
-            return Rejection(kind="collapse", remark=alarm.evidence)
-        if escalation.spikes_have_lasted(run.escalation, run.step, self._options.policy):
-            new_data = run.monitor.could_be_new_data(alarm.spike, self._backend.weight_norms())
-            if all(self._comm.all_gather(new_data)):
-                self._comm.warn(
-                    "At step %d %s. That has lasted while the weights are as they were, so it is "
-                    "taken for new data, and such steps are no longer skipped.",
-                    run.step,
-                    alarm.evidence,
-                )
-                run.monitor.take_as_usual(stats)
-                return None
-        return Rejection(kind="spike", remark=alarm.evidence)
+    def judge(self, stats: StepStats, get_probe: GetProbe | None = None) -> Rejection | None:
+        """Tests a finite step for a spike or a collapse.
+
+        That can be done before the update, with no probe, unless `would_try` says otherwise.
+        """
+        return self._divergence.judge(stats, get_probe)
+
+    def would_try(self, stats: StepStats) -> bool:
+        """Whether this is a spike that is best judged after its update, if that can be undone."""
+        return self._divergence.would_try(stats)
+
+    def review(self, get_probe: GetProbe) -> None:
+        """Probes the step that was accepted last, if the run's course is in doubt."""
+        self._divergence.review(get_probe)
+
+    def note_edit(self) -> None:
+        """Call ahead of a step if the loop has changed the trained weights since the last one."""
+        self._divergence.note_edit()
+
+    def note_first_norms(self) -> None:
+        """For a front end that learns which tensors are weights only after `begin_step`."""
+        self._snapshots.note_first_norms()
+
+    def size_of(self, norms: Sequence[WeightNorm]) -> float:
+        """The weights' size on this rank, for a `StepCheck`."""
+        return self._run.monitor.size_of(norms)
 
     @property
-    def loss_course(self) -> LossCourse:
-        return self._run.monitor.loss_course
+    def loss_has_fallen(self) -> bool:
+        return self._run.monitor.loss_has_fallen
 
     def dismiss_collapse(self) -> None:
         """For a front end that knows better than `judge`. The step is then accepted."""
-        self._run.monitor.forget_collapse()
+        self._divergence.dismiss_collapse()
 
     def would_skip(self) -> bool:
         """Whether the policy would do no more than skip this step, if it gave NaN."""
@@ -314,18 +327,14 @@ class Controller:
         run = self._run
         old_scale = run.escalation.lr_scale
         run.escalation = escalation.after_success(run.escalation, updaters=updaters)
-        ends_block = run.monitor.wants_weight_norms
-        run.monitor.add_step(stats)
-        if ends_block:
-            # Lesser evidence may start another rollback, but never a halt.
-            wary = old_scale < 1 and run.escalation.rollbacks < self._options.policy.max_rollbacks
-            norms = (weight_norms or self._backend.weight_norms)()
-            run.monitor.end_block(run.step, norms, self._sync.weight_norm, wary)
+        norms = weight_norms or self._backend.weight_norms
+        self._divergence.add_step(stats, norms, self._sync.weight_norm)
         self._history.add_step(run.step, stats)
         self._incidents.add_healthy(batch, stats)
         self._last_incident = None
         run.step += 1
         run.healthy_steps += 1
+        self._record_warning()
         if run.escalation.lr_scale != old_scale:
             self._comm.warn(
                 "The last %d steps were healthy. From step %d, updates are multiplied by %g.",
@@ -354,7 +363,13 @@ class Controller:
         self._directory.create_run()
         self._log.record_skip(skipped.tensors, skipped.remark)
 
-    def reject(self, rejection: Rejection, batch: Batch, replay: Replay | NoReplay) -> bool:
+    def reject(
+        self,
+        rejection: Rejection,
+        batch: Batch,
+        replay: Replay | NoReplay,
+        get_probe: GetProbe | None = None,
+    ) -> bool:
         """Diagnoses and journals a bad step, and rolls back if the policy says so.
 
         Call it once the step is undone, as far as that can be done. Says whether it was, on every
@@ -364,8 +379,9 @@ class Controller:
         run = self._run
         if rejection.undone and run.checker.find_bad(self._backend.suspects()):
             rejection = rejection._replace(undone=False)
+        rejection = self._divergence.explain(rejection, get_probe)
         report = self._incidents.gather(run.step, rejection, batch)
-        failure = report.failure()
+        failure, finding = self._divergence.qualify(report.failure())
         policy = self._options.policy
         after, decision = escalation.after_failure(run.escalation, failure, policy)
         halting = decision.action == "halt"
@@ -385,10 +401,13 @@ class Controller:
             restored = self._snapshots.restore(decision.restore)
             if restored:
                 self._incidents.after_rollback()
+                self._divergence.after_rollback()
             else:
                 decision = Decision("halt", f"{decision.reason}, and there is no snapshot to go to")
         run.monitor.forget_collapse()
         incident = report.incident(decision, restored.step if restored else None, after.lr_scale)
+        if finding and decision.action == "rollback":
+            incident = replace(incident, reason=f"{incident.reason}; {finding}")
         self._log.record(incident)
         self._last_incident = incident
         self._awaiting_boundary = incident, decision
@@ -533,6 +552,12 @@ class Controller:
         self._agreed_signal = None
         if number:
             self._signals.deliver(number)
+
+    def _record_warning(self) -> None:
+        warning, self._divergence.warning = self._divergence.warning, None
+        if warning:
+            self._directory.create_run()
+            self._log.record_warning(warning)
 
     def _begin_first_step(self) -> None:
         self._require(RunStatus.STARTED, RunStatus.RUNNING, RunStatus.HALTED)

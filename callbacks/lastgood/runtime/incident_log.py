@@ -5,10 +5,10 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
 from lastgood.core.errors import cause_of_failure
-from lastgood.core.incident import BadTensor, Incident
+from lastgood.core.incident import Action, BadTensor, Incident
 from lastgood.core.options import OnIncident
 from lastgood.report import text
 from lastgood.runtime.distributed import Communicator
@@ -50,7 +50,7 @@ class IncidentLog:
 
     def record(self, incident: Incident) -> None:
         self._run.counts[incident.action] += 1
-        level = logging.WARNING if incident.action in ("skip", "rollback") else logging.ERROR
+        level = logging.ERROR if incident.action in ("halt", "refuse_save") else logging.WARNING
         # Any one rank may be refused a save. Everything else happens to all alike.
         if self._comm.is_rank_zero or incident.action == "refuse_save":
             log.log(level, text.line(incident))
@@ -93,12 +93,17 @@ class IncidentLog:
         """Records a skip that was no attempt of the guard's, and calls `on_incident`."""
         self._record_between_attempts("skip", bad, reason)
 
+    def record_warning(self, reason: str) -> None:
+        """Records finite trouble that was left alone, and calls `on_incident`."""
+        self._record_between_attempts("warn", (), reason)
+
     def _record_between_attempts(
-        self, action: Literal["skip", "refuse_save"], bad: tuple[BadTensor, ...], reason: str
+        self, action: Action, bad: tuple[BadTensor, ...], reason: str
     ) -> None:
         incident = Incident(
             max(self._run.step - 1, 0),
             action,
+            cause="spike" if action == "warn" else "nonfinite",
             tensors=bad,
             reason=reason,
             lr_scale=self._run.escalation.lr_scale,

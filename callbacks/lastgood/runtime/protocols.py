@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+from lastgood.core.batch import Batch
 from lastgood.core.incident import BadTensor
 from lastgood.core.stats import StepStats, WeightNorm
 from lastgood.detection.finite import Suspect
@@ -110,6 +111,39 @@ class StateBackend(Protocol):
 
     def restore(self, snapshot: Any) -> None:
         """Brings a copy back, and leaves it fit to be brought back again."""
+
+
+class StepProbe(Protocol):
+    """Runs the last step again as far as its loss, and changes nothing.
+
+    Attributes:
+        loss: What the step itself gave on this rank.
+    """
+
+    @property
+    def loss(self) -> float: ...
+
+    @property
+    def batch(self) -> Batch: ...
+
+    def loss_of(self, snapshot: Any, share: float = 0.0) -> float:
+        """With a snapshot's trained weights, moved that share of the way to the live ones.
+
+        All else, such as a target network, is as it is.
+        """
+
+    def slope_at(self, snapshot: Any, share: float) -> float | None:
+        """The derivative of `loss_of` in `share` by the step's own gradients, if it can be had."""
+
+    def keep(self) -> Batch:
+        """A copy of the step's batch, for a later step's `loss_on`."""
+
+    def loss_on(self, batch: Any) -> float:
+        """On another batch, with the weights that the step has left."""
+
+
+# Gives the last step's probe, or None if that step cannot be probed.
+GetProbe = Callable[[], StepProbe | None]
 
 
 class CheckpointIO(Protocol):

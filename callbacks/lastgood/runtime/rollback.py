@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from statistics import geometric_mean
 
 from lastgood.core.policy import Policy
 from lastgood.diagnosis.experiments import RunPast
@@ -54,6 +55,7 @@ class SnapshotManager:
         given = policy.snapshot_bytes
         self._budget = default_budget() // comm.local_world_size if given is None else given
         self._pool: SnapshotPool | None = None
+        self._has_spare_place = False
         self._next_snapshot = 0  # a count of healthy steps
 
     @property
@@ -73,14 +75,31 @@ class SnapshotManager:
         in_memory = not (self.on_disk or isinstance(newest.state, Checkpoint))
         return RunPast(updates, newest.step, newest.state if in_memory else None)
 
+    @property
+    def best(self) -> Snapshot | None:
+        """The newest whose loss was as good as any, unless the run has since started afresh."""
+        best = self._pool.best if self._pool else None
+        return best if best and best.baseline is self._run.setbacks.baseline else None
+
     def reset(self, resumed: bool = False) -> None:
         """Starts afresh from the live state, and if `resumed` from the run's checkpoints too."""
         self.release()
+        self._run.setbacks.start_afresh()
+        fifth = (snapshots.MAX_SNAPSHOTS + 1) * self._backend.nbytes() <= self._budget
+        self._has_spare_place = all(self._comm.all_gather(fifth))
         self._take()
         live = self.newest
         if resumed and live:
             self._pool = _pool_after_resume(live, self._ancestors_on_disk())
             self._note_way_back()
+            self._pool.best = live
+
+    def note_first_norms(self) -> None:
+        """Completes the first snapshot, if it was taken before the weights were known."""
+        best = self.best
+        if best and best.baseline and best.monitor:
+            best.baseline.size = self._measure_weights()
+            best.monitor.from_zero = self._run.monitor.from_zero
 
     def release(self) -> None:
         self._pool = None
@@ -105,14 +124,20 @@ class SnapshotManager:
         if pool is None:
             return None
         spare = pool.newest
-        if pool.stand_in and choice == "confirmed":
+        best = self.best if choice == "best" else None
+        if pool.stand_in and choice != "newest" and not best:
             self._renew_stand_in(pool)
         if self._run.monitor.collapsed:
             pool.allow_retry(self._run.sound_steps)
         while True:
-            snapshot = pool.fall_back() if choice == "confirmed" else pool.newest
+            if best:
+                snapshot, best = pool.go_to(best), None
+            else:
+                snapshot = pool.newest if choice == "newest" else pool.fall_back()
             try:
                 self._load(snapshot)
+                pool.best = snapshot
+                self._run.setbacks.start_afresh(snapshot.baseline)
                 return snapshot
             except Exception as error:
                 log.error("Could not bring back the state of step %d: %r", snapshot.step, error)
@@ -163,16 +188,31 @@ class SnapshotManager:
         if spoilt and single_process:
             return
         if self._pool:
-            self._pool.make_room()
+            self._pool.best = self.best
+            self._pool.make_room(self._has_spare_place)
+        size = run.monitor.size or self._measure_weights()
         snapshot = Snapshot(run.step, run.healthy_steps, None) if spoilt else self._copy()
         if single_process:
             self.any_on_disk = self.on_disk
             if snapshot.state is None:
                 return
+        baseline = run.setbacks.describe(run.monitor.usual_loss, size, not run.healthy_steps)
+        snapshot = snapshot._replace(baseline=baseline)
         if self._pool:
             self._pool.add(snapshot)
         else:
             self._pool = SnapshotPool([snapshot])
+        if run.setbacks.offer(baseline):
+            self._pool.best = snapshot
+
+    def _measure_weights(self) -> float:
+        """Their size, alike on all ranks. At the start it also notes those that are zero."""
+        monitor = self._run.monitor
+        norms = self._backend.weight_norms()
+        if not self._run.healthy_steps:
+            monitor.note_first_norms(norms)
+        sizes = [size for size in self._comm.all_gather(monitor.size_of(norms)) if size]
+        return geometric_mean(sizes) if sizes else 0.0
 
     def _copy(self) -> Snapshot:
         run = self._run

@@ -7,6 +7,7 @@ from lastgood.core.incident import Action
 from lastgood.core.settings import Settings
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
+from lastgood.detection.setbacks import SetbackWatch
 from lastgood.recovery.escalation import EscalationState
 from lastgood.recovery.retention import Ancestor
 
@@ -22,6 +23,7 @@ class RunState:
         lineage: The checkpoints that the live state descends from.
         way_back: The numbers of those that stand in for snapshots, after a resume.
         settings: The hyper-parameters in force, as plain values by name.
+        setbacks: The loss since the best snapshot. Like the snapshots, it is in no checkpoint.
     """
 
     checker: FiniteChecker
@@ -33,6 +35,7 @@ class RunState:
     lineage: list[Ancestor] = field(default_factory=list)
     way_back: list[int] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
+    setbacks: SetbackWatch = field(default_factory=SetbackWatch)
 
     @property
     def sound_steps(self) -> int:

@@ -89,6 +89,7 @@ def load_monitor(guard: StoredGuard) -> MonitorState:
         ),
         block_losses=stored["losses"],
         block_steps=stored["steps"],
+        from_zero=frozenset(stored.get("from_zero", ())),
     )
 
 
@@ -112,7 +113,7 @@ def _dump_infinities(allowed: Mapping[str, Signs]) -> dict[str, StoredInfinities
 
 def _dump_monitor(state: MonitorState) -> StoredMonitor:
     collapse = state.collapse
-    return {
+    stored: StoredMonitor = {
         "spikes": {
             "usual": _rekeyed(state.spikes.usual, _STAT_KEYS),
             "block": [_rekeyed(step, _STAT_KEYS) for step in state.spikes.block],
@@ -130,6 +131,9 @@ def _dump_monitor(state: MonitorState) -> StoredMonitor:
         "losses": state.block_losses,
         "steps": state.block_steps,
     }
+    if state.from_zero:
+        stored["from_zero"] = sorted(state.from_zero)
+    return stored
 
 
 def _dump_escalation(state: EscalationState) -> StoredEscalation:

@@ -87,6 +87,7 @@ class StoredMonitor(TypedDict):
     collapse: StoredCollapse
     losses: list[float]  # of the unfinished block
     steps: int  # in the unfinished block
+    from_zero: NotRequired[list[str]]  # the matrices that began at zero
 
 
 class StoredEscalation(TypedDict):

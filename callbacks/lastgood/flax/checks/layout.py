@@ -43,6 +43,7 @@ class StateLayout:
         self.names = [name for name, _ in found]
         self.shapes = [shape_of(leaf) for _, leaf in found]
         self.records = UpdateRecords(self.names, checker.ignores)
+        self.has_several_optimizers = pytree.has_several_optimizers(tree)
         self._checker = checker
         self.plan_check([leaf for _, leaf in found])
 

@@ -25,6 +25,7 @@ class StatsReader:
     def __init__(self, layout: StateLayout, weights: Sequence[int]) -> None:
         self.checked = layout.checked
         self._layout = layout
+        self.weight_positions = list(weights)
         weight_set = set(weights)
         weight_shapes = {layout.shapes[i] for i in weights} - {()}
         self._weights = [at for at, i in enumerate(layout.checked) if i in weight_set]

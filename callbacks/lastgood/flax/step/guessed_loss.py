@@ -5,9 +5,11 @@ import logging
 import jax
 import jax.numpy as jnp
 
-from lastgood.core.stats import LossCourse
-from lastgood.flax.leaves import Leaf
+from lastgood.flax.leaves import Leaf, is_float, shape_of, to_numpy
+from lastgood.flax.pytree import PyTree
 from lastgood.flax.step.attempt import StepResult
+from lastgood.flax.step.probe import with_batch
+from lastgood.runtime.distributed import Communicator
 
 log = logging.getLogger("lastgood")
 
@@ -18,19 +20,19 @@ class GuessedLosses:
     A loss has fallen, or the update goes down its slope in the weights. An accuracy has no slope.
     """
 
-    def __init__(self, can_replay: bool) -> None:
-        self._can_replay = can_replay
-        self._slopes: dict[str, float | None] = {}
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._slopes: dict[str, float] = {}
         self._warned: set[str] = set()
 
-    def is_borne_out(self, step: StepResult, old: list[Leaf], course: LossCourse) -> bool:
-        if course == "fell":
+    def is_borne_out(self, step: StepResult, old: list[Leaf], has_fallen: bool) -> bool:
+        if has_fallen:
             return True
         name = step.attempt.updater
         if name not in self._slopes:
-            self._slopes[name] = _slope_along_update(step, old) if self._can_replay else None
+            self._slopes[name] = sum(self._comm.all_gather(_slope_along_update(step, old)))
         slope = self._slopes[name]
-        if slope != 0 and (course == "fell and soared" or (slope or 0) < 0):
+        if slope < 0:
             return True
         if name not in self._warned:
             self._warned.add(name)
@@ -42,22 +44,28 @@ class GuessedLosses:
         return False
 
 
-def _slope_along_update(step: StepResult, old: list[Leaf]) -> float | None:
-    """None if the step cannot be differentiated."""
+def _slope_along_update(step: StepResult, old: list[Leaf]) -> float:
+    """Of a step with no momentum, which follows its own gradient. 0 if that cannot be had."""
     attempt = step.attempt
     positions = attempt.roles.weights
+    shapes = {shape_of(old[i]) for i in positions} - {()}
 
-    def loss_at(weights: list[Leaf]) -> jax.Array:
-        replaced = dict(zip(positions, weights, strict=True))
-        leaves = [replaced.get(i, leaf) for i, leaf in enumerate(old)]
-        return jnp.mean(attempt.run_again(leaves, attempt.batch.get())[1])
+    def rise(batch: PyTree, leaves: dict[int, Leaf]) -> jax.Array:
+        def run(weights: list[Leaf]) -> tuple[list[Leaf], Leaf]:
+            replaced = leaves | dict(zip(positions, weights, strict=True))
+            return attempt.run_again([replaced.get(i, leaf) for i, leaf in enumerate(old)], batch)
 
-    @jax.jit
-    def slope(before: list[Leaf], after: list[Leaf]) -> jax.Array:
-        return jax.jvp(loss_at, [before], [jax.tree.map(jnp.subtract, after, before)])[1]
+        before = [leaves[i] for i in positions]
+        after, _ = run(before)
+        update = [after[i] - leaves[i] for i in positions]
+        gradients = jax.grad(lambda weights: jnp.mean(run(weights)[1]))(before)
+        return sum(map(jnp.vdot, gradients, update), jnp.zeros(())).real
 
+    leaves = {i: leaf for i, leaf in enumerate(old) if isinstance(leaf, jax.Array)}
+    for i in leaves.keys() - positions:
+        if is_float(leaves[i]) and shape_of(leaves[i]) in shapes:
+            leaves[i] = jnp.zeros_like(leaves[i])
     try:
-        found = slope([old[i] for i in positions], [step.leaves[i] for i in positions])
-        return float(found) if positions else None
+        return float(to_numpy(with_batch(rise, attempt.batch)(leaves)))
     except Exception:
-        return None
+        return 0.0

@@ -142,6 +142,7 @@ class LateStep(WrappedStep):
             return False
         with guard.controller.hold_signals(), guard.at(pending.position):
             guard.accept(pending.attempt, reader, squares, stats)
+            guard.review(pending.attempt, stats)
             guard.checkpoint_boundary()
         return True
 

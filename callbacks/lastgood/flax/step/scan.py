@@ -154,6 +154,7 @@ class CompiledLoop:
             last = attempt(start + len(healthy) - 1)
             for squares in healthy:
                 guard.accept(last, self._reader, squares, self._reader.stats(squares))
+            guard.review(last, self._reader.stats(healthy[-1]))
         if last_is_bad:
             new = self._leaves_of(end.new)
             step = StepResult(attempt(start + len(healthy)), guard.state.layout, new, end.loss)

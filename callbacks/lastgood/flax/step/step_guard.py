@@ -12,7 +12,7 @@ import jax
 
 from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
-from lastgood.core.stats import StepStats, mean_norm
+from lastgood.core.stats import LOSS, StepStats
 from lastgood.detection import loss_scale
 from lastgood.detection.finite import FiniteChecker, merge_ranks
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
@@ -36,6 +36,7 @@ from lastgood.flax.step import members, reading, skips
 from lastgood.flax.step.attempt import JaxAttempt, StepResult
 from lastgood.flax.step.guessed_loss import GuessedLosses
 from lastgood.flax.step.options import StepOptions
+from lastgood.flax.step.probe import JaxProbe
 from lastgood.flax.step.reading import Reading
 from lastgood.flax.step.rivals import RivalStates
 from lastgood.flax.step.skips import SkipLedger
@@ -81,9 +82,11 @@ class JaxStepGuard:
         self.loop_work: LoopWork = LoopWork(self.controller, self.cursor, extra, self.comm)
         self._warn_if_no_weights = options.policy.max_rollbacks > 0
         self._warn_of_sweep = True
+        self._low_memory = options.low_memory
+        self._updaters: set[str] = set()
         self.skips = SkipLedger(self.controller, self.state)
         self._rivals = RivalStates()
-        self._guessed_losses = GuessedLosses(can_replay=self.comm.world_size == 1)
+        self._guessed_losses = GuessedLosses(self.comm)
         self._step_names: Counter[str] = Counter()
         self._earlier_sources: dict[str, Any] | None = None
 
@@ -141,6 +144,8 @@ class JaxStepGuard:
             state.layout.plan_check(leaves)
         if len(known) == len(leaves):
             self._rivals.note_step(state.layout.marker, known, leaves)
+            if not plan.first and any(known[i] is not leaves[i] for i in state.weight_positions()):
+                self.controller.note_edit()
         hooks = state.layout.records.hooks
         seen = len(known) == len(leaves) and all(
             known[h.skipped] is leaves[h.skipped] for h in hooks
@@ -163,6 +168,8 @@ class JaxStepGuard:
                 "the step size. Pass `params=` with patterns for their names."
             )
         self.state.add_weights(found.weights)
+        if not (self.controller.step or self._updaters):
+            self.controller.note_first_norms()
         return found
 
     def checked_loss(self, loss: Leaf) -> Leaf:
@@ -187,7 +194,7 @@ class JaxStepGuard:
             all_global = all(map(is_global, arrays))
             # The check of global arrays was itself a collective, and gave every rank the same.
             if found.flagged or not all_global:
-                weight_norm = mean_norm(reader.weight_norms(found.squares))
+                weight_norm = self.controller.size_of(reader.weight_norms(found.squares))
                 agreed = self.controller.all_reduce(check._replace(weight_norm=weight_norm))
                 check = agreed._replace(stats=check.stats) if all_global else agreed
 
@@ -200,14 +207,18 @@ class JaxStepGuard:
             state.leaves = part.leaves if part else step.leaves
             self.skips.settle(layout, state.leaves)
             return True
-        alarm = self.controller.judge(check.stats)
+        own_stats = reader.stats(found.squares)
+        alarm = self.controller.judge(
+            check.stats, partial(self._probe, step.attempt, step.leaves, own_stats)
+        )
         if alarm and self._stands(alarm, step):
-            self._reject(step, alarm, all_global)
+            self._reject(step, alarm, all_global, stats=own_stats)
             return False
         grown = reading.has_grown(step, state)
         state.layout = layout
         state.leaves = step.leaves
         self.accept(step.attempt, reader, found.squares, check.stats)
+        self.review(step.attempt, own_stats)
         if found.overflowed:
             self.skips.settle(layout, state.leaves)
         if grown:
@@ -240,8 +251,13 @@ class JaxStepGuard:
         self, attempt: JaxAttempt, reader: StatsReader, squares: Squares, stats: StepStats
     ) -> None:
         """Reports a healthy step, whose result the live leaves already are."""
+        self._updaters.add(attempt.updater)
         norms = partial(reader.weight_norms, squares)
         self.controller.accept(attempt.batch, stats, norms, (attempt.updater,))
+
+    def review(self, attempt: JaxAttempt, stats: StepStats) -> None:
+        """Lets the controller probe the step that was accepted last. `stats` are this rank's."""
+        self.controller.review(partial(self._probe, attempt, self.state.leaves, stats))
 
     def position(self) -> LoopPosition:
         return LoopPosition(self.cursor.position, self.extra.capture())
@@ -278,6 +294,15 @@ class JaxStepGuard:
             state.leaves = jax.tree.leaves(tree)
             self.controller.reset_snapshots()
 
+    def _probe(self, attempt: JaxAttempt, leaves: list[Leaf], stats: StepStats) -> JaxProbe | None:
+        """None unless one step lowers one loss, and there is room to run it again."""
+        layout = self.state.layout
+        if self._low_memory or len(self._updaters) > 1 or not attempt.roles.weights:
+            return None
+        if LOSS not in stats or len(leaves) != len(layout.names) or layout.has_several_optimizers:
+            return None
+        return JaxProbe(attempt, layout, leaves, stats[LOSS])
+
     def _stands(self, alarm: Rejection, step: StepResult) -> bool:
         """Whether a spike or a collapse is to be acted on."""
         if step.layout.records.member_shape(step.leaves):
@@ -290,8 +315,8 @@ class JaxStepGuard:
                     alarm.remark,
                 )
         elif alarm.kind == "collapse" and step.attempt.loss_is_guessed:
-            course = self.controller.loss_course
-            stands = self._guessed_losses.is_borne_out(step, self.state.leaves, course)
+            has_fallen = self.controller.loss_has_fallen
+            stands = self._guessed_losses.is_borne_out(step, self.state.leaves, has_fallen)
         else:
             stands = True
         if not stands:
@@ -352,6 +377,7 @@ class JaxStepGuard:
         rejection: Rejection,
         all_global: bool,
         error: RaisedError | None = None,
+        stats: StepStats | None = None,
     ) -> None:
         state = self.state
         attempt = step.attempt
@@ -363,7 +389,8 @@ class JaxStepGuard:
             attempt.recover()
         batch, replay = self._replay(step, rejection, all_global, error)
         rejection = rejection._replace(undone=state.intact, updaters=(attempt.updater,))
-        self.controller.reject(rejection, batch, replay)
+        get_probe = partial(self._probe, attempt, state.leaves, stats or {})
+        self.controller.reject(rejection, batch, replay, get_probe)
 
         # Random streams move on, or the same bad draw would repeat for ever.
         latest = dict(zip(step.layout.names, step.leaves, strict=True))

@@ -56,6 +56,7 @@ class StepChecks:
         self.weight_norms: list[WeightNorm] | None = None
         self.loss_scales: list[list[float]] = []
         self.losses_seen = 0
+        self.backward_losses = 0
         self.saw_backward = False
         self.only_overflowed = False
         self.in_line_search = False
@@ -93,6 +94,7 @@ class StepChecks:
     def add_loss(self, loss: Tensor, from_backward: bool = False) -> None:
         """`from_backward` is set for a loss as a backward pass gets it, and so as it was scaled."""
         self.losses_seen += 1
+        self.backward_losses += from_backward
         loss = dtensor.local(loss).detach()
         if self._scales_before and loss.dtype is torch.float16:
             # Scaling it may overflow in a step whose gradients are sound.

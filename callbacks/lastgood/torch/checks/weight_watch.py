@@ -18,7 +18,7 @@ class WeightWatch:
 
     def __init__(self, index: TensorIndex) -> None:
         self._index = index
-        self._writes = _compat.total_version(index.trainable)
+        self.writes_before = self._writes = _compat.total_version(index.trainable)
         self._written_outside = False
         self._samples = [[_sample(weight) for weight in weights] for weights in index.sampled]
 

@@ -9,11 +9,11 @@ import torch
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor
-from lastgood.core.stats import StepStats, mean_norm
+from lastgood.core.stats import StepStats
 from lastgood.detection import loss_scale
 from lastgood.diagnosis.raised import RaisedError
 from lastgood.runtime.controller import Controller
-from lastgood.runtime.protocols import Rejection, StepCheck
+from lastgood.runtime.protocols import GetProbe, Rejection, StepCheck
 from lastgood.torch import _compat, dtensor, lr_backoff, optimizers
 from lastgood.torch.checks.step_checks import StepChecks
 from lastgood.torch.state import TensorIndex
@@ -35,6 +35,7 @@ class Attempt:
 
     Attributes:
         called: For each call to a guarded `optimizer.step`, that optimizer's position.
+        losses_before_update: Those that went into a backward pass ahead of the first such call.
         updated: An update has been made.
         bypassed: An optimizer's weights have moved with no such call.
         error: What the step raised because of a bad value.
@@ -58,6 +59,7 @@ class Attempt:
         self.lr_scale = lr_scale
         self.micro_batches_done = 0
         self.called: list[int] = []
+        self.losses_before_update = 0
         self.updated = False
         self.bypassed = False
         self.error: RaisedError | None = None
@@ -130,7 +132,7 @@ class Attempt:
         self.end_update(completed=True)
         return result
 
-    def judge(self, verify: bool) -> Rejection | None:
+    def judge(self, verify: bool, get_probe: GetProbe) -> Rejection | None:
         """None for a healthy step. Otherwise the step is undone, as far as that can be done.
 
         `verify` asks whether any optimizer that was not called has moved its weights all the same.
@@ -152,7 +154,7 @@ class Attempt:
         if self._is_bad_on_any_rank(bool(checks.bad or remark)):
             rejection: Rejection | None = Rejection(tuple(checks.bad.values()), remark=remark)
         else:
-            rejection = self._divergence or self._controller.judge(self.stats)
+            rejection = self._divergence or self._controller.judge(self.stats, get_probe)
         if rejection is None:
             return None
 
@@ -205,6 +207,7 @@ class Attempt:
         """Raises `_Veto` if the attempt is bad. With no `during_update`, the update has begun."""
         checks = self.checks
         checks.before_update(optimizer)
+        self.losses_before_update = self.losses_before_update or checks.backward_losses
         self._update_is_safe = (
             checks.losses_seen > 0
             and len(self.index.state.optimizers) == 1
@@ -219,6 +222,8 @@ class Attempt:
         bad = self._all_reduce(self.is_bad, risky=needs_copy)
         if self._agreed:
             needs_copy = self._agreed.risky
+        if policy is not CopyPolicy.NEVER and not (needs_copy or bad):
+            needs_copy = self._controller.would_try(self.stats)
         # An update that is copied first may as well run: if it overflows, a diagnosis says why.
         if not (needs_copy or bad or self._divergence):
             self._divergence = self._controller.judge(self.stats)
@@ -260,7 +265,7 @@ class Attempt:
         earlier = self._agreed
         if earlier and earlier.bad:
             return True
-        weight_norm = mean_norm(self.checks.weight_norms or [])
+        weight_norm = self._controller.size_of(self.checks.weight_norms or [])
         check = StepCheck(self.checks.stats, bad_here, risky or earlier is not None, weight_norm)
         self._agreed = self._controller.all_reduce(check)
         return self._agreed.bad

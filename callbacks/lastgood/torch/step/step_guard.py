@@ -17,7 +17,7 @@ from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import CheckpointIO, Rejection
+from lastgood.runtime.protocols import CheckpointIO, GetProbe, Rejection
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, distributed, unsupported
 from lastgood.torch.backend import TorchBackend
@@ -32,6 +32,7 @@ from lastgood.torch.state import Stateful, TrainingState
 from lastgood.torch.step.attempt import Attempt, Closure
 from lastgood.torch.step.failures import Absorbed, FailureAnalysis
 from lastgood.torch.step.phase import PhaseTracker, StepPhase
+from lastgood.torch.step.probe import probe_of
 from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
 from lastgood.torch.undo import saved_state
 from lastgood.torch.undo.attributes import SavedPlainAttributes
@@ -98,6 +99,7 @@ class StepGuard:
         self._rejected_in_a_row = 0
         self._rejected_attributes: list[SavedPlainAttributes] = []
         self._idle_attempts = 0
+        self._writes: int | None = None  # to the trained weights, as the last step left them
         self._unreported: tuple[BadTensor, ...] = ()
 
     # The run.
@@ -190,6 +192,8 @@ class StepGuard:
         )
         checks.add_bad(self._unreported)
         backup = StepBackup(index, self._policy_for_step())
+        if self._writes not in (None, backup.weights.writes_before):
+            self.controller.note_edit()
         if earlier_state:
             backup.also_undo(earlier_state)
         attempt = Attempt(
@@ -301,13 +305,16 @@ class StepGuard:
         self._phase.advance(StepPhase.JUDGED)
         attempt = self._take_attempt()
         assert attempt is not None
-        rejection = attempt.judge(verify=not self._has_updated)
+        get_probe = partial(probe_of, attempt, batch, script, self._comm.world_size > 1)
+        rejection = attempt.judge(not self._has_updated, get_probe)
         self._unreported = attempt.unreported
         self._learn_from(attempt)
         if rejection is None:
             self._accept(attempt, batch)
+            self.controller.review(get_probe)
         else:
-            self._reject(attempt, rejection, batch, script)
+            self._reject(attempt, rejection, batch, script, get_probe)
+        self._writes = _compat.total_version(attempt.index.trainable)
         return rejection is None
 
     def checkpoint_boundary(self, reason: str | None = None) -> None:
@@ -440,7 +447,12 @@ class StepGuard:
         self.controller.accept(batch, attempt.stats, weight_norms, _names(attempt, attempt.called))
 
     def _reject(
-        self, attempt: Attempt, rejection: Rejection, batch: TorchBatch, script: ReplayScript | str
+        self,
+        attempt: Attempt,
+        rejection: Rejection,
+        batch: TorchBatch,
+        script: ReplayScript | str,
+        get_probe: GetProbe,
     ) -> None:
         self._rejected_in_a_row += 1
         self._rejected_attributes = attempt.backup.plain_attributes()
@@ -454,7 +466,7 @@ class StepGuard:
             remark="; ".join(filter(None, (rejection.remark, repaired))),
             updaters=_names(attempt, attempt.failed_optimizers),
         )
-        if not self.controller.reject(rejection, batch, replay):
+        if not self.controller.reject(rejection, batch, replay, get_probe):
             stricter = self._copy_policy >= CopyPolicy.ALWAYS
             self._copy_at_least(CopyPolicy.EVERYTHING if stricter else CopyPolicy.ALWAYS)
         incident = self.controller.last_incident

@@ -1,6 +1,6 @@
 """The copies that undo a step, and the snapshots that undo many."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -44,6 +44,9 @@ class SavedWeights:
     def restore(self) -> None:
         for saved in self._saved:
             saved.restore()
+
+    def values(self) -> Iterator[Tensor]:
+        return (saved.load() for saved in self._saved)
 
 
 class SavedBuffers:
@@ -138,6 +141,17 @@ class SavedStateDict:
         self._owner.load_state_dict(copies.restore(self._saved))
 
 
+class StateSnapshot(SavedGroup):
+    """All that a rollback rewinds. A probe can take the trained weights alone."""
+
+    def __init__(self, trained: list[Tensor], target: CopyTarget, *rest: SavedState) -> None:
+        super().__init__(SavedWeights(trained, target), *rest)
+        self.trained_weights = trained
+
+    def restore_trained(self) -> None:
+        self.members[0].restore()
+
+
 def before_update(optimizer: Optimizer, target: CopyTarget = "device") -> SavedState:
     """All that one optimizer's step changes."""
     owners = [optimizer, *inner_optimizers(optimizer)]
@@ -167,12 +181,14 @@ def before_forward(
     return SavedGroup(*members)
 
 
-def snapshot(index: TensorIndex, target: CopyTarget) -> SavedState:
-    """All that a rollback rewinds."""
+def snapshot(index: TensorIndex, target: CopyTarget) -> StateSnapshot:
     state = index.state
     optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
-    return SavedGroup(
-        _model_state(index, [weight for _, weight in index.weights()], target),
+    trained = {id(weight): weight for _, weight in index.trained_weights()}
+    return StateSnapshot(
+        list(trained.values()),
+        target,
+        _model_state(index, [w for _, w in index.weights() if id(w) not in trained], target),
         *(SavedOptimizerState(optimizer, target) for optimizer in optimizers),
         *(SavedStateDict(scheduler, target) for scheduler in state.schedulers),
         SavedGroupOptions(optimizers, target),

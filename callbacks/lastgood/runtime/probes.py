@@ -1,0 +1,106 @@
+"""Runs probes on all ranks alike, within what a healthy run can afford."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean, median
+from typing import TypeVar
+
+from lastgood.core.batch import Batch
+from lastgood.recovery.snapshots import Snapshot
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.protocols import StepProbe
+from lastgood.runtime.run_state import RunState
+
+T = TypeVar("T")
+
+_FIRST_PROBES = 24  # the allowance at a start, and the most that can be saved up
+_STEPS_PER_PROBE = 150
+
+# Shares of the way from a snapshot's weights to the live ones.
+_WAYPOINTS = (0.05, 0.2, 0.5)
+_STEPS = (0.02, 0.001)  # of a finite difference: one for half precision, one for a rough loss
+
+_MISMATCH = 0.25  # the relative error that rounding and curvature do not explain
+
+
+class ProbeRunner:
+    """Each method is a collective, and gives None if some rank has no answer.
+
+    A step that has failed a probe is not probed again.
+    """
+
+    def __init__(self, run: RunState, comm: Communicator) -> None:
+        self.works = True
+        self._run = run
+        self._comm = comm
+        self._allowance = float(_FIRST_PROBES)
+        self._counted_until = 0
+
+    def can_afford(self, probes: int) -> bool:
+        earned = (self._run.step - self._counted_until) / _STEPS_PER_PROBE
+        self._counted_until = self._run.step
+        self._allowance = min(self._allowance + earned, _FIRST_PROBES)
+        return self._allowance >= probes
+
+    def refill(self) -> None:
+        """For a run that has been shown not to be healthy."""
+        self._allowance = _FIRST_PROBES
+
+    def compare(self, probe: StepProbe | None, snapshot: Snapshot) -> tuple[float, float] | None:
+        """The loss on the step's batch, and that of the snapshot's weights on it."""
+        if not self._is_ready(probe is not None and snapshot.state is not None):
+            return None
+        assert probe is not None
+        self._allowance = max(self._allowance - 1, 0)
+        pairs = self._on_all_ranks(lambda: (probe.loss, probe.loss_of(snapshot.state)))
+        if pairs is None:
+            return None
+        live, old = map(fmean, zip(*pairs, strict=True))
+        return live, old if math.isfinite(old) else math.inf
+
+    def follows_its_gradient(self, probe: StepProbe, snapshot: Snapshot) -> bool:
+        """Whether the loss changes as its gradient says, between the snapshot's weights and now.
+
+        With a stopped gradient it does not, as in a VQ-VAE, in self-distillation or in TD learning.
+        Such a loss can rise though each update is as it should be.
+        """
+
+        errors = self._on_all_ranks(lambda: _gradient_errors(probe, snapshot)) or []
+        known = [error for own in errors for error in own]
+        return self.works and (not known or median(known) < _MISMATCH)
+
+    def loss_on(self, probe: StepProbe | None, batch: Batch | None) -> float | None:
+        """The loss on a batch from `StepProbe.keep`, with the step's own update made."""
+        if not self._is_ready(probe is not None and batch is not None):
+            return None
+        assert probe is not None and batch is not None
+        losses = self._on_all_ranks(lambda: probe.loss_on(batch))
+        return None if losses is None else sum(losses) / len(losses)
+
+    def _is_ready(self, ready_here: bool) -> bool:
+        return self.works and all(self._comm.all_gather(ready_here))
+
+    def _on_all_ranks(self, measure: Callable[[], T]) -> list[T] | None:
+        try:
+            return self._comm.on_all_ranks(measure)
+        except Exception as error:
+            self.works = False
+            self._comm.warn(
+                "The step could not be run again for a probe (%r). From now on, spikes and "
+                "collapses are judged by the loss curve alone.",
+                error,
+            )
+            return None
+
+
+def _gradient_errors(probe: StepProbe, snapshot: Snapshot) -> list[float]:
+    """At each waypoint, the relative error of the gradient against a finite difference."""
+    loss = partial(probe.loss_of, snapshot.state)
+    errors = []
+    for share in _WAYPOINTS:
+        slope = probe.slope_at(snapshot.state, share)
+        if slope and math.isfinite(slope):
+            differences = [(loss(share + h) - loss(share - h)) / (2 * h) for h in _STEPS]
+            errors.append(min(abs(d - slope) / max(abs(d), abs(slope)) for d in differences))
+    return errors

@@ -19,14 +19,16 @@ CLEAR = 0.1
 _GRAVE = 0.3
 
 # The more the weights have grown, the smaller the setback that is worth a probe.
-_SHARE_BY_GROWTH = ((1.5, SLIGHT), (1.2, 0.06))
+_SWOLLEN = 1.5
+_SHARE_BY_GROWTH = ((_SWOLLEN, SLIGHT), (1.2, 0.06))
 _CUT = 0.97  # in a block. Pruning does that, and too large a step does not
 _FAST_GROWTH = 1.015  # in a block
 _GAIN_FOR_GROWTH = 0.1  # the share by which the loss should fall while they grow e-fold
 
-# A hot start: the weights have swollen at once, and the loss is hardly below an untrained one's.
+# A hot start: the loss has overshot, the weights have swollen, and little has been learnt.
+_HOT_OVERSHOOT = 2
 _HOT_GROWTH = 5
-_HOT_SHARE = -0.2
+_HOT_SHARE = -0.3
 
 # Counts of blocks.
 _START = range(6, 21)  # at which a hot start is looked for
@@ -66,17 +68,20 @@ class SetbackWatch:
         self._lowest = math.inf
         self._losses: deque[float] = deque(maxlen=2 * BLOCK)
         self._levels: list[float] = []
+        self._highest = -math.inf
         self._distrusted_steps = 0
         self._size = 0.0
 
     def add_loss(self, loss: float) -> None:
         self._losses.append(loss)
+        self._highest = max(self._highest, loss)
         self._distrusted_steps -= 1
         if self.baseline and self.baseline.level is None:
             self.baseline.level = self._lowest = loss
 
     def end_block(self, size: float) -> None:
-        shrunk = size < _CUT * self._size
+        swollen = self.baseline is not None and self.baseline.growth(self._size) >= _SWOLLEN
+        shrunk = size < _CUT * self._size and not swollen
         self._size = size
         if self._losses and self.baseline:
             self._levels.append(median(self._losses))
@@ -113,6 +118,7 @@ class SetbackWatch:
         self.baseline = None
         self._lowest = math.inf
         self._size = 0.0
+        self._highest = -math.inf
         self._losses.clear()
         self._levels = []
         if baseline:
@@ -149,8 +155,8 @@ class SetbackWatch:
         baseline = self.baseline
         if not (baseline and baseline.is_untrained and len(self._levels) in _START):
             return False
-        has_not_learnt = (baseline.level or 0) > 0 and self.excess > _HOT_SHARE
-        return has_not_learnt and baseline.growth(size) >= _HOT_GROWTH
+        has_overshot = self._highest > _HOT_OVERSHOOT * (baseline.level or 0) > 0
+        return has_overshot and self.excess > _HOT_SHARE and baseline.growth(size) >= _HOT_GROWTH
 
     @property
     def is_recovering(self) -> bool:

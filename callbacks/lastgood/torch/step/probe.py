@@ -33,7 +33,9 @@ def probe_of(
     checks = attempt.checks
     all_stepped = len(set(attempt.called)) == len(attempt.index.state.optimizers)
     one_objective = all_stepped and 0 < attempt.losses_before_update == checks.backward_losses
-    if isinstance(script, str) or not one_objective or LOSS not in checks.stats:
+    if isinstance(script, str) or script.differentiate:
+        return None  # under `watch`, only the model can be run again
+    if not (one_objective and LOSS in checks.stats):
         return None
     return TorchProbe(attempt, batch, script, distributed)
 

@@ -65,10 +65,19 @@ class ProbeRunner:
         With a stopped gradient it does not, as in a VQ-VAE, in self-distillation or in TD learning.
         Such a loss can rise though each update is as it should be.
         """
-
-        errors = self._on_all_ranks(lambda: _gradient_errors(probe, snapshot)) or []
-        known = [error for own in errors for error in own]
-        return self.works and (not known or median(known) < _MISMATCH)
+        errors = []
+        for share in _WAYPOINTS:
+            # A rank's slope may be only its part of a loss that the ranks have averaged.
+            slopes = self._on_all_ranks(partial(probe.slope_at, snapshot.state, share)) or [None]
+            slope = sum(math.nan if own is None else own for own in slopes) / len(slopes)
+            if not (self.works and slope and math.isfinite(slope)):
+                continue
+            found = self._on_all_ranks(partial(_finite_differences, probe, snapshot, share))
+            if found is None:
+                return False
+            differences = [sum(own) / len(own) for own in zip(*found, strict=True)]
+            errors.append(min(abs(d - slope) / max(abs(d), abs(slope)) for d in differences))
+        return self.works and (not errors or median(errors) < _MISMATCH)
 
     def loss_on(self, probe: StepProbe | None, batch: Batch | None) -> float | None:
         """The loss on a batch from `StepProbe.keep`, with the step's own update made."""
@@ -94,13 +103,6 @@ class ProbeRunner:
             return None
 
 
-def _gradient_errors(probe: StepProbe, snapshot: Snapshot) -> list[float]:
-    """At each waypoint, the relative error of the gradient against a finite difference."""
+def _finite_differences(probe: StepProbe, snapshot: Snapshot, share: float) -> list[float]:
     loss = partial(probe.loss_of, snapshot.state)
-    errors = []
-    for share in _WAYPOINTS:
-        slope = probe.slope_at(snapshot.state, share)
-        if slope and math.isfinite(slope):
-            differences = [(loss(share + h) - loss(share - h)) / (2 * h) for h in _STEPS]
-            errors.append(min(abs(d - slope) / max(abs(d), abs(slope)) for d in differences))
-    return errors
+    return [(loss(share + step) - loss(share - step)) / (2 * step) for step in _STEPS]

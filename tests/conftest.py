@@ -61,6 +61,7 @@ def said(caplog):
 @pytest.fixture(autouse=True)
 def signal_handlers():
     """A Trainer that fails at its start leaves its handlers behind, for the next test to meet."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
     handlers = {number: signal.getsignal(number) for number in numbers}
     yield

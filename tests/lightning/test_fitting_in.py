@@ -109,7 +109,7 @@ def test_counters_reach_the_loggers_and_the_progress_bar(bar, tmp_path):
     made = fit(Module(), batches(bad=[2, 5]), LastGood(tmp_path), bar, **options)
     with open(f"{logger.log_dir}/metrics.csv") as file:
         rows = [(row["step"], row["lastgood/skips"]) for row in csv.DictReader(file)]
-    assert rows == [("2", "1"), ("5", "2")]
+    assert rows == [("0", "0"), ("2", "1"), ("5", "2")]
     assert bar.get_metrics(made, made.model)["skips"] == 2
 
 

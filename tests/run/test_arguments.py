@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import lastgood.flax
 import lastgood.lightning
 import lastgood.torch
+from tests.run.support import in_flax, in_lightning, in_torch
 
 
 def torch_guard(dirpath, **options):
@@ -22,6 +24,7 @@ def torch_guard(dirpath, **options):
         ("dirpath", "s3:/bucket/run"),
         ("policy", "halt"),
         ("policy", lastgood.Policy.halt),
+        ("policy", {"max_skip": 1}),
         ("diagnose", "no"),
         ("ignore", [1]),
         ("ignore", None),
@@ -43,3 +46,9 @@ def test_a_folder_that_cannot_be_written_is_named(guard, tmp_path):
     for dirpath in (tmp_path / "file", tmp_path / "file" / "below"):
         with pytest.raises(OSError, match=f"cannot write checkpoints to {dirpath}"):
             guard(dirpath)
+
+
+@pytest.mark.parametrize("run", [in_torch, in_flax, in_lightning])
+def test_a_policy_may_be_a_mapping_from_hydra(run, tmp_path):
+    with pytest.raises(lastgood.TrainingHalted):
+        run(tmp_path, [1.0, -1.0], policy=OmegaConf.create({"max_skips": 0, "max_rollbacks": 0}))

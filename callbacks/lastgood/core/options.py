@@ -1,7 +1,8 @@
-"""The arguments that all three guards share."""
+"""The arguments that all guards share."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from lastgood.core import arguments
 from lastgood.core.incident import Incident
@@ -24,7 +25,7 @@ class GuardOptions:
 
 
 def validate_options(
-    policy: Policy | None,
+    policy: Policy | Mapping[str, Any] | None,
     diagnose: bool,
     ignore: Iterable[str],
     every_n_train_steps: int | None,
@@ -32,16 +33,12 @@ def validate_options(
     on_incident: OnIncident | None,
     low_memory: bool,
 ) -> GuardOptions:
-    if not isinstance(policy, Policy | None):
-        raise TypeError(
-            f"`policy` must be a lastgood.Policy, such as Policy.halt(), not {policy!r}."
-        )
     if on_incident is not None and not callable(on_incident):
         raise TypeError(f"`on_incident` must be a function of an Incident, not {on_incident!r}.")
     if every_n_train_steps is not None:
         every_n_train_steps = arguments.count("every_n_train_steps", every_n_train_steps)
     return GuardOptions(
-        policy or Policy(),
+        _as_policy(policy),
         arguments.flag("diagnose", diagnose),
         arguments.patterns("ignore", ignore),
         every_n_train_steps,
@@ -49,3 +46,18 @@ def validate_options(
         on_incident,
         arguments.flag("low_memory", low_memory),
     )
+
+
+def _as_policy(policy: object) -> Policy:
+    if isinstance(policy, Policy | None):
+        return policy or Policy()
+    if not isinstance(policy, Mapping):
+        raise TypeError(
+            "`policy` must be a lastgood.Policy, such as Policy.halt(), or a mapping of its "
+            f"arguments, not {policy!r}."
+        )
+    known = [field.name for field in fields(Policy)]
+    for name in policy:
+        if name not in known:
+            raise TypeError(f"`policy` has no {name!r}. Its keys may be {', '.join(known)}.")
+    return Policy(**policy)

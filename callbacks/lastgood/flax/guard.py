@@ -32,7 +32,7 @@ class Guard(LoopGuard):
     Args:
         dirpath: The folder for checkpoints and the incident journal.
         extra: Iterators, host generators and dicts of counters by name, saved and resumed too.
-        policy: When to skip, roll back and halt. By default `Policy()`.
+        policy: When to skip, roll back and halt: a `Policy`, or a mapping of its arguments.
         diagnose: Whether an incident may be traced to its origin.
         ignore: `fnmatch` patterns for tensors that may hold NaN or Inf.
         every_n_train_steps: Attempts between checkpoints. None: timed to cost under about 1% of
@@ -48,7 +48,7 @@ class Guard(LoopGuard):
         dirpath: str | os.PathLike[str],
         *,
         extra: Mapping[str, Any] | None = None,
-        policy: Policy | None = None,
+        policy: Policy | Mapping[str, Any] | None = None,
         diagnose: bool = True,
         ignore: Iterable[str] = (),
         every_n_train_steps: int | None = None,

@@ -1,7 +1,7 @@
 """The public callback. It passes Lightning's hooks on to a `GuardedFit`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -30,7 +30,7 @@ class LastGood(AnyCallback):
     Args:
         dirpath: The folder for checkpoints and the incident journal. By default `lastgood` in the
             Trainer's `default_root_dir`, or a folder in there for each further logger version.
-        policy: When to skip, roll back and halt. By default `Policy()`.
+        policy: When to skip, roll back and halt: a `Policy`, or a mapping of its arguments.
         diagnose: Whether an incident may be traced to its origin.
         ignore: `fnmatch` patterns for tensors that may hold NaN or Inf.
         every_n_train_steps: Attempts between checkpoints. None: timed to cost under about 1% of
@@ -47,7 +47,7 @@ class LastGood(AnyCallback):
         self,
         dirpath: str | os.PathLike[str] | None = None,
         *,
-        policy: Policy | None = None,
+        policy: Policy | Mapping[str, Any] | None = None,
         diagnose: bool = True,
         ignore: Sequence[str] = (),
         every_n_train_steps: int | None = None,

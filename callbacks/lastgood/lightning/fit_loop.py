@@ -85,6 +85,7 @@ class GuardedFit:
         self._after_rejection: SavedState | None = None
         self._before_validation: SavedBuffers | None = None
         self._outputs = ResultTemplate()
+        self._logged_counters: dict[str, float] = {}
 
     @property
     def _active(self) -> bool:
@@ -139,6 +140,7 @@ class GuardedFit:
         self._ran_to_end = False
         self._saved_mid_epoch = False
         self._signal_handlers.enter_context(self._handling_signals())
+        self._logged_counters = {}
         self._log_counters()
 
     def on_validation_start(self) -> None:
@@ -329,7 +331,7 @@ class GuardedFit:
         self._resume.stage = "batch"
         if self._resume.rejected:
             self._after_rejection = self._guard.save_side_state()
-            self._log_counters()
+        self._log_counters()
 
     def _after_hooks(self) -> None:
         """Passes the checkpoint boundary, if this batch has ended a step."""
@@ -366,10 +368,13 @@ class GuardedFit:
         self._after_rejection = None
 
     def _log_counters(self) -> None:
-        counters = self.controller.counters()
-        if not counters:
+        """They are logged at the start, so that a dashboard has them, and whenever they change."""
+        metrics = self.controller.metrics()
+        if metrics == self._logged_counters:
             return
-        self.trainer.progress_bar_metrics["skips"] = counters["skips"]
-        metrics = {f"lastgood/{name}": value for name, value in counters.items()}
+        self._logged_counters = metrics
+        skips = self.controller.counters()["skips"]
+        if skips:
+            self.trainer.progress_bar_metrics["skips"] = skips
         for logger in self.trainer.loggers:
-            logger.log_metrics(metrics, step=self._internals.logger_step)
+            logger.log_metrics(dict(metrics), step=self._internals.logger_step)

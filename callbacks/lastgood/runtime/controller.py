@@ -143,16 +143,18 @@ class Controller:
         return self._last_incident
 
     def counters(self) -> dict[str, float]:
-        """The run's figures for a dashboard. Empty until there has been an incident."""
+        """The run's figures for a dashboard."""
         counts = self._run.counts
-        if not any(counts.values()):
-            return {}
         return {
             "skips": counts["skip"],
             "rollbacks": counts["rollback"],
             "refused_saves": counts["refuse_save"],
             "lr_scale": self._run.escalation.lr_scale,
         }
+
+    def metrics(self) -> dict[str, float]:
+        """`counters`, under the names that loggers get."""
+        return {f"lastgood/{name}": value for name, value in self.counters().items()}
 
     # Starting.
 

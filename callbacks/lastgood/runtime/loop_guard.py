@@ -51,6 +51,15 @@ class LoopGuard(ABC):
         """The incident of the last attempt, or None if that was healthy."""
         return self._controller.last_incident
 
+    @property
+    def counters(self) -> dict[str, float]:
+        """The run's skips, rollbacks, refused saves and back-off, for TensorBoard or W&B.
+
+        Example:
+            >>> wandb.log(guard.counters, step=guard.step)
+        """
+        return self._controller.metrics()
+
     def steps(self, data: Iterable[T]) -> Iterator[tuple[int, T]]:
         """`enumerate(data)`, but past the batches that a resumed run has already used.
 

@@ -33,7 +33,7 @@ class Guard(LoopGuard):
         optimizer: Its optimizer, or a list of them.
         extra: More things to save and resume, by name: whatever has `state_dict`, generators, and
             dicts of plain values. Schedulers, scalers and modules are also rolled back.
-        policy: When to skip, roll back and halt. By default `Policy()`.
+        policy: When to skip, roll back and halt: a `Policy`, or a mapping of its arguments.
         diagnose: Whether an incident may be traced to its origin.
         ignore: `fnmatch` patterns for tensors that may hold NaN or Inf.
         every_n_train_steps: Attempts between checkpoints. None: timed to cost under about 1% of
@@ -50,7 +50,7 @@ class Guard(LoopGuard):
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         extra: Mapping[str, Any] | None = None,
-        policy: Policy | None = None,
+        policy: Policy | Mapping[str, Any] | None = None,
         diagnose: bool = True,
         ignore: Iterable[str] = (),
         every_n_train_steps: int | None = None,

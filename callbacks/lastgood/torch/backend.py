@@ -1,6 +1,7 @@
 """The live PyTorch state, as the controller sees it."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import Suspect
@@ -11,6 +12,7 @@ from lastgood.torch.checks.fused import FusedCheck
 from lastgood.torch.checks.step_checks import launch_state_check
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.undo import saved_state
+from lastgood.torch.undo.frozen import FrozenWeights
 from lastgood.torch.undo.pinned import PinnedMemory
 from lastgood.torch.undo.saved_state import SavedState
 
@@ -20,14 +22,21 @@ class TorchBackend:
 
     `get_state` is called at each use, since a run may gain modules and optimizers as it goes.
 
+    Args:
+        folder: Where the one copy of the frozen weights goes. None for the temp folder.
+
     Attributes:
         planned_index: The index for which the fused check's plans hold.
     """
 
-    def __init__(self, get_state: Callable[[], TrainingState], check: FusedCheck) -> None:
+    def __init__(
+        self, get_state: Callable[[], TrainingState], check: FusedCheck, folder: Path | None
+    ) -> None:
         self.planned_index: TensorIndex | None = None
         self._get_state = get_state
         self._check = check
+        self._folder = folder
+        self._frozen = FrozenWeights(folder)
         self._index: TensorIndex | None = None
         self._snapshot_outline: tuple[object, ...] = ()
 
@@ -45,6 +54,7 @@ class TorchBackend:
 
     def release(self) -> None:
         self._index = None
+        self._frozen = FrozenWeights(self._folder)
         self.planned_index = None
 
     def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
@@ -65,12 +75,16 @@ class TorchBackend:
         return fused.as_weight_norms(weights, fused.read([norms])[0])
 
     def nbytes(self) -> int:
+        return self.total_nbytes() - self._frozen.nbytes(self.index())
+
+    def total_nbytes(self) -> int:
         tensors = self.index().all_tensors()
         return sum(dtensor.local(tensor).numel() * tensor.element_size() for _, tensor in tensors)
 
     def snapshot(self, file: SnapshotFile | None) -> SavedState:
         pinned = PinnedMemory()
-        snapshot = saved_state.snapshot(self.index(), file or pinned)
+        index = self.index()
+        snapshot = saved_state.snapshot(index, file or pinned, self._frozen.save(index))
         pinned.wait()
         return snapshot
 

@@ -37,6 +37,7 @@ class TrainingState:
         ema: Averages of the weights that live outside `modules`, as (owner, attribute).
         wrappers: The modules as the step calls them, within DDP.
         extra: Other objects and dicts whose tensors a step may change, by name.
+        rewinds_schedule: Whether a rollback takes the schedulers and the rates back too.
     """
 
     modules: Mapping[str, nn.Module]
@@ -47,6 +48,7 @@ class TrainingState:
     ema: Sequence[tuple[object, str]] = ()
     wrappers: Sequence[nn.Module] = ()
     extra: Mapping[str, object] = field(default_factory=dict)
+    rewinds_schedule: bool = True
 
 
 class TensorIndex:
@@ -57,6 +59,8 @@ class TensorIndex:
     Attributes:
         optimized: The weights of all optimizers.
         unoptimized: The modules' other weights.
+        base: Those of them that are too large to be copied and read at every step.
+        beside_base: The rest of them.
         loose: The optimized weights that are in no module.
         buffered: The modules that have buffers, each with the prefix of its names.
         metrics: The torchmetrics modules.
@@ -95,6 +99,11 @@ class TensorIndex:
         self.sampled = [_to_sample(optimizer) for optimizer in state.optimizers]
         frozen = [w for _, w in self.weights() if not w.requires_grad and w.is_floating_point()]
         self.small_frozen = smallest_within(frozen, _SMALL_FROZEN)
+        self.beside_base = smallest_within(
+            self.unoptimized, _SMALL_FROZEN + sum(map(nbytes, self.trainable))
+        )
+        small = set(map(id, self.beside_base))
+        self.base = [weight for weight in self.unoptimized if id(weight) not in small]
         self._all_optimizers = list(state.optimizers)
         self.optimizer_positions = {id(o): position for position, o in enumerate(state.optimizers)}
         for position, optimizer in enumerate(state.optimizers):

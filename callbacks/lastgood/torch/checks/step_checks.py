@@ -50,6 +50,7 @@ class StepChecks:
         checker: FiniteChecker,
         state_check: OptimizerStateCheck,
         wants_weight_norms: bool,
+        reads_base: bool,
     ) -> None:
         self.bad: dict[str, BadTensor] = {}
         self.largest_norm = state_check.largest_norm
@@ -65,6 +66,7 @@ class StepChecks:
         self._checker = checker
         self._state_check = state_check
         self._wants_weight_norms = wants_weight_norms
+        self._reads_base = reads_base
         self._state_known_finite = False
         self._gradients_left_to_scaler = False
         self._scales_before = [(s, _compat.loss_scale(s)) for s in index.state.scalers]
@@ -182,7 +184,7 @@ class StepChecks:
             if before is not None
         ]
         read_state = not (self._state_known_finite and self._state_check.may_skip_read)
-        launched = launch_state_check(self._check, self._index, read_state)
+        launched = launch_state_check(self._check, self._index, read_state, self._reads_base)
         trained, state, frozen, buffers, *scale_pairs = self._read([*launched, *scales])
         self.loss_scales = [pair.values for pair in scale_pairs]
         if not (trained.finite and state.finite and frozen.finite and buffers.finite):
@@ -246,13 +248,14 @@ class StepChecks:
 
 
 def launch_state_check(
-    check: FusedCheck, index: TensorIndex, optimizer_state: bool = True
+    check: FusedCheck, index: TensorIndex, optimizer_state: bool = True, base: bool = True
 ) -> list[list[Tensor]]:
     """For `fused.read`: the optimized weights, their state, the other weights and the buffers."""
     state_values = index.optimizer_state_values() if optimizer_state else []
     return [
         check.launch("optimized", index.optimized, index.weights),
         check.launch("optimizer state", state_values, index.all_tensors),
-        check.launch("unoptimized", index.unoptimized, index.weights),
+        check.launch("unoptimized", index.beside_base, index.weights)
+        + check.launch("base", index.base if base else [], index.weights),
         check.launch("buffers", index.buffer_values(), index.buffers),
     ]

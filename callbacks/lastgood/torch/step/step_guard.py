@@ -1,5 +1,6 @@
 """`StepGuard`: what a PyTorch front end tells about each step, and all that follows from it."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -42,6 +43,8 @@ from lastgood.torch.undo.schedulers import SchedulerHold
 
 _MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
 _MAX_FIRST_COPY = 2**28  # bytes of a state that is copied until an update has been seen
+_BASE_READ_INTERVAL = 10  # attempts between checks of a large frozen base
+_MIN_COLLECTED = 2**20  # bytes of a state whose replays are worth a garbage collection
 _ERROR_TIMEOUT_S = 10.0  # for the other ranks to raise too
 
 log = logging.getLogger("lastgood")
@@ -80,7 +83,7 @@ class StepGuard:
         self.on_update_outside_step: Callable[[bool], None] | None = None
         self.after_update: Callable[[], None] | None = None
         self._check = FusedCheck(self.checker)
-        self._backend = TorchBackend(get_state, self._check)
+        self._backend = TorchBackend(get_state, self._check, root.path if root else None)
         self.controller = Controller(
             root, options, self.checker, comm, self._backend, checkpoint_io, self.patches
         )
@@ -176,6 +179,9 @@ class StepGuard:
     def begin(self, earlier_state: SavedState | None = None) -> None:
         """Opens a step. `earlier_state` is for a step whose forward pass has already been made."""
         index = self._backend.index()
+        incident = self.controller.last_incident
+        if incident and incident.origin and self._backend.total_nbytes() > _MIN_COLLECTED:
+            gc.collect()  # or a replay's frames would keep its activations through this step
         plan = self.controller.begin_step()
         if plan.first or index is not self._backend.planned_index:
             self._patch_optimizers(index.state)
@@ -187,8 +193,9 @@ class StepGuard:
         while self._rejected_attributes:
             self._rejected_attributes.pop().delete_new_spoilt()
         index.plain_attributes.only_spoilt = self._rejected_in_a_row >= 2
+        reads_base = self.controller.step % _BASE_READ_INTERVAL == 0
         checks = StepChecks(
-            index, self._check, self.checker, self._state_check, plan.wants_weight_norms
+            index, self._check, self.checker, self._state_check, plan.wants_weight_norms, reads_base
         )
         checks.add_bad(self._unreported)
         backup = StepBackup(index, self._policy_for_step())
@@ -398,7 +405,7 @@ class StepGuard:
         policy = self._copy_policy
         if self._has_updated or policy is CopyPolicy.NEVER:
             return policy
-        affordable = self._backend.nbytes() <= _MAX_FIRST_COPY
+        affordable = self._backend.total_nbytes() <= _MAX_FIRST_COPY
         return max(policy, CopyPolicy.BEFORE_FORWARD) if affordable else policy
 
     def _learn_from(self, attempt: Attempt) -> None:

@@ -13,6 +13,7 @@ from lastgood.torch.state import Stateful, TensorIndex, nbytes, smallest_within
 from lastgood.torch.undo import copies
 from lastgood.torch.undo.attributes import is_spoilt
 from lastgood.torch.undo.copies import CopyTarget
+from lastgood.torch.undo.frozen import SavedFrozen
 from lastgood.torch.undo.metrics import SavedMetrics
 
 _ALWAYS_COPIED = 16 * 2**20  # bytes of unoptimized weights that are worth a copy in any run
@@ -106,10 +107,13 @@ class SavedAttributes:
 class SavedGroupOptions:
     """The learning rate, and whatever else optimizers keep in their parameter groups."""
 
-    def __init__(self, optimizers: Iterable[Optimizer], target: CopyTarget) -> None:
+    def __init__(
+        self, optimizers: Iterable[Optimizer], target: CopyTarget, with_rates: bool = True
+    ) -> None:
         self._saved = []
+        left_out = ("params",) if with_rates else ("params", "lr")
         for optimizer in optimizers:
-            options = [{k: g[k] for k in g if k != "params"} for g in optimizer.param_groups]
+            options = [{k: g[k] for k in g if k not in left_out} for g in optimizer.param_groups]
             self._saved.append((optimizer, copies.save(options, target)))
 
     def restore(self) -> None:
@@ -181,17 +185,20 @@ def before_forward(
     return SavedGroup(*members)
 
 
-def snapshot(index: TensorIndex, target: CopyTarget) -> StateSnapshot:
+def snapshot(index: TensorIndex, target: CopyTarget, frozen: SavedFrozen) -> StateSnapshot:
     state = index.state
+    schedulers = state.schedulers if state.rewinds_schedule else ()
     optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
     trained = {id(weight): weight for _, weight in index.trained_weights()}
+    elsewhere = trained.keys() | frozen.weight_ids
     return StateSnapshot(
         list(trained.values()),
         target,
-        _model_state(index, [w for _, w in index.weights() if id(w) not in trained], target),
+        frozen,
+        _model_state(index, [w for _, w in index.weights() if id(w) not in elsewhere], target),
         *(SavedOptimizerState(optimizer, target) for optimizer in optimizers),
-        *(SavedStateDict(scheduler, target) for scheduler in state.schedulers),
-        SavedGroupOptions(optimizers, target),
+        *(SavedStateDict(scheduler, target) for scheduler in schedulers),
+        SavedGroupOptions(optimizers, target, with_rates=state.rewinds_schedule),
     )
 
 

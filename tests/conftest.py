@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -22,6 +23,8 @@ if DEVICE == "cpu":
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in list(os.environ):
     if name.startswith(("SLURM_", "LSB_", "OMPI_", "PMI_", "TORCHELASTIC_", "KUBERNETES_", "TPU_")):
         del os.environ[name]
@@ -39,6 +42,16 @@ def pytest_collection_finish():
 def unhurried_diagnosis(monkeypatch):
     """What a diagnosis finds must not depend on how busy the machine is."""
     monkeypatch.setattr("lastgood.diagnosis.examination._TIME_LIMIT_S", 300.0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its settings for the whole process."""
+    yield
+    state = sys.modules.get("accelerate.state")
+    if state:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture

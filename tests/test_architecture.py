@@ -30,10 +30,11 @@ LAYERS = {
     "torch": [*BELOW_RUNTIME, "runtime"],
     "flax": [*BELOW_RUNTIME, "runtime"],
     "lightning": [*BELOW_RUNTIME, "runtime", "torch"],
+    "transformers": [*BELOW_RUNTIME, "runtime", "torch"],
     "scan": ["core", "storage", "detection", "runtime"],
     "cli": ["core", "storage", "detection", "report", "scan"],
 }
-FRONT_ENDS = ("torch", "lightning", "flax")
+FRONT_ENDS = ("torch", "lightning", "transformers", "flax")
 # The rest of `runtime` is the controller's own parts.
 FOR_FRONT_ENDS = {"controller", "protocols", "distributed", "patching", "loop_guard", "cursor"}
 # Undocumented names of the frameworks that have no underscore to give them away.
@@ -107,8 +108,11 @@ def test_no_modules_import_each_other():
 def test_no_two_classes_have_one_name():
     nodes = (node for tree in MODULES.values() for node in ast.walk(tree))
     names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    # The public `lastgood.torch.Guard` and `lastgood.flax.Guard`.
-    assert {name: count for name, count in names.items() if count > 1} == {"Guard": 2}
+    # The public front ends.
+    assert {name: count for name, count in names.items() if count > 1} == {
+        "Guard": 2,
+        "LastGood": 2,
+    }
 
 
 def test_front_ends_use_only_the_controllers_interface():

@@ -12,17 +12,20 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import torch
+from accelerate import Accelerator
 from flax import nnx
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 
 import lastgood
 import lastgood.flax
 import lastgood.torch
+from lastgood import transformers
 from lastgood.lightning import LastGood
 from tests.flax import support as flax
 from tests.lightning import support as lightning
-from tests.support import ROOT
+from tests.support import DEVICE, ROOT
 from tests.torch.support import batches, network
+from tests.transformers import support as hugging_face
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [
@@ -60,6 +63,17 @@ def for_torch():
     scheduler, scaler = torch.optim.lr_scheduler.StepLR(optimizer, 9), torch.amp.GradScaler("cpu")
     loops = {"batches": data, "loader": data, "epochs": 2, "windows": [data[:2], data[2:4]]}
     return locals() | loops | {"Guard": lastgood.torch.Guard, "halt": halt.value}
+
+
+def for_accelerate():
+    model = network()
+    accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=2)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
+
+    def loss_of(batch):
+        return (model(batch[0]) - batch[1]).square().mean()
+
+    return locals() | {"loader": batches(bad=[3]), "Guard": lastgood.torch.Guard}
 
 
 def for_flax(code):
@@ -107,7 +121,12 @@ def normal(data):
 @pytest.mark.parametrize(("page", "code"), BLOCKS)
 def test_the_code_runs(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if "Trainer" in code:
+    if "LastGood(trainer" in code:
+        data = hugging_face.samples(bad=[9])
+        given = {"trainer": hugging_face.trainer(tmp_path, data), "LastGood": transformers.LastGood}
+    elif "accelerator" in code:
+        given = for_accelerate()
+    elif "Trainer" in code:
         given = for_lightning()
     elif page == "torch" or "torch" in code:
         given = for_torch()

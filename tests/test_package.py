@@ -20,7 +20,12 @@ def test_a_run_can_be_read_with_no_framework(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("extra", "absent"),
-    [("torch", "torch"), ("flax", "orbax"), ("lightning", "lightning pytorch_lightning")],
+    [
+        ("torch", "torch"),
+        ("flax", "orbax"),
+        ("lightning", "lightning pytorch_lightning"),
+        ("transformers", "accelerate"),
+    ],
 )
 def test_a_missing_framework_names_its_extra(extra, absent):
     assert f"lastgood[{extra}]" in python(BLOCK + f"import lastgood.{extra}", absent, returncode=1)
@@ -33,7 +38,8 @@ def test_a_missing_framework_names_its_extra(extra, absent):
         ("flax", "torch"),
         ("lightning", "jax lightning"),
         ("lightning", "jax pytorch_lightning"),
-        ("torch", "jax lightning pytorch_lightning"),
+        ("torch", "jax lightning pytorch_lightning accelerate transformers"),
+        ("transformers", "jax lightning pytorch_lightning peft"),
     ],
 )
 def test_each_guard_needs_only_its_own_framework(extra, absent):

@@ -12,7 +12,7 @@ import torch
 
 from lastgood.core import settings
 from lastgood.core.errors import check_format
-from lastgood.lightning import _compat, ema, hparams, inert_objects, strategies
+from lastgood.lightning import _compat, hparams, inert_objects, strategies
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import suspects_beside_state
@@ -29,6 +29,7 @@ from lastgood.storage.schema import (
     LightningRank,
     StoredGuard,
 )
+from lastgood.torch import averages
 from lastgood.torch.checkpoint import sharded
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
@@ -134,7 +135,8 @@ class LightningCheckpointIO:
         precision_state = saved.get(type(trainer.precision_plugin).__qualname__)
         if precision_state:
             trainer.precision_plugin.load_state_dict(precision_state)
-        for callback in ema.callbacks_with_average(trainer):
+        callbacks = _compat.callbacks(trainer)
+        for callback in averages.callbacks_with_average(trainer.lightning_module, callbacks):
             callback.on_load_checkpoint(trainer, trainer.lightning_module, saved)
             callback_state = saved["callbacks"].get(callback.state_key)
             if callback_state:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from lastgood.lightning import ema
+from lastgood.lightning import _compat
+from lastgood.torch import averages
 from lastgood.torch.state import Stateful, TrainingState
 
 if TYPE_CHECKING:
@@ -25,6 +26,6 @@ def training_state(trainer: "Trainer", module: "LightningModule") -> TrainingSta
         schedulers=configured + own,
         hand_stepped=own if module.automatic_optimization else configured + own,
         scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
-        ema=ema.find(trainer),
+        ema=averages.find(module, _compat.callbacks(trainer)),
         wrappers=[module if trainer.model is None else trainer.model],
     )

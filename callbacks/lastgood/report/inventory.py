@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lastgood.core.errors import DamagedCheckpoint
-from lastgood.report.resume import FRAMEWORKS, Framework
+from lastgood.report.resume import Framework, framework_of
 from lastgood.storage import checkpoint
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder
@@ -87,5 +87,5 @@ def _described(stored: Checkpoint) -> CheckpointInfo:
         manifest["reason"],
         manifest["time"],
         sum(file["bytes"] for file in manifest["files"].values()),
-        FRAMEWORKS.get(manifest["entry"]),
+        framework_of(manifest["entry"]),
     )

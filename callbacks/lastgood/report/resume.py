@@ -4,10 +4,10 @@ from typing import Literal
 
 from lastgood.storage import layout
 
-Framework = Literal["lightning", "torch", "flax"]
+Framework = Literal["lightning", "transformers", "torch", "flax"]
 
 # By the name of the file or folder that the framework opens.
-FRAMEWORKS: dict[str, Framework] = {
+_FRAMEWORKS: dict[str, Framework] = {
     layout.LIGHTNING_ENTRY: "lightning",
     layout.TORCH_ENTRY: "torch",
     layout.TORCH_SHARDED_ENTRY: "torch",
@@ -16,14 +16,20 @@ FRAMEWORKS: dict[str, Framework] = {
 
 _LINES: dict[Framework, str] = {
     "lightning": "trainer.fit(model, ckpt_path=lastgood.latest({!r}))",
+    "transformers": "trainer.train(resume_from_checkpoint=lastgood.latest({!r}))",
     "torch": "guard.restore(), with Guard({!r}, model, optimizer)",
     "flax": "state = guard.restore(state), with Guard({!r})",
 }
 _WITH_RATE: dict[Framework, str] = {
     "lightning": "LastGood({root!r}, resume=True, resume_lr={lr:.3g})",
+    "transformers": "LastGood(trainer, {root!r}, resume=True, resume_lr={lr:.3g})",
     "torch": "guard.restore(lr={lr:.3g})",
 }
 _LOWER = 0.1  # the factor that a halt suggests
+
+
+def framework_of(entry: str) -> Framework | None:
+    return "transformers" if layout.TRAINER_ENTRY.fullmatch(entry) else _FRAMEWORKS.get(entry)
 
 
 def line(framework: Framework, root: str) -> str:
@@ -46,4 +52,6 @@ def line_for_other(framework: Framework, checkpoint: str) -> str:
     """For a run that is not the newest in a `dirpath`, which is the only one that guards resume."""
     if framework == "lightning":
         return f"trainer.fit(model, ckpt_path={checkpoint!r})"
+    if framework == "transformers":
+        return f"trainer.train(resume_from_checkpoint={checkpoint!r})"
     return f"{line(framework, 'NEW')}, once this run's folder is the only one in NEW"

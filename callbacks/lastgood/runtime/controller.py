@@ -126,7 +126,8 @@ class Controller:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no live state. It can still check a user's save, and journal a refusal."""
-        return {name: vars(self)[name] for name in ("_run", "_directory", "_log", "_comm")}
+        kept = {name: vars(self)[name] for name in ("_run", "_directory", "_log", "_comm")}
+        return kept | {"_status": RunStatus.CLOSED}
 
     @property
     def status(self) -> RunStatus:
@@ -435,7 +436,9 @@ class Controller:
         elif reason:
             self._checkpoints.request(reason)
         self._agreed_signal = due.signal or self._agreed_signal
-        self._checkpoints.save_deferred(only_overdue=self._checkpoints.defers)
+        self._checkpoints.save_deferred(
+            only_overdue=self._checkpoints.defers and reason != "interrupt"
+        )
         if not self._checkpoints.has_deferred:
             self._deliver_agreed_signal()
 

@@ -19,7 +19,8 @@ FOLDER_MARK = ".lastgood"  # makes a folder exist in an object store
 FAILED_BATCH = re.compile(r"failed-step-.*\.batch", re.DOTALL)
 CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)")
 STAGED_CHECKPOINT = re.compile(rf"\.({CHECKPOINT.pattern})\.tmp")
-TEMP_FILE = re.compile(r"\.[0-9a-f]{12}\.lastgood-tmp")
+TEMP_SUFFIX = ".lastgood-tmp"
+TEMP_FILE = re.compile(r"\.[0-9a-f]{12}" + re.escape(TEMP_SUFFIX))
 
 # In a checkpoint's folder.
 MANIFEST = "manifest.json"
@@ -29,6 +30,8 @@ LIGHTNING_ENTRY = "state.ckpt"
 TORCH_ENTRY = "state.pt"
 TORCH_SHARDED_ENTRY = "shards"
 SHARDED_REST = "meta.pt"  # Lightning's name for all that is not in the shards
+TRAINER_ENTRY = re.compile(r"checkpoint-\d+")  # a folder of Hugging Face's Trainer
+TRAINER_NOTES = "lastgood.json"  # in that folder
 FLAX_ENTRY = "state"
 FLAX_NOTES = "guard.json"
 FLAX_LOCAL_LEAVES = re.compile(r"local-(\d+)\.npz")
@@ -58,7 +61,11 @@ def staged_checkpoint(name: str) -> str:
 
 
 def new_temp_file() -> str:
-    return f".{secrets.token_hex(6)}.lastgood-tmp"
+    return f".{secrets.token_hex(6)}{TEMP_SUFFIX}"
+
+
+def trainer_entry(global_step: int) -> str:
+    return f"checkpoint-{global_step}"
 
 
 def flax_local_leaves(rank: int) -> str:

@@ -265,3 +265,12 @@ class FlaxNotes(TypedDict):
     extra: NotRequired[list[dict[str, Any]]]  # for each process, as `flax/extra.py` encodes it
     passes: NotRequired[list[list[list[int]]]]  # for each process, as in `TorchRank`
     loop: NotRequired[LoopStage]
+
+
+# Hugging Face's Trainer.
+
+
+class TrainerNotes(TypedDict):
+    format: int
+    guard: StoredGuard
+    processes: int

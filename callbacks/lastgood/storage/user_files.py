@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,51 @@ def save_atomically(
         # Another rank may be the one that writes, and this copy must not take its file's place.
         if before and _stamp(staged) == before:
             staged.unlink()
-        _publish(staged.parent)
+        publish(staged.parent)
     finally:
         shutil.rmtree(staged.parent, ignore_errors=True)
     return original if isinstance(result, str | Path) and str(result) == str(staged) else result
+
+
+@contextmanager
+def saving_into(folder: Path) -> Iterator[Path]:
+    """A hidden folder to write in. If the block succeeds, its content is moved into `folder`."""
+    staged = folder / layout.new_temp_file()
+    atomic.make_folder(staged)
+    try:
+        yield staged
+        publish(staged)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def publish(staged: Path) -> None:
+    """Moves a folder's content up, durably. A new subfolder appears whole, or else each file does.
+
+    The saver may have added a suffix to its path, or a second file.
+    """
+    for path in filter(lambda path: not path.is_symlink(), staged.rglob("*")):
+        atomic.sync(path)
+    for path in sorted(filter(Path.is_dir, staged.rglob("*"))):
+        target = staged.parent / path.relative_to(staged)
+        # This fails on a mounted bucket.
+        with suppress(OSError):
+            if not target.exists():
+                atomic.rename(path, target)
+    for path in sorted(path for path in staged.rglob("*") if not path.is_dir()):
+        target = staged.parent / path.relative_to(staged)
+        atomic.make_folder(target.parent)
+        # There may be no old file, and a mounted bucket has no modes.
+        with suppress(OSError):
+            if not path.is_symlink():
+                shutil.copymode(target, path)
+        atomic.move_file(path, target)
+
+
+def clear_staged(folder: Path) -> None:
+    """Removes what kills have left of saves into `folder`."""
+    for path in folder.glob(f".*{layout.TEMP_SUFFIX}"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _is_local_path(value: object) -> bool:
@@ -68,19 +109,6 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
         return None
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _publish(folder: Path) -> None:
-    """Moves the files up, one by one. The saver may have added a suffix, or a second file."""
-    for path in sorted(path for path in folder.rglob("*") if not path.is_dir()):
-        target = folder.parent / path.relative_to(folder)
-        atomic.make_folder(target.parent)
-        if not path.is_symlink():
-            atomic.sync(path)
-            # There may be no old file, and a mounted bucket has no modes.
-            with suppress(OSError):
-                shutil.copymode(target, path)
-        atomic.move_file(path, target)
 
 
 def _call_and_clean_up(

@@ -3,9 +3,11 @@
 That is whatever they do not document, whether or not its name begins with an underscore.
 """
 
+import gc
 import io
 import pickle
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -34,6 +36,8 @@ __all__ = ["OpOverload", "TorchDispatchMode", "TreeSpec", "WeakIdKeyDictionary"]
 # What is patched.
 
 OPTIMIZER_STEP = PatchPoint("Optimizer", "step")
+ACCELERATED_STEP = PatchPoint("AcceleratedOptimizer", "step")
+AUTOMATIC_NAMING = PatchPoint("ProjectConfiguration", "automatic_checkpoint_naming")
 SCALER_UPDATE = PatchPoint("GradScaler", "update")
 LOADER_ITERATOR = PatchPoint("DataLoader", "_get_iterator")
 AUTOGRAD_BACKWARD = PatchPoint("torch.autograd", "backward")
@@ -171,7 +175,7 @@ def fabric_scaler(optimizer: Optimizer) -> GradScaler | None:
 
 def map_scheduler_rates(scheduler: object, change: Callable[[Any], Any]) -> None:
     """Changes the lists of rates that a scheduler and its members keep. The last is timm's."""
-    attributes = getattr(scheduler, "__dict__", {})
+    attributes = getattr(unwrap_scheduler(scheduler), "__dict__", {})
     for name in ("base_lrs", "max_lrs", "_last_lr", "base_values"):
         if isinstance(attributes.get(name), list):
             attributes[name] = [change(rate) for rate in attributes[name]]
@@ -196,6 +200,78 @@ def batches_held(loader: object) -> int:
 def batches_in_flight(iterator: object) -> int:
     """How many batches a loader's iterator has asked its workers for, and not handed out."""
     return getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+
+
+# Accelerate.
+
+_STEP_COPIES = ("_optimizer_original_step_method", "_optimizer_patched_step_method")
+
+
+def is_accelerated(value: object) -> bool:
+    return isinstance(value, Optimizer) and hasattr(value, "accelerator_state")
+
+
+def accelerator_of(accelerated: object) -> Any:
+    """The one that has prepared this optimizer, which keeps no reference to it. None if gone."""
+    kind = sys.modules["accelerate"].Accelerator
+    found = (value for value in gc.get_objects() if issubclass(type(value), kind))
+    return next((a for a in found if accelerated in getattr(a, "_optimizers", ())), None)
+
+
+def save_accumulation(accelerator: Any) -> Callable[[], None]:
+    """Returns a function that puts back all by which `accumulate` decides on an update."""
+    state = accelerator.gradient_state
+    step = accelerator.step
+    sync = state.sync_gradients
+    loader = state.active_dataloader
+    at_end = state.end_of_dataloader
+
+    def restore() -> None:
+        accelerator.step = step
+        state._set_sync_gradients(sync)
+        if loader is not None:
+            loader.end_of_dataloader = at_end
+
+    return restore
+
+
+def count_pass(loader: Any) -> None:
+    """Accelerate's loader seeds its shuffling by the count of its passes."""
+    if "iteration" in getattr(loader, "__dict__", ()) and hasattr(loader, "gradient_state"):
+        loader.iteration += 1
+
+
+def unwrap_scheduler(scheduler: Any) -> Any:
+    return scheduler.scheduler if hasattr(scheduler, "step_with_optimizer") else scheduler
+
+
+def mark_skipped(accelerated: Any, skipped: bool) -> None:
+    """Sets what `step_was_skipped` gives. With no scaler, nothing else ever clears it."""
+    if hasattr(accelerated, "_is_overflow"):
+        accelerated._is_overflow = skipped
+
+
+def step_through_patches(
+    accelerated: Any, step: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Calls `step`, that of Accelerate's wrapper, so that it reaches the patches on its optimizer.
+
+    With a scaler, the wrapper would overwrite them with copies that it took in `prepare`.
+    """
+    if accelerated.scaler is None:
+        return step(*args, **kwargs)
+    from accelerate.optimizer import patch_optimizer_step
+
+    attributes = vars(accelerated)
+    copies = {name: attributes[name] for name in _STEP_COPIES}
+    patched = accelerated.optimizer.step
+    current = (patched, patch_optimizer_step(accelerated, patched))
+    attributes.update(zip(_STEP_COPIES, current, strict=True))
+    try:
+        return step(*args, **kwargs)
+    finally:
+        accelerated.optimizer.step = patched
+        attributes.update(copies, _accelerate_step_called=False)
 
 
 # torchmetrics.

@@ -15,6 +15,7 @@ from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
+from lastgood.torch import _compat
 from lastgood.torch.loop.events import LoopEvents
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.loop.wrapped import WrappedFunction
@@ -146,6 +147,8 @@ class Guard(LoopGuard):
         # A loader's shuffling is put back from the checkpoint, with no need to read its epochs.
         if not (hasattr(data, "dataset") or self._objects.has(data)):
             super()._skip_pass(data, count)
+        elif count is None and not self._objects.has(data):
+            _compat.count_pass(data)
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
         skip_to_start = functools.partial(super()._batches, data, start)

@@ -99,7 +99,7 @@ def _read(state: TrainingState) -> Settings:
             # A one-cycle schedule is configured by its peak.
             options[LR] = options.pop("max_lr", options[LR])
             found |= _numbers({f"{key}{place}": value for key, value in options.items()})
-    for position, scheduler in enumerate(state.schedulers):
+    for position, scheduler in enumerate(map(_compat.unwrap_scheduler, state.schedulers)):
         place = f" of scheduler {position}" if position else " of the scheduler"
         found |= _numbers(
             {

@@ -13,7 +13,7 @@ from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.protocols import SavingRanks
 from lastgood.storage.user_files import save_atomically
-from lastgood.torch import dtensor, tree
+from lastgood.torch import accelerated, dtensor, tree
 from lastgood.torch.checks.exact import ExactCheck
 from lastgood.torch.tree import NamedTensor
 
@@ -55,6 +55,8 @@ def protect(
         target = f"the checkpoint from {getattr(save, '__name__', 'the saver')}"
         if controller.check_user_save(suspects, target, _saving_ranks(save, tensors)):
             return False
+        if accelerated.is_save_state(save):
+            return accelerated.save_state_atomically(save, *args, **kwargs)
         return save_atomically(save, args, kwargs, only_writes=save is torch.save)
 
     return protected
@@ -62,6 +64,8 @@ def protect(
 
 def _saving_ranks(save: Callable[..., Any], tensors: list[NamedTensor]) -> SavingRanks:
     if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE_SAVERS):
+        return "all"
+    if accelerated.is_save_state(save) and accelerated.names_its_folders(save):
         return "all"
     sharded = any(dtensor.is_sharded(tensor) for _, tensor in tensors)
     return "probably all" if sharded and save is not torch.save else "this"

@@ -26,6 +26,10 @@ def generators_of(loaders: Iterable[object]) -> list[torch.Generator]:
             generator = getattr(owner, "generator", None)
             if isinstance(generator, torch.Generator):
                 found.append(generator)
+        # That of Accelerate's loader, which may be too deep in its samplers for the search above.
+        shared = getattr(loader, "synchronized_generator", None)
+        if isinstance(shared, torch.Generator):
+            found.append(shared)
     return found
 
 

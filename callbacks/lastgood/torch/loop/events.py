@@ -121,6 +121,7 @@ class LoopEvents:
         handlers = ExitStack()
         try:
             window = self._open_window()
+            self._objects.accumulation.before_call(len(window))
             window.add(wrapped, args, kwargs, self.samples.current)
             carried = wrapped.carried.carried_in((args, kwargs))
             handlers.enter_context(self.guard.controller.hold_handlers())
@@ -168,6 +169,7 @@ class LoopEvents:
         controller = self.guard.controller
         position = self._checkpoint_io.load_for_resume(entry, controller, lr)
         controller.note_settings(self._hyperparameters.in_force)
+        self._objects.accumulation.restart_window()
         ended = position.get("loop") == "ended"
         used = position["used"]
         self._repeated = None
@@ -209,7 +211,7 @@ class LoopEvents:
         try:
             result = wrapped.fn(*args, **kwargs)
         except Exception as error:
-            absorbed = guard.absorb(error, *window.recording(), wrapped.template.known)
+            absorbed = guard.absorb(error, *self._recording(window), wrapped.template.known)
             if absorbed is None:
                 raise
             if absorbed.alone:
@@ -217,7 +219,9 @@ class LoopEvents:
                 raise
             if absorbed.result is not UNKNOWN:
                 wrapped.template.note(absorbed.result)
-            ends_step = absorbed.reaches_update
+            ends_step = self._objects.accumulation.ends_window
+            if ends_step is None:
+                ends_step = absorbed.reaches_update
             if ends_step is None:
                 ends_step = len(window) >= (self._last_window_length or 1)
             return wrapped.template.placeholder(torch.tensor(math.nan)), ends_step
@@ -235,8 +239,15 @@ class LoopEvents:
             )
         return result, not self._is_micro_batch(window)
 
+    def _recording(self, window: CallWindow) -> tuple[TorchBatch, ReplayScript | str]:
+        batch, script = window.recording()
+        return batch, self._objects.accumulation.in_step_with(script)
+
     def _is_micro_batch(self, window: CallWindow) -> bool:
         guard = self.guard
+        ends_window = self._objects.accumulation.ends_window
+        if ends_window is not None and not guard.optimizer_calls:
+            return not ends_window
         if self._scaler_updated or not guard.only_accumulated():
             return False
         if len(window) > 1 or not guard.check_so_far():
@@ -244,13 +255,13 @@ class LoopEvents:
         # A step may also leave out its own update when it sees NaN.
         if self._last_window_length is not None:
             return self._last_window_length > 1
-        return guard.would_reach_update(*window.recording()) is False
+        return guard.would_reach_update(*self._recording(window)) is False
 
     def _end_window(self, window: CallWindow, reason: str | None = None) -> None:
         self._window = None
         self._last_window_length = len(window)
         self.guard.controller.count_attempts(len(window) - 1)
-        self._end_step(*window.recording(), reason)
+        self._end_step(*self._recording(window), reason)
 
     @torch.compiler.disable
     def _on_update_outside_step(self, has_closure: bool) -> None:
@@ -274,6 +285,7 @@ class LoopEvents:
         """On an overflow a scaler never calls the optimizer, so its own update ends the step."""
         for scaler in self._objects.state.scalers:
             self.guard.patches.wrap(scaler, _compat.SCALER_UPDATE, self._on_scaler_update)
+        self._objects.accumulation.attach(self.guard.patches)
 
     def _on_scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)

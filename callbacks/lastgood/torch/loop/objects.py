@@ -12,9 +12,12 @@ from torch.optim import Optimizer
 from lastgood.detection.finite import Suspect
 from lastgood.storage.schema import TorchCheckpoint
 from lastgood.torch import _compat, unsupported
+from lastgood.torch.accelerated import Accumulation
 from lastgood.torch.checkpoint import files
 from lastgood.torch.protect import nan_suspects
 from lastgood.torch.state import TensorIndex, TrainingState
+
+_ACCELERATE_SCALER = "accelerate_scaler"  # which earlier releases did not find, and so did not save
 
 
 class LoopObjects:
@@ -53,6 +56,10 @@ class LoopObjects:
         scaler = _compat.fabric_scaler(given[0])
         if scaler is not None and not self.has(scaler):
             self.extra["fabric_scaler"] = scaler
+        self.accumulation = Accumulation([*given, *extra.values()])
+        scaler = self.accumulation.scaler
+        if scaler is not None and not self.has(scaler):
+            self.extra[_ACCELERATE_SCALER] = scaler
         for name, value in self.extra.items():
             _require_storable(name, value)
 
@@ -135,7 +142,7 @@ class LoopObjects:
 
     def find_mismatch(self, saved: TorchCheckpoint) -> str | None:
         """The first way in which a checkpoint does not fit. It changes nothing."""
-        missing = [name for name in self.extra if name not in saved["extra"]]
+        missing = [name for name in self.extra if name not in (*saved["extra"], _ACCELERATE_SCALER)]
         if missing:
             return f"it has no extra {missing[0]!r}"
         for prefix, module in self.state.modules.items():
@@ -163,7 +170,7 @@ class LoopObjects:
             weight.detach().copy_(value)
         for name, value in self.extra.items():
             rewinds = isinstance(value, nn.Module | Optimizer | GradScaler) or _is_scheduler(value)
-            if rewinds or not rolling_back:
+            if name in saved["extra"] and (rewinds or not rolling_back):
                 _load(value, saved["extra"][name])
 
 

@@ -60,6 +60,7 @@ class ReplayScript(NamedTuple):
         preparations: Gives the ways to get from the batch's `source` to the batch, simplest first.
         context: For a position, Lightning's `batch_idx`, and an autocast dtype that is set outside
             of the user's function.
+        begin: Is given all the micro-batches ahead of each run, if one's loss depends on the rest.
     """
 
     run: Callable[[int, Any], Any]
@@ -73,6 +74,7 @@ class ReplayScript(NamedTuple):
     with_callbacks: Callable[[], "ReplayScript | None"] = lambda: None
     preparations: Callable[[], Sequence[Preparation]] = tuple
     context: Callable[[int], tuple[int | None, torch.dtype | None]] = lambda position: (None, None)
+    begin: Callable[[Sequence[Any]], None] = lambda micro_batches: None
 
 
 class FailedStep(NamedTuple):
@@ -294,6 +296,7 @@ class TorchReplay(Replay):
         """Runs the step, with the updates that it had come to, and undoes it."""
         script = self._script
         result: object = UNKNOWN
+        script.begin(batch.micro_batches)
         with self._undone_afterwards(partial(self._step_unchecked, to_the_end)) as index:
             with suppress(_StopReplay), mode:
                 for position, micro_batch in enumerate(batch.micro_batches):
@@ -423,6 +426,8 @@ class TorchReplay(Replay):
 
     def _run_micro_batches(self, batch: TorchBatch, index: TensorIndex) -> None:
         script = self._script
+        with self._untraced():
+            script.begin(batch.micro_batches)
         for position, micro_batch in enumerate(batch.micro_batches):
             self._micro_batch = position
             if self._prepare:

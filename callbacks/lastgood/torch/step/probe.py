@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -96,7 +97,8 @@ class TorchProbe:
         """A block that begins after the step's last loss, or after that loss's backward pass."""
         index = self._index
         script = self._script
-        micro_batches = batch.copy({}).micro_batches
+        micro_batches = list(islice(cycle(batch.copy({}).micro_batches), len(script.rng_states)))
+        script.begin(micro_batches)
         listener = partial(self._on_backward, gradients)
         self._losses = []
         with ExitStack() as stack:
@@ -114,7 +116,7 @@ class TorchProbe:
             with suppress(_StopProbe):
                 for position, state in enumerate(script.rng_states):
                     rng.restore(state, script.device, script.generators)
-                    script.run(position, micro_batches[position % len(micro_batches)])
+                    script.run(position, micro_batches[position])
             if not self._losses:
                 raise LookupError("the step made no backward pass")
             yield

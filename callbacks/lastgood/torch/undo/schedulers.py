@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lastgood.torch import tree
+from lastgood.torch import _compat, tree
 from lastgood.torch.state import Stateful, TrainingState
 from lastgood.torch.undo.saved_state import (
     SavedGroup,
@@ -72,6 +72,7 @@ class SchedulerHold:
 
 def _position(scheduler: Stateful) -> object:
     """The scheduler's count of its steps, or None if it keeps none."""
+    scheduler = _compat.unwrap_scheduler(scheduler)
     if hasattr(scheduler, "last_epoch"):
         return scheduler.last_epoch
     # A ChainedScheduler leaves the counting to its members.

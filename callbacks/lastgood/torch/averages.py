@@ -5,15 +5,12 @@ They are known by name. Going by content would also rewind a callback that merel
 
 import functools
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from torch import Tensor, nn
 
-from lastgood.lightning import _compat
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer
+T = TypeVar("T")
 
 _AVERAGE = frozenset(
     ["ema", "swa", "shadow", "shadows", "avg", "average", "averaged", "averaging", "polyak"]
@@ -21,20 +18,18 @@ _AVERAGE = frozenset(
 _COUNT = frozenset(["n", "num", "count", "updates"])
 
 
-def find(trainer: "Trainer") -> list[tuple[object, str]]:
+def find(module: nn.Module, callbacks: Iterable[object]) -> list[tuple[object, str]]:
     """Each average, as its owner and the name of the attribute."""
-    module = trainer.lightning_module
     found = list(_averages_in(module, module, is_average=False))
-    for callback in _compat.callbacks(trainer):
+    for callback in callbacks:
         found += _averages_in(
             callback, module, is_average=_has_word(type(callback).__name__, _AVERAGE)
         )
     return found
 
 
-def callbacks_with_average(trainer: "Trainer") -> list["Callback"]:
-    module = trainer.lightning_module
-    named = ((c, _has_word(type(c).__name__, _AVERAGE)) for c in _compat.callbacks(trainer))
+def callbacks_with_average(module: nn.Module, callbacks: Iterable[T]) -> list[T]:
+    named = ((c, _has_word(type(c).__name__, _AVERAGE)) for c in callbacks)
     return [
         callback
         for callback, is_average in named

@@ -1,0 +1,115 @@
+"""What a loop under Hugging Face's Accelerate needs: its accumulation, and its `save_state`."""
+
+import inspect
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lastgood.runtime.patching import Patches
+from lastgood.storage import user_files
+from lastgood.torch import _compat
+from lastgood.torch.replay.runner import ReplayScript
+
+_AUTOMATIC_NAME = re.compile(r"checkpoint_(\d+)")
+
+
+class Accumulation:
+    """Follows the optimizers that Accelerate has prepared. With none, it does nothing."""
+
+    def __init__(self, given: Iterable[object]) -> None:
+        self._optimizers: list[Any] = list(filter(_compat.is_accelerated, given))
+        self._accelerator = (
+            _compat.accelerator_of(self._optimizers[0]) if self._optimizers else None
+        )
+        self._places: list[Callable[[], None]] = []
+
+    @property
+    def scaler(self) -> Any:
+        return self._optimizers[0].scaler if self._optimizers else None
+
+    @property
+    def ends_window(self) -> bool | None:
+        """Whether the micro-batch just made is a window's last. None if `accumulate` is unused."""
+        if not self._optimizers:
+            return None
+        state = self._optimizers[0].gradient_state
+        counts = getattr(self._accelerator, "step", 0) and state.num_steps > 1
+        return bool(state.sync_gradients) if counts or not state.sync_gradients else None
+
+    def attach(self, patches: Patches) -> None:
+        for optimizer in self._optimizers if self.scaler else ():
+            around = partial(_compat.step_through_patches, optimizer)
+            patches.wrap(optimizer, _compat.ACCELERATED_STEP, around)
+
+    def before_call(self, position: int) -> None:
+        """Notes where `accumulate` stands, ahead of the call at this position in its window."""
+        if self._accelerator is not None:
+            self._places[position:] = [_compat.save_accumulation(self._accelerator)]
+
+    def in_step_with(self, script: ReplayScript | str) -> ReplayScript | str:
+        """`script`, with `accumulate` counting as it did the first time, and not afterwards."""
+        if self._accelerator is None or isinstance(script, str):
+            return script
+
+        def run(position: int, batch: Any) -> Any:
+            go_on = _compat.save_accumulation(self._accelerator)
+            self._places[position]()
+            try:
+                return script.run(position, batch)
+            finally:
+                go_on()
+
+        return script._replace(run=run)
+
+    def restart_window(self) -> None:
+        """Every checkpoint lies between two windows."""
+        if self._accelerator is not None:
+            self._accelerator.step = 0
+
+
+def is_save_state(save: object) -> bool:
+    owner = getattr(save, "__self__", None)
+    return getattr(save, "__name__", "") == "save_state" and hasattr(owner, "project_configuration")
+
+
+def names_its_folders(save_state: Any) -> bool:
+    """If so it waits for every rank."""
+    return bool(save_state.__self__.project_configuration.automatic_checkpoint_naming)
+
+
+def save_state_atomically(save_state: Any, *args: Any, **kwargs: Any) -> Path:
+    """Accelerate writes in place, and deletes its oldest folders before it does."""
+    accelerator = save_state.__self__
+    project = accelerator.project_configuration
+    automatic = names_its_folders(save_state)
+    call = inspect.signature(save_state).bind(*args, **kwargs)
+    if automatic:
+        target = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+    else:
+        target = call.arguments.get("output_dir")  # type: ignore[assignment]
+    if target is None or (automatic and target.exists()):
+        return save_state(*args, **kwargs)  # which raises
+    if automatic:
+        accelerator.wait_for_everyone()
+    real = Path(os.path.realpath(target))
+    # Accelerate takes every entry of `checkpoints` for one, so the hidden folder is not in there.
+    base = real.parent.parent if automatic else real if real.exists() else real.parent
+    with Patches() as patches, user_files.saving_into(base) as staged:
+        patches.replace(project, _compat.AUTOMATIC_NAMING, False)
+        call.arguments["output_dir"] = str(staged / real.relative_to(base))
+        save_state(*call.args, **call.kwargs)
+    if automatic:
+        accelerator.wait_for_everyone()
+        if project.total_limit is not None and accelerator.is_main_process:
+            _keep_newest(real.parent, max(project.total_limit, 1))
+    return Path(target)
+
+
+def _keep_newest(folder: Path, count: int) -> None:
+    matches = filter(None, map(_AUTOMATIC_NAME.fullmatch, os.listdir(folder)))
+    for match in sorted(matches, key=lambda match: int(match[1]))[:-count]:
+        shutil.rmtree(folder / match[0])

@@ -1,0 +1,139 @@
+"""All that this package uses of the internals of `transformers`.
+
+That is whatever it does not document, whether or not its name begins with an underscore.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import transformers.trainer
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import rotate_checkpoints
+
+from lastgood.runtime.patching import Patches, PatchPoint
+
+# For good.
+TRAIN = PatchPoint("Trainer", "train")
+SAVE_CHECKPOINT = PatchPoint("Trainer", "_save_checkpoint")
+SAVE_MODEL = PatchPoint("Trainer", "save_model")
+WRITE_MODEL = PatchPoint("Trainer", "_save")
+PUSH = PatchPoint("Trainer", "push_to_hub")
+
+# For the run.
+LOAD_OPTIMIZER = PatchPoint("Trainer", "_load_optimizer_and_scheduler")
+RUN_EPOCH = PatchPoint("Trainer", "_run_epoch")
+FETCH_WINDOW = PatchPoint("Trainer", "get_batch_samples")
+RESUMED_LOADER = PatchPoint("Trainer", "get_resumed_dataloader")
+TRAINING_STEP = PatchPoint("Trainer", "training_step")
+AFTER_STEP = PatchPoint("Trainer", "_maybe_log_save_evaluate")
+FINALIZE = PatchPoint("Trainer", "_finalize_training")
+LOG = PatchPoint("Trainer", "log")
+DETERMINE_BEST = PatchPoint("Trainer", "_determine_best_metric")
+ON_SAVE = PatchPoint("CallbackHandler", "on_save")
+
+# While a replay counts its labels.
+AVERAGE_TOKENS = PatchPoint("TrainingArguments", "average_tokens_across_devices")
+
+# While a checkpoint is written.
+RUN_FOLDER = PatchPoint("Trainer", "_get_output_dir")
+PUSH_CHECKPOINT = PatchPoint("Trainer", "_push_from_checkpoint")
+STORE_FLOS = PatchPoint("Trainer", "store_flos")
+BEST_STEP = PatchPoint("TrainerState", "best_global_step")
+OUTPUT_DIR = PatchPoint("TrainingArguments", "output_dir")
+ONLY_MODEL = PatchPoint("TrainingArguments", "save_only_model")
+ON_EACH_NODE = PatchPoint("TrainingArguments", "save_on_each_node")
+PROCESS_INDEX = PatchPoint("PartialState", "process_index")
+SAVES_HERE = PatchPoint("PreTrainedModel", "should_save_on_this_rank")
+
+# While the Trainer pushes to the Hub.
+HUB_CLIENT = PatchPoint("transformers.trainer", "hf_api")
+
+TRAINER_MODULE: ModuleType = transformers.trainer
+STATE_FILE = "trainer_state.json"
+ARGUMENTS_FILE = "training_args.bin"
+MODEL_CARD = "README.md"
+WEIGHTS_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+_RNG_FILE = re.compile(r"rng_state_(\d+)\.pth$")
+
+# The loop.
+
+
+def callbacks(trainer: Trainer) -> list[TrainerCallback]:
+    return trainer.callback_handler.callbacks
+
+
+def count_items(trainer: Trainer, window: Sequence[Any]) -> Any:
+    """What the loss of this window is divided by, if the other ranks have as many labels.
+
+    The Trainer would ask them, but a replay may run on one rank alone.
+    """
+    args = trainer.args
+    ranks = args.world_size if args.average_tokens_across_devices else 1
+    with Patches() as patches:
+        if ranks > 1:
+            patches.replace(args, AVERAGE_TOKENS, False)
+        count = trainer._get_num_items_in_batch(list(window), args.device)
+    return None if count is None else count * ranks
+
+
+def set_sync_gradients(trainer: Trainer, sync: bool) -> None:
+    trainer.accelerator.gradient_state._set_sync_gradients(sync)
+
+
+def clip_gradients(trainer: Trainer, model: nn.Module) -> None:
+    if trainer.args.max_grad_norm > 0:
+        trainer._clip_grad_norm(model)
+
+
+def unlogged_loss(trainer: Trainer) -> Tensor:
+    """The sum of the losses since the last log."""
+    return trainer._tr_loss
+
+
+def leave_step_out_of_mean_loss(trainer: Trainer) -> None:
+    """Both the logged and the final loss are divided by the steps since these counts."""
+    trainer._globalstep_last_logged += 1
+    trainer._initial_global_step += 1
+
+
+def shards_state(trainer: Trainer) -> bool:
+    return bool(trainer.is_fsdp_enabled or trainer.is_distributed_loading_by_transformers)
+
+
+# Checkpoints.
+
+
+def run_folder(trainer: Trainer, trial: Any) -> Path:
+    """`output_dir`, or the folder in it of a hyper-parameter search's trial."""
+    return Path(trainer._get_output_dir(trial))
+
+
+def save_checkpoint(trainer: Trainer, trial: Any) -> None:
+    trainer._save_checkpoint(trainer.model_wrapped, trial)
+
+
+def writer_rank(name: str) -> int:
+    """The rank that writes a file of a checkpoint."""
+    match = _RNG_FILE.search(name)
+    return int(match[1]) if match else 0
+
+
+def push_checkpoint(trainer: Trainer, folder: Path) -> None:
+    trainer._push_from_checkpoint(str(folder))
+
+
+def rotate(trainer: Trainer, folder: Path) -> None:
+    best = trainer.state.best_model_checkpoint
+    rotate_checkpoints(str(folder), trainer.args.save_total_limit, best, use_mtime=True)
+
+
+def load_training_state(trainer: Trainer, checkpoint: Path) -> None:
+    """The model, the optimizer, the scheduler and the loss scaler."""
+    trainer._load_from_checkpoint(str(checkpoint))
+    trainer._load_optimizer_and_scheduler(str(checkpoint))
+    trainer._load_scaler(str(checkpoint))

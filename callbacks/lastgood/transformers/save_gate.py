@@ -1,0 +1,191 @@
+"""The gate on a Trainer's own saves: none is corrupt or half written, and none costs a good one."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from lastgood.core.errors import CorruptState
+from lastgood.detection.finite import FiniteChecker
+from lastgood.report import text
+from lastgood.runtime.controller import Controller, RunStatus
+from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.patching import Patches
+from lastgood.runtime.protocols import SavingRanks
+from lastgood.storage import layout, user_files
+from lastgood.torch.protect import suspects_in
+from lastgood.transformers import _compat, hub
+from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
+
+log = logging.getLogger("lastgood")
+
+
+class TrainerGate:
+    """Checks every save of a Trainer. It stays on after `train`, and pickles with the Trainer.
+
+    Args:
+        private: The guard's folder, if it is on a filesystem.
+
+    Attributes:
+        all_ranks_save: The Trainer's loop is at its own saves, which every rank makes.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        controller: Controller,
+        checker: FiniteChecker,
+        checkpoint_io: TrainerCheckpointIO,
+        comm: Communicator,
+        private: Path | None,
+    ) -> None:
+        self.all_ranks_save = False
+        self._trainer = trainer
+        self._controller = controller
+        self._checker = checker
+        self._checkpoint_io = checkpoint_io
+        self._comm = comm
+        self._private = private
+        self._last_was_refused = False
+        self._earlier_best: tuple[Any, Any] = (None, None)
+        patches = Patches(lasting=True)
+        patches.wrap(trainer, _compat.SAVE_CHECKPOINT, self._around_save_checkpoint)
+        patches.wrap(trainer, _compat.SAVE_MODEL, self._around_save_model)
+        patches.wrap(trainer, _compat.WRITE_MODEL, self._around_write_model)
+        patches.wrap(trainer, _compat.PUSH, self._around_push)
+
+    def attach(self, patches: Patches) -> None:
+        """Adds what is needed only while the Trainer trains."""
+        trainer = self._trainer
+        patches.wrap(trainer, _compat.DETERMINE_BEST, self._around_determine_best)
+        patches.wrap(trainer.callback_handler, _compat.ON_SAVE, self._around_on_save)
+
+    @property
+    def _is_training(self) -> bool:
+        return self._controller.status in (RunStatus.STARTED, RunStatus.RUNNING)
+
+    # Checkpoints.
+
+    def _around_save_checkpoint(
+        self, save: Callable[..., None], model: nn.Module, trial: Any = None
+    ) -> None:
+        trainer = self._trainer
+        if self._checkpoint_io.is_writing:
+            save(model, trial)
+            return
+        state = trainer.state
+        parent = _compat.run_folder(trainer, trial)
+        target = parent / layout.trainer_entry(state.global_step)
+        ranks: SavingRanks = "all" if self.all_ranks_save else "this"
+        self._last_was_refused = self._refuses(str(target), ranks, with_optimizer=True)
+        if self._last_was_refused:
+            if state.best_global_step == state.global_step:
+                state.best_metric, state.best_global_step = self._earlier_best
+            return
+        if self.all_ranks_save and trial is None:
+            trainer.store_flos()
+        best = parent / layout.trainer_entry(state.best_global_step or 0)
+        if state.best_global_step and (best == target or best.exists()):
+            state.best_model_checkpoint = str(best)
+        self._commit(target, self._comm if self.all_ranks_save else Communicator())
+        if trainer.args.push_to_hub:
+            with hub.leaving_out(self._private):
+                _compat.push_checkpoint(trainer, target)
+        if trainer.args.should_save:
+            _compat.rotate(trainer, parent)
+
+    def _commit(self, target: Path, comm: Communicator) -> None:
+        """Each rank writes to a hidden folder. The writer takes in the others' random states."""
+        is_writer = self._trainer.args.should_save or comm.world_size == 1
+        guard_state = self._controller.state_dict() if self._is_training else None
+        staged = target.with_name(layout.new_temp_file())
+        folder = staged / target.name
+
+        def write() -> dict[Path, bytes]:
+            staged.mkdir(parents=True)
+            self._checkpoint_io.write(staged, guard_state, is_guards_own=False)
+            own = [] if is_writer else filter(Path.is_file, folder.rglob("*"))
+            return {path.relative_to(folder): path.read_bytes() for path in own}
+
+        def publish(shares: list[dict[Path, bytes]]) -> None:
+            for name, content in (file for share in shares for file in share.items()):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+            user_files.publish(staged)
+
+        try:
+            shares = comm.on_all_ranks(write)
+            comm.on_all_ranks(lambda: publish(shares) if is_writer else None)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _around_determine_best(self, determine: Callable[..., bool], *args: Any, **kw: Any) -> bool:
+        """The Trainer ranks a step before it saves it, so a refusal has to undo that."""
+        state = self._trainer.state
+        self._earlier_best = state.best_metric, state.best_global_step
+        return determine(*args, **kw)
+
+    def _around_on_save(
+        self, on_save: Callable[..., Any], args: Any, state: Any, control: Any, **kwargs: Any
+    ) -> Any:
+        """Callbacks would look for the folder that was refused."""
+        if not self._last_was_refused:
+            return on_save(args, state, control, **kwargs)
+        self._last_was_refused = False
+        control.should_save = False
+        return control
+
+    # The model alone.
+
+    def _around_save_model(
+        self, save: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        target = output_dir or self._trainer.args.output_dir
+        if self._checkpoint_io.is_writing or not self._refuses(f"the model in {target}"):
+            save(output_dir, *args, **kwargs)
+
+    def _around_write_model(
+        self, write: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._checkpoint_io.is_writing or not self._trainer.args.should_save:
+            write(output_dir, *args, **kwargs)
+            return
+        folder = Path(output_dir or str(self._trainer.args.output_dir))
+        with user_files.saving_into(folder) as staged:
+            if (folder / _compat.MODEL_CARD).is_file():
+                shutil.copy(folder / _compat.MODEL_CARD, staged)  # PEFT adds to it
+            write(str(staged), *args, **kwargs)
+            written = _weights_files(staged)
+        # `from_pretrained` might open an older model that was split into other files.
+        for name in _weights_files(folder) - written if written else ():
+            (folder / name).unlink(missing_ok=True)
+
+    def _around_push(self, push: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._refuses("the model for the Hub"):
+            return None
+        with hub.leaving_out(self._private):
+            return push(*args, **kwargs)
+
+    def _refuses(
+        self, target: str, ranks: SavingRanks = "this", with_optimizer: bool = False
+    ) -> bool:
+        """In a run, an error would end what a rollback can still save, so it raises only after."""
+        if self._controller.cut_short:
+            log.error("Refused to save %s: a repeated signal left the state half made.", target)
+            return True
+        trainer = self._trainer
+        suspects = suspects_in(trainer.model, self._checker)
+        if with_optimizer and not trainer.args.save_only_model:
+            suspects += suspects_in({"optimizer": trainer.optimizer}, self._checker)
+        bad = self._controller.check_user_save(suspects, target, ranks)
+        if bad and not self._is_training:
+            raise CorruptState(f"Refused to save {target}. Not finite: {text.tensors(bad)}.")
+        return bool(bad)
+
+
+def _weights_files(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if _compat.WEIGHTS_FILE.fullmatch(path.name)}

@@ -1,0 +1,315 @@
+"""Maps the Trainer's loop to guarded steps: one for each accumulation window."""
+
+import math
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from lastgood.core.options import GuardOptions
+from lastgood.report.resume import line_with_rate
+from lastgood.runtime.controller import RunStatus
+from lastgood.storage import user_files
+from lastgood.storage.folder import Folder
+from lastgood.torch import _compat as torch_compat
+from lastgood.torch import distributed, rng
+from lastgood.torch.hyperparameters import Hyperparameters
+from lastgood.torch.samples import SampleTracker
+from lastgood.torch.state import TrainingState
+from lastgood.torch.step.phase import StepPhase
+from lastgood.torch.step.step_guard import StepGuard
+from lastgood.torch.undo.saved_state import SavedState
+from lastgood.transformers import _compat, setups
+from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
+from lastgood.transformers.logs import TrainerLogs
+from lastgood.transformers.save_gate import TrainerGate
+from lastgood.transformers.window import WindowRecorder
+
+T = TypeVar("T")
+
+
+class GuardedTraining:
+    """The front end for one call to `Trainer.train`.
+
+    A step is judged as `optimizer.step` returns, ahead of the scheduler. Its saves and its halt
+    wait until the Trainer has logged and evaluated, and comes back for data: only from there does
+    it resume exactly.
+
+    Attributes:
+        resumed_from: The checkpoint that the Trainer has loaded.
+    """
+
+    def __init__(
+        self,
+        root: Folder,
+        options: GuardOptions,
+        trainer: Trainer,
+        trial: Any,
+        resume_lr: float | None,
+    ) -> None:
+        self.is_open = False
+        self.resumed_from: Path | None = None
+        self._trainer = trainer
+        self._trial = trial
+        self._resume_lr = resume_lr
+        self._comm = distributed.current()
+        self._has_optimizer = False
+        self._checkpoint_io = TrainerCheckpointIO(trainer, trial, self._comm)
+
+        def get_state() -> TrainingState:
+            return setups.training_state(trainer, self._has_optimizer)
+
+        self._guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
+        self.controller = self._guard.controller
+        self._hyperparameters = Hyperparameters(
+            get_state, self._comm, partial(line_with_rate, "transformers", str(root))
+        )
+        self._gate = TrainerGate(
+            trainer,
+            self.controller,
+            self._guard.checker,
+            self._checkpoint_io,
+            self._comm,
+            root.path,
+        )
+        self._logs = TrainerLogs(trainer, self.controller)
+        self._recorder = WindowRecorder(
+            trainer, SampleTracker(self._guard.patches, options.diagnose)
+        )
+        self._signal_handlers = ExitStack()
+        self._held_handlers = ExitStack()  # from a step's first batch to its checkpoint boundary
+        self._after_rejection: SavedState | None = None
+        self._has_raised = False  # within this step
+        self._first_step = 0
+
+    # The run.
+
+    def open(self) -> None:
+        """Locks the folder, and then patches the Trainer."""
+        self.controller.open()
+        self.is_open = True
+        patches = self._guard.patches
+        trainer = self._trainer
+        patches.wrap(trainer, _compat.LOAD_OPTIMIZER, self._around_load_optimizer)
+        patches.wrap(trainer, _compat.RUN_EPOCH, self._around_epoch)
+        patches.wrap(trainer, _compat.RESUMED_LOADER, self._around_resumed_loader)
+        patches.wrap(trainer, _compat.FETCH_WINDOW, self._around_fetch)
+        patches.wrap(trainer, _compat.TRAINING_STEP, self._around_training_step)
+        patches.wrap(trainer, _compat.AFTER_STEP, self._around_log_save_evaluate)
+        patches.wrap(trainer, _compat.FINALIZE, self._around_finalize)
+        self._logs.attach(patches)
+        self._gate.attach(patches)
+
+    def resume_path(self) -> str | None:
+        found = self.controller.resume_point()
+        return found.path if found else None
+
+    def start(self) -> None:
+        """Call once the optimizer is prepared, and any checkpoint loaded."""
+        trainer = self._trainer
+        controller = self.controller
+        setups.require_supported(trainer)
+        if not self._has_optimizer:
+            self._has_optimizer = True
+            self._hyperparameters.note_given()
+        if self.resumed_from:
+            stored = self._checkpoint_io.load_for_resume(self.resumed_from, controller)
+            self._hyperparameters.after_resume(stored and stored.get("settings"), self._resume_lr)
+        controller.note_settings(self._hyperparameters.in_force)
+        self._guard.start()
+        # A checkpoint from without the guard has steps that it never saw.
+        self._first_step = trainer.state.global_step
+        controller.count_attempts(self._first_step - controller.step)
+        controller.defer_saves(True)
+        self._guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
+        if self._comm.is_rank_zero:
+            user_files.clear_staged(_compat.run_folder(trainer, self._trial))
+        numbers = (signal.SIGTERM, signal.SIGINT)
+        self._signal_handlers.enter_context(controller.handle_signals(numbers))
+
+    def on_exception(self) -> None:
+        """Saves the last finite state, unless a halt has done so."""
+        controller = self.controller
+        if controller.in_forked_child or controller.status is not RunStatus.RUNNING:
+            return
+        guard = self._guard
+        controller.defer_saves(False)
+        with self._signal_handlers.pop_all(), controller.hold_signals():
+            try:
+                if guard.update_stands:
+                    self._judge()
+                if guard.phase is StepPhase.JUDGED:
+                    self._end_step_at_once()
+                intact = guard.abort()
+                if controller.step > self._first_step:
+                    guard.save_last("interrupt", intact)
+            finally:
+                self.close()
+
+    def close(self) -> None:
+        if not self.is_open or self.controller.in_forked_child:
+            return
+        self.is_open = False
+        with self._signal_handlers:
+            self._held_handlers.close()
+            self._recorder.clear()
+            self._after_rejection = None
+            self._checkpoint_io.rng_to_resume = None
+            torch_compat.mark_skipped(self._trainer.optimizer, False)
+            self._guard.close()
+
+    def _around_load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
+        if checkpoint is not None and not self._has_optimizer:
+            self.resumed_from = Path(checkpoint)
+            self._has_optimizer = True
+            self._hyperparameters.note_given()
+        load(checkpoint)
+
+    def _around_epoch(self, run_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._rest()
+        # A resume at the start of an epoch loads the random state before the loader is started.
+        self._checkpoint_io.rng_to_resume = rng.capture(self._trainer.args.device)
+        self._recorder.follow(kwargs.get("train_dataloader"))
+        run_epoch(*args, **kwargs)
+
+    def _around_resumed_loader(self, make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        return self._recorder.follow(make(*args, **kwargs))
+
+    def _around_finalize(self, finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The Trainer goes on to load its best model, which the last optimizer would not fit."""
+        self._rest()
+        with self.controller.hold_signals():
+            self._guard.save_last("end")
+            self.controller.warn_if_nothing_was_trained()
+        self.close()
+        return finalize(*args, **kwargs)
+
+    # One step.
+
+    def _around_fetch(
+        self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        trainer = self._trainer
+        checkpoint_io = self._checkpoint_io
+        self._rest()
+        if self.resumed_from and trainer.state.global_step >= trainer.state.max_steps:
+            # The Trainer would make one more step each time that a finished run is resumed.
+            trainer.control.should_training_stop = True
+            batches = iter(())
+        window, items = self._recorder.fetch_window(lambda b: fetch(b, *args, **kwargs), batches)
+        if not window:
+            checkpoint_io.rng_to_resume = None
+        elif checkpoint_io.rng_to_resume is None:
+            checkpoint_io.rng_to_resume = rng.capture(trainer.args.device)
+        return window, items
+
+    def _around_training_step(
+        self,
+        training_step: Callable[..., Tensor],
+        model: nn.Module,
+        inputs: Any,
+        num_items_in_batch: Any = None,
+    ) -> Tensor:
+        guard = self._guard
+        if guard.in_step:
+            guard.end_micro_batch()
+        else:
+            self._has_raised = False
+            self._logs.begin_step()
+            guard.begin()
+            self._held_handlers.enter_context(self.controller.hold_handlers())
+        self._recorder.add(training_step, model, inputs, num_items_in_batch)
+        guard.observe_backward()
+        try:
+            return training_step(model, inputs, num_items_in_batch)
+        except Exception as error:
+            absorbed = guard.absorb(error, *self._recorder.recording(), has_template=True)
+            if absorbed is None:
+                raise
+            if absorbed.alone:
+                guard.leave_other_ranks(self._end_step_at_once)
+                raise
+        self._has_raised = True
+        loss = torch.tensor(math.nan, device=self._trainer.args.device)
+        if self._trainer.accelerator.scaler:
+            self._trainer.accelerator.scaler.scale(loss)  # or clipping would find it unused
+        return loss
+
+    def _on_update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """The Trainer holds its scheduler for a step that Accelerate says was skipped."""
+        optimizer = self._trainer.optimizer
+        scaler = self._trainer.accelerator.scaler
+        torch_compat.mark_skipped(optimizer, False)
+        if self._guard.in_step and self._has_raised and scaler:
+            torch_compat.forget_unscaling(scaler)  # it refuses to step with no gradients
+        else:
+            torch_compat.step_through_patches(optimizer, step, *args, **kwargs)
+        if self._guard.in_step:
+            overflowed = self._trainer.accelerator.optimizer_step_was_skipped
+            healthy = self._judge()
+            torch_compat.mark_skipped(optimizer, overflowed or not healthy)
+
+    def _judge(self) -> bool:
+        self._checkpoint_io.rng_to_resume = None
+        healthy = self._guard.judge(*self._recorder.recording())
+        if not healthy:
+            self._logs.leave_step_out()
+            self._after_rejection = self._guard.save_side_state()
+        return healthy
+
+    def _around_log_save_evaluate(
+        self, run: Callable[..., None], loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """The Trainer calls this after each step, and once more after each epoch."""
+        incident = self.controller.last_incident
+        self._undo_hooks_after_rejection()
+        if self._guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
+            self._pass_boundary()
+        self._gate.all_ranks_save = True
+        try:
+            run(loss, None if incident else grad_norm, *args, **kwargs)
+        finally:
+            self._gate.all_ranks_save = False
+        if incident:
+            self._logs.log_counters_if_due()
+
+    def _undo_hooks_after_rejection(self) -> None:
+        """`on_step_end` hooks run for a rejected step too, and move averages of the weights."""
+        if self._after_rejection:
+            self._after_rejection.restore()
+        self._after_rejection = None
+
+    def _pass_boundary(self, reason: str | None = None) -> None:
+        # The phase still holds every signal, until the boundary is passed.
+        self._held_handlers.close()
+        self._guard.checkpoint_boundary(reason)
+
+    def _rest(self) -> None:
+        """Raises a halt, makes the save that is due, and lets a signal act."""
+        if self._guard.in_step:
+            # A callback has ended the epoch within a window.
+            self._guard.discard()
+            self._held_handlers.close()
+        if self._guard.phase is StepPhase.JUDGED:
+            self._pass_boundary()
+        self.controller.loop_boundary()
+
+    def _end_step_at_once(self) -> None:
+        """Does what the Trainer has left undone of a step, without its callbacks."""
+        trainer = self._trainer
+        if self._guard.in_step:
+            self._judge()
+        if trainer.state.global_step < self.controller.step:
+            skipped = trainer.accelerator.optimizer_step_was_skipped
+            if trainer.lr_scheduler and not (skipped or self.controller.last_incident):
+                with suppress(TypeError):  # a scheduler that takes a metric is not due
+                    trainer.lr_scheduler.step()
+            trainer.state.global_step += 1
+        self._undo_hooks_after_rejection()
+        self._pass_boundary("interrupt")

@@ -1,0 +1,52 @@
+"""A Trainer under DDP, in two real processes on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import lastgood
+from tests.support import ROOT, actions, saved_steps
+from tests.torch.support import is_finite
+from tests.transformers.support import Tiny
+
+pytestmark = pytest.mark.slow
+
+
+def test_two_ranks_act_as_one(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--master-port", port, "--local-addr", "127.0.0.1"]
+    done = subprocess.run(
+        [*command, "-m", "tests.transformers.ranks", tmp_path],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("result-*")]
+    assert len(results) == 2, done.stderr[-6000:]
+    found, theirs = results
+    assert found == theirs
+    assert found["healthy"] == found["unguarded"]
+    assert found["skip"] == found["from the Trainer's"] == found["halt"] == found["sigterm"]
+
+    (skip,) = lastgood.incidents(tmp_path / "skip" / "run")
+    assert (skip.step, skip.action, skip.ranks, skip.origin.op) == (2, "skip", (1,), "sqrt")
+    assert skip.origin.samples == (9,)
+    assert actions(tmp_path / "halt" / "run") == [(2, "halt")]
+    assert actions(tmp_path / "rollback" / "run") == [(2, "rollback")]
+    assert actions(tmp_path / "refusal" / "run")[0] == (2, "refuse_save")
+    assert not (tmp_path / "refusal" / "out" / "checkpoint-3").exists()
+    (spike,) = lastgood.incidents(tmp_path / "spike" / "run")
+    assert (spike.step, spike.action) == (20, "skip")
+    assert "so the batch is the cause" in spike.reason
+
+    assert done.returncode != 0
+    assert saved_steps(tmp_path / "alone" / "run")[-1] == 3
+    assert is_finite(Tiny.from_pretrained(lastgood.latest(tmp_path / "alone" / "run")).state_dict())

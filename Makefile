@@ -56,6 +56,7 @@ soak: install
 gpt2: $(VENV)/gpt2.installed
 	$(BIN)/python examples/lightning_gpt2.py
 	$(BIN)/python -m benchmarks.rescue.gpt2
+	$(BIN)/python examples/transformers_lora.py
 
 clean:
 	rm -rf $(VENV)

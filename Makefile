@@ -1,16 +1,22 @@
-PYTHON ?= python3.11
+PYTHON ?= python3
+CONDA ?= micromamba
+STACKS ?= .venv-stacks
 VENV ?= .venv
 OPTIONS ?= --memory --outside
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
-PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
+RUN_TESTS = -m pytest --numprocesses 2 --dist worksteal --quiet
+PYTEST = $(BIN)/python $(RUN_TESTS)
+STACK_INSTALL = bin/python -m pip install --quiet --no-compile
+EVERYTHING = --editable ".[lightning,flax,s3]" --requirement requirements/test.txt
+WITHOUT_JAX = tests/cli tests/torch tests/lightning tests/report tests/detection tests/store/test_remote.py
 # Python compiles, once, only the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-slow test-all lint loops bench rescue soak gpt2 clean
+.PHONY: demo install test test-slow test-all test-oldest test-newest lint loops bench rescue soak gpt2 clean
 
 demo: $(VENV)/demo.installed
-	$(BIN)/python examples/demo.py
+	@$(BIN)/python examples/demo.py
 
 install: $(VENV)/test.installed
 
@@ -22,6 +28,16 @@ test-slow: install
 
 test-all: install
 	$(PYTEST)
+
+# The quick tier on the two ends of the supported versions. CI does not run these.
+test-oldest: $(STACKS)/oldest/installed
+	$(STACKS)/oldest/bin/python $(RUN_TESTS) -m "not slow"
+	PYTHONPATH=$(abspath $(STACKS))/oldest/base \
+		$(STACKS)/oldest/bin/python $(RUN_TESTS) -m "not slow" $(WITHOUT_JAX)
+
+test-newest: $(STACKS)/newest/conda-meta
+	$(STACKS)/newest/$(STACK_INSTALL) --upgrade --upgrade-strategy eager $(EVERYTHING)
+	$(STACKS)/newest/bin/python $(RUN_TESTS) -m "not slow"
 
 # The generated training loops, of which `test` runs the first 60.
 loops: install
@@ -59,15 +75,29 @@ gpt2: $(VENV)/gpt2.installed
 	$(BIN)/python examples/transformers_lora.py
 
 clean:
-	rm -rf $(VENV)
+	rm -rf $(VENV) $(STACKS)/oldest $(STACKS)/newest
 
 $(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "lastgood needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch
-	$(INSTALL) --editable ".[lightning,flax]"
+	$(INSTALL) --editable ".[torch]"
 	touch $@
 
 .PRECIOUS: $(VENV)/installed
 $(VENV)/%.installed: $(VENV)/installed $(wildcard requirements/*.txt)
 	$(INSTALL) --requirement requirements/$*.txt
+	touch $@
+
+$(STACKS)/oldest/conda-meta:
+	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
+		python=3.11 pip pytorch-cpu=2.6.0 numpy=2.0
+
+$(STACKS)/newest/conda-meta:
+	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=3.14 pip
+
+$(STACKS)/oldest/installed: pyproject.toml $(wildcard requirements/*.txt) | $(STACKS)/oldest/conda-meta
+	$(@D)/$(STACK_INSTALL) --constraint requirements/oldest.txt $(EVERYTHING)
+	rm -rf $(@D)/base
+	$(@D)/$(STACK_INSTALL) --no-deps --target $(@D)/base --requirement requirements/oldest-base.txt
 	touch $@

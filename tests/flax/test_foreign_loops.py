@@ -97,7 +97,7 @@ def test_nnx_steps_from_flaxs_examples(form, tmp_path):
         if guard:
             guard.restore(model, optimizer)
             step = guard.wrap(step)
-        view = nnx.view(model, use_running_average=False)
+        view = nnx.view(model, use_running_average=False) if form == "view" else None
         for batch in data:
             if form == "view":
                 step(view, optimizer, batch)

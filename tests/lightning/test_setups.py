@@ -302,7 +302,7 @@ def test_a_healthy_run_is_untouched(pl, name, tmp_path, said):
 OPTIMIZERS = [
     kind
     for kind in vars(optim).values()
-    if isinstance(kind, type) and kind not in (optim.Optimizer, optim.SparseAdam, optim.Muon)
+    if isinstance(kind, type) and kind.__name__ not in ("Optimizer", "SparseAdam", "Muon")
 ]
 
 

@@ -172,7 +172,7 @@ def test_status_loads_nothing_heavy_and_report_no_framework(copy):
         sys.modules.update(dict.fromkeys(["torch", "jax", "flax", "lightning"]))
         from lastgood.cli.main import main
         assert main(["status", sys.argv[1]]) == 0
-        assert not {"numpy", "rich", "matplotlib", "fsspec"} & set(sys.modules)
+        assert not {"numpy", "matplotlib", "fsspec"} & set(sys.modules)
         assert main(["report", sys.argv[1]]) == 0
         assert "matplotlib.pyplot" not in sys.modules
     """

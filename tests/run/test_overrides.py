@@ -19,6 +19,7 @@ from lastgood.torch import Guard
 from tests.lightning.support import At, Crash, crash, fit, loader, trainer
 from tests.run.support import in_flax, in_lightning, in_torch
 from tests.support import actions
+from tests.versions import needs
 
 DATA = list(torch.randn(60, 8, 4, generator=torch.Generator().manual_seed(0)))
 
@@ -186,14 +187,16 @@ CONFIGS = [
 ]
 
 
-@pytest.mark.parametrize("weights_only", [None, False])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"weights_only": False}, marks=needs("lightning>=2.6"))]
+)
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: type(config).__name__)
-def test_objects_stop_neither_a_resume_nor_a_rollback(config, weights_only, tmp_path, said):
+def test_objects_stop_neither_a_resume_nor_a_rollback(config, options, tmp_path, said):
     data = loader(DATA[:4] + [torch.full((8, 4), 1e30)] * 6)
     for steps in (4, 10):
         guard = LastGood(tmp_path, resume=True, every_n_train_steps=2, diagnose=False)
         module = Fitted(config=config)
-        trainer(guard, max_steps=steps).fit(module, data, weights_only=weights_only)
+        trainer(guard, max_steps=steps).fit(module, data, **options)
     assert (module.steps, module.hparams.config) == (6, config)
     assert lastgood.incidents(tmp_path)[-1].restored_step == 2
     assert not said("Could not") + said("weights_only")

@@ -83,7 +83,8 @@ class Loop:
 class SeveralOptimizers(Loop):
     def make_optimizers(self):
         first, *rest = self.model.parameters()
-        return [optim.SGD(rest, 0.05, momentum=0.9), optim.Muon([first])]
+        second = getattr(optim, "Muon", optim.Adafactor)  # Muon is from torch 2.9 on
+        return [optim.SGD(rest, 0.05, momentum=0.9), second([first])]
 
 
 class SchedulerOutside(Loop):

@@ -1,6 +1,7 @@
 """Each set-up of the Trainer: untouched when healthy, one skip for a bad batch, an exact resume."""
 
 import pytest
+import transformers
 
 import lastgood
 from tests.support import actions
@@ -84,3 +85,9 @@ def test_a_rollback_goes_back_and_backs_off(options, tmp_path):
     start, restored, after_a_step = seen
     assert_same(restored, start)
     assert all((after_a_step[name] - start[name]).abs().max() < 1e-20 for name in start)
+
+
+def test_a_version_that_lacks_a_patched_method_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
+    with pytest.raises(NotImplementedError, match=r"transformers \S+, which lacks .*_run_epoch"):
+        guarded(tmp_path)

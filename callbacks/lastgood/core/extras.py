@@ -1,14 +1,46 @@
-"""Frameworks are extras, and a missing one gives an error that names its extra."""
+"""Frameworks are extras. One that is missing, or of the wrong version, is named at the start."""
 
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
+# As in pyproject.toml. An install without the extra does not check them.
+OLDEST = {
+    "torch": "2.6",
+    "lightning": "2.2",
+    "pytorch_lightning": "2.2",
+    "transformers": "5.27",
+    "accelerate": "1.16",
+    "jax": "0.8",
+    "flax": "0.12",
+    "optax": "0.2.6",
+    "orbax.checkpoint": "0.11.26",
+}
+OTHER_VERSION = "Upgrade lastgood, or install a version that its docs/install.md lists."
 
-def require_extra(extra: str, *modules: str) -> None:
+log = logging.getLogger("lastgood")
+
+
+@contextmanager
+def importing_extra(extra: str, *modules: str) -> Iterator[None]:
+    """A block that imports a front end, and so the private names that it takes from `modules`."""
     for module in modules:
         try:
             import_module(module)
         except ImportError as error:
             raise missing_extra(extra, error) from error
+        warn_if_too_old(module)
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        if str(error).startswith("lastgood."):
+            raise  # the block has imported another front end, which says why it cannot be
+        raise ImportError(
+            f"lastgood.{extra} does not work with {installed(modules)}: {error}. {OTHER_VERSION}"
+        ) from error
 
 
 def missing_extra(extra: str, cause: ImportError) -> ImportError:
@@ -17,3 +49,35 @@ def missing_extra(extra: str, cause: ImportError) -> ImportError:
         f'"{extra}" extra, lastgood[{extra}].',
         name=cause.name,
     )
+
+
+def warn_if_too_old(module: str) -> None:
+    """`module` is one that has been imported."""
+    found = release(module)
+    if module in OLDEST and found and found < _numbers(OLDEST[module]):
+        log.warning(
+            "lastgood supports %s %s and later. With %s it may not protect the run.",
+            module,
+            OLDEST[module],
+            installed([module]),
+        )
+
+
+def installed(modules: Iterable[str]) -> str:
+    """The packages of these imported modules, with their versions: "torch 2.6.0, numpy 2.0.2"."""
+    packages = dict.fromkeys(m if m in OLDEST else m.partition(".")[0] for m in modules)
+    return ", ".join(f"{package} {_version(package)}".strip() for package in packages)
+
+
+def release(package: str) -> tuple[int, ...]:
+    """The leading numbers of an imported package's version. Empty if it tells none."""
+    return _numbers(_version(package))
+
+
+def _version(package: str) -> str:
+    return str(getattr(sys.modules.get(package), "__version__", ""))
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    match = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, match[0].split("."))) if match else ()

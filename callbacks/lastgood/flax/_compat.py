@@ -14,7 +14,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 from jax._src import dispatch, distributed
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from lastgood.runtime.patching import PatchPoint
@@ -22,6 +22,9 @@ from lastgood.runtime.patching import PatchPoint
 # What `protect` patches, for good.
 SAVE = PatchPoint("Saver", "save*")
 SHOULD_SAVE = PatchPoint("Saver", "should_save")
+
+# Whether an array that has a `memoryview` is copied where it would be donated.
+VIEWS_BLOCK_DONATION = jax.__version_info__ <= (0, 11, 1)
 
 # Jaxprs.
 
@@ -98,9 +101,18 @@ def open_jaxpr(body: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
 
 def bind(equation: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
     """Runs one equation's primitive on these operands."""
-    primitive = equation.primitive
     with equation.ctx.manager:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+        return bind_primitive(equation.primitive, arrays, equation.params)
+
+
+def bind_primitive(
+    primitive: Primitive, arrays: Sequence[Any], params: dict[str, Any]
+) -> list[Any]:
+    """`params` are in the form that an equation has."""
+    found: Any = primitive.get_bind_params(params)
+    # In older versions of JAX, a primitive takes its functions ahead of its operands.
+    functions, keywords = found if isinstance(found, tuple) else ((), found)
+    results = primitive.bind(*functions, *arrays, **keywords)
     return list(results) if primitive.multiple_results else [results]
 
 

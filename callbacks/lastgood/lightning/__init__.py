@@ -1,9 +1,8 @@
 """The callback for `lightning.pytorch` and `pytorch_lightning`."""
 
-from lastgood.core.extras import require_extra
+from lastgood.core.extras import importing_extra
 
-require_extra("lightning", "torch", "numpy")
-
-from lastgood.lightning.callback import LastGood  # noqa: E402
+with importing_extra("lightning", "torch", "numpy"):
+    from lastgood.lightning.callback import LastGood
 
 __all__ = ["LastGood"]

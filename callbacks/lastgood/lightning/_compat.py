@@ -5,6 +5,7 @@ the loops, the data fetcher, the logged results, and the loops' part of a checkp
 """
 
 import dataclasses
+import inspect
 import signal
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from lastgood.runtime.patching import Around, Patches, PatchPoint
+from lastgood.core import extras
+from lastgood.runtime.patching import Around, Patches, PatchPoint, require_patch_points
 from lastgood.storage.schema import ResumeStage
 
 if TYPE_CHECKING:
@@ -60,6 +62,26 @@ SAVE_LAST = PatchPoint("ModelCheckpoint", "_save_last_checkpoint")
 SAVE_ON_EXCEPTION = PatchPoint("ModelCheckpoint", "on_exception")
 
 
+def require_patchable(trainer: "Trainer") -> None:
+    """Raises if this version of Lightning lacks any of the above."""
+    strategy = trainer.strategy
+    owners = [trainer, trainer.lightning_module, strategy, strategy.precision_plugin]
+    owners += [*_loop_objects(trainer).values(), *trainer.checkpoint_callbacks, *trainer.loggers]
+    require_patch_points(globals(), [*owners, default_checkpoint_io(strategy)])
+
+
+def _loop_objects(trainer: "Trainer") -> dict[str, object]:
+    epoch = trainer.fit_loop.epoch_loop
+    return {
+        "_CheckpointConnector": trainer._checkpoint_connector,
+        "_FitLoop": trainer.fit_loop,
+        "_TrainingEpochLoop": epoch,
+        "_AutomaticOptimization": epoch.automatic_optimization,
+        "_ManualOptimization": epoch.manual_optimization,
+        "_ResultCollection": epoch._results,
+    }
+
+
 class FitLoopInternals:
     """A Trainer's fit loop, in this package's terms."""
 
@@ -72,15 +94,7 @@ class FitLoopInternals:
 
     def wrap(self, patches: Patches, point: PatchPoint, around: Around) -> None:
         """Patches a method of one of the loop's own objects."""
-        owners = {
-            "_CheckpointConnector": self._trainer._checkpoint_connector,
-            "_FitLoop": self._fit,
-            "_TrainingEpochLoop": self._epoch,
-            "_AutomaticOptimization": self._epoch.automatic_optimization,
-            "_ManualOptimization": self._epoch.manual_optimization,
-            "_ResultCollection": self._epoch._results,
-        }
-        patches.wrap(owners[point.owner], point, around)
+        patches.wrap(_loop_objects(self._trainer)[point.owner], point, around)
 
     def dump_checkpoint(self) -> dict[str, Any]:
         return self._trainer._checkpoint_connector.dump_checkpoint(False)
@@ -122,7 +136,10 @@ class FitLoopInternals:
     def forget_restart(self) -> None:
         """Lightning's guesses about where a checkpoint was taken skip or repeat parts of a run."""
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
-            loop.on_iteration_done()
+            if hasattr(loop, "on_iteration_done"):  # since Lightning 2.5
+                loop.on_iteration_done()
+            else:
+                loop._restarting = False
 
     # Parts of the loop, run by themselves.
 
@@ -319,6 +336,23 @@ def loader_states(checkpoint: dict[str, Any]) -> list[Any]:
 
 def set_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
     checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
+
+
+# Loading.
+
+
+def runs_pickles(trainer: "Trainer", weights_only: bool | None) -> bool:
+    """Whether Lightning loads any object from a checkpoint, given this argument to `fit`."""
+    package = type(trainer._checkpoint_connector).__module__.partition(".")[0]
+    if (2, 4) <= extras.release(package) < (2, 6):
+        return True  # these always do, and have no argument for it
+    return weights_only is False
+
+
+def load_options(strategy: "Strategy", weights_only: bool) -> dict[str, bool]:
+    """The keywords for the strategy's `load_checkpoint`, which has none before Lightning 2.6."""
+    takes_it = "weights_only" in inspect.signature(strategy.load_checkpoint).parameters
+    return {"weights_only": weights_only} if takes_it else {}
 
 
 # Saving.

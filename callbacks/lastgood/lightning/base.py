@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lastgood.core.extras import missing_extra
+from lastgood.core.extras import missing_extra, warn_if_too_old
 
 
 def _installed_callbacks() -> tuple[type, ...]:
@@ -14,6 +14,8 @@ def _installed_callbacks() -> tuple[type, ...]:
             found.append(import_module(namespace).Callback)
         except ImportError as error:
             errors.append(error)
+        else:
+            warn_if_too_old(namespace.partition(".")[0])
     if not found:
         raise missing_extra("lightning", errors[0]) from errors[0]
     return tuple(dict.fromkeys(found))

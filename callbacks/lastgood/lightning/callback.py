@@ -11,7 +11,7 @@ from lastgood.core.errors import FolderInUse
 from lastgood.core.incident import Incident
 from lastgood.core.options import validate_options
 from lastgood.core.policy import Policy
-from lastgood.lightning import strategies
+from lastgood.lightning import _compat, strategies
 from lastgood.lightning.base import AnyCallback
 from lastgood.lightning.default_folder import DefaultFolder
 from lastgood.lightning.fit_loop import GuardedFit
@@ -161,6 +161,7 @@ class LastGood(AnyCallback):
 
     def _open(self, trainer: "Trainer", root: Folder | None) -> None:
         strategies.require_supported(trainer.strategy, root)
+        _compat.require_patchable(trainer)
         self._fit = GuardedFit(root, self._options, trainer, self, self._resume, self._resume_lr)
         self._fit.open()
 

@@ -42,7 +42,7 @@ class LightningCheckpointIO:
     """Saves and loads ordinary Lightning checkpoints, with the guard's state as a callback's.
 
     Attributes:
-        runs_pickles: The user has passed `weights_only=False` to `fit`.
+        runs_pickles: Lightning itself loads any object, as after `fit(weights_only=False)`.
     """
 
     framework: Framework = "lightning"
@@ -123,7 +123,8 @@ class LightningCheckpointIO:
                 sharded.require_safe(entry)
             for weight in trainer.lightning_module.parameters():
                 weight.grad = None
-            saved = self.read(strategy.load_checkpoint, entry, weights_only=weights_only)
+            options = _compat.load_options(strategy, weights_only)
+            saved = self.read(strategy.load_checkpoint, entry, **options)
         else:
             saved = self.read(torch.load, entry, map_location="cpu", weights_only=weights_only)
             # Weight averaging saves the average as the model, and the trained weights beside it.

@@ -240,7 +240,8 @@ class GuardedFit:
         # After a `fit` that ran to its end, the next goes on from the weights in memory.
         if self._resumes_by_itself and not self._ran_to_end:
             path = self._checkpoint_io.choose_resume_path(path, self.controller)
-        self._checkpoint_io.runs_pickles = kwargs.get("weights_only") is False
+        weights_only = args[0] if args else kwargs.get("weights_only")
+        self._checkpoint_io.runs_pickles = _compat.runs_pickles(self.trainer, weights_only)
         if path and not self._checkpoint_io.runs_pickles:
             sharded.require_safe(Path(path))
         self._restoring = True

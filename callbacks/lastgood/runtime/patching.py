@@ -4,8 +4,11 @@ Each framework's `_compat.py` declares what may be patched, and `docs/patches.md
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple, Self
+
+from lastgood.core import extras
 
 # Called in place of a patched method, with the original first and then the call's arguments.
 Around = Callable[..., Any]
@@ -18,6 +21,35 @@ class PatchPoint(NamedTuple):
 
     owner: str
     attribute: str
+
+
+def require_patch_points(declared: Mapping[str, object], owners: Iterable[object]) -> None:
+    """Raises if the installed framework lacks something that is patched, now or later in the run.
+
+    Args:
+        declared: The names of a `_compat` module, among which are its patch points.
+        owners: Objects, classes or modules. Each must have the points of its kind.
+    """
+    points = [value for value in declared.values() if isinstance(value, PatchPoint)]
+    missing: dict[str, str] = {}
+    for owner in owners:
+        kinds = _kinds(owner)
+        for point in points:
+            if point.owner in kinds and not hasattr(owner, point.attribute):
+                missing[".".join(point)] = kinds[point.owner]
+    if missing:
+        raise NotImplementedError(
+            f"lastgood cannot guard a run with {extras.installed(missing.values())}, which lacks "
+            f"what the guard must patch: {', '.join(missing)}. {extras.OTHER_VERSION}"
+        )
+
+
+def _kinds(owner: object) -> dict[str, str]:
+    """The names by which a patch point may refer to `owner`, each with the module that has it."""
+    if isinstance(owner, ModuleType):
+        return {owner.__name__: owner.__name__}
+    kind = owner if isinstance(owner, type) else type(owner)
+    return {base.__name__: base.__module__ for base in kind.__mro__}
 
 
 class Patches:

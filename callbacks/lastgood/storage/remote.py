@@ -1,5 +1,6 @@
 """A folder behind an fsspec URL. Only whole objects are written, and none is ever renamed."""
 
+import inspect
 import io
 import shutil
 import tempfile
@@ -65,6 +66,8 @@ class RemoteFolder(Folder):
     def create(self, name: str, content: bytes) -> bool:
         try:
             with self._at(name, writing=True) as (system, path):
+                if not _has_conditional_writes():
+                    raise OSError("this fsspec has no conditional writes")
                 system.pipe_file(path, content, mode="create")
         except FileExistsError:
             return False
@@ -128,3 +131,10 @@ class RemoteFolder(Folder):
             raise
         except Exception as error:
             raise OSError(f"{self.url}: {error}") from error
+
+
+def _has_conditional_writes() -> bool:
+    """Before fsspec 2024.12, a filesystem may take `mode="create"` and overwrite all the same."""
+    import fsspec
+
+    return "mode" in inspect.signature(fsspec.AbstractFileSystem.pipe_file).parameters

@@ -20,12 +20,15 @@ from torch._dynamo.eval_frame import skip_code
 from torch._ops import OpOverload
 from torch.amp import GradScaler
 from torch.autograd.graph import Node
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lastgood.runtime.patching import MethodWrapper, PatchPoint
+from lastgood.runtime.patching import MethodWrapper, PatchPoint, require_patch_points
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -44,6 +47,11 @@ AUTOGRAD_BACKWARD = PatchPoint("torch.autograd", "backward")
 DDP_FORWARD = PatchPoint("DistributedDataParallel", "forward")
 DDP_JOIN_HOOK = PatchPoint("DistributedDataParallel", "join_hook")
 JOIN_MAIN_HOOK = PatchPoint("JoinHook", "main_hook")
+
+require_patch_points(
+    globals(),
+    (Optimizer, GradScaler, DataLoader, torch.autograd, DistributedDataParallel, JoinHook),
+)
 
 # All wrappers share this code, which `torch.compile` would compile anew for each of them.
 skip_code(MethodWrapper.__call__.__code__)
@@ -111,7 +119,7 @@ def unwrap_model(model: nn.Module) -> nn.Module:
     """The model inside the wrappers of Fabric, DDP and `torch.compile`, with no prefix to names."""
     model = getattr(model, "_original_module", model)
     model = getattr(model, "_orig_mod", model)
-    if isinstance(model, nn.parallel.DistributedDataParallel):
+    if isinstance(model, DistributedDataParallel):
         model = model.module
     return getattr(model, "_orig_mod", model)
 

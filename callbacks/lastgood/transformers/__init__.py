@@ -1,9 +1,8 @@
 """The callback for Hugging Face's `Trainer`."""
 
-from lastgood.core.extras import require_extra
+from lastgood.core.extras import importing_extra
 
-require_extra("transformers", "torch", "transformers", "accelerate")
-
-from lastgood.transformers.callback import LastGood  # noqa: E402
+with importing_extra("transformers", "torch", "transformers", "accelerate"):
+    from lastgood.transformers.callback import LastGood
 
 __all__ = ["LastGood"]

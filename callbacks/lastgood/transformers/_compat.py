@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import rotate_checkpoints
 
-from lastgood.runtime.patching import Patches, PatchPoint
+from lastgood.runtime.patching import Patches, PatchPoint, require_patch_points
 
 # For good.
 TRAIN = PatchPoint("Trainer", "train")
@@ -59,6 +59,13 @@ MODEL_CARD = "README.md"
 WEIGHTS_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 _RNG_FILE = re.compile(r"rng_state_(\d+)\.pth$")
+
+
+def require_patchable(trainer: Trainer) -> None:
+    """Raises if this version of `transformers` lacks any of the above."""
+    owners = (trainer, trainer.callback_handler, trainer.args, trainer.state, TRAINER_MODULE)
+    require_patch_points(globals(), owners)
+
 
 # The loop.
 

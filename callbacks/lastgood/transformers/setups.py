@@ -16,6 +16,7 @@ _UPDATES_IN_BACKWARD = ("lomo", "layerwise")
 
 def require_supported(trainer: Trainer) -> None:
     """Call before `train`, and again once the optimizer exists."""
+    _compat.require_patchable(trainer)
     optimizer = trainer.optimizer and torch_compat.unwrap_optimizer(trainer.optimizer)
     chosen = trainer.args.optim
     name = type(optimizer).__name__ if optimizer else str(getattr(chosen, "value", chosen))

@@ -133,7 +133,7 @@ def _copies(leaves: Sequence[jax.Array]) -> list[jax.Array]:
     return [jnp.copy(leaf) for leaf in leaves]
 
 
-@jax.jit(donate_argnums=0, keep_unused=True)
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
 def _copies_into(targets: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
     return [jnp.copy(leaf) for leaf in leaves]
 

@@ -8,6 +8,7 @@ from typing import Self
 import jax
 import numpy as np
 
+from lastgood.flax import _compat
 from lastgood.flax.leaves import Leaf, dtype_of
 
 _BYTES = 2**20
@@ -60,6 +61,8 @@ def is_in_memory(leaf: Leaf) -> bool:
 
 def pin(leaves: Sequence[Leaf]) -> list[memoryview] | None:
     """While these views live, JAX copies the arrays that a step would donate, in the same call."""
+    if not _compat.VIEWS_BLOCK_DONATION:
+        return None
     try:
         return [memoryview(leaf) for leaf in leaves]
     except (BufferError, RuntimeError, TypeError, ValueError):

@@ -1,6 +1,7 @@
 """The hook's pure check of one update, and its choice between the old state and the new."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -104,7 +105,7 @@ def _shared_axes(
     return tuple(axis for axis in _compat.named_device_axes() if axis not in independent)
 
 
-@jax.jit(static_argnums=2)
+@partial(jax.jit, static_argnums=2)
 def _check(
     gradients: list[jax.Array], groups: list[list[Change]], axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, list[jax.Array], jax.Array, list[jax.Array]]:

@@ -6,8 +6,12 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax._src.core import jaxprs_in_params
+from jax._src.mesh import get_concrete_mesh
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import Mesh, PartitionSpec
+
+from lastgood.flax._compat import bind_primitive
 
 # These only tell the type system or the compiler where a value is.
 _ANNOTATIONS = ("pvary", "pcast", "mesh_cast", "reshard", "sharding_constraint", "device_put")
@@ -40,6 +44,11 @@ def as_shard_map(equation: JaxprEqn) -> ShardMap | None:
     mapped = params.get("newly_manual_axes") or params["manual_axes"]
     axes = tuple(axis for axis in mesh.axis_names if axis in mapped)
     return ShardMap(params["jaxpr"], mesh, axes, params["in_specs"], params["out_specs"])
+
+
+def current_mesh() -> Mesh:
+    """The one given to `jax.set_mesh`. JAX 0.8.0 has no `get_mesh`."""
+    return get_concrete_mesh()
 
 
 def pmap_operands(mapped: ShardMap) -> list[int]:
@@ -77,8 +86,7 @@ def bind_on_one_device(
         return [_INVARIANT[primitive.name](array, **equation.params) for array in arrays]
     params = {**equation.params, **changed}
     params |= {key: None for key in _SHARDING_PARAMETERS if key in params}
-    results = primitive.bind(*arrays, **primitive.get_bind_params(params))
-    return list(results) if primitive.multiple_results else [results]
+    return bind_primitive(primitive, arrays, params)
 
 
 def result_dtypes(equation: JaxprEqn) -> dict[str, Any]:

@@ -258,7 +258,7 @@ class _Lockstep(_ControlFlow[PerDevice]):
                 labels[region] = _all_labels(shard)
         mesh = self._mapped.mesh
         if not isinstance(mesh, Mesh):
-            mesh = jax.sharding.get_mesh()
+            mesh = replay_compat.current_mesh()
         if is_key(first) or mesh.empty:
             return LabelledValue(_like(first, whole), labels)
         sharding = NamedSharding(mesh, spec)

@@ -5,6 +5,7 @@ It flags every step that the host might reject. The host then judges that step i
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,6 @@ def looks_bad(
     return bad | layout.records.any_skipped(old, new) if layout.records else bad
 
 
-@jax.jit(static_argnums=0)
+@partial(jax.jit, static_argnums=0)
 def _is_nan_or_above(reader: StatsReader, squares: jax.Array, limits: jax.Array) -> jax.Array:
     return jnp.isnan(squares).any() | jnp.any(reader.stats_on_device(squares) > limits)

@@ -283,7 +283,7 @@ class ScanRunner:
         return final, ys
 
 
-@jax.jit(donate_argnums=0)
+@partial(jax.jit, donate_argnums=0)
 def _write_rows(ys: PyTree, rows: PyTree, start: int, stop: int) -> PyTree:
     """`ys`, with the first of `rows` from `start` up to `stop`."""
 

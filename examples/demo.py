@@ -1,138 +1,114 @@
-"""Digits with one corrupt batch, unguarded and guarded, in Lightning and in Flax: make demo"""
+"""One training run, lost to NaN and then saved: make demo"""
 
 import logging
-import shutil
+import subprocess
 import sys
 import tempfile
-import warnings
+import textwrap
 from pathlib import Path
-from typing import NamedTuple
 
 import digits
-import installs
-import jax
-import lightning_digits
-import linen_digits
-import numpy as np
-import orbax.checkpoint as ocp
 import torch
-from rich.console import Console
-from rich.table import Table
+from torch import nn
 
 import lastgood
+from lastgood.torch import Guard
+
+SHOWN_STEPS = (0, digits.CORRUPT - 1, digits.CORRUPT, digits.CORRUPT + 1, 224)
 
 
-class Lightning:
-    example = lightning_digits
-
-    def state(self, model):
-        return [dict(model.state_dict()), model.trainer.optimizers[0].state_dict()["state"]]
-
-    def checkpoints(self, folder):
-        return list(folder.rglob("*.ckpt"))
-
-    def load(self, path):
-        saved = torch.load(path, weights_only=True)
-        return [dict(saved["state_dict"]), saved["optimizer_states"][0]["state"]]
-
-
-class Flax:
-    example = linen_digits
-
-    def state(self, state):
-        return state
-
-    def checkpoints(self, folder):
-        return [path.parent for path in folder.rglob("_METADATA")]
-
-    def load(self, path):
-        with ocp.StandardCheckpointer() as orbax:
-            return orbax.restore(
-                path, linen_digits.initial_state().replace(step=np.zeros((), "i4"))
-            )
-
-
-class Outcome(NamedTuple):
-    accuracy: float
-    finite: int
-    checkpoints: int
-
-
-def same(left, right):
-    pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
-    return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
-
-
-def compare(framework, root, installed):
-    """The unguarded and the guarded outcome, and whether each claim holds."""
-    example, corrupt, clean = framework.example, digits.batches(), digits.batches(corrupt=False)
-
-    def state_after(name, batches, guarded=False):
-        return framework.state(example.train(root / name, batches, guarded))
-
-    def outcome(name, guarded):
-        model = example.train(root / name, corrupt, guarded)
-        saved = [jax.tree.leaves(framework.load(p)) for p in framework.checkpoints(root / name)]
-        finite = sum(all(np.isfinite(np.asarray(leaf)).all() for leaf in s) for s in saved)
-        return Outcome(example.accuracy(model), finite, len(saved)), framework.state(model)
-
-    (lost, _), (kept, survivor) = outcome("unguarded", False), outcome("guarded", True)
-    before, after = clean[: digits.CORRUPT], clean[digits.CORRUPT + 1 :]
-    halted = None
-    try:
-        example.train(root / "halted", corrupt, policy=lastgood.Policy.halt())
-    except lastgood.TrainingHalted as halt:
-        print(f"\n{halt}\n")
-        halted = framework.load(halt.checkpoint)
-
-    claims = {
-        "unguarded: only NaN checkpoints": lost.finite == 0 < lost.checkpoints,
-        "guarded: over 90%, all checkpoints finite": (
-            kept.accuracy > 0.9 and kept.finite == kept.checkpoints > 0
-        ),
-        "equals the run without that batch": same(survivor, state_after("without", before + after)),
-        "on clean data, equals the unguarded run": same(
-            state_after("clean", clean), state_after("clean guarded", clean, guarded=True)
-        ),
-        "a halt keeps the state before the bad step": (
-            halted is not None and same(halted, state_after("before", before))
-        ),
-    }
-    for source, install in installed.items():
-        folder = shutil.copytree(root / "halted", root / source)
-        install.run(f"examples/{example.__name__}.py", folder)
-        resumed = [incident.action for incident in lastgood.incidents(folder)] == ["halt"]
-        claims[f"a new process resumes it, from a {source}"] = resumed and same(
-            framework.load(lastgood.latest(folder)), survivor
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10)
         )
-    return lost, kept, claims
+
+    def forward(self, images):
+        images = images / images.std(dim=1, keepdim=True)
+        return self.net(images)
+
+
+def batches():
+    data = digits.batches(corrupt=False)
+    data[digits.CORRUPT][0][7] = 0  # one blank image
+    return [(torch.from_numpy(images), torch.from_numpy(labels)) for images, labels in data]
+
+
+def set_up():
+    torch.manual_seed(0)
+    model = Classifier()
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+
+    def train_step(images, labels):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return model, optimizer, train_step
+
+
+def train_unguarded(checkpoint):
+    model, _, train_step = set_up()
+    losses = [train_step(*batch).item() for batch in batches()]
+    torch.save({"model": model.state_dict()}, checkpoint)
+    return model, losses
+
+
+def train_guarded(folder):
+    model, optimizer, train_step = set_up()
+    with Guard(folder, model, optimizer) as guard:
+        step = guard.wrap(train_step)
+        losses = [step(*batch).item() for _, batch in guard.steps(batches())]
+    return model, losses
+
+
+@torch.no_grad()
+def show_run(model, losses, checkpoint):
+    weights = torch.load(checkpoint)["model"].values()
+    finite = all(weight.isfinite().all() for weight in weights)
+    accuracy = digits.accuracy(lambda images: model.eval()(torch.from_numpy(images)))
+    print("  step    " + "".join(f"{step:7}" for step in SHOWN_STEPS))
+    print("  loss    " + "".join(f"{losses[step]:7.2f}" for step in SHOWN_STEPS))
+    print(f"  Test accuracy {accuracy:.1%}. The checkpoint {'is finite' if finite else 'is NaN'}.")
+
+
+def show_origin(origin):
+    for line in str(origin).splitlines():
+        print(textwrap.fill(line, 88, subsequent_indent=" " * 11))
+
+
+def write_report(folder):
+    page = folder / "report.html"
+    command = [sys.executable, "-m", "lastgood", "report", folder, "--output", page]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return page
 
 
 def main():
-    warnings.simplefilter("ignore")
-    logging.basicConfig(format="%(name)s: %(message)s", stream=sys.stdout)
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "absl"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    # The guard's log line would tell the story ahead of its turn.
+    logging.getLogger("lastgood").setLevel(logging.ERROR)
+    torch.set_num_threads(1)  # more only slow a model this small
+    Path("runs").mkdir(exist_ok=True)
+    folder = Path("runs", Path(tempfile.mkdtemp(prefix="demo-", dir="runs")).name)
+    print("A small network learns handwritten digits. One training image is blank.")
 
-    with tempfile.TemporaryDirectory() as temp:
-        installed = {s: installs.Install(Path(temp, s), s) for s in installs.SOURCES}
-        results = {
-            kind.__name__: compare(kind(), Path(temp, kind.__name__), installed)
-            for kind in (Lightning, Flax)
-        }
+    print("\n1. Without lastgood, the run is lost.")
+    show_run(*train_unguarded(folder / "unguarded.pt"), folder / "unguarded.pt")
 
-    checks = Table("", *results, title="Claims (states are compared bit for bit)")
-    for claim in results["Flax"][2]:
-        checks.add_row(
-            claim, *("yes" if claims[claim] else "NO" for *_, claims in results.values())
-        )
-    summary = Table("", "", "test accuracy", "finite checkpoints", title="One corrupt batch")
-    for name, (lost, kept, _) in results.items():
-        for label, (accuracy, finite, total) in (("unguarded", lost), ("guarded", kept)):
-            summary.add_row(name, label, f"{accuracy:.1%}", f"{finite} of {total}")
-    Console().print(checks, summary)
-    return 0 if all(all(claims.values()) for *_, claims in results.values()) else 1
+    model, losses = train_guarded(folder / "guarded")
+    (incident,) = lastgood.incidents(folder / "guarded")
+    print(f"\n2. With lastgood, the same run skips step {incident.step} and goes on.")
+    show_run(model, losses, lastgood.latest(folder / "guarded"))
+
+    print("\n3. lastgood names the line at fault, and the row of the batch.")
+    show_origin(incident.origin)
+
+    print("\n4. The report has the loss curve and this diagnosis. Open it in a browser:")
+    print(f"  {write_report(folder / 'guarded').absolute()}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -7,8 +7,18 @@ import sysconfig
 import venv
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+from tests.support import ROOT
+
 SOURCES = ("wheel", "git URL")
+_END = "=== end of example ==="
+_RUNNER = f"""
+import runpy, sys
+sys.path.insert(0, "examples")
+for name in sys.argv[1:]:
+    sys.argv = [f"examples/{{name}}.py"]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    print({_END!r})
+"""
 
 
 class Install:
@@ -20,24 +30,28 @@ class Install:
         self.python = folder / "env" / "bin" / "python"
         (site,) = folder.glob("env/lib/python*/site-packages")
         (site / "frameworks.pth").write_text(sysconfig.get_path("purelib"))
-        shutil.copytree(CHECKOUT / "examples", folder / "examples")
+        shutil.copytree(ROOT / "examples", folder / "examples")
 
         offline = ["--no-deps", "--no-index", "--no-build-isolation"]
         if source == "wheel":
-            self._call(sys.executable, "-m", "pip", "wheel", *offline, CHECKOUT)
+            self._call(sys.executable, "-m", "pip", "wheel", *offline, ROOT)
             (package,) = folder.glob("*.whl")
         else:
             package = f"git+{self._repository().as_uri()}"
         self._call(self.python, "-m", "pip", "install", "--ignore-installed", *offline, package)
-        self.location = Path(self.run("-c", "import lastgood; print(lastgood.__path__[0])").strip())
+        self.location = Path(
+            self._call(self.python, "-c", "import lastgood; print(lastgood.__path__[0])").strip()
+        )
 
-    def run(self, *arguments):
-        return self._call(self.python, *arguments)
+    def run_examples(self, *names):
+        """What each one prints. They share a process, since importing is most of their time."""
+        printed = self._call(self.python, "-c", _RUNNER, *names)
+        return dict(zip(names, printed.split(_END)[:-1], strict=True))
 
     def _repository(self):
         """The working tree as a commit, whether or not the checkout has one for it."""
-        git = ["git", "--git-dir", self.folder / "lastgood.git", "--work-tree", CHECKOUT]
-        author = ["-c", "user.name=demo", "-c", "user.email=demo@example.invalid"]
+        git = ["git", "--git-dir", self.folder / "lastgood.git", "--work-tree", ROOT]
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         self._call("git", "init", "--bare", "lastgood.git")
         self._call(*git, "add", "--all")
         self._call(*git, *author, "commit", "--no-gpg-sign", "--message", "Snapshot")

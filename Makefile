@@ -30,13 +30,13 @@ test-all: install
 	$(PYTEST)
 
 # The quick tier on the two ends of the supported versions. CI does not run these.
+# The newest are those of the day on which that stack was made. `make clean` removes it.
 test-oldest: $(STACKS)/oldest/installed
 	$(STACKS)/oldest/bin/python $(RUN_TESTS) -m "not slow"
 	PYTHONPATH=$(abspath $(STACKS))/oldest/base \
 		$(STACKS)/oldest/bin/python $(RUN_TESTS) -m "not slow" $(WITHOUT_JAX)
 
-test-newest: $(STACKS)/newest/conda-meta
-	$(STACKS)/newest/$(STACK_INSTALL) --upgrade --upgrade-strategy eager $(EVERYTHING)
+test-newest: $(STACKS)/newest/installed
 	$(STACKS)/newest/bin/python $(RUN_TESTS) -m "not slow"
 
 # The generated training loops, of which `test` runs the first 60.
@@ -94,7 +94,12 @@ $(STACKS)/oldest/conda-meta:
 		python=3.11 pip pytorch-cpu=2.6.0 numpy=2.0
 
 $(STACKS)/newest/conda-meta:
-	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=3.14 pip
+	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
+		python=3.14 pip pytorch-cpu
+
+$(STACKS)/newest/installed: pyproject.toml $(wildcard requirements/*.txt) | $(STACKS)/newest/conda-meta
+	$(@D)/$(STACK_INSTALL) $(EVERYTHING)
+	touch $@
 
 $(STACKS)/oldest/installed: pyproject.toml $(wildcard requirements/*.txt) | $(STACKS)/oldest/conda-meta
 	$(@D)/$(STACK_INSTALL) --constraint requirements/oldest.txt $(EVERYTHING)

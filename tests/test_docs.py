@@ -1,6 +1,8 @@
 """Every Python block of the manual runs, and every link in it leads somewhere."""
 
+import doctest
 import re
+import runpy
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -27,11 +29,31 @@ from tests.support import DEVICE, ROOT
 from tests.torch.support import batches, network
 from tests.transformers import support as hugging_face
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = [
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+# These pages have whole programs. The others have fragments, whose names the tests supply.
+WHOLE = {
+    name: (ROOT / "docs" / f"{name}.md").read_text()
+    for name in ("tutorial", "troubleshooting", "recipes")
+}
+
+
+def blocks(text, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
+
+
+FRAGMENTS = [
     pytest.param(page.stem, code, id=f"{page.stem}-{number}")
     for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    if page.stem not in WHOLE
+    for number, code in enumerate(blocks(page.read_text()))
+]
+PROGRAMS = [
+    pytest.param(WHOLE["tutorial"] + WHOLE["troubleshooting"], id="tutorial"),
+    *(
+        pytest.param(section, id=section.splitlines()[0])
+        for section in WHOLE["recipes"].split("\n## ")
+        if blocks(section)
+    ),
 ]
 
 
@@ -118,8 +140,19 @@ def normal(data):
     numpyro.sample("seen", numpyro.distributions.Normal(mean), obs=data)
 
 
-@pytest.mark.parametrize(("page", "code"), BLOCKS)
-def test_the_code_runs(page, code, tmp_path, monkeypatch):
+@pytest.mark.parametrize("text", PROGRAMS)
+def test_a_program_runs_as_pasted_and_prints_what_is_shown(text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pasted.py").write_text("\n".join(blocks(text)))
+    runpy.run_path(str(tmp_path / "pasted.py"), run_name="__main__")
+    shown = "".join(f"...{block}" for block in blocks(text, "text"))
+    printed = capsys.readouterr().out
+    assert shown
+    assert doctest.OutputChecker().check_output(f"{shown}...", printed, doctest.ELLIPSIS), printed
+
+
+@pytest.mark.parametrize(("page", "code"), FRAGMENTS)
+def test_a_fragment_runs(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if "LastGood(trainer" in code:
         data = hugging_face.samples(bad=[9])

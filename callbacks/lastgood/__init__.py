@@ -1,7 +1,7 @@
 """Keeps a training run from being lost to NaN.
 
-The guards are in `lastgood.lightning`, `lastgood.torch` and `lastgood.flax`. This module loads no
-framework.
+The guards are in `lastgood.lightning`, `lastgood.transformers`, `lastgood.torch` and
+`lastgood.flax`. This module loads no framework.
 """
 
 from lastgood.core.errors import FolderInUse, TrainingHalted

@@ -12,6 +12,16 @@ class TrainingHalted(RuntimeError):
         incident: The record of the halt.
         checkpoint: What `lastgood.latest` gave at that moment.
         outputs: From the Flax guard's `scan`, the stacked outputs of its attempts so far.
+
+    Example:
+        >>> import lastgood
+        >>> from lastgood.flax import Guard
+        >>> try:
+        ...     with Guard("runs/a", policy=lastgood.Policy.halt()) as guard:
+        ...         guard.wrap(lambda weight: (weight, float("nan")))(1.0)
+        ... except lastgood.TrainingHalted as halt:
+        ...     print(halt.incident.action, halt.incident.step)
+        halt 0
     """
 
     outputs: Any = None
@@ -34,7 +44,18 @@ class DamagedCheckpoint(RuntimeError):
 
 
 class FolderInUse(RuntimeError):
-    """A second run was started in a live run's folder."""
+    """A run was started in a folder that another live run holds.
+
+    Example:
+        >>> import lastgood
+        >>> from lastgood.flax import Guard
+        >>> with Guard("runs/a"):
+        ...     try:
+        ...         Guard("runs/a")
+        ...     except lastgood.FolderInUse:
+        ...         print("Choose another folder.")
+        Choose another folder.
+    """
 
     def __str__(self) -> str:
         folder, holder = self.args

@@ -13,7 +13,23 @@ _SHOWN_NUMBERS = 12
 
 @dataclass(frozen=True)
 class BadTensor:
-    """A tensor that held NaN, or an infinity that was not there at the start."""
+    """A tensor that held NaN, or an infinity that was not there at the start.
+
+    Attributes:
+        name: Its path in the state, such as `net.0.weight.grad`, or `loss`.
+        shape: Its shape. For a sharded tensor, that of one rank's part.
+        dtype: The name of its type.
+        nan_count: How many of its elements were NaN.
+        inf_count: How many were infinite.
+
+    Example:
+        >>> import lastgood
+        >>> from lastgood.flax import Guard
+        >>> with Guard("runs/a") as guard:
+        ...     _ = guard.wrap(lambda weight: (weight, float("nan")))(1.0)
+        >>> [(bad.name, bad.nan_count) for bad in guard.last_incident.tensors]
+        [('loss', 1)]
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -47,6 +63,13 @@ class Origin:
         library_file: If `line` calls a library that made the value, the innermost file in that.
         library_line: The line in it.
         library_source: The text of that line.
+
+    Example:
+        >>> import torch
+        >>> from lastgood.torch import diagnose
+        >>> origin = diagnose(lambda x: torch.log(x).mean(), torch.tensor([1.0, -1.0, 2.0]))
+        >>> origin.phase, origin.op, origin.rows
+        ('forward', 'log', (1,))
     """
 
     phase: Phase
@@ -89,6 +112,14 @@ class Incident:
         batch: The path of the file that holds the failing batch, if that was saved.
         ranks: With several processes, those where it began, if that is known. `origin` and `batch`
             are the first one's.
+
+    Example:
+        >>> from lastgood.flax import Guard
+        >>> def alert(incident):
+        ...     print(incident.step, incident.action, incident.cause)
+        >>> with Guard("runs/a", on_incident=alert) as guard:
+        ...     _ = guard.wrap(lambda weight: (weight, float("nan")))(1.0)
+        0 skip nonfinite
     """
 
     step: int

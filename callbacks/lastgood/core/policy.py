@@ -22,6 +22,15 @@ class Policy:
             on, and leaves the run alone.
         snapshot_bytes: The host memory that snapshots may take. Larger ones go to disk. By default
             a quarter of the machine's memory, shared among its training processes.
+
+    Raises:
+        TypeError: An argument is not a number of the right kind.
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> from lastgood import Policy
+        >>> Policy(max_skips=2, spikes="warn").max_rollbacks
+        3
     """
 
     max_skips: int = 5
@@ -50,5 +59,10 @@ class Policy:
 
     @classmethod
     def halt(cls) -> Self:
-        """No skips and no rollbacks: stop at the first step that gives NaN or Inf."""
+        """No skips and no rollbacks: stop at the first step that gives NaN or Inf.
+
+        Example:
+            >>> Policy.halt().max_skips
+            0
+        """
         return cls(max_skips=0, max_rollbacks=0, spikes=False)

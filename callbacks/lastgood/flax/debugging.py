@@ -45,7 +45,13 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | N
         Exception: Whatever `fn` raises, unless a NaN or Inf is the cause.
 
     Example:
-        >>> print(lastgood.flax.diagnose(jax.value_and_grad(loss_fn), params, batch))
+        >>> import jax, jax.numpy as jnp
+        >>> from lastgood.flax import diagnose
+        >>> def loss(weight, x):
+        ...     return jnp.sqrt(weight * x).sum()
+        >>> origin = diagnose(jax.value_and_grad(loss), 1.0, jnp.array([4.0, 0.0, 1.0]))
+        >>> origin.phase, origin.op, origin.rows
+        ('backward', 'sqrt (div)', (1,))
     """
     if not callable(fn):
         raise TypeError(f"`diagnose` takes a function and then its arguments, not {fn!r}.")
@@ -87,7 +93,14 @@ def rerun(fn: Callable[..., Any], failure: FailureSource, *states: PyTree) -> An
         ValueError: No batch was saved, or its file has only its arrays.
 
     Example:
-        >>> pdb.runcall(lastgood.flax.rerun, train_step, "runs/a", guard.restore(state))
+        >>> import jax.numpy as jnp
+        >>> from lastgood.flax import Guard, rerun
+        >>> def train_step(weight, batch):
+        ...     return weight, jnp.log(weight * batch).mean()  # set a breakpoint here
+        >>> with Guard("runs/a") as guard:
+        ...     weight, _ = guard.wrap(train_step)(jnp.ones(()), -jnp.ones(2))
+        >>> float(rerun(train_step, "runs/a", weight)[1])
+        nan
     """
     saved = np.load(io.BytesIO(failed_batch.read(failure).content))
     if SAVED_CALL not in saved:

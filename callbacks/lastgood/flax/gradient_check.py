@@ -17,6 +17,20 @@ def checked(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
     Some transformations hide such a gradient: `clip`, `sign_sgd`, `rprop`, `zero_nans`,
     `set_to_zero` and `apply_if_finite`. Put this outermost. The optimizer's state keeps its
     structure. Use it only under a `Guard`, which is what keeps those updates from the weights.
+
+    Args:
+        tx: The whole Optax chain.
+
+    Raises:
+        TypeError: `tx` is no Optax optimizer.
+
+    Example:
+        >>> import jax.numpy as jnp, optax
+        >>> from lastgood.flax import checked
+        >>> tx = checked(optax.chain(optax.clip(1.0), optax.sgd(0.1)))
+        >>> updates, _ = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
+        >>> updates.tolist()
+        [nan]
     """
     inner = require_optimizer("checked", tx)
 

@@ -41,6 +41,32 @@ class Guard(LoopGuard):
         on_incident: Called with each `Incident` once it is journaled.
         low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
         late: Read each verdict during the next step, so that the device never waits for the host.
+
+    Raises:
+        FolderInUse: Another live run holds `dirpath`.
+        TypeError, ValueError: An argument is wrong. The message names it.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax
+        >>> from lastgood.flax import Guard, TrainState
+        >>> params = {"w": jnp.ones(4)}
+        >>> state = TrainState.create(apply_fn=None, params=params, tx=optax.adam(1e-3))
+        >>> @jax.jit
+        ... def train_step(state, batch):
+        ...     loss, grads = jax.value_and_grad(lambda p: jnp.mean(batch @ p["w"]))(state.params)
+        ...     return state.apply_gradients(grads=grads), loss
+        >>> batches = jnp.ones((3, 8, 4)).at[1].set(jnp.nan)
+        >>> with Guard("runs/a") as guard:
+        ...     state = guard.restore(state)
+        ...     step = guard.wrap(train_step)
+        ...     for _, batch in guard.steps(batches):
+        ...         state, loss = step(state, batch)
+        >>> guard.step, int(state.step)
+        (3, 2)
+
+        The methods' examples go on from here, with a new guard:
+
+        >>> guard = Guard("runs/b")
     """
 
     def __init__(
@@ -83,6 +109,19 @@ class Guard(LoopGuard):
 
         Several states come back as a tuple, and each wrapped step may take any of them. NNX objects
         are updated in place. On a first run, `step` goes on from the state's own.
+
+        Args:
+            *states: Pytrees or NNX objects, whose shapes, types and shardings the result takes.
+
+        Raises:
+            RuntimeError: All of the run's checkpoints are damaged.
+            ValueError: The checkpoint has other leaves, or the state to start from holds NaN.
+
+        Example:
+            >>> with Guard("runs/a") as resumed:
+            ...     state = resumed.restore(state)
+            ...     resumed.step
+            3
         """
         if not states:
             raise TypeError(
@@ -123,6 +162,17 @@ class Guard(LoopGuard):
             params: Which leaves are weights, for the back-off: patterns, or a function that picks
                 them from the state.
             advance: Patterns for leaves that, like random keys, move on after a rejected step.
+
+        Returns:
+            A function with `fn`'s arguments and results. It raises `TrainingHalted` at a halt.
+
+        Raises:
+            TypeError: `fn` is not a function, or a keyword is none of those forms.
+
+        Example:
+            >>> state, loss = guard.wrap(train_step)(state, batches[1])
+            >>> float(loss), guard.last_incident.action
+            (nan, 'skip')
         """
         if not callable(fn):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
@@ -154,7 +204,28 @@ class Guard(LoopGuard):
         params: Params = None,
         advance: str | Iterable[str] = (),
     ) -> tuple[T, Any]:
-        """`lax.scan(fn, init, xs, length)` with each step guarded. The keywords are `wrap`'s."""
+        """`lax.scan` with each step guarded, for a training loop that is compiled whole.
+
+        Args:
+            fn: The training step, from the state and a slice of `xs` to the state and its outputs.
+            init: The state.
+            xs: What to scan over. All of it is run, so after a resume pass `xs[guard.step:]`.
+            length: The number of steps, if there is no `xs`.
+            loss: As in `wrap`.
+            params: As in `wrap`.
+            advance: As in `wrap`.
+
+        Returns:
+            The last state, and the stacked outputs.
+
+        Raises:
+            TrainingHalted: The run was halted. Its `outputs` has those of the steps so far.
+
+        Example:
+            >>> state, losses = guard.scan(train_step, state, batches)
+            >>> jnp.isnan(losses).tolist()
+            [False, True, False]
+        """
         self._require_open()
         self._catch_up()
         self._guard.loop_work.stop_deferring()
@@ -163,7 +234,20 @@ class Guard(LoopGuard):
         )
 
     def protect(self, saver: T) -> T:
-        """An Orbax manager or a save function that refuses a corrupt state, and returns False."""
+        """Wraps a saver so that it never writes NaN or Inf.
+
+        Args:
+            saver: An Orbax manager or checkpointer, or a save function.
+
+        Returns:
+            The saver. Its saves return False if they were refused.
+
+        Example:
+            >>> import os, orbax.checkpoint as ocp
+            >>> with guard.protect(ocp.CheckpointManager(os.path.abspath("saves"))) as manager:
+            ...     manager.save(0, args=ocp.args.StandardSave({"weight": batches[1]}))
+            False
+        """
         guard = self._guard
         protected: T = protect(saver, guard.controller, guard.comm, guard.skips)
         return protected

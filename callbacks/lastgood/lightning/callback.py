@@ -41,6 +41,24 @@ class LastGood(AnyCallback):
         resume: Resume from the newest checkpoint in `dirpath`, if `fit` is given no `ckpt_path`.
         resume_lr: A new base learning rate for the first parameter group of a resumed run. The
             other groups and the schedule are scaled with it.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. The message names it.
+        FolderInUse: From `fit`: another live run holds `dirpath`.
+        TrainingHalted: From `fit`: the run was halted.
+
+    Example:
+        >>> import torch
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning.pytorch.demos import BoringModel
+        >>> from lastgood.lightning import LastGood
+        >>> guard = LastGood("runs/a", resume=True)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(callbacks=[guard], max_epochs=1, **quiet)
+        >>> data = torch.utils.data.DataLoader([torch.ones(32), torch.full((32,), torch.nan)])
+        >>> trainer.fit(BoringModel(), data)
+        >>> guard.last_incident.action
+        'skip'
     """
 
     def __init__(

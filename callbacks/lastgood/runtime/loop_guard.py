@@ -56,7 +56,8 @@ class LoopGuard(ABC):
         """The run's skips, rollbacks, refused saves and back-off, for TensorBoard or W&B.
 
         Example:
-            >>> wandb.log(guard.counters, step=guard.step)
+            >>> sorted(guard.counters)
+            ['lastgood/lr_scale', 'lastgood/refused_saves', 'lastgood/rollbacks', 'lastgood/skips']
         """
         return self._controller.metrics()
 
@@ -64,6 +65,16 @@ class LoopGuard(ABC):
         """`enumerate(data)`, but past the batches that a resumed run has already used.
 
         Each call is one pass. After a resume, the passes that were finished yield nothing.
+
+        Args:
+            data: Any iterable of batches, such as a `DataLoader`.
+
+        Yields:
+            Each batch's index in this pass, and the batch.
+
+        Example:
+            >>> list(guard.steps(["first", "second"]))
+            [(0, 'first'), (1, 'second')]
         """
         cursor = self._cursor
         resumed_pass, used = cursor.resume_at
@@ -87,7 +98,11 @@ class LoopGuard(ABC):
         cursor.exhausted = not was_left
 
     def close(self) -> None:
-        """Saves the last finite state, and ends the run."""
+        """Saves the last finite state, and ends the run. Leaving the `with` block does the same.
+
+        Example:
+            >>> guard.close()
+        """
         self._close(None)
 
     def __enter__(self) -> Self:

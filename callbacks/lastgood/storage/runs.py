@@ -42,11 +42,23 @@ def latest(dirpath: str | os.PathLike[str]) -> str | None:
 
     Args:
         dirpath: A guard's `dirpath`, or the folder of one run under any name.
+
     Returns:
         None if there has never been a checkpoint.
+
     Raises:
         RuntimeError: All of that run's checkpoints are damaged.
         OSError: The storage does not answer.
+
+    Example:
+        >>> import lastgood
+        >>> from lastgood.flax import Guard
+        >>> with Guard("runs/a") as guard:
+        ...     step = guard.wrap(lambda weight, loss: (weight, loss))
+        ...     for loss in (0.5, float("nan")):
+        ...         _ = step(1.0, loss)
+        >>> lastgood.latest("runs/a")
+        '.../checkpoint-...-step-2/state'
     """
     root = locate(dirpath)
     for thread, folder in list(saving.items()):
@@ -57,7 +69,27 @@ def latest(dirpath: str | os.PathLike[str]) -> str | None:
 
 
 def incidents(dirpath: str | os.PathLike[str]) -> list[Incident]:
-    """The incidents of the newest run in `dirpath`, oldest first."""
+    """The incidents of the newest run in a folder, oldest first.
+
+    Args:
+        dirpath: A guard's `dirpath`, or the folder of one run under any name.
+
+    Returns:
+        An empty list if there is no run.
+
+    Raises:
+        OSError: The storage does not answer.
+
+    Example:
+        >>> import lastgood
+        >>> from lastgood.flax import Guard
+        >>> with Guard("runs/a") as guard:
+        ...     step = guard.wrap(lambda weight, loss: (weight, loss))
+        ...     for loss in (0.5, float("nan")):
+        ...         _ = step(1.0, loss)
+        >>> [(incident.step, incident.action) for incident in lastgood.incidents("runs/a")]
+        [(1, 'skip')]
+    """
     run = newest(locate(dirpath))
     return journal.read(run) if run else []
 

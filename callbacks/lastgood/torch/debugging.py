@@ -41,7 +41,12 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | N
         Exception: Whatever `fn` raises, unless a NaN or Inf is the cause.
 
     Example:
-        >>> print(lastgood.torch.diagnose(lambda x, y: F.mse_loss(model(x), y), x, y))
+        >>> import torch
+        >>> from lastgood.torch import diagnose
+        >>> weight = torch.ones((), requires_grad=True)
+        >>> origin = diagnose(lambda x: torch.sqrt(weight * x).sum(), torch.tensor([4.0, 0.0, 1.0]))
+        >>> origin.phase, origin.op, origin.rows
+        ('backward', 'sqrt', (1,))
     """
     if not callable(fn):
         raise TypeError(f"`diagnose` takes a function and then its arguments, not {fn!r}.")
@@ -76,7 +81,19 @@ def rerun(fn: Callable[..., Any], failure: FailureSource, *, model: nn.Module | 
         ValueError: No batch was saved, or `model` is given and there is no halt's checkpoint.
 
     Example:
-        >>> pdb.runcall(lastgood.torch.rerun, train_step, "runs/a", model=model)
+        >>> import torch
+        >>> from lastgood.torch import Guard, rerun
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> def train_step(batch):
+        ...     loss = model(batch.log()).mean()  # set a breakpoint here
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss.item()
+        >>> with Guard("runs/a", model, optimizer) as guard:
+        ...     _ = guard.wrap(train_step)(-torch.ones(2, 1))
+        >>> rerun(train_step, "runs/a")
+        nan
     """
     content, checkpoint = failed_batch.read(failure)
     saved = torch.load(io.BytesIO(content), weights_only=False)

@@ -42,6 +42,31 @@ class Guard(LoopGuard):
         keep: How many checkpoints stay, besides the newest confirmed one.
         on_incident: Called with each `Incident` once it is journaled.
         low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
+
+    Raises:
+        FolderInUse: Another live run holds `dirpath`.
+        TypeError, ValueError: An argument is wrong. The message names it.
+
+    Example:
+        >>> import torch
+        >>> from lastgood.torch import Guard
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> def train_step(batch):
+        ...     optimizer.zero_grad()
+        ...     model(batch).square().mean().backward()
+        ...     optimizer.step()
+        >>> batches = [torch.ones(8, 4), torch.full((8, 4), torch.nan), torch.ones(8, 4)]
+        >>> with Guard("runs/a", model, optimizer) as guard:
+        ...     step = guard.wrap(train_step)
+        ...     for _, batch in guard.steps(batches):
+        ...         step(batch)
+        >>> guard.counters["lastgood/skips"]
+        1
+
+        The methods' examples go on from here, with a new guard:
+
+        >>> guard = Guard("runs/b", model, optimizer)
     """
 
     def __init__(
@@ -84,6 +109,17 @@ class Guard(LoopGuard):
         Args:
             lr: A new base learning rate for the first parameter group. The other groups and the
                 schedule are scaled with it. It has no effect if there is no checkpoint.
+
+        Raises:
+            RuntimeError: All of the run's checkpoints are damaged.
+            ValueError: The state to start from holds NaN.
+
+        Example:
+            >>> guard.restore()
+            False
+            >>> with Guard("runs/a", model, optimizer) as resumed:
+            ...     resumed.restore(lr=1e-4), resumed.step
+            (True, 3)
         """
         lr = settings.check_rate("lr", lr)
         with self._resuming() as entry:
@@ -100,6 +136,18 @@ class Guard(LoopGuard):
             fn: The training step, or one micro-batch of it.
             loss: A key, a position among the results, or a function of them. It is needed only if
                 the loss goes into no `backward` call. None if no result is to be taken for one.
+
+        Returns:
+            A function with `fn`'s arguments and results. It raises `TrainingHalted` at a halt.
+
+        Raises:
+            TypeError: `fn` is not a function, or `loss` is none of those forms.
+
+        Example:
+            >>> step = guard.wrap(train_step)
+            >>> step(torch.full((8, 4), torch.nan))
+            >>> guard.last_incident.action
+            'skip'
         """
         if not callable(fn):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
@@ -115,9 +163,26 @@ class Guard(LoopGuard):
         return guarded
 
     def watch(self, loss: Tensor) -> Tensor:
-        """For a loop with no step function: call this before each backward pass.
+        """Guards a loop that has no step function. Call it before each backward pass.
 
-        The optimizer's own `step` is then guarded. Returns `loss`.
+        The optimizer's own `step` is then guarded, and raises `TrainingHalted` at a halt.
+
+        Args:
+            loss: The loss of this batch or micro-batch, before any scaling.
+
+        Returns:
+            `loss`.
+
+        Raises:
+            TypeError: `loss` is not a tensor.
+
+        Example:
+            >>> for batch in batches:
+            ...     optimizer.zero_grad()
+            ...     guard.watch(model(batch).square().mean()).backward()
+            ...     optimizer.step()
+            >>> bool(model.weight.isfinite().all())
+            True
         """
         self._require_open()
         if not isinstance(loss, Tensor):
@@ -126,10 +191,23 @@ class Guard(LoopGuard):
         return loss
 
     def protect(self, saver: Callable[P, T]) -> Callable[P, T | bool]:
-        """Wraps a save function, such as `torch.save`, so that it never writes NaN or Inf.
+        """Wraps a save function so that it never writes NaN or Inf.
 
         A saver that is given no tensors is judged by the live state. A save to a local file is
-        atomic. The result returns False if it refused, and otherwise what `saver` returns.
+        atomic.
+
+        Args:
+            saver: For example `torch.save`, `fabric.save` or `accelerator.save_state`.
+
+        Returns:
+            A function with the same arguments. It returns False if it refused, and otherwise what
+            `saver` returns, which is None for `torch.save`.
+
+        Example:
+            >>> save = guard.protect(torch.save)
+            >>> save(model.state_dict(), "weights.pt")
+            >>> save({"weight": torch.tensor([torch.nan])}, "weights.pt")
+            False
         """
         guard = self._events.guard
         return protect(saver, self._controller, guard.checker, guard.live_suspects)

@@ -38,11 +38,23 @@ class LastGood(TrainerCallback):
         resume: Resume from the newest checkpoint in `dirpath`, if `train` is given none.
         resume_lr: A new base learning rate for the first parameter group of a resumed run. The
             other groups and the schedule are scaled with it.
+
     Raises:
         NotImplementedError: The Trainer's set-up cannot be protected.
+        TypeError, ValueError: An argument is wrong. The message names it.
+        FolderInUse: From `train`: another live run holds `dirpath`.
+        TrainingHalted: From `train`: the run was halted.
+
     Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> from lastgood.transformers import LastGood
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2))
+        >>> data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+        >>> trainer = Trainer(model, TrainingArguments("out"), train_dataset=data)
         >>> trainer.add_callback(LastGood(trainer, "runs/a", resume=True))
-        >>> trainer.train()
+        >>> trainer.train().global_step
+        {'train_runtime': ...}
+        3
     """
 
     def __init__(

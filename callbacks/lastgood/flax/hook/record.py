@@ -100,13 +100,19 @@ def health(state: Any) -> Health:
     Args:
         state: Anything that holds a `TrainState` or the state of `skip_nonfinite`, such as an
             `nnx.Optimizer`. The counts of several hooks are added up.
+
     Returns:
         An object with `skipped` and `bad_gradients`. Under `jit`, only `skipped` can be read.
+
     Raises:
         ValueError: The state has no hook.
+
     Example:
-        >>> found = health(state)
-        >>> print(found.skipped, found.bad_gradients)
+        >>> import jax.numpy as jnp, optax
+        >>> from lastgood.flax import TrainState, health
+        >>> state = TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=optax.sgd(0.1))
+        >>> health(state.apply_gradients(grads={"w": jnp.array([0.0, jnp.nan])}))
+        Health(skipped=1, bad_gradients=('w',))
     """
     named = pytree.named(pytree.plain(state))
     records = find_records([name for name, _ in named])

@@ -23,10 +23,13 @@ class TrainState(train_state.TrainState):
     Attributes:
         lastgood: The hook's record. Read it with `health`.
         lastgood_axis_name: As `axis_name` in `skip_nonfinite`.
+
     Example:
-        >>> state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(1e-3))
-        >>> state = state.apply_gradients(grads=grads)
-        >>> health(state).skipped
+        >>> import jax.numpy as jnp, optax
+        >>> from lastgood.flax import TrainState
+        >>> state = TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=optax.sgd(0.5))
+        >>> state.apply_gradients(grads={"w": jnp.ones(2)}).params["w"].tolist()
+        [0.5, 0.5]
     """
 
     lastgood: HookRecord = struct.field(default=None, kw_only=True)
@@ -45,6 +48,14 @@ class TrainState(train_state.TrainState):
         """The state after the update. After a bad one it is the old state, `kwargs` included.
 
         Only random keys and a `DynamicScale` take their new values in any case.
+
+        Args:
+            grads: The gradients, in the shape of `params`.
+            **kwargs: New values for other fields, such as `batch_stats`.
+
+        Example:
+            >>> state.apply_gradients(grads={"w": jnp.array([1.0, jnp.nan])}).params["w"].tolist()
+            [1.0, 1.0]
         """
         record = self.lastgood or new_record(self.params)
         new: Self = super().apply_gradients(grads=grads, **kwargs)

@@ -38,12 +38,18 @@ def skip_nonfinite(
         tx: The whole Optax chain, clipping included.
         axis_name: The axes of `pmap` or `shard_map` along which the devices share the weights, and
             so skip together. By default every named one. Pass `()` for an ensemble.
+
     Raises:
         TypeError: `tx` is no Optax optimizer.
+
     Example:
-        >>> optimizer = nnx.Optimizer(model, skip_nonfinite(optax.adamw(1e-3)), wrt=nnx.Param)
-        >>> optimizer.update(model, grads)
-        >>> health(optimizer).skipped
+        >>> import jax.numpy as jnp, optax
+        >>> from lastgood.flax import health, skip_nonfinite
+        >>> tx = skip_nonfinite(optax.adamw(1e-3))
+        >>> params = jnp.ones(2)
+        >>> updates, opt_state = tx.update(jnp.array([1.0, jnp.nan]), tx.init(params), params)
+        >>> optax.apply_updates(params, updates).tolist(), health(opt_state).skipped
+        ([1.0, 1.0], 1)
     """
     inner = require_optimizer("skip_nonfinite", tx)
 

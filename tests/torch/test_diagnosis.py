@@ -171,6 +171,20 @@ def test_a_diagnosis_that_runs_out_of_time_keeps_what_it_has(tmp_path, monkeypat
     assert "out of time" in incident.diagnosis
 
 
+def test_a_trace_that_runs_out_of_time_still_names_the_rows_that_hold_nan(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    seconds = iter([0, 0, 0, 1000])  # two steps, the replay, and the trace
+
+    def loss_fn(model, x):
+        now[0] += next(seconds)
+        return model(x).sum()
+
+    (incident,) = incidents(tmp_path, loss_fn, [column(1.0, 2.0), column(1.0, math.nan)])
+    assert (incident.origin.phase, incident.origin.rows) == ("input", (1,))
+    assert "out of time" in incident.diagnosis
+
+
 def test_a_step_that_draws_its_own_data_is_not_replayed(tmp_path):
     stream = iter([column(1.0), column(math.nan), column(3.0)])
     (incident,) = incidents(tmp_path, lambda model, _: model(next(stream)).sum(), range(2))

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from lastgood.core.batch import Batch
@@ -91,6 +92,10 @@ class Diagnoser:
                 _remember(kind, step, diagnosis, examination.outcomes)
         except OutOfTime:
             diagnosis.note = OUT_OF_TIME
+            if bad_data and not (diagnosis.origin and diagnosis.origin.chain):
+                with suppress(Exception):
+                    marked = _marked(batch, Origin("input", hint=OUT_OF_TIME))
+                    diagnosis.origin = marked or diagnosis.origin
         except Exception as error:
             diagnosis.note = f"The diagnosis failed, and is incomplete: {error!r:.300}"
         if diagnosis.origin:

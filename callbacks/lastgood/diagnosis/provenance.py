@@ -250,7 +250,9 @@ class Provenance:
     def _made(self, operation: Operation, index: int, mask: Array, parent: Cause | None) -> int:
         result = operation.results[index]
         operands = operation.operands
-        at = np.unravel_index(mask.argmax(), mask.shape)
+        # +Inf stands for a mixture of both signs, since -Inf alone may be a mask.
+        positive = mask & (result == math.inf)
+        at = np.unravel_index((positive if positive.any() else mask).argmax(), mask.shape)
         seen = []
         for values in operands:
             if values.ndim in (0, mask.ndim) and all(

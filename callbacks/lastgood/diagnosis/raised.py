@@ -35,7 +35,9 @@ class RaisedError(NamedTuple):
 
 def describe(error: BaseException) -> RaisedError:
     name = type(error).__name__
-    message = next(iter(str(error).splitlines()), "")[:_LONGEST_MESSAGE]
+    message = next(iter(str(error).splitlines()), "")
+    if len(message) > _LONGEST_MESSAGE:
+        message = message[:_LONGEST_MESSAGE] + "..."
     hint = f"This line raised {name} on a NaN or Inf that was made there or earlier in the step."
     frame = _users_frame(error)
     origin = Origin("forward", hint=hint)

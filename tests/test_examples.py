@@ -134,10 +134,13 @@ def test_each_front_ends_example_runs_on_an_installed_copy(source, tmp_path):
         before = unguarded_state(framework, runs / "before" / framework.name, batches[:CORRUPT])
         assert bits(framework.load(halt.value.checkpoint)) == bits(before)
 
-    printed = install.run_examples("torch_digits", "lightning_digits", "linen_digits")
+    names = ("torch", "lightning", "linen", "transformers")
+    printed = install.run_examples(*(f"{name}_digits" for name in names))
 
     assert all(float(text.split()[-1]) > 0.9 for text in printed.values())
     assert actions(runs / "torch") == [(CORRUPT, "skip")]
+    (incident,) = lastgood.incidents(runs / "transformers")
+    assert (incident.action, incident.origin.samples) == ("skip", (CORRUPT * 32 + 7,))
     for framework in FRAMEWORKS:
         assert actions(runs / framework.name) == [(CORRUPT, "halt")]
         folder = runs / "without" / framework.name

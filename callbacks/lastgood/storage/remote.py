@@ -55,6 +55,11 @@ class RemoteFolder(Folder):
         with self._at(name) as (system, path), system.open(path, "rb") as file:
             yield file
 
+    def read(self, name: str) -> bytes:
+        """With one request. An open file fails if the object is replaced, as a live lease is."""
+        with self._at(name) as (system, path):
+            return bytes(system.cat_file(path))
+
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
         # Buffered, since an fsspec file that is closed by an error still uploads what it has.

@@ -1,6 +1,6 @@
 """One diagnosis of distilgpt2, timed: python benchmarks/diagnosis_gpt2.py [TOKENS_PER_ROW]
 
-It downloads distilbert/distilgpt2. One feed-forward unit is given huge output weights, and only a
+It downloads distilbert/distilgpt2. One feed-forward unit is given a huge output weight, and only a
 rare token switches it on.
 """
 
@@ -25,10 +25,12 @@ tokens[BAD_SAMPLE, 5] = RARE_TOKEN
 with torch.no_grad():
     block = model.transformer.h[3]
     model.transformer.wte.weight[RARE_TOKEN, 0] = 500.0
+    # The embedding is also the output layer, where that value would swamp the gradients.
+    model.transformer.ln_f.weight[0] = model.transformer.ln_f.bias[0] = 0.0
     block.mlp.c_fc.weight[:, 0] = 0.0
     block.mlp.c_fc.weight[0, 0] = 10.0 / block.ln_2.weight[0]
     block.mlp.c_fc.bias[0] = -150.0
-    block.mlp.c_proj.weight[0] = 1e37
+    block.mlp.c_proj.weight[0, 0] = 1e37
 optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
 
 

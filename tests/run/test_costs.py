@@ -2,8 +2,11 @@
 
 import gc
 import itertools
+import sys
 import tracemalloc
 from collections import Counter
+from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 import lastgood
 from lastgood import flax as with_flax
 from lastgood.lightning import LastGood
+from lastgood.storage import history, runs
 from lastgood.torch import Guard
 from tests.flax.support import line_step
 from tests.lightning.support import Module, fit
@@ -22,6 +26,7 @@ from tests.support import DEVICE, actions, names
 from tests.torch.support import batches, network
 
 WAITS = {"tolist", "item", "numpy", "cpu", "__bool__", "__float__", "__int__", "__array__"}
+WAITS |= {"allclose", "equal"}
 
 
 class Calls(TorchFunctionMode):
@@ -41,14 +46,15 @@ class Calls(TorchFunctionMode):
         return max(made)
 
 
-def torch_steps(folder, model, optimizer, clip=False, **options):
-    def step(batch):
-        optimizer.zero_grad()
+def torch_steps(folder, model, optimizer, clip=False, window=1, **options):
+    def step(batch, updates):
         loss = (model(batch[0].to(next(model.parameters()).dtype)) - batch[1]).square().mean()
         loss.backward()
-        if clip:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        if updates:
+            if clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
         return loss
 
     with (
@@ -56,28 +62,30 @@ def torch_steps(folder, model, optimizer, clip=False, **options):
         Calls() as calls,
     ):
         for index, batch in enumerate(batches(30)):
-            guard.wrap(step)(batch)
+            for micro_batch in range(window):
+                guard.wrap(step)(batch, micro_batch == window - 1)
             # After its first two steps, the guard looks at what the loop does between them.
             if index >= 2:
                 calls.mark()
     return calls
 
 
-@pytest.mark.parametrize("clip", [False, True])
-def test_pytorch_waits_twice_a_step(clip, tmp_path):
+@pytest.mark.parametrize(("clip", "window"), [(False, 1), (True, 1), (True, 3)])
+def test_pytorch_waits_once_a_step(clip, window, tmp_path):
     model = network()
-    calls = torch_steps(tmp_path, model, torch.optim.SGD(model.parameters(), 0.01, 0.9), clip)
-    assert calls.per_step(WAITS) == 2
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+    assert torch_steps(tmp_path, model, optimizer, clip, window).per_step(WAITS) == 1
 
 
-@pytest.mark.parametrize("clip", [None, 1.0])
-def test_lightning_waits_twice_a_step(clip, tmp_path):
+@pytest.mark.parametrize(("clip", "window"), [(None, 1), (1.0, 1), (1.0, 3)])
+def test_lightning_waits_once_a_step(clip, window, tmp_path):
     class Marking(Module):
         def optimizer(self):
             return torch.optim.SGD(self.parameters(), 0.01, 0.9)
 
-        def on_train_batch_end(self, *args):
-            calls.mark()
+        def on_train_batch_end(self, outputs, batch, index):
+            if index % window == window - 1:
+                calls.mark()
 
     with Calls() as calls:
         fit(
@@ -85,14 +93,111 @@ def test_lightning_waits_twice_a_step(clip, tmp_path):
             batches(30),
             LastGood(tmp_path, every_n_train_steps=0),
             gradient_clip_val=clip,
+            accumulate_grad_batches=window,
         )
-    assert calls.per_step(WAITS) == 2
+    assert calls.per_step(WAITS) == 1
+
+
+def wide(layers):
+    linear = [torch.nn.Linear(80, 80, bias=False) for _ in range(layers)]
+    return torch.nn.Sequential(torch.nn.Linear(4, 80, bias=False), *linear).to(DEVICE)
+
+
+def loop_with(folder, model, before_update=None, after_update=None, steps=20):
+    """Yields each step's index and the step. The two functions take that index."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=True)
+
+    def step(batch):
+        optimizer.zero_grad()
+        model(batch[0]).square().mean().backward()
+        if before_update:
+            before_update(index)
+        optimizer.step()
+        if after_update:
+            after_update(index)
+
+    with Guard(folder, model, optimizer, every_n_train_steps=0) as guard:
+        guarded = guard.wrap(step)
+        for index, batch in enumerate(batches(steps)):
+            yield index, partial(guarded, batch)
+
+
+def run_all(loop):
+    for _, step in loop:
+        step()
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_gradient_that_is_spoilt_after_the_backward_pass_costs_one_skip(through_data, tmp_path):
+    model = wide(2)
+
+    def spoil(index):
+        grad = model[1].weight.grad
+        if index == 15:
+            (grad.data if through_data else grad).div_(0)
+
+    run_all(loop_with(tmp_path, model, spoil))
+    assert actions(tmp_path) == [(15, "skip")]
+    assert model[1].weight.isfinite().all()
+
+
+@pytest.mark.parametrize(("through_data", "noticed"), [(False, 12), (True, 13)])
+def test_a_weight_spoilt_after_the_update_is_rolled_back_and_then_only_skipped(
+    through_data, noticed, tmp_path
+):
+    model = wide(2)
+
+    @torch.no_grad()
+    def spoil(index):
+        if index in (12, 17):
+            (model[1].weight.data if through_data else model[1].weight).fill_(torch.nan)
+
+    run_all(loop_with(tmp_path, model, after_update=spoil))
+    assert actions(tmp_path) == [(noticed, "rollback"), (17, "skip")]
+    assert model[1].weight.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_norm_of_half_precision_gradients_is_taken_in_float32(dtype, tmp_path):
+    model = torch.nn.Linear(300, 1, bias=False).to(DEVICE, dtype)
+    optimizer, value = torch.optim.SGD(model.parameters(), 0.0), 4096.0
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    with torch.no_grad():
+        model.weight.zero_()
+    with Guard(tmp_path, model, optimizer) as guard:
+        guard.wrap(step)(torch.full((1, 300), value, dtype=dtype, device=DEVICE))
+    (run,) = tmp_path.glob("run-*")
+    (stretch,) = history.read(runs.locate(run))
+    assert stretch.columns["gradient"] == [pytest.approx(value * 300**0.5, rel=1e-4)]
+
+
+def test_a_healthy_step_makes_few_python_calls_and_none_for_each_tensor(tmp_path):
+    package = str(Path(lastgood.__file__).parent)
+
+    def calls(layers):
+        made = []
+
+        def count(frame, event, argument):
+            if event in ("call", "c_call") and frame.f_code.co_filename.startswith(package):
+                made.append(event)
+
+        for index, step in loop_with(tmp_path / str(layers), wide(layers)):
+            sys.setprofile(count if index == 15 else None)
+            step()
+            sys.setprofile(None)
+        return len(made)
+
+    assert calls(3) == calls(60) < 650
 
 
 def test_the_number_of_kernels_does_not_grow_with_the_number_of_large_tensors(tmp_path):
     def kernels(layers):
-        linear = [torch.nn.Linear(80, 80, bias=False) for _ in range(layers)]
-        model = torch.nn.Sequential(torch.nn.Linear(4, 80, bias=False), *linear).to(DEVICE)
+        model = wide(layers)
         calls = torch_steps(tmp_path / str(layers), model, torch.optim.SGD(model.parameters()))
         return calls.per_step(
             ["_foreach_norm", "linalg_vector_norm", "cat", "stack", "hstack", "clone"]
@@ -106,7 +211,7 @@ def test_the_number_of_kernels_does_not_grow_with_the_number_of_large_tensors(tm
     [
         (lambda state: state["exp_avg_sq"].fill_(torch.inf), 3),
         (lambda state: state.update(exp_avg_sq=state["exp_avg_sq"] + torch.inf), 3),
-        (lambda state: state["exp_avg_sq"].data.fill_(torch.nan), 3),
+        (lambda state: state["exp_avg_sq"].data.fill_(torch.nan), 4),
         (lambda state: state["exp_avg_sq"].data.fill_(torch.inf), 11),
     ],
 )

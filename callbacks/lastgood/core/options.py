@@ -22,6 +22,7 @@ class GuardOptions:
     keep: int
     on_incident: OnIncident | None
     low_memory: bool
+    late: bool
 
 
 def validate_options(
@@ -32,6 +33,7 @@ def validate_options(
     keep: int,
     on_incident: OnIncident | None,
     low_memory: bool,
+    late: bool = False,
 ) -> GuardOptions:
     if on_incident is not None and not callable(on_incident):
         raise TypeError(f"`on_incident` must be a function of an Incident, not {on_incident!r}.")
@@ -45,6 +47,7 @@ def validate_options(
         arguments.count("keep", keep, least=1),
         on_incident,
         arguments.flag("low_memory", low_memory),
+        arguments.flag("late", late),
     )
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from lastgood.core import arguments
 from lastgood.core.loss_argument import Default, Loss
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
@@ -84,10 +83,10 @@ class Guard(LoopGuard):
         late: bool = False,
     ) -> None:
         options = validate_options(
-            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory, late
         )
         self._guard = JaxStepGuard(runs.locate(dirpath), options, Extra(extra))
-        self._late = arguments.flag("late", late)
+        self._late = late
         if late and (low_memory or self._guard.comm.world_size > 1):
             raise ValueError(
                 "`late=True` works neither with `low_memory` nor in several processes."

@@ -123,6 +123,10 @@ class FitLoopInternals:
     def logger_step(self) -> int:
         return self._epoch._batches_that_stepped
 
+    def ends_or_validates(self, fetcher: object) -> bool:
+        """Whether anything but the next batch follows this one."""
+        return bool(self._epoch.done or self._epoch._should_check_val_fx(fetcher))
+
     def save_counters(self) -> Callable[[], None]:
         """Returns a function that puts the loop's counters back to where they are now."""
         saved = [*map(dict.copy, self._counters)]

@@ -38,6 +38,7 @@ class LastGood(AnyCallback):
         keep: How many checkpoints stay, besides the newest confirmed one.
         on_incident: Called with each `Incident` once it is journaled.
         low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
+        late: Under a fused optimizer, leave the veto to the device and read it at the next step.
         resume: Resume from the newest checkpoint in `dirpath`, if `fit` is given no `ckpt_path`.
         resume_lr: A new base learning rate for the first parameter group of a resumed run. The
             other groups and the schedule are scaled with it.
@@ -72,11 +73,12 @@ class LastGood(AnyCallback):
         keep: int = 3,
         on_incident: Callable[[Incident], Any] | None = None,
         low_memory: bool = False,
+        late: bool = False,
         resume: bool = False,
         resume_lr: float | None = None,
     ) -> None:
         self._options = validate_options(
-            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory, late
         )
         self._root = None if dirpath is None else runs.locate(dirpath)
         self._resume = arguments.flag("resume", resume)
@@ -86,12 +88,12 @@ class LastGood(AnyCallback):
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count."""
-        return self._fit.controller.step if self._fit else 0
+        return self._fit.guard.step if self._fit else 0
 
     @property
     def last_incident(self) -> Incident | None:
         """The last attempt's incident, from `on_train_batch_end` on. None if it was healthy."""
-        return self._fit.controller.last_incident if self._fit else None
+        return self._fit.guard.last_incident if self._fit else None
 
     @property
     def state_key(self) -> str:

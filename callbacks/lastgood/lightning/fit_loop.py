@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lastgood.core.errors import TrainingHalted
 from lastgood.core.options import GuardOptions
 from lastgood.lightning import _compat, hparams
 from lastgood.lightning._compat import FitLoopInternals
@@ -70,8 +71,9 @@ class GuardedFit:
         self._checkpoint_io = LightningCheckpointIO(
             trainer, self._internals, self._resume, self._comm, self._hyperparameters
         )
-        self._guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
-        self.controller = self._guard.controller
+        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
+        self.guard.on_late_rejection = self._on_late_rejection
+        self.controller = self.guard.controller
         self._signal_handlers = ExitStack()
         self._held_handlers = ExitStack()  # from a step's first batch to its checkpoint boundary
         self._resumes_by_itself = resume and root is not None
@@ -106,7 +108,7 @@ class GuardedFit:
         self._loaded_state = {}
         self._restored = False
         self.controller.open()
-        patches = self._guard.patches
+        patches = self.guard.patches
         self._resume.attach(patches)
         self._recorder.attach(patches)
         self._internals.wrap(patches, _compat.RESTORE, self._around_restore)
@@ -115,7 +117,7 @@ class GuardedFit:
         self._internals.wrap(patches, _compat.AFTER_BATCH, self._around_after_batch)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        gate = SaveGate(trainer, self.controller, self._guard.checker, self._saving_on_all_ranks)
+        gate = SaveGate(trainer, self.controller, self.guard.checker, self._saving_on_all_ranks)
         gate.attach(trainer)
 
     def close(self) -> None:
@@ -124,7 +126,7 @@ class GuardedFit:
             self._recorder.clear()
             self._logged_before_step = SavedGroup()
             self._after_rejection = None
-            self._guard.close()
+            self.guard.close()
 
     def on_fit_start(self) -> None:
         self._hyperparameters.note_given()
@@ -136,7 +138,7 @@ class GuardedFit:
             self._hyperparameters.after_resume(stored, self._resume_lr)
         saved_hparams = hparams.flatten(hparams.live(self.trainer))
         self.controller.note_settings(self._hyperparameters.in_force | saved_hparams)
-        self._guard.start()
+        self.guard.start()
         self._ran_to_end = False
         self._saved_mid_epoch = False
         self._signal_handlers.enter_context(self._handling_signals())
@@ -145,12 +147,13 @@ class GuardedFit:
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn == "fit":
-            self._before_validation = self._guard.save_buffers()
+            self.guard.check_so_far()  # within a window, a micro-batch may have spoilt the buffers
+            self._before_validation = self.guard.save_buffers()
 
     def on_validation_end(self) -> None:
         saved = self._before_validation
         self._before_validation = None
-        spoilt = saved.repair(self._guard.checker.ignores) if saved else []
+        spoilt = saved.repair(self.guard.checker.ignores) if saved else []
         if spoilt:
             log.warning(
                 "Validation after %d steps put NaN or Inf into %s, now undone. A validation batch "
@@ -167,7 +170,7 @@ class GuardedFit:
     def on_train_end(self) -> None:
         if self._active:
             self._ran_to_end = True
-            self._guard.save_last("end", force=not self._saved_mid_epoch)
+            self.guard.save_last("end", force=not self._saved_mid_epoch)
 
     def teardown(self) -> None:
         self.controller.warn_if_nothing_was_trained()
@@ -179,6 +182,8 @@ class GuardedFit:
             return
         with self._signal_handlers.pop_all(), self.controller.hold_signals():
             try:
+                with suppress(TrainingHalted):
+                    self.guard.settle()
                 if self._active:
                     self._save_after_exception()
             finally:
@@ -197,8 +202,8 @@ class GuardedFit:
 
     def _save_after_exception(self) -> None:
         resumable = self._resume.stage is not None and not self.trainer.validating
-        if self._guard.in_step:
-            resumable = self._guard.abort() and not self.trainer.validating
+        if self.guard.in_step:
+            resumable = self.guard.abort() and not self.trainer.validating
             self._resume.rewind()
             self._logged_before_step.restore()
         elif self._resume.stage == "epoch":
@@ -218,6 +223,7 @@ class GuardedFit:
     def callback_state(self) -> dict[str, Any]:
         if self.controller.status is RunStatus.NEW:
             return self._loaded_state
+        self.guard.settle()
         return dict(self._checkpoint_io.callback_state(self.controller.state_dict()))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -259,8 +265,9 @@ class GuardedFit:
         if not self._active:
             run_batch(fetcher)
             return
-        guard = self._guard
+        guard = self.guard
         if guard.phase is StepPhase.IDLE:
+            guard.settle()
             self._resume.begin_window()
             self._logged_before_step = SavedLoggedValues(self.trainer, self._internals)
             self._recorder.clear()
@@ -280,15 +287,18 @@ class GuardedFit:
         self._recorder.add(batch, index)
 
     def on_before_backward(self, loss: Tensor) -> None:
-        self._guard.add_loss(loss, from_backward=True)
+        self.guard.add_loss(loss, from_backward=True)
 
     def _around_optimization(self, optimize: Callable[..., object], *args: object) -> object:
         """Runs `training_step`, the backward pass and the update. NaN may make any raise."""
-        guard = self._guard
+        guard = self.guard
         if not guard.in_step:
             return optimize(*args)
-        # In automatic optimization, `on_before_backward` gives the loss.
-        guard.observe_backward(losses=not self.module.automatic_optimization)
+        if not self.module.automatic_optimization:
+            guard.observe_backward()
+        elif not self._internals.accumulating:
+            # `on_before_backward` gives the loss, and a bad gradient lasts to the window's end.
+            guard.observe_backward(losses=False)
         try:
             outputs = optimize(*args)
         except Exception as error:
@@ -310,33 +320,38 @@ class GuardedFit:
         self._internals.count_batch_as_processed()
         self._judge()
         self._undo_hooks_after_rejection()
-        self._guard.checkpoint_boundary("interrupt")
+        self.guard.checkpoint_boundary("interrupt")
 
     def _around_schedulers(
         self, step_schedulers: Callable[..., None], interval: str, update_plateau_schedulers: bool
     ) -> None:
         """Lightning calls this first thing after a batch's optimization."""
         if interval == "step" and self._active:
-            if self._guard.in_step and not update_plateau_schedulers:
+            if self.guard.in_step and not update_plateau_schedulers:
                 if self._internals.accumulating:
-                    self._guard.end_micro_batch()
+                    self.guard.end_micro_batch()
                 else:
-                    self._judge()
+                    self._judge(may_wait=not self.trainer.is_last_batch)
             if self._resume.rejected:
                 return
         step_schedulers(interval, update_plateau_schedulers=update_plateau_schedulers)
 
-    def _judge(self) -> None:
+    def _judge(self, may_wait: bool = False) -> None:
         batch, script = self._recorder.recording()
-        self._resume.rejected = not self._guard.judge(batch, script)
+        self._resume.rejected = not self.guard.judge(batch, script, may_wait)
         self._resume.stage = "batch"
         if self._resume.rejected:
-            self._after_rejection = self._guard.save_side_state()
+            self._after_rejection = self.guard.save_side_state()
+        self._log_counters()
+
+    def _on_late_rejection(self) -> None:
+        self._resume.rejected = True
+        self._logged_before_step.restore()
         self._log_counters()
 
     def _after_hooks(self) -> None:
         """Passes the checkpoint boundary, if this batch has ended a step."""
-        guard = self._guard
+        guard = self.guard
         if guard.phase is not StepPhase.JUDGED:
             if not guard.micro_batches_done:
                 guard.discard()  # there was no batch after all
@@ -352,6 +367,8 @@ class GuardedFit:
         self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.controller.is_saved)
 
     def _around_after_batch(self, finish_batch: Callable[[object], None], fetcher: object) -> None:
+        if self.guard.is_unsettled and self._internals.ends_or_validates(fetcher):
+            self.guard.settle()
         try:
             finish_batch(fetcher)
         except SystemExit:

@@ -253,6 +253,11 @@ class Controller:
         )
         return min(filter(None, limits))
 
+    def expects_boundary_work(self) -> bool:
+        """Whether a snapshot or a save falls due if one more step is accepted."""
+        snapshot = self._snapshots.steps_until_due == 1
+        return snapshot or self._checkpoints.has_deferred or self._sync.expects_work()
+
     def count_attempts(self, count: int) -> None:
         """Adds attempts that get no verdict of their own: the micro-batches ahead of an update."""
         self._run.step += count

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -35,10 +35,11 @@ class LoopGuard(ABC):
         self._maker = os.getpid(), threading.get_ident()
         controller.allow_takeover(self.close)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """A guard that is dropped frees its folder, with no last save."""
-        made_here = self._maker == (os.getpid(), threading.get_ident())
-        if made_here and not self._closed and not sys.is_finalizing():
+        if is_finalizing():  # by then, this module's names may be gone
+            return
+        if self._maker == (os.getpid(), threading.get_ident()) and not self._closed:
             self._controller.close()
 
     @property

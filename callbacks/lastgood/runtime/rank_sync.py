@@ -70,6 +70,11 @@ class RankSync:
         self._snapshots.any_on_disk = bool(totals.snapshots_on_disk)
         return totals.as_check()
 
+    def expects_work(self) -> bool:
+        """Whether a single process would save after one more step."""
+        counted = self._writer.schedule.due_by_count(self._last_boundary, self._run.step + 1)
+        return counted or self._signals.save_requested or self._writer.timed_save_is_due()
+
     def at_boundary(self) -> DueWork:
         step = self._run.step
         counted = self._writer.schedule.due_by_count(self._last_boundary, step)

@@ -37,11 +37,13 @@ class SignalHandler:
     Attributes:
         waits_for_loop: A signal that ends the process waits a little for a call to `release`.
         cut_short: A repeated signal has broken into a block, so the state may be half made.
+        save_requested: A signal has asked for a save, and none has taken that request.
     """
 
     def __init__(self, several_processes: bool) -> None:
         self.waits_for_loop = False
         self.cut_short = False
+        self.save_requested = False
         self._several_processes = several_processes
         self._given: Sequence[int] = ()
         self._replacements: Mapping[int, Handler] = {}
@@ -51,7 +53,6 @@ class SignalHandler:
         self._timers: dict[int, threading.Timer] = {}
         self._timed_out: set[int] = set()  # whose timer has sent them again
         self._overdue: set[int] = set()
-        self._save_requested = False
         self._depth = 0
         self._in_step = False
 
@@ -118,8 +119,8 @@ class SignalHandler:
 
     def take_save_request(self) -> bool:
         """Whether a signal has asked for a save since the last call."""
-        requested = self._save_requested
-        self._save_requested = False
+        requested = self.save_requested
+        self.save_requested = False
         return requested
 
     def release(self) -> None:
@@ -139,7 +140,7 @@ class SignalHandler:
             raise SystemExit(128 + number)
         # The user's own handler may let the run go on, until a scheduler kills it outright.
         if number in self._given and not self._several_processes:
-            self._save_requested = True
+            self.save_requested = True
         handler(number, frame)
 
     def leave_to_parent(self) -> None:

@@ -10,7 +10,10 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,11 +61,18 @@ skip_code(MethodWrapper.__call__.__code__)
 
 # Tensors.
 
+HALF_FLOATS = (torch.float16, torch.bfloat16)
+
 set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # a tenth of `no_grad`'s cost
 
 
+_version_of = attrgetter("_version")
+
+
 def foreach_norm(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
-    """Each tensor's norm, from one kernel on an accelerator."""
+    """The norms of tensors of one type, in at least float32, from one kernel on an accelerator."""
+    if tensors[0].dtype in HALF_FLOATS:
+        return list(torch._foreach_norm(tensors, order, dtype=torch.float32))
     return list(torch._foreach_norm(tensors, order))
 
 
@@ -82,11 +92,16 @@ def flatten_tensors(tensors: Sequence[Tensor]) -> Tensor:
 
 def versions(values: Sequence[object]) -> list[int | None]:
     """How often each tensor has been changed in place, other than through `data`."""
-    return [getattr(value, "_version", None) for value in values]
+    return [*map(getattr, values, repeat("_version"), repeat(None))]
+
+
+def write_marks(values: Sequence[object]) -> object:
+    """Differs once one of the tensors is replaced, or changed other than through `data`."""
+    return [*map(id, values)], versions(values)
 
 
 def total_version(weights: Sequence[Tensor]) -> int:
-    return sum([weight._version for weight in weights])
+    return sum(map(_version_of, weights))
 
 
 def sparse_values(sparse: Tensor) -> Tensor:
@@ -149,6 +164,16 @@ def mark_stepped(optimizer: Optimizer) -> None:
 def skips_overflow_itself(optimizer: Optimizer) -> bool:
     """Whether a GradScaler has given this fused optimizer gradients that are still scaled."""
     return getattr(optimizer, "found_inf", None) is not None
+
+
+@contextmanager
+def skipping_if(optimizer: Optimizer, flag: Tensor) -> Iterator[None]:
+    """A block in which a fused optimizer leaves out its update if `flag`, on its device, is 1."""
+    optimizer.found_inf = flag  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del optimizer.found_inf  # type: ignore[attr-defined]
 
 
 def loss_scale(scaler: GradScaler) -> Tensor | None:

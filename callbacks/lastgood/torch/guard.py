@@ -42,6 +42,7 @@ class Guard(LoopGuard):
         keep: How many checkpoints stay, besides the newest confirmed one.
         on_incident: Called with each `Incident` once it is journaled.
         low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
+        late: Under a fused optimizer, leave the veto to the device and read it at the next step.
 
     Raises:
         FolderInUse: Another live run holds `dirpath`.
@@ -83,9 +84,10 @@ class Guard(LoopGuard):
         keep: int = 3,
         on_incident: OnIncident | None = None,
         low_memory: bool = False,
+        late: bool = False,
     ) -> None:
         options = validate_options(
-            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory, late
         )
         self._objects = LoopObjects(model, optimizer, extra)
         self._events = LoopEvents(runs.locate(dirpath), options, self._objects)
@@ -94,12 +96,13 @@ class Guard(LoopGuard):
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count, as does a wrapped micro-batch."""
-        return self._controller.step + self._events.guard.micro_batches_done
+        return self._events.guard.step + self._events.guard.micro_batches_done
 
     @property
     def last_incident(self) -> Incident | None:
         """The incident of the last attempt. None if that was healthy, or was a micro-batch."""
-        return None if self._events.guard.micro_batches_done else self._controller.last_incident
+        guard = self._events.guard
+        return None if guard.micro_batches_done else guard.last_incident
 
     def restore(self, *, lr: float | None = None) -> bool:
         """Loads the newest checkpoint, random streams included, and says whether there was one.

@@ -1,5 +1,9 @@
 """What can be foreseen about an optimizer's update."""
 
+from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter, itemgetter
+
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
@@ -18,15 +22,23 @@ _PREDICTABLE = frozenset(
         optim.SparseAdam,
     ]
 )
-_HUGE_NORM = 1e12  # a square overflows float32 at 2e19
+HUGE_NORM = 1e12  # a square overflows float32 at 2e19
 _HUGE_OPTION = 1e6
 _TINY_EPS = 1e-30
 _FACTORS = ("lr", "momentum", "weight_decay", "dampening")
 _HALF = frozenset([torch.float16, torch.complex32])
 
+_params_of = itemgetter("params")
+_gradient_of = attrgetter("grad")
+_dtype_of = attrgetter("dtype")
+
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+    return [*chain.from_iterable(map(_params_of, optimizer.param_groups))]
+
+
+def gradients_of(weights: Iterable[Tensor]) -> list[Tensor | None]:
+    return [*map(_gradient_of, weights)]
 
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
@@ -41,13 +53,13 @@ def is_predictable(optimizer: Optimizer) -> bool:
     return type(optimizer) in _PREDICTABLE
 
 
-def may_fail(optimizer: Optimizer, largest_norm: float) -> bool:
-    """Whether a predictable optimizer's update may overflow.
+def is_moderate(largest_norm: float) -> bool:
+    """Takes the greatest norm among an optimizer's weights, its state and the gradients."""
+    return largest_norm < HUGE_NORM
 
-    `largest_norm` is the greatest among its weights, its state and the gradients.
-    """
-    if not largest_norm < _HUGE_NORM:
-        return True
+
+def may_fail(optimizer: Optimizer) -> bool:
+    """Whether a predictable optimizer's update may overflow, even on moderate values."""
     for group in optimizer.param_groups:
         for option in map(group.get, _FACTORS):
             # Reading a rate that is on an accelerator would wait for it.
@@ -57,6 +69,6 @@ def may_fail(optimizer: Optimizer, largest_norm: float) -> bool:
         # Centred RMSprop takes the root of a difference, which rounding can make negative.
         if group.get("eps", 1) < _TINY_EPS or group.get("centered"):
             return True
-        if not _HALF.isdisjoint([weight.dtype for weight in group["params"]]):
+        if not _HALF.isdisjoint(map(_dtype_of, group["params"])):
             return True
     return False

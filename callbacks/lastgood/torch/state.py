@@ -1,9 +1,10 @@
 """The objects that make up a run's state, and the names of their tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Protocol
+from operator import methodcaller
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from lastgood.torch import _compat, dtensor, tree
 from lastgood.torch.optimizers import inner_optimizers, is_predictable, weights_of
 from lastgood.torch.tree import NamedTensor
 from lastgood.torch.undo.attributes import Namespace, PlainAttributes
+
+T = TypeVar("T")
 
 _SMALL_FROZEN = 16 * 2**20  # bytes of frozen weights that are read ahead of each update
 
@@ -156,7 +159,7 @@ class TensorIndex:
 
     def buffer_values(self) -> list[Tensor | None]:
         """The buffers without their names, which is quicker."""
-        return [buffer for buffers in self._filled_buffer_dicts for buffer in buffers.values()]
+        return [*_values_in(self._filled_buffer_dicts)]
 
     def optimizer_state_values(self) -> list[object]:
         """The optimizers' state without its names. Some values may not be tensors."""
@@ -164,7 +167,7 @@ class TensorIndex:
         for optimizer in self._all_optimizers:
             states = optimizer.state.values()
             if is_predictable(optimizer):
-                found += [value for state in states for value in state.values()]
+                found += _values_in(states)
             else:
                 found += [tensor for _, tensor in tree.leaves(list(states), tree.is_tensor)]
         return found
@@ -203,7 +206,7 @@ class TensorIndex:
         """Differs if a member has come or gone, and is far quicker to take than a new index."""
         owners = (*state.modules.values(), *state.optimizers, *state.schedulers)
         groups = [g["params"] for optimizer in state.optimizers for g in optimizer.param_groups]
-        members = chain(owners, *groups, *[members.values() for members in self._member_dicts])
+        members = chain(owners, *groups, _values_in(self._member_dicts))
         return [*map(id, members), *map(len, groups), *map(len, self._buffer_dicts)]
 
     def _name(self, weight: Tensor) -> str:
@@ -224,6 +227,11 @@ def smallest_within(weights: Sequence[Tensor], budget: int) -> list[Tensor]:
 
 def nbytes(weight: Tensor) -> int:
     return 0 if is_lazy(weight) else dtensor.local(weight).numel() * weight.element_size()
+
+
+def _values_in(mappings: Iterable[Mapping[str, T]]) -> Iterator[T]:
+    """Their values, with no Python work for each."""
+    return chain.from_iterable(map(methodcaller("values"), mappings))
 
 
 def _namespace(name: str, value: object) -> Namespace:

@@ -35,6 +35,7 @@ class LastGood(TrainerCallback):
         keep: How many checkpoints stay, besides the newest confirmed one.
         on_incident: Called with each `Incident` once it is journaled.
         low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
+        late: Under a fused optimizer, leave the veto to the device and read it at the next step.
         resume: Resume from the newest checkpoint in `dirpath`, if `train` is given none.
         resume_lr: A new base learning rate for the first parameter group of a resumed run. The
             other groups and the schedule are scaled with it.
@@ -69,6 +70,7 @@ class LastGood(TrainerCallback):
         keep: int = 3,
         on_incident: OnIncident | None = None,
         low_memory: bool = False,
+        late: bool = False,
         resume: bool = False,
         resume_lr: float | None = None,
     ) -> None:
@@ -78,7 +80,7 @@ class LastGood(TrainerCallback):
                 "then call trainer.add_callback(LastGood(trainer))."
             )
         self._options = validate_options(
-            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory
+            policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory, late
         )
         self._trainer = trainer
         self._root = None if dirpath is None else runs.locate(dirpath)
@@ -92,12 +94,12 @@ class LastGood(TrainerCallback):
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count, as they do in `global_step`."""
-        return self._training.controller.step if self._training else 0
+        return self._training.guard.step if self._training else 0
 
     @property
     def last_incident(self) -> Incident | None:
         """The last attempt's incident, from `on_optimizer_step` on. None if it was healthy."""
-        return self._training.controller.last_incident if self._training else None
+        return self._training.guard.last_incident if self._training else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_training": None}

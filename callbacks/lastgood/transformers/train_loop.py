@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from lastgood.core.errors import TrainingHalted
 from lastgood.core.options import GuardOptions
 from lastgood.report.resume import line_with_rate
 from lastgood.runtime.controller import RunStatus
@@ -65,22 +66,23 @@ class GuardedTraining:
         def get_state() -> TrainingState:
             return setups.training_state(trainer, self._has_optimizer)
 
-        self._guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
-        self.controller = self._guard.controller
+        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
+        self.controller = self.guard.controller
         self._hyperparameters = Hyperparameters(
             get_state, self._comm, partial(line_with_rate, "transformers", str(root))
         )
         self._gate = TrainerGate(
             trainer,
             self.controller,
-            self._guard.checker,
+            self.guard.checker,
             self._checkpoint_io,
             self._comm,
             root.path,
         )
         self._logs = TrainerLogs(trainer, self.controller)
+        self.guard.on_late_rejection = self._logs.leave_step_out
         self._recorder = WindowRecorder(
-            trainer, SampleTracker(self._guard.patches, options.diagnose)
+            trainer, SampleTracker(self.guard.patches, options.diagnose)
         )
         self._signal_handlers = ExitStack()
         self._held_handlers = ExitStack()  # from a step's first batch to its checkpoint boundary
@@ -94,7 +96,7 @@ class GuardedTraining:
         """Locks the folder, and then patches the Trainer."""
         self.controller.open()
         self.is_open = True
-        patches = self._guard.patches
+        patches = self.guard.patches
         trainer = self._trainer
         patches.wrap(trainer, _compat.LOAD_OPTIMIZER, self._around_load_optimizer)
         patches.wrap(trainer, _compat.RUN_EPOCH, self._around_epoch)
@@ -122,12 +124,12 @@ class GuardedTraining:
             stored = self._checkpoint_io.load_for_resume(self.resumed_from, controller)
             self._hyperparameters.after_resume(stored and stored.get("settings"), self._resume_lr)
         controller.note_settings(self._hyperparameters.in_force)
-        self._guard.start()
+        self.guard.start()
         # A checkpoint from without the guard has steps that it never saw.
         self._first_step = trainer.state.global_step
         controller.count_attempts(self._first_step - controller.step)
         controller.defer_saves(True)
-        self._guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
+        self.guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
         if self._comm.is_rank_zero:
             user_files.clear_staged(_compat.run_folder(trainer, self._trial))
         numbers = (signal.SIGTERM, signal.SIGINT)
@@ -138,10 +140,12 @@ class GuardedTraining:
         controller = self.controller
         if controller.in_forked_child or controller.status is not RunStatus.RUNNING:
             return
-        guard = self._guard
+        guard = self.guard
         controller.defer_saves(False)
         with self._signal_handlers.pop_all(), controller.hold_signals():
             try:
+                with suppress(TrainingHalted):
+                    guard.settle()
                 if guard.update_stands:
                     self._judge()
                 if guard.phase is StepPhase.JUDGED:
@@ -162,7 +166,7 @@ class GuardedTraining:
             self._after_rejection = None
             self._checkpoint_io.rng_to_resume = None
             torch_compat.mark_skipped(self._trainer.optimizer, False)
-            self._guard.close()
+            self.guard.close()
 
     def _around_load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
         if checkpoint is not None and not self._has_optimizer:
@@ -185,7 +189,7 @@ class GuardedTraining:
         """The Trainer goes on to load its best model, which the last optimizer would not fit."""
         self._rest()
         with self.controller.hold_signals():
-            self._guard.save_last("end")
+            self.guard.save_last("end")
             self.controller.warn_if_nothing_was_trained()
         self.close()
         return finalize(*args, **kwargs)
@@ -216,7 +220,7 @@ class GuardedTraining:
         inputs: Any,
         num_items_in_batch: Any = None,
     ) -> Tensor:
-        guard = self._guard
+        guard = self.guard
         if guard.in_step:
             guard.end_micro_batch()
         else:
@@ -246,30 +250,33 @@ class GuardedTraining:
         optimizer = self._trainer.optimizer
         scaler = self._trainer.accelerator.scaler
         torch_compat.mark_skipped(optimizer, False)
-        if self._guard.in_step and self._has_raised and scaler:
+        if self.guard.in_step and self._has_raised and scaler:
             torch_compat.forget_unscaling(scaler)  # it refuses to step with no gradients
         else:
             torch_compat.step_through_patches(optimizer, step, *args, **kwargs)
-        if self._guard.in_step:
+        if self.guard.in_step:
             overflowed = self._trainer.accelerator.optimizer_step_was_skipped
-            healthy = self._judge()
+            healthy = self._judge(may_wait=True)
             torch_compat.mark_skipped(optimizer, overflowed or not healthy)
 
-    def _judge(self) -> bool:
+    def _judge(self, may_wait: bool = False) -> bool:
         self._checkpoint_io.rng_to_resume = None
-        healthy = self._guard.judge(*self._recorder.recording())
+        healthy = self.guard.judge(*self._recorder.recording(), may_wait)
         if not healthy:
             self._logs.leave_step_out()
-            self._after_rejection = self._guard.save_side_state()
+            self._after_rejection = self.guard.save_side_state()
         return healthy
 
     def _around_log_save_evaluate(
         self, run: Callable[..., None], loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
     ) -> None:
         """The Trainer calls this after each step, and once more after each epoch."""
+        control = self._trainer.control
+        if control.should_log or control.should_evaluate or control.should_save:
+            self.guard.settle()
         incident = self.controller.last_incident
         self._undo_hooks_after_rejection()
-        if self._guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
+        if self.guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
             self._pass_boundary()
         self._gate.all_ranks_save = True
         try:
@@ -288,22 +295,23 @@ class GuardedTraining:
     def _pass_boundary(self, reason: str | None = None) -> None:
         # The phase still holds every signal, until the boundary is passed.
         self._held_handlers.close()
-        self._guard.checkpoint_boundary(reason)
+        self.guard.checkpoint_boundary(reason)
 
     def _rest(self) -> None:
         """Raises a halt, makes the save that is due, and lets a signal act."""
-        if self._guard.in_step:
+        if self.guard.in_step:
             # A callback has ended the epoch within a window.
-            self._guard.discard()
+            self.guard.discard()
             self._held_handlers.close()
-        if self._guard.phase is StepPhase.JUDGED:
+        if self.guard.phase is StepPhase.JUDGED:
             self._pass_boundary()
+        self.guard.settle()
         self.controller.loop_boundary()
 
     def _end_step_at_once(self) -> None:
         """Does what the Trainer has left undone of a step, without its callbacks."""
         trainer = self._trainer
-        if self._guard.in_step:
+        if self.guard.in_step:
             self._judge()
         if trainer.state.global_step < self.controller.step:
             skipped = trainer.accelerator.optimizer_step_was_skipped

@@ -52,24 +52,32 @@ _NOTHING = Readings([])
 class GradientPeaks(NamedTuple):
     """Enough of some tensors to say later, when they may have been changed, which were bad.
 
-    `sources` has for each launched value its tensors, and any pool that still holds their values.
+    Attributes:
+        launched: The norms of the `pools`, and then the extremes of the tensors that were `apart`.
+        pools: The plan's, which still hold their tensors' values.
+        apart: Groups of positions, each with the count of launched values for one tensor.
     """
 
     launched: list[Tensor]
-    sources: list[tuple[list[int], Tensor | None]]
-    names: list[str | None]
+    plan: ReadPlan
+    pools: list[Tensor]
+    apart: list[tuple[list[int], int]]
     values: Sequence[Any]
 
     def suspects(self, read: Readings) -> list[Suspect]:
         found: dict[int, Suspect] = {}
-        for size, (positions, pool) in zip(read.values, self.sources, strict=True):
+        sources: list[tuple[list[int], Tensor | None]] = [
+            *zip(self.plan.pools, self.pools, strict=True),
+            *(([i], None) for group, count in self.apart for i in group for _ in range(count)),
+        ]
+        for size, (positions, pool) in zip(read.values, sources, strict=True):
             if math.isfinite(size):
                 continue
             tensors = [self.values[i] for i in positions]
             kept = tensors if pool is None else pool.flatten().split([t.numel() for t in tensors])
             for i, old, new in zip(positions, kept, tensors, strict=True):
                 found[i] = as_suspect(
-                    self.names[i] or "", old if pool is None else old.view_as(new)
+                    self.plan.names[i] or "", old if pool is None else old.view_as(new)
                 )
                 if pool is None and np.isfinite(found[i].values).all():
                     found[i].values.flat[0] = size  # clipped since, so there was at least this one
@@ -144,15 +152,13 @@ class FusedCheck:
             _compat.set_grad_mode(grad_mode)
 
     def _launch(self, prefer_norms: bool, plan: ReadPlan, values: Sequence[Any]) -> list[Tensor]:
-        found = [vector_norm(join(pick(values))) for join, pick in plan.joins]
+        found = [_norm(join(pick(values))) for join, pick in plan.joins]
         for positions in plan.fused:
             found.append(torch.stack(_compat.foreach_norm([values[i] for i in positions])))
-        if plan.peaked:
-            found.append(
-                torch.stack(
-                    [n for i in plan.peaked for n in _norm_or_extremes(values[i], prefer_norms)]
-                )
-            )
+        if plan.peaked and prefer_norms:
+            found += [_norm_by_rows(values[i]) for i in plan.peaked]
+        elif plan.peaked:
+            found += [bound for i in plan.peaked for bound in torch.aminmax(values[i])]
         if plan.special:
             special = [(plan.names[i] or "", dense) for i, dense in self._special(plan, values)]
             found += [peak(dense) for name, dense in special if name in self._overflowing]
@@ -165,29 +171,34 @@ class FusedCheck:
     def _peaks(self, plan: ReadPlan, values: Sequence[Any]) -> GradientPeaks:
         """A norm leaves it open whether it saw Inf or overflowed. Only a pool can tell later."""
         pools = [join(pick(values)) for join, pick in plan.joins]
-        sources: list[Any] = [*zip(plan.pools, pools, strict=True)]
-        peaks = [*map(vector_norm, pools)]
-        if plan.fused or plan.peaked or plan.special:
-            apart = [(i, values[i]) for i in chain(*plan.fused, plan.peaked)]
-            for group in _by_device_and_dtype(apart + self._special(plan, values)):
-                if group[0][1].is_cpu:
-                    peaks.append(torch.stack([b for _, t in group for b in torch.aminmax(t)]))
-                    sources += [([i], None) for i, _ in group for _ in range(2)]
-                else:
-                    peaks.append(torch.stack(_compat.foreach_norm([t for _, t in group], math.inf)))
-                    sources += [([i], None) for i, _ in group]
-        return GradientPeaks(peaks, sources, plan.names, values)
+        peaks = [*map(_norm, pools)]
+        groups = [(at, [values[i] for i in at]) for at in (*plan.fused, plan.peaked) if at]
+        if plan.special:
+            for group in _by_device_and_dtype(self._special(plan, values)):
+                groups.append(([i for i, _ in group], [tensor for _, tensor in group]))
+        apart = []
+        for positions, tensors in groups:
+            if tensors[0].is_cpu:
+                peaks.append(torch.stack([*chain.from_iterable(map(torch.aminmax, tensors))]))
+            else:
+                peaks.append(torch.stack(_compat.foreach_norm(tensors, math.inf)))
+            apart.append((positions, 2 if tensors[0].is_cpu else 1))
+        return GradientPeaks(peaks, plan, pools, apart, values)
 
     def _special(self, plan: ReadPlan, values: Sequence[Any]) -> list[tuple[int, Tensor]]:
         dense = ((i, self.exact.values(plan.names[i] or "", values[i])) for i in plan.special)
         return [(i, tensor) for i, tensor in dense if tensor is not None and tensor.numel()]
 
 
-def _norm_or_extremes(large: Tensor, prefer_norms: bool) -> Sequence[Tensor]:
-    if prefer_norms and large.dtype is not torch.float16:
-        # Row by row, which is shared among threads.
-        return [vector_norm(vector_norm(large, dim=tuple(range(1, large.ndim)) or None))]
-    return torch.aminmax(large)
+def _norm(tensor: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
+    """In at least float32: float16 overflows at 65,504, and bfloat16 has three digits."""
+    dtype = torch.float32 if tensor.dtype in _compat.HALF_FLOATS else None
+    return vector_norm(tensor, dim=dim, dtype=dtype)
+
+
+def _norm_by_rows(large: Tensor) -> Tensor:
+    """A CPU's threads share out the rows, but not one norm."""
+    return vector_norm(_norm(large, tuple(range(1, large.ndim)) or None))
 
 
 def _by_device_and_dtype(entries: Iterable[tuple[T, Tensor]]) -> list[list[tuple[T, Tensor]]]:
@@ -210,6 +221,24 @@ def read(pending: Sequence[Sequence[Tensor]]) -> list[Readings]:
         numbers = torch.hstack(pieces).tolist()
     else:
         numbers = _by_device(pieces)
+    return _grouped(numbers, pending)
+
+
+def start_read(pending: Sequence[Sequence[Tensor]]) -> Callable[[], list[Readings]]:
+    """`read` in two parts, for one device. The second does not wait for kernels launched since."""
+    values = torch.hstack([*chain(*pending)])
+    on_host = values.to("cpu", non_blocking=values.is_cuda)
+    copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def finish() -> list[Readings]:
+        if copied:
+            copied.synchronize()
+        return _grouped(on_host.tolist(), pending)
+
+    return finish
+
+
+def _grouped(numbers: list[float], pending: Sequence[Sequence[Tensor]]) -> list[Readings]:
     results = []
     start = 0
     for group in pending:

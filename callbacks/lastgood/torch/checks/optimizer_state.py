@@ -27,29 +27,21 @@ class OptimizerStateCheck:
         self.largest_norm = math.inf
         self._state_norm = math.inf
         self._unread_steps = 0
-        self._versions: object = None
+        self._marks: object = None
 
-    def is_untouched(self, values: Sequence[object]) -> bool:
-        """Whether the state's tensors are as the last safe update left them."""
-        return self._versions == _versions(values)
+    def may_skip_read(self, values: Sequence[object]) -> bool:
+        """Whether the state is as the last safe update left it, and has been read of late."""
+        recent = self._unread_steps < _MAX_UNREAD_STEPS
+        return recent and self._marks == _compat.write_marks(values)
 
     def note_safe_update(self, values: Sequence[object]) -> None:
-        self._versions = _versions(values)
-
-    @property
-    def may_skip_read(self) -> bool:
-        """Whether this step may leave the state unread, if its update was safe."""
-        return self._unread_steps < _MAX_UNREAD_STEPS
+        self._marks = _compat.write_marks(values)
 
     def note_norms(self, weight_norm: float, state_norm: float | None) -> None:
-        """Takes the greatest norms at the end of a step. None if the state was not read."""
+        """Takes the greatest norms of a step. None if the state was not read."""
         if state_norm is None:
             self._unread_steps += 1
         else:
             self._unread_steps = 0
             self._state_norm = state_norm
         self.largest_norm = max(weight_norm, self._state_norm)
-
-
-def _versions(values: Sequence[object]) -> object:
-    return [*map(id, values)], _compat.versions(values)

@@ -1,6 +1,7 @@
 """How to read a list of tensors with the fewest calls, worked out once for many steps."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class ReadPlan(NamedTuple):
 
 
 def signature_of(values: Sequence[Any]) -> list[Any]:
-    return [getattr(value, "dtype", None) for value in values]
+    return [*map(getattr, values, repeat("dtype"), repeat(None))]
 
 
 def make(

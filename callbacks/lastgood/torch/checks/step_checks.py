@@ -1,4 +1,8 @@
-"""The checks of one attempt, with one wait for the device before the update and one after it."""
+"""The checks of one attempt. They wait for the device before the update, and seldom after it.
+
+An update that cannot fail leaves a finite state finite. So the weights are read together with the
+gradients, and again only if something else writes to the state before the step ends.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,9 +19,9 @@ from lastgood.detection.finite import FiniteChecker
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.exact import as_suspect
-from lastgood.torch.checks.fused import FusedCheck, GradientPeaks, Readings
+from lastgood.torch.checks.fused import FusedCheck, GetNames, GradientPeaks, Readings
 from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
-from lastgood.torch.optimizers import weights_of
+from lastgood.torch.optimizers import gradients_of, weights_of
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.tree import NamedTensor
 
@@ -29,6 +33,24 @@ class _UnreadLoss(NamedTuple):
     mean: Tensor
     from_backward: bool
     counts: bool
+
+
+class Launched(NamedTuple):
+    """Numbers on the device. The last three groups are those of `losses`, `peaks` and `weights`."""
+
+    groups: list[list[Tensor]]
+    losses: list[_UnreadLoss]
+    peaks: GradientPeaks | None
+    weights: list[NamedTensor] | None
+
+
+class UpdateCheck(NamedTuple):
+    """The check ahead of one optimizer's update. The first group has its gradients' norms."""
+
+    optimizer: Optimizer
+    named_gradients: GetNames
+    with_moments: bool
+    launched: Launched
 
 
 class StepChecks:
@@ -68,6 +90,8 @@ class StepChecks:
         self._wants_weight_norms = wants_weight_norms
         self._reads_base = reads_base
         self._state_known_finite = False
+        self._state_was_read = False  # ahead of the last update
+        self._finite_marks: object = None  # of a state that is known to be finite
         self._gradients_left_to_scaler = False
         self._scales_before = [(s, _compat.loss_scale(s)) for s in index.state.scalers]
         self._unread_losses: list[_UnreadLoss] = []
@@ -113,7 +137,7 @@ class StepChecks:
     def record_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
         self.saw_backward = True
-        gradients = [weight.grad for weight in self._index.optimized]
+        gradients = gradients_of(self._index.optimized)
         self._unread_peaks = self._check.launch_peaks(gradients, self._index.gradients)
 
     def recorded_gradients_are_bad(self) -> bool:
@@ -126,14 +150,15 @@ class StepChecks:
         if self.recorded_gradients_are_bad():
             self.add_bad(self._bad_before_clipping)
 
-    def after_micro_batch(self) -> None:
+    def read_so_far(self) -> None:
+        """Reads the losses, the recorded gradients and what the forward pass writes."""
         (buffers,) = self._read([self._launch_forward_state()])
         if not buffers.finite:
             self.check_exactly(self._index.forward_state())
 
     def after_error(self) -> bool:
         """Reads what the step had made when it raised, and says whether any of it is bad."""
-        self.after_micro_batch()
+        self.read_so_far()
         gradients = self._bad_before_clipping
         if self._scales_before:
             self.only_overflowed = bool(gradients) and not self.bad
@@ -141,36 +166,56 @@ class StepChecks:
             self.add_bad(gradients)
         return bool(self.bad or gradients)
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        """Reads the losses so far, the optimizer's gradients, and what the forward pass writes."""
+    def launch_update_check(self, optimizer: Optimizer, with_state: bool) -> UpdateCheck:
+        """Measures the optimizer's gradients, and what the forward pass writes.
+
+        `with_state` adds the rest of the state, so that a safe update needs no read after it.
+        """
         index = self._index
         left_to_scaler = _compat.skips_overflow_itself(optimizer)
         self._gradients_left_to_scaler |= left_to_scaler
+        self._state_was_read = with_state and not left_to_scaler
+        self._finite_marks = None
         named = partial(index.gradients, [] if left_to_scaler else [optimizer])
-        values = [] if left_to_scaler else [weight.grad for weight in weights_of(optimizer)]
-        gradients, buffers = self._read(
-            [
-                self._check.launch(id(optimizer), values, named, prefer_norms=True),
-                self._launch_forward_state(),
-            ]
-        )
+        values = [] if left_to_scaler else gradients_of(weights_of(optimizer))
+        gradients = self._check.launch(id(optimizer), values, named, prefer_norms=True)
+        with_moments = False
+        if self._state_was_read:
+            with_moments = not self._state_check.may_skip_read(index.optimizer_state_values())
+            state = self._launch_state(with_moments)
+        else:
+            state = [self._launch_forward_state()]
+        return UpdateCheck(optimizer, named, with_moments, self._with_unread([gradients, *state]))
+
+    def take_update_check(self, check: UpdateCheck, readings: list[Readings]) -> None:
+        """Takes what `fused.read` has made of the check's groups."""
+        gradients, *state = self._take(check.launched, readings)
         if self._bad_before_clipping or not gradients.finite:
-            gradients = self._find_bad_gradients(dict(named()))
-        if not buffers.finite:
-            self.check_exactly(index.forward_state(), lasting=True)
+            gradients = self._find_bad_gradients(dict(check.named_gradients()))
+        if self._state_was_read and not self.bad:
+            self._judge_state(state, check.with_moments)
+            self.largest_norm = self._state_check.largest_norm
+        elif not all(readings.finite for readings in state):
+            read = self._index.all_tensors if self._state_was_read else self._index.forward_state
+            self.check_exactly(read(), lasting=True)
         self.largest_norm = max(self.largest_norm, gradients.largest)
-        self._gradient_norms.setdefault(id(optimizer), gradients.norm)
+        self._gradient_norms.setdefault(id(check.optimizer), gradients.norm)
 
     def expect_update(self, safe: bool) -> None:
         """Call just before an update. It is `safe` if it cannot fail on finite values."""
         self._state_known_finite = (
             safe
             and not self._gradients_left_to_scaler
-            and self._state_check.is_untouched(self._index.optimizer_state_values())
+            and (
+                self._state_was_read
+                or self._state_check.may_skip_read(self._index.optimizer_state_values())
+            )
         )
 
     def after_safe_update(self) -> None:
         self._state_check.note_safe_update(self._index.optimizer_state_values())
+        if self._state_was_read:
+            self._finite_marks = self._state_marks()
 
     def after_step(self) -> None:
         """Reads the state that the step has left, unless the step is bad already."""
@@ -178,20 +223,20 @@ class StepChecks:
         if self.bad:
             self._read([])
             return
+        if self._finite_marks and self._finite_marks == self._state_marks():
+            if self._unread_losses:
+                self._read([])
+            return
         scales = [
             [scale for scale in (before, _compat.loss_scale(scaler)) if scale is not None]
             for scaler, before in self._scales_before
             if before is not None
         ]
-        read_state = not (self._state_known_finite and self._state_check.may_skip_read)
-        launched = launch_state_check(self._check, self._index, read_state, self._reads_base)
-        trained, state, frozen, buffers, *scale_pairs = self._read([*launched, *scales])
-        self.loss_scales = [pair.values for pair in scale_pairs]
-        if not (trained.finite and state.finite and frozen.finite and buffers.finite):
-            exact = self.check_exactly(self._index.all_tensors(), lasting=True)
-            trained = trained if trained.finite else exact
-            state = state if state.finite else exact
-        self._state_check.note_norms(trained.largest, state.largest if read_state else None)
+        with_moments = not self._state_known_finite
+        launched = self._launch_state(with_moments)
+        readings = self._read([*launched, *scales])
+        self.loss_scales = [pair.values for pair in readings[len(launched) :]]
+        self._judge_state(readings[: len(launched)], with_moments)
 
     def check_exactly(self, tensors: Iterable[NamedTensor], lasting: bool = False) -> Readings:
         """Adds the bad ones among `tensors`. `lasting` tensors are the same at the next step."""
@@ -204,6 +249,21 @@ class StepChecks:
     def add_bad(self, tensors: Iterable[BadTensor]) -> None:
         for tensor in tensors:
             self.bad.setdefault(tensor.name, tensor)
+
+    def _launch_state(self, with_moments: bool) -> list[list[Tensor]]:
+        return launch_state_check(self._check, self._index, with_moments, self._reads_base)
+
+    def _judge_state(self, readings: Sequence[Readings], with_moments: bool) -> None:
+        trained, moments, frozen, buffers = readings
+        if not (trained.finite and moments.finite and frozen.finite and buffers.finite):
+            exact = self.check_exactly(self._index.all_tensors(), lasting=True)
+            trained = trained if trained.finite else exact
+            moments = moments if moments.finite else exact
+        self._state_check.note_norms(trained.largest, moments.largest if with_moments else None)
+
+    def _state_marks(self) -> object:
+        index = self._index
+        return _compat.write_marks([*index.optimized, *index.beside_base, *index.buffer_values()])
 
     def _launch_forward_state(self) -> list[Tensor]:
         index = self._index
@@ -218,33 +278,41 @@ class StepChecks:
         self.add_bad(own)
         return Readings([]) if own else self.check_exactly(gradients.items())
 
-    def _read(self, launched: list[Sequence[Tensor]]) -> list[Readings]:
-        """Waits for the device once, for `launched` and for all else that is still unread."""
-        losses = self._unread_losses
+    def _read(self, groups: list[list[Tensor]]) -> list[Readings]:
+        """Waits for the device once, for `groups` and for all else that is still unread."""
+        launched = self._with_unread(groups)
+        return self._take(launched, fused.read(launched.groups))
+
+    def _with_unread(self, groups: list[list[Tensor]]) -> Launched:
+        losses = self._unread_losses[:]
         peaks = self._unread_peaks
-        self._unread_losses = []
-        self._unread_peaks = None
-        weights: list[NamedTensor] = []
+        weights: list[NamedTensor] | None = None
         norms: list[Tensor] = []
         if self._wants_weight_norms:
             weights, norms = self._check.launch_norms(self._index.trained_weights())
         unread = [[loss.mean for loss in losses], peaks.launched if peaks else [], norms]
-        *readings, means, read_peaks, read_norms = fused.read([*launched, *unread])
+        return Launched([*groups, *unread], losses, peaks, weights)
 
-        for loss, mean in zip(losses, means.values, strict=True):
+    def _take(self, launched: Launched, readings: list[Readings]) -> list[Readings]:
+        """Keeps what `_with_unread` has added, and returns the readings of the other groups."""
+        *asked_for, means, peaks, norms = readings
+        del self._unread_losses[: len(launched.losses)]
+        for loss, mean in zip(launched.losses, means.values, strict=True):
             if not math.isfinite(mean):
                 self.add_bad(self._checker.find_bad([as_suspect("loss", loss.tensor)]))
             elif loss.counts:
                 total = self._loss_sums.get(loss.from_backward, 0.0)
                 self._loss_sums[loss.from_backward] = total + mean
-        if peaks:
+        if launched.peaks:
+            if self._unread_peaks is launched.peaks:
+                self._unread_peaks = None
             self._bad_before_clipping = (
-                () if read_peaks.finite else self._checker.find_bad(peaks.suspects(read_peaks))
+                () if peaks.finite else self._checker.find_bad(launched.peaks.suspects(peaks))
             )
-        if self._wants_weight_norms:
+        if launched.weights is not None:
             self._wants_weight_norms = False
-            self.weight_norms = fused.as_weight_norms(weights, read_norms)
-        return readings
+            self.weight_norms = fused.as_weight_norms(launched.weights, norms)
+        return asked_for
 
 
 def launch_state_check(

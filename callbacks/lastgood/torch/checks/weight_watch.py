@@ -45,7 +45,8 @@ class WeightWatch:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    return dtensor.local(weight).detach().flatten()[:_SAMPLED].to(copy=True)
+    values = dtensor.local(weight).detach()
+    return (values if values.numel() <= _SAMPLED else values.flatten()[:_SAMPLED]).to(copy=True)
 
 
 def _equal(left: Tensor, right: Tensor) -> bool:

@@ -89,7 +89,8 @@ class BetweenSteps:
         """Call after the step's checkpoint boundary."""
         self._steps += 1
         self._window_length = max(window_length, 1)
-        saved_early = not self._defers and self._controller.saved_at_this_step()
+        saved = self._controller.saved_at_this_step() and not self._guard.is_unsettled
+        saved_early = saved and not self._defers
         is_watched = self._steps <= _FIRST_STEPS or saved_early
         self._probe = _Probe(self._live_state()) if is_watched and self._can_defer else None
 
@@ -157,10 +158,14 @@ class BetweenSteps:
             self._loop_boundary(reserve=is_last)
 
     def _loop_boundary(self, reserve: bool) -> None:
+        if reserve:
+            self._guard.settle()
         self._guard.rewind_schedulers()
         self._controller.loop_boundary(reserve)
 
     def _end_pass(self) -> None:
+        if self._is_at_rest():
+            self._guard.settle()  # ahead of the loop's validation and its per-epoch schedulers
         is_first = not self._has_ended_a_pass and self._steps > 0
         self._has_ended_a_pass |= is_first
         unknown = not (self._works or self._probe) and self._comm.world_size == 1

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lastgood.core.errors import TrainingHalted
 from lastgood.core.loss_argument import Default
 from lastgood.core.options import GuardOptions
 from lastgood.report import resume
@@ -70,6 +71,7 @@ class LoopEvents:
         self._repeated: RepeatedWork | None = None
         self._changed_since_step = False
         self.guard.controller.note_settings(self._hyperparameters.in_force)
+        self._late = options.late
         self._window: CallWindow | None = None
         self._last_window_length: int | None = None
         self._in_call = False
@@ -118,20 +120,25 @@ class LoopEvents:
             self._watcher.stop()
             self._watcher = None
         self._in_call = True
+        controller = self.guard.controller
         handlers = ExitStack()
         try:
             window = self._open_window()
             self._objects.accumulation.before_call(len(window))
             window.add(wrapped, args, kwargs, self.samples.current)
             carried = wrapped.carried.carried_in((args, kwargs))
-            handlers.enter_context(self.guard.controller.hold_handlers())
+            handlers.enter_context(controller.hold_handlers())
             result, ends_step = self._run(wrapped, window, args, kwargs)
             if ends_step or len(window) >= _MAX_WINDOW:
-                self._end_window(window)
-                rejected = self.guard.controller.last_incident is not None
+                # What is carried to the next call must not be that of a bad step.
+                may_wait = self._late and not carried
+                self._end_window(
+                    window, may_wait=may_wait and not controller.expects_boundary_work()
+                )
+                rejected = controller.last_incident is not None
             else:
                 self.guard.end_micro_batch()
-                rejected = self.guard.is_bad
+                rejected = bool(carried) and self.guard.check_so_far()
         except BaseException:
             self._cut_short()
             raise
@@ -146,6 +153,8 @@ class LoopEvents:
     @torch.compiler.disable
     def watch(self, loss: Tensor) -> None:
         if self._watcher:
+            if self._late:
+                self.guard.warn_once("`late=True` has no effect under `watch`. Use `wrap`.")
             self._watcher.ensure_step()
             self._patch_scalers()
         elif not self._in_call:
@@ -155,6 +164,8 @@ class LoopEvents:
     def end_open_step(self, error: BaseException | None) -> bool:
         """Call ahead of the last save. Says whether the live state is whole."""
         guard = self.guard
+        with suppress(TrainingHalted) if error else nullcontext():
+            guard.settle()
         guard.rewind_schedulers()
         if error and self._watcher:
             self._step_over(error, self._watcher)
@@ -189,6 +200,7 @@ class LoopEvents:
         if self._window is None or not guard.in_step:
             if guard.controller.status is RunStatus.NEW:
                 guard.start()
+            guard.settle()
             self._between.before_step(wrapped=True)
             guard.rewind_schedulers()
             guard.begin()
@@ -250,18 +262,20 @@ class LoopEvents:
             return not ends_window
         if self._scaler_updated or not guard.only_accumulated():
             return False
-        if len(window) > 1 or not guard.check_so_far():
+        if len(window) > 1 or (self._last_window_length or 0) > 1 or not guard.check_so_far():
             return True
         # A step may also leave out its own update when it sees NaN.
         if self._last_window_length is not None:
-            return self._last_window_length > 1
+            return False
         return guard.would_reach_update(*self._recording(window)) is False
 
-    def _end_window(self, window: CallWindow, reason: str | None = None) -> None:
+    def _end_window(
+        self, window: CallWindow, reason: str | None = None, may_wait: bool = False
+    ) -> None:
         self._window = None
         self._last_window_length = len(window)
         self.guard.controller.count_attempts(len(window) - 1)
-        self._end_step(*self._recording(window), reason)
+        self._end_step(*self._recording(window), reason, may_wait)
 
     @torch.compiler.disable
     def _on_update_outside_step(self, has_closure: bool) -> None:
@@ -312,10 +326,14 @@ class LoopEvents:
             self._end_step(TorchBatch(), NO_REPLAY, "interrupt")
 
     def _end_step(
-        self, batch: TorchBatch, script: ReplayScript | str, reason: str | None = None
+        self,
+        batch: TorchBatch,
+        script: ReplayScript | str,
+        reason: str | None = None,
+        may_wait: bool = False,
     ) -> None:
         try:
-            self._judge(batch, script)
+            self._judge(batch, script, may_wait)
         except BaseException:
             self.guard.discard()
             raise
@@ -325,8 +343,8 @@ class LoopEvents:
         self.guard.checkpoint_boundary(reason)
         self._between.after_step(self.position.batches_in_attempt)
 
-    def _judge(self, batch: TorchBatch, script: ReplayScript | str) -> None:
-        self.guard.judge(batch, script)
+    def _judge(self, batch: TorchBatch, script: ReplayScript | str, may_wait: bool = False) -> None:
+        self.guard.judge(batch, script, may_wait)
         self.position.end_attempt()
         self._intact = True
 

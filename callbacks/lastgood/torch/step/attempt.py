@@ -1,6 +1,6 @@
 """One attempt in PyTorch: veto a bad update before it is made, and undo the rest of the step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,12 +15,16 @@ from lastgood.diagnosis.raised import RaisedError
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.protocols import GetProbe, Rejection, StepCheck
 from lastgood.torch import _compat, dtensor, lr_backoff, optimizers
+from lastgood.torch.checks import fused
 from lastgood.torch.checks.step_checks import StepChecks
 from lastgood.torch.state import TensorIndex
+from lastgood.torch.step.late import LateUpdate
 from lastgood.torch.step.phase import PhaseTracker, StepPhase
 from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
 
 Closure = Callable[[], Any]
+
+_GRADIENTS_GONE = "it looked bad, and the loop changed its gradients before the late verdict"
 
 
 class _Veto(BaseException):
@@ -32,6 +36,9 @@ class _Veto(BaseException):
 
 class Attempt:
     """One step, from before its first forward pass to the verdict.
+
+    Args:
+        late_limits: The spike limits, if the verdict on the first update may be left unread.
 
     Attributes:
         called: For each call to a guarded `optimizer.step`, that optimizer's position.
@@ -52,6 +59,7 @@ class Attempt:
         phase: PhaseTracker,
         lr_scale: float,
         distributed: bool,
+        late_limits: Mapping[str, float] | None = None,
     ) -> None:
         self.index = index
         self.checks = checks
@@ -68,6 +76,8 @@ class Attempt:
         self._controller = controller
         self._phase = phase
         self._distributed = distributed
+        self._late_limits = late_limits
+        self._late: LateUpdate | None = None
         self._first_vetoed: int | None = None
         self._divergence: Rejection | None = None
         self._agreed: StepCheck | None = None  # from the last all-reduce of several ranks
@@ -98,12 +108,35 @@ class Attempt:
             return set(range(len(self.index.state.optimizers))) - set(self.called)
         return set(self.called)
 
-    def end_micro_batch(self) -> None:
-        """Takes bad values out of the buffers before the next micro-batch uses them."""
-        self.micro_batches_done += 1
-        self.checks.after_micro_batch()
+    @property
+    def has_unread_verdict(self) -> bool:
+        return self._late is not None
+
+    @torch.compiler.disable
+    def read_late_verdict(self) -> None:
+        """Waits for it, if there is one. An update that the device has vetoed is offered again."""
+        late, self._late = self._late, None
+        if late is None:
+            return
+        if readings := late.read():
+            self.checks.take_update_check(late.check, readings)
+            return
+        self.updated = False
+        self.backup.irreversible = False
+        if not late.gradients.intact:
+            self.checks.add_recorded_gradients()
+            self._divergence = Rejection(remark=_GRADIENTS_GONE)
+        self.called.clear()
+        with late.as_it_was():
+            self.step_optimizer(late.check.optimizer, late.step, None)
+
+    def check_so_far(self) -> bool:
+        """Says whether the step is bad, and if so takes the bad values out of the buffers."""
+        self.read_late_verdict()
+        self.checks.read_so_far()
         if self.is_bad:
             self.backup.before_forward.restore()
+        return self.is_bad
 
     @torch.compiler.disable(recursive=False)
     def step_optimizer(
@@ -113,14 +146,16 @@ class Attempt:
 
         Under `torch.compile`, that and the closure are still compiled, and the checks are not.
         """
+        self.read_late_verdict()
         self.called.append(self.index.optimizer_positions.get(id(optimizer), 0))
         with ExitStack() as during_update:
             try:
                 if closure is None:
-                    self._check_and_begin_update(optimizer, None, during_update)
+                    self._check_and_begin_update(optimizer, None, during_update, step)
                     result = step()
                 elif optimizers.is_predictable(optimizer):
-                    result = step(closure=partial(self._closure, optimizer, closure, during_update))
+                    checked = partial(self._closure, optimizer, closure, during_update, step)
+                    result = step(closure=checked)
                 else:
                     # It may change its state before it calls the closure, and call that many times.
                     self._begin_update_ahead(optimizer, during_update)
@@ -187,10 +222,12 @@ class Attempt:
             self.checks.add_recorded_gradients()
 
     @torch.compiler.disable(recursive=False)
-    def _closure(self, optimizer: Optimizer, closure: Closure, during_update: ExitStack) -> Any:
+    def _closure(
+        self, optimizer: Optimizer, closure: Closure, during_update: ExitStack, step: Closure
+    ) -> Any:
         loss = closure()
         # As late as can be, since the closure may itself read or set the learning rate.
-        self._check_and_begin_update(optimizer, loss, during_update)
+        self._check_and_begin_update(optimizer, loss, during_update, step)
         return loss
 
     @torch.compiler.disable(recursive=False)
@@ -202,20 +239,33 @@ class Attempt:
 
     @torch.compiler.disable
     def _check_and_begin_update(
-        self, optimizer: Optimizer, loss: object, during_update: ExitStack | None
+        self,
+        optimizer: Optimizer,
+        loss: object,
+        during_update: ExitStack | None,
+        step: Closure | None = None,
     ) -> None:
         """Raises `_Veto` if the attempt is bad. With no `during_update`, the update has begun."""
         checks = self.checks
-        checks.before_update(optimizer)
-        self.losses_before_update = self.losses_before_update or checks.backward_losses
-        self._update_is_safe = (
+        policy = self.backup.policy
+        foreseeable = (
             checks.losses_seen > 0
             and len(self.index.state.optimizers) == 1
             and optimizers.is_predictable(optimizer)
-            and not optimizers.may_fail(optimizer, checks.largest_norm)
+            and not optimizers.may_fail(optimizer)
         )
+        # A state that is copied is read after the step, when whatever spoilt it can be undone.
+        check = checks.launch_update_check(optimizer, foreseeable and policy < CopyPolicy.ALWAYS)
+        self.losses_before_update = self.losses_before_update or checks.backward_losses
+        limits, self._late_limits = self._late_limits, None
+        if limits is not None and step and during_update is not None:
+            usual = foreseeable and optimizers.is_moderate(checks.largest_norm) and not self.is_bad
+            if usual and LateUpdate.is_possible(check):
+                self._begin_late_update(LateUpdate(check, step, limits), during_update)
+                return
+        checks.take_update_check(check, fused.read(check.launched.groups))
+        self._update_is_safe = foreseeable and optimizers.is_moderate(checks.largest_norm)
         checks.expect_update(self._update_is_safe)
-        policy = self.backup.policy
         needs_copy = policy is not CopyPolicy.NEVER and not (
             policy is CopyPolicy.IF_RISKY and self._update_is_safe
         )
@@ -234,6 +284,13 @@ class Attempt:
             raise _Veto(loss)
         if during_update is not None:
             self._begin_update(optimizer, during_update, needs_copy)
+
+    def _begin_late_update(self, late: LateUpdate, during_update: ExitStack) -> None:
+        self._late = late
+        self._update_is_safe = True
+        self.checks.expect_update(safe=True)
+        during_update.enter_context(late.flagged())
+        self._begin_update(late.check.optimizer, during_update, needs_copy=False)
 
     @torch.compiler.disable
     def _begin_update_ahead(self, optimizer: Optimizer, during_update: ExitStack) -> None:

@@ -43,6 +43,11 @@ class PhaseTracker:
             self._held_signals.enter_context(self._controller.hold_signals())
         self.current = phase
 
+    def reopen(self) -> None:
+        """Goes back to the end of the update, for a verdict that was left unread."""
+        self._held_signals.enter_context(self._controller.hold_signals())
+        self.current = StepPhase.UPDATED
+
     def end_step(self) -> None:
         """Goes back to IDLE. A signal that was waiting acts now, and may raise."""
         self.current = StepPhase.IDLE

@@ -1,6 +1,7 @@
 """The copies that undo one step, and the check that they did."""
 
 from enum import IntEnum, auto
+from operator import attrgetter
 
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -45,7 +46,7 @@ class StepBackup:
         )
         self._index = index
         self._undone = False  # after that, a replay writes to the weights and restores them
-        self._trained = [weight.requires_grad for weight in index.optimized]
+        self._trained = [*map(attrgetter("requires_grad"), index.optimized)]
         self._optimizer_copies: list[SavedState] = []
         self._copied: set[tuple[int, ...]] = set()
         self.copies_early = policy >= CopyPolicy.BEFORE_FORWARD and all(

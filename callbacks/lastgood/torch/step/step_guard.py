@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lastgood.core.incident import BadTensor
+from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import CheckpointIO, GetProbe, Rejection
+from lastgood.runtime.protocols import CheckpointIO, GetProbe, Rejection, StepPlan
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, distributed, unsupported
 from lastgood.torch.backend import TorchBackend
@@ -31,7 +31,9 @@ from lastgood.torch.replay import isolation
 from lastgood.torch.replay.runner import ReplayScript, TorchReplay
 from lastgood.torch.state import Stateful, TrainingState
 from lastgood.torch.step.attempt import Attempt, Closure
+from lastgood.torch.step.copy_needs import CopyNeeds
 from lastgood.torch.step.failures import Absorbed, FailureAnalysis
+from lastgood.torch.step.late import LateMode
 from lastgood.torch.step.phase import PhaseTracker, StepPhase
 from lastgood.torch.step.probe import probe_of
 from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
@@ -42,7 +44,6 @@ from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState
 from lastgood.torch.undo.schedulers import SchedulerHold
 
 _MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
-_MAX_FIRST_COPY = 2**28  # bytes of a state that is copied until an update has been seen
 _BASE_READ_INTERVAL = 10  # attempts between checks of a large frozen base
 _MIN_COLLECTED = 2**20  # bytes of a state whose replays are worth a garbage collection
 _ERROR_TIMEOUT_S = 10.0  # for the other ranks to raise too
@@ -66,6 +67,7 @@ class StepGuard:
         patches: A front end adds its own here, after `open`.
         on_update_outside_step, after_update: Hooks for a front end whose steps begin or end with
             a call to `optimizer.step`. The first is told whether that call has a closure.
+        on_late_rejection: Called when `settle` rejects a step that `judge` had called healthy.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class StepGuard:
         self.replaying = False
         self.on_update_outside_step: Callable[[bool], None] | None = None
         self.after_update: Callable[[], None] | None = None
+        self.on_late_rejection: Callable[[], None] | None = None
         self._check = FusedCheck(self.checker)
         self._backend = TorchBackend(get_state, self._check, root.path if root else None)
         self.controller = Controller(
@@ -94,11 +97,13 @@ class StepGuard:
         self._attempt: Attempt | None = None  # from `begin` to `judge`
         self._schedulers = SchedulerHold()
         self._state_check = OptimizerStateCheck()
-        self._copy_policy = CopyPolicy.NEVER if options.low_memory else CopyPolicy.IF_RISKY
+        self._copy_needs = CopyNeeds(options.low_memory, self.warn_once)
+        self._late = LateMode(self.warn_once, comm.world_size > 1) if options.late else None
+        self._unsettled: tuple[Attempt, TorchBatch, ReplayScript | str] | None = None
+        self._late_incident: Incident | None = None
         self._carried = CarriedStateHistory()
         self._failures = FailureAnalysis(options, self.checker, self._backend, comm)
         self._observed: Literal["losses", "gradients"] | None = None
-        self._has_updated = False
         self._rejected_in_a_row = 0
         self._rejected_attributes: list[SavedPlainAttributes] = []
         self._idle_attempts = 0
@@ -138,6 +143,7 @@ class StepGuard:
             self.controller.close()
         finally:
             self._backend.release()
+            self._unsettled = None
             self._carried = CarriedStateHistory()
             self.discard()
 
@@ -153,6 +159,21 @@ class StepGuard:
         return self._attempt is not None
 
     @property
+    def is_unsettled(self) -> bool:
+        """Whether the last step's verdict has yet to be read."""
+        return self._unsettled is not None
+
+    @property
+    def step(self) -> int:
+        """The index of the next attempt."""
+        return self.controller.step + self.is_unsettled
+
+    @property
+    def last_incident(self) -> Incident | None:
+        """That of the last attempt, or of the one before if its verdict was late."""
+        return self.controller.last_incident or self._late_incident
+
+    @property
     def micro_batches_done(self) -> int:
         return self._attempt.micro_batches_done if self._attempt else 0
 
@@ -166,20 +187,20 @@ class StepGuard:
         return self._attempt.checks.losses_seen if self._attempt else 0
 
     @property
-    def is_bad(self) -> bool:
-        """Whether what has been read of this step is bad."""
-        return self._attempt is not None and self._attempt.is_bad
-
-    @property
     def update_stands(self) -> bool:
         """Whether the step has made a whole update that `abort` could not take back."""
+        if self._attempt:
+            self._attempt.read_late_verdict()
         irreversible = self._attempt is not None and self._attempt.backup.irreversible
         return irreversible and self.phase is StepPhase.UPDATED
 
     def begin(self, earlier_state: SavedState | None = None) -> None:
         """Opens a step. `earlier_state` is for a step whose forward pass has already been made."""
+        assert self._unsettled is None
         index = self._backend.index()
         incident = self.controller.last_incident
+        if incident is not self._late_incident:
+            self._late_incident = None
         if incident and incident.origin and self._backend.total_nbytes() > _MIN_COLLECTED:
             gc.collect()  # or a replay's frames would keep its activations through this step
         plan = self.controller.begin_step()
@@ -189,16 +210,23 @@ class StepGuard:
             if not self._backend.fits_snapshots(index):
                 self._state_check.reset()
                 self.controller.reset_snapshots()
-        self._schedulers.save(index.state)
+        policy = self._copy_needs.policy_for_step(self._backend.total_nbytes)
+        late_limits = self._late_limits(index.state, plan, policy)
+        self._schedulers.save(index.state, verdict_is_late=late_limits is not None)
         while self._rejected_attributes:
             self._rejected_attributes.pop().delete_new_spoilt()
         index.plain_attributes.only_spoilt = self._rejected_in_a_row >= 2
         reads_base = self.controller.step % _BASE_READ_INTERVAL == 0
         checks = StepChecks(
-            index, self._check, self.checker, self._state_check, plan.wants_weight_norms, reads_base
+            index,
+            self._check,
+            self.checker,
+            self._state_check,
+            plan.wants_weight_norms,
+            reads_base,
         )
         checks.add_bad(self._unreported)
-        backup = StepBackup(index, self._policy_for_step())
+        backup = StepBackup(index, policy)
         if self._writes not in (None, backup.weights.writes_before):
             self.controller.note_edit()
         if earlier_state:
@@ -211,6 +239,7 @@ class StepGuard:
             self._phase,
             plan.lr_scale,
             distributed=self._comm.world_size > 1,
+            late_limits=late_limits,
         )
         self._phase.advance(StepPhase.FORWARD_BACKWARD)
         self._attempt = attempt
@@ -238,13 +267,13 @@ class StepGuard:
         if attempt is None or attempt.called or not attempt.checks.saw_backward:
             return False
         has_gradients = any(weight.grad is not None for weight in attempt.index.optimized)
-        return has_gradients and not attempt.backup.weights.moved()
+        # To compare weights is to wait. It is needless where updates are known to pass the patch.
+        may_bypass = self._copy_needs.updates_may_bypass
+        return has_gradients and not (may_bypass and attempt.backup.weights.moved())
 
     def check_so_far(self) -> bool:
-        """Reads the losses and the buffers, and says whether the step is bad."""
-        if self._attempt:
-            self._attempt.checks.after_micro_batch()
-        return self.is_bad
+        """Whether the step is bad. If so, its buffers are put back. This waits for the device."""
+        return self._attempt is not None and self._attempt.check_so_far()
 
     def would_reach_update(self, batch: TorchBatch, script: ReplayScript | str) -> bool | None:
         """For a bad step with no update: whether it makes one on finite values, if known."""
@@ -260,7 +289,7 @@ class StepGuard:
         """Call between the micro-batches of a step."""
         self._stop_observing()
         if self._attempt:
-            self._attempt.end_micro_batch()
+            self._attempt.micro_batches_done += 1
 
     def absorb(
         self,
@@ -304,30 +333,55 @@ class StepGuard:
         finally:
             self.close()
 
-    def judge(self, batch: TorchBatch, script: ReplayScript | str) -> bool:
+    def judge(self, batch: TorchBatch, script: ReplayScript | str, may_wait: bool = True) -> bool:
         """Accepts the step, or undoes and rejects it. Says whether it was healthy.
 
-        `script` is the way to run the step again for a diagnosis, or the reason why there is none.
+        Args:
+            script: The way to run the step again for a diagnosis, or the reason why there is none.
+            may_wait: A late verdict may wait for `settle`. Until then the step counts as healthy.
         """
-        self._phase.advance(StepPhase.JUDGED)
         attempt = self._take_attempt()
         assert attempt is not None
-        get_probe = partial(probe_of, attempt, batch, script, self._comm.world_size > 1)
-        rejection = attempt.judge(not self._has_updated, get_probe)
-        self._unreported = attempt.unreported
-        self._learn_from(attempt)
-        if rejection is None:
-            self._accept(attempt, batch)
-            self.controller.review(get_probe)
-        else:
-            self._reject(attempt, rejection, batch, script, get_probe)
-        self._writes = _compat.total_version(attempt.index.trainable)
-        return rejection is None
+        late = may_wait and attempt.has_unread_verdict
+        if not late or attempt.backup.weights.written_outside_updates():
+            return self._judge(attempt, batch, script)
+        self._phase.advance(StepPhase.JUDGED)
+        self._unsettled = attempt, batch, script
+        return True
+
+    def settle(self) -> None:
+        """Reads a late verdict, if there is one. Call it ahead of `begin`, a validation or a save.
+
+        A bad step that has already passed its checkpoint boundary passes it again, and may halt.
+        """
+        if self._unsettled is None:
+            return
+        (attempt, batch, script), self._unsettled = self._unsettled, None
+        past_boundary = self.phase is StepPhase.IDLE
+        weights = attempt.backup.weights
+        edited = weights.written_outside_updates()
+        weights.after_update()  # what the loop has written since is no part of the step
+        self._phase.reopen()
+        try:
+            if not self._judge(attempt, batch, script):
+                self._late_incident = self.controller.last_incident
+                if self.on_late_rejection:
+                    self.on_late_rejection()
+            if past_boundary and self.controller.last_incident:
+                self.controller.checkpoint_boundary()
+            if edited:
+                self.controller.note_edit()
+        finally:
+            if past_boundary:
+                self._phase.end_step()
 
     def checkpoint_boundary(self, reason: str | None = None) -> None:
         """Ends a step that has been judged: snapshots and saves if that is due, or halts."""
         try:
-            self.controller.checkpoint_boundary(reason)
+            if self._unsettled and (reason or self.controller.expects_boundary_work()):
+                self.settle()
+            if not self._unsettled:
+                self.controller.checkpoint_boundary(reason)
         finally:
             self._phase.end_step()
 
@@ -337,6 +391,7 @@ class StepGuard:
         try:
             if attempt is None:
                 return True
+            attempt.read_late_verdict()
             self._schedulers.restore()
             return attempt.backup.undo()
         finally:
@@ -400,44 +455,33 @@ class StepGuard:
             self._observed = None
             backward.stop(self._on_backward)
 
-    def _policy_for_step(self) -> CopyPolicy:
-        """Until an update has been seen, nothing shows that updates pass through the patch."""
-        policy = self._copy_policy
-        if self._has_updated or policy is CopyPolicy.NEVER:
-            return policy
-        affordable = self._backend.total_nbytes() <= _MAX_FIRST_COPY
-        return max(policy, CopyPolicy.BEFORE_FORWARD) if affordable else policy
+    def _late_limits(
+        self, state: TrainingState, plan: StepPlan, policy: CopyPolicy
+    ) -> Mapping[str, float] | None:
+        """The spike limits, if this step's verdict may be late. Not so right after an incident."""
+        allowed = self._late and self._late.allows_step(state, policy > CopyPolicy.IF_RISKY)
+        troubled = plan.collapsed or self.controller.last_incident
+        return plan.spike_limits if allowed and not troubled else None
 
-    def _learn_from(self, attempt: Attempt) -> None:
-        """Copies more from now on, if this step shows that a veto alone could not undo one."""
-        backup = attempt.backup
-        if backup.copy_error:
-            self.warn_once(
-                f"Could not copy the state ahead of an update ({backup.copy_error}). If such an "
-                "update fails, the run goes back to the newest snapshot."
-            )
-        if attempt.bypassed:
-            remedy = "The state is copied ahead of each step, so that a bad one can be undone."
-            if self._copy_policy is CopyPolicy.NEVER:
-                remedy = "With low_memory, a bad step costs a rollback, and no back-off reaches it."
-            self.warn_once(
-                f"The weights change with no call to the guarded optimizer.step(). {remedy}"
-            )
-        if attempt.bypassed or backup.weights.written_outside_updates():
-            self._copy_at_least(CopyPolicy.BEFORE_FORWARD)
-        # An optimizer that steps twice in an attempt can be vetoed after it has changed the state.
-        if len(attempt.called) > 1:
-            self._copy_at_least(CopyPolicy.ALWAYS)
-
-    def _copy_at_least(self, policy: CopyPolicy) -> None:
-        if CopyPolicy.NEVER < self._copy_policy < policy:
-            log.info("From step %d, the state is copied: %s.", self.controller.step, policy.name)
-            self._copy_policy = policy
+    def _judge(self, attempt: Attempt, batch: TorchBatch, script: ReplayScript | str) -> bool:
+        attempt.read_late_verdict()
+        self._phase.advance(StepPhase.JUDGED)
+        get_probe = partial(probe_of, attempt, batch, script, self._comm.world_size > 1)
+        rejection = attempt.judge(not self._copy_needs.has_updated, get_probe)
+        self._unreported = attempt.unreported
+        self._copy_needs.learn_from(attempt)
+        if rejection is None:
+            self._accept(attempt, batch)
+            self.controller.review(get_probe)
+        else:
+            self._reject(attempt, rejection, batch, script, get_probe)
+        self._writes = _compat.total_version(attempt.index.trainable)
+        return rejection is None
 
     def _accept(self, attempt: Attempt, batch: TorchBatch) -> None:
         self._rejected_in_a_row = 0
         if attempt.updated:
-            self._has_updated = True
+            self._copy_needs.has_updated = True
             self._schedulers.note_update()
         if not self._options.low_memory:
             self._carried.add_healthy(self.controller.step, attempt.backup.before_forward)
@@ -462,6 +506,8 @@ class StepGuard:
         get_probe: GetProbe,
     ) -> None:
         self._rejected_in_a_row += 1
+        if self._late:
+            self._late.note_rejection()
         self._rejected_attributes = attempt.backup.plain_attributes()
         self._state_check.reset()
         self._schedulers.restore()
@@ -474,8 +520,7 @@ class StepGuard:
             updaters=_names(attempt, attempt.failed_optimizers),
         )
         if not self.controller.reject(rejection, batch, replay, get_probe):
-            stricter = self._copy_policy >= CopyPolicy.ALWAYS
-            self._copy_at_least(CopyPolicy.EVERYTHING if stricter else CopyPolicy.ALWAYS)
+            self._copy_needs.note_failed_undo()
         incident = self.controller.last_incident
         if incident and incident.restored_step is not None:
             self._carried = CarriedStateHistory()
@@ -531,6 +576,8 @@ class StepGuard:
         if self._attempt is None or nested:
             return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
         result = self._attempt.step_optimizer(optimizer, partial(step, **kwargs), closure)
+        if self._late:
+            self._late.note_update(optimizer)
         if self.after_update:
             self.after_update()
         return result

@@ -19,6 +19,7 @@ _BUDGET = 64 * 2**20  # bytes of tensors whose values are copied
 _SMALL = 2**20  # bytes of a tensor that is copied the first time that it is seen
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
+_SCALARS = frozenset([bool, int, float, str, type(None)])
 _ABSENT = object()
 
 
@@ -68,6 +69,7 @@ class PlainAttributes:
     def __init__(self, namespaces: Sequence[Namespace]) -> None:
         self.only_spoilt = False
         self._namespaces = namespaces
+        self._attribute_dicts = [namespace.attributes for namespace in namespaces]
         self._saves = 0
         self._watched: list[tuple[int, str]] = []
         self._copies: dict[int, _TensorCopy | None] = {}  # by tensor. None if it was only seen
@@ -75,7 +77,7 @@ class PlainAttributes:
     def save(self) -> "SavedPlainAttributes":
         if self._saves < _FIRST_SCANS or self._saves % _SCAN_INTERVAL == 0:
             self._scan()
-        bindings = [dict.copy(namespace.attributes) for namespace in self._namespaces]
+        bindings = [*map(dict.copy, self._attribute_dicts)]
         contents = self._save_contents(bindings) if self._watched else {}
         self._saves += 1
         return SavedPlainAttributes(self._namespaces, bindings, contents, self.only_spoilt)
@@ -86,6 +88,7 @@ class PlainAttributes:
             for position, namespace in enumerate(self._namespaces)
             for key, value in namespace.attributes.items()
             if key not in _MODULES_OWN
+            and type(value) not in _SCALARS
             and ((isinstance(value, list | dict | deque) and not value) or _tensors_in(value))
         ]
 

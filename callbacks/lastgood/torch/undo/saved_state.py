@@ -1,6 +1,8 @@
 """The copies that undo a step, and the snapshots that undo many."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -173,7 +175,7 @@ def before_forward(
     plain_attributes: bool = True,
 ) -> SavedState:
     """All that a step may change outside of the optimizers, as far as that is cheap to copy."""
-    weights = index.unoptimized + [w for w in index.optimized if not w.requires_grad]
+    weights = [*index.unoptimized, *filterfalse(attrgetter("requires_grad"), index.optimized)]
     if weights and not all_frozen:
         # Enough for an average of the weights or a codebook, but not for a large frozen base.
         trained = (weight for weight in index.optimized if weight.requires_grad)

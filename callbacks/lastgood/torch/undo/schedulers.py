@@ -37,8 +37,8 @@ class SchedulerHold:
         self._options: SavedState = SavedGroup()
         self._updated = False
 
-    def save(self, state: TrainingState) -> None:
-        """Call when an attempt begins."""
+    def save(self, state: TrainingState, verdict_is_late: bool = False) -> None:
+        """Call when an attempt begins. A late verdict comes after a framework's schedulers too."""
         if self._updated:
             for held in self._held:
                 seen = self._seen_to_move if held.has_moved() else self._per_epoch
@@ -46,8 +46,8 @@ class SchedulerHold:
         self._updated = False
         self._held = [
             _HeldScheduler(scheduler, _position(scheduler), SavedStateDict(scheduler, "device"))
-            for scheduler in state.hand_stepped
-            if id(scheduler) not in self._per_epoch
+            for scheduler in (state.schedulers if verdict_is_late else state.hand_stepped)
+            if id(scheduler) not in self._per_epoch or scheduler not in state.hand_stepped
         ]
         self._options = SavedGroupOptions(state.optimizers if self._held else (), "device")
 

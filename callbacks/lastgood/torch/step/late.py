@@ -1,0 +1,161 @@
+"""`late=True`: the device vetoes an update that looks bad, and the host reads why a step later.
+
+The device's flag is set for every update that the host might refuse. The host then offers that
+update again, with the same gradients, and judges it in the usual way.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lastgood.core.stats import GRADIENT_NORM, LOSS
+from lastgood.torch import _compat, optimizers
+from lastgood.torch.checks import fused
+from lastgood.torch.checks.fused import Readings
+from lastgood.torch.checks.step_checks import UpdateCheck
+from lastgood.torch.state import TrainingState
+from lastgood.torch.undo.saved_state import SavedGroupOptions
+
+_FIRST_UPDATES = 3  # are judged at once, to see what the loop does around them
+_MARGIN = 0.99  # of a spike limit, so that rounding hides no spike
+
+
+class UsedGradients:
+    """The gradients of an update, which the loop may drop before the next step."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._weights = optimizers.weights_of(optimizer)
+        self._gradients = optimizers.gradients_of(self._weights)
+        self._versions = _compat.versions(self._gradients)
+
+    @property
+    def intact(self) -> bool:
+        return _compat.versions(self._gradients) == self._versions
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        live = optimizers.gradients_of(self._weights)
+        self._assign(self._gradients)
+        try:
+            yield
+        finally:
+            self._assign(live)
+
+    def _assign(self, gradients: list[Tensor | None]) -> None:
+        for weight, gradient in zip(self._weights, gradients, strict=True):
+            weight.grad = gradient
+
+
+class LateUpdate:
+    """A fused update that carries its own veto.
+
+    Args:
+        step: The optimizer's own method.
+        limits: The loss and the gradient norm above which a step may be a spike.
+    """
+
+    def __init__(
+        self, check: UpdateCheck, step: Callable[..., Any], limits: Mapping[str, float]
+    ) -> None:
+        self.check = check
+        self.step = step
+        self.gradients = UsedGradients(check.optimizer)
+        self._options = SavedGroupOptions([check.optimizer], "device")
+        self._flag = _looks_bad(check, limits)
+        self._finish_read = fused.start_read([*check.launched.groups, [self._flag]])
+
+    @staticmethod
+    def is_possible(check: UpdateCheck) -> bool:
+        """Not with several devices, nor if a vetoed update would make state for a new weight."""
+        groups = check.launched.groups
+        with_state = len(check.optimizer.state)
+        gradients = optimizers.gradients_of(optimizers.weights_of(check.optimizer))
+        without_gradient = _compat.versions(gradients).count(None)
+        return (
+            bool(groups[0])
+            and len(set(map(attrgetter("device"), chain(*groups)))) == 1
+            and with_state in (0, len(gradients) - without_gradient)
+        )
+
+    def flagged(self) -> AbstractContextManager[None]:
+        """The block for the optimizer's step."""
+        return _compat.skipping_if(self.check.optimizer, self._flag)
+
+    def read(self) -> list[Readings] | None:
+        """The check's readings, or None if the device has left the update out."""
+        *readings, flag = self._finish_read()
+        return None if flag.largest else readings
+
+    @contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        """A block in which the optimizer has this update's gradients and rates again."""
+        live_options = SavedGroupOptions([self.check.optimizer], "device")
+        self._options.restore()
+        try:
+            with self.gradients.in_place():
+                yield
+        finally:
+            live_options.restore()
+
+
+class LateMode:
+    """Decides which steps of a run may have a late verdict, and says why if none may."""
+
+    def __init__(self, warn_once: Callable[[str], None], several_processes: bool) -> None:
+        self._warn_once = warn_once
+        self._obstacle = "there are several processes" if several_processes else None
+        self._updates = 0
+        self._last_gradients: UsedGradients | None = None
+
+    @torch.compiler.disable
+    def note_update(self, optimizer: Optimizer) -> None:
+        self._updates += 1
+        self._last_gradients = UsedGradients(optimizer)
+
+    def note_rejection(self) -> None:
+        """The guard itself zeroes a rejected step's gradients."""
+        self._last_gradients = None
+
+    def allows_step(self, state: TrainingState, copies_state: bool) -> bool:
+        """Call as a step begins."""
+        last, self._last_gradients = self._last_gradients, None
+        if last and not last.intact:
+            self._obstacle = "the loop changes the gradients in place after the update"
+        if self._updates < _FIRST_UPDATES:
+            return False
+        obstacle = self._obstacle or _obstacle_in(state, copies_state)
+        if obstacle:
+            self._warn_once(f"`late=True` has no effect, since {obstacle}. All steps are guarded.")
+        return obstacle is None
+
+
+def _obstacle_in(state: TrainingState, copies_state: bool) -> str | None:
+    if len(state.optimizers) != 1:
+        return "there are several optimizers"
+    (optimizer,) = state.optimizers
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    if not (is_fused and optimizers.is_predictable(optimizer)):
+        return "the optimizer is not one of PyTorch's own with `fused=True`"
+    if state.scalers:
+        return "there is a loss scaler"
+    return "the state has to be copied for each update" if copies_state else None
+
+
+def _looks_bad(check: UpdateCheck, limits: Mapping[str, float]) -> Tensor:
+    launched = check.launched
+    norm = torch.linalg.vector_norm(torch.hstack(launched.groups[0]))
+    greatest = min(limits.get(GRADIENT_NORM, math.inf), optimizers.HUGE_NORM)
+    good = torch.hstack([*chain(*launched.groups)]).isfinite().all() & (norm < _MARGIN * greatest)
+    losses = launched.losses
+    if LOSS in limits and losses:
+        # As in the step's statistics, the losses that went into a backward pass go first.
+        means = [loss.mean for loss in losses if loss.from_backward] or [x.mean for x in losses]
+        good &= torch.hstack(means).float().sum().abs() < _MARGIN * limits[LOSS]
+    return (~good).float()

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 STACKS ?= .venv-stacks
+RESULTS ?= runs/gpu
 VENV ?= .venv
 OPTIONS ?= --memory --outside
 BIN = $(VENV)/bin
@@ -13,7 +14,7 @@ WITHOUT_JAX = tests/cli tests/torch tests/lightning tests/report tests/detection
 # Python compiles, once, only the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-slow test-all test-oldest test-newest lint loops bench rescue soak gpt2 clean
+.PHONY: demo install test test-slow test-all test-oldest test-newest lint loops gpu bench rescue soak gpt2 clean
 
 demo: $(VENV)/demo.installed
 	@$(BIN)/python examples/demo.py
@@ -47,6 +48,16 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Uses $(PYTHON)'s own frameworks, which must be built for CUDA. Each result is written as it comes.
+gpu:
+	mkdir -p $(RESULTS)
+	for setting in plain lightning flax; do \
+		PYTHONPATH=callbacks $(PYTHON) -u -m benchmarks.cost $$setting --models GPU --seconds 8 2>&1; \
+	done | tee $(RESULTS)/cost.txt
+	TEST_DEVICE=cuda PYTHONPATH=$(abspath callbacks) $(PYTHON) -u -m pytest --verbose \
+		tests/run tests/torch tests/lightning tests/flax tests/ranks 2>&1 | tee $(RESULTS)/tests.txt
+	@! grep --quiet --extended-regexp '(FAILED|ERROR) ' $(RESULTS)/tests.txt
 
 bench: $(VENV)/bench.installed
 	for setting in plain lightning flax donating; do \

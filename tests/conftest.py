@@ -20,6 +20,10 @@ if DEVICE == "cpu":
         "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
     )
+else:
+    # The tests compare bits.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
@@ -31,6 +35,19 @@ for name in list(os.environ):
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if DEVICE != "cpu":
+        import torch
+
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def pytest_runtest_logreport(report):
+    """A GPU is often lent for less time than the tests take, so a failure is shown at once."""
+    if report.failed and DEVICE != "cpu":
+        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
 
 
 def pytest_collection_finish():

@@ -27,6 +27,12 @@ def load(setting):
     return importlib.import_module(f"benchmarks.cost.with_{framework}")
 
 
+def applies(variant, setting, model):
+    if variant.endswith("late") and setting in ("plain", "lightning"):
+        return "fused" in model
+    return variant != "stabilityguard" or setting == "plain"
+
+
 def peak(setting, model, variant):
     command = [sys.executable, "-m", "benchmarks.cost", setting, "--alone", model, variant]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -94,7 +100,8 @@ def main():
         variants = [variant for variant in module.VARIANTS if variant.endswith(ends)]
         for model in module.MODELS:
             if model.endswith(tuple(given.models.split(","))):
-                steps(given.setting, model, variants, given.seconds, given.memory)
+                chosen = [v for v in variants if applies(v, given.setting, model)]
+                steps(given.setting, model, chosen, given.seconds, given.memory)
     sys.stdout.flush()
     os._exit(0)  # the Trainers are still waiting for their next turn
 

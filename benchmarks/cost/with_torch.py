@@ -23,11 +23,13 @@ VARIANTS = [
     "unguarded",
     "the same again",
     "lastgood",
+    "lastgood, late",
     "bare norms",
     "isfinite loop",
     "detect_anomaly",
 ]
 VARIANTS += ["arc-training"] * bool(find_spec("arc"))
+VARIANTS += ["stabilityguard"] * bool(find_spec("stabilityguard"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -37,12 +39,13 @@ class InBfloat16(nn.Sequential):
             return super().forward(x).float()
 
 
-def transformer(layers=6, width=256, shape=(8, 128), kind=nn.Sequential):
+def transformer(layers=6, width=256, shape=(8, 128), kind=nn.Sequential, fused=None):
     layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
     body = nn.TransformerEncoder(layer, layers)
     model = kind(nn.Embedding(1024, width), body, nn.Linear(width, 1024), nn.Flatten(0, 1))
     tokens = torch.randint(1024, (2, *shape))
-    return model, torch.optim.AdamW(model.parameters(), 1e-4), (tokens[0], tokens[1].flatten())
+    optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), 1e-4, fused=fused)
+    return model, optimizer, (tokens[0], tokens[1].flatten())
 
 
 def convolution(inputs, outputs, size, stride):
@@ -88,6 +91,8 @@ MODELS = {
     "tiny MLP": mlp,
     "transformer, 10 times larger": lambda: transformer(16, 512),
     "transformer for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16),
+    "transformer, fused": lambda: transformer(fused=True),
+    "transformer, fused, for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16, True),
 }
 
 
@@ -126,6 +131,11 @@ def bare_norms(optimizer, loss=None):
 
 def plain(variant, make):
     model, optimizer, batch = built(make)
+    folder = tempfile.TemporaryDirectory()
+    if variant == "stabilityguard":
+        from stabilityguard import GuardedOptimizer
+
+        optimizer = GuardedOptimizer(optimizer, model, log_dir=folder.name, verbose=False)
     if variant == "arc-training":
         import arc
 
@@ -147,8 +157,8 @@ def plain(variant, make):
             bare_norms(optimizer)
         return loss
 
-    folder = tempfile.TemporaryDirectory()
-    step = Guard(folder.name, model, optimizer).wrap(step) if variant == "lastgood" else step
+    if variant.startswith("lastgood"):
+        step = Guard(folder.name, model, optimizer, late=variant.endswith("late")).wrap(step)
 
     def run(steps, folder=folder):
         with torch.autograd.set_detect_anomaly(variant == "detect_anomaly"), redirect_stdout(None):
@@ -198,6 +208,7 @@ def lightning(variant, make):
     module, folder = Module(variant, make), tempfile.TemporaryDirectory()
     known = {
         "lastgood": LastGood(folder.name),
+        "lastgood, late": LastGood(folder.name, late=True),
         "isfinite loop": ByHand(),
         "bare norms": BareNorms(),
     }

@@ -161,6 +161,10 @@ def mark_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def skips_overflow_itself(optimizer: Optimizer) -> bool:
     """Whether a GradScaler has given this fused optimizer gradients that are still scaled."""
     return getattr(optimizer, "found_inf", None) is not None

@@ -255,11 +255,15 @@ class Attempt:
             and not optimizers.may_fail(optimizer)
         )
         # A state that is copied is read after the step, when whatever spoilt it can be undone.
-        check = checks.launch_update_check(optimizer, foreseeable and policy < CopyPolicy.ALWAYS)
+        # So is one that hooks may write to within the update.
+        with_state = (
+            foreseeable and policy < CopyPolicy.ALWAYS and not _compat.has_step_hooks(optimizer)
+        )
+        check = checks.launch_update_check(optimizer, with_state)
         self.losses_before_update = self.losses_before_update or checks.backward_losses
         limits, self._late_limits = self._late_limits, None
         if limits is not None and step and during_update is not None:
-            usual = foreseeable and optimizers.is_moderate(checks.largest_norm) and not self.is_bad
+            usual = with_state and optimizers.is_moderate(checks.largest_norm) and not self.is_bad
             if usual and LateUpdate.is_possible(check):
                 self._begin_late_update(LateUpdate(check, step, limits), during_update)
                 return

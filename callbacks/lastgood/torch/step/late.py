@@ -143,6 +143,8 @@ def _obstacle_in(state: TrainingState, copies_state: bool) -> str | None:
     is_fused = all(group.get("fused") for group in optimizer.param_groups)
     if not (is_fused and optimizers.is_predictable(optimizer)):
         return "the optimizer is not one of PyTorch's own with `fused=True`"
+    if _compat.has_step_hooks(optimizer):
+        return "the optimizer has step hooks"
     if state.scalers:
         return "there is a loss scaler"
     return "the state has to be copied for each update" if copies_state else None

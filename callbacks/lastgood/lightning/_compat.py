@@ -123,7 +123,7 @@ class FitLoopInternals:
     def logger_step(self) -> int:
         return self._epoch._batches_that_stepped
 
-    def ends_or_validates(self, fetcher: object) -> bool:
+    def ends_or_validates(self, fetcher: Any) -> bool:
         """Whether anything but the next batch follows this one."""
         return bool(self._epoch.done or self._epoch._should_check_val_fx(fetcher))
 

@@ -48,6 +48,11 @@ def test_a_margin_that_rounds_away_is_not_asked_for_again(loss_of, narrow, wide,
     assert "Clamp" not in hint and "epsilon" not in hint
 
 
+def test_a_division_by_a_count_of_zero_is_no_overflow(tmp_path):
+    hint = hint_for(tmp_path, lambda x: (x / (x > 0).sum(1, keepdim=True)).sum(), 1.0, -1.0)
+    assert "division by zero" in hint and "overflow" not in hint
+
+
 def test_float32_is_not_advised_where_it_does_not_help(tmp_path):
     hint = hint_for(tmp_path, lambda x: x.bfloat16().log().sum(), 1.0, -1.0)
     assert "still fails in float32" in hint and "Compute this part" not in hint

@@ -130,9 +130,7 @@ class Tracer(TorchDispatchMode):
             location,
             operands=[_host(before[i]) for i in positions],
             labels=[self._load(_dense(flat[i])) for i in positions],
-            scalars=[
-                a for a in flat if type(a) is float or (type(a) is int and primitive == "div")
-            ],
+            scalars=_scalars(primitive, flat),
             results=[_host(tensor) for tensor in results],
             dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in results],
             probe=partial(_probe, op, before, structure, positions),
@@ -204,6 +202,15 @@ def _results(result: Any, written: list[Tensor]) -> list[Tensor]:
 
 def _floats(value: Any) -> list[Tensor]:
     return [leaf for leaf in _compat.flatten_arguments(value)[0] if _is_float(leaf)]
+
+
+def _scalars(primitive: str, arguments: list[Any]) -> list[float]:
+    """The Python floats among them. In a division also integers, and a count that holds a 0."""
+    if primitive != "div":
+        return [value for value in arguments if type(value) is float]
+    divisor = arguments[1]
+    is_empty_count = isinstance(divisor, Tensor) and not _is_float(divisor) and not divisor.all()
+    return [value for value in arguments if type(value) in (float, int)] + [0] * is_empty_count
 
 
 def _is_float(value: object) -> bool:

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from lastgood.scan.readers import arrays
 from tests.cli.support import INF, NAN, save, weights
 from tests.support import python
+from tests.versions import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:.*quantiz")
 
@@ -126,9 +126,11 @@ def test_folders_from_save_pretrained_need_no_trainer_state(scan, tmp_path):
     assert scan(tmp_path).newest == str(newest / "model.safetensors")
 
 
+@needs("torch>=2.8")
+@needs("torch>=2.10")
 def test_a_format_that_is_not_supported_is_not_called_damage(scan, tmp_path):
     writer = dcp.FileSystemWriter(
-        tmp_path / "shards", serialization_format=SerializationFormat.SAFETENSORS
+        tmp_path / "shards", serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
     )
     dcp.save({"weight": weights()}, storage_writer=writer, no_dist=True)
     np.savez(tmp_path / "arrays.npz", weight=np.ones(3))

@@ -28,6 +28,7 @@ from tests.flax.support import (
     without,
 )
 from tests.support import actions
+from tests.versions import needs
 
 NAN = float("nan")
 
@@ -87,7 +88,9 @@ def returning_state(model, optimizer, batch):
     return nnx.state((model, optimizer)), loss
 
 
-@pytest.mark.parametrize("form", ["returns its state", "donates", "view"])
+@pytest.mark.parametrize(
+    "form", ["returns its state", "donates", pytest.param("view", marks=needs("flax>=0.12.4"))]
+)
 def test_nnx_steps_from_flaxs_examples(form, tmp_path):
     def loop(data, guard=None):
         model = Model()

@@ -31,6 +31,7 @@ from tests.flax.support import (
     values,
     without,
 )
+from tests.versions import needs
 
 NAN, INF = float("nan"), float("inf")
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAM)
@@ -247,6 +248,10 @@ def test_a_users_own_checkpoint_from_before_the_hook_loads(tmp_path):
         loaded, _ = jitted_step(loaded, batches(bad=[0])[0])
         assert health(serialization.from_bytes(new, serialization.to_bytes(loaded))).skipped == 1
 
+
+@needs("orbax-checkpoint>=0.12")
+def test_so_does_an_orbax_one_with_a_partial_restore(tmp_path):
+    old = unguarded(linen_state(), jitted_step, batches(2))
     with ocp.PyTreeCheckpointer() as orbax:
         orbax.save(tmp_path / "old", old)
         hooked = linen_state(kind=Hooked)

@@ -16,6 +16,7 @@ import lastgood
 from lastgood.flax import Guard
 from tests.flax.support import line, line_step, nnx_state, train
 from tests.support import actions
+from tests.versions import needs
 
 NAN, INF = float("nan"), float("inf")
 FORMS = {
@@ -105,6 +106,7 @@ def test_a_save_ahead_of_the_first_step_is_the_starting_state(tmp_path):
     assert (len(written), len(actions(tmp_path))) == (1, 2)
 
 
+@needs("orbax-checkpoint>=0.12")
 @pytest.mark.parametrize(
     "way", ["save", "save_async", "save_checkpointables", "save_checkpointables_async"]
 )
@@ -152,7 +154,17 @@ def own_saver(kind, guard, folder):
             yield save, saver.restore
 
 
-@pytest.mark.parametrize("kind", ["manager", "forced", "asks first", "v1", "path", "legacy"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "manager",
+        "forced",
+        "asks first",
+        pytest.param("v1", marks=needs("orbax-checkpoint>=0.12")),
+        "path",
+        "legacy",
+    ],
+)
 def test_after_a_rollback_the_new_steps_replace_the_abandoned_ones(kind, tmp_path):
     @jax.jit
     def count(state, push):

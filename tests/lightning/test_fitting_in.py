@@ -22,6 +22,7 @@ from lastgood.lightning import LastGood
 from tests.lightning.support import At, Module, Regression, fit, loader, state_of, trainer
 from tests.support import DEVICE, actions, python, saved_steps
 from tests.torch.support import assert_same, batches, without
+from tests.versions import needs
 
 
 class Logging(Regression):
@@ -102,7 +103,13 @@ def test_other_callbacks_see_the_flag_and_the_real_loss(tmp_path):
     assert made.global_step == 3
 
 
-@pytest.mark.parametrize("bar", [L.callbacks.TQDMProgressBar, L.callbacks.RichProgressBar])
+@pytest.mark.parametrize(
+    "bar",
+    [
+        L.callbacks.TQDMProgressBar,
+        pytest.param(L.callbacks.RichProgressBar, marks=needs("lightning>=2.6")),
+    ],
+)
 def test_counters_reach_the_loggers_and_the_progress_bar(bar, tmp_path):
     logger, bar = L.loggers.CSVLogger(tmp_path), bar()
     options = {"logger": logger, "enable_progress_bar": True, "log_every_n_steps": 1}

@@ -28,6 +28,7 @@ from tests.lightning.support import (
 )
 from tests.support import actions, python
 from tests.torch.support import assert_same, batches
+from tests.versions import has, needs
 
 
 class Improving(Module):
@@ -42,8 +43,9 @@ SAVERS = {
     "last": {"save_last": True},
     "link": {"save_last": "link"},
     "weights_only": {"save_weights_only": True, "save_last": True},
-    "on_exception": {"save_on_exception": True, "save_last": True},
 }
+if has("lightning>=2.6"):
+    SAVERS["on_exception"] = {"save_on_exception": True, "save_last": True}
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -101,6 +103,7 @@ def test_a_failed_background_save_costs_no_file(tmp_path):
     assert os.listdir(tmp_path / "own") == ["epoch=0-step=1.ckpt"]
 
 
+@needs("lightning>=2.6")
 def test_a_save_on_exception_holds_the_state_before_the_step(tmp_path):
     savers = OnExceptionCheckpoint(tmp_path), ModelCheckpoint(tmp_path, save_on_exception=True)
     with pytest.raises(Crash):
@@ -137,6 +140,7 @@ def test_the_gate_outlives_fit_and_pickles(pickled, tmp_path):
     assert actions(tmp_path) == [(7, "refuse_save")]
 
 
+@needs("lightning>=2.6")
 def test_healthy_infinities_are_saved(tmp_path):
     class Masked(Improving):
         def __init__(self):

@@ -18,6 +18,7 @@ from lastgood.lightning import LastGood
 from tests.lightning.support import At, Crash, Module, crash, fit, state_of, trainer
 from tests.support import actions, python
 from tests.torch.support import assert_same, batches
+from tests.versions import has
 
 
 class Noisy(Dataset):
@@ -106,7 +107,7 @@ class Model(Module):
 
 def run(data, *callbacks, seed=0, model=Model, **options):
     module = model()
-    L.seed_everything(seed, verbose=False)
+    L.seed_everything(seed)
     options = {"max_epochs": 3, "val": batches(2)} | options
     return fit(module, data(), *callbacks, **options)
 
@@ -279,7 +280,9 @@ def test_a_checkpoint_from_an_unguarded_run_resumes_and_says_it_is_not_exact(tmp
 def test_our_checkpoint_resumes_without_the_callback(tmp_path):
     with pytest.raises(Crash):
         fit(Module(), batches(), LastGood(tmp_path), At("on_train_batch_end", 2, crash))
-    assert fit(Module(), batches(), ckpt_path=lastgood.latest(tmp_path)).global_step == 8
+    # Lightning 2.2 repeats a batch, as it does after one of its own checkpoints.
+    steps = (8,) if has("lightning>=2.6") else (8, 9)
+    assert fit(Module(), batches(), ckpt_path=lastgood.latest(tmp_path)).global_step in steps
 
 
 @pytest.mark.parametrize("newer", ["ours", "lightning's"])

@@ -13,6 +13,7 @@ from lastgood.lightning import LastGood
 from tests.lightning.support import Regression, fit, state_of
 from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, batches, is_finite, network, spoil_gradient, without
+from tests.versions import has
 
 FAULTS = ("input", "loss", "gradient")
 
@@ -256,6 +257,8 @@ SETUPS = {
         faults=("input",),
     ),
 }
+if not has("lightning>=2.6"):
+    del SETUPS["weight_averaging"]
 
 
 def train(pl, setup, data, guard=None):
@@ -296,7 +299,8 @@ def test_a_healthy_run_is_untouched(pl, name, tmp_path, said):
     guard = LastGood(tmp_path, every_n_train_steps=2)
     assert_same(train(pl, SETUPS[name], data, guard), train(pl, SETUPS[name], data))
     assert actions(tmp_path) == []
-    assert said() == []
+    # An older SWALR keeps a method in its state, and the guard says how to load that.
+    assert said() == ([] if has("torch>=2.10") else said("SWALR"))
 
 
 OPTIMIZERS = [

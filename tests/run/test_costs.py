@@ -1,10 +1,8 @@
 """What a healthy step costs, by counting: waits for the device, copies, and what piles up."""
 
 import gc
-import itertools
 import sys
 import tracemalloc
-from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import lastgood
 from lastgood import flax as with_flax
@@ -23,27 +20,7 @@ from lastgood.torch import Guard
 from tests.flax.support import line_step
 from tests.lightning.support import Module, fit
 from tests.support import DEVICE, actions, names
-from tests.torch.support import batches, network
-
-WAITS = {"tolist", "item", "numpy", "cpu", "__bool__", "__float__", "__int__", "__array__"}
-WAITS |= {"allclose", "equal"}
-
-
-class Calls(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.counts, self.marks = Counter(), []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.counts[function.__name__] += 1
-        return function(*args, **kwargs or {})
-
-    def mark(self, *args):
-        self.marks.append(self.counts.copy())
-
-    def per_step(self, names):
-        made = [sum(b[n] - a[n] for n in names) for a, b in itertools.pairwise(self.marks)]
-        return max(made)
+from tests.torch.support import WAITS, Calls, batches, network
 
 
 def torch_steps(folder, model, optimizer, clip=False, window=1, **options):

@@ -13,9 +13,8 @@ from lastgood import Policy
 from lastgood.lightning import LastGood
 from lastgood.torch import Guard
 from tests.lightning import support as lightning
-from tests.run.test_costs import WAITS, Calls
 from tests.support import actions
-from tests.torch.support import assert_same, batches, network, spoil_gradient
+from tests.torch.support import WAITS, Calls, assert_same, batches, network, spoil_gradient
 from tests.transformers import support as transformers
 
 FUSED = {
@@ -180,7 +179,9 @@ def test_lightning_neither_validates_nor_saves_an_unread_bad_step(tmp_path, said
 def test_the_hugging_face_trainer_trains_and_logs_the_same(tmp_path, said):
     def train(folder, **options):
         data = transformers.samples(60, bad=transformers.in_steps(6, 9, 14))
-        made = transformers.guarded(folder / "all", data, guard=options, logging_steps=5)
+        made = transformers.guarded(
+            folder / "all", data, guard=options, logging_steps=5, optim="adamw_torch_fused"
+        )
         state = transformers.trained(made)
         assert [step for step, _ in actions(folder / "all" / "run")] == [6, 9, 14]
         return [state, transformers.logged(made)]

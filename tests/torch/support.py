@@ -1,13 +1,36 @@
 """A small model and its data, for the PyTorch and Lightning tests."""
 
+import itertools
 import math
+from collections import Counter
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lastgood.torch import Guard
 from lastgood.torch.tree import named_tensors
 from tests.support import DEVICE
+
+WAITS = {"tolist", "item", "numpy", "cpu", "__bool__", "__float__", "__int__", "__array__"}
+WAITS |= {"allclose", "equal"}
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.counts, self.marks = Counter(), []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.counts[function.__name__] += 1
+        return function(*args, **kwargs or {})
+
+    def mark(self, *args):
+        self.marks.append(self.counts.copy())
+
+    def per_step(self, names):
+        made = [sum(b[n] - a[n] for n in names) for a, b in itertools.pairwise(self.marks)]
+        return max(made)
 
 
 def network(dropout=0.0, seed=0):

@@ -143,13 +143,15 @@ def forget_failed_effects() -> None:
 
 # Mapped axes.
 
-_UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
+_UNNAMED_PMAP_AXES = ("_internal_pmap_axis_name", "<axis 0x")  # the second is JAX 0.8.0's
 
 
 def named_device_axes() -> list[Hashable]:
     """The axes of the `pmap` or `shard_map` that is being traced, if a collective can name them."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    return [axis for axis in axes if isinstance(axis, str) and axis != _UNNAMED_PMAP_AXIS]
+    return [
+        axis for axis in axes if isinstance(axis, str) and not axis.startswith(_UNNAMED_PMAP_AXES)
+    ]
 
 
 def varying_axes(array: Any) -> frozenset[Hashable]:

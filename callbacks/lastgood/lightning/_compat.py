@@ -7,6 +7,7 @@ the loops, the data fetcher, the logged results, and the loops' part of a checkp
 import dataclasses
 import inspect
 import signal
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -376,6 +377,12 @@ def default_checkpoint_io(strategy: "Strategy") -> "CheckpointIO | None":
         plugin = plugin.checkpoint_io
     is_default = type(plugin).save_checkpoint.__qualname__ == "TorchCheckpointIO.save_checkpoint"
     return plugin if is_default else None
+
+
+def saves_live_tensors_later(strategy: "Strategy") -> bool:
+    """Whether it has an `AsyncCheckpointIO` of a release that does not copy the checkpoint."""
+    kinds = (k for k in type(strategy.checkpoint_io).__mro__ if k.__name__ == "AsyncCheckpointIO")
+    return any(not hasattr(sys.modules[kind.__module__], "_clone_tensor") for kind in kinds)
 
 
 def after_pending_saves(strategy: "Strategy", action: Callable[[], None]) -> None:

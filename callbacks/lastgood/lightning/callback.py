@@ -51,7 +51,7 @@ class LastGood(AnyCallback):
     Example:
         >>> import torch
         >>> from lightning.pytorch import Trainer
-        >>> from lightning.pytorch.demos import BoringModel
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
         >>> from lastgood.lightning import LastGood
         >>> guard = LastGood("runs/a", resume=True)
         >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -19,6 +19,7 @@ from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.storage import atomic
 from lastgood.torch.protect import nan_suspects, suspects_in
+from lastgood.torch.undo import copies
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -93,6 +94,8 @@ class SaveGate:
         )
         if not bad:
             self._last_was_refused = False
+            if _compat.saves_live_tensors_later(self._strategy):
+                checkpoint = cast(dict[str, Any], copies.host_copy(checkpoint))
             save(checkpoint, filepath, *args, **kwargs)
         # In a run, an error would end what a rollback can still save, or mask the halt.
         elif self._open_transactions or self._trainer_state.finished:

@@ -141,8 +141,11 @@ def _target(leaf: Leaf, saved: StoredLeaf) -> Leaf:
     if saved.get("local"):
         return np.empty_like(per_process.values(leaf), None if is_key(leaf) else saved["dtype"])
     sharding = sharding_of(leaf) or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    dtype = leaf.dtype if is_key(leaf) else np.dtype(saved["dtype"])
-    return jax.ShapeDtypeStruct(tuple(saved["shape"]), dtype, sharding=sharding)
+    if is_key(leaf):
+        # Orbax stores a key as its data, and an older one cannot cast that to the key's type.
+        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+        return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=sharding)
+    return jax.ShapeDtypeStruct(tuple(saved["shape"]), np.dtype(saved["dtype"]), sharding=sharding)
 
 
 def _place(loaded: Leaf, live: Leaf, saved: StoredLeaf) -> Leaf:

@@ -126,7 +126,6 @@ def test_folders_from_save_pretrained_need_no_trainer_state(scan, tmp_path):
     assert scan(tmp_path).newest == str(newest / "model.safetensors")
 
 
-@needs("torch>=2.8")
 @needs("torch>=2.10")
 def test_a_format_that_is_not_supported_is_not_called_damage(scan, tmp_path):
     writer = dcp.FileSystemWriter(

@@ -89,7 +89,7 @@ def returning_state(model, optimizer, batch):
 
 
 @pytest.mark.parametrize(
-    "form", ["returns its state", "donates", pytest.param("view", marks=needs("flax>=0.12.4"))]
+    "form", ["returns its state", "donates", pytest.param("view", marks=needs("flax>=0.12.8"))]
 )
 def test_nnx_steps_from_flaxs_examples(form, tmp_path):
     def loop(data, guard=None):

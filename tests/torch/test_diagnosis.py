@@ -1,5 +1,6 @@
 """What a diagnosis says beyond the operation and the line, and what it must leave alone."""
 
+import gc
 import math
 import random
 
@@ -149,6 +150,19 @@ def test_a_new_cause_with_the_same_symptoms_gets_its_own_origin(tmp_path):
 
     found = incidents(tmp_path, loss_fn, [column(x) for x in (0.5, 2.0, 0.5, -0.5)])
     assert [incident.origin.op for incident in found] == ["acos", "sqrt"]
+
+
+def test_a_garbage_collection_within_the_step_loses_no_origin(tmp_path):
+    def loss_fn(model, x):
+        logs = model(x).log()
+        cycle = [logs.untyped_storage()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        return logs.sum()
+
+    (incident,) = incidents(tmp_path, loss_fn, [column(1.0), column(-1.0)])
+    assert incident.origin.op == "log"
 
 
 def test_a_diagnosis_that_crashes_costs_only_itself(tmp_path):

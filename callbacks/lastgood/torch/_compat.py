@@ -24,6 +24,7 @@ from torch._ops import OpOverload
 from torch.amp import GradScaler
 from torch.autograd.graph import Node
 from torch.distributed.algorithms.join import JoinHook
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -382,6 +383,11 @@ def sent_by(op: OpOverload, args: Sequence[Any]) -> list[Any]:
     """The arguments that a collective takes from this rank. Its others are not yet filled."""
     pairs = zip(op._schema.arguments, args, strict=False)
     return [value for argument, value in pairs if argument.name.startswith(("input", "tensor"))]
+
+
+def storage_key(tensor: Tensor) -> StorageWeakRef:
+    """Stands for a tensor's memory. A `weakref` to a storage may be cleared while that lives."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -1,14 +1,13 @@
 """What a rejected step gives back, so that the user's loop can go on."""
 
 import math
-import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lastgood.torch import tree
+from lastgood.torch import _compat, tree
 from lastgood.torch.tree import KeyPath
 
 _REFRESH_INTERVAL = 64  # healthy calls between looks at a result whose type stays the same
@@ -62,14 +61,14 @@ class CarriedResults:
     """Recognizes a result that the loop passes to the next call, such as an RNN's hidden state."""
 
     def __init__(self) -> None:
-        self._last: list[tuple[weakref.ref[torch.UntypedStorage], torch.Size, KeyPath]] = []
+        self._last: list[tuple[object, torch.Size, KeyPath]] = []
 
     def note(self, result: object) -> None:
         if isinstance(result, Tensor) and not result.ndim:
             self._last = []
             return
         self._last = [
-            (weakref.ref(tensor.untyped_storage()), tensor.shape, path)
+            (_compat.storage_key(tensor), tensor.shape, path)
             for path, tensor in tree.leaves(result, _has_storage, plain_objects=False)
         ]
 
@@ -81,7 +80,7 @@ class CarriedResults:
             path: tensor
             for _, tensor in tree.leaves(arguments, _has_storage, plain_objects=False)
             for storage, shape, path in self._last
-            if storage() is tensor.untyped_storage() and shape == tensor.shape
+            if shape == tensor.shape and storage == _compat.storage_key(tensor)
         }
 
 

@@ -21,7 +21,7 @@ from lastgood.diagnosis.provenance import (
     Provenance,
 )
 from lastgood.torch import _compat, dtensor
-from lastgood.torch._compat import OpOverload, TorchDispatchMode, TreeSpec, WeakIdKeyDictionary
+from lastgood.torch._compat import OpOverload, TorchDispatchMode, TreeSpec
 from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.replay.locations import OpLocator
 
@@ -44,7 +44,7 @@ class Tracer(TorchDispatchMode):
         self.locator = locator
         self._deadline = deadline
         self._provenance = Provenance()
-        self._labels = WeakIdKeyDictionary()
+        self._labels: dict[Any, Tensor | int] = {}  # by storage
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._keys: dict[int, tuple[Any, Any]] = {}
         self._inputs: list[tuple[str, bool]] = []
@@ -148,22 +148,23 @@ class Tracer(TorchDispatchMode):
         return tensor
 
     def _load(self, tensor: Tensor) -> Labels | None:
-        known = self._labels.get(tensor.untyped_storage())
+        known = self._labels.get(_compat.storage_key(tensor))
         if not isinstance(known, Tensor):
             return known
         labels = _aligned(known, tensor)
         return (labels.amax(-1) if tensor.is_complex() else labels).numpy()
 
     def _store(self, tensor: Tensor, labels: Labels | None) -> None:
-        storage = tensor.untyped_storage()
-        size = storage.nbytes() // _real(tensor).element_size()
-        known = self._labels.get(storage)
         if labels is None:
             return
+        storage = _compat.storage_key(tensor)
+        size = tensor.untyped_storage().nbytes() // _real(tensor).element_size()
+        known = self._labels.get(storage)
         if isinstance(labels, int) and (known is None or size == _real(tensor).numel()):
             self._labels[storage] = labels
             return
         if not isinstance(known, Tensor):
+            self._labels = {key: kept for key, kept in self._labels.items() if not key.expired()}
             known = torch.full((size,), -1 if known is None else known, dtype=torch.int32)
         values = torch.as_tensor(labels, dtype=torch.int32)
         _aligned(known, tensor).copy_(values[..., None] if tensor.is_complex() else values)

@@ -108,8 +108,9 @@ $(STACKS)/newest/conda-meta:
 	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
 		python=3.14 pip pytorch-cpu
 
+# Flax 0.12.12 cannot be imported with JAX 0.12.2.
 $(STACKS)/newest/installed: pyproject.toml $(wildcard requirements/*.txt) | $(STACKS)/newest/conda-meta
-	$(@D)/$(STACK_INSTALL) $(EVERYTHING)
+	$(@D)/$(STACK_INSTALL) $(EVERYTHING) "jax!=0.12.2"
 	touch $@
 
 $(STACKS)/oldest/installed: pyproject.toml $(wildcard requirements/*.txt) | $(STACKS)/oldest/conda-meta

@@ -11,6 +11,7 @@ from tests.loops.front_ends import train
 from tests.loops.jax_recipe import draw_jax, jax_batches, train_jax
 from tests.loops.recipe import BAD_ROW, draw, windows
 from tests.torch.support import assert_same, is_finite, without
+from tests.versions import has
 
 LOOPS = int(os.environ.get("LOOPS", "60"))
 ORIGINS = {
@@ -60,7 +61,8 @@ def test_the_same_holds_in_jax(seed, tmp_path):
     phase, source = ORIGINS[recipe.fault]
     assert incident.origin.rows == (BAD_ROW,)
     assert source.replace("torch", "jnp") in (incident.origin.source or "")
-    if recipe.result != "nothing":
+    # JAX 0.8 gives `checked`'s NaN the source line of whoever first called `jnp.where`.
+    if recipe.result != "nothing" and (has("jax>=0.10") or recipe.wrapper != "checked"):
         assert incident.origin.phase == phase
     for name, weight in train_jax(recipe, without(data, [recipe.bad_step])).items():
         # XLA may fuse a compiled loop in another way when the check is in it.

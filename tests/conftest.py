@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import DEVICE
+from tests.versions import has
 
 # Set before any framework loads, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu" if DEVICE == "cpu" else f"{DEVICE},cpu"
@@ -18,7 +19,9 @@ if DEVICE == "cpu":
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+        "--xla_cpu_parallel_codegen_split_count=1"
+        + " --xla_cpu_use_fusion_emitters=false"
+        * has("jaxlib<0.11"),  # XLA aborts on old flags
     )
 else:
     # The tests compare bits.

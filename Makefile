@@ -10,7 +10,8 @@ RUN_TESTS = -m pytest --numprocesses 2 --dist worksteal --quiet
 PYTEST = $(BIN)/python $(RUN_TESTS)
 STACK_INSTALL = bin/python -m pip install --quiet --no-compile
 EVERYTHING = --editable ".[lightning,flax,s3]" --requirement requirements/test.txt
-WITHOUT_JAX = tests/cli tests/torch tests/lightning tests/report tests/detection tests/store/test_remote.py
+WITHOUT_JAX = tests/cli tests/torch tests/lightning tests/report tests/detection tests/store/test_remote.py \
+	--ignore tests/cli/test_command.py --ignore tests/cli/test_flax_files.py --ignore tests/report/test_status.py
 # Python compiles, once, only the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 

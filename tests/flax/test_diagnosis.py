@@ -135,6 +135,8 @@ def test_a_failure_of_the_compiled_step_alone_is_narrowed_down(tmp_path):
         return state, jnp.log(jnp.abs(gap)).sum()
 
     assert np.isfinite(step(None, jnp.float32([1]))[1])
+    if np.isfinite(jax.jit(step)(None, jnp.float32([1]))[1]):
+        pytest.skip("this XLA leaves the constants as they are")
     origin = only_incident(tmp_path, jax.jit(step), [jnp.float32([1])]).origin
     assert (origin.op, origin.source) == ("log", "return state, jnp.log(jnp.abs(gap)).sum()")
     assert "Only the compiled step fails" in origin.hint

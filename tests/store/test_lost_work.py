@@ -37,7 +37,7 @@ def state_of_run(folder):
 def test_after_a_resume_rotation_keeps_a_confirmed_way_back(run, tmp_path, said):
     options = {"every_n_train_steps": 50, "diagnose": False}
     run(tmp_path, [1.0] * 300, **options)
-    run(tmp_path, [1.0] * 352 + [-1.0] * 6, **options)
+    run(tmp_path, [1.0] * 352 + [-1.0] * 6 + [1.0] * 30, **options)
     rollback = lastgood.incidents(tmp_path)[-1]
     assert (rollback.action, rollback.restored_step) == ("rollback", 250)
     assert not said("Could not")

@@ -79,7 +79,9 @@ class SnapshotManager:
     def best(self) -> Snapshot | None:
         """The newest whose loss was as good as any, unless the run has since started afresh."""
         best = self._pool.best if self._pool else None
-        return best if best and best.baseline is self._run.setbacks.baseline else None
+        baseline = self._run.setbacks.baseline
+        # A checkpoint that stands in for a snapshot has no baseline.
+        return best if best and baseline and best.baseline is baseline else None
 
     def reset(self, resumed: bool = False) -> None:
         """Starts afresh from the live state, and if `resumed` from the run's checkpoints too."""

@@ -88,7 +88,7 @@ MODELS = {
     "transformer": transformer,
     "ResNet-18": resnet,
     "tiny MLP": mlp,
-    "transformer, 10 times larger": lambda: transformer(16, 512),
+    "transformer 10 times larger": lambda: transformer(16, 512),
     "transformer for a GPU": lambda: transformer(12, 768, jnp.bfloat16, shape=(64, 512)),
 }
 

@@ -89,10 +89,10 @@ MODELS = {
     "transformer": transformer,
     "ResNet-18": resnet,
     "tiny MLP": mlp,
-    "transformer, 10 times larger": lambda: transformer(16, 512),
+    "transformer 10 times larger": lambda: transformer(16, 512),
     "transformer for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16),
-    "transformer, fused": lambda: transformer(fused=True),
-    "transformer, fused, for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16, True),
+    "transformer with a fused AdamW": lambda: transformer(fused=True),
+    "fused transformer for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16, True),
 }
 
 

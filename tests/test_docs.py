@@ -151,6 +151,7 @@ def test_a_program_runs_as_pasted_and_prints_what_is_shown(text, tmp_path, monke
     assert doctest.OutputChecker().check_output(f"{shown}...", printed, doctest.ELLIPSIS), printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "code"), FRAGMENTS)
 def test_a_fragment_runs(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -62,6 +62,7 @@ def run_example(documented, names):
     return results.attempted
 
 
+@pytest.mark.slow
 @each_public_object
 def test_the_examples_run(public, tmp_path, monkeypatch):
     """A method's example goes on from that of its class."""

@@ -101,6 +101,7 @@ def epoch(state, xs):
     return state, losses.mean()
 
 
+@pytest.mark.slow
 def test_a_wrapped_epoch_keeps_its_good_updates(tmp_path):
     data = batches(8, bad=[5])
     state = train(
@@ -109,6 +110,7 @@ def test_a_wrapped_epoch_keeps_its_good_updates(tmp_path):
     assert (state.step, health(state).skipped, actions(tmp_path)) == (7, 1, [(1, "skip")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["step", "save"])
 def test_skips_outside_of_the_guard_are_journaled_once(through, tmp_path):
     for _ in range(2):
@@ -125,6 +127,7 @@ def test_skips_outside_of_the_guard_are_journaled_once(through, tmp_path):
     assert "params.Dense_0.kernel.grad" in [tensor.name for tensor in incident.tensors]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wrap", "scan", "low_memory"])
 def test_a_failing_member_of_a_sweep_never_sets_the_others_back(form, tmp_path):
     def members():
@@ -139,6 +142,7 @@ def test_a_failing_member_of_a_sweep_never_sets_the_others_back(form, tmp_path):
     assert "member 1 of 3" in lastgood.incidents(tmp_path)[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["TrainState", "skip_nonfinite", "both"])
 def test_a_checkpoint_from_before_the_hook_restores(hook, tmp_path):
     data = batches()

@@ -246,6 +246,7 @@ def test_a_run_with_a_bad_batch_equals_the_run_without_it(name, tmp_path, said):
     assert actions(tmp_path / "clean") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linen", "donating", "nnx_donating", "scan"])
 def test_the_first_and_last_batch_may_be_bad(name, tmp_path):
     expected = values(LOOPS[name](NoGuard(), without(batches(), [0, 7])))
@@ -259,6 +260,7 @@ def test_a_state_may_gain_a_leaf(tmp_path):
     assert values(guarded) == values(loop(NoGuard(), without(batches(), [0, 5])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [looping, scanning])
 def test_a_loss_scale_may_overflow_but_not_collapse(form, tmp_path):
     with Guard(tmp_path / "settles") as guard:

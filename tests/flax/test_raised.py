@@ -46,6 +46,7 @@ def rows(fill=None):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [np.nan, -1], ids=["in the data", "made in the step"])
 @pytest.mark.parametrize(
     ("check", "form"),

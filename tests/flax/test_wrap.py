@@ -104,6 +104,7 @@ def test_a_wrapped_step_under_a_trace_points_to_scan(trace, tmp_path):
         trace(guard.wrap(line_step))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wrap", "scan"])
 @pytest.mark.parametrize(
     ("stream", "advance"),

@@ -13,6 +13,7 @@ def train(case, folder):
     fit(*case.build(), guard, **getattr(case, "TRAINER", {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases("for_lightning"))
 def test_the_origin_is_right(name, tmp_path):
     check(name, train, tmp_path)

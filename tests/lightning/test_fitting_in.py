@@ -48,6 +48,7 @@ class Logging(Regression):
         self.log("val", self.loss(batch), batch_size=6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bad", "window"), [(0, 1), (3, 1), (7, 1), (4, 2)])
 def test_metrics_leave_a_rejected_step_out_so_early_stopping_goes_on(pl, bad, window, tmp_path):
     def run(data, *guard):

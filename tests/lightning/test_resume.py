@@ -153,6 +153,7 @@ def test_from_every_periodic_checkpoint(name, options, tmp_path):
         assert_same(state_of(resumed), expected, path.parent.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saving", "options"),
     [

@@ -293,6 +293,7 @@ def test_a_run_with_a_bad_batch_equals_the_run_without_it(pl, name, tmp_path):
         assert actions(folder) == skips
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETUPS)
 def test_a_healthy_run_is_untouched(pl, name, tmp_path, said):
     data = data_with("", 0)
@@ -310,6 +311,7 @@ OPTIMIZERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_every_optimizer_is_left_as_it_was(pl, kind, tmp_path):
     setup = Setup(using(kind, lr=0.01))

@@ -49,6 +49,7 @@ def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path):
     assert_same([o.state_dict() for o in optimizers], [o.state_dict() for o in twin_optimizers])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(LOOPS // 5))
 def test_the_same_holds_in_jax(seed, tmp_path):
     recipe = draw_jax(seed)

@@ -20,6 +20,7 @@ def train(request):
     return request.param.train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["squared error, SGD", "cross-entropy, SGD"])
 def test_a_diverging_run_is_rescued(train, name, tmp_path):
     workload = DIVERGING[name]
@@ -27,6 +28,7 @@ def test_a_diverging_run_is_rescued(train, name, tmp_path):
     assert "rollback" in dict(actions(tmp_path)).values()
 
 
+@pytest.mark.slow
 def test_a_collapse_is_a_spike_that_gives_its_evidence_and_can_be_turned_off(train, tmp_path):
     workload = replace(COLLAPSE, steps=450)
     train(workload, 3, tmp_path / "on")
@@ -43,6 +45,7 @@ def test_a_collapse_with_no_rollback_left_halts(train, tmp_path):
     assert (last.action, last.cause) == ("halt", "spike")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [np.nan, 1e5])
 def test_corrupt_data_at_a_steady_rate_gets_skips_alone(train, factor, tmp_path):
     bad = range(11, 200, 12)
@@ -80,6 +83,7 @@ def test_a_healthy_run_has_no_incident(train, name, tmp_path):
     assert actions(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_the_eager_policy_goes_by_the_loss_alone(tmp_path):
     workload = replace(HEALTHY["new data: random labels"], steps=750)
     in_flax.train(workload, 0, tmp_path, policy=Policy(spikes="eager"))

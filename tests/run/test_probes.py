@@ -71,6 +71,7 @@ def assert_untouched(folder, steps, **run):
     return passes - steps
 
 
+@pytest.mark.slow
 def test_probes_of_a_healthy_run_change_nothing_and_are_few(tmp_path):
     def model():
         return nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(0.1), classifier())
@@ -195,6 +196,7 @@ def test_a_hot_start_that_cannot_be_probed_is_reported(tmp_path, said):
     assert len(said("The learning rate may be far too high")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wrap", "donating", "late", "scan"])
 def test_each_form_of_a_flax_loop_is_probed(form, tmp_path):
     """The rate rises until the loss creeps back up, which no rule on the curve would act on."""
@@ -241,6 +243,7 @@ def test_prodigys_state_may_grow(tmp_path):
     assert flax.values(guarded) == flax.values(flax.unguarded(state, step, data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"low_memory": True}], ids=["probed", "not probed"])
 def test_weights_that_start_at_zero_may_swell(options, tmp_path):
     in_flax.train(HEALTHY["LoRA, with a curriculum"], 0, tmp_path, **options)

@@ -39,6 +39,7 @@ def test_a_damaged_checkpoint_costs_only_that_way_back(tmp_path, said):
     assert len(said("Could not bring back the state of step 150")) == 1
 
 
+@pytest.mark.slow
 def test_snapshots_over_the_budget_go_to_disk_and_leave_nothing_there(run, tmp_path):
     policy = Policy(snapshot_bytes=0)
     assert run(tmp_path, [1.0] * 620 + FAILING + [1.0] * 4, policy=policy) == 500 + 4 * 0.25
@@ -52,6 +53,7 @@ def test_the_step_size_recovers_and_says_so(run, tmp_path, said):
     assert len(said("updates are multiplied by 0.5")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [flax.train, scanned])
 def test_a_slow_collapse_confirms_nothing_on_its_way(run, tmp_path):
     def step(state, row):

@@ -45,6 +45,7 @@ def debris(folder):
     return [p for p in folder.glob("run-*/*") if p not in kept and not p.suffix.endswith("json")]
 
 
+@pytest.mark.slow
 def test_a_kill_ahead_of_any_call_of_a_save_loses_nothing(run, tmp_path, monkeypatch, said):
     live, left = tmp_path / "live", []
     run(live, [1.0] * 2, **OFTEN)
@@ -66,6 +67,7 @@ def test_a_kill_ahead_of_any_call_of_a_save_loses_nothing(run, tmp_path, monkeyp
     assert not said("damaged")
 
 
+@pytest.mark.slow
 def test_any_one_call_of_a_save_may_fail(run, tmp_path, monkeypatch, said):
     run(tmp_path / "start", [1.0] * 2, **OFTEN)
     for failing in range(500):

@@ -134,8 +134,9 @@ def stopped(loop, folder, place, how):
     return f"{folder}-killed" if how == "kill" else folder
 
 
-@pytest.mark.parametrize("how", ["signal", pytest.param("kill", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("style", ["wrap", pytest.param("watch", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["signal", "kill"])
+@pytest.mark.parametrize("style", ["wrap", "watch"])
 @pytest.mark.parametrize("work", WORK)
 def test_a_resume_is_exact_wherever_the_loop_was_stopped(work, style, how, tmp_path, said):
     loop = Loop(work, style)
@@ -160,6 +161,7 @@ def test_after_an_exception_it_is_exact_or_says_that_it_is_not(work, tmp_path, s
             assert place[0] == "after the step"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [epoch_scheduler, counters, target_network])
 def test_work_that_the_loop_repeats_for_finished_passes_is_taken_back(work, tmp_path):
     loop = Loop(work, skips_empty_passes=False)

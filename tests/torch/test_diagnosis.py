@@ -207,6 +207,7 @@ def test_a_step_that_draws_its_own_data_is_not_replayed(tmp_path):
     assert next(stream) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 def test_every_kind_of_loop_is_diagnosed_and_none_is_changed_by_it(loop, tmp_path):
     dropping = type("Dropping", (loop,), {"dropout": 0.3})

@@ -164,6 +164,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_bad_sample_has_one_index_in_every_epoch(name, tmp_path):

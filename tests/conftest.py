@@ -16,13 +16,14 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 if DEVICE == "cpu":
     # Compiling is most of a JAX test's time, and these halve it. See `stock_compiler`.
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-        "--xla_cpu_parallel_codegen_split_count=1"
-        + " --xla_cpu_use_fusion_emitters=false"
-        * has("jaxlib<0.11"),  # XLA aborts on old flags
-    )
+    flags = [
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]
+    if has("jaxlib<0.11"):  # XLA aborts on a flag that it has dropped
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 else:
     # The tests compare bits.
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")

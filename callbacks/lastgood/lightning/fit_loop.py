@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lastgood.core.errors import TrainingHalted
 from lastgood.core.options import GuardOptions
 from lastgood.lightning import _compat, hparams
 from lastgood.lightning._compat import FitLoopInternals
@@ -182,8 +181,7 @@ class GuardedFit:
             return
         with self._signal_handlers.pop_all(), self.controller.hold_signals():
             try:
-                with suppress(TrainingHalted):
-                    self.guard.settle()
+                self.guard.settle_after_error()
                 if self._active:
                     self._save_after_exception()
             finally:

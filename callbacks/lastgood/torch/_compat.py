@@ -62,7 +62,8 @@ skip_code(MethodWrapper.__call__.__code__)
 
 # Tensors.
 
-HALF_FLOATS = (torch.float16, torch.bfloat16)
+# For the types that need a wider norm: float16 overflows at 65,504, and bfloat16 has three digits.
+NORM_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
 set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # a tenth of `no_grad`'s cost
 
@@ -72,9 +73,7 @@ _version_of = attrgetter("_version")
 
 def foreach_norm(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
     """The norms of tensors of one type, in at least float32, from one kernel on an accelerator."""
-    if tensors[0].dtype in HALF_FLOATS:
-        return list(torch._foreach_norm(tensors, order, dtype=torch.float32))
-    return list(torch._foreach_norm(tensors, order))
+    return list(torch._foreach_norm(tensors, order, dtype=NORM_DTYPES.get(tensors[0].dtype)))
 
 
 def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:

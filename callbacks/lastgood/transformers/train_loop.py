@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from lastgood.core.errors import TrainingHalted
 from lastgood.core.options import GuardOptions
 from lastgood.report.resume import line_with_rate
 from lastgood.runtime.controller import RunStatus
@@ -144,8 +143,7 @@ class GuardedTraining:
         controller.defer_saves(False)
         with self._signal_handlers.pop_all(), controller.hold_signals():
             try:
-                with suppress(TrainingHalted):
-                    guard.settle()
+                guard.settle_after_error()
                 if guard.update_stands:
                     self._judge()
                 if guard.phase is StepPhase.JUDGED:

@@ -191,9 +191,8 @@ class FusedCheck:
 
 
 def _norm(tensor: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
-    """In at least float32: float16 overflows at 65,504, and bfloat16 has three digits."""
-    dtype = torch.float32 if tensor.dtype in _compat.HALF_FLOATS else None
-    return vector_norm(tensor, dim=dim, dtype=dtype)
+    """In at least float32."""
+    return vector_norm(tensor, dim=dim, dtype=_compat.NORM_DTYPES.get(tensor.dtype))
 
 
 def _norm_by_rows(large: Tensor) -> Tensor:

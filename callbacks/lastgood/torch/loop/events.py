@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lastgood.core.errors import TrainingHalted
 from lastgood.core.loss_argument import Default
 from lastgood.core.options import GuardOptions
 from lastgood.report import resume
@@ -164,7 +163,9 @@ class LoopEvents:
     def end_open_step(self, error: BaseException | None) -> bool:
         """Call ahead of the last save. Says whether the live state is whole."""
         guard = self.guard
-        with suppress(TrainingHalted) if error else nullcontext():
+        if error:
+            guard.settle_after_error()
+        else:
             guard.settle()
         guard.rewind_schedulers()
         if error and self._watcher:

@@ -209,9 +209,11 @@ def _scalars(primitive: str, arguments: list[Any]) -> list[float]:
     """The Python floats among them. In a division also integers, and a count that holds a 0."""
     if primitive != "div":
         return [value for value in arguments if type(value) is float]
+    numbers = [value for value in arguments if type(value) in (float, int)]
     divisor = arguments[1]
-    is_empty_count = isinstance(divisor, Tensor) and not _is_float(divisor) and not divisor.all()
-    return [value for value in arguments if type(value) in (float, int)] + [0] * is_empty_count
+    if isinstance(divisor, Tensor) and not _is_float(divisor) and not divisor.all():
+        numbers.append(0)
+    return numbers
 
 
 def _is_float(value: object) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import FiniteChecker, Suspect
@@ -333,7 +334,7 @@ class StepGuard:
         finally:
             self.close()
 
-    def judge(self, batch: TorchBatch, script: ReplayScript | str, may_wait: bool = True) -> bool:
+    def judge(self, batch: TorchBatch, script: ReplayScript | str, may_wait: bool = False) -> bool:
         """Accepts the step, or undoes and rejects it. Says whether it was healthy.
 
         Args:
@@ -374,6 +375,11 @@ class StepGuard:
         finally:
             if past_boundary:
                 self._phase.end_step()
+
+    def settle_after_error(self) -> None:
+        """`settle` while an exception ends the run. A halt must not take that one's place."""
+        with suppress(TrainingHalted):
+            self.settle()
 
     def checkpoint_boundary(self, reason: str | None = None) -> None:
         """Ends a step that has been judged: snapshots and saves if that is due, or halts."""

@@ -15,7 +15,7 @@ from tests.flax import support as flax
 from tests.flax.test_recovery import scanned
 from tests.run.support import in_flax, in_lightning, in_scan, in_torch
 from tests.support import DEVICE, actions, flip_a_bit, saved_steps
-from tests.torch.support import assert_same
+from tests.torch.support import assert_same, imitate_slow_transfers
 
 FAILING = [-1.0] * 6
 
@@ -81,9 +81,7 @@ def test_retention_keeps_a_state_from_before_the_trouble(tmp_path):
 @pytest.mark.parametrize("kept", ["in memory", "in a GPU's blocks", "on disk"])
 def test_a_snapshot_keeps_every_dtype_and_layout(kept, tmp_path, monkeypatch):
     if "GPU" in kept:
-        monkeypatch.setattr(
-            "lastgood.torch.undo.pinned.PinnedMemory.takes", lambda _, t: t.numel() > 0
-        )
+        imitate_slow_transfers(monkeypatch)
     model = torch.nn.Conv2d(200, 200, 3).to(DEVICE, memory_format=torch.channels_last)
     for dtype in (torch.bool, torch.int64, torch.bfloat16, torch.complex64):
         for shape in ((), (0,), (5001,)):

@@ -53,7 +53,7 @@ class Sum:
     def restore(self, snapshot):
         self.weight = snapshot
 
-    def prepare_save(self, guard_state, background):
+    def prepare_save(self, guard_state, background, snapshot):
         text = json.dumps([self.weight, guard_state])
         return PreparedSave("state.json", lambda folder: (folder / "state.json").write_text(text))
 

@@ -117,3 +117,24 @@ def spoil_gradient(tensor, value):
     alias = tensor.clone()
     alias.register_hook(spoil)
     return alias
+
+
+def imitate_slow_transfers(monkeypatch):
+    """Snapshots go a GPU's way, and a side stream copies only when it is waited for."""
+    transfers = []
+
+    class Transfer:
+        def __init__(self, device, pairs):
+            self.pairs = list(pairs)
+            transfers.append(self)
+
+        def wait(self):
+            pairs, self.pairs = self.pairs, []
+            for target, source in pairs:
+                target.copy_(source)
+
+        hold_device = wait
+
+    monkeypatch.setattr("lastgood.torch.undo.pinned.PinnedMemory.takes", lambda _, t: t.numel() > 0)
+    monkeypatch.setattr("lastgood.torch.undo.pinned.Transfer", Transfer)
+    return transfers

@@ -33,9 +33,9 @@ class TinyTrainer:
         self.saves = SavePreparer(comm)
         self.guard = StepGuard(runs.locate(folder), options, comm, lambda: state, self)
 
-    def prepare_save(self, guard_state, background):
+    def prepare_save(self, guard_state, background, snapshot):
         checkpoint = [self.model.state_dict(), self.optimizer.state_dict(), guard_state]
-        return self.saves.as_file("tiny.pt", checkpoint, background)
+        return self.saves.as_file("tiny.pt", checkpoint, background, snapshot)
 
     def load_for_rollback(self, entry):
         model, optimizer, guard_state = files.read(entry)

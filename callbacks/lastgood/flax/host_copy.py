@@ -1,5 +1,6 @@
 """Copies a leaf to the host and back, so that it returns as it was and nothing recompiles."""
 
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +10,24 @@ import numpy as np
 from lastgood.flax.leaves import Leaf, is_global, is_key, sharding_of
 from lastgood.recovery.snapshot_file import SnapshotFile, SpilledArray
 
+_ALIGNMENT = 64  # bytes, at which JAX takes a NumPy array with no copy
+_MIN_ALIGNED = 2**16
+
 
 class HostArray(NamedTuple):
-    """A JAX array on the host. `parts` are this process's shards, or all of it under `...`."""
+    """A JAX array on the host.
+
+    Attributes:
+        parts: This process's shards, or all of it under `...`.
+        source: The array that it was copied from, for as long as that lives.
+    """
 
     parts: dict[Any, np.ndarray[Any, Any] | SpilledArray]
     shape: tuple[int, ...]
     sharding: Any
     weak: bool
     key_impl: Any
+    source: "weakref.ref[jax.Array] | None" = None
 
 
 def to_host(leaf: Leaf, file: SnapshotFile | None = None) -> Any:
@@ -25,17 +35,34 @@ def to_host(leaf: Leaf, file: SnapshotFile | None = None) -> Any:
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
     impl = jax.random.key_impl(leaf) if is_key(leaf) else None
     data = leaf if impl is None else jax.random.key_data(leaf)
-    own = (
-        {str(s.index): s.data for s in data.addressable_shards} if is_global(data) else {...: data}
-    )
-    # np.array copies: on a CPU, asarray would share the buffer that a step may donate. And an
-    # array on an accelerator keeps its host view alive, so the file is given a copy's.
+    # An array on an accelerator keeps its host view alive, so the file is given a copy's.
     parts: dict[Any, Any] = {
-        place: file.put(np.asarray(part.copy())) if file else np.array(part)
-        for place, part in own.items()
+        place: file.put(np.asarray(part.copy())) if file else _copy_of(np.asarray(part))
+        for place, part in parts_of(data).items()
     }
     sharding = data.sharding if is_global(data) else sharding_of(leaf)
-    return HostArray(parts, data.shape, sharding, impl is None and leaf.weak_type, impl)
+    weak = impl is None and leaf.weak_type
+    return HostArray(parts, data.shape, sharding, weak, impl, weakref.ref(leaf))
+
+
+def placed_like(leaf: jax.Array, copy: HostArray) -> HostArray:
+    """`copy`, which has the same values, as if it had been made of `leaf`."""
+    return copy._replace(sharding=sharding_of(leaf), weak=leaf.weak_type, source=weakref.ref(leaf))
+
+
+def parts_of(array: jax.Array) -> dict[Any, jax.Array]:
+    """As in `HostArray.parts`."""
+    if is_global(array):
+        return {str(shard.index): shard.data for shard in array.addressable_shards}
+    return {...: array}
+
+
+def values_for(leaf: Leaf, copy: object) -> np.ndarray | None:
+    """The memory of `copy`, if that was made of this very array and holds all of it."""
+    if not (isinstance(copy, HostArray) and copy.source and copy.source() is leaf):
+        return None
+    values = copy.parts.get(...)
+    return values if isinstance(values, np.ndarray) and copy.key_impl is None else None
 
 
 def from_host(leaf: Leaf) -> Any:
@@ -58,3 +85,14 @@ def from_host(leaf: Leaf) -> Any:
         # A weak type decides how a value promotes, and only a Python scalar can make one.
         values = jnp.full(values.shape, values.dtype.type(0).item()).at[...].set(values)
     return jax.device_put(values, leaf.sharding) if local else values
+
+
+def _copy_of(values: np.ndarray) -> np.ndarray:
+    """On a CPU, `values` is a view of the buffer that a step may donate."""
+    if values.nbytes < _MIN_ALIGNED:
+        return values.copy()
+    memory = np.empty(values.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 from flax import nnx
@@ -11,6 +12,7 @@ from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import host_copy, pytree
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
+from lastgood.flax.frozen import FrozenLeaves
 from lastgood.flax.leaves import (
     Leaf,
     is_array,
@@ -23,11 +25,16 @@ from lastgood.flax.leaves import (
 from lastgood.flax.pytree import KeyPath, PyTree
 from lastgood.recovery.snapshot_file import SnapshotFile
 
+Snapshot = tuple[StateLayout, Sequence[object]]  # with a host copy of each leaf
+
 _STEP = re.compile(r"(\w+\.)?step")
 
 
 class JaxState:
     """The `StateBackend` for JAX: the state's leaves, and the layout that they have.
+
+    Args:
+        folder: Where the one copy of the frozen leaves goes.
 
     Attributes:
         first_dtypes: Each leaf's dtype at the start, which a step may since have changed.
@@ -38,13 +45,14 @@ class JaxState:
 
     layout: StateLayout
 
-    def __init__(self, checker: FiniteChecker) -> None:
+    def __init__(self, checker: FiniteChecker, folder: Path | None = None) -> None:
         self.checker = checker
         self.leaves: list[Leaf] = []
         self.first_dtypes: dict[str, str] = {}
         self.held: list[Leaf] = []
         self.objects: dict[KeyPath, nnx.Pytree] = {}
         self.step_objects: list[nnx.Pytree] = []
+        self.frozen = FrozenLeaves(folder)
         self._weight_names: set[str] = set()
         self._stats_reader: StatsReader | None = None
 
@@ -105,9 +113,9 @@ class JaxState:
     def nbytes(self) -> int:
         return sum(local_nbytes(leaf) for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
 
-    def snapshot(self, file: SnapshotFile | None) -> tuple[StateLayout, Sequence[object]]:
-        return self.layout, [host_copy.to_host(leaf, file) for leaf in self.leaves]
+    def snapshot(self, file: SnapshotFile | None) -> Snapshot:
+        return self.layout, self.frozen.snapshot(self.leaves, file)
 
-    def restore(self, snapshot: tuple[StateLayout, Sequence[object]]) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
         self.layout, copies = snapshot
         self.leaves = [host_copy.from_host(copy) for copy in copies]

@@ -33,6 +33,7 @@ from lastgood.torch import averages
 from lastgood.torch.checkpoint import sharded
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
+from lastgood.torch.undo.saved_state import StateSnapshot
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -88,7 +89,9 @@ class LightningCheckpointIO:
             self._ranks = None
             self._stateless = []
 
-    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
+    def prepare_save(
+        self, guard_state: StoredGuard, background: bool, snapshot: StateSnapshot | None
+    ) -> PreparedSave:
         """Lightning asks the callback for `guard_state` by itself."""
         strategy = self._trainer.strategy
         model_key = strategies.sharded_model_key(strategy)
@@ -97,7 +100,9 @@ class LightningCheckpointIO:
             with self.saving():
                 self._comm.on_all_ranks(lambda: dumped.append(self._internals.dump_checkpoint()))
             suspects = suspects_beside_state(dumped[0])
-            save = self._preparer.as_file(layout.LIGHTNING_ENTRY, dumped.pop(), background)
+            save = self._preparer.as_file(
+                layout.LIGHTNING_ENTRY, dumped.pop(), background, snapshot
+            )
             return save._replace(suspects=suspects)
         with self.saving(), strategies.dumping_shards(strategy):
             rest = self._internals.dump_checkpoint()

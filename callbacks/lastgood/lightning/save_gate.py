@@ -18,8 +18,8 @@ from lastgood.report import text
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.storage import atomic
+from lastgood.torch.checkpoint.host_copy import HostCopy
 from lastgood.torch.protect import nan_suspects, suspects_in
-from lastgood.torch.undo import copies
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -95,7 +95,7 @@ class SaveGate:
         if not bad:
             self._last_was_refused = False
             if _compat.saves_live_tensors_later(self._strategy):
-                checkpoint = cast(dict[str, Any], copies.host_copy(checkpoint))
+                checkpoint = cast(dict[str, Any], HostCopy(checkpoint).get())
             save(checkpoint, filepath, *args, **kwargs)
         # In a run, an error would end what a rollback can still save, or mask the halt.
         elif self._open_transactions or self._trainer_state.finished:

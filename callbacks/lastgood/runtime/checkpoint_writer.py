@@ -82,11 +82,11 @@ class CheckpointWriter:
         if folder:
             self._last_number = self._comm.on_rank_zero(lambda: checkpoint.last_number(folder))
 
-    def timed_save_is_due(self) -> bool:
+    def timed_save_is_due(self, may_wait: bool) -> bool:
         job = self._job
         if job and job.thread and not job.thread.is_alive():
             self._finish(job)
-        return self._job is None and self.schedule.due_by_time()
+        return self._job is None and self.schedule.due_by_time(may_wait)
 
     def is_held_up(self, reason: str) -> bool:
         """Whether a save on the way would make training wait out an outage."""
@@ -270,7 +270,7 @@ class CheckpointWriter:
             self.schedule.record_failure()
             run.lineage = [a for a in run.lineage if a.number != job.target.number]
             return
-        self.schedule.record_save(job.paused_s, job.writing_s)
+        self.schedule.record_save(job.paused_s, job.writing_s, job.thread is not None)
         self.saved_step = job.target.step
         self.saved_reason = job.reason
         if job.kept is not None:

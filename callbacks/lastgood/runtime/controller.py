@@ -597,7 +597,8 @@ class Controller:
         checker.note_live_shapes(self._backend.shapes())
 
     def _prepare_save(self, background: bool) -> PreparedSave:
-        save = self._checkpoint_io.prepare_save(self.state_dict(), background)
+        snapshot = self._snapshots.just_taken()
+        save = self._checkpoint_io.prepare_save(self.state_dict(), background, snapshot)
         bad = self._run.checker.find_bad_in_save(save.suspects)
         if bad:
             raise CorruptSave(bad)

@@ -151,8 +151,13 @@ class CheckpointIO(Protocol):
 
     framework: Framework
 
-    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
-        """The live state and `guard_state`. With `background`, a copy of them if that can be."""
+    def prepare_save(
+        self, guard_state: StoredGuard, background: bool, snapshot: Any
+    ) -> PreparedSave:
+        """The live state and `guard_state`. With `background`, a copy of them if that can be.
+
+        That copy may share the unchanged tensors of `snapshot`, which is the backend's or None.
+        """
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         """Loads what a snapshot would hold, and returns the guard's state in the checkpoint."""

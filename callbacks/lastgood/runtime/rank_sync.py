@@ -57,7 +57,7 @@ class RankSync:
         if comm.world_size == 1:
             return check
         own = StepFlags(
-            save_due=comm.is_rank_zero and self._writer.timed_save_is_due(),
+            save_due=comm.is_rank_zero and self._timed_save_is_due(steps_ahead=1),
             sigterm=self._signals.is_waiting(signal.SIGTERM),
             sigint=self._signals.is_waiting(signal.SIGINT),
             requeue=self._signals.is_waiting(self._signals.requeue_signal),
@@ -73,7 +73,7 @@ class RankSync:
     def expects_work(self) -> bool:
         """Whether a single process would save after one more step."""
         counted = self._writer.schedule.due_by_count(self._last_boundary, self._run.step + 1)
-        return counted or self._signals.save_requested or self._writer.timed_save_is_due()
+        return counted or self._signals.save_requested or self._timed_save_is_due(steps_ahead=1)
 
     def at_boundary(self) -> DueWork:
         step = self._run.step
@@ -81,7 +81,7 @@ class RankSync:
         self._last_boundary = step
         stop: int | None = None
         if self._comm.world_size == 1:
-            timed = self._writer.timed_save_is_due()
+            timed = self._timed_save_is_due(steps_ahead=0)
         else:
             # In JAX, a check of global arrays is itself a collective, and carries no flags.
             if self._totals is None and step >= self._next_poll:
@@ -98,3 +98,7 @@ class RankSync:
         if timed or counted:
             return DueWork("periodic")
         return _NOTHING
+
+    def _timed_save_is_due(self, steps_ahead: int) -> bool:
+        may_wait = self._snapshots.is_worth_waiting_for(self._run.healthy_steps + steps_ahead)
+        return self._writer.timed_save_is_due(may_wait)

@@ -21,6 +21,7 @@ from lastgood.storage import checkpoint
 from lastgood.storage.checkpoint import Checkpoint
 
 _FAR = 1000  # healthy steps back to a checkpoint, beyond which the resumed state is tried first
+_LARGE = 2**24  # bytes of a state whose second copy is worth sparing
 
 log = logging.getLogger("lastgood")
 
@@ -56,6 +57,7 @@ class SnapshotManager:
         self._budget = default_budget() // comm.local_world_size if given is None else given
         self._pool: SnapshotPool | None = None
         self._has_spare_place = False
+        self._is_large = False
         self._next_snapshot = 0  # a count of healthy steps
 
     @property
@@ -65,6 +67,17 @@ class SnapshotManager:
     @property
     def newest(self) -> Snapshot | None:
         return self._pool.newest if self._pool else None
+
+    def just_taken(self) -> object:
+        """The backend's copy in memory, if no update has been made since. Otherwise None."""
+        newest = self.newest
+        if newest is None or self.on_disk or isinstance(newest.state, Checkpoint):
+            return None
+        return newest.state if newest.healthy_steps == self._run.healthy_steps else None
+
+    def is_worth_waiting_for(self, healthy_steps: int) -> bool:
+        """Whether a save after that many steps would do better to share the next snapshot."""
+        return self._is_large and not self.any_on_disk and healthy_steps < self._next_snapshot
 
     def past(self) -> RunPast:
         """For a diagnosis. It tries a snapshot only from memory, and only in a single process."""
@@ -221,7 +234,9 @@ class SnapshotManager:
         root = self._directory.root
         state = None
         try:
-            self.on_disk = snapshots.MAX_SNAPSHOTS * self._backend.nbytes() > self._budget
+            nbytes = self._backend.nbytes()
+            self._is_large = nbytes >= _LARGE
+            self.on_disk = snapshots.MAX_SNAPSHOTS * nbytes > self._budget
             file = SnapshotFile(root.path if root else None) if self.on_disk else None
             state = self._backend.snapshot(file)
         except Exception as error:

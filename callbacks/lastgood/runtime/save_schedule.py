@@ -30,6 +30,7 @@ class SaveSchedule:
         self._every = every
         self._began = time.monotonic()
         self._due_at = math.inf
+        self._patience_s = 0.0
         self._last_cost: float | None = None
         self._retry_s = _MIN_INTERVAL_S
         self._last_skip: int | None = None
@@ -37,8 +38,9 @@ class SaveSchedule:
         self._spent_on_reserves = 0.0
         self._wait_if_timed(_MIN_INTERVAL_S)
 
-    def due_by_time(self) -> bool:
-        return time.monotonic() >= self._due_at
+    def due_by_time(self, may_wait: bool) -> bool:
+        """With `may_wait`, a save that copies the state is due only after twice its interval."""
+        return time.monotonic() >= self._due_at + (self._patience_s if may_wait else 0.0)
 
     def due_by_count(self, before: int, step: int) -> bool:
         """Whether the count has reached a multiple of `every` in going from `before` to `step`."""
@@ -66,7 +68,7 @@ class SaveSchedule:
     def record_reserve(self, paused_s: float) -> None:
         self._spent_on_reserves += paused_s
 
-    def record_save(self, paused_s: float, writing_s: float) -> None:
+    def record_save(self, paused_s: float, writing_s: float, copied: bool) -> None:
         """Takes the times of a save that succeeded. It takes two slow ones to space saves out."""
         cost = paused_s + _BACKGROUND_COST * writing_s if writing_s > paused_s else paused_s
         if self._last_cost is None:
@@ -75,9 +77,12 @@ class SaveSchedule:
             interval = min(min(cost, self._last_cost) / _TIMED_SHARE, _MAX_INTERVAL_S)
         self._last_cost = cost
         self._retry_s = _MIN_INTERVAL_S
-        self._wait_if_timed(max(_MIN_INTERVAL_S, interval))
+        interval = max(_MIN_INTERVAL_S, interval)
+        self._patience_s = min(interval, _MAX_INTERVAL_S - interval) if copied else 0.0
+        self._wait_if_timed(interval)
 
     def record_failure(self) -> None:
+        self._patience_s = 0.0
         self._due_at = time.monotonic() + self._retry_s
         self._retry_s = min(2 * self._retry_s, _MAX_RETRY_S)
 

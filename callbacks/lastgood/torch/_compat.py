@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -98,6 +99,20 @@ def versions(values: Sequence[object]) -> list[int | None]:
 def write_marks(values: Sequence[object]) -> object:
     """Differs once one of the tensors is replaced, or changed other than through `data`."""
     return [*map(id, values)], versions(values)
+
+
+def mark_unwritten(tensors: Sequence[Tensor]) -> None:
+    """Makes their memory copy-on-write. It has no other owner, so a write only clears the mark."""
+    deque(map(torch._lazy_clone, tensors), maxlen=0)
+
+
+def are_unwritten(tensors: Sequence[Tensor]) -> bool:
+    return all(map(torch._C._is_cow_tensor, tensors))  # type: ignore[attr-defined]
+
+
+def clear_unwritten(tensors: Sequence[Tensor]) -> None:
+    """To take a pointer counts as a write."""
+    deque(map(Tensor.data_ptr, tensors), maxlen=0)
 
 
 def total_version(weights: Sequence[Tensor]) -> int:

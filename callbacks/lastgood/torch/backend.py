@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import Suspect
 from lastgood.recovery.snapshot_file import SnapshotFile
@@ -13,8 +15,9 @@ from lastgood.torch.checks.step_checks import launch_state_check
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.undo import saved_state
 from lastgood.torch.undo.frozen import FrozenWeights
-from lastgood.torch.undo.pinned import PinnedMemory
+from lastgood.torch.undo.pinned import Transfer
 from lastgood.torch.undo.saved_state import SavedState
+from lastgood.torch.undo.snapshot_memory import SnapshotMemory
 
 
 class TorchBackend:
@@ -24,18 +27,25 @@ class TorchBackend:
 
     Args:
         folder: Where the one copy of the frozen weights goes. None for the temp folder.
+        moments_stand_still: Tells whether only guarded updates write the optimizers' state.
 
     Attributes:
         planned_index: The index for which the fused check's plans hold.
     """
 
     def __init__(
-        self, get_state: Callable[[], TrainingState], check: FusedCheck, folder: Path | None
+        self,
+        get_state: Callable[[], TrainingState],
+        check: FusedCheck,
+        folder: Path | None,
+        moments_stand_still: Callable[[], bool],
     ) -> None:
         self.planned_index: TensorIndex | None = None
         self._get_state = get_state
         self._check = check
         self._folder = folder
+        self._moments_stand_still = moments_stand_still
+        self._transfers: list[Transfer] = []
         self._frozen = FrozenWeights(folder)
         self._index: TensorIndex | None = None
         self._snapshot_outline: tuple[object, ...] = ()
@@ -82,11 +92,19 @@ class TorchBackend:
         return sum(dtensor.local(tensor).numel() * tensor.element_size() for _, tensor in tensors)
 
     def snapshot(self, file: SnapshotFile | None) -> SavedState:
-        pinned = PinnedMemory()
         index = self.index()
-        snapshot = saved_state.snapshot(index, file or pinned, self._frozen.save(index))
-        pinned.wait()
+        steady = index.optimizer_state_values() if self._moments_stand_still() else ()
+        memory = SnapshotMemory(steady)
+        snapshot = saved_state.snapshot(index, file or memory, self._frozen.save(index))
+        self._transfers += memory.start()
         return snapshot
 
+    @torch.compiler.disable
+    def before_write(self) -> None:
+        """Call ahead of a write to the optimizers' state, which a snapshot may still be reading."""
+        while self._transfers:
+            self._transfers.pop().hold_device()
+
     def restore(self, snapshot: SavedState) -> None:
+        self.before_write()
         snapshot.restore()

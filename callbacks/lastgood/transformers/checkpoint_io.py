@@ -42,7 +42,9 @@ class TrainerCheckpointIO:
         self._trial = trial
         self._comm = comm
 
-    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
+    def prepare_save(
+        self, guard_state: StoredGuard, background: bool, snapshot: object
+    ) -> PreparedSave:
         trainer = self._trainer
 
         def write(parent: Path) -> None:

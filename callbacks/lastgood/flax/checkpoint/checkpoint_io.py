@@ -9,7 +9,7 @@ from lastgood.flax.checkpoint import before_hook, orbax_io
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.extra import Extra
 from lastgood.flax.leaves import Leaf
-from lastgood.flax.state import JaxState
+from lastgood.flax.state import JaxState, Snapshot
 from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.controller import Controller
@@ -43,9 +43,11 @@ class FlaxCheckpointIO:
         self._comm = comm
         self._loop_is_unfinished = loop_is_unfinished
 
-    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
+    def prepare_save(
+        self, guard_state: StoredGuard, background: bool, snapshot: Snapshot | None
+    ) -> PreparedSave:
         positions = self._comm.all_gather((self._cursor.used, self._cursor.dump_passes()))
-        save, described = orbax_io.prepare_save(self._state, self._comm, background)
+        save, described = orbax_io.prepare_save(self._state, self._comm, background, snapshot)
         notes: FlaxNotes = {
             "format": FORMAT,
             "leaves": described,

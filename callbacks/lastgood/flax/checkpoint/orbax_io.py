@@ -1,6 +1,7 @@
 """Writes a state's leaves as an ordinary Orbax checkpoint, and reads them back as they were."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Literal
 
@@ -11,10 +12,10 @@ import orbax.checkpoint as ocp
 from lastgood.flax import _compat, pytree
 from lastgood.flax.checkpoint import before_hook, per_process
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.host_copy import HostArray, from_host, to_host
+from lastgood.flax.host_copy import HostArray, from_host, to_host, values_for
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, is_key, shape_of, sharding_of
 from lastgood.flax.pytree import PyTree
-from lastgood.flax.state import JaxState
+from lastgood.flax.state import JaxState, Snapshot
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage import layout
@@ -22,7 +23,7 @@ from lastgood.storage.schema import FlaxNotes, StoredLeaf
 
 
 def prepare_save(
-    state: JaxState, comm: Communicator, background: bool
+    state: JaxState, comm: Communicator, background: bool, snapshot: Snapshot | None
 ) -> tuple[PreparedSave, dict[str, StoredLeaf]]:
     """The save, and the description of each leaf that `read` needs."""
     names = state.layout.names
@@ -34,7 +35,7 @@ def prepare_save(
     leaves = [leaf if _is_stored(leaf) else None for leaf in state.leaves]
     several = comm.world_size > 1
     # Orbax's processes wait for each other on the devices, which only the main thread may do.
-    copies = _copy_to_host(leaves) if background and not several else None
+    copies = _copy_to_host(leaves, snapshot) if background and not several else None
     leaves = copies or leaves
     local: per_process.LocalLeaves = {}
     if several:
@@ -73,21 +74,25 @@ def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNo
     return [placed.get(i, leaf) for i, leaf in enumerate(like)]
 
 
-def _copy_to_host(leaves: Sequence[Leaf]) -> list[Leaf] | None:
+def _copy_to_host(leaves: Sequence[Leaf], snapshot: Snapshot | None) -> list[Leaf] | None:
     """As arrays that Orbax does not copy again. None if JAX has no CPU backend."""
     try:
         host = jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return None
 
-    def copy(leaf: Leaf) -> Leaf:
+    def copy(leaf: Leaf, in_snapshot: object) -> Leaf:
         if not isinstance(leaf, jax.Array):
             return to_host(leaf)
+        shared = values_for(leaf, in_snapshot)
+        if shared is not None:
+            return jax.device_put(shared, host)
         moved = jax.device_put(leaf, host, may_alias=False)
         # Of a replicated array, that may still be one of its own buffers.
         return moved.copy() if len(leaf.sharding.device_set) > 1 else moved
 
-    return jax.block_until_ready([copy(leaf) for leaf in leaves])
+    copies = chain(snapshot[1] if snapshot else (), repeat(None))
+    return jax.block_until_ready([*map(copy, leaves, copies)])
 
 
 def _writer_rank(name: str) -> int:

@@ -1,6 +1,6 @@
 """Runs a JAX step again for its loss, with other weights or on another batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -12,9 +12,8 @@ from lastgood.flax.checks import kernels
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.leaves import Leaf, to_numpy
 from lastgood.flax.pytree import PyTree
+from lastgood.flax.state import Snapshot
 from lastgood.flax.step.attempt import JaxAttempt
-
-Snapshot = tuple[StateLayout, Sequence[object]]
 
 
 def with_batch(fn: Callable[..., Leaf], batch: JaxBatch) -> Callable[..., Leaf]:

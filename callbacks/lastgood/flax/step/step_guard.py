@@ -69,7 +69,7 @@ class JaxStepGuard:
                 f"in {root}. Use a folder that all of them share, such as a mounted bucket."
             )
         self.checker = FiniteChecker(options.ignore)
-        self.state = JaxState(self.checker)
+        self.state = JaxState(self.checker, root.path)
         self.cursor = DataCursor()
         self.extra = extra
         self.spare_buffers: list[Leaf] = []

@@ -8,7 +8,8 @@ from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.protocols import PreparedSave
 from lastgood.torch import _compat
 from lastgood.torch.checkpoint import files, sharded
-from lastgood.torch.undo import copies
+from lastgood.torch.checkpoint.host_copy import HostCopy
+from lastgood.torch.undo.saved_state import StateSnapshot
 
 
 class SavePreparer:
@@ -23,13 +24,15 @@ class SavePreparer:
         self._comm = comm
         self._warn_once = WarnOnce(comm)
 
-    def as_file(self, entry: str, checkpoint: object, background: bool) -> PreparedSave:
+    def as_file(
+        self, entry: str, checkpoint: object, background: bool, snapshot: StateSnapshot | None
+    ) -> PreparedSave:
         """For a state that every rank holds whole, and that rank 0 writes."""
 
         def copy_to_host() -> bool:
             nonlocal checkpoint
             try:
-                checkpoint = copies.host_copy(checkpoint)
+                checkpoint = HostCopy(checkpoint, snapshot.memory if snapshot else None)
             except Exception as error:
                 self._warn_once(
                     f"Saves block training, since the state cannot be copied: {error!r}"
@@ -38,7 +41,8 @@ class SavePreparer:
             return True
 
         def write(folder: Path) -> None:
-            self._warn_of(files.write(checkpoint, folder / entry), checkpoint)
+            content = checkpoint.get() if isinstance(checkpoint, HostCopy) else checkpoint
+            self._warn_of(files.write(content, folder / entry), content)
 
         return PreparedSave(entry, write, background and self._comm.on_rank_zero(copy_to_host))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,10 +22,13 @@ from lastgood.torch import _compat
 from lastgood.torch.checks import plans
 from lastgood.torch.checks.exact import ExactCheck, as_suspect, peak
 from lastgood.torch.checks.plans import ReadPlan
+from lastgood.torch.checks.seal import Seal
 from lastgood.torch.tree import NamedTensor
 
 T = TypeVar("T")
 GetNames = Callable[[], Iterable[NamedTensor]]
+
+_is_cpu = attrgetter("is_cpu")
 
 
 class Readings(NamedTuple):
@@ -56,6 +60,7 @@ class GradientPeaks(NamedTuple):
         launched: The norms of the `pools`, and then the extremes of the tensors that were `apart`.
         pools: The plan's, which still hold their tensors' values.
         apart: Groups of positions, each with the count of launched values for one tensor.
+        seal: If there is one, `launched` has norms alone, which hold for as long as it is intact.
     """
 
     launched: list[Tensor]
@@ -63,6 +68,7 @@ class GradientPeaks(NamedTuple):
     pools: list[Tensor]
     apart: list[tuple[list[int], int]]
     values: Sequence[Any]
+    seal: Seal | None = None
 
     def suspects(self, read: Readings) -> list[Suspect]:
         found: dict[int, Suspect] = {}
@@ -70,6 +76,7 @@ class GradientPeaks(NamedTuple):
             *zip(self.plan.pools, self.pools, strict=True),
             *(([i], None) for group, count in self.apart for i in group for _ in range(count)),
         ]
+        may_be_clipped = not (self.seal and self.seal.is_intact)
         for size, (positions, pool) in zip(read.values, sources, strict=True):
             if math.isfinite(size):
                 continue
@@ -79,7 +86,7 @@ class GradientPeaks(NamedTuple):
                 found[i] = as_suspect(
                     self.plan.names[i] or "", old if pool is None else old.view_as(new)
                 )
-                if pool is None and np.isfinite(found[i].values).all():
+                if pool is None and may_be_clipped and np.isfinite(found[i].values).all():
                     found[i].values.flat[0] = size  # clipped since, so there was at least this one
         return [found[i] for i in sorted(found)]
 
@@ -88,9 +95,13 @@ class FusedCheck:
     """Launches the kernels that measure lists of tensors. `read` then waits for their results.
 
     In its methods, `named` names the tensors among `values`. It is called only to make a plan.
+
+    Attributes:
+        may_seal: Nothing has been seen to write to the gradients between backward and the update.
     """
 
-    def __init__(self, checker: FiniteChecker) -> None:
+    def __init__(self, checker: FiniteChecker, may_seal: bool = False) -> None:
+        self.may_seal = may_seal
         self.exact = ExactCheck(checker)
         self._checker = checker
         self._plans: dict[Hashable, ReadPlan] = {}
@@ -114,8 +125,10 @@ class FusedCheck:
             return []
         return self._run_plan(partial(self._launch, prefer_norms), key, values, named)
 
-    def launch_peaks(self, values: Sequence[Any], named: GetNames) -> GradientPeaks:
-        return self._run_plan(self._peaks, "peaks", values, named)
+    def launch_peaks(self, values: Sequence[Any], named: GetNames, are_new: bool) -> GradientPeaks:
+        """Seals the gradients if it may, and if they `are_new` in this step."""
+        run = self._sealed_norms if are_new and self.may_seal else self._peaks
+        return self._run_plan(run, "peaks", values, named)
 
     @torch.no_grad()
     def launch_norms(
@@ -153,12 +166,8 @@ class FusedCheck:
 
     def _launch(self, prefer_norms: bool, plan: ReadPlan, values: Sequence[Any]) -> list[Tensor]:
         found = [_norm(join(pick(values))) for join, pick in plan.joins]
-        for positions in plan.fused:
-            found.append(torch.stack(_compat.foreach_norm([values[i] for i in positions])))
-        if plan.peaked and prefer_norms:
-            found += [_norm_by_rows(values[i]) for i in plan.peaked]
-        elif plan.peaked:
-            found += [bound for i in plan.peaked for bound in torch.aminmax(values[i])]
+        if plan.fused or plan.peaked:
+            found += _norms_apart(plan, values, extremes_will_do=not prefer_norms)
         if plan.special:
             special = [(plan.names[i] or "", dense) for i, dense in self._special(plan, values)]
             found += [peak(dense) for name, dense in special if name in self._overflowing]
@@ -185,6 +194,17 @@ class FusedCheck:
             apart.append((positions, 2 if tensors[0].is_cpu else 1))
         return GradientPeaks(peaks, plan, pools, apart, values)
 
+    def _sealed_norms(self, plan: ReadPlan, values: Sequence[Any]) -> GradientPeaks:
+        apart = [(positions, 1) for positions in (*plan.fused, plan.peaked)]
+        sealed = [*map(values.__getitem__, chain(*plan.pools, *plan.fused, plan.peaked))]
+        if sealed and not plan.special and all(map(_is_cpu, sealed)):
+            pools = [join(pick(values)) for join, pick in plan.joins]
+            norms = [*map(_norm, pools), *_norms_apart(plan, values)]
+            with suppress(RuntimeError):
+                return GradientPeaks(norms, plan, pools, apart, values, Seal(values, sealed))
+        self.may_seal = False
+        return self._peaks(plan, values)
+
     def _special(self, plan: ReadPlan, values: Sequence[Any]) -> list[tuple[int, Tensor]]:
         dense = ((i, self.exact.values(plan.names[i] or "", values[i])) for i in plan.special)
         return [(i, tensor) for i, tensor in dense if tensor is not None and tensor.numel()]
@@ -193,6 +213,17 @@ class FusedCheck:
 def _norm(tensor: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
     """In at least float32."""
     return vector_norm(tensor, dim=dim, dtype=_compat.NORM_DTYPES.get(tensor.dtype))
+
+
+def _norms_apart(
+    plan: ReadPlan, values: Sequence[Any], extremes_will_do: bool = False
+) -> list[Tensor]:
+    """Of the ordinary tensors that are in no pool."""
+    found = [torch.stack(_compat.foreach_norm([values[i] for i in at])) for at in plan.fused]
+    peaked = map(values.__getitem__, plan.peaked)
+    if extremes_will_do:
+        return [*found, *chain.from_iterable(map(torch.aminmax, peaked))]
+    return [*found, *map(_norm_by_rows, peaked)]
 
 
 def _norm_by_rows(large: Tensor) -> Tensor:

@@ -21,7 +21,13 @@ class OptimizerStateCheck:
     """
 
     def __init__(self) -> None:
+        self._was_edited = False
         self.reset()
+
+    @property
+    def stands_still(self) -> bool:
+        """Whether it follows a safe update, and has never been seen to change between two."""
+        return self._marks is not None and not self._was_edited
 
     def reset(self) -> None:
         self.largest_norm = math.inf
@@ -31,8 +37,9 @@ class OptimizerStateCheck:
 
     def may_skip_read(self, values: Sequence[object]) -> bool:
         """Whether the state is as the last safe update left it, and has been read of late."""
-        recent = self._unread_steps < _MAX_UNREAD_STEPS
-        return recent and self._marks == _compat.write_marks(values)
+        unchanged = self._marks == _compat.write_marks(values)
+        self._was_edited |= self._marks is not None and not unchanged
+        return unchanged and self._unread_steps < _MAX_UNREAD_STEPS
 
     def note_safe_update(self, values: Sequence[object]) -> None:
         self._marks = _compat.write_marks(values)

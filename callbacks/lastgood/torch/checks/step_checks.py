@@ -7,6 +7,8 @@ gradients, and again only if something else writes to the state before the step 
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import repeat
+from operator import is_not
 from typing import NamedTuple
 
 import torch
@@ -21,6 +23,7 @@ from lastgood.torch.checks import fused
 from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.checks.fused import FusedCheck, GetNames, GradientPeaks, Readings
 from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
+from lastgood.torch.checks.seal import Seal
 from lastgood.torch.optimizers import gradients_of, weights_of
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.tree import NamedTensor
@@ -98,6 +101,8 @@ class StepChecks:
         self._loss_sums: dict[bool, float] = {}  # by `from_backward`
         self._gradient_norms: dict[int, float] = {}  # by optimizer
         self._unread_peaks: GradientPeaks | None = None
+        self._gradients_are_new = False  # none was left from before this step
+        self._seal: Seal | None = None
         self._bad_before_clipping: tuple[BadTensor, ...] = ()
 
     @property
@@ -134,11 +139,26 @@ class StepChecks:
             mean = mean if scale is None else mean.float() / scale.to(mean.device)
         self._unread_losses.append(_UnreadLoss(loss, mean, from_backward, not self.in_line_search))
 
+    def before_backward(self) -> None:
+        if self.saw_backward:
+            self.remove_seal()
+        elif self._check.may_seal:
+            gradients = gradients_of(self._index.optimized)
+            self._gradients_are_new = not any(map(is_not, gradients, repeat(None)))
+
+    def remove_seal(self) -> None:
+        if self._seal:
+            self._seal.remove()
+            self._seal = None
+
     def record_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
         self.saw_backward = True
         gradients = gradients_of(self._index.optimized)
-        self._unread_peaks = self._check.launch_peaks(gradients, self._index.gradients)
+        self.remove_seal()
+        peaks = self._check.launch_peaks(gradients, self._index.gradients, self._gradients_are_new)
+        self._unread_peaks = peaks
+        self._seal = peaks.seal
 
     def recorded_gradients_are_bad(self) -> bool:
         if self._unread_peaks:
@@ -178,7 +198,9 @@ class StepChecks:
         self._finite_marks = None
         named = partial(index.gradients, [] if left_to_scaler else [optimizer])
         values = [] if left_to_scaler else gradients_of(weights_of(optimizer))
-        gradients = self._check.launch(id(optimizer), values, named, prefer_norms=True)
+        gradients = self._take_sealed_norms(values)
+        if gradients is None:
+            gradients = self._check.launch(id(optimizer), values, named, prefer_norms=True)
         with_moments = False
         if self._state_was_read:
             with_moments = not self._state_check.may_skip_read(index.optimizer_state_values())
@@ -190,6 +212,7 @@ class StepChecks:
     def take_update_check(self, check: UpdateCheck, readings: list[Readings]) -> None:
         """Takes what `fused.read` has made of the check's groups."""
         gradients, *state = self._take(check.launched, readings)
+        self.remove_seal()
         if self._bad_before_clipping or not gradients.finite:
             gradients = self._find_bad_gradients(dict(check.named_gradients()))
         if self._state_was_read and not self.bad:
@@ -220,6 +243,7 @@ class StepChecks:
     def after_step(self) -> None:
         """Reads the state that the step has left, unless the step is bad already."""
         self._unread_peaks = None
+        self.remove_seal()
         if self.bad:
             self._read([])
             return
@@ -249,6 +273,20 @@ class StepChecks:
     def add_bad(self, tensors: Iterable[BadTensor]) -> None:
         for tensor in tensors:
             self.bad.setdefault(tensor.name, tensor)
+
+    def _take_sealed_norms(self, gradients: list[Tensor | None]) -> list[Tensor] | None:
+        """The norms from after the backward pass, if they are still those of `gradients`."""
+        seal = self._seal
+        peaks = self._unread_peaks
+        if seal is None or peaks is None:
+            return None
+        if not seal.covers(gradients):
+            self._check.may_seal = False
+            return None
+        self.remove_seal()
+        self._unread_peaks = None
+        self._bad_before_clipping = ()
+        return peaks.launched
 
     def _launch_state(self, with_moments: bool) -> list[list[Tensor]]:
         return launch_state_check(self._check, self._index, with_moments, self._reads_base)

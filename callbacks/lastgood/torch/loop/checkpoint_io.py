@@ -34,6 +34,7 @@ from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.optimizers import weights_of
 from lastgood.torch.state import Stateful, TensorIndex
 from lastgood.torch.tree import KeyPath
+from lastgood.torch.undo.saved_state import StateSnapshot
 
 
 class LoopCheckpointIO:
@@ -56,7 +57,9 @@ class LoopCheckpointIO:
         self._hyperparameters = hyperparameters
         self._preparer = SavePreparer(comm)
 
-    def prepare_save(self, guard_state: StoredGuard, background: bool) -> PreparedSave:
+    def prepare_save(
+        self, guard_state: StoredGuard, background: bool, snapshot: StateSnapshot | None
+    ) -> PreparedSave:
         objects = self._objects
         comm = self._comm
         at_batch = self._position.stage == "next batch"
@@ -74,7 +77,7 @@ class LoopCheckpointIO:
             "overdue": [name for name, value in objects.extra.items() if id(value) in overdue],
         }
         if shards is None:
-            save = self._preparer.as_file(layout.TORCH_ENTRY, checkpoint, background)
+            save = self._preparer.as_file(layout.TORCH_ENTRY, checkpoint, background, snapshot)
         else:
             save = self._preparer.as_shards(layout.TORCH_SHARDED_ENTRY, shards, checkpoint)
         return save._replace(suspects=suspects)

@@ -4,9 +4,9 @@ import copy
 import logging
 from typing import Any
 
+from lastgood.torch.checkpoint.host_copy import HostCopy
 from lastgood.torch.loop import fingerprint
 from lastgood.torch.loop.objects import LoopObjects
-from lastgood.torch.undo import copies
 
 _Part = tuple[str, Any]  # a name in `extra`, and for a dict one of its keys
 _WHOLE = object()
@@ -23,7 +23,7 @@ class RepeatedWork:
     def __init__(self, objects: LoopObjects, run_had_ended: bool) -> None:
         self._objects = objects
         self._run_had_ended = run_had_ended
-        self._resumed = {part: copies.host_copy(state) for part, state in self._parts().items()}
+        self._resumed = {part: HostCopy(state).get() for part, state in self._parts().items()}
         self._groups = [
             (group, {key: copy.deepcopy(value) for key, value in group.items() if key != "params"})
             for optimizer in objects.state.optimizers

@@ -1,5 +1,6 @@
 """The copies that undo one step, and the check that they did."""
 
+from collections.abc import Callable
 from enum import IntEnum, auto
 from operator import attrgetter
 
@@ -28,13 +29,18 @@ class CopyPolicy(IntEnum):
 class StepBackup:
     """Copies what one step may change. Make it before the step's first forward pass.
 
+    Args:
+        before_write: Lets a snapshot that is under way finish, ahead of an update.
+
     Attributes:
         before_forward: The buffers, the plain attributes, and other small state.
         irreversible: An update has begun with no copy to go back to.
         copy_error: Why a copy that was needed could not be made.
     """
 
-    def __init__(self, index: TensorIndex, policy: CopyPolicy) -> None:
+    def __init__(
+        self, index: TensorIndex, policy: CopyPolicy, before_write: Callable[[], None]
+    ) -> None:
         self.policy = policy
         self.irreversible = False
         self.copy_error: str | None = None
@@ -45,6 +51,7 @@ class StepBackup:
             low_memory=policy is CopyPolicy.NEVER,
         )
         self._index = index
+        self._before_write = before_write
         self._undone = False  # after that, a replay writes to the weights and restores them
         self._trained = [*map(attrgetter("requires_grad"), index.optimized)]
         self._optimizer_copies: list[SavedState] = []
@@ -58,6 +65,7 @@ class StepBackup:
         self.before_forward = SavedGroup(self.before_forward, earlier)
 
     def before_update(self, optimizer: Optimizer, needs_copy: bool) -> None:
+        self._before_write()
         self.weights.before_update()
         if self._copied and _identity(optimizer) in self._copied:
             return

@@ -86,8 +86,11 @@ class StepGuard:
         self.on_update_outside_step: Callable[[bool], None] | None = None
         self.after_update: Callable[[], None] | None = None
         self.on_late_rejection: Callable[[], None] | None = None
-        self._check = FusedCheck(self.checker)
-        self._backend = TorchBackend(get_state, self._check, root.path if root else None)
+        # An all-reduce may still be writing to the gradients, and a late verdict outlasts a seal.
+        self._check = FusedCheck(self.checker, may_seal=comm.world_size == 1 and not options.late)
+        self._backend = TorchBackend(
+            get_state, self._check, root.path if root else None, self._moments_stand_still
+        )
         self.controller = Controller(
             root, options, self.checker, comm, self._backend, checkpoint_io, self.patches
         )
@@ -227,7 +230,7 @@ class StepGuard:
             reads_base,
         )
         checks.add_bad(self._unreported)
-        backup = StepBackup(index, policy)
+        backup = StepBackup(index, policy, self._backend.before_write)
         if self._writes not in (None, backup.weights.writes_before):
             self.controller.note_edit()
         if earlier_state:
@@ -461,6 +464,9 @@ class StepGuard:
             self._observed = None
             backward.stop(self._on_backward)
 
+    def _moments_stand_still(self) -> bool:
+        return self._state_check.stands_still and not self._copy_needs.updates_may_bypass
+
     def _late_limits(
         self, state: TrainingState, plan: StepPlan, policy: CopyPolicy
     ) -> Mapping[str, float] | None:
@@ -580,6 +586,7 @@ class StepGuard:
             self.on_update_outside_step(closure is not None)
         nested = is_inner and self._phase.current is StepPhase.UPDATING
         if self._attempt is None or nested:
+            self._backend.before_write()
             return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
         result = self._attempt.step_optimizer(optimizer, partial(step, **kwargs), closure)
         if self._late:
@@ -592,6 +599,8 @@ class StepGuard:
         if self._observed == "losses":
             for loss in losses:
                 self.add_loss(loss, from_backward=True)
+        if self._attempt:
+            self._attempt.checks.before_backward()
         run_backward()
         if self._attempt:
             self._attempt.checks.record_gradients()

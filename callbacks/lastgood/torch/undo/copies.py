@@ -1,6 +1,5 @@
 """Copies of nested state that can be written back into the tensors that they came from."""
 
-import copy
 import weakref
 from typing import Any, Literal, NamedTuple
 
@@ -9,18 +8,29 @@ from torch import Tensor, nn
 
 from lastgood.recovery.snapshot_file import SnapshotFile, SpilledArray
 from lastgood.torch import _compat, dtensor, tree
-from lastgood.torch.undo.pinned import PinnedMemory
+from lastgood.torch.undo import raw
+from lastgood.torch.undo.snapshot_memory import HostTensor, SnapshotMemory
 
-# Where a copy goes: beside the tensor, into ordinary or page-locked host memory, or into a file.
-CopyTarget = Literal["device", "host"] | PinnedMemory | SnapshotFile
+# Where a copy goes: beside the tensor, into ordinary or a snapshot's host memory, or a file.
+CopyTarget = Literal["device", "host"] | SnapshotMemory | SnapshotFile
 
 _MIN_SPILLED = 2**12  # elements, below which a tensor is not worth a write
+
+
+class _SpilledTensor(NamedTuple):
+    """A tensor's bytes in a file."""
+
+    layout: raw.Layout
+    content: SpilledArray
+
+    def load(self) -> Tensor:
+        return self.layout.from_bytes(torch.from_numpy(self.content.get()))
 
 
 class SavedTensor:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
-    __slots__ = ("_device", "_dtype", "_from_local", "_strides", "_tensor", "_value", "shape")
+    __slots__ = ("_device", "_from_local", "_tensor", "_value", "shape")
 
     def __init__(self, tensor: Tensor, target: CopyTarget, clone: Tensor | None = None) -> None:
         value = dtensor.local(tensor)
@@ -28,9 +38,7 @@ class SavedTensor:
         self._tensor = weakref.ref(tensor)
         self._from_local = None if value is tensor else dtensor.from_local_like(tensor)
         self._device = value.device
-        self._dtype = value.dtype
-        self._strides: tuple[int, ...] | None = None
-        self._value = self._copy(value.detach(), target) if clone is None else clone
+        self._value = _copy(value.detach(), target) if clone is None else clone
 
     def restore(self) -> Tensor:
         """Writes the value back into the tensor and returns it, or a new one if that is gone."""
@@ -49,31 +57,9 @@ class SavedTensor:
             tensor.data = value.to(tensor.device, copy=True)
         return tensor
 
-    def _copy(self, value: Tensor, target: CopyTarget) -> Tensor | SpilledArray | list[Tensor]:
-        if target == "device" or value.is_meta:
-            return value.clone()
-        if isinstance(target, SnapshotFile) and _is_plain(value) and value.numel() >= _MIN_SPILLED:
-            return target.put(self._as_bytes(value).to("cpu", copy=True).numpy())
-        if isinstance(target, PinnedMemory) and _is_plain(value) and target.takes(value):
-            return target.put(self._as_bytes(value))
-        return value.to("cpu", copy=True)
-
     def load(self) -> Tensor:
         """The saved value, which the caller must leave as it is."""
-        kept = self._value
-        if isinstance(kept, Tensor):
-            return kept
-        flat = torch.from_numpy(kept.get()) if isinstance(kept, SpilledArray) else torch.cat(kept)
-        value = flat.view(self._dtype).view(self.shape)
-        if self._strides:
-            return value.new_empty_strided(self.shape, self._strides).copy_(value)
-        return value
-
-    def _as_bytes(self, value: Tensor) -> Tensor:
-        if not value.is_contiguous():
-            # A fused optimizer needs its moments laid out as their weights are.
-            self._strides = torch.empty_like(value, device="meta").stride()
-        return value.contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8)
+        return self._value if isinstance(self._value, Tensor) else self._value.load()
 
 
 class SavedObject(NamedTuple):
@@ -122,24 +108,15 @@ def save_all(tensors: list[Tensor], target: CopyTarget) -> list[SavedTensor]:
     return [SavedTensor(tensor, target, clones.get(id(tensor))) for tensor in tensors]
 
 
-def host_copy(checkpoint: object) -> object:
-    """A deep copy with its tensors on the host. Tied tensors stay tied."""
-    tensors = tree.leaves(checkpoint, tree.is_tensor)
-    by_view: dict[object, Tensor] = {}
-    by_id: dict[int, Tensor] = {}
-    for _, tensor in tensors:
-        view: object = id(tensor)
-        if _is_plain(tensor):
-            view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if view not in by_view:
-            by_view[view] = tensor.detach().to("cpu", copy=True)
-        by_id[id(tensor)] = by_view[view]
-    return copy.deepcopy(checkpoint, memo=by_id)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return type(tensor) is Tensor and dense and not tensor.is_conj()
+def _copy(value: Tensor, target: CopyTarget) -> Tensor | HostTensor | _SpilledTensor:
+    if target == "device" or value.is_meta:
+        return value.clone()
+    if isinstance(target, SnapshotFile) and raw.is_plain(value) and value.numel() >= _MIN_SPILLED:
+        content = raw.as_bytes(value).to("cpu", copy=True).numpy()
+        return _SpilledTensor(raw.Layout.of(value), target.put(content))
+    if isinstance(target, SnapshotMemory) and raw.is_plain(value) and target.takes(value):
+        return target.put(value)
+    return value.to("cpu", copy=True)
 
 
 def _overlaps(tensor: Tensor) -> bool:

@@ -10,12 +10,11 @@ from torch import Tensor
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.state import TensorIndex, nbytes, smallest_within
+from lastgood.torch.undo import raw
 from lastgood.torch.undo.copies import CopyTarget, SavedTensor
 
 _SMALL = 2**20  # bytes of frozen weights that go into each snapshot, like any others
 _MAX_COPIED = 2**31  # bytes of them that are written to disk, beyond the size of the trained ones
-_CHUNK = 2**23  # words that are summed at once, since that makes a copy of them in 64 bits
-_CHUNK_ON_CPU = 2**17  # where that copy should stay in the cache
 
 log = logging.getLogger("lastgood")
 
@@ -110,14 +109,8 @@ class FrozenWeights:
 
 
 def _checksum(weight: Tensor) -> int | None:
-    """The sum of the bits, which sees a write through `data` too. None if there is none.
-
-    In 32 bits it would wrap, and miss that a weight was doubled, or that its ones became NaN.
-    """
+    """It sees a write through `data` too. None for a weight that has no plain bytes."""
     try:
-        bits = dtensor.local(weight).detach().reshape(-1).view(torch.uint8)
-        whole = len(bits) - len(bits) % 4
-        chunks = bits[:whole].view(torch.int32).split(_CHUNK_ON_CPU if bits.is_cpu else _CHUNK)
-        return int(sum((chunk.sum() for chunk in chunks), bits[whole:].sum()))
+        return int(raw.checksum(dtensor.local(weight).detach().reshape(-1).view(torch.uint8)))
     except (NotImplementedError, RuntimeError, TypeError):
         return None

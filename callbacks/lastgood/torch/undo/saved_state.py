@@ -17,6 +17,7 @@ from lastgood.torch.undo.attributes import is_spoilt
 from lastgood.torch.undo.copies import CopyTarget
 from lastgood.torch.undo.frozen import SavedFrozen
 from lastgood.torch.undo.metrics import SavedMetrics
+from lastgood.torch.undo.snapshot_memory import SnapshotMemory
 
 _ALWAYS_COPIED = 16 * 2**20  # bytes of unoptimized weights that are worth a copy in any run
 
@@ -153,6 +154,7 @@ class StateSnapshot(SavedGroup):
     def __init__(self, trained: list[Tensor], target: CopyTarget, *rest: SavedState) -> None:
         super().__init__(SavedWeights(trained, target), *rest)
         self.trained_weights = trained
+        self.memory = target if isinstance(target, SnapshotMemory) else None
 
     def restore_trained(self) -> None:
         self.members[0].restore()

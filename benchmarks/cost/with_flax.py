@@ -84,10 +84,16 @@ def mlp():
     return nn.Sequential(layers), optax.adam(1e-6), (_floats(32, 64), _labels(10, 32))
 
 
+def narrow():
+    net = nn.Sequential([nn.Dense(8) for _ in range(75)])
+    return net, optax.adamw(1e-6), (_floats(4, 8), _labels(8, 4))
+
+
 MODELS = {
     "transformer": transformer,
     "ResNet-18": resnet,
     "tiny MLP": mlp,
+    "150 tensors": narrow,
     "transformer 10 times larger": lambda: transformer(16, 512),
     "transformer for a GPU": lambda: transformer(12, 768, jnp.bfloat16, shape=(64, 512)),
 }

@@ -85,10 +85,18 @@ def mlp():
     return model, torch.optim.Adam(model.parameters(), 1e-6), batch
 
 
+def narrow():
+    """As many tensors as the transformer for a GPU, and so small that all the time is the host's."""
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(75)))
+    batch = torch.randn(4, 8), torch.randint(8, (4,))
+    return model, torch.optim.AdamW(model.to(DEVICE).parameters(), 1e-6, fused=True), batch
+
+
 MODELS = {
     "transformer": transformer,
     "ResNet-18": resnet,
     "tiny MLP": mlp,
+    "150 tensors": narrow,
     "transformer 10 times larger": lambda: transformer(16, 512),
     "transformer for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16),
     "transformer with a fused AdamW": lambda: transformer(fused=True),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lastgood
 from lastgood import flax as with_flax
@@ -116,6 +117,77 @@ def test_a_gradient_that_is_spoilt_after_the_backward_pass_costs_one_skip(throug
     run_all(loop_with(tmp_path, model, spoil))
     assert actions(tmp_path) == [(15, "skip")]
     assert model[1].weight.isfinite().all()
+
+
+class GradientReads(TorchDispatchMode):
+    """Counts the reductions that are given one weight's gradient."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.count = weight, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("_foreach_norm", "linalg_vector_norm", "aminmax"):
+            given = args[0] if isinstance(args[0], list) else args[:1]
+            self.count += any(tensor is self.weight.grad for tensor in given)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator's gradients are always read twice")
+@pytest.mark.parametrize(("clips", "reads"), [(False, 1), (True, 2)])
+def test_gradients_are_read_once_unless_something_changes_them(clips, reads, tmp_path):
+    def clip(index):
+        if clips:
+            model[1].weight.grad.data.clamp_(-1, 1)
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 300), torch.nn.Linear(300, 300))
+    for _, step in loop_with(tmp_path, model, clip):
+        with GradientReads(model[1].weight) as seen:
+            step()
+    assert seen.count == reads
+
+
+@pytest.mark.parametrize("width", [8, 300])
+@pytest.mark.parametrize("clip", ["in place", "through data", "through NumPy", "a new tensor"])
+def test_an_infinite_gradient_is_seen_at_the_first_step_that_clips(clip, width, tmp_path):
+    def hide(index):
+        grad = weight.grad
+        if index != 15:
+            return
+        if clip == "through NumPy" and DEVICE == "cpu":
+            grad.numpy()[0, 0] = 1
+        elif clip == "a new tensor":
+            weight.grad = grad.clamp(-1, 1)
+        else:
+            (grad if clip == "in place" else grad.data).clamp_(-1, 1)
+
+    def overflow(grad):
+        grad = grad.clone()
+        grad[0, 0] += torch.inf if index == 15 else 0
+        return grad
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Linear(width, width)).to(DEVICE)
+    weight = model[1].weight
+    weight.register_hook(overflow)
+    for index, step in loop_with(tmp_path, model, hide):  # noqa: B007
+        step()
+    assert actions(tmp_path) == [(15, "skip")]
+    assert names(lastgood.incidents(tmp_path)[0]) == ["1.weight.grad"]
+
+
+def test_a_gradient_whose_norm_overflows_is_still_finite(tmp_path):
+    model = torch.nn.Linear(300, 300).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+
+    def step():
+        optimizer.zero_grad()
+        (model.weight - model.weight.detach()).mul(1e30).sum().backward()
+        optimizer.step()
+
+    with Guard(tmp_path, model, optimizer) as guard:
+        for _ in range(4):
+            guard.wrap(step)()
+    assert actions(tmp_path) == []
 
 
 @pytest.mark.parametrize(("through_data", "noticed"), [(False, 12), (True, 13)])

@@ -53,6 +53,9 @@ class Sum:
     def restore(self, snapshot):
         self.weight = snapshot
 
+    def release(self):
+        pass
+
     def prepare_save(self, guard_state, background, snapshot):
         text = json.dumps([self.weight, guard_state])
         return PreparedSave("state.json", lambda folder: (folder / "state.json").write_text(text))

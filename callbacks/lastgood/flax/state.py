@@ -52,7 +52,7 @@ class JaxState:
         self.held: list[Leaf] = []
         self.objects: dict[KeyPath, nnx.Pytree] = {}
         self.step_objects: list[nnx.Pytree] = []
-        self.frozen = FrozenLeaves(folder)
+        self._frozen = FrozenLeaves(folder)
         self._weight_names: set[str] = set()
         self._stats_reader: StatsReader | None = None
 
@@ -114,8 +114,11 @@ class JaxState:
         return sum(local_nbytes(leaf) for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
 
     def snapshot(self, file: SnapshotFile | None) -> Snapshot:
-        return self.layout, self.frozen.snapshot(self.leaves, file)
+        return self.layout, self._frozen.snapshot(self.leaves, file)
 
     def restore(self, snapshot: Snapshot) -> None:
         self.layout, copies = snapshot
         self.leaves = [host_copy.from_host(copy) for copy in copies]
+
+    def release(self) -> None:
+        self._frozen.release()

@@ -549,6 +549,7 @@ class Controller:
         if self._status is not RunStatus.NEW:
             self._status = RunStatus.CLOSED
         self._snapshots.release()
+        self._backend.release()
         self._writer.drop_reserve()
         self._incidents.reset()
         self._release_folder()

@@ -112,6 +112,9 @@ class StateBackend(Protocol):
     def restore(self, snapshot: Any) -> None:
         """Brings a copy back, and leaves it fit to be brought back again."""
 
+    def release(self) -> None:
+        """Frees what it keeps for a run, such as the one copy of the frozen weights."""
+
 
 class StepProbe(Protocol):
     """Runs the last step again as far as its loss, and changes nothing.

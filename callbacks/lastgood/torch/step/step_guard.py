@@ -146,7 +146,6 @@ class StepGuard:
         try:
             self.controller.close()
         finally:
-            self._backend.release()
             self._unsettled = None
             self._carried = CarriedStateHistory()
             self.discard()

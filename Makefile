@@ -3,11 +3,12 @@ CONDA ?= micromamba
 STACKS ?= .venv-stacks
 RESULTS ?= runs/gpu
 VENV ?= .venv
-OPTIONS ?= --memory --outside
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 RUN_TESTS = -m pytest --numprocesses 2 --dist worksteal --quiet
 PYTEST = $(BIN)/python $(RUN_TESTS)
+COST = $(BIN)/python -m benchmarks.cost
+PEERS = lastgood,hook,arc-training,stabilityguard,apply_if_finite
 STACK_INSTALL = bin/python -m pip install --quiet --no-compile
 EVERYTHING = --editable ".[lightning,flax,s3]" --requirement requirements/test.txt
 WITHOUT_JAX = tests/cli tests/torch tests/lightning tests/report tests/detection tests/store/test_remote.py \
@@ -60,11 +61,15 @@ gpu:
 		tests/run tests/torch tests/lightning tests/flax tests/ranks 2>&1 | tee $(RESULTS)/tests.txt
 	@! grep --quiet --extended-regexp '(FAILED|ERROR) ' $(RESULTS)/tests.txt
 
+# Nearly an hour on two cores.
 bench: $(VENV)/bench.installed
 	for setting in plain lightning flax donating; do \
-		$(BIN)/python -m benchmarks.cost $$setting $(OPTIONS) || exit 1; \
+		$(COST) $$setting --models transformer --seconds 22 --outside --memory && \
+		$(COST) $$setting --models MLP,tensors --seconds 3 && \
+		$(COST) $$setting --models larger --seconds 22 --outside --memory --variants $(PEERS) || exit 1; \
 	done
-	$(BIN)/python -m benchmarks.cost scan
+	$(COST) plain --models AdamW --seconds 22 --outside --variants lastgood,late
+	$(COST) scan
 	$(BIN)/python benchmarks/saves.py
 
 rescue: $(VENV)/bench.installed

@@ -20,6 +20,7 @@ from functools import partial
 from benchmarks.cost import passes, turns
 
 SLOW = ("detect_anomaly", "checkify")
+WITH_PEAK = ("unguarded", "lastgood", "arc-training")
 
 
 def load(setting):
@@ -29,7 +30,7 @@ def load(setting):
 
 def applies(variant, setting, model):
     if variant.endswith("late") and setting in ("plain", "lightning"):
-        return "fused" in model
+        return "fused" in model or model == "150 tensors"
     return variant != "stabilityguard" or setting == "plain"
 
 
@@ -50,12 +51,15 @@ def steps(setting, model, variants, seconds, memory):
     module = load(setting)
     makers = [partial(getattr(module, setting), v, module.MODELS[model]) for v in variants]
     found = turns.timed(makers, seconds, [i for i, v in enumerate(variants) if v in SLOW])
-    print(f"\n{setting}, {model}\n| variant | ms a step | ratio (spread) | outside | peak MB |")
+    print(
+        f"\n{setting}, {model}\n| variant | steps | ms a step | ratio (spread) | outside | peak MB |"
+    )
     for index, variant in enumerate(variants):
-        megabytes = peak(setting, model, variant) if memory else ""
+        megabytes = peak(setting, model, variant) if memory and variant in WITH_PEAK else ""
         milliseconds, ratio = 1000 * turns.pace(found, index), turns.ratio(found, index)
         outside = turns.ratio(found, index, outside=True) if passes.enabled else ""
-        print(f"| {variant} | {milliseconds:.4g} | {ratio} | {outside} | {megabytes} |", flush=True)
+        cells = variant, int(found[:, index, 1].sum()), f"{milliseconds:.4g}", ratio, outside
+        print("", *cells, megabytes, "", sep=" | ", flush=True)
 
 
 def scan(seconds):

@@ -86,7 +86,7 @@ def mlp():
 
 
 def narrow():
-    """As many tensors as the transformer for a GPU, and so small that all the time is the host's."""
+    """As many tensors as the transformer for a GPU, but so small that the host's time is all."""
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(75)))
     batch = torch.randn(4, 8), torch.randint(8, (4,))
     return model, torch.optim.AdamW(model.to(DEVICE).parameters(), 1e-6, fused=True), batch

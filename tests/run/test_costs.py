@@ -225,23 +225,43 @@ def test_the_norm_of_half_precision_gradients_is_taken_in_float32(dtype, tmp_pat
     assert stretch.columns["gradient"] == [pytest.approx(value * 300**0.5, rel=1e-4)]
 
 
+def python_calls(step):
+    """Those that the guard's own code makes in a step."""
+    package, made = str(Path(lastgood.__file__).parent), []
+
+    def count(frame, event, argument):
+        if event in ("call", "c_call") and frame.f_code.co_filename.startswith(package):
+            made.append(event)
+
+    sys.setprofile(count)
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return len(made)
+
+
 def test_a_healthy_step_makes_few_python_calls_and_none_for_each_tensor(tmp_path):
-    package = str(Path(lastgood.__file__).parent)
-
     def calls(layers):
-        made = []
+        loop = loop_with(tmp_path / str(layers), wide(layers))
+        return [python_calls(step) for _, step in loop][15]
 
-        def count(frame, event, argument):
-            if event in ("call", "c_call") and frame.f_code.co_filename.startswith(package):
-                made.append(event)
+    assert calls(3) == calls(60) < 620
 
-        for index, step in loop_with(tmp_path / str(layers), wide(layers)):
-            sys.setprofile(count if index == 15 else None)
-            step()
-            sys.setprofile(None)
-        return len(made)
 
-    assert calls(3) == calls(60) < 650
+@pytest.mark.parametrize("donated", [(), 0])
+def test_a_healthy_flax_step_makes_few_python_calls_and_none_for_each_leaf(donated, tmp_path):
+    def calls(leaves):
+        def step():
+            nonlocal state
+            state, _ = guarded(state, 1.0)
+
+        state = {"params": [jnp.ones(2) for _ in range(leaves)]}
+        same = jax.jit(lambda state, loss: (state, loss), donate_argnums=donated)
+        guarded = with_flax.Guard(tmp_path / str(leaves), every_n_train_steps=0).wrap(same)
+        return [python_calls(step) for _ in range(16)][15]
+
+    assert calls(65) == calls(80) < 260
 
 
 def test_the_number_of_kernels_does_not_grow_with_the_number_of_large_tensors(tmp_path):

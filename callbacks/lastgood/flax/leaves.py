@@ -1,7 +1,9 @@
 """Single leaves of a state: their kinds, and their values on the host."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import methodcaller
 from typing import Any
 
 import jax
@@ -61,8 +63,31 @@ def widened(leaf: jax.Array) -> jax.Array:
 
 
 def is_deleted(leaf: Leaf) -> bool:
-    concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return concrete and leaf.is_deleted()
+    return _is_concrete(leaf) and leaf.is_deleted()
+
+
+def any_deleted(leaves: Sequence[Leaf]) -> bool:
+    return any(map(methodcaller("is_deleted"), pick(leaves, _positions(leaves, _is_concrete))))
+
+
+def array_positions(leaves: Sequence[Leaf]) -> list[int]:
+    """Those of the JAX arrays."""
+    return _positions(leaves, lambda leaf: isinstance(leaf, jax.Array))
+
+
+def pick(leaves: Sequence[Leaf], positions: Sequence[int]) -> list[Leaf]:
+    return [*map(leaves.__getitem__, positions)]
+
+
+def _positions(leaves: Sequence[Leaf], test: Callable[[Leaf], bool]) -> list[int]:
+    """Of those that pass `test`, which is given only one leaf of each type."""
+    kinds = [*map(type, leaves)]
+    passes = {kind: test(leaf) for kind, leaf in dict(zip(kinds, leaves, strict=True)).items()}
+    return [*compress(range(len(kinds)), map(passes.get, kinds))]
+
+
+def _is_concrete(leaf: Leaf) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def require_untraced(leaves: Sequence[Leaf]) -> None:
@@ -76,8 +101,7 @@ def require_untraced(leaves: Sequence[Leaf]) -> None:
 
 def is_global(leaf: Leaf) -> bool:
     """Whether other processes hold parts of it, or copies."""
-    concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return concrete and not leaf.is_fully_addressable
+    return _is_concrete(leaf) and not leaf.is_fully_addressable
 
 
 def to_numpy(leaf: Leaf) -> np.ndarray:

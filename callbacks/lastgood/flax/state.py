@@ -15,8 +15,8 @@ from lastgood.flax.checks.stats import StatsReader
 from lastgood.flax.frozen import FrozenLeaves
 from lastgood.flax.leaves import (
     Leaf,
+    any_deleted,
     is_array,
-    is_deleted,
     is_float,
     local_nbytes,
     shape_of,
@@ -59,7 +59,7 @@ class JaxState:
     @property
     def intact(self) -> bool:
         """False while the leaves have been donated, and no copy has taken their place."""
-        return not any(map(is_deleted, self.leaves))
+        return not any_deleted(self.leaves)
 
     def tree(self, leaves: Iterable[Leaf] | None = None) -> PyTree:
         return self.layout.structure.unflatten(self.leaves if leaves is None else leaves)

@@ -16,6 +16,8 @@ from lastgood.torch import _compat, ragged, tree
 from lastgood.torch.checks.exact import ExactCheck, as_suspect
 from lastgood.torch.tree import KeyPath, NamedTensor
 
+_Part = tuple[int, KeyPath, Any]  # a leaf, after its micro-batch and its path in that
+
 
 class TorchBatch(Batch):
     """An attempt's micro-batches. Their arrays are named `batch.x`, `batch1.x` and so on."""
@@ -30,27 +32,16 @@ class TorchBatch(Batch):
         self.source = None
 
     def keep(self) -> "TorchBatch":
-        leaves = self.leaves()
-        if _nbytes(leaves) <= SMALL_BYTES:
-            leaves = {name: _copy_of(leaf) for name, leaf in leaves.items()}
-        kept = _KeptBatch(leaves)
+        kept = _KeptBatch(self._parts())
         kept.source = self.source and self.source.keep()
         return kept
 
     def leaves(self) -> dict[str, Any]:
         """Its tensors, packed sequences, NumPy arrays and Python floats."""
-        found: dict[str, Any] = {}
-        for index, micro_batch in enumerate(self.micro_batches):
-            every = tree.leaves(micro_batch, _is_data, callables=True)
-            if any(type(leaf) is float for _, leaf in every):
-                # A float in a plain object is a setting or a running sum, and no data.
-                outside = {path for path, _ in tree.leaves(micro_batch, _is_data, False)}
-                every = [(p, leaf) for p, leaf in every if type(leaf) is not float or p in outside]
-            found |= {tree.dotted(path, prefix(index)): leaf for path, leaf in every}
-        return found
+        return {tree.dotted(path, prefix(index)): leaf for index, path, leaf in self._parts()}
 
     def nbytes(self) -> float:
-        return _nbytes(self.leaves())
+        return _nbytes(self._parts())
 
     def nonfinite(self) -> frozenset[str]:
         tensors = [(n, t) for n, leaf in self.leaves().items() for _, t in _tensors_in(n, leaf)]
@@ -92,23 +83,39 @@ class TorchBatch(Batch):
 
         return TorchBatch(tree.map_leaves(list(self.micro_batches), _is_data, same, callables=True))
 
+    def _parts(self) -> list[_Part]:
+        found = []
+        for index, micro_batch in enumerate(self.micro_batches):
+            outside: set[KeyPath] | None = None
+            for path, leaf in tree.leaves(micro_batch, _is_data, callables=True):
+                if type(leaf) is float:
+                    # A float in a plain object is a setting or a running sum, and no data.
+                    if outside is None:
+                        outside = {p for p, _ in tree.leaves(micro_batch, _is_data, False)}
+                    if path not in outside:
+                        continue
+                found.append((index, path, leaf))
+        return found
+
 
 class _KeptBatch(TorchBatch):
-    """The arrays of a healthy batch. Reading it raises if they have since been written to."""
+    """The arrays of a healthy batch: copies if they are small. Others raise once overwritten."""
 
-    def __init__(self, leaves: dict[str, Any]) -> None:
+    def __init__(self, parts: list[_Part]) -> None:
         super().__init__()
-        self._leaves = leaves
-        self._large = _nbytes(leaves) > SMALL_BYTES
+        self._is_copy = _nbytes(parts) <= SMALL_BYTES
+        if self._is_copy:
+            parts = [(index, path, _copy_of(leaf)) for index, path, leaf in parts]
+        self._kept = parts
         self._marks = self._current_marks()
 
-    def leaves(self) -> dict[str, Any]:
+    def _parts(self) -> list[_Part]:
         if self._current_marks() != self._marks:
             raise RuntimeError("The loop has reused this batch's memory.")
-        return self._leaves
+        return self._kept
 
     def _current_marks(self) -> list[object]:
-        return [_mark(leaf) for leaf in self._leaves.values()] if self._large else []
+        return [] if self._is_copy else [_mark(leaf) for _, _, leaf in self._kept]
 
 
 def _tensors_in(name: str, leaf: Any) -> Iterator[NamedTensor]:
@@ -169,10 +176,13 @@ def _copy_of(leaf: Any) -> object:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _nbytes(leaves: dict[str, Any]) -> int:
-    flat = (ragged.values(leaf) if ragged.is_ragged(leaf) else leaf for leaf in leaves.values())
-    dense = (v for v in flat if getattr(v, "layout", torch.strided) is torch.strided)
-    return sum(getattr(leaf, "nbytes", 0) for leaf in dense)
+def _nbytes(parts: list[_Part]) -> int:
+    total = 0
+    for _, _, leaf in parts:
+        values = ragged.values(leaf) if ragged.is_ragged(leaf) else leaf
+        if getattr(values, "layout", torch.strided) is torch.strided:
+            total += getattr(values, "nbytes", 0)
+    return total
 
 
 def prefix(micro_batch: int) -> str:

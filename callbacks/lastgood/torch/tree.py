@@ -30,6 +30,7 @@ _MAX_ITEMS_IN_OBJECT = 1024  # a longer container there is taken for a data set
 
 _ATOMS = frozenset([int, float, str, bytes, bool, type(None)])
 _FRAMEWORKS = frozenset(["torch", "lightning", "pytorch_lightning", "lightning_fabric", "lastgood"])
+_CONTAINERS = (dict, list, tuple, deque)
 _CODE = (type, nn.Module, functools.partial)
 _OPAQUE = (
     *(Tensor, np.ndarray, np.generic, Enum, ModuleType),
@@ -57,13 +58,8 @@ def leaves(
     tree: Any, is_leaf: IsLeaf, plain_objects: bool = True, callables: bool = False
 ) -> list[tuple[KeyPath, Any]]:
     """The leaves of `tree`, each with its path. A dataclass does not count as a plain object."""
-    found = []
-
-    def collect(path: KeyPath, leaf: Any) -> Any:
-        found.append((path, leaf))
-        return leaf
-
-    _Walk(is_leaf, collect, None, plain_objects, callables).visit(tree, (), 0)
+    found: list[tuple[KeyPath, Any]] = []
+    _Walk(is_leaf, plain_objects, callables).collect(tree, (), 0, found)
     return found
 
 
@@ -105,54 +101,32 @@ def map_leaves(
     Dicts, lists and deques are always copied. Anything else is copied only if a leaf in it has
     changed, and for an object `rebuild_object(original, new_attributes)` does that.
     """
-    return _Walk(is_leaf, change, rebuild_object, plain_objects, callables).visit(tree, (), 0)
+    return _Rebuild(is_leaf, plain_objects, callables, change, rebuild_object).visit(tree, (), 0)
 
 
 class _Walk:
-    """One pass over a tree. With no `rebuild_object` it only visits the leaves."""
+    """One pass over a tree. In its methods, `depth` counts the plain objects around `node`."""
 
-    def __init__(
-        self,
-        is_leaf: IsLeaf,
-        change: Callable[[KeyPath, Any], Any],
-        rebuild_object: RebuildObject | None,
-        plain_objects: bool,
-        callables: bool,
-    ) -> None:
-        self._callables = callables
+    def __init__(self, is_leaf: IsLeaf, plain_objects: bool, callables: bool) -> None:
         self._is_leaf = is_leaf
-        self._change = change
-        self._rebuild_object = rebuild_object
         self._max_depth = _OBJECT_DEPTH if plain_objects else 0
+        self._callables = callables
         self._ancestors: set[int] = set()
-        self._changes = 0
 
-    def visit(self, node: Any, path: KeyPath, depth: int) -> Any:
-        """`depth` counts the plain objects around `node`."""
+    def collect(
+        self, node: Any, path: KeyPath, depth: int, found: list[tuple[KeyPath, Any]]
+    ) -> None:
         if self._is_leaf(node):
-            changed = self._change(path, node)
-            self._changes += changed is not node
-            return changed
-        if type(node) in _ATOMS or id(node) in self._ancestors:
-            return node
-        children, depth = self._children(node, depth)
-        changes_before = self._changes
-        self._ancestors.add(id(node))
-        children = {key: self.visit(child, (*path, key), depth) for key, child in children.items()}
-        self._ancestors.remove(id(node))
-
-        mutable = isinstance(node, dict) or type(node) in (list, tuple, deque)
-        copied = self._changes > changes_before or (mutable and (children or not node))
-        if self._rebuild_object is None or not copied:
-            return node
-        if isinstance(node, list | tuple | deque):
-            return sequence_like(node, list(children.values()))
-        if isinstance(node, Mapping):
-            return _mapping_like(node, children)
-        return self._rebuild_object(node, children)
+            found.append((path, node))
+        elif type(node) not in _ATOMS and id(node) not in self._ancestors:
+            children, depth = self._children(node, depth)
+            self._ancestors.add(id(node))
+            for key, child in children.items():
+                self.collect(child, (*path, key), depth, found)
+            self._ancestors.remove(id(node))
 
     def _children(self, node: Any, depth: int) -> tuple[dict[Any, Any], int]:
-        if isinstance(node, dict | list | tuple | deque):
+        if isinstance(node, _CONTAINERS):
             if depth and len(node) > _MAX_ITEMS_IN_OBJECT:
                 return {}, depth
             return node if isinstance(node, dict) else dict(enumerate(node)), depth
@@ -167,6 +141,46 @@ class _Walk:
         if depth >= self._max_depth or not is_plain_object(node, self._callables):
             return {}, depth
         return _attributes(node), depth + 1
+
+
+class _Rebuild(_Walk):
+    """The pass of `map_leaves`."""
+
+    def __init__(
+        self,
+        is_leaf: IsLeaf,
+        plain_objects: bool,
+        callables: bool,
+        change: Callable[[KeyPath, Any], Any],
+        rebuild_object: RebuildObject,
+    ) -> None:
+        super().__init__(is_leaf, plain_objects, callables)
+        self._change = change
+        self._rebuild_object = rebuild_object
+        self._changes = 0
+
+    def visit(self, node: Any, path: KeyPath, depth: int) -> Any:
+        if self._is_leaf(node):
+            changed = self._change(path, node)
+            self._changes += changed is not node
+            return changed
+        if type(node) in _ATOMS or id(node) in self._ancestors:
+            return node
+        children, depth = self._children(node, depth)
+        changes_before = self._changes
+        self._ancestors.add(id(node))
+        children = {key: self.visit(child, (*path, key), depth) for key, child in children.items()}
+        self._ancestors.remove(id(node))
+
+        mutable = isinstance(node, dict) or type(node) in (list, tuple, deque)
+        copied = self._changes > changes_before or (mutable and (children or not node))
+        if not copied:
+            return node
+        if isinstance(node, list | tuple | deque):
+            return sequence_like(node, list(children.values()))
+        if isinstance(node, Mapping):
+            return _mapping_like(node, children)
+        return self._rebuild_object(node, children)
 
 
 def _attributes(owner: object) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lastgood.flax.leaves import Leaf, widened
+from lastgood.flax.leaves import Leaf, array_positions, pick, widened
 
 Exact = Literal[True] | frozenset[int]
 Squares = jax.Array | np.ndarray  # what `squares` gives
@@ -45,14 +46,16 @@ def copy_at_risk(leaves: Sequence[Leaf], donated: bool, spare: Sequence[Leaf] = 
     `spare` is an earlier result that nothing needs any more. Its memory is used again if it fits.
     """
     if donated:
-        arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-        sources = [leaves[i] for i in arrays]
-        targets = [leaf for leaf in spare if isinstance(leaf, jax.Array)]
+        arrays = array_positions(leaves)
+        sources = pick(leaves, arrays)
+        targets = pick(spare, array_positions(spare))
         if targets and _kinds(targets) == _kinds(sources):
             copies = _fused(_copies_into, targets, sources)
         else:
             copies = _fused(_copies, sources)
         leaves = _replaced(leaves, arrays, copies)
+    if np.ndarray not in map(type, leaves):
+        return list(leaves)
     return [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in leaves]
 
 
@@ -92,14 +95,12 @@ def _fused(kernel: Callable[..., Any], *columns: Sequence[Any]) -> Any:
 
 
 def _replaced(leaves: Sequence[Leaf], positions: list[int], values: Sequence[Leaf]) -> list[Leaf]:
-    result = list(leaves)
-    for position, value in zip(positions, values, strict=True):
-        result[position] = value
-    return result
+    new = dict(zip(positions, values, strict=True))
+    return [*map(new.get, range(len(leaves)), leaves)]
 
 
 def _kinds(arrays: Sequence[jax.Array]) -> list[Leaf]:
-    return [(array.shape, array.dtype, array.sharding) for array in arrays]
+    return [*map(attrgetter("aval", "sharding"), arrays)]
 
 
 @partial(jax.jit, static_argnums=3)

@@ -19,6 +19,7 @@ from lastgood.flax.leaves import (
     is_float,
     is_global,
     local_suspects,
+    pick,
     require_untraced,
     shape_of,
     sharding_of,
@@ -70,7 +71,9 @@ class StateLayout:
         self, leaves: Sequence[Leaf], loss: Leaf = None, exact: kernels.Exact = True
     ) -> Squares:
         """On the device: `kernels.squares` of the checked leaves."""
-        chosen = [0.0 if type(leaves[i]) is int else leaves[i] for i in self.checked]
+        chosen = pick(leaves, self.checked)
+        if int in map(type, chosen):
+            chosen = [0.0 if type(leaf) is int else leaf for leaf in chosen]
         return kernels.squares(chosen, self.allowed_signs, loss, exact)
 
     def read(

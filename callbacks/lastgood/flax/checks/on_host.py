@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from lastgood.flax import _compat
-from lastgood.flax.leaves import Leaf, dtype_of
+from lastgood.flax.leaves import Leaf, dtype_of, pick
 
 _BYTES = 2**20
+_LEAVES = 64  # beyond which the compiled call is the cheaper
 
 
 class HostCheck:
@@ -24,8 +25,10 @@ class HostCheck:
 
     @classmethod
     def if_small(cls, leaves: Sequence[Leaf], positions: list[int]) -> Self | None:
-        chosen = [leaves[i] for i in positions]
-        if not chosen or not all(is_in_memory(a) and dtype_of(a) == np.float32 for a in chosen):
+        chosen = pick(leaves, positions)
+        if not 0 < len(chosen) <= _LEAVES:
+            return None
+        if not all(is_in_memory(leaf) and dtype_of(leaf) == np.float32 for leaf in chosen):
             return None
         sizes = [leaf.size for leaf in chosen]
         return cls(positions, sizes) if all(sizes) and 4 * sum(sizes) <= _BYTES else None
@@ -33,7 +36,7 @@ class HostCheck:
     def squares(self, leaves: Sequence[Leaf], loss: Leaf) -> np.ndarray | None:
         """As `kernels.squares` gives them. None unless all is well and as expected."""
         try:
-            joined = b"".join([leaves[i] for i in self._positions])
+            joined = b"".join(pick(leaves, self._positions))
             mean = None if loss is None else np.asarray(memoryview(loss)).item()
         except (BufferError, RuntimeError, TypeError, ValueError):
             return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from lastgood.flax.checks import kernels, on_host
 from lastgood.flax.host_copy import from_host, to_host
-from lastgood.flax.leaves import Leaf, is_deleted
+from lastgood.flax.leaves import Leaf, any_deleted
 from lastgood.flax.roles import LeafRoles
 from lastgood.flax.step.call import Call, CallInputs
 from lastgood.flax.step.step_guard import JaxStepGuard
@@ -48,7 +48,7 @@ class DeviceCopy:
 
     def after_step(self, given: list[Leaf]) -> None:
         if not (self._pins or self._donates):
-            self._donates = any(map(is_deleted, given))
+            self._donates = any_deleted(given)
         self._pins = None
 
     def scale_update(self, call: Call, leaf_roles: LeafRoles) -> list[Leaf]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import is_not
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from lastgood.flax.checks.kernels import Squares
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
 from lastgood.flax.extra import Extra, LoopPosition
-from lastgood.flax.leaves import Leaf, dtype_of, is_global, require_untraced
+from lastgood.flax.leaves import Leaf, dtype_of, is_global, pick, require_untraced
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.replay import raised
 from lastgood.flax.replay.runner import JaxReplay
@@ -144,7 +145,8 @@ class JaxStepGuard:
             state.layout.plan_check(leaves)
         if len(known) == len(leaves):
             self._rivals.note_step(state.layout.marker, known, leaves)
-            if not plan.first and any(known[i] is not leaves[i] for i in state.weight_positions()):
+            weights = () if plan.first else state.weight_positions()
+            if any(map(is_not, pick(known, weights), pick(leaves, weights))):
                 self.controller.note_edit()
         hooks = state.layout.records.hooks
         seen = len(known) == len(leaves) and all(

@@ -99,6 +99,9 @@ class PlainAttributes:
         contents = {}
         for position, key in self._watched:
             value = bindings[position].get(key)
+            if type(value) in (list, dict) and not value:  # as several of Lightning's are
+                contents[position, key] = _Content((), [])
+                continue
             tensors = []
             for tensor in filter(_can_be_copied, _tensors_in(value)):
                 # A large tensor that is new at each step is not one that is changed in place.

@@ -61,14 +61,14 @@ gpu:
 		tests/run tests/torch tests/lightning tests/flax tests/ranks 2>&1 | tee $(RESULTS)/tests.txt
 	@! grep --quiet --extended-regexp '(FAILED|ERROR) ' $(RESULTS)/tests.txt
 
-# Nearly an hour on two cores.
+# An hour or more on two cores. In 50 turns, a snapshot falls due.
 bench: $(VENV)/bench.installed
 	for setting in plain lightning flax donating; do \
-		$(COST) $$setting --models transformer --seconds 22 --outside --memory && \
+		$(COST) $$setting --models transformer --seconds 22 --turns 50 --outside --memory && \
 		$(COST) $$setting --models MLP,tensors --seconds 3 && \
 		$(COST) $$setting --models larger --seconds 22 --outside --memory --variants $(PEERS) || exit 1; \
 	done
-	$(COST) plain --models AdamW --seconds 22 --outside --variants lastgood,late
+	$(COST) plain --models AdamW --seconds 22 --turns 50 --outside --variants lastgood,late
 	$(COST) scan
 	$(BIN)/python benchmarks/saves.py
 

@@ -11,11 +11,12 @@ import argparse
 import importlib
 import logging
 import os
-import resource
+import re
 import subprocess
 import sys
 import warnings
 from functools import partial
+from pathlib import Path
 
 from benchmarks.cost import passes, turns
 
@@ -43,17 +44,19 @@ def peak(setting, model, variant):
 def alone(setting, model, variant):
     module = load(setting)
     turns.warmed(partial(getattr(module, setting), variant, module.MODELS[model]))
-    host, device = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, module.device_peak()
+    # Unlike ru_maxrss, this peak does not start from the parent's.
+    host = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+    device = module.device_peak()
     print(f"{host}, and {device // 2**20} on the device" if device else host)
 
 
-def steps(setting, model, variants, seconds, memory):
+def steps(setting, model, variants, seconds, fewest, memory):
     module = load(setting)
     makers = [partial(getattr(module, setting), v, module.MODELS[model]) for v in variants]
-    found = turns.timed(makers, seconds, [i for i, v in enumerate(variants) if v in SLOW])
-    print(
-        f"\n{setting}, {model}\n| variant | steps | ms a step | ratio (spread) | outside | peak MB |"
-    )
+    seldom = [i for i, v in enumerate(variants) if v in SLOW]
+    found = turns.timed(makers, seconds, seldom, fewest=fewest)
+    print(f"\n{setting}, {model}")
+    print("| variant | steps | ms a step | ratio (spread) | outside | peak MB |")
     for index, variant in enumerate(variants):
         megabytes = peak(setting, model, variant) if memory and variant in WITH_PEAK else ""
         milliseconds, ratio = 1000 * turns.pace(found, index), turns.ratio(found, index)
@@ -85,6 +88,7 @@ def main():
     parser.add_argument("--models", default="transformer,ResNet-18,MLP", help="ends of their names")
     parser.add_argument("--variants", default="", help="ends of the names of those to run")
     parser.add_argument("--seconds", type=float, default=30, help="for each variant of each model")
+    parser.add_argument("--turns", type=int, default=turns.FEWEST, help="the fewest, however slow")
     parser.add_argument("--memory", action="store_true", help="also measure peak memory")
     parser.add_argument("--outside", action="store_true", help="also time outside of the passes")
     parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
@@ -105,7 +109,7 @@ def main():
         for model in module.MODELS:
             if model.endswith(tuple(given.models.split(","))):
                 chosen = [v for v in variants if applies(v, given.setting, model)]
-                steps(given.setting, model, chosen, given.seconds, given.memory)
+                steps(given.setting, model, chosen, given.seconds, given.turns, given.memory)
     sys.stdout.flush()
     os._exit(0)  # the Trainers are still waiting for their next turn
 

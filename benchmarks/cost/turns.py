@@ -49,7 +49,7 @@ class Variant:
         return seconds, done, seconds - passes.seconds
 
 
-def timed(makers, seconds, seldom=(), shortest=0.1):
+def timed(makers, seconds, seldom=(), shortest=0.1, fewest=FEWEST):
     """For each turn and variant, what `turn` gives. The first one gets about `seconds`.
 
     The variants at `seldom` take only every fifth turn. A turn lasts `shortest` seconds or more.
@@ -57,7 +57,7 @@ def timed(makers, seconds, seldom=(), shortest=0.1):
     variants, steps = [Variant(make) for make in makers], 1
     while (length := variants[0].turn(steps)[0]) < shortest:
         steps *= 2
-    order, turns = np.random.default_rng(0), max(FEWEST, round(seconds / length))
+    order, turns = np.random.default_rng(0), max(fewest, round(seconds / length))
     found = np.zeros((turns, len(variants), 3))
     for turn in range(turns):
         for index in order.permutation(len(variants)):

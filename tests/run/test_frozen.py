@@ -80,6 +80,29 @@ def test_a_frozen_weight_that_moves_is_rolled_back(steps, restored, tmp_path):
     assert (module.adapter, module.base[-1]) == (restored, 1 + restored)
 
 
+class Marked(torch.Tensor):
+    """Its checksum is taken by PyTorch, as on a GPU."""
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t[::2], lambda t: t[1:], lambda t: t.as_subclass(Marked)],
+    ids=["strided", "unaligned", "subclass"],
+)
+def test_so_is_one_of_bytes_in_any_layout(view, tmp_path):
+    module = Adapted(lambda module, index: module.codes.data[-1].add_(1))
+    codes = view(torch.zeros(5 * BASE, dtype=torch.uint8))
+    module.codes = torch.nn.Parameter(codes, requires_grad=False)
+    by_hand(tmp_path, module, [1.0] * 10 + [-1.0])
+    assert (module.adapter, module.codes[-1]) == (0, 0)
+
+
+def test_a_weight_can_still_be_freed_after_its_checksum(tmp_path):
+    module = Adapted()
+    by_hand(tmp_path, module, [1.0] * 2)
+    assert module.base.untyped_storage().resize_(0).size() == 0
+
+
 @pytest.mark.parametrize("count", [1, 1024])
 def test_one_that_is_spoilt_is_brought_back(count, tmp_path):
     def spoil(module, index):

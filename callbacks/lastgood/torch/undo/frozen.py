@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lastgood.recovery.snapshot_file import SnapshotFile
@@ -111,6 +110,6 @@ class FrozenWeights:
 def _checksum(weight: Tensor) -> int | None:
     """It sees a write through `data` too. None for a weight that has no plain bytes."""
     try:
-        return int(raw.checksum(dtensor.local(weight).detach().reshape(-1).view(torch.uint8)))
+        return int(raw.checksum(raw.as_bytes(dtensor.local(weight).detach())))
     except (NotImplementedError, RuntimeError, TypeError):
         return None

@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _CHUNK = 2**23  # words that are summed at once, since that makes a copy of them in 64 bits
-_CHUNK_ON_CPU = 2**17  # where that copy should stay in the cache
 
 
 class Layout(NamedTuple):
@@ -55,6 +55,12 @@ def checksum(content: Tensor) -> Tensor:
     if content.storage_offset() % 4:
         content = content.clone()
     whole = len(content) - len(content) % 4
-    chunks = content[:whole].view(torch.int32).split(_CHUNK_ON_CPU if content.is_cpu else _CHUNK)
+    if content.is_cpu and is_plain(content):
+        # NumPy sums with no copy, which would leave a hole in the heap beside each snapshot tensor.
+        # Unlike `Tensor.numpy`, DLPack leaves the storage resizable.
+        array = np.from_dlpack(content)
+        total = int(array[:whole].view(np.int32).sum(dtype=np.int64)) + int(array[whole:].sum())
+        return torch.tensor(total, device="cpu")
+    chunks = content[:whole].view(torch.int32).split(_CHUNK)
     sums = [chunk.sum() for chunk in (*chunks, content[whole:]) if len(chunk)]
     return sum(sums[1:], sums[0]) if sums else content.sum()

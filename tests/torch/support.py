@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections import Counter
 
 import torch
@@ -126,12 +127,14 @@ def imitate_slow_transfers(monkeypatch):
     class Transfer:
         def __init__(self, device, pairs):
             self.pairs = list(pairs)
+            self.lock = threading.Lock()  # a save's thread waits too
             transfers.append(self)
 
         def wait(self):
-            pairs, self.pairs = self.pairs, []
-            for target, source in pairs:
-                target.copy_(source)
+            with self.lock:
+                for target, source in self.pairs:
+                    target.copy_(source)
+                self.pairs = []
 
         hold_device = wait
 

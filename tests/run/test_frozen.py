@@ -86,8 +86,13 @@ class Marked(torch.Tensor):
 
 @pytest.mark.parametrize(
     "view",
-    [lambda t: t[::2], lambda t: t[1:], lambda t: t.as_subclass(Marked)],
-    ids=["strided", "unaligned", "subclass"],
+    [
+        lambda t: t[::2],
+        lambda t: t[1:],
+        lambda t: t.as_subclass(Marked),
+        lambda t: t[1:].as_subclass(Marked),
+    ],
+    ids=["strided", "unaligned", "subclass", "unaligned subclass"],
 )
 def test_so_is_one_of_bytes_in_any_layout(view, tmp_path):
     module = Adapted(lambda module, index: module.codes.data[-1].add_(1))

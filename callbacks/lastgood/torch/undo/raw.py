@@ -52,15 +52,15 @@ def checksum(content: Tensor) -> Tensor:
 
     In 32 bits it would wrap, and miss that a weight was doubled, or that its ones became NaN.
     """
-    if content.storage_offset() % 4:
-        content = content.clone()
     whole = len(content) - len(content) % 4
     if content.is_cpu and is_plain(content):
-        # NumPy sums with no copy, which would leave a hole in the heap beside each snapshot tensor.
+        # NumPy sums with no copy. PyTorch's copies leave holes in the heap between the snapshots.
         # Unlike `Tensor.numpy`, DLPack leaves the storage resizable.
         array = np.from_dlpack(content)
         total = int(array[:whole].view(np.int32).sum(dtype=np.int64)) + int(array[whole:].sum())
         return torch.tensor(total, device="cpu")
+    if content.storage_offset() % 4:
+        content = content.clone()
     chunks = content[:whole].view(torch.int32).split(_CHUNK)
     sums = [chunk.sum() for chunk in (*chunks, content[whole:]) if len(chunk)]
     return sum(sums[1:], sums[0]) if sums else content.sum()

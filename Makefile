@@ -71,6 +71,7 @@ bench: $(VENV)/bench.installed
 	$(COST) plain --models AdamW --seconds 22 --turns 50 --outside --variants lastgood,late
 	$(COST) scan
 	$(BIN)/python benchmarks/saves.py
+	$(BIN)/python -m benchmarks.trial
 
 rescue: $(VENV)/bench.installed
 	for framework in flax lightning; do \

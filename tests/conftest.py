@@ -66,6 +66,12 @@ def unhurried_diagnosis(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def brisk_retries(monkeypatch):
+    """A first or last save that fails is tried as often as ever, with no wait."""
+    monkeypatch.setattr("lastgood.runtime.save_schedule.RETRY_PAUSES_S", (0.0,) * 5)
+
+
+@pytest.fixture(autouse=True)
 def fresh_accelerate():
     """Accelerate keeps its settings for the whole process."""
     yield

@@ -37,6 +37,7 @@ LAYERS = {
 FRONT_ENDS = ("torch", "lightning", "transformers", "flax")
 # The rest of `runtime` is the controller's own parts.
 FOR_FRONT_ENDS = {"controller", "protocols", "distributed", "patching", "loop_guard", "cursor"}
+FOR_FRONT_ENDS |= {"early_stop", "user_saves"}
 # Undocumented names of the frameworks that have no underscore to give them away.
 INTERNALS = {
     *("fit_loop", "epoch_loop", "prefetch_batches", "has_reset", "forked_name", "batch_progress"),
@@ -159,3 +160,27 @@ def test_the_manual_lists_every_patch():
         assert name.endswith("._compat") or not re.search(
             r"= PatchPoint\(|, PatchPoint\(", ast.unparse(tree)
         )
+
+
+def removals(tree):
+    """The calls that can remove or replace a file. `replace` alone is also a string's."""
+    names = {"unlink", "rmtree", "rmdir", "removedirs", "rename", "rm", "rm_file", "mv"}
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            is_move = ast.unparse(node) in ("os.replace", "os.remove", "shutil.move")
+            found += [node.attr] * (is_move or node.attr in names)
+        elif isinstance(node, ast.ImportFrom) and node.module in ("os", "shutil"):
+            found += [alias.name for alias in node.names]
+    return found + re.findall(r"overwrite'?[=:] ?True", ast.unparse(tree))
+
+
+def test_only_one_module_removes_or_replaces_files():
+    assert {name for name, tree in MODULES.items() if removals(tree)} == {"storage.owned"}
+    for code in (
+        "path.unlink()",
+        "os.replace(a, b)",
+        "f(**{'overwrite': True})",
+        "f(overwrite=True)",
+    ):
+        assert removals(ast.parse(code)), code

@@ -4,12 +4,17 @@ The guards are in `lastgood.lightning`, `lastgood.transformers`, `lastgood.torch
 `lastgood.flax`. This module loads no framework.
 """
 
+import logging
+
+from lastgood.core import display
 from lastgood.core.errors import FolderInUse, TrainingHalted
 from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.core.policy import Policy
 from lastgood.storage.runs import incidents, latest
 
 __version__ = "0.1.0"
+
+logging.getLogger("lastgood").addFilter(display.clean_record)
 
 __all__ = [
     "BadTensor",

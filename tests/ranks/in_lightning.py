@@ -40,7 +40,11 @@ def train(
     if after:
         callbacks = [*callbacks, At("on_train_batch_end", -1, None)]
         callbacks[-1].on_train_batch_end = lambda *args: after(guard, module.net)
-    strategy = ModelParallelStrategy(ranks, 1) if sharded else DDPStrategy()
+    strategy = (
+        ModelParallelStrategy(ranks, 1)
+        if sharded
+        else DDPStrategy(broadcast_buffers=not Net.has_own_buffers)
+    )
     if engine == "lightning_fsdp":
         strategy = FSDPStrategy()
     if DEVICE == "cuda":

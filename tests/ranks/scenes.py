@@ -277,6 +277,48 @@ def late_death(folder):
     os._exit(0)
 
 
+def odd_name(folder):
+    odd = folder / "layers=[64,64]"
+    train(odd, "." * 4, stop=2)
+    return train(odd, "." * 4), train(folder / "whole", "." * 4)
+
+
+def own_state(folder):
+    """Each rank's own buffers and `extra`, at the end of a run and as its resume begins."""
+    seen = []
+
+    def after(guard, net):
+        seen.append([net.norm.running_mean.tolist(), net.order.tolist(), place["offset"]])
+        place["offset"] += 1
+
+    for name, stop in (("whole", None), ("resumed", 2), ("resumed", None)):
+        place = {"offset": 100 * RANK}
+        extra = {"extra": {"place": place}} if ENGINE in ("ddp", "fsdp") else {}
+        with mock.patch("tests.ranks.in_torch.Net.has_own_buffers", True):
+            train(folder / name, "....", stop=stop, after=after, **extra)
+    return seen
+
+
+def zero(folder):
+    """Adam's state is sharded: a skip, a resume, and rollbacks to a snapshot and a checkpoint."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    real, plan = torch.optim.Adam, "..n." + "z" * 6 + ".."
+
+    def sharded(weights, lr):
+        return ZeroRedundancyOptimizer(weights, real, lr=lr)
+
+    def runs(name):
+        train(folder / f"{name}-resumed", plan, stop=4, every_n_train_steps=2, diagnose=False)
+        resumed = train(folder / f"{name}-resumed", plan, diagnose=False)
+        return resumed, train(folder / name, plan, diagnose=False)
+
+    with mock.patch("tests.ranks.in_torch.moments_of", lambda optimizer: []):
+        plain = runs("plain")
+        with mock.patch.object(torch.optim, "Adam", sharded):
+            return plain, runs("zero")
+
+
 def two_steps(folder):
     return train(folder, "..")
 

@@ -121,6 +121,19 @@ def check_faults(engine, folder):
     assert agreed(folder, "sigterm") == lastgood.latest(folder / "sigterm")
 
 
+def check_state_by_rank(engine, folder, scenes):
+    if "own_state" in scenes:
+        first, second = (found["result"] for found in results(folder, "own_state"))
+        assert first[3][1] != second[3][1]
+        compared = 2 if engine in LIGHTNING else 3  # only a loop has an `extra`
+        for seen in (first, second):
+            assert [step[:compared] for step in seen[4:]] == [step[:compared] for step in seen[:4]]
+    if "zero" in scenes:
+        plain, sharded = agreed(folder, "zero")
+        assert sharded == plain
+        assert actions(folder / "zero" / "zero")[-1] == (9, "rollback")
+
+
 def check_resume_and_own_saves(engine, folder):
     resumed, whole = agreed(folder, "exact")
     assert resumed == whole
@@ -139,11 +152,17 @@ def test_two_ranks_act_as_one_and_resume_after_a_kill(engine, tmp_path):
     own = "trainer_saves" if engine in LIGHTNING else "lone_save"
     # These two save as another engine does.
     more = [] if engine in ("shard_map", "lightning_ddp") else SAVES
-    assert launch(engine, tmp_path, [*SCENES, *more, own, "two_steps", "kill"]) != 0
+    by_rank = [] if engine in JAX else ["own_state"] + ["zero"] * engine.endswith("ddp")
+    assert (
+        launch(engine, tmp_path, [*SCENES, *more, own, *by_rank, "odd_name", "two_steps", "kill"])
+        != 0
+    )
     check_skip(engine, tmp_path)
     check_rollback_and_halt(tmp_path)
     check_probes(engine, tmp_path)
     check_resume_and_own_saves(engine, tmp_path)
+    check_state_by_rank(engine, tmp_path, by_rank)
+    assert len(set(agreed(tmp_path, "odd_name"))) == 1
     if more:
         check_faults(engine, tmp_path)
     assert agreed(tmp_path, "collectives") == (2 if engine in JAX[:2] else 20)

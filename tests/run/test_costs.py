@@ -73,6 +73,7 @@ def test_lightning_waits_once_a_step(clip, window, tmp_path):
             gradient_clip_val=clip,
             accumulate_grad_batches=window,
         )
+    del calls.marks[0]  # the trial of a resume follows it
     assert calls.per_step(WAITS) == 1
 
 

@@ -98,7 +98,8 @@ def test_so_is_one_of_bytes_in_any_layout(view, tmp_path):
     module = Adapted(lambda module, index: module.codes.data[-1].add_(1))
     codes = view(torch.zeros(5 * BASE, dtype=torch.uint8))
     module.codes = torch.nn.Parameter(codes, requires_grad=False)
-    by_hand(tmp_path, module, [1.0] * 10 + [-1.0])
+    with torch.serialization.safe_globals([Marked]):
+        by_hand(tmp_path, module, [1.0] * 10 + [-1.0])
     assert (module.adapter, module.codes[-1]) == (0, 0)
 
 

@@ -226,7 +226,10 @@ def test_a_resume_runs_no_pickled_code(tmp_path):
         module = Fitted(config=Touches(tmp_path / "ran"))
         fit(module, DATA, LastGood(tmp_path / "a", resume=True), max_steps=steps)
     assert module.steps == 1
-    fit(Fitted(), DATA, LastGood(tmp_path / "b"), Keeps(), max_steps=2)
+    with pytest.raises(ValueError, match=r"could not be resumed.*test_overrides\.touch"):
+        fit(Fitted(), DATA, LastGood(tmp_path / "refused"), Keeps(), max_steps=2)
+    late = At("on_train_batch_start", 1, lambda trainer: trainer.callbacks.append(Keeps()))
+    fit(Fitted(), DATA, LastGood(tmp_path / "b"), late, max_steps=2)
     with pytest.raises(pickle.UnpicklingError):
         fit(Fitted(), DATA, LastGood(tmp_path / "b", resume=True), Keeps(), max_steps=3)
     assert not (tmp_path / "ran").exists()

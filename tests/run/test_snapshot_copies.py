@@ -147,7 +147,7 @@ def test_a_flax_save_at_a_snapshot_makes_no_copy_of_its_own(every, copied, tmp_p
     monkeypatch.setattr(jax, "device_put", device_put)
     start = {"params": jnp.zeros(2**19)}
     flax.train(tmp_path, start, step, [1.0] * 8, every_n_train_steps=every, **OPTIONS)
-    assert counts[-1] == copied
+    assert counts[-1] - counts[1] == copied  # the first step has made a trial
     (folder,) = tmp_path.glob(f"*/*-step-{every}")
     entry = folder / lastgood.latest(tmp_path).rpartition("/")[2]
     saved = ocp.StandardCheckpointer().restore(entry, {"params": jnp.zeros(2**19)})

@@ -16,7 +16,7 @@ from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import PreparedSave, Rejection, StepCheck
+from lastgood.runtime.protocols import PreparedSave, Rejection, StepCheck, TrialSave
 from lastgood.runtime.step_flags import StepFlags
 from lastgood.storage import runs
 from tests.support import actions, saved_steps
@@ -55,6 +55,9 @@ class Sum:
 
     def release(self):
         pass
+
+    def prepare_trial(self, guard_state, abridged):
+        return TrialSave(self.prepare_save(guard_state, True, None), lambda entry: entry.stat())
 
     def prepare_save(self, guard_state, background, snapshot):
         text = json.dumps([self.weight, guard_state])

@@ -2,6 +2,8 @@
 
 A state is the tuple of the attempts that have gone into it. A kill is a copy of the folder as it is
 at that moment, from which the next life goes on. `benchmarks/soak.py` makes real ones.
+
+The user makes saves of their own and leaves notes in the guard's folders, and none may be lost.
 """
 
 import errno
@@ -9,20 +11,26 @@ import json
 import random
 import shutil
 import signal
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import lastgood
 from lastgood.storage import atomic, runs
 from tests.sequences.front_ends import SIZE, stored_weights
+from tests.torch.support import linear_guard
 
 CONFIRM_STEPS = 100
 LIVES = 5
-EVENTS = ["nothing", "nothing", "saves fail", "saves work"]
+EVENTS = ["nothing", "nothing", "saves fail", "saves work", "second job", "notes"]
 ENDINGS = ["end", "error", "kill", "kill in a save", "signal", "signal in a step"]
+ENDINGS += ["end with no room", "end in an outage"]
+NAMES = ["plain", "layers=[64,64]", "a b*?", "déjà {vu} 100%", "#1 'x' & $HOME", "tab\there"]
 
 
 class Stop(Exception):
@@ -36,6 +44,7 @@ class Run:
     states: list = field(default_factory=lambda: [()])  # by the count of attempts
     proven: set = field(default_factory=lambda: {()})  # those that 100 healthy steps have followed
     durable: int = 0  # the attempts that a resume must not make again
+    own: tuple = (0, None)  # the step and the name of the user's newest save
     had_way_back: bool = False
     name: str | None = None
 
@@ -48,8 +57,11 @@ def state_of(weights):
 class Director:
     def __init__(self, seed, base):
         self.random = random.Random(seed)
-        self.base = base
-        self.folder = base / "0"
+        self.base = base / self.random.choice(NAMES)
+        self.folder = self.base / "0"
+        self.has_lease = self.random.random() < 0.25  # as on a mounted bucket
+        self.own_saves = set(self.random.sample(range(SIZE), self.random.choice([0, SIZE // 25])))
+        self.users_files = set()  # their contents
         self.log = []
         self.runs = []
         self.bad = set()
@@ -68,34 +80,70 @@ class Director:
 
     def play(self, front_end):
         real = atomic.sync
-        with mock.patch.object(atomic, "sync", lambda path: self.sync(real, path)):
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(atomic, "sync", lambda p: self.sync(real, p)))
+            if self.has_lease:
+                stack.enter_context(mock.patch.object(runs, "_renames_folders", lambda _: False))
             for life in range(LIVES):
                 self.live(front_end, life)
 
     def live(self, front_end, life):
         self.resumes = life == 0 or self.random.random() < 0.85
         self.events = [*self.random.choices(EVENTS, k=self.random.randrange(3)), None]
-        self.ending = self.random.choice(ENDINGS)
+        self.ending = self.random.choice(ENDINGS + ["taken over"] * 2 * self.has_lease)
         self.log.append(("resume" if self.resumes else "fresh start", *self.events, self.ending))
         self.remains = None
+        self.loaded_own = 0
         self.signal_due = False
         self.is_ending = False
         self.saves_fail = False
-        with suppress(Stop, SystemExit):
+        self.failures_left = None
+        self.left_to_successor = None
+        error = None
+        try:
             front_end(self, self.folder, self.resumes, self.options)
+        except (Stop, SystemExit, OSError, lastgood.FolderInUse) as raised:
+            error = raised
         self.syncs_to_kill = None
+        if self.left_to_successor:
+            assert self.contents() == self.left_to_successor, "it wrote after it lost its lease"
+            (self.folder / ".lock").unlink()
+            self.remains = self.folder
+        elif isinstance(error, OSError | lastgood.FolderInUse):
+            assert self.saves_fail and "last state could not be saved" in str(error)
         if self.remains:
             self.folder = self.remains
-        elif not self.saves_fail:
+        elif error is None or not self.saves_fail:
             self.run.durable = len(self.run.states) - 1
         self.check(is_live=False)
 
     # The front end's calls.
 
-    def started(self, step, weights):
-        saved = [run for run in self.runs if self.checkpoints(run)]
-        if self.resumes and saved:
-            self.run = saved[-1]
+    def own_save_to_load(self):
+        """The newest run's last one, as a loop with its own resume would load it."""
+        run = self.runs[-1] if self.resumes and self.runs else None
+        self.loaded_own = run.own[0] if run and self.random.random() < 0.7 else 0
+        return self.folder / "own" / run.own[1] if self.loaded_own else None
+
+    def save_own(self, save, is_resume_point):
+        """`save(folder)` returns the name of what it has made, if the saver has not refused."""
+        if self.index not in self.own_saves or not self.index:  # the run has no folder yet
+            return
+        self.wait()
+        (self.folder / "own").mkdir(exist_ok=True)
+        name = save(self.folder / "own")
+        self.name_run()
+        if name and not self.remains:
+            self.users_files.add((self.folder / "own" / name).read_bytes())
+            if is_resume_point:
+                self.run.own = self.index + 1, name
+
+    def started(self, step, weights, finds_own_saves=False):
+        if run := self.run_to_resume():
+            self.run = run
+            assert step >= (run.own[0] if finds_own_saves else self.loaded_own), "it went back"
+            if run.own[0] > step:
+                run.own = 0, None
             self.runs = self.runs[: self.runs.index(self.run) + 1]
             assert step >= self.run.durable, "saved attempts were lost"
             assert state_of(weights) == self.run.states[step]
@@ -119,10 +167,16 @@ class Director:
             self.offers_way_back = self.has_confirmed(found, self.run.states[-1])
         if self.is_ending and self.syncs_to_kill is not None and index > self.next_event + 45:
             self.kill()
+        if self.left_to_successor and index > self.next_event + 45:
+            return False
         if index < self.next_event or self.is_ending:
             return True
         self.check(is_live=True)
         event = self.events.pop(0)
+        if event == "second job":
+            self.start_second_job()
+        if event == "notes":
+            self.leave_notes()
         if event:
             self.saves_fail = {"saves fail": True, "saves work": False}.get(event, self.saves_fail)
             self.next_event = index + self.stretch()
@@ -136,8 +190,14 @@ class Director:
             self.syncs_to_kill = self.random.randrange(9)
         if self.ending == "signal":
             signal.raise_signal(signal.SIGTERM)
+        if self.ending == "taken over":
+            (self.folder / ".lock").write_text(json.dumps({"token": "successor"}))
+            self.left_to_successor = self.contents()
+        if self.ending in ("end with no room", "end in an outage"):
+            self.saves_fail = True
+            self.failures_left = 3 if self.ending == "end in an outage" else None
         self.signal_due = self.ending == "signal in a step"
-        return self.ending != "end"
+        return not self.ending.startswith("end")
 
     def inside(self):
         if self.signal_due:
@@ -164,6 +224,7 @@ class Director:
     def check(self, is_live):
         run = self.run
         self.name_run()
+        self.check_users_files()
         found = self.checkpoints(run)
         for step, state in found:
             assert state == run.states[step]
@@ -171,7 +232,11 @@ class Director:
             newest_step, newest = found[-1]
             assert newest_step >= run.durable, "a checkpoint was removed with no successor"
             run.durable = newest_step
-            assert lastgood.latest(self.folder).split("/")[-2].endswith(f"step-{newest_step}")
+            latest = Path(lastgood.latest(self.folder))
+            if latest.parent.name == "own":
+                assert int(latest.stem.rpartition("-")[2]) > newest_step
+            else:
+                assert latest.parent.name.endswith(f"step-{newest_step}")
             assert any(state in run.proven for _, state in found) or not run.had_way_back
             run.had_way_back |= self.has_confirmed(found, newest)
         if run.name:
@@ -180,6 +245,29 @@ class Director:
             assert len(journaled) == len(set(journaled)), "an incident is counted twice"
             assert set(journaled) <= self.bad
             assert {step for step in self.bad if step < made} <= set(journaled)
+
+    def check_users_files(self):
+        """They may have been moved aside. A folder that is saved over is all old or all new."""
+        own = self.folder / "own"
+        paths = [*own.rglob("*"), *self.folder.rglob("notes-*")]
+        there = {path.read_bytes() for path in paths if path.is_file()}
+        assert self.users_files <= there, "a file of the user's is lost"
+        assert len({path.read_bytes() for path in own.glob("last/*")}) <= 1
+
+    def run_to_resume(self):
+        def has_saved(run):
+            notes = self.folder / str(run.name) / "passed.json"
+            return self.checkpoints(run) or (notes.exists() and self.offers_own_save(run, notes))
+
+        saved = [run for run in self.runs if self.resumes and has_saved(run)]
+        return saved[-1] if saved else None
+
+    def offers_own_save(self, run, notes):
+        """A Trainer's is found by the guard. A loop's counts only if the loop loads it."""
+        return "stored" in notes.read_text() or (self.loaded_own and run is self.runs[-1])
+
+    def contents(self):
+        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
 
     def name_run(self):
         """Its folder is made with its first step."""
@@ -208,6 +296,19 @@ class Director:
         for thread in list(runs.saving):
             thread.join()
 
+    def start_second_job(self):
+        before = self.contents().keys()
+        with ThreadPoolExecutor() as thread, pytest.raises(lastgood.FolderInUse):
+            thread.submit(linear_guard, self.folder).result()
+        assert self.contents().keys() == before
+
+    def leave_notes(self):
+        manifests = self.folder.glob("run-*/checkpoint-*/manifest.json")
+        for folder in (self.folder, *self.folder.glob("run-*"), *(m.parent for m in manifests)):
+            content = self.random.randbytes(8)
+            (folder / f"notes-{content.hex()}").write_bytes(content)
+            self.users_files.add(content)
+
     def kill(self):
         self.leave_remains()
         raise Stop
@@ -215,6 +316,8 @@ class Director:
     def leave_remains(self):
         self.syncs_to_kill = None
         self.remains = shutil.copytree(self.folder, self.base / str(len(self.log)))
+        if self.has_lease:
+            (self.remains / ".lock").unlink()  # or the next life would wait for it to lapse
 
     def sync(self, real, path):
         if self.syncs_to_kill == 0:
@@ -222,5 +325,8 @@ class Director:
         elif self.syncs_to_kill:
             self.syncs_to_kill -= 1
         if self.saves_fail and "checkpoint-" in str(path):
+            if self.failures_left is not None:
+                self.failures_left -= 1
+                self.saves_fail = self.failures_left > 0
             raise OSError(errno.ENOSPC, "No space left on device")
         real(path)

@@ -1,14 +1,22 @@
 """One life of a process in each guard. Attempt `i` adds to weight `i`, or gives NaN.
 
-Each calls `director.started` once, and `before` and `after` around every attempt.
+Each calls `director.started` once, and `before` and `after` around every attempt. It
+then offers `save_own` a save of the user's own.
 """
 
+import shutil
+import tempfile
+from pathlib import Path
+
+import flax
 import jax
 import jax.numpy as jnp
 import lightning.pytorch as pl
 import numpy as np
 import orbax.checkpoint as ocp
 import torch
+from flax.errors import InvalidCheckpointError
+from flax.training import checkpoints
 
 from lastgood import flax as with_flax
 from lastgood.lightning import LastGood
@@ -34,6 +42,19 @@ def in_torch(director, folder, resume, options):
         director.inside()
         optimizer.step()
 
+    def save_in_two_files(last):
+        for name in ("first", "second"):
+            (last / name).write_text(str(guard.step))
+
+    def save(own):
+        name = f"{len(director.log)}-{guard.step}.pt"
+        guard.protect(torch.save)(model.state_dict(), own / name)
+        (own / "last").mkdir(exist_ok=True)
+        guard.protect(save_in_two_files)(own / "last")
+        return name
+
+    if own := director.own_save_to_load():
+        model.load_state_dict(torch.load(own))
     extra = {"counts": counts} if director.loop_counts else None
     with Guard(folder, model, optimizer, extra=extra, **options) as guard:
         if resume:
@@ -47,6 +68,7 @@ def in_torch(director, folder, resume, options):
             guarded(*batch)
             director.after(model["weight"].detach().numpy(), guard.last_incident)
             counts["attempts"] += 1
+            director.save_own(save, is_resume_point=guard.last_incident is None)
 
 
 def in_lightning(director, folder, resume, options):
@@ -58,7 +80,7 @@ def in_lightning(director, folder, resume, options):
             self.weight = torch.nn.Parameter(torch.zeros(SIZE))
 
         def on_train_start(self):
-            director.started(guard.step, self.weight.detach().numpy())
+            director.started(guard.step, self.weight.detach().numpy(), finds_own_saves=True)
 
         def training_step(self, batch):
             index, gain = batch
@@ -69,11 +91,18 @@ def in_lightning(director, folder, resume, options):
 
         def on_train_batch_end(self, *args):
             director.after(self.weight.detach().numpy(), guard.last_incident)
+            director.save_own(self.save, is_resume_point=True)
+
+        def save(self, own):
+            name = f"{len(director.log)}-{guard.step}.ckpt"
+            self.trainer.save_checkpoint(own / name)
+            return name
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1.0)
 
-    fit(Module(), batches(director), guard, accelerator="cpu")
+    # With the same limit, a run that has stopped itself would count as finished.
+    fit(Module(), batches(director), guard, accelerator="cpu", max_steps=SIZE + len(director.log))
 
 
 @jax.jit
@@ -84,6 +113,19 @@ def flax_step(state, index, gain):
 def in_flax(director, folder, resume, options):
     state = {"params": jnp.zeros(SIZE)}
     counts = {"attempts": 0}
+
+    def save(own):
+        """By the count of updates, which a skip repeats and a rollback rewinds."""
+        saver = guard.protect(checkpoints.save_checkpoint)
+        with flax.config.temp_flip_flag("use_orbax_checkpointing", False):
+            try:
+                return Path(saver(own, state, int(state["params"].sum()), keep=SIZE)).name
+            except InvalidCheckpointError:
+                return None
+
+    own = director.own_save_to_load()
+    if own:
+        state = jax.device_put(flax.serialization.from_bytes(state, own.read_bytes()))
     extra = {"counts": counts} if director.loop_counts else None
     with with_flax.Guard(folder, extra=extra, **options) as guard:
         if resume:
@@ -98,6 +140,7 @@ def in_flax(director, folder, resume, options):
             state, _ = guarded(state, *batch)
             director.after(np.asarray(state["params"]), guard.last_incident)
             counts["attempts"] += 1
+            director.save_own(save, is_resume_point=True)
 
 
 def stored_weights(checkpoint):
@@ -106,5 +149,7 @@ def stored_weights(checkpoint):
         return torch.load(checkpoint / "state.pt")["model"]["weight"].numpy()
     if (checkpoint / "state.ckpt").exists():
         return torch.load(checkpoint / "state.ckpt")["state_dict"]["weight"].numpy()
-    with ocp.StandardCheckpointer() as reader:
-        return reader.restore(checkpoint / "state", {"params": np.zeros(SIZE, "f4")})["params"]
+    # Orbax by itself cannot read under every name.
+    with ocp.StandardCheckpointer() as reader, tempfile.TemporaryDirectory() as temp:
+        copy = shutil.copytree(checkpoint / "state", Path(temp, "state"))
+        return reader.restore(copy, {"params": np.zeros(SIZE, "f4")})["params"]

@@ -1,4 +1,4 @@
-"""Seeded sequences of faults, kills, signals and restarts. `make soak` runs 2,000."""
+"""Seeded sequences of faults, kills, signals, rival jobs and restarts. `make soak` runs 2,000."""
 
 import logging
 import os
@@ -22,8 +22,9 @@ def test_no_sequence_loses_or_repeats_an_attempt(seed, tmp_path, caplog, said):
     try:
         director.play(FRONT_ENDS[seed % len(FRONT_ENDS)])
     finally:
-        print(director.options, *director.log, sep="\n")
+        print(director.base.name, director.has_lease, director.options, *director.log, sep="\n")
     errors = [record.getMessage() for record in caplog.records if record.levelno >= logging.ERROR]
+    errors = [message for message in errors if "nother run has taken over" not in message]
     assert [message for message in errors if not message.startswith(EXPECTED)] == []
     assert not said("damaged")
     shutil.rmtree(tmp_path)

@@ -24,7 +24,7 @@ def stalled(monkeypatch):
     go, real = threading.Event(), os.mkdir
 
     def mkdir(*args, **kwargs):
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread().name == "lastgood-save":
             assert go.wait(60)
         real(*args, **kwargs)
 

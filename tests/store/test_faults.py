@@ -96,24 +96,39 @@ def test_any_one_call_of_a_save_may_fail(run, tmp_path, monkeypatch, said):
 def test_with_writes_failing_training_goes_on_and_no_old_file_is_touched(name, tmp_path):
     code = """
         import pathlib, random, resource, sys, lastgood
+        from unittest import mock
+        from lastgood.runtime import save_schedule
+        from lastgood.runtime.proof import ResumeProof
         from tests.run import support
 
         run, folder = getattr(support, sys.argv[1]), pathlib.Path(sys.argv[2])
         contents = lambda: {p: p.read_bytes() for p in folder.glob("*/check*/**/*") if p.is_file()}
         run(folder, [1.0] * 2, every_n_train_steps=1, keep=1)
         before = contents()
-        resource.setrlimit(resource.RLIMIT_FSIZE, (40, -1))
-        assert run(folder, [1.0] * 6, every_n_train_steps=1, keep=1) == 6
-        try:
-            run(folder, [1.0] * 3 + [-1.0], policy=lastgood.Policy.halt())
-        except lastgood.TrainingHalted as halt:
-            print(halt, halt.checkpoint == lastgood.latest(folder))
+        real = ResumeProof.make
+
+        def fill_the_disk_after(proof):
+            real(proof)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (40, -1))
+
+        save_schedule.RETRY_PAUSES_S = ()
+        with mock.patch.object(ResumeProof, "make", fill_the_disk_after):
+            try:
+                run(folder, [1.0] * 6, every_n_train_steps=1, keep=1)
+            except OSError as error:
+                print(error)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+            try:
+                run(folder, [1.0] * 3 + [-1.0], policy=lastgood.Policy.halt())
+            except lastgood.TrainingHalted as halt:
+                print(halt, halt.checkpoint == lastgood.latest(folder))
         assert contents() == before
         resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
         assert run(folder, [1.0] * 6) == 6
     """
     output = python(code, name, tmp_path)
     assert output.count("Could not save") >= 5
+    assert "last state could not be saved" in output
     assert f"saved    nothing: OSError({errno.EFBIG}, 'File too large')" in output
     assert "step-2/state" in output
     assert " True" in output
@@ -127,9 +142,12 @@ def test_an_incident_is_journaled_once_the_disk_takes_it(tmp_path, monkeypatch, 
             raise PermissionError(errno.EACCES, "Permission denied")
         real(descriptor)
 
-    in_torch(tmp_path, [1.0])
-    monkeypatch.setattr(os, "fsync", fsync)
-    in_torch(tmp_path, [1.0, -1.0, 1.0, -1.0], on_incident=lambda i: i.step == 3 and broken.clear())
+    def pushes():
+        yield 1.0
+        monkeypatch.setattr(os, "fsync", fsync)
+        yield from (-1.0, 1.0, -1.0)
+
+    in_torch(tmp_path, pushes(), on_incident=lambda i: i.step == 3 and broken.clear())
     assert said("Could not write to the journal")
     assert actions(tmp_path) == [(1, "skip"), (3, "skip")]
 

@@ -16,7 +16,8 @@ from lastgood.lightning import LastGood
 from lastgood.recovery import snapshot_file
 from lastgood.report import inventory, summary
 from lastgood.runtime import checkpoint_writer, save_schedule
-from lastgood.storage import atomic, checkpoint, layout, runs
+from lastgood.storage import checkpoint, layout, runs
+from lastgood.storage.owned import Owned
 from tests.lightning.support import Module, fit
 from tests.run.support import in_flax, in_lightning, in_torch
 from tests.support import actions, python
@@ -145,10 +146,11 @@ def clock(monkeypatch):
 
 def times_of_saves(folder, clock, monkeypatch, outcomes, tick):
     """When each timed save begins. An outcome is its duration, and whether it then fails."""
-    began, real = [], atomic.rename
+    began, real = [], Owned.move_to
 
     def rename(source, target):
-        if layout.CHECKPOINT.fullmatch(target.name) and len(began) < len(outcomes):
+        is_commit = layout.CHECKPOINT.fullmatch(target.name) and target.parent.name[0] != "."
+        if is_commit and len(began) < len(outcomes):
             duration, fails = outcomes[len(began)]
             began.append(clock.now)
             clock.now += duration
@@ -156,7 +158,7 @@ def times_of_saves(folder, clock, monkeypatch, outcomes, tick):
                 raise TimeoutError(errno.ETIMEDOUT, "Connection timed out")
         real(source, target)
 
-    monkeypatch.setattr(atomic, "rename", rename)
+    monkeypatch.setattr(Owned, "move_to", rename)
     guard, step = linear_guard(folder)
     with guard:
         while len(began) < len(outcomes):

@@ -8,4 +8,3 @@ def test_creating_an_object_never_replaces_one(tmp_path):
     assert folder.create("lease", b"first")
     assert not folder.create("lease", b"second")
     assert folder.read("lease") == b"first"
-    folder.delete("lease")

@@ -16,6 +16,7 @@ from moto.server import ThreadedMotoServer
 
 import lastgood
 from lastgood.flax import Guard
+from lastgood.runtime import save_schedule
 from lastgood.storage import lease, lines
 from tests.run.support import in_flax, in_lightning, in_torch
 from tests.support import actions
@@ -110,17 +111,20 @@ def test_a_run_skips_rotates_resumes_and_rolls_back(run, url):
 def test_a_connection_dropped_in_mid_upload_commits_nothing(run, part, manifest, url, relay, said):
     run(url, [1.0] * 2)
     before, part = objects(url), b"manifest.json" if manifest else part
-    relay.cut = lambda request: request.startswith(b"PUT") and part in request
-    assert run(url, [1.0] * 4, every_n_train_steps=3, keep=1) == 4
-    assert (relay.drops >= 2, len(said("Could not save"))) == (True, 2)
+    relay.cut = lambda line: line.startswith(b"PUT") and part in line and b"-tmp" not in line
+    with pytest.raises(OSError, match="last state could not be saved"):
+        run(url, [1.0] * 4, every_n_train_steps=3, keep=1)
+    assert (relay.drops >= 7, len(said("Could not save"))) == (True, 7)
     assert objects(url) == before
     relay.cut = None
     assert run(url, [100.0] * 3) == 102
 
 
-def test_a_large_file_goes_up_in_parts_and_a_dropped_part_commits_nothing(url, relay):
+def test_a_large_file_goes_up_in_parts_and_a_dropped_part_commits_nothing(url, relay, monkeypatch):
+    monkeypatch.setattr(save_schedule, "RETRY_PAUSES_S", ())
     relay.cut = lambda request: b"partNumber=2" in request
-    pushed(url, [1.0], size=28_000_000, policy=lastgood.Policy(spikes=False))
+    with pytest.raises(OSError, match="last state could not be saved"):
+        pushed(url, [1.0], size=28_000_000, policy=lastgood.Policy(spikes=False))
     assert (relay.drops > 0, lastgood.latest(url)) == (True, None)
 
 

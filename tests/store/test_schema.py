@@ -44,10 +44,11 @@ def lines(path):
 def stored(guard, folder):
     """All that the guard itself wrote in the only run in `folder`."""
     (run,) = folder.glob("run-*")
-    checkpoint, batch = run / "checkpoint-000002-step-4", run / "failed-step-1.batch"
+    checkpoint, batch = run / "checkpoint-000002-step-4", next(run.rglob("failed-step-1.batch"))
     manifest = json.loads((checkpoint / "manifest.json").read_text())
+    paths = [*run.iterdir(), *checkpoint.iterdir(), batch]
     return {
-        "names": sorted(path.name for path in [*run.iterdir(), *checkpoint.iterdir()]),
+        "names": {path.name for path in paths if path.name != ".cache"},
         # Orbax gives its files random names.
         "manifest": manifest | {"files": {"one": manifest["files"].popitem()[1]}},
         "notes": notes_of(guard, checkpoint),

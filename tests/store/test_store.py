@@ -1,14 +1,18 @@
 """Commits, checksums, retention and the journal, through a real guard on real files."""
 
+import fcntl
 import json
 import math
 import os
 import shutil
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import lastgood
+from lastgood.storage import atomic
 from tests.support import actions, flip_a_bit, saved_steps
 from tests.torch.support import pushed as train
 
@@ -115,10 +119,26 @@ def test_a_halt_that_cannot_save_says_so_and_names_what_exists(tmp_path, monkeyp
     def full(*args):
         raise OSError(28, "No space left on device")
 
-    train(tmp_path, [1.0])
-    monkeypatch.setattr(torch, "save", full)
+    def pushes():
+        yield 1.0
+        lastgood.latest(tmp_path)  # waits for the save
+        monkeypatch.setattr(torch, "save", full)
+        yield from (1.0, math.nan)
+
     with pytest.raises(lastgood.TrainingHalted, match=r"nothing: .*No space left") as halt:
-        train(tmp_path, [1.0, 1.0, math.nan], policy=lastgood.Policy.halt(), every_n_train_steps=1)
+        train(tmp_path, pushes(), policy=lastgood.Policy.halt(), every_n_train_steps=1)
     assert halt.value.checkpoint == lastgood.latest(tmp_path)
     assert halt.value.checkpoint in str(halt.value)
     assert len(said("Could not save")) >= 2
+
+
+def test_on_macos_a_sync_reaches_the_disk(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(atomic, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: calls.append(command))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("fsync"))
+    atomic.sync(tmp_path)
+    monkeypatch.setattr(fcntl, "fcntl", mock.Mock(side_effect=OSError("not on this filesystem")))
+    atomic.sync(tmp_path)
+    assert calls == [51, "fsync"]

@@ -9,10 +9,11 @@ import torch
 import lastgood
 from lastgood import Policy
 from lastgood.core.options import validate_options
+from lastgood.runtime.protocols import TrialSave
 from lastgood.storage import runs
 from lastgood.torch import distributed, rng
 from lastgood.torch.batch import TorchBatch
-from lastgood.torch.checkpoint import files
+from lastgood.torch.checkpoint import files, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.replay.runner import ReplayScript
 from lastgood.torch.state import TrainingState
@@ -36,6 +37,12 @@ class TinyTrainer:
     def prepare_save(self, guard_state, background, snapshot):
         checkpoint = [self.model.state_dict(), self.optimizer.state_dict(), guard_state]
         return self.saves.as_file("tiny.pt", checkpoint, background, snapshot)
+
+    def prepare_trial(self, guard_state, abridged):
+        def read_back(entry):
+            trial.require_same(self.model.state_dict(), files.read(entry)[0])
+
+        return TrialSave(self.prepare_save(guard_state, True, None), read_back)
 
     def load_for_rollback(self, entry):
         model, optimizer, guard_state = files.read(entry)

@@ -458,7 +458,11 @@ def test_a_guard_that_cannot_copy_or_read_says_so_and_the_run_goes_on(tmp_path, 
             return super().__torch_function__(func, types, args, kwargs or {})
 
     loop = Loop()
-    loop.optimizers[0].state[torch.zeros(1)] = {"packed": torch.zeros(2).as_subclass(Opaque)}
+    state, stray = loop.optimizers[0].state, torch.zeros(1)
+    state[stray] = {"packed": torch.zeros(2).as_subclass(Opaque)}
+    hidden = []  # from checkpoints, which could not hold it
+    loop.optimizers[0].register_state_dict_pre_hook(lambda _: hidden.append(state.pop(stray)))
+    loop.optimizers[0].register_state_dict_post_hook(lambda *_: state.update({stray: hidden.pop()}))
     with loop.guard(tmp_path) as guard:
         for batch in batches():
             guard.wrap(loop.step)(batch)

@@ -17,11 +17,14 @@ from lastgood.torch.tree import named_tensors
 from tests.transformers.support import (
     BEST,
     At,
+    Crash,
     Weighted,
     counting,
+    crash,
     guarded,
     poison,
     samples,
+    tiny,
     trained,
     trainer,
 )
@@ -46,6 +49,13 @@ def on_rank_one(action):
     return action if RANK == 1 else lambda model: None
 
 
+class Notes(Trainer):
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        (folder / f"notes-{RANK}").touch()
+
+
 def together():
     found = {}
     best = OPTIONS | BEST | {"eval_steps": 2, "save_steps": 2, "save_total_limit": 1}
@@ -68,6 +78,18 @@ def together():
     found["rollback"] = digest(guarded(ROOT / "rollback", BAD, guard=policy, **OPTIONS))
     hook = At("on_step_end", 3, on_rank_one(poison))
     found["refusal"] = digest(guarded(ROOT / "refusal", None, hook, **each_step))
+
+    def buffered(name, *hooks):
+        """Each rank counts in a buffer of its own."""
+        model = tiny()
+        model.register_buffer("count", torch.zeros(()))
+        adds = [At("on_step_end", step, lambda m: m.count.add_(1 + RANK)) for step in range(9)]
+        options = OPTIONS | {"ddp_broadcast_buffers": False, "kind": Notes, "model": model}
+        with suppress(Crash):
+            guarded(ROOT / name, None, *adds, *hooks, guard={"resume": True}, **options).train()
+        return model.count.item() / (1 + RANK)
+
+    found["buffers"] = [buffered("own", At("on_step_begin", 3, crash)), buffered("own")]
 
     data = counting(30)
     data[20 * 4 + 1]["weight"] *= 1e9  # on rank 1

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,9 @@ def test_two_ranks_act_as_one(tmp_path):
     assert found == theirs
     assert found["healthy"] == found["unguarded"]
     assert found["skip"] == found["from the Trainer's"] == found["halt"] == found["sigterm"]
+
+    assert found["buffers"] == [3, 6]
+    assert len(list(Path(lastgood.latest(tmp_path / "own" / "run")).glob("notes-*"))) == 2
 
     (skip,) = lastgood.incidents(tmp_path / "skip" / "run")
     assert (skip.step, skip.action, skip.ranks, skip.origin.op) == (2, "skip", (1,), "sqrt")

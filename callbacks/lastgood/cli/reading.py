@@ -1,8 +1,6 @@
 """What `status` and `report` share: finding the run, reading it, and failing in one line."""
 
-import json
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lastgood.cli import terminal
+from lastgood.core import display
 from lastgood.core.errors import NewerFormat
 from lastgood.report import inventory, summary
 from lastgood.report.inventory import Depth
@@ -39,21 +38,20 @@ def verified(known: Summary, depth: Depth) -> Summary:
 
 def fail(error: Exception, folder: str, as_json: bool) -> int:
     """Prints the cause, and gives the exit status."""
+    folder = display.url_without_credentials(folder)
     if isinstance(error, Refusal | NewerFormat):
         cause = str(error)
+    elif isinstance(error, MemoryError):
+        cause = f"{folder} cannot be read: that needs more memory than there is"
     elif isinstance(error, OSError):
         cause = f"{error.filename or folder} cannot be read: {error.strerror or error}"
     else:
         cause = f"{folder} cannot be read: {error}"
     cause = " ".join(cause.splitlines())
     if as_json:
-        print(json.dumps({"format": FORMAT, "error": cause}, indent=2))
-    complain(cause)
+        terminal.say_json({"format": FORMAT, "error": cause})
+    terminal.complain(cause)
     return _UNREADABLE
-
-
-def complain(line: str) -> None:
-    print(f"lastgood: {terminal.printable(line)}", file=sys.stderr)
 
 
 def _find(text: str) -> Folder:

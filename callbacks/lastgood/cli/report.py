@@ -1,6 +1,5 @@
 """`lastgood report DIR`"""
 
-import json
 import os
 from argparse import Namespace
 from pathlib import Path
@@ -29,10 +28,10 @@ def run(arguments: Namespace) -> int:
     problems += map(str, summary.damage)
     if arguments.json:
         document = {"path": str(folder / name), "run": str(summary.run), "problems": problems}
-        print(json.dumps({"format": reading.FORMAT} | document, indent=2))
+        terminal.say_json({"format": reading.FORMAT} | document)
     else:
         for problem in problems:
-            reading.complain(problem)
+            terminal.complain(problem)
         terminal.say(str(folder / name))
     return 0
 
@@ -42,7 +41,7 @@ def _place(text: str) -> tuple[Folder, str]:
     if text.endswith(("/", os.sep)) or (target.path and target.path.is_dir()):
         return target, layout.REPORT
     if target.path is None:
-        return runs.locate(str(target).rpartition("/")[0]), target.name
+        return runs.locate(target.address.rpartition("/")[0]), target.name
     # The atomic rename would take the place of a device or a link, and not write through it.
     if target.path.exists() and not target.path.is_file():
         raise Refusal(f"{target} is not a regular file. Choose another place with -o.")

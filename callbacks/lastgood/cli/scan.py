@@ -1,10 +1,10 @@
 """`lastgood scan PATH...`"""
 
-import json
 from argparse import Namespace
 from collections.abc import Iterable
 
 from lastgood.cli import scan_output, terminal
+from lastgood.core import display
 from lastgood.detection.finite import FiniteChecker
 from lastgood.scan import newest
 from lastgood.scan.location import Location, locate
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     statuses = {verdict.status for verdict in scan.verdicts}
     status = next(status for status in _EXIT if status in statuses)
     if arguments.json:
-        print(json.dumps(scan_output.document(status, scan.verdicts, scan.folders), indent=2))
+        terminal.say_json(scan_output.document(status, scan.verdicts, scan.folders))
     return _EXIT[status]
 
 
@@ -41,7 +41,8 @@ class _Scan:
             found = search(root)
         # Each of fsspec's filesystems has errors of its own.
         except Exception as error:
-            self._add(ScanResult(text, cause=cause_of(error, "it cannot be opened: {error}")))
+            shown = display.url_without_credentials(text)
+            self._add(ScanResult(shown, cause=cause_of(error, "it cannot be opened: {error}")))
             return
         judged: list[tuple[Location, ScanResult]] = []
         for number, candidate in enumerate(found.candidates, 1):

@@ -1,6 +1,5 @@
 """`lastgood status DIR`"""
 
-import json
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +27,7 @@ def run(arguments: Namespace) -> int:
         if not arguments.no_verify:
             summary = reading.verified(summary, "all")
         if arguments.json:
-            print(json.dumps(_document(summary), indent=2))
+            terminal.say_json(_document(summary))
         else:
             _say(_findings(summary))
     except BrokenPipeError:

@@ -1,18 +1,25 @@
 """Lines on stdout, and a progress bar on stderr."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from lastgood.core import display
 
 
 def say(line: str = "") -> None:
     """Prints one line, which may hold names from a stranger's file."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(display.line(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def say_json(document: object) -> None:
+    print(display.without_credentials(json.dumps(document, indent=2)))
+
+
+def complain(line: str) -> None:
+    print(f"lastgood: {display.line(line)}", file=sys.stderr)
 
 
 @contextmanager
@@ -34,5 +41,5 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(printable(label), total=1)
+        task = bar.add_task(display.line(label), total=1)
         yield lambda fraction: bar.update(task, completed=fraction)

@@ -1,7 +1,10 @@
 """The errors that this package raises on its own account."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from lastgood.core import display
 from lastgood.core.incident import Incident
 
 
@@ -27,7 +30,7 @@ class TrainingHalted(RuntimeError):
     outputs: Any = None
 
     def __init__(self, message: str, incident: Incident, checkpoint: str | None) -> None:
-        super().__init__(message)
+        super().__init__(display.lines(message))
         self.incident = incident
         self.checkpoint = checkpoint
 
@@ -37,6 +40,9 @@ class TrainingHalted(RuntimeError):
 
 class CorruptState(ValueError):
     """State that holds NaN was offered as a starting point, or for saving."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(display.line(message))
 
 
 class DamagedCheckpoint(RuntimeError):
@@ -59,7 +65,20 @@ class FolderInUse(RuntimeError):
 
     def __str__(self) -> str:
         folder, holder = self.args
-        return f"{folder} is in use by {holder}. Let that one end, or choose another `dirpath`."
+        advice = "Let that one end, or choose another `dirpath`."
+        return display.line(f"{folder} is in use by {holder}. {advice}")
+
+
+class LeaseLost(OSError):
+    """Another run has taken this one for dead, and holds its folder."""
+
+
+class SaveFailed(OSError):
+    """A run's first or last checkpoint could not be written."""
+
+
+class CannotResume(ValueError):
+    """A checkpoint of this run would not bring its state back."""
 
 
 class NewerFormat(RuntimeError):
@@ -77,13 +96,28 @@ def check_format(found: object, known: int, what: object) -> None:
         )
 
 
-def cause_of_failure(error: BaseException) -> str:
+@contextmanager
+def ending_with(error: BaseException | None) -> Iterator[None]:
+    """A block for a run's last save, whose failure takes the place of no error but a clean exit."""
+    try:
+        yield
+    except SaveFailed as failure:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            raise
+        error.add_note(str(failure))
+
+
+def system_error(error: BaseException) -> OSError | None:
     """The system's own error, which a library that meets a full disk may bury under another."""
     cause: BaseException | None = error
     seen = set()
     while cause is not None and id(cause) not in seen:
         if isinstance(cause, OSError) and cause.errno:
-            return repr(cause)
+            return cause
         seen.add(id(cause))
-        cause = cause.__cause__ or cause.__context__
-    return repr(error)
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+    return error if isinstance(error, OSError) else None
+
+
+def cause_of_failure(error: BaseException) -> str:
+    return display.line(repr(system_error(error) or error))

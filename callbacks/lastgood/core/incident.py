@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from lastgood.core import display
+
 Action = Literal["skip", "rollback", "halt", "refuse_save", "warn"]
 Phase = Literal["input", "forward", "backward", "update"]
 
@@ -165,7 +167,7 @@ def origin_place(origin: Origin) -> str:
     parts = [action.get(origin.phase, origin.op)]
     parts += [form.format(value) for form, value in details.items() if value is not None]
     where = f" ({os.path.basename(origin.file)}:{origin.line})" if origin.file else ""
-    return ", ".join(parts) + where
+    return display.line(", ".join(parts) + where)
 
 
 def library_place(origin: Origin) -> str | None:
@@ -183,4 +185,4 @@ def listed(numbers: Sequence[object]) -> str:
 def as_table(facts: Mapping[str, str | None]) -> str:
     """The facts that are known, each behind its label."""
     indented = {key: text.replace("\n", "\n" + " " * 11) for key, text in facts.items() if text}
-    return "\n".join(f"  {key:<8} {text}" for key, text in indented.items())
+    return display.lines("\n".join(f"  {key:<8} {text}" for key, text in indented.items()))

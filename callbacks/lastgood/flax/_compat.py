@@ -5,8 +5,11 @@ all, the names and parameters of JAX's primitives.
 """
 
 import fnmatch
+import inspect
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -16,6 +19,7 @@ from etils import epath
 from jax._src import dispatch, distributed
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters.partial_eval import dce_jaxpr
+from orbax.checkpoint._src.futures import future as orbax_future
 
 from lastgood.runtime.patching import PatchPoint
 
@@ -177,10 +181,36 @@ def barrier(name: str, timeout_s: float) -> None:
 # Orbax.
 
 
+class _QuietCheckpointer(ocp.Checkpointer):
+    """Leaves the process's count of Orbax's operations alone."""
+
+    def synchronize_next_awaitable_signal_operation_id(self) -> None:
+        pass
+
+
+@contextmanager
+def own_checkpointer() -> Iterator[ocp.Checkpointer]:
+    """One that can work in a thread while the user's own Orbax saves in another.
+
+    The parts of an asynchronous save wait for each other's signals, under the current count. If the
+    guard moved that, or read the user's signals, either save could fail or hang.
+    """
+    namespace = getattr(orbax_future, "signals_namespace", nullcontext)  # only in newer releases
+    with namespace("lastgood"), _QuietCheckpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+        yield checkpointer
+
+
 def orbax_writer_rank(name: str) -> int:
     """The process that writes a file of an Orbax checkpoint."""
     match = re.search(r"process_(\d+)", name)
     return int(match[1]) if match else 0
+
+
+def lone_unmerged_store(checkpoint: Path) -> Path | None:
+    """The folder of its only process's arrays, if Orbax has not made an index of them."""
+    stores = list(checkpoint.glob("ocdbt.process_*"))
+    is_merged = (checkpoint / "manifest.ocdbt").exists()
+    return stores[0] if len(stores) == 1 and not is_merged else None
 
 
 def save_methods(saver: object) -> list[PatchPoint]:
@@ -208,6 +238,21 @@ def is_orbax_checkpoint(path: epath.Path) -> bool:
 def is_legacy_save(save: object) -> bool:
     """Whether this is one of Flax's own `save_checkpoint` functions."""
     return getattr(getattr(save, "func", save), "__module__", "") == "flax.training.checkpoints"
+
+
+def legacy_checkpoints(
+    save: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[float, dict[epath.Path, float]]:
+    """The step of a call to such a function, and that of each checkpoint in its folder."""
+    call = inspect.signature(save).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    found = {}
+    for path in epath.Path(given["ckpt_dir"]).iterdir():
+        with suppress(ValueError):
+            if path.name.startswith(given["prefix"]):
+                found[path] = float(path.name.removeprefix(given["prefix"]).removesuffix("_gda"))
+    return float(given["step"]), found
 
 
 def is_collective(manager: ocp.CheckpointManager) -> bool:

@@ -4,10 +4,13 @@ import base64
 import copy
 import random
 from collections.abc import Callable, Mapping
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+from lastgood.flax.leaves import is_float, is_key
 
 
 class LoopPosition(NamedTuple):
@@ -73,11 +76,21 @@ class Extra:
 
     def load(self, stored: Mapping[str, Any]) -> list[str]:
         """Returns the names of the objects for which there is no state."""
+        live = self._objects | self.sources
         for name in stored.keys() & self._objects.keys():
-            self._accessors[name].set(_decode(stored[name]))
+            self._accessors[name].set(_decode(stored[name], live[name]))
         self.sources = self.capture()
         self.release_dicts()
         return [name for name in self._objects if name not in stored]
+
+
+def is_stateful(value: object) -> bool:
+    """Whether it is an object that `extra` could save."""
+    try:
+        _accessors("", value)
+    except TypeError:
+        return False
+    return True
 
 
 def _accessors(name: str, value: Any) -> _Accessors:
@@ -100,10 +113,17 @@ def _accessors(name: str, value: Any) -> _Accessors:
 
 def _encode(name: str, value: Any) -> Any:
     """Each value that JSON lacks becomes an object whose one key names its kind."""
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
+    if isinstance(value, jax.Array):
+        if is_key(value):
+            data = np.asarray(jax.random.key_data(value))
+            return {"key": [str(jax.random.key_impl(value)), _encode(name, data)]}
+        return {"jax": _encode(name, np.asarray(value))}
+    if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
-        if array.dtype.kind in "biufc":
-            return {"array": [array.dtype.str, array.shape, _encode(name, array.tobytes())]}
+        if array.dtype.kind in "biufc" or is_float(array):
+            # NumPy has no code for a type such as bfloat16.
+            dtype = array.dtype.name if array.dtype.isbuiltin == 2 else array.dtype.str
+            return {"array": [dtype, array.shape, _encode(name, array.tobytes())]}
     elif isinstance(value, None | bool | int | float | str):
         return value
     elif isinstance(value, bytes):
@@ -119,16 +139,24 @@ def _encode(name: str, value: Any) -> Any:
     )
 
 
-def _decode(stored: Any) -> Any:
+def _decode(stored: Any, like: Any = None) -> Any:
+    """`like` is the live value, from which a named tuple takes its class."""
     match stored:
         case {"array": [dtype, shape, raw]}:
             return np.frombuffer(_decode(raw), dtype).reshape(shape).copy()[()]
+        case {"jax": array}:
+            return jax.numpy.asarray(_decode(array))
+        case {"key": [impl, data]}:
+            return jax.random.wrap_key_data(_decode(data), impl=impl)
         case {"bytes": text}:
             return base64.b64decode(text)
         case {"tuple": items}:
-            return tuple(map(_decode, items))
+            fits = hasattr(like, "_make") and len(like) == len(items)
+            return (like._make if fits else tuple)(_decode(items, like))
         case {"dict": items}:
-            return dict(map(_decode, items))
+            live = like if isinstance(like, Mapping) else {}
+            return {_decode(key): _decode(item, live.get(_decode(key))) for key, item in items}
         case list():
-            return list(map(_decode, stored))
+            likes = chain(like if isinstance(like, list | tuple) else (), repeat(None))
+            return list(map(_decode, stored, likes))
     return stored

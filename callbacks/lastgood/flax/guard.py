@@ -11,6 +11,7 @@ from lastgood.core.policy import Policy
 from lastgood.flax import pytree
 from lastgood.flax.extra import Extra
 from lastgood.flax.protect import protect
+from lastgood.flax.state import digest, step_count
 from lastgood.flax.step.backup import DeviceCopy, HostReplay
 from lastgood.flax.step.late import LateStep, LateVerdicts
 from lastgood.flax.step.options import Params, validate_step_options
@@ -107,7 +108,8 @@ class Guard(LoopGuard):
         """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
 
         Several states come back as a tuple, and each wrapped step may take any of them. NNX objects
-        are updated in place. On a first run, `step` goes on from the state's own.
+        are updated in place. On a first run, `step` goes on from the state's own. States from a
+        newer save that `protect` has passed stay as they are, and the run goes on from there.
 
         Args:
             *states: Pytrees or NNX objects, whose shapes, types and shardings the result takes.
@@ -128,13 +130,14 @@ class Guard(LoopGuard):
             )
         self._catch_up()
         given = pytree.join(states)
-        with self._resuming() as entry:
-            self._guard.start(pytree.plain(given), entry)
+        with self._resuming(lambda: digest(pytree.plain(given))) as source:
+            self._guard.start(pytree.plain(given), source)
         state = self._guard.state
         state.objects = pytree.nnx_objects_by_path(given)
-        if entry:
+        self._guard.unseen.start()
+        if source:
             return pytree.fill(given, state.tree())
-        done = 0 if self.step else state.step_count()
+        done = 0 if self.step else step_count(state.layout.names, state.leaves)
         if done:
             self._controller.count_attempts(done)
             self._guard.comm.warn("The state is at step %d, so the guard counts from there.", done)
@@ -164,6 +167,7 @@ class Guard(LoopGuard):
 
         Returns:
             A function with `fn`'s arguments and results. It raises `TrainingHalted` at a halt.
+            Its first calls raise `ValueError` or `OSError` if the run could not be resumed.
 
         Raises:
             TypeError: `fn` is not a function, or a keyword is none of those forms.
@@ -228,6 +232,7 @@ class Guard(LoopGuard):
         self._require_open()
         self._catch_up()
         self._guard.loop_work.stop_deferring()
+        self._guard.unseen.note_all_seen()
         return self._scan_runner.scan(
             fn, init, xs, length, validate_step_options(loss, params, advance)
         )
@@ -247,9 +252,12 @@ class Guard(LoopGuard):
             ...     manager.save(0, args=ocp.args.StandardSave({"weight": batches[1]}))
             False
         """
-        guard = self._guard
-        protected: T = protect(saver, guard.controller, guard.comm, guard.skips)
+        protected: T = protect(saver, self._guard, self._note_own_save)
         return protected
+
+    def _note_own_save(self) -> None:
+        if self._late_verdicts.pending is None:
+            self._guard.note_own_save()
 
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
         extra = self._guard.extra
@@ -271,6 +279,7 @@ class Guard(LoopGuard):
 
     def _end_open_step(self, error: BaseException | None) -> bool:
         self._catch_up()
+        self._guard.unseen.finish()
         self._must_save = self._guard.loop_work.end(error)
         return self._guard.state.intact
 

@@ -15,19 +15,17 @@ from lastgood.flax.checkpoint.abandoned import AbandonedSteps
 from lastgood.flax.checks.layout import suspects_in
 from lastgood.flax.leaves import as_suspect, is_global
 from lastgood.flax.pytree import PyTree
-from lastgood.flax.step.skips import SkipLedger
-from lastgood.runtime.controller import Controller
-from lastgood.runtime.distributed import Communicator
+from lastgood.flax.step.step_guard import JaxStepGuard
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import SavingRanks
+from lastgood.runtime.user_saves import save_atomically
 
 _NOT_STATE = ("step", "metrics", "custom_metadata", "save_kwargs")
 
 
-def protect(saver: Any, controller: Controller, comm: Communicator, skips: SkipLedger) -> Any:
+def protect(saver: Any, guard: JaxStepGuard, note_own_save: Callable[[], None]) -> Any:
     """Wraps a function, or patches an object so that no other reference gets round the check."""
     if callable(saver):
-        check = _SaveCheck(getattr(saver, "__self__", None), controller, comm, skips)
+        check = _SaveCheck(getattr(saver, "__self__", None), guard, note_own_save)
 
         @functools.wraps(saver)
         def protected(*args: Any, **kwargs: Any) -> Any:
@@ -37,7 +35,7 @@ def protect(saver: Any, controller: Controller, comm: Communicator, skips: SkipL
     methods = _compat.save_methods(saver)
     if not methods:
         raise TypeError(f"`protect` takes an Orbax manager or a save function, not {saver!r}.")
-    check = _SaveCheck(saver, controller, comm, skips)
+    check = _SaveCheck(saver, guard, note_own_save)
     patches = Patches(lasting=True)
     for method in methods:
         patches.wrap(saver, method, check.save)
@@ -50,13 +48,13 @@ class _SaveCheck:
     """What stands between the user and the ways in which one saver writes."""
 
     def __init__(
-        self, saver: object, controller: Controller, comm: Communicator, skips: SkipLedger
+        self, saver: object, guard: JaxStepGuard, note_own_save: Callable[[], None]
     ) -> None:
         self._saver: Any = saver
         self._manager = _compat.step_manager(saver)
-        self._controller = controller
-        self._skips = skips
-        self._abandoned = AbandonedSteps(controller, comm)
+        self._guard = guard
+        self._note_own_save = note_own_save
+        self._abandoned = AbandonedSteps(guard.controller, guard.comm)
         self._saving = False  # Orbax's ways to save call each other
 
     def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +67,7 @@ class _SaveCheck:
         if not self._manager:
             if self._refuses([*args, *kwargs.values()], f"the checkpoint from {name}"):
                 return refusal
-            return self._abandoned.save_to_path(save, args, kwargs)
+            return self._abandoned.save_to_path(save, self._atomic(save), args, kwargs)
         if not self._admits_step(self._manager, given):
             return refusal
         self._saving = True
@@ -82,6 +80,20 @@ class _SaveCheck:
         if self._manager:
             self._abandoned.clear_from(self._manager, step)
         return should_save(step)
+
+    def _atomic(self, save: Callable[..., Any]) -> Callable[..., Any]:
+        """Flax's own saver is atomic as it is, and Orbax's processes must all be given one path."""
+        guard = self._guard
+        is_async = getattr(save, "__name__", "").endswith("_async")
+        if is_async or _compat.is_legacy_save(save) or guard.comm.world_size > 1:
+            return save
+
+        def state_bytes() -> int:
+            return guard.state.nbytes() if guard.state.intact else 0
+
+        return lambda *args, **kwargs: save_atomically(
+            save, args, kwargs, guard.comm, together=False, state_bytes=state_bytes
+        )
 
     def _admits_step(self, manager: ocp.CheckpointManager, given: dict[str, Any]) -> bool:
         step = given["step"]
@@ -107,13 +119,17 @@ class _SaveCheck:
         otherwise_bad: Callable[[], tuple[BadTensor, ...]] = tuple,
     ) -> bool:
         trees = [pytree.plain(_content(value)) for value in values]
-        self._skips.journal_in(trees)
+        controller = self._guard.controller
+        self._guard.skips.journal_in(trees)
         sharded = any(
             is_global(leaf) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(trees)
         )
-        ranks: SavingRanks = "all" if collective else "probably all" if sharded else "this"
+        together = collective or (sharded and controller.all_ranks_save())
         suspects = [suspect for tree in trees for suspect in suspects_in(tree)]
-        return bool(self._controller.check_user_save(suspects, target, ranks, otherwise_bad))
+        if controller.check_user_save(suspects, target, together, otherwise_bad):
+            return True
+        self._note_own_save()
+        return False
 
 
 def _content(value: Any) -> PyTree:

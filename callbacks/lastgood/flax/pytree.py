@@ -56,7 +56,24 @@ def fill(state: PyTree, tree: PyTree) -> PyTree:
 
 
 def named(tree: PyTree) -> list[tuple[str, Leaf]]:
-    """Leaves under dotted names, such as `params.Dense_0.kernel`."""
+    """Leaves under dotted names, such as `params.Dense_0.kernel`.
+
+    Keys with dots in them can make two alike. The second is then `name#2`, and so on.
+    """
+    seen: Counter[str] = Counter()
+    found = []
+    for name, leaf in _dotted(tree):
+        seen[name] += 1
+        found.append((name if seen[name] == 1 else f"{name}#{seen[name]}", leaf))
+    return found
+
+
+def has_clashing_names(tree: PyTree) -> bool:
+    names = [name for name, _ in _dotted(tree)]
+    return len(set(names)) < len(names)
+
+
+def _dotted(tree: PyTree) -> list[tuple[str, Leaf]]:
     found = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_variable):
         inner = jax.tree.leaves_with_path(node) if _is_variable(node) else [((), node)]

@@ -1,6 +1,7 @@
 """The newest finite state of a JAX run, as the controller sees it."""
 
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from flax import nnx
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import host_copy, pytree
+from lastgood.flax.checks import kernels
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
 from lastgood.flax.frozen import FrozenLeaves
@@ -75,15 +77,6 @@ class JaxState:
         for path, node in self.objects.items():
             nnx.update(node, pytree.at(tree, path))
 
-    def step_count(self) -> int:
-        """The value of the state's `step`, or of its parts', if they agree. Otherwise 0."""
-        counts = set()
-        for name, leaf in zip(self.layout.names, self.leaves, strict=True):
-            is_counter = _STEP.fullmatch(name) and not is_float(leaf)
-            if is_counter and (is_array(leaf) or type(leaf) is int):
-                counts.update(to_numpy(leaf).ravel().tolist())
-        return max(counts.pop(), 0) if len(counts) == 1 else 0
-
     def add_weights(self, positions: Sequence[int]) -> None:
         """Takes these leaves as weights, besides those that another step trains."""
         self._weight_names.update(self.layout.names[i] for i in positions)
@@ -114,11 +107,31 @@ class JaxState:
         return sum(local_nbytes(leaf) for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
 
     def snapshot(self, file: SnapshotFile | None) -> Snapshot:
-        return self.layout, self._frozen.snapshot(self.leaves, file)
+        with host_copy.off_the_mesh():
+            return self.layout, self._frozen.snapshot(self.leaves, file)
 
     def restore(self, snapshot: Snapshot) -> None:
         self.layout, copies = snapshot
-        self.leaves = [host_copy.from_host(copy) for copy in copies]
+        with host_copy.off_the_mesh():
+            self.leaves = [host_copy.from_host(copy) for copy in copies]
 
     def release(self) -> None:
         self._frozen.release()
+
+
+def step_count(names: Sequence[str], leaves: Sequence[Leaf]) -> int:
+    """The value of a state's `step`, or of its parts', if they agree. Otherwise 0."""
+    counts = set()
+    for name, leaf in zip(names, leaves, strict=True):
+        is_counter = _STEP.fullmatch(name) and not is_float(leaf)
+        if is_counter and (is_array(leaf) or type(leaf) is int):
+            counts.update(to_numpy(leaf).ravel().tolist())
+    return max(counts.pop(), 0) if len(counts) == 1 else 0
+
+
+def digest(tree: PyTree) -> int:
+    """A checksum of a state's step and of its arrays' norms, by which it is known again."""
+    names, leaves = zip(*pytree.named(tree), strict=True)
+    arrays = [leaf for leaf in leaves if is_array(leaf) and is_float(leaf)]
+    squares = np.asarray(kernels.squares(arrays, [None] * len(arrays)))
+    return zlib.crc32(squares.tobytes() + str(step_count(names, leaves)).encode())

@@ -128,6 +128,15 @@ class FitLoopInternals:
         """Whether anything but the next batch follows this one."""
         return bool(self._epoch.done or self._epoch._should_check_val_fx(fetcher))
 
+    def validates_or_ends_epoch(self, fetcher: Any) -> bool:
+        """Whether the user's code for validation or for an epoch's end follows this batch."""
+        return bool(self._trainer.is_last_batch or self._epoch._should_check_val_fx(fetcher))
+
+    @property
+    def in_epoch_end_hooks(self) -> bool:
+        progress: Any = self._fit.epoch_progress.total
+        return progress.processed > progress.completed
+
     def save_counters(self) -> Callable[[], None]:
         """Returns a function that puts the loop's counters back to where they are now."""
         saved = [*map(dict.copy, self._counters)]
@@ -294,6 +303,18 @@ def callbacks(trainer: "Trainer") -> list["Callback"]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
+def is_tuning(trainer: "Trainer") -> bool:
+    """Whether this `fit` is the Tuner's, which ends once its own trials are made."""
+    return any(getattr(callback, "_early_exit", False) for callback in callbacks(trainer))
+
+
+def is_out_of_time(trainer: "Trainer") -> bool:
+    """Whether `max_time` is up. Its Timer is resumed too, and decides for itself."""
+    timers = (c for c in callbacks(trainer) if "Timer" in (k.__name__ for k in type(c).__mro__))
+    left = (timer.time_remaining() for timer in timers if hasattr(timer, "time_remaining"))
+    return any(seconds is not None and seconds <= 0 for seconds in left)
+
+
 # Signals.
 
 
@@ -377,6 +398,10 @@ def default_checkpoint_io(strategy: "Strategy") -> "CheckpointIO | None":
         plugin = plugin.checkpoint_io
     is_default = type(plugin).save_checkpoint.__qualname__ == "TorchCheckpointIO.save_checkpoint"
     return plugin if is_default else None
+
+
+def saves_in_background(strategy: "Strategy") -> bool:
+    return hasattr(strategy.checkpoint_io, "_executor")
 
 
 def saves_live_tensors_later(strategy: "Strategy") -> bool:

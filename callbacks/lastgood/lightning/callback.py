@@ -46,6 +46,8 @@ class LastGood(AnyCallback):
     Raises:
         TypeError, ValueError: An argument is wrong. The message names it.
         FolderInUse: From `fit`: another live run holds `dirpath`.
+        OSError, ValueError: From `fit`: a trial in its first step shows that the run could not be
+            resumed, or its last save has failed.
         TrainingHalted: From `fit`: the run was halted.
 
     Example:
@@ -173,7 +175,7 @@ class LastGood(AnyCallback):
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
         if self._fit:
-            self._fit.on_exception()
+            self._fit.on_exception(exception)
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if self._fit and stage == "fit":
@@ -187,7 +189,7 @@ class LastGood(AnyCallback):
 
     def _open_default_folder(self, trainer: "Trainer") -> None:
         comm = distributed.current()
-        default = DefaultFolder(trainer, self._resume)
+        default = DefaultFolder(trainer, self._resume, self._resume_lr is not None)
         folder, *spare = comm.on_rank_zero(default.choose)
         try:
             self._open(trainer, folder)

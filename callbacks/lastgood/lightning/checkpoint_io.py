@@ -20,17 +20,19 @@ from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import PreparedSave
+from lastgood.runtime.protocols import PreparedSave, TrialSave
 from lastgood.storage import layout
 from lastgood.storage.schema import (
     FORMAT,
     LIGHTNING_STATE_KEY,
+    EarlyStop,
     LightningNotes,
     LightningRank,
+    OwnParts,
     StoredGuard,
 )
 from lastgood.torch import averages
-from lastgood.torch.checkpoint import sharded
+from lastgood.torch.checkpoint import own_parts, sharded, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.undo.saved_state import StateSnapshot
@@ -66,22 +68,28 @@ class LightningCheckpointIO:
         self._ranks: list[LightningRank] | None = None  # during a save that all ranks make
         # The optimizers that had not yet stepped, in the checkpoint being saved or loaded.
         self._stateless: list[int] = []
+        self._own_buffers: OwnParts = []  # of the checkpoint being loaded
 
-    def callback_state(self, guard_state: StoredGuard) -> LightningNotes:
+    def callback_state(self, guard_state: StoredGuard, stop: EarlyStop | None) -> LightningNotes:
         """It has the other ranks' positions only where all ranks are saving."""
-        return {
+        notes: LightningNotes = {
             "format": FORMAT,
             "guard": guard_state,
             "processes": self._comm.world_size,
             "ranks": self._ranks or [{"position": self._resume.dump()}],
             "blank": self._stateless or self._stateless_optimizers(),
         }
+        if stop:
+            notes["stopped"] = stop
+        return notes
 
     @contextmanager
     def saving(self, gather: bool = True) -> Iterator[None]:
         """A block in which every rank makes a checkpoint. `gather` adds each one's position."""
         if gather and self._comm.world_size > 1:
-            self._ranks = self._comm.on_all_ranks(self._own_rank)
+            own = self._comm.on_each_rank(self._own_rank)
+            own["own"] = own_parts.differing_buffers(self._trainer.lightning_module, self._comm)
+            self._ranks = self._comm.gather(own)
         self._stateless = self._stateless_optimizers()
         try:
             yield
@@ -93,31 +101,49 @@ class LightningCheckpointIO:
         self, guard_state: StoredGuard, background: bool, snapshot: StateSnapshot | None
     ) -> PreparedSave:
         """Lightning asks the callback for `guard_state` by itself."""
+        checkpoint = self._dump()
+        save = self._prepare(checkpoint, background, snapshot)
+        return save._replace(suspects=suspects_beside_state(checkpoint))
+
+    def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
         strategy = self._trainer.strategy
-        model_key = strategies.sharded_model_key(strategy)
-        if model_key is None:
-            dumped: list[dict[str, Any]] = []
-            with self.saving():
-                self._comm.on_all_ranks(lambda: dumped.append(self._internals.dump_checkpoint()))
-            suspects = suspects_beside_state(dumped[0])
-            save = self._preparer.as_file(
-                layout.LIGHTNING_ENTRY, dumped.pop(), background, snapshot
-            )
-            return save._replace(suspects=suspects)
-        with self.saving(), strategies.dumping_shards(strategy):
-            rest = self._internals.dump_checkpoint()
-        shards = {model_key: rest.pop("state_dict")}
-        for index, state in enumerate(rest.pop("optimizer_states")):
-            shards[f"optimizer_{index}"] = state
-        save = self._preparer.as_shards(layout.LIGHTNING_ENTRY, shards, rest)
-        return save._replace(suspects=suspects_beside_state(rest))
+        checkpoint = trial.abridged(self._dump()) if abridged else self._dump()
+        unused = [checkpoint.get(key) for key in inert_objects.HPARAMS]
+        state = {k: v for k, v in checkpoint.items() if k not in inert_objects.HPARAMS}
+        weights_only = not self.runs_pickles
+
+        def read_file(entry: Path) -> None:
+            options = _compat.load_options(strategy, weights_only)
+            with trial.loading(entry, unused=unused):
+                saved = self.read(strategy.load_checkpoint, entry, **options)
+            if self._comm.is_rank_zero:
+                trial.require_same(state, saved)
+
+        def read_shards(entry: Path) -> None:
+            """The strategy itself would load them into the live state."""
+            shards, rest = self._split(state)
+            path = entry / layout.SHARDED_REST
+            with trial.loading(path, unused=unused):
+                if weights_only:
+                    sharded.require_safe(entry)
+                saved = self.read(torch.load, path, map_location="cpu", weights_only=weights_only)
+            if self._comm.is_rank_zero:
+                trial.require_same(rest, saved)
+            sharded.require_same(shards, entry)
+
+        read_back = read_shards if strategies.sharded_model_key(strategy) else read_file
+        return TrialSave(self._prepare(checkpoint, background=abridged, snapshot=None), read_back)
 
     def read(
         self, load: Callable[..., dict[str, Any]], path: str | Path, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         """Calls `load`. The live hyper-parameters stand in for any that it refuses."""
-        live = hparams.live(self._trainer)
-        return inert_objects.load(partial(load, path, *args, **kwargs), path, live)
+        read = partial(load, path, *args, **kwargs)
+        is_guards = Path(path).is_file() and Path(path).with_name(layout.MANIFEST).exists()
+        if is_guards and _compat.default_checkpoint_io(self._trainer.strategy) is None:
+            # The user's plugin has a format of its own, and has not written this file.
+            read = partial(torch.load, path, "cpu", weights_only=not self.runs_pickles)
+        return inert_objects.load(read, path, hparams.live(self._trainer))
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         trainer = self._trainer
@@ -148,8 +174,8 @@ class LightningCheckpointIO:
             if callback_state:
                 callback.load_state_dict(callback_state)
         notes: LightningNotes = saved["callbacks"][LIGHTNING_STATE_KEY]
-        self._stateless = notes["blank"]
-        self.clear_made_up_optimizer_state()
+        self._note_unfinished_loading(notes)
+        self.finish_loading()
         self._hyperparameters.after_rollback(notes["guard"].get("settings"))
         return notes["guard"]
 
@@ -163,7 +189,7 @@ class LightningCheckpointIO:
             return
         check_format(notes.get("format"), FORMAT, "LastGood's state in this checkpoint")
         controller.load_state_dict(notes["guard"])
-        self._stateless = notes["blank"]
+        self._note_unfinished_loading(notes)
         ranks = notes["ranks"]
         if notes["processes"] != comm.world_size:
             comm.warn(text.OTHER_WORLD, notes["processes"], comm.world_size)
@@ -175,8 +201,13 @@ class LightningCheckpointIO:
             _compat.set_loader_states(checkpoint, rank["loaders"])
         self._resume.load(rank["position"], checkpoint, own)
 
-    def clear_made_up_optimizer_state(self) -> None:
-        """A sharded checkpoint has a made-up state for an optimizer that had not yet stepped."""
+    def finish_loading(self) -> None:
+        """Call once DDP has given every rank the buffers of rank 0.
+
+        A sharded checkpoint has a made-up state for an optimizer that had not yet stepped.
+        """
+        own_parts.put_into_module(self._trainer.lightning_module, self._own_buffers)
+        self._own_buffers = []
         if strategies.sharded_model_key(self._trainer.strategy):
             for index in self._stateless:
                 self._trainer.optimizers[index].state.clear()
@@ -198,6 +229,34 @@ class LightningCheckpointIO:
             return filesystem.modified(key).timestamp() > found.checkpoint.manifest()["time"]
 
         return path if path and self._comm.on_rank_zero(lightnings_is_newer) else found.path
+
+    def _dump(self) -> dict[str, Any]:
+        strategy = self._trainer.strategy
+        if strategies.sharded_model_key(strategy):
+            with self.saving(), strategies.dumping_shards(strategy):
+                return self._internals.dump_checkpoint()
+        with self.saving():
+            return self._comm.on_each_rank(self._internals.dump_checkpoint)
+
+    def _prepare(
+        self, checkpoint: dict[str, Any], background: bool, snapshot: StateSnapshot | None
+    ) -> PreparedSave:
+        if strategies.sharded_model_key(self._trainer.strategy):
+            return self._preparer.as_shards(layout.LIGHTNING_ENTRY, *self._split(checkpoint))
+        return self._preparer.as_file(layout.LIGHTNING_ENTRY, checkpoint, background, snapshot)
+
+    def _split(self, checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The shards, under the keys that the strategy looks for, and the rest."""
+        rest = dict(checkpoint)
+        shards = {strategies.sharded_model_key(self._trainer.strategy): rest.pop("state_dict")}
+        for index, state in enumerate(rest.pop("optimizer_states")):
+            shards[f"optimizer_{index}"] = state
+        return trial.without_meta_tensors(shards), rest
+
+    def _note_unfinished_loading(self, notes: LightningNotes) -> None:
+        self._stateless = notes["blank"]
+        has_own = len(notes["ranks"]) == self._comm.world_size == notes["processes"]
+        self._own_buffers = notes["ranks"][self._comm.rank].get("own", []) if has_own else []
 
     def _warn_of_other_hparams(
         self, checkpoint: dict[str, Any], notes: LightningNotes | None

@@ -12,7 +12,12 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from lastgood.report import inventory, summary
+import torch
+
+from lastgood.core import display, settings
+from lastgood.core.settings import Settings
+from lastgood.lightning import hparams
+from lastgood.report import inventory, summary, text
 from lastgood.storage import layout, runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.schema import FORMAT, LoggerTag
@@ -27,14 +32,20 @@ class DefaultFolder:
     """Chooses for one fit. Only rank 0 knows the logger's version, so only it may `choose`.
 
     A logger that numbers its versions by itself takes a new one at each restart of the same run.
-    Such a version goes on in the folder of the one before, unless that has nothing left to train.
+    Such a version goes on in the folder of the last one with its hyper-parameters and its seed,
+    unless that has nothing left to train. With other ones, it is another trial of a sweep.
+
+    Args:
+        changes_settings: The user has said that the run goes on with other hyper-parameters.
     """
 
-    def __init__(self, trainer: "Trainer", resume: bool) -> None:
+    def __init__(self, trainer: "Trainer", resume: bool, changes_settings: bool) -> None:
         self._base = runs.locate(trainer.default_root_dir) / "lastgood"
         self._resume = resume
+        self._changes_settings = changes_settings
         self._trainer = trainer
         self._tag: LoggerTag | None = None
+        self._why = ""  # this is no restart of the last fit
 
     def choose(self) -> list[Folder]:
         """The folder, and then the one to take if another fit is using that."""
@@ -52,6 +63,10 @@ class DefaultFolder:
         if base not in dict(tagged):
             return [base, own]
         earlier = [(f, t) for f, t in tagged if t["automatic"] and t["name"] == tag["name"]]
+        if tag["automatic"] and earlier and not self._changes_settings:
+            _, last = max(earlier, key=lambda pair: pair[1]["time"])
+            earlier = [(f, t) for f, t in earlier if not _differences(t, tag)]
+            self._why = "" if earlier else f" Its {_differences(last, tag)}."
         if tag["automatic"] and earlier:
             folder, other = max(earlier, key=lambda pair: pair[1]["time"])
             if not (self._resume and other["limits"] == tag["limits"] and _has_ended(folder)):
@@ -64,10 +79,11 @@ class DefaultFolder:
             return
         if folder != self._base and runs.newest(folder) is None:
             log.warning(
-                "%s belongs to another version of the logger, so this fit has a new run in %s. To "
-                "resume some other run, give LastGood its `dirpath`.",
+                "%s belongs to another version of the logger, so this fit has a new run in %s.%s "
+                "To resume some other run, give LastGood its `dirpath`.",
                 self._base,
                 folder,
+                self._why,
             )
         with suppress(OSError):
             folder.write(layout.LOGGER_TAG, json.dumps(self._tag).encode())
@@ -84,7 +100,22 @@ def _tag_of(trainer: "Trainer") -> LoggerTag | None:
         "automatic": _looks_automatic(logger),
         "limits": [trainer.max_epochs, trainer.max_steps],
         "time": time.time(),
+        "trial": _trial_of(trainer),
     }
+
+
+def _trial_of(trainer: "Trainer") -> Settings:
+    """A seed that nobody has set is drawn anew by each process, and has 64 bits."""
+    found = hparams.flatten(hparams.live(trainer))
+    found = {
+        k: display.url_without_credentials(v) if type(v) is str else v for k, v in found.items()
+    }
+    return found | ({"seed": torch.initial_seed()} if torch.initial_seed() < 2**32 else {})
+
+
+def _differences(earlier: LoggerTag, tag: LoggerTag) -> str:
+    stored, given = earlier.get("trial", {}), tag["trial"]
+    return text.changes(stored, given, settings.changed(stored, given))
 
 
 def _looks_automatic(logger: Any) -> bool:

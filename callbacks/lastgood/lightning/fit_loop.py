@@ -2,9 +2,11 @@
 
 import logging
 import math
+import shutil
 import signal
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lastgood.core import display
+from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
 from lastgood.lightning import _compat, hparams
 from lastgood.lightning._compat import FitLoopInternals
@@ -22,11 +26,13 @@ from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import SaveGate
 from lastgood.lightning.training_state import training_state
 from lastgood.report.resume import line_with_rate
+from lastgood.runtime import early_stop
 from lastgood.runtime.controller import RunStatus
 from lastgood.runtime.patching import Patches
+from lastgood.storage import runs
 from lastgood.storage.folder import Folder
-from lastgood.storage.schema import LIGHTNING_STATE_KEY
-from lastgood.torch import distributed
+from lastgood.storage.schema import LIGHTNING_STATE_KEY, EarlyStop
+from lastgood.torch import distributed, fingerprint
 from lastgood.torch.checkpoint import sharded
 from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.results import UNKNOWN, ResultTemplate
@@ -79,12 +85,16 @@ class GuardedFit:
         self._resume_lr = resume_lr
         self._restoring = False
         self._restored = False
+        self._path_was_given = False
         self._loaded_state: dict[str, Any] = {}
         self._ran_to_end = False
         self._saved_mid_epoch = False
+        self._stopped_in_step = False
+        self._failed_save: SaveFailed | None = None
         self._logged_before_step: SavedState = SavedGroup()
         self._after_rejection: SavedState | None = None
         self._before_validation: SavedBuffers | None = None
+        self._weights_before_validation: int | None = None  # a checksum
         self._outputs = ResultTemplate()
         self._logged_counters: dict[str, float] = {}
 
@@ -131,7 +141,7 @@ class GuardedFit:
         self._hyperparameters.note_given()
 
     def on_train_start(self) -> None:
-        self._checkpoint_io.clear_made_up_optimizer_state()
+        self._checkpoint_io.finish_loading()
         if self._restored:
             stored = self._loaded_state.get("guard", {}).get("settings")
             self._hyperparameters.after_resume(stored, self._resume_lr)
@@ -140,6 +150,7 @@ class GuardedFit:
         self.guard.start()
         self._ran_to_end = False
         self._saved_mid_epoch = False
+        self._stopped_in_step = False
         self._signal_handlers.enter_context(self._handling_signals())
         self._logged_counters = {}
         self._log_counters()
@@ -167,19 +178,28 @@ class GuardedFit:
         self._resume.stage = "epoch"
 
     def on_train_end(self) -> None:
+        """A failure is raised later, so that the other callbacks still make their own saves."""
         if self._active:
             self._ran_to_end = True
-            self.guard.save_last("end", force=not self._saved_mid_epoch)
+            self.controller.drop_reserve()
+            try:
+                self.guard.save_last("end", force=not self._saved_mid_epoch)
+            except SaveFailed as failure:
+                self._failed_save = failure
 
     def teardown(self) -> None:
+        failure, self._failed_save = self._failed_save, None
         self.controller.warn_if_nothing_was_trained()
         self.close()
+        if failure:
+            raise failure
 
-    def on_exception(self) -> None:
+    def on_exception(self, error: BaseException) -> None:
         """Saves the last finite state if it can be resumed, unless a halt has done so."""
+        self._failed_save = None
         if self.controller.in_forked_child:
             return
-        with self._signal_handlers.pop_all(), self.controller.hold_signals():
+        with self._signal_handlers.pop_all(), self.controller.hold_signals(), ending_with(error):
             try:
                 self.guard.settle_after_error()
                 if self._active:
@@ -199,16 +219,26 @@ class GuardedFit:
         return self.controller.handle_signals([*numbers, signal.SIGTERM], {signal.SIGTERM: handler})
 
     def _save_after_exception(self) -> None:
-        resumable = self._resume.stage is not None and not self.trainer.validating
-        if self.guard.in_step:
-            resumable = self.guard.abort() and not self.trainer.validating
-            self._resume.rewind()
+        guard = self.guard
+        resume = self._resume
+        in_hooks = self.trainer.validating or self._internals.in_epoch_end_hooks
+        if not in_hooks:
+            self.controller.drop_reserve()
+        elif self._internals.in_epoch_end_hooks:
+            resume.stage = "epoch"
+        resumable = resume.stage is not None
+        if guard.in_step:
+            resumable = guard.abort()
+            resume.rewind()
             self._logged_before_step.restore()
-        elif self._resume.stage == "epoch":
-            resumable = self._internals.epoch_complete
+        elif self._before_validation:
+            self._before_validation.restore()
+        if self.trainer.validating:
+            # A callback may have put an average in the place of the weights.
+            resumable &= self._weights_before_validation == self._checksum_of_weights()
         self._undo_hooks_after_rejection()
-        if resumable:
-            self.controller.save_last("interrupt")
+        if resumable or self.controller.has_reserve:
+            guard.save_last("interrupt")
         elif not self.controller.is_saved():
             self._resume.stage = None
             log.warning(
@@ -216,13 +246,17 @@ class GuardedFit:
                 self.controller.latest_checkpoint() or "none at all",
             )
 
+    def _checksum_of_weights(self) -> int:
+        return fingerprint.of_tensors(self.module.parameters())
+
     # The Trainer's checkpoints.
 
     def callback_state(self) -> dict[str, Any]:
         if self.controller.status is RunStatus.NEW:
             return self._loaded_state
         self.guard.settle()
-        return dict(self._checkpoint_io.callback_state(self.controller.state_dict()))
+        state = self.controller.state_dict()
+        return dict(self._checkpoint_io.callback_state(state, self._early_stop()))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resume.amend(checkpoint)
@@ -233,6 +267,20 @@ class GuardedFit:
             self._restored = True
             self._loaded_state = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY, {})
             self._checkpoint_io.load_for_resume(checkpoint, self.controller)
+            stop = self._loaded_state.get("stopped")
+            if early_stop.still_holds(stop, self._limits(), self._path_was_given, self._comm):
+                self.trainer.should_stop = True
+
+    def _early_stop(self) -> EarlyStop | None:
+        trainer = self.trainer
+        if not trainer.should_stop or self.controller.was_signalled:
+            return None
+        in_step = self._stopped_in_step or self._resume.stage == "batch"
+        stop: EarlyStop = {"limits": self._limits(), "after_evaluation": not in_step}
+        return None if _compat.is_out_of_time(trainer) else stop
+
+    def _limits(self) -> list[float | None]:
+        return [self.trainer.max_epochs, self.trainer.max_steps]
 
     def _saving_on_all_ranks(self) -> AbstractContextManager[None]:
         started = self.controller.status is not RunStatus.NEW
@@ -242,15 +290,17 @@ class GuardedFit:
         self, restore: Callable[..., None], path: str | Path | None, *args: Any, **kwargs: Any
     ) -> None:
         # After a `fit` that ran to its end, the next goes on from the weights in memory.
-        if self._resumes_by_itself and not self._ran_to_end:
+        given = path
+        if self._resumes_by_itself and not (self._ran_to_end or _compat.is_tuning(self.trainer)):
             path = self._checkpoint_io.choose_resume_path(path, self.controller)
+        self._path_was_given = path == given
         weights_only = args[0] if args else kwargs.get("weights_only")
         self._checkpoint_io.runs_pickles = _compat.runs_pickles(self.trainer, weights_only)
         if path and not self._checkpoint_io.runs_pickles:
             sharded.require_safe(Path(path))
         self._restoring = True
         try:
-            with Patches() as patches:
+            with Patches() as patches, _without_credentials(path) as path:
                 strategy = self.trainer.strategy
                 patches.wrap(strategy, _compat.STRATEGY_LOAD, self._checkpoint_io.read)
                 restore(path, *args, **kwargs)
@@ -266,6 +316,7 @@ class GuardedFit:
         guard = self.guard
         if guard.phase is StepPhase.IDLE:
             guard.settle()
+            self.controller.drop_reserve()
             self._resume.begin_window()
             self._logged_before_step = SavedLoggedValues(self.trainer, self._internals)
             self._recorder.clear()
@@ -350,6 +401,7 @@ class GuardedFit:
     def _after_hooks(self) -> None:
         """Passes the checkpoint boundary, if this batch has ended a step."""
         guard = self.guard
+        self._stopped_in_step = self.trainer.should_stop
         if guard.phase is not StepPhase.JUDGED:
             if not guard.micro_batches_done:
                 guard.discard()  # there was no batch after all
@@ -367,6 +419,8 @@ class GuardedFit:
     def _around_after_batch(self, finish_batch: Callable[[object], None], fetcher: object) -> None:
         if self.guard.is_unsettled and self._internals.ends_or_validates(fetcher):
             self.guard.settle()
+        if self._active and self._internals.validates_or_ends_epoch(fetcher):
+            self._prepare_for_crash()
         try:
             finish_batch(fetcher)
         except SystemExit:
@@ -376,6 +430,13 @@ class GuardedFit:
             raise
         if self._resume.stage:
             self._resume.stage = "between"
+
+    def _prepare_for_crash(self) -> None:
+        """One in validation or in an epoch's last hooks must not cost the steps before them."""
+        self._weights_before_validation = self._checksum_of_weights()
+        if self._resume.stage == "batch":
+            self._resume.hold()
+            self.controller.reserve()
 
     def _undo_hooks_after_rejection(self) -> None:
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
@@ -394,3 +455,17 @@ class GuardedFit:
             self.trainer.progress_bar_metrics["skips"] = skips
         for logger in self.trainer.loggers:
             logger.log_metrics(dict(metrics), step=self._internals.logger_step)
+
+
+@contextmanager
+def _without_credentials(path: str | Path | None) -> Iterator[str | Path | None]:
+    """Lightning logs the path that it resumes from, so a URL with a password in it is fetched."""
+    if not isinstance(path, str) or display.url_without_credentials(path) == path:
+        yield path
+        return
+    folder, _, name = path.rpartition("/")
+    with tempfile.TemporaryDirectory(prefix="lastgood-") as temp:
+        local = Path(temp, name)
+        with runs.locate(folder).open(name) as source, open(local, "wb") as copy:
+            shutil.copyfileobj(source, copy)
+        yield local

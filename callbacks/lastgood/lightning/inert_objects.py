@@ -1,7 +1,7 @@
 """Loads a checkpoint whose hyper-parameters hold objects, and still runs no pickled code.
 
 A resume has no use for them: the module has been built already. So under `weights_only=True`, each
-class that would be refused is given a stand-in that does nothing.
+class that a resume would refuse is given a stand-in that does nothing.
 """
 
 import pickle
@@ -16,6 +16,7 @@ import torch
 
 from lastgood.storage import layout
 from lastgood.torch import tree
+from lastgood.torch.checkpoint import plain_classes
 
 # The keys of a checkpoint that hold hyper-parameters.
 HPARAMS = (
@@ -55,7 +56,9 @@ def load(
     try:
         return read()
     except pickle.UnpicklingError as refusal:
-        with torch.serialization.safe_globals([(_stand_in(n), n) for n in _refused_in(path)]):
+        names = _refused_in(path)
+        stand_ins: list[Any] = [(_stand_in(name), name) for name in plain_classes.refused(names)]
+        with plain_classes.admitting(names), torch.serialization.safe_globals(stand_ins):
             try:
                 checkpoint = read()
             except pickle.UnpicklingError:

@@ -57,6 +57,7 @@ class ResumeState:
         self._epoch: StoredEpoch = {}
         self._window_start: tuple[DataState, Callable[[], None]] | None = None
         self._rewound_to: DataState | None = None
+        self._held: StoredPosition | None = None
         # Of the checkpoint that is being resumed.
         self._loaded: StoredPosition | None = None
         self._loaded_loaders: list[Any] = []
@@ -75,6 +76,7 @@ class ResumeState:
 
     def begin_window(self) -> None:
         self.stage = None
+        self._held = None
         self._window_start = self._data_state(), self._internals.save_counters()
 
     def rewind(self) -> None:
@@ -84,9 +86,16 @@ class ResumeState:
         restore_counters()
         self.stage = "between"
 
+    def hold(self) -> None:
+        """Call ahead of a validation, which draws random numbers and moves metrics."""
+        self._held = None
+        self._held = self.dump()
+
     def dump(self) -> StoredPosition:
         if self.stage is None:
             return {"stage": None}
+        if self._held and self._held["stage"] == self.stage == "batch":
+            return self._held
         data = self._rewound_to or self._data_state()
         return {
             "stage": self.stage,

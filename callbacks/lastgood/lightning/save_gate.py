@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,7 +17,8 @@ from lastgood.lightning import _compat, strategies
 from lastgood.report import text
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches, PatchPoint
-from lastgood.storage import atomic
+from lastgood.storage import atomic, owned
+from lastgood.storage.schema import LIGHTNING_STATE_KEY, LightningNotes
 from lastgood.torch.checkpoint.host_copy import HostCopy
 from lastgood.torch.protect import nan_suspects, suspects_in
 
@@ -90,16 +91,27 @@ class SaveGate:
             log.error("Refused to save %s: a repeated signal left the state half made.", filepath)
             return
         bad = self._controller.check_user_save(
-            self._suspects(checkpoint), str(filepath), "all" if collective else "this"
+            self._suspects(checkpoint), str(filepath), bool(collective)
         )
         if not bad:
             self._last_was_refused = False
             if _compat.saves_live_tensors_later(self._strategy):
-                checkpoint = cast(dict[str, Any], HostCopy(checkpoint).get())
+                checkpoint = HostCopy(checkpoint).get()
             save(checkpoint, filepath, *args, **kwargs)
+            if self._is_resume_point(checkpoint, filepath):
+                self._controller.note_passed(Path(filepath))
         # In a run, an error would end what a rollback can still save, or mask the halt.
         elif self._open_transactions or self._trainer_state.finished:
             raise CorruptState(f"Refused to save {filepath}. Not finite: {text.tensors(bad)}.")
+
+    def _is_resume_point(self, checkpoint: dict[str, Any], filepath: str | Path) -> bool:
+        """Whether it is a local file, written by now, from which every rank resumes exactly."""
+        notes: LightningNotes | None = checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY)
+        if not notes or len(notes["ranks"]) != notes["processes"]:
+            return False
+        is_whole = os.path.isfile(filepath) and not _compat.saves_in_background(self._strategy)
+        is_exact = notes["ranks"][0]["position"]["stage"] is not None
+        return is_whole and is_exact and self._trainer_state.status != "interrupted"
 
     def _around_remove(self, remove: Callable[..., None], filepath: str | Path) -> None:
         """After a refusal, the old file that a callback wants to delete has no successor."""
@@ -153,5 +165,5 @@ def _save_durably(
         return
     target = Path(os.fspath(path)).expanduser().absolute()
     atomic.make_folder(target.parent)
-    with atomic.writing(target) as file:
+    with owned.replacing(target) as file:
         torch.save(checkpoint, file)

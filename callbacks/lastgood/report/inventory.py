@@ -6,9 +6,10 @@ from typing import Literal
 
 from lastgood.core.errors import DamagedCheckpoint
 from lastgood.report.resume import Framework, framework_of
-from lastgood.storage import checkpoint
+from lastgood.storage import runs
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder
+from lastgood.storage.passed import PassedCheckpoint
 
 # "newest" stops at the first that is sound, as `lastgood.latest` does.
 Depth = Literal["all", "newest", "none"]
@@ -35,12 +36,18 @@ class CheckpointInfo:
 def take(run: Folder, depth: Depth, show: Progress = lambda fraction: None) -> list[CheckpointInfo]:
     """Newest first."""
     for _ in range(_ROUNDS):
-        listed = checkpoint.committed(run)
+        listed = _listed(run)
         found = _check(run, listed, depth, show)
         if len(found) == len(listed) or any(saved.status != "damaged" for saved in found):
             return found
     # The run replaces its checkpoints faster than they can be read.
-    return _check(run, checkpoint.committed(run), "none", show)
+    return _check(run, _listed(run), "none", show)
+
+
+def _listed(run: Folder) -> list[Checkpoint]:
+    """A trainer's own checkpoint is listed only if a resume would take it."""
+    found = runs.checkpoints_of(run)
+    return found[:1] + [stored for stored in found[1:] if not isinstance(stored, PassedCheckpoint)]
 
 
 def _check(
@@ -69,7 +76,7 @@ def _check(
     if all(saved.status != "damaged" for saved in found):
         return found
     # Twice, because a folder that vanishes in the middle of a listing passes for an empty one.
-    remaining = set(checkpoint.committed(run)) & set(checkpoint.committed(run))
+    remaining = set(_listed(run)) & set(_listed(run))
     return [saved for saved, stored in zip(found, listed, strict=True) if stored in remaining]
 
 
@@ -81,7 +88,7 @@ def _described(stored: Checkpoint) -> CheckpointInfo:
         return CheckpointInfo(str(folder), folder.name, stored.step, "damaged", cause=str(problem))
     return CheckpointInfo(
         str(folder / manifest["entry"]),
-        folder.name,
+        manifest["entry"] if isinstance(stored, PassedCheckpoint) else folder.name,
         stored.step,
         "unchecked",
         manifest["reason"],

@@ -3,6 +3,8 @@
 import html
 from collections.abc import Iterable, Sequence
 
+from lastgood.core import display
+
 
 class Markup(str):
     """HTML that this package made. Any operation on it gives a plain string, which is escaped."""
@@ -11,11 +13,11 @@ class Markup(str):
 def tag(name: str, *children: object, **attributes: str) -> Markup:
     """None is left out. An attribute's name may end in `_`, and has `_` for `-`."""
     pairs = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{html.escape(value)}"'
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(display.line(value))}"'
         for key, value in attributes.items()
     )
     content = "".join(
-        child if isinstance(child, Markup) else html.escape(str(child), quote=False)
+        child if isinstance(child, Markup) else html.escape(display.lines(str(child)), quote=False)
         for child in children
         if child is not None
     )

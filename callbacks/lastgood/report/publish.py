@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from lastgood.core import display
 from lastgood.report import inventory, summary
 from lastgood.report.summary import Summary
 from lastgood.storage import history, layout
@@ -30,6 +31,7 @@ def at_halt(run: Folder | None, verified: str | None) -> str | None:
     try:
         checkpoints = inventory.take(run, "none")
         paths = [saved.path for saved in checkpoints]
+        verified = verified and display.url_without_credentials(verified)
         if verified in paths:
             index = paths.index(verified)
             # The search for it passed over any that are newer.

@@ -8,7 +8,6 @@ Framework = Literal["lightning", "transformers", "torch", "flax"]
 
 # By the name of the file or folder that the framework opens.
 _FRAMEWORKS: dict[str, Framework] = {
-    layout.LIGHTNING_ENTRY: "lightning",
     layout.TORCH_ENTRY: "torch",
     layout.TORCH_SHARDED_ENTRY: "torch",
     layout.FLAX_ENTRY: "flax",
@@ -29,6 +28,8 @@ _LOWER = 0.1  # the factor that a halt suggests
 
 
 def framework_of(entry: str) -> Framework | None:
+    if entry.endswith(".ckpt"):
+        return "lightning"
     return "transformers" if layout.TRAINER_ENTRY.fullmatch(entry) else _FRAMEWORKS.get(entry)
 
 

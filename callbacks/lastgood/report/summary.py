@@ -122,7 +122,7 @@ def read(run: Folder, checkpoints: list[CheckpointInfo]) -> Summary:
     reached = [history.reached(run)]
     reached += [saved.step for saved in checkpoints[:1]]
     reached += [incident.step + 1 for incident in incidents[-1:]]
-    parent = runs.locate(str(run.path.parent) if run.path else str(run).rpartition("/")[0])
+    parent = runs.locate(str(run.path.parent) if run.path else run.address.rpartition("/")[0])
     try:
         beside = runs.every(parent)
     except OSError:  # a reader may be let into one run's folder alone

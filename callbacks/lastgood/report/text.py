@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from lastgood.core import display
 from lastgood.core.incident import (
     BadTensor,
     Incident,
@@ -21,6 +22,11 @@ INTERRUPTED_LOOP = (
     "This resume may not be exact: the run was stopped between two steps, so whatever its loop had "
     "yet to do after step %d is left out."
 )
+REPLACES_LATER_STATE = (
+    "`restore` replaces a state of %d updates with the checkpoint's, which has %d. If you had "
+    "loaded a save of your own to go on from, make such saves through `guard.protect`, or use "
+    "another `dirpath`."
+)
 FINISHED = (
     "The run in %s was resumed after %d steps, and made no more: it had already finished. For a "
     "new run, such as the next trial of a sweep, use another `dirpath`."
@@ -31,7 +37,7 @@ _SHOWN_SETTINGS = 6
 
 
 def tensors(bad: Sequence[BadTensor]) -> str:
-    named = ", ".join(f"{tensor.name} ({_counts(tensor)})" for tensor in bad[:_SHOWN])
+    named = ", ".join(f"{display.line(tensor.name)} ({_counts(tensor)})" for tensor in bad[:_SHOWN])
     return named + (f" and {len(bad) - _SHOWN} more" if bad[_SHOWN:] else "")
 
 

@@ -51,6 +51,31 @@ class _SaveJob:
     writing_s: float = 0.0
 
 
+def write_checkpoint(
+    target: Checkpoint, reason: str, save: PreparedSave, writers: Communicator
+) -> None:
+    """Commits `save` as `target`, or leaves nothing of it. All of the `writers` make this call."""
+    stage = stage_for(target.folder)
+
+    def is_own(name: str) -> bool:
+        return save.owner is None or save.owner(name) == writers.rank
+
+    try:
+        writers.on_rank_zero(stage.begin)
+        writers.on_all_ranks(lambda: save.write(stage.path))
+        shares = writers.on_all_ranks(lambda: stage.seal(is_own))
+        files = {name: digest for share in shares for name, digest in share.items()}
+        manifest = checkpoint.manifest_for(target.step, reason, save.entry, files)
+        writers.on_rank_zero(lambda: stage.publish(manifest, files))
+    except BaseException:
+        with suppress(OSError):
+            if writers.is_rank_zero:
+                stage.abort()
+        raise
+    finally:
+        stage.close()
+
+
 class CheckpointWriter:
     """Runs one save at a time, so the extra memory stays within one copy of the state.
 
@@ -58,6 +83,7 @@ class CheckpointWriter:
         saved_step: The attempt count of the newest checkpoint.
         saved_reason: Why that one was saved, if this process has saved it.
         begun_step: The attempt count of the last save that was begun.
+        last_number: That save's number.
     """
 
     def __init__(
@@ -71,7 +97,7 @@ class CheckpointWriter:
         self._directory = directory
         self._comm = comm
         self._keep = options.keep
-        self._last_number = 0
+        self.last_number = 0
         self._job: _SaveJob | None = None
         self._reserve: tuple[_SaveJob, PreparedSave] | None = None
 
@@ -80,7 +106,7 @@ class CheckpointWriter:
         self._reserve = None
         folder = self._directory.run
         if folder:
-            self._last_number = self._comm.on_rank_zero(lambda: checkpoint.last_number(folder))
+            self.last_number = self._comm.on_rank_zero(lambda: runs.last_number(folder))
 
     def timed_save_is_due(self, may_wait: bool) -> bool:
         job = self._job
@@ -111,15 +137,14 @@ class CheckpointWriter:
         self._reserve = None
         job = self._next_job(reason, confirmed)
         self.begun_step = run.step
-        self._last_number = job.target.number
+        self.last_number = job.target.number
         run.lineage = list(job.lineage)
         self._job = job
         # An upload may hang for minutes, which is not worth waiting for after a skip.
         is_brief = reason == "skip" and job.run_folder.is_bucket
-        prepared: list[PreparedSave] = []
         try:
             background = is_brief or reason == "periodic"
-            self._comm.on_all_ranks(lambda: prepared.append(prepare(background)))
+            save = self._comm.on_each_rank(lambda: prepare(background))
         except CorruptSave:
             self._job = None
             run.lineage.pop()
@@ -130,7 +155,7 @@ class CheckpointWriter:
             self._job = None
             raise
         else:
-            self._launch(job, prepared.pop())
+            self._launch(job, save)
         if job.thread and is_brief:
             job.thread.join(bounded_io.PATIENCE_S)
         job.paused_s = time.monotonic() - began
@@ -167,14 +192,16 @@ class CheckpointWriter:
     def drop_reserve(self) -> None:
         self._reserve = None
 
-    def commit_reserve(self) -> None:
+    def commit_reserve(self) -> str | None:
+        """Returns None, or why that failed. It can then be called again."""
         assert self._reserve is not None
         job, save = self._reserve
-        self._reserve = None
+        job.failure = None
         if job.target.step > self.saved_step:
-            self._last_number = job.target.number
+            self.last_number = job.target.number
             self._launch(job, save)
             self._finish(job)
+        return job.failure
 
     def wait(self) -> None:
         """Returns once no save is under way."""
@@ -188,7 +215,7 @@ class CheckpointWriter:
         run = self._run
         folder = self._directory.run
         assert folder is not None
-        number = self._last_number + 1
+        number = self.last_number + 1
         # The checkpoint stores the lineage, and is part of it for whoever resumes from it.
         this = Ancestor(number, run.healthy_steps, confirmed)
         lineage = [*retention.confirm(run.lineage, run.sound_steps), this]
@@ -212,36 +239,18 @@ class CheckpointWriter:
 
     def _write(self, job: _SaveJob, save: PreparedSave, writers: Communicator) -> str | None:
         began = time.monotonic()
-        stage = stage_for(job.target.folder)
-
-        def begin() -> None:
-            self._directory.require_lock()
-            stage.begin()
-
-        def is_own(name: str) -> bool:
-            return save.owner is None or save.owner(name) == writers.rank
-
         try:
-            writers.on_rank_zero(begin)
-            writers.on_all_ranks(lambda: save.write(stage.path))
-            shares = writers.on_all_ranks(lambda: stage.seal(is_own))
-            files = {name: digest for share in shares for name, digest in share.items()}
-            manifest = checkpoint.manifest_for(job.target.step, job.reason, save.entry, files)
-            writers.on_rank_zero(lambda: stage.publish(manifest, files))
+            write_checkpoint(job.target, job.reason, save, writers)
         except BaseException as error:
             self._fail(job, error)
-            with suppress(OSError):
-                if writers.is_rank_zero:
-                    stage.abort()
             if not isinstance(error, Exception) and job.thread is None:
                 raise
         else:
-            self._directory.last_commit = str(job.target.folder / save.entry)
+            self._directory.last_commit = (job.target.folder / save.entry).address
             # Only the real rank 0 knows which checkpoints a rollback needs.
             if writers.is_rank_zero and not self._comm.lone_rank:
                 self._rotate(job)
         finally:
-            stage.close()
             job.writing_s = time.monotonic() - began
         return job.failure
 

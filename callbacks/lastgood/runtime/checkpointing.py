@@ -1,21 +1,27 @@
 """Decides which state to save, and when: on the way, after an incident, and when the run ends."""
 
 import logging
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from lastgood.core import display
+from lastgood.core.errors import SaveFailed
 from lastgood.core.incident import Incident
 from lastgood.detection.finite import merge_ranks
 from lastgood.recovery.escalation import Decision
+from lastgood.runtime import save_schedule
 from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.incident_log import IncidentLog
-from lastgood.runtime.protocols import PreparedSave, StateBackend
+from lastgood.runtime.protocols import Mend, PreparedSave, StateBackend
 from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.run_directory import RunDirectory
 from lastgood.runtime.run_state import RunState
 
 _NOT_FINITE = "the state is not finite"
+_DRY_RUN = "this run writes no checkpoints"
 # For the other ranks, ahead of the last save. After an error, most often they never come.
 _END_TIMEOUT_S = 1800.0
 _ERROR_TIMEOUT_S = 10.0
@@ -72,7 +78,7 @@ class CheckpointManager:
         """Returns None, or why it could not save. That is logged, and not raised."""
         self._deferred = None
         if self._directory.run is None:
-            return "this run writes no checkpoints"
+            return _DRY_RUN
         own = self._run.checker.find_bad(self._backend.suspects())
         bad = merge_ranks(self._comm.all_gather(own))
         if not bad:
@@ -112,7 +118,8 @@ class CheckpointManager:
 
     def reserve(self) -> None:
         """Keeps a copy of the live state for `save_last`, if the run can afford one."""
-        affordable = self._comm.world_size == 1 and self._writer.schedule.affords_reserve()
+        is_single = self._comm.world_size == 1 and self._directory.run is not None
+        affordable = is_single and self._writer.schedule.affords_reserve()
         if affordable and not self._run.checker.find_bad(self._backend.suspects()):
             self._writer.reserve(self._prepare)
 
@@ -121,6 +128,8 @@ class CheckpointManager:
         if can_wait and self._comm.on_rank_zero(lambda: self._writer.is_held_up(reason)):
             self._writer.schedule.record_wait(self._run.step, reason, 0.0)
             self._writer.schedule.record_failure()
+        elif reason == "end":
+            self._insist(partial(self.save, reason), reason)  # `save_last` raises for a failure
         else:
             self.save(reason, confirmed)
 
@@ -136,8 +145,9 @@ class CheckpointManager:
         elif due:
             self.request(due)
 
-    def save_at_halt(self, incident: Incident, decision: Decision) -> HaltSave:
-        failure = self.save("halt")
+    def save_at_halt(self, incident: Incident, decision: Decision, proven: bool) -> HaltSave:
+        """`proven` says that this run has read a checkpoint of its kind back."""
+        failure = self._insist(partial(self.save, "halt"), "halt")
         saved = "the state before that step"
         if incident.restored_step is not None:
             saved = f"the state before step {incident.restored_step}"
@@ -152,13 +162,19 @@ class CheckpointManager:
         if failure:
             saved = f"nothing: {failure}. The newest checkpoint is {checkpoint or 'none at all'}"
         else:
-            saved += f", finite and verified: {checkpoint}"
+            quality = "and verified" if proven else "but perhaps of no use to a resume"
+            saved += f", finite {quality}: {checkpoint}"
         return HaltSave(saved, checkpoint)
 
-    def save_last(self, reason: str, intact: bool, force: bool, has_stepped: bool) -> bool:
-        """Saves the live state, or if that is not sound the newest snapshot.
+    def save_last(
+        self, reason: str, intact: bool, force: bool, has_stepped: bool, mend: Mend | None
+    ) -> bool:
+        """Saves the live state, mended if need be, or if that is not sound the newest snapshot.
 
         Returns False if some rank did not come to save with the others.
+
+        Raises:
+            SaveFailed: No try at it has succeeded.
         """
         step = self._run.step
         comm = self._comm
@@ -171,9 +187,10 @@ class CheckpointManager:
             return met
         *_, saved_step = ranks[0]
         if reason == "interrupt" and self._writer.has_reserve:
-            self._writer.commit_reserve()
+            self._require_saved(self._insist(self._writer.commit_reserve, reason))
         elif saved_step != step or any(force for _, _, force, _ in ranks):
-            self._save_sound_state(reason, all(intact for _, intact, *_ in ranks), saved_step)
+            intact = all(intact for _, intact, *_ in ranks)
+            self._require_saved(self._save_sound_state(reason, intact, saved_step, mend))
             return True
         if has_stepped and (self._writer.saved_step, self._writer.saved_reason) != (step, reason):
             self._directory.record_ending(step, reason)
@@ -185,13 +202,43 @@ class CheckpointManager:
             newest = self._directory.latest_checkpoint() or "none at all"
         log.warning("%s. The newest checkpoint is %s.", cause, newest)
 
-    def _save_sound_state(self, reason: str, intact: bool, saved_step: int) -> None:
-        if intact and self.save(reason) != _NOT_FINITE:
-            return
+    def _save_sound_state(
+        self, reason: str, intact: bool, saved_step: int, mend: Mend | None
+    ) -> str | None:
+        save = partial(self._insist, partial(self.save, reason), reason)
+        failure = save() if intact else _NOT_FINITE
         snapshot = self._snapshots.newest
-        if snapshot and snapshot.step > saved_step:
+        if failure == _NOT_FINITE and intact and mend:
+            mended = max(self._comm.all_gather(mend(snapshot.state if snapshot else None)))
+            if mended:
+                self._comm.warn("For the last save: %s.", mended)
+                failure = save()
+        if failure == _NOT_FINITE and snapshot and snapshot.step > saved_step:
             restored = self._snapshots.restore("newest")
             if restored:
                 message = "The state is not sound. Saving the one from step %d."
                 self._comm.warn(message, restored.step)
-                self.save(reason)
+                failure = save()
+        return failure
+
+    def _insist(self, save: Callable[[], str | None], reason: str) -> str | None:
+        """Makes a save that nothing follows, and so tries again if it fails."""
+        failure = save()
+        tries = None if reason == "end" else save_schedule.HURRIED_RETRIES
+        for pause in save_schedule.RETRY_PAUSES_S[:tries]:
+            if failure in (None, _NOT_FINITE, _DRY_RUN) or self._directory.is_lost():
+                break
+            time.sleep(pause)
+            failure = save()
+        return failure
+
+    def _require_saved(self, failure: str | None) -> None:
+        """A state that is not finite has been refused, and journaled as that."""
+        if failure not in (None, _NOT_FINITE, _DRY_RUN):
+            newest = self._comm.on_rank_zero(self._directory.latest_checkpoint)
+            raise SaveFailed(
+                display.line(
+                    f"The run's last state could not be saved in {self._directory.root}: "
+                    f"{failure}. The newest checkpoint is {newest or 'none at all'}."
+                )
+            )

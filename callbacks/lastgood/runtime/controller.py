@@ -1,15 +1,23 @@
 """The controller: the one object of the runtime that a front end calls."""
 
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any
 
 from lastgood.core.batch import Batch
-from lastgood.core.errors import CorruptState, TrainingHalted
+from lastgood.core.errors import (
+    CannotResume,
+    CorruptState,
+    FolderInUse,
+    SaveFailed,
+    TrainingHalted,
+)
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
 from lastgood.core.settings import LR, Settings
@@ -29,15 +37,17 @@ from lastgood.runtime.history_writer import HistoryWriter
 from lastgood.runtime.incident_log import IncidentLog
 from lastgood.runtime.incidents import IncidentBuilder
 from lastgood.runtime.patching import Patches
+from lastgood.runtime.proof import ResumeProof
 from lastgood.runtime.protocols import (
     CheckpointIO,
     GetProbe,
+    Mend,
     PreparedSave,
     Rejection,
-    SavingRanks,
     StateBackend,
     StepCheck,
     StepPlan,
+    TrialSave,
 )
 from lastgood.runtime.rank_sync import RankSync
 from lastgood.runtime.rollback import SnapshotManager
@@ -46,9 +56,11 @@ from lastgood.runtime.run_state import RunState
 from lastgood.runtime.signals import Handler, SignalHandler
 from lastgood.storage.folder import Folder
 from lastgood.storage.runs import ResumePoint
-from lastgood.storage.schema import StoredGuard
+from lastgood.storage.schema import PassedSave, StoredGuard
 
 _SAVE_BARRIER_TIMEOUT_S = 30.0
+
+log = logging.getLogger("lastgood")
 
 
 class RunStatus(Enum):
@@ -111,6 +123,7 @@ class Controller:
             self._log,
             comm,
         )
+        self._proof = ResumeProof(run, directory, comm, self._prepare_trial)
         self._sync = RankSync(run, comm, self._signals, self._writer, self._snapshots)
         self._divergence = DivergenceJudge(
             run, self._snapshots, comm, options.policy, backend.weight_norms
@@ -182,6 +195,10 @@ class Controller:
         """The newest sound checkpoint in the folder."""
         return self._directory.resume_point()
 
+    def passed_notes(self, digest: Callable[[], int]) -> str | None:
+        """What `note_passed` was given for a state with this digest, if no checkpoint is newer."""
+        return self._directory.passed_notes(digest)
+
     def state_dict(self) -> StoredGuard:
         """The guard's own state, which goes into every checkpoint."""
         return state_dict.dump(self._run, self._directory.run_name, self._options.ignore)
@@ -208,6 +225,7 @@ class Controller:
             self._writer.start()
         self._status = RunStatus.STARTED
         self._pid = os.getpid()
+        self._proof.reset()
         self._sync.start()
         self._log.start()
         self._checkpoints.forget_deferred()
@@ -254,9 +272,9 @@ class Controller:
         return min(filter(None, limits))
 
     def expects_boundary_work(self) -> bool:
-        """Whether a snapshot or a save falls due if one more step is accepted."""
-        snapshot = self._snapshots.steps_until_due == 1
-        return snapshot or self._checkpoints.has_deferred or self._sync.expects_work()
+        """Whether a snapshot, a save or its trial falls due if one more step is accepted."""
+        due = self._snapshots.steps_until_due == 1 or self._proof.is_due(steps_ahead=1)
+        return due or self._checkpoints.has_deferred or self._sync.expects_work()
 
     def count_attempts(self, count: int) -> None:
         """Adds attempts that get no verdict of their own: the micro-batches ahead of an update."""
@@ -431,6 +449,8 @@ class Controller:
         self._signals.cut_short = False
         due = self._sync.at_boundary()
         self._directory.create_run()
+        if reason != "interrupt" and self._proof.is_due():
+            self._prove_resume()
         self._snapshots.take_if_due()
         self._history.flush_if_due()
         reason = reason or due.save_reason
@@ -480,34 +500,72 @@ class Controller:
         self._deliver_agreed_signal()
         self._signals.release()
 
+    def reserve(self) -> None:
+        """Has `save_last` take this state after an interruption, until `drop_reserve`."""
+        if not self.saved_at_this_step():
+            with self._signals:
+                self._checkpoints.reserve()
+
+    def drop_reserve(self) -> None:
+        self._writer.drop_reserve()
+
+    @property
+    def has_reserve(self) -> bool:
+        return self._writer.has_reserve
+
     # Saving and ending.
+
+    def all_ranks_save(self) -> bool:
+        """For a save of shards: whether the other ranks come to make it too."""
+        barrier = f"save-{self._directory.run_name}-{self._run.step}"
+        return self._comm.barrier(barrier, _SAVE_BARRIER_TIMEOUT_S)
 
     def check_user_save(
         self,
         suspects: Iterable[Suspect],
         target: str,
-        ranks: SavingRanks = "this",
+        together: bool = False,
         otherwise_bad: Callable[[], tuple[BadTensor, ...]] = tuple,
     ) -> tuple[BadTensor, ...]:
         """What is corrupt in a save of the user's. If anything is, the refusal is journaled.
 
-        `otherwise_bad` gives other grounds to refuse a save whose tensors are sound.
+        Args:
+            together: All ranks are making this save.
+            otherwise_bad: Gives other grounds to refuse a save whose tensors are sound.
+
+        Raises:
+            FolderInUse: This run has lost its folder, and would write over its successor's files.
         """
+        directory = self._directory
+        if directory.is_lost() if together else directory.has_lost_lease():
+            raise FolderInUse(directory.root, "another run, which has taken this one for dead")
         bad = self._run.checker.find_bad_in_save(suspects)
-        barrier = f"save-{self._directory.run_name}-{self._run.step}"
-        if ranks == "all" or (
-            ranks == "probably all" and self._comm.barrier(barrier, _SAVE_BARRIER_TIMEOUT_S)
-        ):
+        if together:
             bad = merge_ranks(self._comm.all_gather(bad))
         bad = bad or otherwise_bad()
         if bad:
             self._log.record_refusal(bad, target)
         return bad
 
+    def note_passed(self, save: Path | PassedSave) -> None:
+        """Makes a save of the user's a resume point. Call it between two steps.
+
+        Args:
+            save: A trainer's checkpoint that has the guard's state in it, or for a loop's own save
+                the digest of the state and the guard's notes.
+        """
+        if self._status is RunStatus.RUNNING:
+            self._directory.record_passed(self._run.step, self._writer.last_number, save)
+
     @property
     def cut_short(self) -> bool:
         """Whether a repeated signal has ended the run where its state may be half made."""
         return "_signals" in vars(self) and self._signals.cut_short  # a copy has none
+
+    @property
+    def was_signalled(self) -> bool:
+        """Whether a signal's handler has run, and so may be what stops the run."""
+        return self._signals.has_delivered
 
     @property
     def in_forked_child(self) -> bool:
@@ -529,11 +587,13 @@ class Controller:
         """This run's newest sound checkpoint, for a message."""
         return self._directory.latest_checkpoint()
 
-    def save_last(self, reason: str, intact: bool = True, force: bool = False) -> bool:
+    def save_last(
+        self, reason: str, intact: bool = True, force: bool = False, mend: Mend | None = None
+    ) -> bool:
         """Saves the last finite state, if there has been an attempt since the last save or `force`.
 
         `intact` is False if the live state was left half updated. Returns False if some rank did
-        not come to save with the others.
+        not come to save with the others. Raises `SaveFailed` if no try at it succeeds.
         """
         self._writer.wait()
         if self._status in (RunStatus.NEW, RunStatus.CLOSED):
@@ -542,7 +602,7 @@ class Controller:
             self._checkpoints.warn_of_no_save("A repeated signal left no time for a last save")
             return True
         has_stepped = self._status is RunStatus.RUNNING
-        return self._checkpoints.save_last(reason, intact, force, has_stepped)
+        return self._checkpoints.save_last(reason, intact, force, has_stepped, mend)
 
     def close(self) -> None:
         """Frees the run's memory and its folder. A run that never started stays new."""
@@ -605,6 +665,20 @@ class Controller:
             raise CorruptSave(bad)
         return save
 
+    def _prepare_trial(self, abridged: bool) -> TrialSave:
+        return self._checkpoint_io.prepare_trial(self.state_dict(), abridged)
+
+    def _prove_resume(self) -> None:
+        """A run that is refused saves nothing, since that would hide the sound checkpoints."""
+        try:
+            self._proof.make()
+        except (CannotResume, SaveFailed) as refusal:
+            if not (self._awaiting_boundary and self._awaiting_boundary[1].action == "halt"):
+                self._awaiting_boundary = None
+                self.close()
+                raise
+            log.error("%s", refusal)
+
     def _finish_incident(self, incident: Incident, decision: Decision, due: str | None) -> None:
         halt = None
         if decision.action == "halt":
@@ -616,7 +690,9 @@ class Controller:
             raise halt
 
     def _halt(self, incident: Incident, decision: Decision) -> TrainingHalted:
-        saved, checkpoint = self._checkpoints.save_at_halt(incident, decision)
+        saved, checkpoint = self._checkpoints.save_at_halt(
+            incident, decision, self._proof.has_passed
+        )
         self._status = RunStatus.HALTED
         # A loop with no `with` block never closes its guard, and its successor must not be refused.
         self._release_folder()

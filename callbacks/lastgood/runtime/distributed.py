@@ -33,6 +33,10 @@ class Communicator:
     def all_gather(self, value: T) -> list[T]:
         return [value]
 
+    def gather(self, value: T) -> list[T]:
+        """`all_gather` for rank 0 alone. The others may get nothing."""
+        return self.all_gather(value)
+
     def barrier(self, name: str, timeout_s: float) -> bool:
         """Whether every process arrives in time. It is the only call that some may leave out.
 
@@ -71,7 +75,13 @@ class Communicator:
         failure = own_error or next((error for _, error in outcomes if error), None)
         if failure:
             raise failure
-        return [result for result, _ in outcomes]
+        return [result if rank == self.rank else other for rank, (other, _) in enumerate(outcomes)]
+
+    def on_each_rank(self, action: Callable[[], T]) -> T:
+        """Runs `action` everywhere. Each rank keeps its own result, and all get any one's error."""
+        results: list[T] = []
+        self.on_all_ranks(lambda: results.append(action()))
+        return results.pop()
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Runs `action` in the first process. All get its result, or its error."""

@@ -118,6 +118,7 @@ class IncidentLog:
         if folder is None:
             return None
         name = layout.failed_batch(step, self._comm.rank if self._comm.world_size > 1 else None)
+        private = folder / layout.PRIVATE
         wanted: list[bool] = []
         failed: list[bool] = []
         content = io.BytesIO()
@@ -132,15 +133,18 @@ class IncidentLog:
                 )
 
         def count() -> None:
-            kept = sum(bool(layout.FAILED_BATCH.fullmatch(name)) for name in folder.entries())
+            kept = sum(bool(layout.FAILED_BATCH.fullmatch(name)) for name in private.entries())
             wanted.append(always or kept < _MAX_BATCHES)
+
+        def store() -> None:
+            if private.size(layout.GIT_IGNORE) is None:
+                private.write(layout.GIT_IGNORE, b"*\n")
+            private.write(name, content.getvalue())
 
         # The listing shows whether the storage answers, where a large batch is just slow to write.
         self._directory.io.run(lambda: attempt(count))
         if not any(wanted):
             return None
         attempt(lambda: write(content))
-        started = not failed and self._directory.io.run(
-            lambda: attempt(lambda: folder.write(name, content.getvalue()))
-        )
-        return str(folder / name) if started and not failed else None
+        started = not failed and self._directory.io.run(lambda: attempt(store))
+        return (private / name).address if started and not failed else None

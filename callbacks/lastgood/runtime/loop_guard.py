@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from lastgood.core.errors import ending_with
 from lastgood.core.incident import Incident
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.cursor import DataCursor, Pass
@@ -101,6 +102,9 @@ class LoopGuard(ABC):
     def close(self) -> None:
         """Saves the last finite state, and ends the run. Leaving the `with` block does the same.
 
+        Raises:
+            OSError: That save has failed, and so have the tries in the half minute after it.
+
         Example:
             >>> guard.close()
         """
@@ -149,13 +153,18 @@ class LoopGuard(ABC):
         self._controller.save_last(reason, intact)
 
     @contextmanager
-    def _resuming(self) -> Iterator[Path | None]:
-        """A block that starts the run. It is given the file to resume from, if there is one."""
+    def _resuming(self, digest: Callable[[], int]) -> Iterator[Path | str | None]:
+        """A block that starts the run. It is given the file to resume from, if there is one.
+
+        If the loop has itself loaded a newer save that the guard has passed, the block is given
+        the notes on that. `digest` gives that of the state which the loop has.
+        """
         self._require_open()
         with self._controller.starting():
-            found = self._controller.resume_point()
+            notes = self._controller.passed_notes(digest)
+            found = None if notes else self._controller.resume_point()
             if found is None:
-                yield None
+                yield notes
                 return
             with found.checkpoint.folder.fetched() as folder:
                 yield folder / found.entry
@@ -174,7 +183,8 @@ class LoopGuard(ABC):
         with self._signal_handlers, self._controller.hold_signals():
             try:
                 intact = self._end_open_step(error)
-                self._save_last("interrupt" if error else "end", intact)
+                with ending_with(error):
+                    self._save_last("interrupt" if error else "end", intact)
                 if error is None:
                     self._controller.warn_if_nothing_was_trained()
             finally:

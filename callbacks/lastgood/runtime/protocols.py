@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lastgood.core.batch import Batch
 from lastgood.core.incident import BadTensor
@@ -12,9 +12,6 @@ from lastgood.recovery.escalation import FailureKind
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.report.resume import Framework
 from lastgood.storage.schema import StoredGuard
-
-# Which ranks are making a save of the user's. "probably all" is for a save of shards.
-SavingRanks = Literal["this", "all", "probably all"]
 
 
 class StepPlan(NamedTuple):
@@ -91,6 +88,18 @@ class PreparedSave(NamedTuple):
     suspects: Sequence[Suspect] = ()
 
 
+class TrialSave(NamedTuple):
+    """A checkpoint that is written only to be read back.
+
+    Attributes:
+        read_back: Loads its entry as a resume does, but into no live object, and compares. It is
+            called on every rank, and raises `CannotResume` with what to change.
+    """
+
+    save: PreparedSave
+    read_back: Callable[[Path], None]
+
+
 class StateBackend(Protocol):
     """The live training state. Each framework has one implementation."""
 
@@ -149,6 +158,11 @@ class StepProbe(Protocol):
 GetProbe = Callable[[], StepProbe | None]
 
 
+# Gives spoilt buffers and the like earlier values, from the backend's snapshot if it has no newer
+# ones. It says what it has done, and leaves the trained weights and their moments alone.
+Mend = Callable[[Any], str]
+
+
 class CheckpointIO(Protocol):
     """A checkpoint format. Each front end has one implementation."""
 
@@ -161,6 +175,9 @@ class CheckpointIO(Protocol):
 
         That copy may share the unchanged tensors of `snapshot`, which is the backend's or None.
         """
+
+    def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
+        """A periodic save. With `abridged`, it may leave out the values of large tensors."""
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         """Loads what a snapshot would hold, and returns the guard's state in the checkpoint."""

@@ -1,18 +1,22 @@
 """A guard's `dirpath`: the lock on it, the run's folder in it, and the way to its checkpoints."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from lastgood.core.errors import DamagedCheckpoint, FolderInUse
+from lastgood.core.errors import DamagedCheckpoint, LeaseLost
 from lastgood.runtime import takeover
 from lastgood.runtime.bounded_io import BoundedIO
 from lastgood.runtime.distributed import Communicator
-from lastgood.storage import checkpoint, ending, runs
+from lastgood.storage import checkpoint, ending, passed, runs
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder
 from lastgood.storage.lock import Lock
 from lastgood.storage.runs import ResumePoint
+from lastgood.storage.schema import PassedSave
 
 log = logging.getLogger("lastgood")
 
@@ -74,9 +78,24 @@ class RunDirectory:
         self._lock = None
         self.locked = False
 
-    def require_lock(self) -> None:
-        if self._lock and self._lock.lost:
-            raise FolderInUse(self.root, "another run, which took this one for dead")
+    def is_lost(self) -> bool:
+        """Whether another run is known to have taken the folder. All ranks make this call."""
+        return self._comm.on_rank_zero(self.has_lost_lease)
+
+    def has_lost_lease(self) -> bool:
+        """Only rank 0 can know. It does not wait out an outage."""
+        lost: list[bool] = []
+
+        def ask() -> None:
+            try:
+                if self.root:
+                    self.root.fence()
+            except OSError as error:
+                lost.append(isinstance(error, LeaseLost))
+
+        if self.root and self.root.fence.check:
+            self.io.run(ask)
+        return any(lost)
 
     def choose_run(self, resumed: str | None) -> bool:
         """Goes on with the run named `resumed`, or with this one, if no newer one has saved.
@@ -95,7 +114,7 @@ class RunDirectory:
             self.last_commit = None
             with suppress(DamagedCheckpoint):
                 for newest in checkpoint.committed(run)[:1]:
-                    self.last_commit = str(newest.folder / newest.manifest()["entry"])
+                    self.last_commit = (newest.folder / newest.manifest()["entry"]).address
             return run, exists
 
         self.run, self._exists = self._comm.on_rank_zero(choose)
@@ -135,6 +154,33 @@ class RunDirectory:
         except OSError as error:
             log.warning("Could not record the end of the run in %s: %s", self.run, error)
 
+    def record_passed(self, step: int, after: int, save: Path | PassedSave) -> None:
+        """Notes a save of the user's: a trainer's checkpoint, or what a loop's one lacks."""
+        run = self.run
+        if run is None or not (self.locked and self._exists and self._comm.is_rank_zero):
+            return
+
+        def write(record: PassedSave) -> None:
+            try:
+                passed.add(run, step, after, record)
+            except OSError as error:
+                log.warning("Could not note a save in %s, so no resume takes it: %s", run, error)
+
+        with suppress(OSError):  # the user's own rotation may have been quicker
+            if isinstance(save, Path):
+                save = {"stored": passed.describe_files(run, save)}
+            self.io.run(partial(write, save))
+
+    def passed_notes(self, digest: Callable[[], int]) -> str | None:
+        """The guard's part of a loop's own save, if that is the live state and the newest point."""
+        run = self.root and self._comm.world_size == 1 and runs.newest(self.root)
+        saves = [save for save in passed.read(run) if "digest" in save] if run else []
+        if not (run and saves):
+            return None
+        own = max(((c.number, c.step) for c in checkpoint.committed(run)), default=(0, 0))
+        newer = {s["digest"]: s["notes"] for s in saves if (s["after"], s["step"]) > own}
+        return newer.get(digest()) if newer else None
+
     def verify(self, stored: Checkpoint) -> str:
         """`Checkpoint.verify`, with each rank reading its share of the files."""
         share = slice(self._comm.rank, None, self._comm.world_size)
@@ -146,7 +192,7 @@ class RunDirectory:
         During an outage it is the last one that was committed.
         """
         try:
-            found = runs.resume_point(checkpoint.committed(self.run)) if self.run else None
+            found = runs.resume_point(runs.checkpoints_of(self.run)) if self.run else None
         except DamagedCheckpoint as error:
             log.error("%s", error)
             return None

@@ -13,6 +13,10 @@ _BACKGROUND_COST = 0.25  # the share of a background save's time that training i
 # The wait after a failed save, which doubles with each further one.
 _MAX_RETRY_S = 120.0
 
+# The waits between the tries at a save that nothing follows: a run's trial, or its last one.
+RETRY_PAUSES_S = (1.0, 2.0, 4.0, 8.0, 16.0)
+HURRIED_RETRIES = 3  # of those, where a signal or an error has ended the run
+
 # Saves after a skip.
 _SKIP_GAP = 10  # attempts after one in which there is no other
 _SKIP_SHARE = 0.05  # of the run's time

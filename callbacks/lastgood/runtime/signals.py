@@ -109,6 +109,11 @@ class SignalHandler:
                 if number not in self._previous and callable(signal.getsignal(number)):
                     self._previous[number] = signal.signal(number, self._handle)
 
+    @property
+    def has_delivered(self) -> bool:
+        """Whether a handler has been called since `installed`."""
+        return bool(self._delivered)
+
     def is_waiting(self, number: int | None) -> bool:
         return number in self._waiting
 

@@ -1,14 +1,13 @@
-"""Writes that survive a crash: a sibling temp file, fsync, rename, fsync of the folder."""
+"""Makes files and folders durable, so that they survive a loss of power."""
 
 import errno
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
-
-from lastgood.storage import layout
 
 # How a mount says that it lacks an operation. EMFILE is gcsfuse's answer to renaming a folder, and
 # EBUSY a container's to replacing a file that is mounted by itself.
@@ -34,6 +33,13 @@ def sync(path: Path) -> None:
 
 
 def sync_descriptor(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync leaves the data in the drive's cache. Not every filesystem has this call.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -48,43 +54,9 @@ def make_folder(path: Path) -> None:
         sync(folder.parent)
 
 
-def rename(source: Path, target: Path) -> None:
-    os.replace(source, target)
-    sync(target.parent)
-
-
-def move_file(source: Path, target: Path) -> None:
-    """Renames a file. A mounted bucket that cannot gets a copy, which it shows only once whole."""
-    try:
-        rename(source, target)
-    except OSError as error:
-        if not is_unsupported(error):
-            raise
-        copy_file(source, target)
-        with suppress(OSError):
-            source.unlink()
-
-
 def copy_file(source: Path, target: Path) -> None:
     with open(source, "rb") as original, writing_in_place(target) as file:
         shutil.copyfileobj(original, file, 2**23)
-
-
-def renames_folders(folder: Path) -> bool:
-    """Tries it, and raises if nothing can be written in `folder` at all."""
-    before = folder / layout.new_temp_file()
-    after = folder / layout.new_temp_file()
-    try:
-        before.mkdir()
-        (before / "probe").write_bytes(b"lastgood")
-        try:
-            os.replace(before, after)
-        except OSError:
-            return False
-        return True
-    finally:
-        shutil.rmtree(before, ignore_errors=True)
-        shutil.rmtree(after, ignore_errors=True)
 
 
 @contextmanager
@@ -94,18 +66,3 @@ def writing_in_place(path: Path, mode: str = "wb") -> Iterator[BinaryIO]:
         yield cast(BinaryIO, file)
         file.flush()
         sync_descriptor(file.fileno())
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` whole, or not at all."""
-    # Not mkstemp, whose mode 600 would hide the file from the user's group.
-    temp = path.with_name(layout.new_temp_file())
-    try:
-        with writing_in_place(temp, "xb") as file:
-            yield file
-        move_file(temp, path)
-    except BaseException:
-        with suppress(OSError):
-            temp.unlink()
-        raise

@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, TypeVar, cast
 
 from lastgood.core.errors import DamagedCheckpoint, check_format
-from lastgood.storage import layout
+from lastgood.storage import layout, owned
 from lastgood.storage.folder import Folder
 from lastgood.storage.layout import MANIFEST, RETIRED, UNFINISHED
+from lastgood.storage.owned import OwnedFiles
 from lastgood.storage.schema import FORMAT, Manifest
 from lastgood.storage.stage import (
     Files,
     clear_staged,
     describe,
+    discard_temporary,
     discard_unfinished,
     is_in_passing,
     stage_for,
@@ -71,7 +73,7 @@ class Checkpoint:
     def remove(self, manifest_name: str = MANIFEST) -> None:
         """Deletes the files that the manifest lists, and no others. Of a link, only the link."""
         if self.folder.path and self.folder.is_link:
-            self.folder.path.unlink()
+            owned.remove_link(self.folder.path)
         else:
             stage_for(self.folder).retire(self.manifest(manifest_name)["files"])
 
@@ -128,7 +130,7 @@ def clear_debris(run: Folder) -> None:
             if hidden := layout.STAGED_CHECKPOINT.fullmatch(name):
                 clear_staged(run / hidden[1])
             elif layout.TEMP_FILE.fullmatch(name):
-                run.delete(name)
+                discard_temporary(run / name)
     for checkpoint in _folders(run):
         folder = checkpoint.folder
         with suppress(DamagedCheckpoint, OSError):
@@ -137,7 +139,7 @@ def clear_debris(run: Folder) -> None:
                 checkpoint.remove(MANIFEST if MANIFEST in names else RETIRED)
             elif UNFINISHED in names and not folder.is_link:
                 if not _is_committed(checkpoint):
-                    folder.delete(MANIFEST)
+                    OwnedFiles(folder).remove(MANIFEST)
                 discard_unfinished(folder)
 
 

@@ -2,17 +2,45 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
-from lastgood.storage import atomic
+from lastgood.storage import atomic, owned
 
 
+class Fence:
+    """Is called ahead of each change to a folder, and raises if the run may no longer make one.
+
+    A folder shares it with all those below it. A copy in another process is open.
+    """
+
+    def __init__(self) -> None:
+        self.check: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        if self.check:
+            self.check()
+
+    def __reduce__(self) -> tuple[type["Fence"], tuple[()]]:
+        return Fence, ()
+
+
+@dataclass(frozen=True)
 class Folder(ABC):
-    """What a run needs of a folder. Failures are `OSError`s, and a missing folder is empty."""
+    """What a run needs of a folder. Failures are `OSError`s, and a missing folder is empty.
+
+    Its `str` is for messages, and has no credentials in it.
+    """
+
+    fence: Fence = field(default_factory=Fence, compare=False, repr=False, kw_only=True)
+
+    @property
+    def address(self) -> str:
+        """The path or the whole URL, with which it can be opened."""
+        return str(self)
 
     @property
     @abstractmethod
@@ -61,10 +89,6 @@ class Folder(ABC):
     def append(self, name: str, lines: bytes, durable: bool) -> None: ...
 
     @abstractmethod
-    def delete(self, name: str) -> None:
-        """Deletes a file, if it is there."""
-
-    @abstractmethod
     def make(self) -> None: ...
 
     @abstractmethod
@@ -72,12 +96,12 @@ class Folder(ABC):
         """Every file below it. Links are not followed."""
 
     @abstractmethod
-    def prune(self) -> None:
-        """Removes the empty folders below it, and then itself if it is empty."""
-
-    @abstractmethod
     def fetched(self) -> AbstractContextManager[Path]:
         """The folder's content on a filesystem, for as long as the block lasts."""
+
+    def client(self, name: str) -> AbstractContextManager[tuple[Any, str]]:
+        """For a folder with no `path`: fsspec's filesystem, and the path of `name` on that."""
+        raise NotImplementedError
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
@@ -135,9 +159,10 @@ class LocalFolder(Folder):
 
     def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
         self.make()
-        return (atomic.writing if self.renames else atomic.writing_in_place)(self.location / name)
+        return (owned.replacing if self.renames else atomic.writing_in_place)(self.location / name)
 
     def create(self, name: str, content: bytes) -> bool:
+        self.fence()
         try:
             with atomic.writing_in_place(self.location / name, "xb") as file:
                 file.write(content)
@@ -146,6 +171,7 @@ class LocalFolder(Folder):
         return True
 
     def upload(self, name: str, source: Path) -> None:
+        self.fence()
         target = self.location / name
         atomic.make_folder(target.parent)
         atomic.copy_file(source, target)
@@ -164,11 +190,8 @@ class LocalFolder(Folder):
                 atomic.sync_descriptor(file.fileno())
                 atomic.sync(self.location)
 
-    def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            (self.location / name).unlink()
-
     def make(self) -> None:
+        self.fence()
         atomic.make_folder(self.location)
 
     def walk(self) -> list[str]:
@@ -177,11 +200,6 @@ class LocalFolder(Folder):
             for parent, _, names in os.walk(self.location)
             for name in names
         ]
-
-    def prune(self) -> None:
-        for parent, _, _ in os.walk(self.location, topdown=False):
-            with suppress(OSError):
-                os.rmdir(parent)
 
     @contextmanager
     def fetched(self) -> Iterator[Path]:

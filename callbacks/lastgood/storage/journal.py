@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from functools import cache, partial
-from pathlib import PurePath
 from typing import Any
 
+from lastgood.core import display
 from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.storage import layout
 from lastgood.storage.folder import Folder
@@ -18,12 +18,7 @@ _LINES = Lines(layout.JOURNAL, FORMAT)
 
 def append(run: Folder, incidents: Sequence[Incident], start: str = "") -> None:
     """`start` is a token that differs for each time that the run was started or resumed."""
-    # The batch's file is stored by name, so that a run's folder can be moved.
-    records = [
-        asdict(i) | {"batch": i.batch and PurePath(i.batch).name, JOURNAL_START: start}
-        for i in incidents
-    ]
-    _LINES.append(run, records, durable=True)
+    _LINES.append(run, [_record(run, i) | {JOURNAL_START: start} for i in incidents], durable=True)
 
 
 def read(run: Folder, on_damage: OnDamage | None = None) -> list[Incident]:
@@ -41,6 +36,19 @@ def read(run: Folder, on_damage: OnDamage | None = None) -> list[Incident]:
     return list(incidents.values())
 
 
+def _record(run: Folder, incident: Incident) -> dict[str, Any]:
+    """The batch's path is stored from the run's folder on, so that the folder can be moved."""
+    batch = incident.batch and incident.batch.removeprefix(run.address)[1:]
+    return _without_credentials(asdict(incident) | {"batch": batch})
+
+
+def _without_credentials(value: Any) -> Any:
+    """A refusal names the user's target, and a source line or an error may have a URL too."""
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items()}
+    return display.without_credentials(value) if isinstance(value, str) else value
+
+
 def _entry(run: Folder, record: dict[str, Any]) -> tuple[str, Incident]:
     entry = str(record.get(JOURNAL_START, "")), _incident(run, record)
     hash(entry)  # raises for a field that holds a list of lists, or a dict
@@ -53,7 +61,7 @@ def _incident(run: Folder, record: dict[str, Any]) -> Incident:
     parts = {
         "tensors": [_build(BadTensor, tensor) for tensor in record["tensors"]],
         "origin": record["origin"] and _build(Origin, record["origin"]),
-        "batch": record.get("batch") and str(run / record["batch"]),
+        "batch": record.get("batch") and (run / record["batch"]).address,
     }
     return _build(Incident, record | parts)
 

@@ -1,5 +1,6 @@
 """The name of every file and folder that a run writes, and the patterns that find them again."""
 
+import hashlib
 import re
 import secrets
 
@@ -16,6 +17,11 @@ REPORT = "report.html"
 ENDING = "ending.json"  # how the run ended, if no checkpoint of its last step says so
 ABANDONED = "abandoned"  # marks a run with no checkpoint, after which an older one was resumed
 FOLDER_MARK = ".lastgood"  # makes a folder exist in an object store
+PASSED = "passed.json"  # the newest checkpoints of the user's own that the guard has let through
+# Failing batches are training data. Hugging Face's client uploads no folder of this name, at any
+# depth, and Git passes over it by the ignore file that it is given.
+PRIVATE = ".cache/huggingface"
+GIT_IGNORE = ".gitignore"
 FAILED_BATCH = re.compile(r"failed-step-.*\.batch", re.DOTALL)
 CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)")
 STAGED_CHECKPOINT = re.compile(rf"\.({CHECKPOINT.pattern})\.tmp")
@@ -32,9 +38,20 @@ TORCH_SHARDED_ENTRY = "shards"
 SHARDED_REST = "meta.pt"  # Lightning's name for all that is not in the shards
 TRAINER_ENTRY = re.compile(r"checkpoint-\d+")  # a folder of Hugging Face's Trainer
 TRAINER_NOTES = "lastgood.json"  # in that folder
+TRAINER_OWN = re.compile(r"lastgood-rank-(\d+)\.pt")  # in there too: what the Trainer leaves out
 FLAX_ENTRY = "state"
 FLAX_NOTES = "guard.json"
 FLAX_LOCAL_LEAVES = re.compile(r"local-(\d+)\.npz")
+
+
+def is_hidden(name: str) -> bool:
+    """Whether it is a name under which the guard writes what is not yet whole."""
+    return bool(TEMP_FILE.fullmatch(name) or STAGED_CHECKPOINT.fullmatch(name))
+
+
+def is_mark(name: str) -> bool:
+    """Whether it is a file by which the guard keeps its own books."""
+    return name in (LOCK, MANIFEST, RETIRED, UNFINISHED) or name.startswith(lock_takeover(""))
 
 
 def lock_takeover(token: str) -> str:
@@ -62,6 +79,16 @@ def staged_checkpoint(name: str) -> str:
 
 def new_temp_file() -> str:
     return f".{secrets.token_hex(6)}{TEMP_SUFFIX}"
+
+
+def agreed_temp_file(token: str, target: str) -> str:
+    """The same in all processes that have `token`, and another for each `target`."""
+    digest = hashlib.sha256(ascii((token, target)).encode()).hexdigest()
+    return f".{digest[:12]}{TEMP_SUFFIX}"
+
+
+def trainer_own(rank: int) -> str:
+    return f"lastgood-rank-{rank}.pt"
 
 
 def trainer_entry(global_step: int) -> str:

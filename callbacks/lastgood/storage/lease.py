@@ -11,74 +11,81 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lastgood.core.errors import FolderInUse
+from lastgood.core.errors import FolderInUse, LeaseLost
 from lastgood.storage import layout
 from lastgood.storage.folder import Folder
+from lastgood.storage.owned import OwnedFiles
 
 FORMAT = 1
 BEAT = 8.0  # seconds between renewals
 _MISSED = 2.5  # beats of silence, after which the holder is dead
+_OVERDUE = 2.0  # beats of its own silence, after which the holder may be about to be taken for dead
 _STALE = 600.0  # seconds: more than any two clocks differ
 
 log = logging.getLogger("lastgood")
 
 
 class Lease:
-    """The claim on a folder in an object store. `lost` is set if another run has taken it."""
+    """The claim on a folder in an object store. `lost` is set once another run has taken it.
+
+    A conditional write cannot replace a lease, so the right to do so is an object too, named after
+    that lease. A run keeps the rights that it has used until it ends, and so a holder that was only
+    asleep finds out that it has been replaced.
+    """
 
     def __init__(self, root: Folder, name: str) -> None:
         self.lost = False
         self._root = root
         self._name = name
-        self._holder = {
-            "token": secrets.token_hex(8),
-            "space": _process_space(),
-            "pid": os.getpid(),
-        }
+        self._token = secrets.token_hex(8)
+        self._holder = {"token": self._token, "space": _process_space(), "pid": os.getpid()}
+        self._rights: list[str] = []
+        self._renewed = _clocks()
+        self._busy = threading.Lock()
         self._ended = threading.Event()
         self._take()
         if not self._is_ours(self._read()):
+            self._give_up_rights()
             raise FolderInUse(root, "another run, which started at the same moment")
         self._thread = threading.Thread(target=self._keep, name="lastgood-lease", daemon=True)
         self._thread.start()
+
+    def require(self) -> None:
+        """Raises `LeaseLost` if another run has taken the folder, or `OSError` if none can tell."""
+        if not (self.lost or self._ended.is_set()):
+            with self._busy:
+                self._check()
+        if self.lost:
+            raise LeaseLost(f"another run has taken over {self._root}")
 
     def end(self) -> None:
         self._ended.set()
         if os.getpid() == self._holder["pid"] and self._thread is not threading.current_thread():
             self._thread.join(BEAT)
             with suppress(OSError):
-                if self._is_ours(self._read()):
-                    self._root.delete(self._name)
+                self._check()
+                if not self.lost:
+                    OwnedFiles(self._root).remove(self._name)
+                    self._give_up_rights()
 
     def _take(self) -> None:
-        """Makes the lease with a conditional write.
-
-        That cannot replace a dead run's lease, so the right to do so is an object too, named after
-        it. If its maker has died in turn, so is the right to take that one's place.
-        """
-        root = self._root
+        """If the maker of a right has died in turn, there is a right to take that one's place."""
         chain = [self._name]
         dead: list[dict[str, Any]] = []
-        while not root.create(chain[-1], self._record()):
+        while not self._create(chain[-1]):
             holder = self._read(chain[-1])
             if not holder:
                 time.sleep(BEAT / 16)  # on a mount, it is empty while it is being written
                 holder = self._read(chain[-1])
-            if self._is_ours(holder):
-                break  # the client has repeated a request that had arrived
             self._await_death(holder)
-            if root.size(chain[-1]) is not None:
+            if self._root.size(chain[-1]) is not None:
                 dead.append(holder)
                 chain.append(layout.lock_takeover(str(holder.get("token", len(chain)))))
-        if not dead:
-            return
-        try:
-            # A quicker run may have taken over, and given up that right again.
-            if self._read() in (dead[0], {}):
-                self._renew()
-        finally:
-            for name in chain[1:]:
-                root.delete(name)
+        self._rights = chain[1:]
+        self._renewed = _clocks()
+        # The holder may have woken, or a quicker run may have come and gone.
+        if dead and self._read() in (dead[0], {}):
+            self._renew()
 
     def _await_death(self, holder: dict[str, Any]) -> None:
         """Returns if the lease is given up or stays as it is, and raises if it is renewed."""
@@ -96,17 +103,51 @@ class Lease:
                 raise FolderInUse(self._root, f"another live run, on {(now or first).get('host')}")
 
     def _keep(self) -> None:
-        while not self._ended.wait(BEAT):
-            with suppress(OSError):
-                found = self._read()
-                if found and not self._is_ours(found):
-                    self.lost = True
-                    log.error("Another run has taken over %s. This one saves no more.", self._root)
-                    return
-                self._renew()
+        while not (self._ended.wait(BEAT) or self.lost):
+            with suppress(OSError), self._busy:
+                self._check()
+                if not (self.lost or self._ended.is_set()):
+                    self._renew()
+
+    def _check(self) -> None:
+        """Sets `lost`, unless the lease is still this run's and safe to write under."""
+        if self.lost:
+            return
+        held = self._is_held()
+        silence = max(now - then for now, then in zip(_clocks(), self._renewed, strict=True))
+        if held and silence > _OVERDUE * BEAT:
+            # It competes for its own lease, like any run that has taken it for dead.
+            right = layout.lock_takeover(self._token)
+            held = self._create(right)
+            if held:
+                held = self._is_held()
+                if held:
+                    self._renew()
+                OwnedFiles(self._root).remove(right)
+        if not held:
+            self.lost = True
+            log.error("Another run has taken over %s. This one writes no more there.", self._root)
+
+    def _is_held(self) -> bool:
+        """A lease that is gone is lost: a successor removes it when it ends."""
+        found = self._read()
+        if not found:
+            return self._root.size(self._name) is not None  # a write to a mount was cut short
+        # The last write of a run that this one has replaced may have arrived late.
+        return self._is_ours(found) or layout.lock_takeover(str(found.get("token"))) in self._rights
+
+    def _create(self, name: str) -> bool:
+        """The client may repeat a request that had arrived, and then meets its own object."""
+        return self._root.create(name, self._record()) or self._is_ours(self._read(name))
 
     def _renew(self) -> None:
+        began = _clocks()
         self._root.write(self._name, self._record())
+        self._renewed = began
+
+    def _give_up_rights(self) -> None:
+        for right in self._rights:
+            OwnedFiles(self._root).remove(right)
 
     def _record(self) -> bytes:
         beat = {"format": FORMAT, "host": socket.gethostname(), "time": time.time()}
@@ -119,7 +160,12 @@ class Lease:
             return {}
 
     def _is_ours(self, found: dict[str, Any]) -> bool:
-        return found.get("token") == self._holder["token"]
+        return found.get("token") == self._token
+
+
+def _clocks() -> tuple[float, float]:
+    """The first stands still while the machine is suspended, and the second can be set back."""
+    return time.monotonic(), time.time()
 
 
 def _process_space() -> str | None:

@@ -4,17 +4,17 @@ import errno
 import gc
 import logging
 import os
-import struct
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from lastgood.core.errors import FolderInUse
 from lastgood.storage import atomic, layout
-from lastgood.storage.folder import Folder
+from lastgood.storage.folder import Fence, Folder
 from lastgood.storage.lease import Lease
 
 _NO_LOCK = "%s cannot be locked (%s), so keep other runs out of it."
@@ -27,7 +27,10 @@ _held: "weakref.WeakValueDictionary[tuple[int, str], Lock]" = weakref.WeakValueD
 
 
 class Lock:
-    """A folder's lock, held from its making until `release`, process exit or collection."""
+    """A folder's lock, held from its making until `release`, process exit or collection.
+
+    Where it is a lease, it closes the folder's fence once another run has taken this one for dead.
+    """
 
     def __init__(self, root: Folder) -> None:
         self._key = key_of(root)
@@ -35,14 +38,8 @@ class Lock:
             gc.collect()
         if self._key in _held:
             raise FolderInUse(root, "another guard in this process, which has not been closed")
-        self._lease: Lease | None = None
         self._release = weakref.finalize(self, self._take(root))
         _held[self._key] = self
-
-    @property
-    def lost(self) -> bool:
-        """Whether another run took this one for dead, as after a long loss of the network."""
-        return bool(self._lease and self._lease.lost)
 
     def release(self) -> None:
         if self._release.alive:
@@ -55,18 +52,19 @@ class Lock:
             return _lock_file(root, Path(str(root), layout.LOCK))
         # The locks of a mounted bucket, if it has any, hold only on one machine.
         try:
-            self._lease = Lease(root, layout.LOCK)
+            lease = Lease(replace(root, fence=Fence()), layout.LOCK)
         except OSError as error:
             if not (root.path and atomic.is_unsupported(error)):
                 raise
             log.warning(_NO_LOCK, root, error.strerror)
             return lambda: None
-        return self._lease.end
+        root.fence.check = lease.require
+        return lease.end
 
 
 def key_of(root: Folder) -> tuple[int, str]:
     """The same for every path to one folder, within one process."""
-    return os.getpid(), os.path.realpath(root.path) if root.path else str(root)
+    return os.getpid(), os.path.realpath(root.path) if root.path else root.address
 
 
 def _lock_file(root: Folder, path: Path) -> Callable[[], None]:
@@ -93,7 +91,7 @@ def _close(descriptor: int, pid: int) -> None:
 
 
 def _set_lock(descriptor: int, held: bool) -> None:
-    """The lock belongs to the open file. `lockf`'s ends when the process closes any copy of it."""
+    """The lock belongs to the open file, so it outlasts a backup that this process makes."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -101,15 +99,6 @@ def _set_lock(descriptor: int, held: bool) -> None:
     else:
         import fcntl
 
-        # Unlike `flock`, this kind also keeps out a release that uses `lockf`.
-        if hasattr(fcntl, "F_OFD_SETLK"):
-            whole_file = struct.pack("h62x", fcntl.F_WRLCK if held else fcntl.F_UNLCK)
-            try:
-                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole_file)
-                return
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
 
 

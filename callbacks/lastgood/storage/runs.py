@@ -7,15 +7,18 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from lastgood.core import display
 from lastgood.core.errors import DamagedCheckpoint
 from lastgood.core.incident import Incident
-from lastgood.storage import atomic, checkpoint, journal, layout
+from lastgood.storage import checkpoint, journal, layout, passed
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.lock import Lock
+from lastgood.storage.owned import Owned
 from lastgood.storage.remote import RemoteFolder
 
 _MUCH_LONGER = 10  # times the steps of a newer run
@@ -34,11 +37,13 @@ class ResumePoint(NamedTuple):
 
     @property
     def path(self) -> str:
-        return str(self.checkpoint.folder / self.entry)
+        return (self.checkpoint.folder / self.entry).address
 
 
 def latest(dirpath: str | os.PathLike[str]) -> str | None:
     """The path of the newest resume point that verifies, in the newest run that has any.
+
+    That may be a checkpoint of Lightning's or Hugging Face's Trainer that the guard has passed.
 
     Args:
         dirpath: A guard's `dirpath`, or the folder of one run under any name.
@@ -97,19 +102,19 @@ def incidents(dirpath: str | os.PathLike[str]) -> list[Incident]:
 def locate(dirpath: object) -> Folder:
     """Absolute, because Orbax needs that, and the working directory may change."""
     # A path object for a URL, such as etils' or upath's, gives the URL only as its text.
-    url = isinstance(dirpath, os.PathLike) and "://" in str(dirpath)
-    text = (
-        str(dirpath) if url else os.fspath(dirpath) if isinstance(dirpath, str | os.PathLike) else 0
-    )
+    text = dirpath
+    if isinstance(dirpath, os.PathLike):
+        text = str(dirpath) if "://" in str(dirpath) else os.fspath(dirpath)
     if not isinstance(text, str):
-        raise TypeError(f"`dirpath` must be the path of a folder, not {dirpath!r}.")
+        raise TypeError(display.line(f"`dirpath` must be the path of a folder, not {dirpath!r}."))
     text = text.removeprefix("file://")
     if not text:
         raise ValueError("`dirpath` is empty. Name a folder for the run.")
     if re.match(r"[a-zA-Z][\w+.:-]+://", text):
         return RemoteFolder(text.rstrip("/"))
-    if re.match(r"(s3|gs|gcs|az|abfs):/", text):
-        raise ValueError(f"`dirpath` is {text!r}, a URL that Path has mangled. Pass it as a str.")
+    if mangled := re.match(r"(s3|gs|gcs|az|abfs):/|(\w\w+):/[^/]+@", text):
+        scheme = mangled[1] or mangled[2]
+        raise ValueError(f"`dirpath` is a {scheme}:// URL that Path has mangled. Pass it as a str.")
     return LocalFolder(Path(text).expanduser().absolute())
 
 
@@ -121,9 +126,10 @@ def claim(root: Folder) -> tuple[Folder, Lock]:
     if layout.RUN.fullmatch(root.name):
         raise ValueError(f"`dirpath` is the folder of one run, {root}. Pass its parent.")
     try:
-        if root.path:
+        root.fence.check = None  # that of an earlier claim
+        if isinstance(root, LocalFolder):
             root.make()
-            root = LocalFolder(root.path, atomic.renames_folders(root.path))
+            root = replace(root, renames=_renames_folders(root.path))
         return root, Lock(root)
     except OSError as error:
         is_file = root.path and root.path.is_file()
@@ -141,12 +147,23 @@ def every(root: Folder) -> list[Folder]:
     return [root / name for _, name in sorted(_numbered(root))]
 
 
+def checkpoints_of(run: Folder) -> list[Checkpoint]:
+    """The guard's own and the trainer's that it has passed, newest first. Its own wins a tie."""
+    found = [*checkpoint.committed(run), *passed.checkpoints(run)]
+    return sorted(found, key=lambda stored: (stored.number, stored.step), reverse=True)
+
+
+def last_number(run: Folder) -> int:
+    """That of the last checkpoint that the guard is known to have begun."""
+    return max([checkpoint.last_number(run), *(save["after"] for save in passed.read(run))])
+
+
 def resume_candidates(root: Folder) -> list[Checkpoint]:
     """The checkpoints of the newest run that has any, newest first."""
     found = _newest_first(root)
     empty = []
     for run in found:
-        checkpoints = checkpoint.committed(run)
+        checkpoints = checkpoints_of(run)
         if not checkpoints:
             empty.append(run)
             continue
@@ -173,7 +190,7 @@ def choose(root: Folder, resumed: str) -> tuple[Folder, bool]:
             for abandoned in later:
                 abandoned.write(layout.ABANDONED, b"")
             return run, True
-        if not is_ours or checkpoint.committed(run):
+        if not is_ours or checkpoints_of(run):
             break
         later.append(run)
     return new(root, bool(resumed)), False
@@ -216,6 +233,18 @@ def resume_point(
             "Put them back from a backup, or use another folder to start afresh."
         )
     return None
+
+
+def _renames_folders(folder: Path) -> bool:
+    """Tries it, and raises if nothing can be written in `folder` at all."""
+    with Owned.temporary(folder) as before, Owned.temporary(folder) as after:
+        before.path.mkdir()
+        (before.path / "probe").write_bytes(b"lastgood")
+        try:
+            before.move_to(after.path)
+        except OSError:
+            return False
+        return True
 
 
 def _newest_first(root: Folder) -> Iterator[Folder]:

@@ -38,6 +38,33 @@ class Ending(TypedDict):
     checkpoint: int
 
 
+class PassedFiles(TypedDict):
+    """A trainer's own checkpoint. The names of its `files` count from the parent of `path`."""
+
+    path: str  # from the run's folder on, if that is local
+    files: dict[str, FileDigest]
+
+
+class PassedSave(TypedDict, total=False):
+    """A save of the user's after `step` attempts, and after the guard's checkpoint `after`.
+
+    A trainer's has the guard's part in it, and is `stored` at a known place. A loop's has not, and
+    is known again by the `digest` of the state that the loop loads from it.
+    """
+
+    step: int
+    after: int
+    time: float
+    stored: PassedFiles
+    digest: int
+    notes: str  # the guard's part: `FlaxNotes` as JSON, or a `TorchCheckpoint` in base64
+
+
+class PassedSaves(TypedDict):
+    format: int
+    saves: list[PassedSave]
+
+
 # In a line of the journal: a token for the start or resume of the run that wrote it.
 JOURNAL_START: Final = "start"
 
@@ -147,6 +174,10 @@ class StoredRng(TypedDict):
 LoopStage = Literal["next batch", "ended", "interrupted"]
 
 
+# The parts of one rank's state that differ from rank 0's: [the keys that lead to it, its value].
+OwnParts = list[list[Any]]
+
+
 class TorchRank(TypedDict):
     used: tuple[int, int] | None  # the pass over the data, and the batches used in it
     rng: StoredRng
@@ -154,6 +185,7 @@ class TorchRank(TypedDict):
     sources: dict[str, Any]  # its loaders and generators. Rank 0's are in `extra`
     passes: NotRequired[list[list[int]]]  # the earlier ones: [batches, cut short, passes in a row]
     loop: NotRequired[LoopStage]
+    own: NotRequired[OwnParts]
 
 
 class TorchNotes(TypedDict):
@@ -187,6 +219,16 @@ class TorchFailedBatch(TypedDict):
     autocast: NotRequired[list[str]]  # the device type and dtype, if set outside of the step
 
 
+# Lightning and Hugging Face's Trainer.
+
+
+class EarlyStop(TypedDict):
+    """A callback has ended the run ahead of its limits."""
+
+    limits: list[float | None]  # on epochs and on steps
+    after_evaluation: bool  # and not in a step's own hooks, as for lack of time
+
+
 # Lightning.
 
 LIGHTNING_STATE_KEY: Final = "LastGood"  # among a checkpoint's "callbacks"
@@ -204,6 +246,7 @@ class LoggerTag(TypedDict):
     automatic: bool  # whether the logger seems to have chosen the version by itself
     limits: list[int | None]  # the Trainer's `max_epochs` and `max_steps`
     time: float
+    trial: NotRequired[dict[str, Any]]  # the hyper-parameters, and the seed if one was set
 
 
 class StoredEpoch(TypedDict, total=False):
@@ -235,6 +278,7 @@ class StoredPosition(TypedDict, total=False):
 class LightningRank(TypedDict):
     position: StoredPosition
     loaders: NotRequired[list[Any]]  # rank 0's are in Lightning's own part
+    own: NotRequired[OwnParts]  # of the module's buffers
 
 
 class LightningNotes(TypedDict):
@@ -243,6 +287,7 @@ class LightningNotes(TypedDict):
     processes: int
     ranks: list[LightningRank]
     blank: list[int]  # the optimizers that had no state yet
+    stopped: NotRequired[EarlyStop]
 
 
 # Flax. A failed batch is an `.npz` file with `format` and an array for each leaf.
@@ -263,6 +308,7 @@ class FlaxNotes(TypedDict):
     guard: StoredGuard
     used: list[Any]  # for each process, as in `TorchRank`
     extra: NotRequired[list[dict[str, Any]]]  # for each process, as `flax/extra.py` encodes it
+    texts: NotRequired[dict[str, str]]  # the leaves that are strings
     passes: NotRequired[list[list[list[int]]]]  # for each process, as in `TorchRank`
     loop: NotRequired[LoopStage]
 
@@ -274,3 +320,11 @@ class TrainerNotes(TypedDict):
     format: int
     guard: StoredGuard
     processes: int
+    stopped: NotRequired[EarlyStop]
+
+
+class TrainerOwn(TypedDict):
+    """What the Trainer leaves out: rank 0's unsaved weights, or another rank's own buffers."""
+
+    format: int
+    own: OwnParts

@@ -5,7 +5,6 @@ not, has no rename, so there a mark says that the folder is unfinished until the
 """
 
 import hashlib
-import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
@@ -13,9 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from lastgood.storage import atomic, layout
+from lastgood.storage import atomic, layout, owned
 from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.layout import MANIFEST, RETIRED, UNFINISHED
+from lastgood.storage.owned import Owned, OwnedFiles
 from lastgood.storage.schema import FileDigest
 
 Files = dict[str, FileDigest]
@@ -76,9 +76,23 @@ def is_in_passing(folder: Folder) -> bool:
 def clear_staged(folder: Folder) -> None:
     """Removes what a crash left under the hidden name of this checkpoint."""
     if folder.path:
-        with suppress(OSError):
-            folder.path.rmdir()
-        shutil.rmtree(_hidden_twin(folder.path), ignore_errors=True)
+        if not folder.entries():
+            OwnedFiles(folder).prune()
+        Owned(_hidden_twin(folder.path)).remove()
+
+
+def discard_temporary(temp: Folder) -> None:
+    """Removes a file or folder that has one of the guard's hidden names."""
+    assert layout.is_hidden(temp.name)
+    temp.fence()
+    if temp.path:
+        Owned(temp.path).remove()
+        return
+    names = temp.walk()
+    files = OwnedFiles(temp, names)
+    for name in names:
+        files.remove(name)
+    files.prune()
 
 
 def discard_unfinished(folder: Folder) -> None:
@@ -94,10 +108,11 @@ def _hidden_twin(target: Path) -> Path:
 def _in_passing(folder: Folder) -> Iterator[None]:
     """A block in which the folder may be empty for a moment, as it never is behind a URL."""
     if folder.path:
+        folder.fence()
         atomic.make_folder(_hidden_twin(folder.path))
     yield
     if folder.path:
-        shutil.rmtree(_hidden_twin(folder.path), ignore_errors=True)
+        Owned(_hidden_twin(folder.path)).remove()
 
 
 def describe(file: BinaryIO, advance: Callable[[int], None] | None = None) -> FileDigest:
@@ -131,7 +146,7 @@ class _RenameStage(Stage):
             raise OSError(f"{staged / absent[0]} is missing: do all processes share that folder?")
         staged.write(MANIFEST, manifest)
         try:
-            atomic.rename(self.path, self._target)
+            Owned(self.path).move_to(self._target)
         except OSError as error:
             # gcsfuse can be set to rename folders of up to so many files.
             if not atomic.is_unsupported(error):
@@ -144,11 +159,13 @@ class _RenameStage(Stage):
             self.abort()
 
     def abort(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        Owned(self.path).remove()
 
     def retire(self, listed: Collection[str]) -> None:
-        if (self._target / MANIFEST).exists():
-            atomic.move_file(self._target / MANIFEST, self._target / RETIRED)
+        # A rename needs no room on a full disk. A mounted bucket may have none.
+        with suppress(OSError):
+            owned.move(self._target / MANIFEST, self._target / RETIRED)
+            atomic.sync(self._target)
         _remove_retired(LocalFolder(self._target), listed)
 
     def _make_durable(self, name: str, path: Path) -> None:
@@ -161,12 +178,12 @@ class _UploadStage(Stage):
 
     def __init__(self, target: Folder) -> None:
         self._target = target
-        self._temp: tempfile.TemporaryDirectory[str] | None = None
+        self._temp = Owned.temporary(Path(tempfile.gettempdir()))
 
     @property
     def path(self) -> Path:
-        self._temp = self._temp or tempfile.TemporaryDirectory(prefix="lastgood-")
-        return Path(self._temp.name)
+        self._temp.path.mkdir(mode=0o700, exist_ok=True)
+        return self._temp.path
 
     def begin(self) -> None:
         with _in_passing(self._target):
@@ -175,27 +192,24 @@ class _UploadStage(Stage):
     def publish(self, manifest: bytes, files: Files) -> None:
         self._target.write(MANIFEST, manifest)
         with suppress(OSError):
-            self._target.delete(UNFINISHED)
+            OwnedFiles(self._target).remove(UNFINISHED)
 
     def abort(self) -> None:
         names = self._target.walk()
         # A manifest can arrive although its upload seemed to fail. It then commits the files.
         if UNFINISHED in names:
+            files = OwnedFiles(self._target, names)
             for name in () if MANIFEST in names else set(names) - {UNFINISHED}:
-                self._target.delete(name)
+                files.remove(name)
             with _in_passing(self._target):
-                self._target.delete(UNFINISHED)
-                self._target.prune()
+                files.remove(UNFINISHED)
+                files.prune()
 
     def retire(self, listed: Collection[str]) -> None:
-        folder = self._target
-        if folder.size(RETIRED) is None:
-            folder.write(RETIRED, folder.read(MANIFEST))
-        _remove_retired(folder, listed)
+        _remove_retired(self._target, listed)
 
     def close(self) -> None:
-        if self._temp:
-            self._temp.cleanup()
+        self._temp.remove()
 
     def _make_durable(self, name: str, path: Path) -> None:
         if path.is_file():
@@ -204,15 +218,18 @@ class _UploadStage(Stage):
 
 def _remove_retired(folder: Folder, listed: Collection[str]) -> None:
     """Only files that a walk finds are deleted, so none is reached through a link."""
+    if folder.size(RETIRED) is None:
+        folder.write(RETIRED, folder.read(MANIFEST))
     present = set(folder.walk())
+    files = OwnedFiles(folder, listed)
     for name in (UNFINISHED, MANIFEST, *listed):
         if name in present:
-            folder.delete(name)
+            files.remove(name)
     # The mark stays beside somebody else's files, or the folder would look damaged.
     if folder.path:
-        folder.prune()
+        files.prune()
     alone = list(folder.entries()) if folder.path else folder.walk()
     if alone == [RETIRED]:
         with _in_passing(folder):
-            folder.delete(RETIRED)
-            folder.prune()
+            files.remove(RETIRED)
+            files.prune()

@@ -46,6 +46,7 @@ __all__ = ["OpOverload", "TorchDispatchMode", "TreeSpec", "WeakIdKeyDictionary"]
 OPTIMIZER_STEP = PatchPoint("Optimizer", "step")
 ACCELERATED_STEP = PatchPoint("AcceleratedOptimizer", "step")
 AUTOMATIC_NAMING = PatchPoint("ProjectConfiguration", "automatic_checkpoint_naming")
+TOTAL_LIMIT = PatchPoint("ProjectConfiguration", "total_limit")
 SCALER_UPDATE = PatchPoint("GradScaler", "update")
 LOADER_ITERATOR = PatchPoint("DataLoader", "_get_iterator")
 AUTOGRAD_BACKWARD = PatchPoint("torch.autograd", "backward")
@@ -169,6 +170,19 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     if type(optimizer).__module__.startswith(("lightning", "accelerate")):
         return getattr(optimizer, "optimizer", optimizer)
     return optimizer
+
+
+def gathered_state_dict(optimizer: Any) -> dict[str, Any]:
+    """The whole state of a sharding optimizer on rank 0, and nothing elsewhere. A collective.
+
+    The optimizer would keep that copy, and give it to a later `state_dict` of the user's.
+    """
+    earlier = getattr(optimizer, "_all_state_dicts", [])
+    optimizer.consolidate_state_dict()
+    try:
+        return optimizer.state_dict() if optimizer.rank == 0 else {}
+    finally:
+        optimizer._all_state_dicts = earlier
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -3,14 +3,14 @@
 import inspect
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lastgood.runtime.patching import Patches
-from lastgood.storage import user_files
+from lastgood.storage.owned import Owned
+from lastgood.storage.twin import Twin
 from lastgood.torch import _compat
 from lastgood.torch.replay.runner import ReplayScript
 
@@ -91,25 +91,34 @@ def save_state_atomically(save_state: Any, *args: Any, **kwargs: Any) -> Path:
         target = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
     else:
         target = call.arguments.get("output_dir")  # type: ignore[assignment]
-    if target is None or (automatic and target.exists()):
-        return save_state(*args, **kwargs)  # which raises
     if automatic:
         accelerator.wait_for_everyone()
-    real = Path(os.path.realpath(target))
-    # Accelerate takes every entry of `checkpoints` for one, so the hidden folder is not in there.
-    base = real.parent.parent if automatic else real if real.exists() else real.parent
-    with Patches() as patches, user_files.saving_into(base) as staged:
+    expired = _expired(target.parent, project.total_limit) if automatic else []
+    with Patches() as patches:
+        patches.replace(project, _compat.TOTAL_LIMIT, None)
+        if target is None or (automatic and target.exists() and target not in expired):
+            return save_state(*args, **kwargs)  # which raises
+        if automatic:
+            accelerator.wait_for_everyone()
+        # Accelerate takes every entry of `checkpoints` for one, so the twin is not in there.
+        beside = Path(os.path.realpath(target)).parent.parent if automatic else None
         patches.replace(project, _compat.AUTOMATIC_NAMING, False)
-        call.arguments["output_dir"] = str(staged / real.relative_to(base))
-        save_state(*call.args, **call.kwargs)
+        with Twin(Path(target), beside=beside) as twin:
+            call.arguments["output_dir"] = str(twin.path)
+            save_state(*call.args, **call.kwargs)
+            twin.publish(alone=accelerator.num_processes == 1)
     if automatic:
         accelerator.wait_for_everyone()
-        if project.total_limit is not None and accelerator.is_main_process:
-            _keep_newest(real.parent, max(project.total_limit, 1))
+        for old in set(expired) - {target} if accelerator.is_main_process else ():
+            with Owned.temporary(old.parent.parent) as dropped:
+                dropped.take_in(old)
     return Path(target)
 
 
-def _keep_newest(folder: Path, count: int) -> None:
+def _expired(folder: Path, limit: int | None) -> list[Path]:
+    """The folders that Accelerate would delete ahead of a save: those with the lowest numbers."""
+    if limit is None or not folder.is_dir():
+        return []
     matches = filter(None, map(_AUTOMATIC_NAME.fullmatch, os.listdir(folder)))
-    for match in sorted(matches, key=lambda match: int(match[1]))[:-count]:
-        shutil.rmtree(folder / match[0])
+    oldest_first = [folder / match[0] for match in sorted(matches, key=lambda m: int(m[1]))]
+    return oldest_first[: max(len(oldest_first) + 1 - limit, 0)]

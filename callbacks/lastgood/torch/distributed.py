@@ -58,6 +58,13 @@ class _GlooCommunicator(Communicator):
         dist.all_gather_object(values, value, group=self._group())
         return values
 
+    def gather(self, value: T) -> list[T]:
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size if self.is_rank_zero else []
+        dist.gather_object(value, values or None, group=self._group())
+        return values
+
     def is_first_to(self, name: str) -> bool:
         try:
             return _compat.default_store().add(f"lastgood/first/{name}", 1) == 1

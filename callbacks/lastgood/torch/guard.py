@@ -18,8 +18,8 @@ from lastgood.storage import runs
 from lastgood.torch import _compat
 from lastgood.torch.loop.events import LoopEvents
 from lastgood.torch.loop.objects import LoopObjects
+from lastgood.torch.loop.protect import protect
 from lastgood.torch.loop.wrapped import WrappedFunction
-from lastgood.torch.protect import protect
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -108,6 +108,8 @@ class Guard(LoopGuard):
         """Loads the newest checkpoint, random streams included, and says whether there was one.
 
         The checkpoint's hyper-parameters replace the optimizer's, with a warning if they differ.
+        If the model and the optimizer are those of a newer save that `protect` has passed, they
+        stay, and the run goes on from there.
 
         Args:
             lr: A new base learning rate for the first parameter group. The other groups and the
@@ -125,9 +127,9 @@ class Guard(LoopGuard):
             (True, 3)
         """
         lr = settings.check_rate("lr", lr)
-        with self._resuming() as entry:
-            self._events.start(entry, lr)
-        return entry is not None
+        with self._resuming(self._events.guard.digest) as source:
+            self._events.start(source, lr)
+        return source is not None
 
     def wrap(self, fn: Callable[P, T], *, loss: Loss = Default.FIND) -> Callable[P, T]:
         """`fn`, guarded. It runs the forward pass, the backward pass and `optimizer.step()`.
@@ -142,6 +144,7 @@ class Guard(LoopGuard):
 
         Returns:
             A function with `fn`'s arguments and results. It raises `TrainingHalted` at a halt.
+            Its first call raises `ValueError` or `OSError` if the run could not be resumed.
 
         Raises:
             TypeError: `fn` is not a function, or `loss` is none of those forms.
@@ -196,8 +199,8 @@ class Guard(LoopGuard):
     def protect(self, saver: Callable[P, T]) -> Callable[P, T | bool]:
         """Wraps a save function so that it never writes NaN or Inf.
 
-        A saver that is given no tensors is judged by the live state. A save to a local file is
-        atomic.
+        A saver that is given no tensors is judged by the live state. A save to a local file or
+        folder is atomic.
 
         Args:
             saver: For example `torch.save`, `fabric.save` or `accelerator.save_state`.
@@ -212,8 +215,7 @@ class Guard(LoopGuard):
             >>> save({"weight": torch.tensor([torch.nan])}, "weights.pt")
             False
         """
-        guard = self._events.guard
-        return protect(saver, self._controller, guard.checker, guard.live_suspects)
+        return protect(saver, self._events.guard, self._events.note_own_save)
 
     def _end_open_step(self, error: BaseException | None) -> bool:
         return self._events.end_open_step(error)

@@ -42,10 +42,15 @@ def gradients_of(weights: Iterable[Tensor]) -> list[Tensor | None]:
 
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
-    """Those that a wrapper, such as SAM or Lookahead, keeps for the same weights."""
+    """Those that a wrapper, such as SAM or Lookahead, keeps for its weights or a shard of them."""
     found = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     own = set(map(id, weights_of(optimizer))) if found else set()
-    return [inner for inner in found if set(map(id, weights_of(inner))) == own]
+    return [inner for inner in found if set(map(id, weights_of(inner))) <= own]
+
+
+def shards_its_state(optimizer: object) -> bool:
+    """Whether each rank has a part of it, as in `ZeroRedundancyOptimizer`."""
+    return hasattr(optimizer, "consolidate_state_dict")
 
 
 def is_predictable(optimizer: Optimizer) -> bool:

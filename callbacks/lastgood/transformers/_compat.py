@@ -4,7 +4,7 @@ That is whatever it does not document, whether or not its name begins with an un
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import rotate_checkpoints
 
 from lastgood.runtime.patching import Patches, PatchPoint, require_patch_points
+from lastgood.storage import layout
 
 # For good.
 TRAIN = PatchPoint("Trainer", "train")
@@ -43,22 +44,26 @@ RUN_FOLDER = PatchPoint("Trainer", "_get_output_dir")
 PUSH_CHECKPOINT = PatchPoint("Trainer", "_push_from_checkpoint")
 STORE_FLOS = PatchPoint("Trainer", "store_flos")
 BEST_STEP = PatchPoint("TrainerState", "best_global_step")
-OUTPUT_DIR = PatchPoint("TrainingArguments", "output_dir")
+SAVE_LIMIT = PatchPoint("TrainingArguments", "save_total_limit")
 ONLY_MODEL = PatchPoint("TrainingArguments", "save_only_model")
 ON_EACH_NODE = PatchPoint("TrainingArguments", "save_on_each_node")
 PROCESS_INDEX = PatchPoint("PartialState", "process_index")
 SAVES_HERE = PatchPoint("PreTrainedModel", "should_save_on_this_rank")
+SAVE_PRETRAINED = PatchPoint("PreTrainedModel", "save_pretrained")
 
 # While the Trainer pushes to the Hub.
 HUB_CLIENT = PatchPoint("transformers.trainer", "hf_api")
 
 TRAINER_MODULE: ModuleType = transformers.trainer
 STATE_FILE = "trainer_state.json"
+OPTIMIZER_FILE = "optimizer.pt"
+SCHEDULER_FILE = "scheduler.pt"
 ARGUMENTS_FILE = "training_args.bin"
 MODEL_CARD = "README.md"
 WEIGHTS_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
-_RNG_FILE = re.compile(r"rng_state_(\d+)\.pth$")
+_RNG_FILE = re.compile(r"rng_state_(\d+)\.pth")
+_SAVING = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler")
 
 
 def require_patchable(trainer: Trainer) -> None:
@@ -124,9 +129,32 @@ def save_checkpoint(trainer: Trainer, trial: Any) -> None:
     trainer._save_checkpoint(trainer.model_wrapped, trial)
 
 
+def has_own_saving(trainer: Trainer) -> bool:
+    """Whether a subclass takes part in writing a checkpoint."""
+    return any(_is_overridden(trainer, name) for name in _SAVING)
+
+
+def has_own_model_loader(trainer: Trainer) -> bool:
+    return _is_overridden(trainer, "_load_from_checkpoint")
+
+
+def has_own_optimizer_loader(trainer: Trainer) -> bool:
+    return _is_overridden(trainer, LOAD_OPTIMIZER.attribute)
+
+
+def _is_overridden(trainer: Trainer, method: str) -> bool:
+    return getattr(type(trainer), method) is not getattr(Trainer, method)
+
+
+def under_live_names(save_pretrained: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """By default it gives some models' weights other names, which the Trainer does not load."""
+    return save_pretrained(*args, **kwargs | {"save_original_format": False})
+
+
 def writer_rank(name: str) -> int:
     """The rank that writes a file of a checkpoint."""
-    match = _RNG_FILE.search(name)
+    file = name.rpartition("/")[2]
+    match = _RNG_FILE.fullmatch(file) or layout.TRAINER_OWN.fullmatch(file)
     return int(match[1]) if match else 0
 
 

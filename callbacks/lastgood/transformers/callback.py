@@ -36,7 +36,8 @@ class LastGood(TrainerCallback):
         on_incident: Called with each `Incident` once it is journaled.
         low_memory: Keep no second copy of the state on the device, at a cost when a step fails.
         late: Under a fused optimizer, leave the veto to the device and read it at the next step.
-        resume: Resume from the newest checkpoint in `dirpath`, if `train` is given none.
+        resume: Resume from the newest checkpoint in `dirpath`, if `train` is given none. The
+            trials of a hyper-parameter search start afresh.
         resume_lr: A new base learning rate for the first parameter group of a resumed run. The
             other groups and the schedule are scaled with it.
 
@@ -44,6 +45,8 @@ class LastGood(TrainerCallback):
         NotImplementedError: The Trainer's set-up cannot be protected.
         TypeError, ValueError: An argument is wrong. The message names it.
         FolderInUse: From `train`: another live run holds `dirpath`.
+        OSError, ValueError: From `train`: a trial in its first step shows that the run could not
+            be resumed, or its last save has failed.
         TrainingHalted: From `train`: the run was halted.
 
     Example:
@@ -113,10 +116,11 @@ class LastGood(TrainerCallback):
             )
         if training.controller.status is not RunStatus.NEW:
             # `auto_find_batch_size` begins again after it has run out of memory.
-            resumed_from = training.resumed_from
+            earlier = training
             training = self._renew()
             training.open()
-            training.resumed_from = resumed_from
+            training.resumed_from = earlier.resumed_from
+            training.path_was_given = earlier.path_was_given
         training.start()
 
     def _renew(self) -> GuardedTraining:
@@ -139,11 +143,13 @@ class LastGood(TrainerCallback):
         checkpoint = given.get(_CHECKPOINT)
         self._trial = given.get("trial")
         training = self._renew()
-        training.open()
         try:
+            training.open()
             with ExitStack() as stack:
-                if self._resume and not checkpoint:
+                # A search numbers its trials from 0 each time, with other hyper-parameters.
+                if self._resume and not checkpoint and self._trial is None:
                     checkpoint = training.resume_path()
+                    training.path_was_given = False
                 if "://" in str(checkpoint):
                     checkpoint = str(stack.enter_context(runs.locate(checkpoint).fetched()))
                 if checkpoint and args:
@@ -151,8 +157,8 @@ class LastGood(TrainerCallback):
                 elif checkpoint:
                     kwargs[_CHECKPOINT] = checkpoint
                 return train(*args, **kwargs)
-        except BaseException:
-            (self._training or training).on_exception()
+        except BaseException as error:
+            (self._training or training).on_exception(error)
             raise
         finally:
             (self._training or training).close()

@@ -2,27 +2,33 @@
 
 import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, Trainer
+from torch import nn
+from transformers import PreTrainedModel, Trainer, TrainerState
 
-from lastgood.core.errors import check_format
+from lastgood.core.errors import CannotResume, check_format
 from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import PreparedSave
+from lastgood.runtime.protocols import PreparedSave, TrialSave
 from lastgood.storage import layout
-from lastgood.storage.schema import FORMAT, StoredGuard, TrainerNotes
+from lastgood.storage.schema import FORMAT, EarlyStop, StoredGuard, TrainerNotes
+from lastgood.torch import _compat as torch_compat
 from lastgood.torch import rng
+from lastgood.torch.checkpoint import files, own_parts, plain_classes, trial
 from lastgood.torch.rng import RngState
 from lastgood.torch.undo.saved_state import SavedStateDict
-from lastgood.transformers import _compat
+from lastgood.transformers import _compat, weights
+from lastgood.transformers.visible_folder import VisibleFolder
+
+_SAVE_PRETRAINED = PreTrainedModel.save_pretrained
 
 
 class TrainerCheckpointIO:
@@ -35,12 +41,23 @@ class TrainerCheckpointIO:
 
     framework: Framework = "transformers"
 
-    def __init__(self, trainer: Trainer, trial: Any, comm: Communicator) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        search_trial: Any,
+        comm: Communicator,
+        early_stop: Callable[[], EarlyStop | None],
+    ) -> None:
         self.is_writing = False
         self.rng_to_resume: RngState | None = None
+        self._early_stop = early_stop
         self._trainer = trainer
-        self._trial = trial
+        self._search_trial = search_trial
         self._comm = comm
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, in a pickled Trainer, is in no run."""
+        return vars(self) | {"_early_stop": type(None)}
 
     def prepare_save(
         self, guard_state: StoredGuard, background: bool, snapshot: object
@@ -53,46 +70,72 @@ class TrainerCheckpointIO:
             trainer.state = copy.copy(state)
             trainer.state.stateful_callbacks = copy.deepcopy(state.stateful_callbacks)
             try:
-                self.write(parent, guard_state, is_guards_own=True)
+                self.write(parent, guard_state, self._comm, is_guards_own=True)
             finally:
                 trainer.state = state
 
         entry = layout.trainer_entry(trainer.state.global_step)
         return PreparedSave(entry, write, owner=_compat.writer_rank)
 
-    def write(self, parent: Path, guard_state: StoredGuard | None, is_guards_own: bool) -> None:
+    def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
+        assert self._trainer.optimizer is not None
+        optimizer = torch_compat.unwrap_optimizer(self._trainer.optimizer)
+        save = self.prepare_save(guard_state, background=False, snapshot=None)
+
+        def state() -> AbstractContextManager[None]:
+            return weights.abridged(self._model, optimizer) if abridged else nullcontext()
+
+        def write(parent: Path) -> None:
+            with state():
+                save.write(parent)
+
+        def read_back(entry: Path) -> None:
+            with state():
+                self._compare_with(entry)
+
+        return TrialSave(save._replace(write=write), read_back)
+
+    def write(
+        self, parent: Path, guard_state: StoredGuard | None, comm: Communicator, is_guards_own: bool
+    ) -> None:
         """Puts this rank's files of the current step's folder in `parent`.
 
-        Nothing is rotated or pushed, and no rank waits for another.
+        Nothing is rotated or pushed. All ranks of `comm` make this call.
         """
         trainer = self._trainer
         args = trainer.args
         folder = parent / layout.trainer_entry(trainer.state.global_step)
-        with Patches() as patches, self._writing():
-            patches.wrap(trainer, _compat.RUN_FOLDER, lambda *args, **kwargs: str(parent))
-            patches.replace(args, _compat.OUTPUT_DIR, str(parent))
-            patches.wrap(trainer, _compat.PUSH_CHECKPOINT, _do_nothing)
-            patches.wrap(trainer, _compat.STORE_FLOS, _do_nothing)
-            patches.replace(trainer.state, _compat.BEST_STEP, None)
-            if is_guards_own:
-                patches.replace(args, _compat.ONLY_MODEL, False)
-                patches.replace(args, _compat.ON_EACH_NODE, False)
-            if self._comm.lone_rank:
-                patches.replace(args.distributed_state, _compat.PROCESS_INDEX, 0)
-                for module in trainer.model.modules() if trainer.model else ():
-                    if isinstance(module, PreTrainedModel):
-                        patches.wrap(module, _compat.SAVES_HERE, lambda *args: True)
+        own = own_parts.differing_buffers(self._model, comm)
+        with Patches() as patches, self._writing(), ExitStack() as links:
+            self._patch_for_writing(patches, is_guards_own)
             is_writer = args.should_save
-            _compat.save_checkpoint(trainer, self._trial)
+
+            def link() -> bool:
+                if not (is_writer and _compat.has_own_saving(trainer)):
+                    return False
+                visible = _compat.run_folder(trainer, self._search_trial) / folder.name
+                shown = VisibleFolder(visible, folder)
+                links.callback(shown.close)
+                return shown.is_link
+
+            if not comm.on_each_rank(link):
+                patches.wrap(trainer, _compat.RUN_FOLDER, lambda *args, **kwargs: str(parent))
+            comm.on_all_ranks(lambda: _compat.save_checkpoint(trainer, self._search_trial))
         if not is_writer:
+            weights.write_own(folder, comm.rank, own)
             return
         # These two were written with the patches in them.
         trainer.state.save_to_json(str(folder / _compat.STATE_FILE))
         if (folder / _compat.ARGUMENTS_FILE).exists():
             torch.save(args, folder / _compat.ARGUMENTS_FILE)
+        weights.write_own(folder, comm.rank, own)
+        if guard_state and not _compat.has_own_model_loader(trainer):
+            weights.write_own(folder, 0, weights.left_out(self._model, folder))
         if guard_state:
             processes = args.world_size
             notes: TrainerNotes = {"format": FORMAT, "guard": guard_state, "processes": processes}
+            if stop := self._early_stop():
+                notes["stopped"] = stop
             (folder / layout.TRAINER_NOTES).write_text(json.dumps(notes))
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
@@ -109,21 +152,76 @@ class TrainerCheckpointIO:
         ]
         try:
             _compat.load_training_state(trainer, entry)
+            self._load_rest(entry, notes)
         finally:
             scheduler.restore()
             for group, own in zip(trainer.optimizer.param_groups, rates, strict=True):
                 group.update(own)
         return notes["guard"]
 
-    def load_for_resume(self, entry: Path, controller: Controller) -> StoredGuard | None:
+    def load_for_resume(self, entry: Path, controller: Controller) -> TrainerNotes | None:
         """Takes the guard's part of a checkpoint, if it has one. The Trainer loads the rest."""
         notes = _read_notes(entry)
+        self._load_rest(entry, notes)
         if notes is None:
             return None
         controller.load_state_dict(notes["guard"])
         if notes["processes"] != self._comm.world_size:
             self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
-        return notes["guard"]
+        return notes
+
+    @property
+    def _model(self) -> nn.Module:
+        assert self._trainer.model is not None
+        return torch_compat.unwrap_model(self._trainer.model)
+
+    def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
+        has_own = notes and notes["processes"] == self._comm.world_size
+        rank = self._comm.rank if has_own else 0
+        if _compat.has_own_model_loader(self._trainer):
+            own_parts.put_into_module(self._model, weights.read_own(entry, rank))
+        else:
+            weights.load_rest(self._model, entry, rank)
+
+    def _patch_for_writing(self, patches: Patches, is_guards_own: bool) -> None:
+        trainer = self._trainer
+        args = trainer.args
+        patches.replace(args, _compat.SAVE_LIMIT, None)
+        patches.wrap(trainer, _compat.PUSH_CHECKPOINT, _do_nothing)
+        patches.wrap(trainer, _compat.STORE_FLOS, _do_nothing)
+        patches.replace(trainer.state, _compat.BEST_STEP, None)
+        if is_guards_own:
+            patches.replace(args, _compat.ONLY_MODEL, False)
+            patches.replace(args, _compat.ON_EACH_NODE, False)
+            if getattr(type(self._model), "save_pretrained", None) is _SAVE_PRETRAINED:
+                patches.wrap(self._model, _compat.SAVE_PRETRAINED, _compat.under_live_names)
+        if self._comm.lone_rank:
+            patches.replace(args.distributed_state, _compat.PROCESS_INDEX, 0)
+            for module in self._model.modules():
+                if isinstance(module, PreTrainedModel):
+                    patches.wrap(module, _compat.SAVES_HERE, lambda *args: True)
+
+    def _compare_with(self, entry: Path) -> None:
+        """Reads each file as the Trainer would. One that a subclass loads is left to that."""
+        trainer = self._trainer
+        TrainerState.load_from_json(str(entry / _compat.STATE_FILE))
+        _read_notes(entry)
+        owners: dict[str, Any] = {
+            _compat.OPTIMIZER_FILE: trainer.optimizer,
+            _compat.SCHEDULER_FILE: trainer.lr_scheduler,
+        }
+        for name, owner in {} if _compat.has_own_optimizer_loader(trainer) else owners.items():
+            if not (entry / name).exists():
+                raise CannotResume(
+                    f"{type(trainer).__name__} writes no {name}. Have its `_save_checkpoint` call "
+                    "the Trainer's."
+                )
+            with trial.loading(entry / name):
+                saved = files.read(entry / name)
+            if self._comm.is_rank_zero:
+                trial.require_same(owner.state_dict(), saved, (name,))
+        if self._comm.is_rank_zero and not _compat.has_own_model_loader(trainer):
+            weights.require_same(self._model, entry)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -136,6 +234,15 @@ class TrainerCheckpointIO:
         finally:
             self.is_writing = False
             rng.restore(live, device)
+
+
+def admitting_plain_classes(checkpoint: Path) -> AbstractContextManager[None]:
+    """A block in which the Trainer loads an optimizer and a scheduler that hold such classes."""
+    names = []
+    for name in (_compat.OPTIMIZER_FILE, _compat.SCHEDULER_FILE):
+        with suppress(OSError, RuntimeError, ValueError):  # the Trainer reports such a file
+            names += files.unsafe_classes(checkpoint / name)
+    return plain_classes.admitting(names)
 
 
 def _read_notes(entry: Path) -> TrainerNotes | None:

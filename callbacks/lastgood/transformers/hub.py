@@ -1,6 +1,9 @@
 """Keeps the guard's folder off the Hub. The Trainer uploads all of its `output_dir`."""
 
 import glob
+import logging
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +11,12 @@ from typing import Any
 
 from lastgood.runtime.patching import Patches
 from lastgood.storage import layout
+from lastgood.storage.folder import LocalFolder
 from lastgood.transformers import _compat
+
+_RUNS = "run-[0-9][0-9][0-9][0-9]-*"
+
+log = logging.getLogger("lastgood")
 
 
 class _FilteringClient:
@@ -26,7 +34,7 @@ class _FilteringClient:
         uploaded = Path(folder_path).resolve()
         private = self._private and self._private.resolve()
         if private == uploaded:
-            patterns += [layout.LOCK, "run-[0-9][0-9][0-9][0-9]-*/*"]
+            patterns += [layout.LOCK, f"{_RUNS}/*"]
         elif private and private.is_relative_to(uploaded):
             patterns.append(f"{glob.escape(private.relative_to(uploaded).as_posix())}/*")
         return self._client.upload_folder(
@@ -44,3 +52,19 @@ def leaving_out(private: Path | None) -> Iterator[None]:
             lambda make_client: _FilteringClient(make_client(), private),
         )
         yield
+
+
+def ignore_for_good(output_dir: Path, private: Path | None) -> None:
+    """Adds `private` to the `.gitignore` of `output_dir`, which the Hub heeds in any later push."""
+    top = output_dir.resolve()
+    if private is None or not private.resolve().is_relative_to(top):
+        return
+    inside = private.resolve().relative_to(top).as_posix()
+    rule = f"/{_RUNS}/" if inside == "." else "/" + re.sub(r"([][*?\\])", r"\\\1", inside) + "/"
+    line = os.fsencode(rule)
+    path = top / layout.GIT_IGNORE
+    try:
+        if not (path.exists() and line in path.read_bytes().splitlines()):
+            LocalFolder(top).append(layout.GIT_IGNORE, line + b"\n", durable=True)
+    except OSError as error:
+        log.warning("Could not add %s to %s, so keep it out of a push: %s", rule, path, error)

@@ -1,8 +1,9 @@
 """The gate on a Trainer's own saves: none is corrupt or half written, and none costs a good one."""
 
 import logging
-import shutil
+import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from lastgood.report import text
 from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import SavingRanks
-from lastgood.storage import layout, user_files
+from lastgood.storage import layout
+from lastgood.storage.twin import Twin
 from lastgood.torch.protect import suspects_in
 from lastgood.transformers import _compat, hub
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
@@ -80,8 +81,9 @@ class TrainerGate:
         state = trainer.state
         parent = _compat.run_folder(trainer, trial)
         target = parent / layout.trainer_entry(state.global_step)
-        ranks: SavingRanks = "all" if self.all_ranks_save else "this"
-        self._last_was_refused = self._refuses(str(target), ranks, with_optimizer=True)
+        self._last_was_refused = self._refuses(
+            str(target), self.all_ranks_save, with_optimizer=True
+        )
         if self._last_was_refused:
             if state.best_global_step == state.global_step:
                 state.best_metric, state.best_global_step = self._earlier_best
@@ -92,6 +94,9 @@ class TrainerGate:
         if state.best_global_step and (best == target or best.exists()):
             state.best_model_checkpoint = str(best)
         self._commit(target, self._comm if self.all_ranks_save else Communicator())
+        # Elsewhere, the Trainer may be within a step, or its other ranks may not be saving.
+        if self.all_ranks_save and not trainer.args.save_only_model:
+            self._controller.note_passed(target)
         if trainer.args.push_to_hub:
             with hub.leaving_out(self._private):
                 _compat.push_checkpoint(trainer, target)
@@ -102,26 +107,23 @@ class TrainerGate:
         """Each rank writes to a hidden folder. The writer takes in the others' random states."""
         is_writer = self._trainer.args.should_save or comm.world_size == 1
         guard_state = self._controller.state_dict() if self._is_training else None
-        staged = target.with_name(layout.new_temp_file())
-        folder = staged / target.name
 
-        def write() -> dict[Path, bytes]:
-            staged.mkdir(parents=True)
-            self._checkpoint_io.write(staged, guard_state, is_guards_own=False)
+        def write(folder: Path) -> dict[Path, bytes]:
+            self._checkpoint_io.write(folder.parent, guard_state, comm, is_guards_own=False)
             own = [] if is_writer else filter(Path.is_file, folder.rglob("*"))
             return {path.relative_to(folder): path.read_bytes() for path in own}
 
-        def publish(shares: list[dict[Path, bytes]]) -> None:
+        def publish(twin: Twin, shares: list[dict[Path, bytes]]) -> None:
             for name, content in (file for share in shares for file in share.items()):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content)
-            user_files.publish(staged)
+                (twin.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (twin.path / name).write_bytes(content)
+            twin.supersede(p for p in twin.target.glob("*") if layout.TRAINER_OWN.match(p.name))
+            twin.publish(alone=not self._trainer.args.save_on_each_node)
 
-        try:
-            shares = comm.on_all_ranks(write)
-            comm.on_all_ranks(lambda: publish(shares) if is_writer else None)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+        with ExitStack() as stack:
+            twin = comm.on_each_rank(lambda: stack.enter_context(Twin(target)))
+            shares = comm.on_all_ranks(lambda: write(twin.path))
+            comm.on_all_ranks(lambda: publish(twin, shares) if is_writer else None)
 
     def _around_determine_best(self, determine: Callable[..., bool], *args: Any, **kw: Any) -> bool:
         """The Trainer ranks a step before it saves it, so a refusal has to undo that."""
@@ -154,15 +156,13 @@ class TrainerGate:
         if self._checkpoint_io.is_writing or not self._trainer.args.should_save:
             write(output_dir, *args, **kwargs)
             return
-        folder = Path(output_dir or str(self._trainer.args.output_dir))
-        with user_files.saving_into(folder) as staged:
-            if (folder / _compat.MODEL_CARD).is_file():
-                shutil.copy(folder / _compat.MODEL_CARD, staged)  # PEFT adds to it
-            write(str(staged), *args, **kwargs)
-            written = _weights_files(staged)
-        # `from_pretrained` might open an older model that was split into other files.
-        for name in _weights_files(folder) - written if written else ():
-            (folder / name).unlink(missing_ok=True)
+        with Twin(Path(output_dir or str(self._trainer.args.output_dir))) as twin:
+            twin.seed(twin.target.glob(_compat.MODEL_CARD), math.inf)  # PEFT adds to it
+            write(str(twin.path), *args, **kwargs)
+            if _weights_files(twin.path):
+                # `from_pretrained` might open an older model that was split into other files.
+                twin.supersede(_weights_files(twin.target))
+            twin.publish(alone=not self._trainer.args.save_on_each_node)
 
     def _around_push(self, push: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._refuses("the model for the Hub"):
@@ -170,9 +170,7 @@ class TrainerGate:
         with hub.leaving_out(self._private):
             return push(*args, **kwargs)
 
-    def _refuses(
-        self, target: str, ranks: SavingRanks = "this", with_optimizer: bool = False
-    ) -> bool:
+    def _refuses(self, target: str, together: bool = False, with_optimizer: bool = False) -> bool:
         """In a run, an error would end what a rollback can still save, so it raises only after."""
         if self._controller.cut_short:
             log.error("Refused to save %s: a repeated signal left the state half made.", target)
@@ -181,11 +179,11 @@ class TrainerGate:
         suspects = suspects_in(trainer.model, self._checker)
         if with_optimizer and not trainer.args.save_only_model:
             suspects += suspects_in({"optimizer": trainer.optimizer}, self._checker)
-        bad = self._controller.check_user_save(suspects, target, ranks)
+        bad = self._controller.check_user_save(suspects, target, together)
         if bad and not self._is_training:
             raise CorruptState(f"Refused to save {target}. Not finite: {text.tensors(bad)}.")
         return bool(bad)
 
 
-def _weights_files(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir() if _compat.WEIGHTS_FILE.fullmatch(path.name)}
+def _weights_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if _compat.WEIGHTS_FILE.fullmatch(path.name)]

@@ -3,7 +3,7 @@
 import math
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
 from lastgood.report.resume import line_with_rate
+from lastgood.runtime import early_stop
 from lastgood.runtime.controller import RunStatus
-from lastgood.storage import user_files
+from lastgood.storage import twin
 from lastgood.storage.folder import Folder
+from lastgood.storage.schema import EarlyStop
 from lastgood.torch import _compat as torch_compat
 from lastgood.torch import distributed, rng
 from lastgood.torch.hyperparameters import Hyperparameters
@@ -25,8 +28,8 @@ from lastgood.torch.state import TrainingState
 from lastgood.torch.step.phase import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
 from lastgood.torch.undo.saved_state import SavedState
-from lastgood.transformers import _compat, setups
-from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
+from lastgood.transformers import _compat, hub, setups
+from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, admitting_plain_classes
 from lastgood.transformers.logs import TrainerLogs
 from lastgood.transformers.save_gate import TrainerGate
 from lastgood.transformers.window import WindowRecorder
@@ -43,6 +46,7 @@ class GuardedTraining:
 
     Attributes:
         resumed_from: The checkpoint that the Trainer has loaded.
+        path_was_given: The user has named that one.
     """
 
     def __init__(
@@ -55,12 +59,14 @@ class GuardedTraining:
     ) -> None:
         self.is_open = False
         self.resumed_from: Path | None = None
+        self.path_was_given = True
+        self._root = root
         self._trainer = trainer
         self._trial = trial
         self._resume_lr = resume_lr
         self._comm = distributed.current()
         self._has_optimizer = False
-        self._checkpoint_io = TrainerCheckpointIO(trainer, trial, self._comm)
+        self._checkpoint_io = TrainerCheckpointIO(trainer, trial, self._comm, self._early_stop)
 
         def get_state() -> TrainingState:
             return setups.training_state(trainer, self._has_optimizer)
@@ -88,6 +94,8 @@ class GuardedTraining:
         self._after_rejection: SavedState | None = None
         self._has_raised = False  # within this step
         self._first_step = 0
+        self._is_finished = False  # when it was resumed
+        self._stopped_in_step = False
 
     # The run.
 
@@ -97,6 +105,7 @@ class GuardedTraining:
         self.is_open = True
         patches = self.guard.patches
         trainer = self._trainer
+        self._comm.on_rank_zero(self._tidy_output_dir)
         patches.wrap(trainer, _compat.LOAD_OPTIMIZER, self._around_load_optimizer)
         patches.wrap(trainer, _compat.RUN_EPOCH, self._around_epoch)
         patches.wrap(trainer, _compat.RESUMED_LOADER, self._around_resumed_loader)
@@ -120,8 +129,14 @@ class GuardedTraining:
             self._has_optimizer = True
             self._hyperparameters.note_given()
         if self.resumed_from:
-            stored = self._checkpoint_io.load_for_resume(self.resumed_from, controller)
-            self._hyperparameters.after_resume(stored and stored.get("settings"), self._resume_lr)
+            notes = self._checkpoint_io.load_for_resume(self.resumed_from, controller)
+            stored = notes["guard"].get("settings") if notes else None
+            self._hyperparameters.after_resume(stored, self._resume_lr)
+            stop = notes.get("stopped") if notes else None
+            limit = trainer.state.max_steps
+            self._is_finished = trainer.state.global_step >= limit or early_stop.still_holds(
+                stop, [None, limit], self.path_was_given, self._comm
+            )
         controller.note_settings(self._hyperparameters.in_force)
         self.guard.start()
         # A checkpoint from without the guard has steps that it never saw.
@@ -129,19 +144,17 @@ class GuardedTraining:
         controller.count_attempts(self._first_step - controller.step)
         controller.defer_saves(True)
         self.guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
-        if self._comm.is_rank_zero:
-            user_files.clear_staged(_compat.run_folder(trainer, self._trial))
         numbers = (signal.SIGTERM, signal.SIGINT)
         self._signal_handlers.enter_context(controller.handle_signals(numbers))
 
-    def on_exception(self) -> None:
+    def on_exception(self, error: BaseException) -> None:
         """Saves the last finite state, unless a halt has done so."""
         controller = self.controller
         if controller.in_forked_child or controller.status is not RunStatus.RUNNING:
             return
         guard = self.guard
         controller.defer_saves(False)
-        with self._signal_handlers.pop_all(), controller.hold_signals():
+        with self._signal_handlers.pop_all(), controller.hold_signals(), ending_with(error):
             try:
                 guard.settle_after_error()
                 if guard.update_stands:
@@ -171,7 +184,13 @@ class GuardedTraining:
             self.resumed_from = Path(checkpoint)
             self._has_optimizer = True
             self._hyperparameters.note_given()
-        load(checkpoint)
+        with nullcontext() if checkpoint is None else admitting_plain_classes(Path(checkpoint)):
+            load(checkpoint)
+
+    def _tidy_output_dir(self) -> None:
+        """Comes ahead of the Trainer's own search for a checkpoint to resume."""
+        twin.clear_debris(_compat.run_folder(self._trainer, self._trial))
+        hub.ignore_for_good(Path(str(self._trainer.args.output_dir)), self._root.path)
 
     def _around_epoch(self, run_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._rest()
@@ -184,13 +203,32 @@ class GuardedTraining:
         return self._recorder.follow(make(*args, **kwargs))
 
     def _around_finalize(self, finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The Trainer goes on to load its best model, which the last optimizer would not fit."""
+        """The Trainer goes on to load its best model, which the last optimizer would not fit.
+
+        A failed save is raised after that, so that the Trainer's own work is done.
+        """
         self._rest()
+        failure = None
         with self.controller.hold_signals():
-            self.guard.save_last("end")
+            try:
+                self.guard.save_last("end", force=self._early_stop() is not None)
+            except SaveFailed as error:
+                failure = error
             self.controller.warn_if_nothing_was_trained()
         self.close()
-        return finalize(*args, **kwargs)
+        output = finalize(*args, **kwargs)
+        if failure:
+            raise failure
+        return output
+
+    def _early_stop(self) -> EarlyStop | None:
+        """At the end of each step, the Trainer asks for a stop too if that was the last."""
+        trainer = self._trainer
+        is_early = self._first_step < trainer.state.global_step < trainer.state.max_steps
+        if not (trainer.control.should_training_stop and is_early) or self.controller.was_signalled:
+            return None
+        limits: list[float | None] = [None, trainer.state.max_steps]
+        return {"limits": limits, "after_evaluation": not self._stopped_in_step}
 
     # One step.
 
@@ -200,8 +238,8 @@ class GuardedTraining:
         trainer = self._trainer
         checkpoint_io = self._checkpoint_io
         self._rest()
-        if self.resumed_from and trainer.state.global_step >= trainer.state.max_steps:
-            # The Trainer would make one more step each time that a finished run is resumed.
+        if self._is_finished:
+            # The Trainer would train on each time that a finished run is resumed.
             trainer.control.should_training_stop = True
             batches = iter(())
         window, items = self._recorder.fetch_window(lambda b: fetch(b, *args, **kwargs), batches)
@@ -270,6 +308,8 @@ class GuardedTraining:
     ) -> None:
         """The Trainer calls this after each step, and once more after each epoch."""
         control = self._trainer.control
+        if self.guard.phase is StepPhase.JUDGED:
+            self._stopped_in_step = control.should_training_stop
         if control.should_log or control.should_evaluate or control.should_save:
             self.guard.settle()
         incident = self.controller.last_incident

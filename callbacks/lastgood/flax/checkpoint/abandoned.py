@@ -1,10 +1,9 @@
 """Clears the way for the user's own saves, once a rollback has rewound the state's step."""
 
-import inspect
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import orbax.checkpoint as ocp
 from etils import epath
@@ -13,6 +12,9 @@ from flax.errors import InvalidCheckpointError
 from lastgood.flax import _compat
 from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
+from lastgood.storage import owned
+
+T = TypeVar("T")
 
 _FOLDER = "abandoned"
 
@@ -44,44 +46,54 @@ class AbandonedSteps:
             manager.reload()
 
     def save_to_path(
-        self, save: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        saver: Callable[..., Any],
+        save: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
-        """Saves. If a step that the guard has repeated is in the way, it saves once more."""
+        """Calls `save`, which runs `saver`. Repeated steps that are in the way move aside."""
         try:
             return save(*args, **kwargs)
         except (ValueError, FileExistsError, InvalidCheckpointError):
-            counters = self._controller.counters()
-            if not (counters.get("skips") or counters.get("rollbacks")):
+            paths = self._in_the_way(saver, args, kwargs)
+            if not paths:
                 raise
-            if _compat.is_legacy_save(save):
-                given = inspect.signature(save).bind(*args, **kwargs).arguments
-                return save(**given | {"overwrite": True})
-            named = (v for v in (*args, *kwargs.values()) if isinstance(v, str | os.PathLike))
-            path = next(filter(_compat.is_orbax_checkpoint, map(epath.Path, named)), None)
-            if path is None:
-                raise
-        self._once(lambda: _move_aside(path))
+        moved = self._once(lambda: [*map(_move_aside, paths)])
         try:
             return save(*args, **kwargs)
         except BaseException:
-            self._once(lambda: path.exists() or _aside(path).rename(path))
+            self._once(lambda: _move_back(moved, paths))
             raise
 
-    def _once(self, move: Callable[[], object], collective: bool = True) -> None:
-        if collective:
-            self._comm.all_gather(None)  # every process has seen the folder as it was
-            self._comm.on_rank_zero(lambda: bool(move()))
-        else:
-            move()
+    def _in_the_way(
+        self, saver: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[epath.Path]:
+        """A skip repeats one step. Only a rollback abandons later ones."""
+        has_rolled_back = self._controller.counters().get("rollbacks")
+        if not (has_rolled_back or self.has_skipped):
+            return []
+        if _compat.is_legacy_save(saver):
+            step, stored = _compat.legacy_checkpoints(saver, args, kwargs)
+            is_ours = has_rolled_back or max(stored.values(), default=step) == step
+            return [path for path, number in stored.items() if is_ours and number >= step]
+        named = (v for v in (*args, *kwargs.values()) if isinstance(v, str | os.PathLike))
+        return [*filter(_compat.is_orbax_checkpoint, map(epath.Path, named))][:1]
+
+    def _once(self, move: Callable[[], T], collective: bool = True) -> T:
+        if not collective:
+            return move()
+        self._comm.all_gather(None)  # every process has seen the folder as it was
+        return self._comm.on_rank_zero(move)
 
 
-def _aside(path: epath.Path) -> epath.Path:
-    return path.parent / _FOLDER / path.name
+def _move_aside(path: epath.Path) -> epath.Path:
+    target = owned.move_aside(path, path.parent / _FOLDER)
+    log.warning("The run has gone back to before %s, which is now %s.", path, target)
+    return target
 
 
-def _move_aside(path: epath.Path) -> None:
-    target = _aside(path)
-    target.parent.mkdir(exist_ok=True)
-    target.rmtree(missing_ok=True)
-    path.rename(target)
-    log.warning("The run has gone back to before %s, which is now in %s.", path, target.parent)
+def _move_back(moved: list[epath.Path], paths: list[epath.Path]) -> None:
+    for aside, path in zip(moved, paths, strict=True):
+        if not path.exists():
+            owned.move(aside, path)

@@ -1,6 +1,9 @@
 """Writes a state's leaves as an ordinary Orbax checkpoint, and reads them back as they were."""
 
-from collections.abc import Sequence
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Literal
@@ -12,7 +15,7 @@ import orbax.checkpoint as ocp
 from lastgood.flax import _compat, pytree
 from lastgood.flax.checkpoint import before_hook, per_process
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.host_copy import HostArray, from_host, to_host, values_for
+from lastgood.flax.host_copy import HostArray, from_host, off_the_mesh, to_host, values_for
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, is_key, shape_of, sharding_of
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.state import JaxState, Snapshot
@@ -21,18 +24,25 @@ from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage import layout
 from lastgood.storage.schema import FlaxNotes, StoredLeaf
 
+# Orbax takes a folder's path for a glob pattern, and TensorStore for a URL.
+_PLAIN_PATH = re.compile(r"[\w/\\:.,=+@ -]*")
+
 
 def prepare_save(
-    state: JaxState, comm: Communicator, background: bool, snapshot: Snapshot | None
+    state: JaxState,
+    leaves: list[Leaf],
+    comm: Communicator,
+    background: bool,
+    snapshot: Snapshot | None,
 ) -> tuple[PreparedSave, dict[str, StoredLeaf]]:
-    """The save, and the description of each leaf that `read` needs."""
+    """A save of `leaves`, which have the layout of `state`, and each one's description."""
     names = state.layout.names
     described = {
         name: _describe(leaf, state.first_dtypes.get(name))
-        for name, leaf in zip(names, state.leaves, strict=True)
-        if _is_stored(leaf)
+        for name, leaf in zip(names, leaves, strict=True)
+        if is_stored(leaf)
     }
-    leaves = [leaf if _is_stored(leaf) else None for leaf in state.leaves]
+    leaves = [leaf if is_stored(leaf) else None for leaf in leaves]
     several = comm.world_size > 1
     # Orbax's processes wait for each other on the devices, which only the main thread may do.
     copies = _copy_to_host(leaves, snapshot) if background and not several else None
@@ -42,11 +52,11 @@ def prepare_save(
         leaves, local = per_process.split(names, leaves, comm)
         for name in local:
             described[name]["local"] = True
-    tree = _as_container(state.tree(leaves))
+    tree = _as_stored(state.tree(range(len(leaves))), leaves.__getitem__)
 
     def write(folder: Path) -> None:
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
-            orbax.save(folder / layout.FLAX_ENTRY, args=ocp.args.StandardSave(tree))
+        with _orbax_in(folder) as (orbax, place):
+            orbax.save(place / layout.FLAX_ENTRY, args=ocp.args.StandardSave(tree))
         per_process.write(folder, local, comm.rank)
 
     owner = _writer_rank if several else None
@@ -57,7 +67,7 @@ def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNo
     """The stored leaves, each placed as its counterpart in `like` is."""
     saved = notes["leaves"]
     positions = before_hook.positions_as_stored(state_layout, saved)
-    stored = {name: i for name, i in pytree.named(positions) if _is_stored(like[i])}
+    stored = {name: i for name, i in pytree.named(positions) if is_stored(like[i])}
     problem = _find_mismatch({name: like[i] for name, i in stored.items()}, saved)
     if problem:
         raise ValueError(
@@ -65,21 +75,50 @@ def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNo
             "Build the state as that run did, or use another `dirpath`."
         )
     targets = {i: _target(like[i], saved[name]) for name, i in stored.items()}
-    target = _as_container(jax.tree.map(targets.get, positions))
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as orbax:
-        tree = orbax.restore(entry, args=ocp.args.StandardRestore(target))
-    loaded = dict(zip(stored, jax.tree.leaves(tree), strict=True))
-    loaded |= per_process.read(entry.parent, loaded, processes=len(notes["used"]))
-    placed = {i: _place(loaded[name], like[i], saved[name]) for name, i in stored.items()}
+    target = _as_stored(positions, targets.get)
+    order = jax.tree.leaves(_as_stored(positions, lambda i: i if i in targets else None))
+    with _with_index(entry) as indexed, _orbax_in(indexed.parent) as (orbax, place):
+        tree = orbax.restore(place / entry.name, args=ocp.args.StandardRestore(target))
+        at = dict(zip(order, jax.tree.leaves(tree), strict=True))
+        loaded = {name: at[i] for name, i in stored.items()}
+        loaded |= per_process.read(entry.parent, loaded, processes=len(notes["used"]))
+        placed = {i: _place(loaded[name], like[i], saved[name]) for name, i in stored.items()}
+    texts = notes.get("texts", {})
+    placed |= {i: texts[name] for name, i in pytree.named(positions) if name in texts}
     return [placed.get(i, leaf) for i, leaf in enumerate(like)]
 
 
+@contextmanager
+def _orbax_in(folder: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
+    """A checkpointer, and a path of `folder` that it can take: a link, if the name is unusual."""
+    with off_the_mesh(), ExitStack() as stack:
+        if not _PLAIN_PATH.fullmatch(str(folder)):
+            link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
+            link.symlink_to(folder, target_is_directory=True)
+            folder = link
+        yield stack.enter_context(_compat.own_checkpointer()), folder
+
+
+@contextmanager
+def _with_index(entry: Path) -> Iterator[Path]:
+    """Format 1 has checkpoints without the index of their arrays, from under names with brackets.
+
+    That of a single process lists them all, so links put it in the place of the missing one.
+    """
+    own = _compat.lone_unmerged_store(entry)
+    if own is None:
+        yield entry
+        return
+    with tempfile.TemporaryDirectory() as temp:
+        indexed = Path(temp, entry.name)
+        indexed.mkdir()
+        for name, path in {path.name: path for path in (*entry.iterdir(), *own.iterdir())}.items():
+            (indexed / name).symlink_to(path)
+        yield indexed
+
+
 def _copy_to_host(leaves: Sequence[Leaf], snapshot: Snapshot | None) -> list[Leaf] | None:
-    """As arrays that Orbax does not copy again. None if JAX has no CPU backend."""
-    try:
-        host = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return None
+    """As arrays that Orbax does not copy again. None if JAX cannot, and the save has to block."""
 
     def copy(leaf: Leaf, in_snapshot: object) -> Leaf:
         if not isinstance(leaf, jax.Array):
@@ -87,12 +126,19 @@ def _copy_to_host(leaves: Sequence[Leaf], snapshot: Snapshot | None) -> list[Lea
         shared = values_for(leaf, in_snapshot)
         if shared is not None:
             return jax.device_put(shared, host)
+        if leaf.sharding.memory_kind != host.default_memory().kind:
+            return from_host(to_host(leaf)._replace(sharding=host))  # it has been offloaded
         moved = jax.device_put(leaf, host, may_alias=False)
         # Of a replicated array, that may still be one of its own buffers.
         return moved.copy() if len(leaf.sharding.device_set) > 1 else moved
 
     copies = chain(snapshot[1] if snapshot else (), repeat(None))
-    return jax.block_until_ready([*map(copy, leaves, copies)])
+    try:
+        host = jax.local_devices(backend="cpu")[0]
+        with off_the_mesh():
+            return jax.block_until_ready([*map(copy, leaves, copies)])
+    except (RuntimeError, ValueError):
+        return None
 
 
 def _writer_rank(name: str) -> int:
@@ -100,12 +146,15 @@ def _writer_rank(name: str) -> int:
     return int(local[1]) if local else _compat.orbax_writer_rank(name)
 
 
-def _as_container(tree: PyTree) -> PyTree:
-    """Orbax takes no bare array."""
-    return {"state": tree} if jax.tree_util.all_leaves([tree]) else tree
+def _as_stored(positions: PyTree, leaf_at: Callable[[int], Leaf]) -> PyTree:
+    """The tree that Orbax is given. It takes no bare array, and joins keys with dots."""
+    if pytree.has_clashing_names(positions):
+        return {name: leaf_at(position) for name, position in pytree.named(positions)}
+    tree = jax.tree.map(leaf_at, positions)
+    return {"state": tree} if jax.tree_util.all_leaves([positions]) else tree
 
 
-def _is_stored(leaf: Leaf) -> bool:
+def is_stored(leaf: Leaf) -> bool:
     """Orbax takes neither functions nor empty arrays. They come from the live state."""
     return dtype_of(leaf) is not None and 0 not in shape_of(leaf)
 

@@ -134,6 +134,12 @@ class Placement:
             return [tree] if len(self._signature.slots) == 1 else list(tree)
         return [pytree.at(tree, path) for path in self.paths]
 
+    def positions(self) -> list[int]:
+        """Those of the step's leaves in the whole state."""
+        state = self._state
+        every = range(len(state.leaves))
+        return [*every] if self.paths is None else jax.tree.leaves(self.split(state.tree(every)))
+
     def hand_out(self, indices: Collection[int], states: list[PyTree]) -> None:
         """Notes that the loop is given the live leaves of these of the step's `states`."""
         state = self._state

@@ -32,7 +32,7 @@ from lastgood.flax.pytree import PyTree
 from lastgood.flax.replay import raised
 from lastgood.flax.replay.runner import JaxReplay
 from lastgood.flax.roles import LeafRoles
-from lastgood.flax.state import JaxState
+from lastgood.flax.state import JaxState, digest
 from lastgood.flax.step import members, reading, skips
 from lastgood.flax.step.attempt import JaxAttempt, StepResult
 from lastgood.flax.step.guessed_loss import GuessedLosses
@@ -41,6 +41,7 @@ from lastgood.flax.step.probe import JaxProbe
 from lastgood.flax.step.reading import Reading
 from lastgood.flax.step.rivals import RivalStates
 from lastgood.flax.step.skips import SkipLedger
+from lastgood.flax.step.unseen import UnseenParts
 from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.protocols import Rejection, StepCheck, StepPlan
@@ -86,6 +87,7 @@ class JaxStepGuard:
         self._low_memory = options.low_memory
         self._updaters: set[str] = set()
         self.skips = SkipLedger(self.controller, self.state)
+        self.unseen = UnseenParts(self.state, self.comm, self.controller.close)
         self._rivals = RivalStates()
         self._guessed_losses = GuessedLosses(self.comm)
         self._step_names: Counter[str] = Counter()
@@ -98,8 +100,8 @@ class JaxStepGuard:
         count = self._step_names[name]
         return name if count == 1 else f"{name} ({count})"
 
-    def start(self, tree: PyTree, entry: Path | None = None) -> None:
-        """Begins the run from `tree`, or from the checkpoint `entry`, which must fit `tree`."""
+    def start(self, tree: PyTree, source: Path | str | None = None) -> None:
+        """Begins the run from `tree`, or resumes from a checkpoint that fits it, or from notes."""
         state = self.state
         layout = StateLayout(tree, self.checker)
         leaves = jax.tree.leaves(tree)
@@ -112,8 +114,8 @@ class JaxStepGuard:
         if self.controller.status is RunStatus.STARTED:
             self._rivals.note_second_restore(layout.marker, state.leaves, leaves)
         self._rivals.note_restore(layout.marker, leaves)
-        if entry:
-            leaves = self._checkpoint_io.load_for_resume(entry, layout, leaves, self.controller)
+        if source:
+            leaves = self._checkpoint_io.load_for_resume(source, layout, leaves, self.controller)
             layout.plan_check(leaves)
             self.skips.settle(layout, leaves)
         state.layout = layout
@@ -260,6 +262,14 @@ class JaxStepGuard:
     def review(self, attempt: JaxAttempt, stats: StepStats) -> None:
         """Lets the controller probe the step that was accepted last. `stats` are this rank's."""
         self.controller.review(partial(self._probe, attempt, self.state.leaves, stats))
+
+    def note_own_save(self) -> None:
+        """Lets a loop that loads this state by itself resume from here, in a single process."""
+        controller = self.controller
+        is_running = controller.status is RunStatus.RUNNING and self.comm.world_size == 1
+        if is_running and self.state.intact:
+            notes = self._checkpoint_io.notes_for_own_save(controller.state_dict())
+            controller.note_passed({"digest": digest(self.state.tree()), "notes": notes})
 
     def position(self) -> LoopPosition:
         return LoopPosition(self.cursor.position, self.extra.capture())

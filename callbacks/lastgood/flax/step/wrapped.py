@@ -54,6 +54,7 @@ class WrappedStep:
         self._results = StepResults(signature)
         self._unguarded = unguarded.UnguardedArguments(signature, self._results)
         self._calls = 0
+        guard.unseen.idle_steps += 1
         self._loss_is_guessed = False
         self._roles = LeafRoles([], [], [])
         self._known_roles: dict[str, tuple[StateLayout, LeafRoles]] = {}
@@ -82,16 +83,23 @@ class WrappedStep:
                 result = self._result(call, healthy)
             if not self._calls:
                 self._unguarded.note_returned(result)
+                guard.unseen.idle_steps -= 1
             self._calls += 1
             guard.checkpoint_boundary()
         return result
 
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallInputs:
+        unseen = self._guard.unseen
+        if unseen:
+            unseen.take_back()
         if not self._calls:
             self._placement.find(args, kwargs)
         elif self._calls == 1:
             self._unguarded.find_carried(self._signature.arguments(args, kwargs))
-        return self._placement.follow(self._signature.split(args, kwargs))
+        inputs = self._placement.follow(self._signature.split(args, kwargs))
+        if unseen:
+            unseen.note_call(self._placement.positions())
+        return inputs
 
     def _begin(self, inputs: CallInputs) -> tuple[CallInputs, StepPlan, list[Leaf]]:
         """Makes the call's state the live one, and returns its leaves with the step's plan."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,15 +11,17 @@ from lastgood.torch import tree
 from lastgood.torch.undo import raw
 from lastgood.torch.undo.snapshot_memory import SnapshotMemory
 
+T = TypeVar("T")
 
-class HostCopy:
+
+class HostCopy(Generic[T]):
     """A deep copy with its tensors on the host. Tied tensors stay tied.
 
     Args:
         snapshot: Holds tensors that need no second copy, if they have not changed since.
     """
 
-    def __init__(self, content: object, snapshot: SnapshotMemory | None = None) -> None:
+    def __init__(self, content: T, snapshot: SnapshotMemory | None = None) -> None:
         # The copy of an object may look at its tensors, and a shared one is empty until `get`.
         outside_objects = tree.leaves(content, tree.is_tensor, plain_objects=False)
         shared = snapshot.copies_of(tensor for _, tensor in outside_objects) if snapshot else {}
@@ -31,11 +34,11 @@ class HostCopy:
         for _, tensor in tree.leaves(content, tree.is_tensor):
             key = raw.view_key(tensor) if raw.is_plain(tensor) else id(tensor)
             if key not in by_view:
-                by_view[key] = tensor.detach().to("cpu", copy=True)
+                by_view[key] = tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
             by_id[id(tensor)] = by_view[key]
         self._content = copy.deepcopy(content, memo=by_id)
 
-    def get(self) -> object:
+    def get(self) -> T:
         """Waits for the shared tensors. Any thread may call it."""
         while self._unfilled:
             empty, kept = self._unfilled.pop()

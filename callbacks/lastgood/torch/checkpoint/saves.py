@@ -58,6 +58,6 @@ class SavePreparer:
             unsafe_classes = [name for name in unsafe_classes if name not in harmless]
         if unsafe_classes:
             self._warn_once(
-                f"Checkpoints hold {', '.join(sorted(unsafe_classes))}, which weights_only=True "
+                f"Checkpoints now hold {', '.join(sorted(unsafe_classes))}, which a resume "
                 "refuses. To resume, allow that with torch.serialization.add_safe_globals."
             )

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lastgood.runtime.controller import RunStatus
 from lastgood.runtime.distributed import Communicator
-from lastgood.torch.loop import fingerprint
+from lastgood.torch import fingerprint
 from lastgood.torch.loop.data_position import DataPosition, PositionMark
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.step.step_guard import StepGuard

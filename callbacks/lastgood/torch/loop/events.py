@@ -82,10 +82,10 @@ class LoopEvents:
         if options.diagnose:
             self._watcher.record_model_calls(lambda: objects.device, lambda: self.samples.current)
 
-    def start(self, entry: Path | None, lr: float | None) -> None:
-        """Starts the run, or resumes it from the checkpoint `entry` at the rate `lr`."""
-        if entry:
-            self._comm.on_all_ranks(lambda: self._resume(entry, lr))
+    def start(self, source: Path | str | None, lr: float | None) -> None:
+        """Starts the run, or resumes it at the rate `lr` from a checkpoint or from notes."""
+        if source:
+            self._comm.on_all_ranks(lambda: self._resume(source, lr))
         self.guard.start()
         self._between.start()
         if self._watcher:
@@ -107,6 +107,17 @@ class LoopEvents:
         if self._repeated:
             batches = self._after_repeated_work(self._repeated, batches)
         return self._between.follow(batches, start, length)
+
+    def note_own_save(self) -> None:
+        """Lets a loop that loads this state by itself resume from here, in a single process."""
+        guard = self.guard
+        controller = guard.controller
+        is_running = controller.status is RunStatus.RUNNING and self._comm.world_size == 1
+        if not is_running or guard.in_step or guard.is_unsettled or controller.last_incident:
+            return
+        with suppress(Exception):  # the guard's own saves report a state that cannot be read
+            if notes := self._checkpoint_io.notes_for_own_save(controller.state_dict()):
+                controller.note_passed({"digest": guard.digest(), "notes": notes})
 
     def save_last(self, reason: str, intact: bool) -> None:
         self.guard.save_last(reason, intact, force=self._changed_since_step)
@@ -177,9 +188,9 @@ class LoopEvents:
         self._changed_since_step = self._between.end(error)
         return self._intact
 
-    def _resume(self, entry: Path, lr: float | None) -> None:
+    def _resume(self, source: Path | str, lr: float | None) -> None:
         controller = self.guard.controller
-        position = self._checkpoint_io.load_for_resume(entry, controller, lr)
+        position = self._checkpoint_io.load_for_resume(source, controller, lr)
         controller.note_settings(self._hyperparameters.in_force)
         self._objects.accumulation.restart_window()
         ended = position.get("loop") == "ended"

@@ -1,21 +1,28 @@
 """The model, optimizers and `extra` that a hand-written loop gives its guard."""
 
+import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lastgood.core.errors import CannotResume
 from lastgood.detection.finite import Suspect
 from lastgood.storage.schema import TorchCheckpoint
-from lastgood.torch import _compat, unsupported
+from lastgood.torch import _compat, tree, unsupported
 from lastgood.torch.accelerated import Accumulation
-from lastgood.torch.checkpoint import files
+from lastgood.torch.checkpoint import files, plain_classes, trial
+from lastgood.torch.optimizers import shards_its_state, weights_of
 from lastgood.torch.protect import nan_suspects
 from lastgood.torch.state import TensorIndex, TrainingState
+from lastgood.torch.tree import KeyPath
 
 _ACCELERATE_SCALER = "accelerate_scaler"  # which earlier releases did not find, and so did not save
 
@@ -112,8 +119,11 @@ class LoopObjects:
         _load(self.extra[name], state)
 
     def state_dict(self, source_states: dict[str, Any]) -> TorchCheckpoint:
-        """The live state, but with `source_states` for the loaders and generators."""
-        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        """The live state, but with `source_states` for the loaders and generators.
+
+        With an optimizer that shards its state, all ranks must make this call.
+        """
+        optimizers = [*map(_state_of, self.optimizers)]
         return {
             "model": self.model.state_dict(),
             "optimizer": optimizers if self._given_as_list else optimizers[0],
@@ -123,6 +133,48 @@ class LoopObjects:
             },
             "params": [weight.detach() for weight in TensorIndex(self.state).loose],
         }
+
+    def parts_by_rank(self, checkpoint: TorchCheckpoint) -> dict[KeyPath, Any]:
+        """The parts of it in which ranks may differ: all but DDP's weights and their moments."""
+        modules = (module for wrapper in self.state.wrappers for module in wrapper.modules())
+        ddps = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        shared = {id(weight) for ddp in ddps for weight in ddp.parameters()}
+
+        def is_shared(value: object) -> bool:
+            is_replicated = isinstance(value, Optimizer) and shared >= {*map(id, weights_of(value))}
+            return is_replicated or shards_its_state(value)
+
+        parts: dict[KeyPath, Any] = {("params",): checkpoint["params"]}
+        for prefix, module in self.state.modules.items():
+            weights = module.named_parameters(remove_duplicate=False)
+            alike = {name for name, weight in weights if id(weight) in shared}
+            state = _of_module(checkpoint, prefix)
+            place = ("extra", prefix) if prefix else ("model",)
+            parts |= {(*place, key): value for key, value in state.items() if key not in alike}
+        for index, state in enumerate(_as_list(checkpoint["optimizer"])):
+            if not is_shared(self.optimizers[index]):
+                parts[("optimizer", index) if self._given_as_list else ("optimizer",)] = state
+        for name, value in self.extra.items():
+            if not (name in self.state.modules or name in self._data_sources or is_shared(value)):
+                parts["extra", name] = checkpoint["extra"][name]
+        return parts
+
+    def try_loading(self, saved: TorchCheckpoint) -> None:
+        """Has a copy of each of the user's own objects load its state, where a copy is harmless."""
+        for name, value in self.state.extra.items():
+            if isinstance(value, dict) or not _is_small_and_apart(value):
+                continue
+            try:
+                twin = copy.deepcopy(value)
+            except Exception:
+                continue
+            try:
+                _load(twin, saved["extra"][name])
+            except Exception as error:
+                raise CannotResume(
+                    f"`extra[{name!r}]` cannot load its own state: {error!r}. Its "
+                    "`load_state_dict` must take what its `state_dict` gives."
+                ) from error
 
     def extra_suspects(self, checkpoint: TorchCheckpoint) -> list[Suspect]:
         """What holds NaN in a checkpoint outside of the modules' and optimizers' tensors.
@@ -140,14 +192,15 @@ class LoopObjects:
         found += nan_suspects(model, scalars=False)
         return [suspect for suspect in found if suspect.name not in self._nan_at_start]
 
-    def find_mismatch(self, saved: TorchCheckpoint) -> str | None:
-        """The first way in which a checkpoint does not fit. It changes nothing."""
+    def find_mismatch(self, saved: TorchCheckpoint, live: TorchCheckpoint | None) -> str | None:
+        """The first way in which a checkpoint does not fit. `live` spares the state dicts."""
         missing = [name for name in self.extra if name not in (*saved["extra"], _ACCELERATE_SCALER)]
         if missing:
             return f"it has no extra {missing[0]!r}"
         for prefix, module in self.state.modules.items():
-            state = saved["extra"][prefix] if prefix else saved["model"]
-            differing = sorted(state.keys() ^ module.state_dict().keys())
+            state = _of_module(saved, prefix)
+            now = _of_module(live, prefix) if live else module.state_dict()
+            differing = sorted(state.keys() ^ now.keys())
             if differing:
                 return f"only one of the two has {differing[0]}"
             for name, weight in module.named_parameters():
@@ -160,6 +213,22 @@ class LoopObjects:
         if theirs != ours:
             return f"its optimizers' groups have {theirs} parameters, not {ours}"
         return None
+
+    def load_loop_state(self, saved: TorchCheckpoint) -> None:
+        """Loads what there is of `extra`, and the optimizers' hyper-parameters."""
+        for optimizer, state in zip(self.optimizers, _as_list(saved["optimizer"]), strict=True):
+            for group, stored in zip(optimizer.param_groups, state["param_groups"], strict=True):
+                group.update(stored | {"params": group["params"]})
+        for name in saved["extra"].keys() & self.extra.keys():
+            self.load_extra(name, saved["extra"][name])
+
+    def light_states(self, source_states: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of all in `extra` but its modules and optimizers."""
+        return {
+            name: source_states[name] if name in source_states else _state_of(value)
+            for name, value in self.extra.items()
+            if not isinstance(value, nn.Module | Optimizer)
+        }
 
     def load_state_dict(self, saved: TorchCheckpoint, rolling_back: bool) -> None:
         """A rollback leaves loaders, generators and counters where they are."""
@@ -176,6 +245,10 @@ class LoopObjects:
 
 def _as_list(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _of_module(checkpoint: TorchCheckpoint, prefix: str) -> dict[str, Any]:
+    return checkpoint["extra"][prefix] if prefix else checkpoint["model"]
 
 
 def _unwrap(value: object) -> Any:
@@ -204,7 +277,19 @@ def _is_plain_state(value: object) -> bool:
     return isinstance(value, dict) or (hasattr(value, "__dict__") and not isinstance(value, others))
 
 
-def _state_of(value: Any) -> object:
+def _is_small_and_apart(value: object) -> bool:
+    """Whether it holds only a few arrays and plain values, and so leads to no live object."""
+    found = tree.leaves(vars(value), lambda node: not isinstance(node, dict | list | tuple))
+    plain = torch.Tensor | np.ndarray | np.generic | int | float | str | None
+    sizes = (
+        getattr(leaf, "nbytes", 8) if isinstance(leaf, plain) else math.inf for _, leaf in found
+    )
+    return not hasattr(value, "__del__") and sum(sizes) < trial.KEPT_BYTES // 4
+
+
+def _state_of(value: Any) -> Any:
+    if shards_its_state(value):
+        return _compat.gathered_state_dict(value)
     if isinstance(value, torch.Generator):
         return value.get_state()
     return value.state_dict() if hasattr(value, "state_dict") else dict(value)
@@ -232,7 +317,7 @@ def _require_storable(name: object, value: object) -> None:
     if isinstance(value, dict) or _is_scheduler(value):
         try:
             _, unsafe_classes = files.to_bytes(_state_of(value))
-            refused = ", ".join(unsafe_classes)
+            refused = ", ".join(plain_classes.refused(unsafe_classes))
         except Exception as error:
             refused = f"something that cannot be saved ({error})"
         if refused:

@@ -4,8 +4,8 @@ import copy
 import logging
 from typing import Any
 
+from lastgood.torch import fingerprint
 from lastgood.torch.checkpoint.host_copy import HostCopy
-from lastgood.torch.loop import fingerprint
 from lastgood.torch.loop.objects import LoopObjects
 
 _Part = tuple[str, Any]  # a name in `extra`, and for a dict one of its keys

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -21,7 +22,7 @@ from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import CheckpointIO, GetProbe, Rejection, StepPlan
 from lastgood.storage.folder import Folder
-from lastgood.torch import _compat, backward, distributed, unsupported
+from lastgood.torch import _compat, backward, distributed, fingerprint, unsupported
 from lastgood.torch.backend import TorchBackend
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.checks.fused import FusedCheck
@@ -38,10 +39,10 @@ from lastgood.torch.step.late import LateMode
 from lastgood.torch.step.phase import PhaseTracker, StepPhase
 from lastgood.torch.step.probe import probe_of
 from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
-from lastgood.torch.undo import saved_state
+from lastgood.torch.undo import repair, saved_state
 from lastgood.torch.undo.attributes import SavedPlainAttributes
 from lastgood.torch.undo.repair import CarriedStateHistory
-from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState
+from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState, StateSnapshot
 from lastgood.torch.undo.schedulers import SchedulerHold
 
 _MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
@@ -136,7 +137,7 @@ class StepGuard:
 
     def save_last(self, reason: str, intact: bool = True, force: bool = False) -> None:
         """`Controller.save_last`. If a rank is missing at the end, another saves alone."""
-        met = self.controller.save_last(reason, intact, force)
+        met = self.controller.save_last(reason, intact, force, self._mend)
         if not met and reason == "end" and intact and not self._backend.index().is_sharded:
             self._comm.warn("One process saves the state by itself.")
             self.leave_other_ranks(lambda: self.controller.save_last(reason, force=force))
@@ -428,6 +429,14 @@ class StepGuard:
     def live_tensors(self) -> list[Tensor]:
         return [tensor for _, tensor in self._backend.index().all_tensors()]
 
+    def live_nbytes(self) -> int:
+        return self._backend.total_nbytes()
+
+    def digest(self) -> int:
+        """A checksum of the weights, the buffers and the optimizers' state."""
+        named = sorted(self._backend.index().all_tensors(), key=itemgetter(0))
+        return fingerprint.of_tensors(tensor for _, tensor in named)
+
     def per_step_schedulers(self) -> list[Stateful]:
         return self._schedulers.per_step()
 
@@ -541,6 +550,13 @@ class StepGuard:
                 _compat.lower_loss_scale(scaler)
         self._check.forget_plans()
         self._schedulers.save(attempt.index.state)
+
+    def _mend(self, snapshot: object) -> str:
+        ignores = self.checker.ignores
+        remarks = [self._carried.repair(ignores)]
+        if isinstance(snapshot, StateSnapshot):
+            remarks.append(repair.from_snapshot(snapshot, self._backend.index(), ignores))
+        return "; ".join(filter(None, remarks))
 
     def _still_fails(self, replay: TorchReplay | NoReplay) -> bool:
         if isinstance(replay, NoReplay) or self._comm.world_size > 1 or not self._options.diagnose:

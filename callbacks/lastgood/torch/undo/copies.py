@@ -30,19 +30,19 @@ class _SpilledTensor(NamedTuple):
 class SavedTensor:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
-    __slots__ = ("_device", "_from_local", "_tensor", "_value", "shape")
+    __slots__ = ("_device", "_from_local", "_value", "shape", "tensor")
 
     def __init__(self, tensor: Tensor, target: CopyTarget, clone: Tensor | None = None) -> None:
         value = dtensor.local(tensor)
         self.shape = value.shape
-        self._tensor = weakref.ref(tensor)
+        self.tensor = weakref.ref(tensor)
         self._from_local = None if value is tensor else dtensor.from_local_like(tensor)
         self._device = value.device
         self._value = _copy(value.detach(), target) if clone is None else clone
 
     def restore(self) -> Tensor:
         """Writes the value back into the tensor and returns it, or a new one if that is gone."""
-        tensor = self._tensor()
+        tensor = self.tensor()
         value = self.load()
         if tensor is None or tensor.grad_fn is not None or tensor.is_inference():
             value = value.to(self._device, copy=True)

@@ -1,10 +1,17 @@
-"""Mends buffers and plain attributes that were already spoilt when a step began."""
+"""Mends buffers and plain attributes that were spoilt outside of a step."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lastgood.torch.state import TensorIndex
 from lastgood.torch.undo.attributes import SavedPlainAttributes
-from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState
+from lastgood.torch.undo.saved_state import (
+    SavedBuffers,
+    SavedGroup,
+    SavedState,
+    SavedWeights,
+    StateSnapshot,
+)
 
 
 class _Generation(NamedTuple):
@@ -44,8 +51,27 @@ class CarriedStateHistory:
         return "; ".join(remarks)
 
 
+def from_snapshot(
+    snapshot: StateSnapshot, index: TensorIndex, ignores: Callable[[str], bool]
+) -> str:
+    """Puts back the spoilt buffers and untrained weights, such as an average's, and says so."""
+    trained = set(map(id, snapshot.trained_weights))
+    untrained = {id(w): name for name, w in index.weights() if id(w) not in trained}
+    names = [name for part in parts_of(snapshot) for name in part.repair(ignores)]
+    for part in _members(snapshot):
+        if isinstance(part, SavedWeights):
+            names += part.repair({key: n for key, n in untrained.items() if not ignores(n)})
+    return f"{', '.join(names)} had been spoilt, and went back to a snapshot" if names else ""
+
+
 def parts_of(saved: SavedState) -> list[SavedBuffers | SavedPlainAttributes]:
     """The copies of buffers and plain attributes in `saved`."""
+    return [
+        part for part in _members(saved) if isinstance(part, SavedBuffers | SavedPlainAttributes)
+    ]
+
+
+def _members(saved: SavedState) -> list[SavedState]:
     if isinstance(saved, SavedGroup):
-        return [part for member in saved.members for part in parts_of(member)]
-    return [saved] if isinstance(saved, SavedBuffers | SavedPlainAttributes) else []
+        return [part for member in saved.members for part in _members(member)]
+    return [saved]

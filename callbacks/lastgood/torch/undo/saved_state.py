@@ -1,6 +1,6 @@
 """The copies that undo a step, and the snapshots that undo many."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import filterfalse
 from operator import attrgetter
 from typing import Protocol
@@ -48,6 +48,18 @@ class SavedWeights:
     def restore(self) -> None:
         for saved in self._saved:
             saved.restore()
+
+    def repair(self, names: Mapping[int, str]) -> list[str]:
+        """Puts back only those that are spoilt now, and names them. `names` goes by their ids."""
+        found = []
+        for saved in self._saved:
+            now = saved.tensor()
+            if now is None or id(now) not in names:
+                continue
+            if is_spoilt([dtensor.local(now).detach()], [saved.load()]):
+                saved.restore()
+                found.append(names[id(now)])
+        return found
 
     def values(self) -> Iterator[Tensor]:
         return (saved.load() for saved in self._saved)

@@ -1,0 +1,55 @@
+"""Stands between a hand-written loop and its own save functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lastgood.runtime.user_saves import save_atomically
+from lastgood.torch import accelerated, distributed, dtensor
+from lastgood.torch.checks.exact import ExactCheck
+from lastgood.torch.protect import saved_tensors
+from lastgood.torch.step.step_guard import StepGuard
+from lastgood.torch.tree import NamedTensor
+
+# Any other saver may be called on one rank alone, where a collective would hang.
+_COLLECTIVE_SAVERS = ("lightning.fabric", "lightning_fabric")
+
+
+def protect(
+    save: Callable[..., Any], guard: StepGuard, note_own_save: Callable[[], None]
+) -> Callable[..., Any]:
+    if not callable(save):
+        raise TypeError(f"`protect` takes a save function, such as torch.save, not {save!r}.")
+    name = getattr(save, "__name__", "the saver")
+
+    @functools.wraps(save)
+    def protected(*args: Any, **kwargs: Any) -> Any:
+        tensors = [named for value in (*args, *kwargs.values()) for named in saved_tensors(value)]
+        # A saver that is given only a path finds the live state by itself.
+        check = ExactCheck(guard.checker).check
+        suspects = check(tensors).suspects if tensors else guard.live_suspects()
+        together = _is_collective(save) or (
+            _takes_shards(save, tensors) and guard.controller.all_ranks_save()
+        )
+        if guard.controller.check_user_save(suspects, f"the checkpoint from {name}", together):
+            return False
+        note_own_save()
+        if accelerated.is_save_state(save):
+            return accelerated.save_state_atomically(save, *args, **kwargs)
+        comm = distributed.current()
+        only_writes = save is torch.save
+        return save_atomically(save, args, kwargs, comm, together, guard.live_nbytes, only_writes)
+
+    return protected
+
+
+def _is_collective(save: Callable[..., Any]) -> bool:
+    if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE_SAVERS):
+        return True
+    return accelerated.is_save_state(save) and accelerated.names_its_folders(save)
+
+
+def _takes_shards(save: Callable[..., Any], tensors: list[NamedTensor]) -> bool:
+    return save is not torch.save and any(dtensor.is_sharded(tensor) for _, tensor in tensors)

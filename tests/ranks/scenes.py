@@ -309,14 +309,17 @@ def zero(folder):
         return ZeroRedundancyOptimizer(weights, real, lr=lr)
 
     def runs(name):
-        train(folder / f"{name}-resumed", plan, stop=4, every_n_train_steps=2, diagnose=False)
-        resumed = train(folder / f"{name}-resumed", plan, diagnose=False)
-        return resumed, train(folder / name, plan, diagnose=False)
+        """A back-off rounds differently under an optimizer that wraps another."""
+        options = {"diagnose": False, "policy": lastgood.Policy(lr_factor=1.0)}
+        train(folder / f"{name}-resumed", plan, stop=4, every_n_train_steps=2, **options)
+        resumed = train(folder / f"{name}-resumed", plan, **options)
+        return resumed, train(folder / name, plan, **options)
 
     with mock.patch("tests.ranks.in_torch.moments_of", lambda optimizer: []):
         plain = runs("plain")
         with mock.patch.object(torch.optim, "Adam", sharded):
-            return plain, runs("zero")
+            train(folder / "slower", plan, stop=2)
+            return plain, runs("zero"), train(folder / "slower", plan, diagnose=False)
 
 
 def two_steps(folder):

@@ -129,7 +129,7 @@ def check_state_by_rank(engine, folder, scenes):
         for seen in (first, second):
             assert [step[:compared] for step in seen[4:]] == [step[:compared] for step in seen[:4]]
     if "zero" in scenes:
-        plain, sharded = agreed(folder, "zero")
+        plain, sharded, _ = agreed(folder, "zero")
         assert sharded == plain
         assert actions(folder / "zero" / "zero")[-1] == (9, "rollback")
 

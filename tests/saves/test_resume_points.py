@@ -264,13 +264,13 @@ def trial(root, version, width=1, seed=0, ends=True, **guard):
     torch.manual_seed(seed)
     callbacks = LastGood(resume=True, **guard), At("on_train_batch_start", -9 if ends else 5, crash)
     with suppress(Crash):
-        logger = CSVLogger(root, version=version)
+        logger = version is not False and CSVLogger(root, version=version)
         fit(module, batches(8), *callbacks, default_root_dir=root, logger=logger)
     return module.steps
 
 
 @pytest.mark.parametrize("other", [{"width": 2}, {"seed": 1}])
-@pytest.mark.parametrize("versions", [(0, 1, 2), (None,) * 3])
+@pytest.mark.parametrize("versions", [(0, 1, 2), (None,) * 3, (False,) * 3])
 def test_the_default_folder_resumes_a_restart_and_no_other_trial(other, versions, tmp_path, said):
     first, second, third = versions
     assert trial(tmp_path, first, ends=False) == 5

@@ -181,7 +181,7 @@ def barrier(name: str, timeout_s: float) -> None:
 # Orbax.
 
 
-class _QuietCheckpointer(ocp.Checkpointer):
+class _QuietCheckpointer(ocp.Checkpointer):  # type: ignore[misc]
     """Leaves the process's count of Orbax's operations alone."""
 
     def synchronize_next_awaitable_signal_operation_id(self) -> None:
@@ -248,7 +248,8 @@ def legacy_checkpoints(
     call.apply_defaults()
     given = call.arguments
     found = {}
-    for path in epath.Path(given["ckpt_dir"]).iterdir():
+    folder = epath.Path(given["ckpt_dir"])
+    for path in folder.iterdir() if folder.exists() else ():
         with suppress(ValueError):
             if path.name.startswith(given["prefix"]):
                 found[path] = float(path.name.removeprefix(given["prefix"]).removesuffix("_gda"))

@@ -1,7 +1,7 @@
 """The folder of a `LastGood` that is given none, where several fits share a root directory.
 
 It is `lastgood` in the Trainer's `default_root_dir`, until that belongs to another version of the
-logger. Then it is a folder in there, named for the version.
+logger or to another trial. Then it is a folder in there, named for that.
 """
 
 import json
@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import time
+import zlib
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,7 @@ class DefaultFolder:
         self._resume = resume
         self._changes_settings = changes_settings
         self._trainer = trainer
-        self._tag: LoggerTag | None = None
+        self._tag: LoggerTag  # of this fit, known after `choose`
         self._why = ""  # this is no restart of the last fit
 
     def choose(self) -> list[Folder]:
@@ -52,8 +53,6 @@ class DefaultFolder:
         base = self._base
         tag = _tag_of(self._trainer)
         self._tag = tag
-        if tag is None:
-            return [base]
         own = base / re.sub(r"[^\w.=+-]", "_", f"{tag['name']}-{tag['version']}")
         inside = [base / name for name, is_folder in base.entries().items() if is_folder]
         tagged = [(f, found) for f in (base, *inside) if (found := _read_tag(f))]
@@ -75,11 +74,9 @@ class DefaultFolder:
 
     def claim(self, folder: Folder) -> None:
         """Call once the folder is locked."""
-        if self._tag is None:
-            return
         if folder != self._base and runs.newest(folder) is None:
             log.warning(
-                "%s belongs to another version of the logger, so this fit has a new run in %s.%s "
+                "%s belongs to another fit, so this one has a new run in %s.%s "
                 "To resume some other run, give LastGood its `dirpath`.",
                 self._base,
                 folder,
@@ -89,18 +86,22 @@ class DefaultFolder:
             folder.write(layout.LOGGER_TAG, json.dumps(self._tag).encode())
 
 
-def _tag_of(trainer: "Trainer") -> LoggerTag | None:
+def _tag_of(trainer: "Trainer") -> LoggerTag:
+    """With no logger, a fit is known by its hyper-parameters and its seed alone."""
     logger = trainer.logger
-    if logger is None or logger.version is None:
-        return None
+    trial = _trial_of(trainer)
+    name, version = "trial", f"{zlib.crc32(json.dumps(trial, sort_keys=True).encode()):08x}"
+    has_version = logger is not None and logger.version is not None
+    if logger is not None and has_version:
+        name, version = str(logger.name), str(logger.version)
     return {
         "format": FORMAT,
-        "name": str(logger.name),
-        "version": str(logger.version),
-        "automatic": _looks_automatic(logger),
+        "name": name,
+        "version": version,
+        "automatic": not has_version or _looks_automatic(logger),
         "limits": [trainer.max_epochs, trainer.max_steps],
         "time": time.time(),
-        "trial": _trial_of(trainer),
+        "trial": trial,
     }
 
 

@@ -135,6 +135,7 @@ class GuardedFit:
             self._recorder.clear()
             self._logged_before_step = SavedGroup()
             self._after_rejection = None
+            self._before_validation = None
             self.guard.close()
 
     def on_fit_start(self) -> None:

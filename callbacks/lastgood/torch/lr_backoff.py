@@ -71,7 +71,8 @@ def _shaped_like_weights(optimizer: Optimizer) -> dict[_StateKey, list[tuple[Ten
     found = defaultdict(list)
     for owner in (optimizer, *inner_optimizers(optimizer)):
         for weight in weights_of(owner):
-            for key, value in owner.state.get(weight, {}).items():
+            # A sharding optimizer that has been loaded has None for other ranks' weights.
+            for key, value in (owner.state.get(weight) or {}).items():
                 dense = isinstance(value, Tensor) and value.layout is torch.strided
                 if dense and value.is_floating_point() and value.shape == weight.shape:
                     found[id(owner.state), key].append((weight, value))

@@ -35,10 +35,8 @@ class AbandonedSteps:
 
     def clear_from(self, manager: ocp.CheckpointManager, step: int) -> None:
         """At the first save after a rollback, moves aside the steps that would rank as newer."""
-        rollbacks = self._controller.counters().get("rollbacks", 0)
-        if rollbacks == self._rollbacks:
+        if not self._is_first_since_rollback():
             return
-        self._rollbacks = rollbacks
         manager.wait_until_finished()
         paths = [_compat.step_path(manager, old) for old in manager.all_steps() if old >= step]
         if paths:
@@ -53,18 +51,27 @@ class AbandonedSteps:
         kwargs: dict[str, Any],
     ) -> Any:
         """Calls `save`, which runs `saver`. Repeated steps that are in the way move aside."""
-        try:
-            return save(*args, **kwargs)
-        except (ValueError, FileExistsError, InvalidCheckpointError):
-            paths = self._in_the_way(saver, args, kwargs)
-            if not paths:
-                raise
-        moved = self._once(lambda: [*map(_move_aside, paths)])
+        # Flax's saver would rank the abandoned steps as newer, and rotate the new one out.
+        is_due = _compat.is_legacy_save(saver) and self._is_first_since_rollback()
+        paths = self._in_the_way(saver, args, kwargs) if is_due else []
+        if not is_due:
+            try:
+                return save(*args, **kwargs)
+            except (ValueError, FileExistsError, InvalidCheckpointError):
+                paths = self._in_the_way(saver, args, kwargs)
+                if not paths:
+                    raise
+        moved = self._once(lambda: [*map(_move_aside, paths)]) if paths else []
         try:
             return save(*args, **kwargs)
         except BaseException:
-            self._once(lambda: _move_back(moved, paths))
+            if moved:
+                self._once(lambda: _move_back(moved, paths))
             raise
+
+    def _is_first_since_rollback(self) -> bool:
+        seen, self._rollbacks = self._rollbacks, self._controller.counters().get("rollbacks", 0)
+        return seen != self._rollbacks
 
     def _in_the_way(
         self, saver: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -93,7 +93,7 @@ class LoopCheckpointIO:
         if sum(tensor.nbytes for _, tensor in tree.named_tensors(extra)) > _MAX_NOTES:
             return None
         # A loop need not load an optimizer that has no state, though its rate has moved.
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"param_groups": [group | {"params": []} for group in optimizer.param_groups]}
             for optimizer in self._objects.optimizers
         ]

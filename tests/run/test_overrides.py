@@ -82,9 +82,9 @@ def test_the_rate_that_a_checkpoint_replaces_is_named(tmp_path, said):
     assert "guard.restore(lr=0.001)" in warning
 
 
-def test_the_next_trial_of_a_sweep_is_told_that_it_resumed_the_first(tmp_path, said):
+def test_a_trial_that_is_given_anothers_folder_is_told_that_it_resumed_that(tmp_path, said):
     for lr in (0.001, 0.1):
-        fit(Fitted(lr), DATA[:3], LastGood(resume=True), default_root_dir=tmp_path)
+        fit(Fitted(lr), DATA[:3], LastGood(tmp_path, resume=True))
     assert said("hparams.lr is 0.001, not 0.1")
     assert said("had already finished")
 

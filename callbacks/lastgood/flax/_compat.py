@@ -8,7 +8,7 @@ import fnmatch
 import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 from jax._src import dispatch, distributed
+from jax._src.mesh import empty_concrete_mesh
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters.partial_eval import dce_jaxpr
 from orbax.checkpoint._src.futures import future as orbax_future
@@ -163,6 +164,11 @@ def varying_axes(array: Any) -> frozenset[Hashable]:
     kind = jax.typeof(array)
     manual = getattr(kind, "manual_axis_type", None)  # since JAX 0.10
     return frozenset(manual.varying if manual else kind.vma)
+
+
+def without_mesh() -> AbstractContextManager[object]:
+    """A block in which `jax.set_mesh` has no effect. JAX 0.8.0 does not take None for that."""
+    return jax.sharding.set_mesh(empty_concrete_mesh)
 
 
 def is_on_a_mesh(array: Any) -> bool:

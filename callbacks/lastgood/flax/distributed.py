@@ -55,5 +55,5 @@ class _JaxCommunicator(Communicator):
 
 
 def _gather(vector: np.ndarray) -> np.ndarray:
-    with jax.set_mesh(None):
+    with _compat.without_mesh():
         return np.array(process_allgather(vector))

@@ -1,7 +1,6 @@
 """Copies a leaf to the host and back, so that it returns as it was and nothing recompiles."""
 
 import weakref
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -29,11 +28,6 @@ class HostArray(NamedTuple):
     weak: bool
     key_impl: Any
     source: "weakref.ref[jax.Array] | None" = None
-
-
-def off_the_mesh() -> AbstractContextManager[object]:
-    """A block for arrays that are not on the mesh in context, on which JAX would compute."""
-    return jax.set_mesh(None)
 
 
 def to_host(leaf: Leaf, file: SnapshotFile | None = None) -> Any:

@@ -11,6 +11,7 @@ from flax import nnx
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import host_copy, pytree
+from lastgood.flax._compat import without_mesh
 from lastgood.flax.checks import kernels
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
@@ -107,12 +108,12 @@ class JaxState:
         return sum(local_nbytes(leaf) for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
 
     def snapshot(self, file: SnapshotFile | None) -> Snapshot:
-        with host_copy.off_the_mesh():
+        with without_mesh():
             return self.layout, self._frozen.snapshot(self.leaves, file)
 
     def restore(self, snapshot: Snapshot) -> None:
         self.layout, copies = snapshot
-        with host_copy.off_the_mesh():
+        with without_mesh():
             self.leaves = [host_copy.from_host(copy) for copy in copies]
 
     def release(self) -> None:

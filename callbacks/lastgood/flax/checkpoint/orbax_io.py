@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 from lastgood.flax import _compat, pytree
 from lastgood.flax.checkpoint import before_hook, per_process
 from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.host_copy import HostArray, from_host, off_the_mesh, to_host, values_for
+from lastgood.flax.host_copy import HostArray, from_host, to_host, values_for
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, is_key, shape_of, sharding_of
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.state import JaxState, Snapshot
@@ -91,7 +91,7 @@ def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNo
 @contextmanager
 def _orbax_in(folder: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
     """A checkpointer, and a path of `folder` that it can take: a link, if the name is unusual."""
-    with off_the_mesh(), ExitStack() as stack:
+    with _compat.without_mesh(), ExitStack() as stack:
         if not _PLAIN_PATH.fullmatch(str(folder)):
             link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
             link.symlink_to(folder, target_is_directory=True)
@@ -135,7 +135,7 @@ def _copy_to_host(leaves: Sequence[Leaf], snapshot: Snapshot | None) -> list[Lea
     copies = chain(snapshot[1] if snapshot else (), repeat(None))
     try:
         host = jax.local_devices(backend="cpu")[0]
-        with off_the_mesh():
+        with _compat.without_mesh():
             return jax.block_until_ready([*map(copy, leaves, copies)])
     except (RuntimeError, ValueError):
         return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from lastgood.core.errors import CannotResume
 from lastgood.flax import extra, host_copy
+from lastgood.flax._compat import without_mesh
 from lastgood.flax.host_copy import HostArray
 from lastgood.flax.leaves import Leaf, dtype_of, is_array, shape_of
 
@@ -55,7 +56,7 @@ def _require_constant(name: str, leaf: Leaf) -> None:
 
 def _content(leaf: Leaf) -> object:
     """Its type and this process's bytes of it."""
-    with host_copy.off_the_mesh():
+    with without_mesh():
         copy = host_copy.to_host(leaf)
     parts = copy.parts.values() if isinstance(copy, HostArray) else [copy]
     return str(dtype_of(leaf)), shape_of(leaf), [np.asarray(part).tobytes() for part in parts]

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
 from jax._src.core import jaxprs_in_params
-from jax._src.mesh import empty_concrete_mesh, get_concrete_mesh
+from jax._src.mesh import get_concrete_mesh
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import Mesh, PartitionSpec
 
@@ -49,11 +49,6 @@ def as_shard_map(equation: JaxprEqn) -> ShardMap | None:
 def current_mesh() -> Mesh:
     """The one given to `jax.set_mesh`. JAX 0.8.0 has no `get_mesh`."""
     return get_concrete_mesh()
-
-
-def without_mesh() -> AbstractContextManager[object]:
-    """A block in which `jax.set_mesh` has no effect. JAX 0.8.0 does not take None for that."""
-    return jax.sharding.set_mesh(empty_concrete_mesh)
 
 
 def pmap_operands(mapped: ShardMap) -> list[int]:

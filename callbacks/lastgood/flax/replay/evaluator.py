@@ -184,7 +184,7 @@ class _Lockstep(_ControlFlow[PerDevice]):
 
     def run_mapped(self, inputs: list[LabelledValue], scope: Scope) -> list[LabelledValue]:
         mapped = self._mapped
-        with replay_compat.without_mesh():
+        with _compat.without_mesh():
             shards = list(map(self._split, inputs, mapped.in_specs))
             results = self.run(mapped.body, shards, scope)
         return list(map(self._joined, results, mapped.out_specs))

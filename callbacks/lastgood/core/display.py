@@ -56,6 +56,7 @@ def lines(text: str) -> str:
 def clean_record(record: logging.LogRecord) -> bool:
     """The filter on this package's logger."""
     message = record.getMessage()
-    if line(message) != message:
-        record.msg, record.args = line(message), ()
+    shown = line(message)
+    if shown != message:
+        record.msg, record.args = shown, ()
     return True

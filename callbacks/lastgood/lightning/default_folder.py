@@ -90,15 +90,17 @@ def _tag_of(trainer: "Trainer") -> LoggerTag:
     """With no logger, a fit is known by its hyper-parameters and its seed alone."""
     logger = trainer.logger
     trial = _trial_of(trainer)
-    name, version = "trial", f"{zlib.crc32(json.dumps(trial, sort_keys=True).encode()):08x}"
-    has_version = logger is not None and logger.version is not None
-    if logger is not None and has_version:
+    if logger is None or logger.version is None:
+        name, version = "trial", f"{zlib.crc32(json.dumps(trial, sort_keys=True).encode()):08x}"
+        automatic = True
+    else:
         name, version = str(logger.name), str(logger.version)
+        automatic = _looks_automatic(logger)
     return {
         "format": FORMAT,
         "name": name,
         "version": version,
-        "automatic": not has_version or _looks_automatic(logger),
+        "automatic": automatic,
         "limits": [trainer.max_epochs, trainer.max_steps],
         "time": time.time(),
         "trial": trial,

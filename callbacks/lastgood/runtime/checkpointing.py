@@ -22,6 +22,7 @@ from lastgood.runtime.run_state import RunState
 
 _NOT_FINITE = "the state is not finite"
 _DRY_RUN = "this run writes no checkpoints"
+_SETTLED = (None, _NOT_FINITE, _DRY_RUN)  # the outcomes of a save that another try would not change
 # For the other ranks, ahead of the last save. After an error, most often they never come.
 _END_TIMEOUT_S = 1800.0
 _ERROR_TIMEOUT_S = 10.0
@@ -226,7 +227,7 @@ class CheckpointManager:
         failure = save()
         tries = None if reason == "end" else save_schedule.HURRIED_RETRIES
         for pause in save_schedule.RETRY_PAUSES_S[:tries]:
-            if failure in (None, _NOT_FINITE, _DRY_RUN) or self._directory.is_lost():
+            if failure in _SETTLED or self._directory.is_lost():
                 break
             time.sleep(pause)
             failure = save()
@@ -234,7 +235,7 @@ class CheckpointManager:
 
     def _require_saved(self, failure: str | None) -> None:
         """A state that is not finite has been refused, and journaled as that."""
-        if failure not in (None, _NOT_FINITE, _DRY_RUN):
+        if failure not in _SETTLED:
             newest = self._comm.on_rank_zero(self._directory.latest_checkpoint)
             raise SaveFailed(
                 display.line(

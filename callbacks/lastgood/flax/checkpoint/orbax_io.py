@@ -40,9 +40,9 @@ def prepare_save(
     described = {
         name: _describe(leaf, state.first_dtypes.get(name))
         for name, leaf in zip(names, leaves, strict=True)
-        if is_stored(leaf)
+        if _is_stored(leaf)
     }
-    leaves = [leaf if is_stored(leaf) else None for leaf in leaves]
+    leaves = [leaf if _is_stored(leaf) else None for leaf in leaves]
     several = comm.world_size > 1
     # Orbax's processes wait for each other on the devices, which only the main thread may do.
     copies = _copy_to_host(leaves, snapshot) if background and not several else None
@@ -67,7 +67,7 @@ def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNo
     """The stored leaves, each placed as its counterpart in `like` is."""
     saved = notes["leaves"]
     positions = before_hook.positions_as_stored(state_layout, saved)
-    stored = {name: i for name, i in pytree.named(positions) if is_stored(like[i])}
+    stored = {name: i for name, i in pytree.named(positions) if _is_stored(like[i])}
     problem = _find_mismatch({name: like[i] for name, i in stored.items()}, saved)
     if problem:
         raise ValueError(
@@ -154,7 +154,7 @@ def _as_stored(positions: PyTree, leaf_at: Callable[[int], Leaf]) -> PyTree:
     return {"state": tree} if jax.tree_util.all_leaves([positions]) else tree
 
 
-def is_stored(leaf: Leaf) -> bool:
+def _is_stored(leaf: Leaf) -> bool:
     """Orbax takes neither functions nor empty arrays. They come from the live state."""
     return dtype_of(leaf) is not None and 0 not in shape_of(leaf)
 

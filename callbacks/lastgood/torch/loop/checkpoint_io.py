@@ -244,8 +244,8 @@ def _pickle_in(entry: Path) -> Path:
 def _updates(states: object) -> int:
     """The count of updates that optimizers' states show, or 0 if they keep none."""
     found = tree.leaves(states, lambda node: isinstance(node, dict) and "step" in node)
-    counts = [state["step"] for _, state in found]
-    return max((int(n) for n in counts[:1] if isinstance(n, int | float | Tensor)), default=0)
+    first = next((state["step"] for _, state in found), None)
+    return int(first) if isinstance(first, int | float | Tensor) else 0
 
 
 def _split_off_shards(checkpoint: TorchCheckpoint) -> tuple[dict[str, Any], TorchCheckpoint]:

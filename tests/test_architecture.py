@@ -7,8 +7,8 @@ import re
 from collections import Counter
 
 import pytest
-
 from lastgood.runtime.controller import Controller
+
 from lastgood.runtime.patching import PatchPoint
 from tests.support import ROOT
 

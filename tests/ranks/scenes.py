@@ -124,7 +124,7 @@ def lone_save(folder):
             save = guard.protect((lambda *args: None) if JAX else torch.save)
             saved.append([save(content, f"{folder}.pt") for content in (good, bad)])
 
-    with mock.patch("lastgood.runtime.controller._SAVE_BARRIER_TIMEOUT_S", 0.5):
+    with mock.patch("lastgood.runtime.gate._BARRIER_TIMEOUT_S", 0.5):
         train(folder, "..", after=after)
     return saved
 

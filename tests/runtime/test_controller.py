@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from lastgood.runtime.controller import Controller, RunStatus
 
 import lastgood
 from lastgood import Policy
@@ -14,7 +15,6 @@ from lastgood.core.options import validate_options
 from lastgood.core.stats import GRADIENT_NORM, LOSS, WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis.diagnoser import NoReplay
-from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave, Rejection, StepCheck, TrialSave
 from lastgood.runtime.step_flags import StepFlags

@@ -45,6 +45,10 @@ class CorruptState(ValueError):
         super().__init__(display.line(message))
 
 
+class CannotRerun(Exception):
+    """A step is not run again, since that might leave a trace. The message is the reason."""
+
+
 class DamagedCheckpoint(RuntimeError):
     """A checkpoint's files are not the ones that were committed."""
 

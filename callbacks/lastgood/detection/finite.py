@@ -1,4 +1,4 @@
-"""What counts as corrupt: NaN, or an infinity that was not there when the run first began.
+"""What counts as corrupt: NaN, or an infinity that the run is not known to keep on purpose.
 
 A framework's fast check finds suspects on the device. They are judged here, on the host.
 """
@@ -35,6 +35,10 @@ class Suspect(NamedTuple):
     def region(self) -> ShardRegion:
         return self.shard or ShardRegion(self.values.shape, ())
 
+    @property
+    def has_nan(self) -> bool:
+        return bool(np.isnan(self.values).any())
+
 
 class FiniteChecker:
     """Judges suspects by one run's `ignore` patterns and allowed infinities.
@@ -64,15 +68,39 @@ class FiniteChecker:
         suspects: Iterable[Suspect],
         all_gather: Callable[[Any], Sequence[Any]] = lambda own: [own],
     ) -> None:
-        """Allows the infinities of a starting state, in every process's shards of it."""
+        """Allows these infinities, in every process's shards, beside those of the same shape."""
         each = ((suspect.name, suspect.region, _signs(suspect.values)) for suspect in suspects)
         own = [(name, region, signs) for name, region, signs in each if signs.any()]
+        earlier = self.allowed_infinities or {}
         found: dict[str, Signs] = {}
         for of_one_rank in all_gather(own):
             for name, region, signs in of_one_rank:
                 shape = (*region.global_shape, signs.shape[-1])
-                found.setdefault(name, np.zeros(shape, np.int8))[region.slices] |= signs
-        self.allowed_infinities = (self.allowed_infinities or {}) | found
+                if name not in found:
+                    fits = name in earlier and earlier[name].shape == shape
+                    found[name] = earlier[name].copy() if fits else np.zeros(shape, np.int8)
+                np.copyto(found[name][(*region.slices, ...)], signs, where=signs != 0)
+        self.allowed_infinities = earlier | found
+
+    def is_resized_mask(self, suspect: Suspect) -> bool:
+        """Whether it has been allowed infinities of the same signs, at another shape."""
+        allowed = (self.allowed_infinities or {}).get(suspect.name)
+        if allowed is None or allowed.shape[:-1] == suspect.region.global_shape:
+            return False
+        signs = _signs(suspect.values)
+        is_known = ((signs != sign).all() or (allowed == sign).any() for sign in (1, -1))
+        return not suspect.has_nan and all(is_known)
+
+    def looks_deliberate(self, suspect: Suspect) -> bool:
+        """For a tensor that is not trained, where nothing shows how its infinities were made.
+
+        They are taken for deliberate in an additive mask, and in a tensor that is new or has a new
+        shape. An overflow comes in a running value, which has been there before.
+        """
+        shape = suspect.region.global_shape
+        is_new = bool(self._live_shapes) and self._live_shapes.get(suspect.name) != shape
+        is_known = is_new or is_additive_mask(suspect.values) or self.is_resized_mask(suspect)
+        return is_known and not suspect.has_nan
 
     def find_bad(self, suspects: Iterable[Suspect]) -> tuple[BadTensor, ...]:
         return _sum_shards(self._judge(suspect, [suspect.name]) for suspect in suspects)
@@ -123,6 +151,12 @@ class FiniteChecker:
             if found:
                 return found
         return []
+
+
+def is_additive_mask(values: NDArray[Any]) -> bool:
+    """Whether it holds zeros and minus infinity, and nothing else."""
+    zeros = values == 0
+    return bool(zeros.any() and (zeros | (values == -np.inf)).all())
 
 
 def merge_ranks(each: Sequence[tuple[BadTensor, ...]]) -> tuple[BadTensor, ...]:

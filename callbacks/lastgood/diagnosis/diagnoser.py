@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from lastgood.core.batch import Batch
+from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import BadTensor, Origin
 from lastgood.core.stats import StepStats
 from lastgood.diagnosis import origin, samples
@@ -80,16 +81,17 @@ class Diagnoser:
         growth = self._growth()
         try:
             if isinstance(replay, NoReplay):
-                diagnosis.note = f"Diagnosis is limited: {replay.why}."
-                limited = replay.phase and Origin(replay.phase, hint=diagnosis.note)
-                marked = _marked(batch, Origin("input", hint=diagnosis.note)) if bad_data else None
-                diagnosis.origin = marked or replay.origin or limited
+                _make_do(diagnosis, replay, batch if bad_data else None)
             elif kind := self._worth_a_replay(diagnosis, tensors, batch, halting, replay):
                 examination = Examination(
                     diagnosis, replay, batch, past, healthy, growth, self._agree
                 )
                 examination.run(None if halting else kind.origin, kind.outcomes)
                 _remember(kind, step, diagnosis, examination.outcomes)
+        except CannotRerun as why:
+            with suppress(Exception):
+                limit = NoReplay(str(why), replay.phase, diagnosis.origin or replay.origin)
+                _make_do(diagnosis, limit, batch if bad_data else None)
         except OutOfTime:
             diagnosis.note = OUT_OF_TIME
             if bad_data and not (diagnosis.origin and diagnosis.origin.chain):
@@ -143,6 +145,13 @@ class Diagnoser:
             if grown := origin.growth(seen, least=1000):
                 found.append(f"the {name} {grown} steps")
         return ", and ".join(found) or None
+
+
+def _make_do(diagnosis: Diagnosis, limit: NoReplay, bad_batch: Batch | None) -> None:
+    """Says what is known with no replay."""
+    note = diagnosis.note = f"Diagnosis is limited: {limit.why}."
+    marked = bad_batch and _marked(bad_batch, Origin("input", hint=note))
+    diagnosis.origin = marked or limit.origin or (limit.phase and Origin(limit.phase, hint=note))
 
 
 def _remember(kind: _FailureKind, step: int, diagnosis: Diagnosis, outcomes: Outcomes) -> None:

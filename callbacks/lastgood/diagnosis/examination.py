@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from lastgood.core.batch import Arrays, Batch
+from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import Origin
 from lastgood.diagnosis import experiments, faults, hints, samples
 from lastgood.diagnosis.experiments import Change, FromSnapshot, Nudge, Outcomes, RunPast, Widen
@@ -98,7 +99,7 @@ class Examination:
         replay = self._replay
         began = time.monotonic()
         if not replay.reproduce():
-            self._diagnosis.note = replay.if_clean or _NO_REPEAT
+            self._diagnosis.note = replay.if_clean or self._why_it_did_not_repeat()
             if replay.if_clean:
                 self._diagnosis.origin = Origin(replay.phase, hint=replay.if_clean)
             return False
@@ -111,12 +112,18 @@ class Examination:
             self._healthy = self._healthy and self._healthy.source
         return True
 
+    def _why_it_did_not_repeat(self) -> str:
+        inexact = self._replay.inexact
+        return f"The failure did not repeat, but {inexact}." if inexact else _NO_REPEAT
+
     def _trace(self) -> bool:
         """Says whether there is a failure to look into."""
         diagnosis = self._diagnosis
         replay = self._replay
         try:
             traced = replay.trace(self._deadline)
+        except CannotRerun:
+            raise
         except Exception as error:
             diagnosis.note = f"The step could not be replayed op by op: {error!r:.300}"
             return True
@@ -130,7 +137,7 @@ class Examination:
             self._follow(Trail(*traced))
         elif not replay.fails({}):
             diagnosis.origin = None
-            diagnosis.note = _NO_REPEAT
+            diagnosis.note = self._why_it_did_not_repeat()
             return False
         else:
             diagnosis.origin = Origin(replay.phase, hint=_ONLY_COMPILED)

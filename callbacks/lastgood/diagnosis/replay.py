@@ -33,6 +33,8 @@ class Replay(Protocol):
         collective: All processes must run it at once.
         trace_only: It can be traced one time, to its end, and not be run in any other way.
         changed_state: Running it has changed the live state after all.
+        origin: What an error has shown of it, with no replay.
+        inexact: After a replay that did not fail, how that may have differed from the step.
         if_clean: For a replay of only a part of the step, what it means if that part passes.
         from_source: After `reproduce`, it starts from the batch's `source`.
         failed_micro_batch: After `reproduce`, its position. None if none stands out.
@@ -43,6 +45,8 @@ class Replay(Protocol):
     collective: bool
     trace_only: bool
     changed_state: bool = False
+    origin: Origin | None = None
+    inexact: str | None = None
     if_clean: str | None = None
     from_source: bool = False
     failed_micro_batch: int | None = 0

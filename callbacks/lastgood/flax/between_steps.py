@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from lastgood.flax.extra import Extra
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.run import Run
 
 T = TypeVar("T")
 
@@ -24,10 +24,8 @@ class LoopWork:
     step ends.
     """
 
-    def __init__(
-        self, controller: Controller, cursor: DataCursor, extra: Extra, comm: Communicator
-    ) -> None:
-        self._controller = controller
+    def __init__(self, run: Run, cursor: DataCursor, extra: Extra, comm: Communicator) -> None:
+        self._run = run
         self._cursor = cursor
         self._extra = extra
         self._comm = comm
@@ -46,7 +44,7 @@ class LoopWork:
         self._at_next_step = False
         self._defers = False
         self._dicts_at_start = self._extra.dump()
-        self._controller.defer_saves(False)
+        self._run.await_rest(False)
 
     def follow(self, batches: Iterator[T]) -> Iterator[T]:
         """What the loop counts after it has drawn a batch belongs to that batch's step."""
@@ -64,14 +62,12 @@ class LoopWork:
         elif not self._works_ahead and (self._comm.world_size == 1 or self._steps < _AGREED_STEPS):
             self._changes_state |= any(self._comm.all_gather(state_changed))
         self._defers = not self._works_ahead and (self._changes_state or self._extra.has_dicts)
-        self._controller.defer_saves(self._defers)
+        self._run.await_rest(self._defers)
         # A second step on one batch is no place to resume.
         has_drawn = cursor.used != (cursor.passes - 1, cursor.drawn)
         if self._defers and self._steps and has_drawn:
             self._at_next_step = True
-            if not deferred and self._controller.saved_at_this_step():
-                self._controller.save_again()
-            self._controller.loop_boundary()
+            self._run.rest(changed=not deferred)
         self._steps += 1
 
     def after_step(self) -> None:
@@ -82,7 +78,7 @@ class LoopWork:
         """For a compiled loop, which has nothing between its steps."""
         self._defers = False
         self._changes_state = False
-        self._controller.defer_saves(False)
+        self._run.await_rest(False)
 
     def end(self, error: BaseException | None) -> bool:
         """Call ahead of the last save. Says whether it must be made though its step is saved."""

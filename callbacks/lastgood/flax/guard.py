@@ -96,13 +96,13 @@ class Guard(LoopGuard):
         self._late_verdicts = LateVerdicts()
         self._must_save = False
         self._scan_runner = ScanRunner(self._guard)
-        super().__init__(self._guard.controller, self._guard.cursor)
-        self._controller.open()
+        super().__init__(self._guard.run, self._guard.cursor)
+        self._run.directory.lock()
 
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count."""
-        return self._controller.step + (self._late_verdicts.pending is not None)
+        return self._run.state.step + (self._late_verdicts.pending is not None)
 
     def restore(self, *states: Any) -> Any:
         """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
@@ -139,7 +139,7 @@ class Guard(LoopGuard):
             return pytree.fill(given, state.tree())
         done = 0 if self.step else step_count(state.layout.names, state.leaves)
         if done:
-            self._controller.count_attempts(done)
+            self._run.state.step += done
             self._guard.comm.warn("The state is at step %d, so the guard counts from there.", done)
         return given
 
@@ -284,7 +284,7 @@ class Guard(LoopGuard):
         return self._guard.state.intact
 
     def _save_last(self, reason: str, intact: bool) -> None:
-        self._controller.save_last(reason, intact, force=self._must_save)
+        self._run.save_last(reason, intact, force=self._must_save)
 
     def _catch_up(self) -> None:
         """Reads a verdict that is late, and frees the spare copy of the state."""

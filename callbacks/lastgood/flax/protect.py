@@ -54,7 +54,7 @@ class _SaveCheck:
         self._manager = _compat.step_manager(saver)
         self._guard = guard
         self._note_own_save = note_own_save
-        self._abandoned = AbandonedSteps(guard.controller, guard.comm)
+        self._abandoned = AbandonedSteps(guard.run, guard.comm)
         self._saving = False  # Orbax's ways to save call each other
 
     def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -119,14 +119,14 @@ class _SaveCheck:
         otherwise_bad: Callable[[], tuple[BadTensor, ...]] = tuple,
     ) -> bool:
         trees = [pytree.plain(_content(value)) for value in values]
-        controller = self._guard.controller
+        run = self._guard.run
         self._guard.skips.journal_in(trees)
         sharded = any(
             is_global(leaf) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(trees)
         )
-        together = collective or (sharded and controller.all_ranks_save())
+        together = collective or (sharded and run.gate.all_ranks_come())
         suspects = [suspect for tree in trees for suspect in suspects_in(tree)]
-        if controller.check_user_save(suspects, target, together, otherwise_bad):
+        if not run.gate.allows(suspects, target, together, otherwise_bad=otherwise_bad):
             return True
         self._note_own_save()
         return False

@@ -1,4 +1,4 @@
-"""The newest finite state of a JAX run, as the controller sees it."""
+"""The newest finite state of a JAX run, as the run sees it."""
 
 import re
 import zlib

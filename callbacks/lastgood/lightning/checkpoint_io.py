@@ -18,9 +18,9 @@ from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import suspects_beside_state
 from lastgood.report import text
 from lastgood.report.resume import Framework
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave, TrialSave
+from lastgood.runtime.run import Run
 from lastgood.storage import layout
 from lastgood.storage.schema import (
     FORMAT,
@@ -179,7 +179,7 @@ class LightningCheckpointIO:
         self._hyperparameters.after_rollback(notes["guard"].get("settings"))
         return notes["guard"]
 
-    def load_for_resume(self, checkpoint: dict[str, Any], controller: Controller) -> None:
+    def load_for_resume(self, checkpoint: dict[str, Any], run: Run) -> None:
         """Takes the guard's part of a checkpoint. Lightning loads the rest."""
         comm = self._comm
         notes: LightningNotes | None = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY)
@@ -188,7 +188,7 @@ class LightningCheckpointIO:
             self._resume.load(None, checkpoint)
             return
         check_format(notes.get("format"), FORMAT, "LastGood's state in this checkpoint")
-        controller.load_state_dict(notes["guard"])
+        run.load_state_dict(notes["guard"])
         self._note_unfinished_loading(notes)
         ranks = notes["ranks"]
         if notes["processes"] != comm.world_size:
@@ -213,14 +213,12 @@ class LightningCheckpointIO:
                 self._trainer.optimizers[index].state.clear()
         self._stateless = []
 
-    def choose_resume_path(
-        self, path: str | Path | None, controller: Controller
-    ) -> str | Path | None:
+    def choose_resume_path(self, path: str | Path | None, run: Run) -> str | Path | None:
         """The user's own path wins. Of the guard's and one that Lightning chose, the newer does."""
         automatic = [getattr(c, "ckpt_path", None) for c in self._trainer.checkpoint_callbacks]
         if path and not (os.path.basename(path).startswith("hpc_ckpt_") or path in automatic):
             return path
-        found = controller.resume_point()
+        found = run.directory.resume_point()
         if found is None:
             return path
 

@@ -27,8 +27,8 @@ from lastgood.lightning.save_gate import SaveGate
 from lastgood.lightning.training_state import training_state
 from lastgood.report.resume import line_with_rate
 from lastgood.runtime import early_stop
-from lastgood.runtime.controller import RunStatus
 from lastgood.runtime.patching import Patches
+from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY, EarlyStop
@@ -78,7 +78,7 @@ class GuardedFit:
         )
         self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
         self.guard.on_late_rejection = self._on_late_rejection
-        self.controller = self.guard.controller
+        self.run = self.guard.run
         self._signal_handlers = ExitStack()
         self._held_handlers = ExitStack()  # from a step's first batch to its checkpoint boundary
         self._resumes_by_itself = resume and root is not None
@@ -101,7 +101,7 @@ class GuardedFit:
     @property
     def _active(self) -> bool:
         """The Tuner borrows the loop for its trials, with the callbacks taken off."""
-        training = self.controller.status in (RunStatus.STARTED, RunStatus.RUNNING)
+        training = self.run.state.status in (RunStatus.STARTED, RunStatus.RUNNING)
         return training and any(c is self._callback for c in _compat.callbacks(self.trainer))
 
     # The fit.
@@ -116,7 +116,7 @@ class GuardedFit:
             )
         self._loaded_state = {}
         self._restored = False
-        self.controller.open()
+        self.run.directory.lock()
         patches = self.guard.patches
         self._resume.attach(patches)
         self._recorder.attach(patches)
@@ -126,7 +126,7 @@ class GuardedFit:
         self._internals.wrap(patches, _compat.AFTER_BATCH, self._around_after_batch)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        gate = SaveGate(trainer, self.controller, self.guard.checker, self._saving_on_all_ranks)
+        gate = SaveGate(trainer, self.run, self.guard.checker, self._saving_on_all_ranks)
         gate.attach(trainer)
 
     def close(self) -> None:
@@ -147,7 +147,7 @@ class GuardedFit:
             stored = self._loaded_state.get("guard", {}).get("settings")
             self._hyperparameters.after_resume(stored, self._resume_lr)
         saved_hparams = hparams.flatten(hparams.live(self.trainer))
-        self.controller.note_settings(self._hyperparameters.in_force | saved_hparams)
+        self.run.state.settings = self._hyperparameters.in_force | saved_hparams
         self.guard.start()
         self._ran_to_end = False
         self._saved_mid_epoch = False
@@ -169,7 +169,7 @@ class GuardedFit:
             log.warning(
                 "Validation after %d steps put NaN or Inf into %s, now undone. A validation batch "
                 "is probably bad, and the module that has them is in training mode.",
-                self.controller.step,
+                self.run.state.step,
                 ", ".join(spoilt),
             )
         if self._active and self._resume.stage == "batch":
@@ -182,7 +182,7 @@ class GuardedFit:
         """A failure is raised later, so that the other callbacks still make their own saves."""
         if self._active:
             self._ran_to_end = True
-            self.controller.drop_reserve()
+            self.run.saves.drop_reserve()
             try:
                 self.guard.save_last("end", force=not self._saved_mid_epoch)
             except SaveFailed as failure:
@@ -190,7 +190,7 @@ class GuardedFit:
 
     def teardown(self) -> None:
         failure, self._failed_save = self._failed_save, None
-        self.controller.warn_if_nothing_was_trained()
+        self.run.warn_if_nothing_was_trained()
         self.close()
         if failure:
             raise failure
@@ -198,9 +198,9 @@ class GuardedFit:
     def on_exception(self, error: BaseException) -> None:
         """Saves the last finite state if it can be resumed, unless a halt has done so."""
         self._failed_save = None
-        if self.controller.in_forked_child:
+        if self.run.state.in_forked_child:
             return
-        with self._signal_handlers.pop_all(), self.controller.hold_signals(), ending_with(error):
+        with self._signal_handlers.pop_all(), self.run.signals, ending_with(error):
             try:
                 self.guard.settle_after_error()
                 if self._active:
@@ -214,17 +214,17 @@ class GuardedFit:
         if requeue and callable(signal.getsignal(requeue)):
             numbers.append(requeue)
         if self._comm.world_size == 1:
-            return self.controller.handle_signals(numbers)
+            return self.run.signals.installed(numbers)
         # Lightning puts SIGTERM off by itself, but not to the same step on every rank.
         handler = _compat.local_sigterm_handler(self.trainer)
-        return self.controller.handle_signals([*numbers, signal.SIGTERM], {signal.SIGTERM: handler})
+        return self.run.signals.installed([*numbers, signal.SIGTERM], {signal.SIGTERM: handler})
 
     def _save_after_exception(self) -> None:
         guard = self.guard
         resume = self._resume
         in_hooks = self.trainer.validating or self._internals.in_epoch_end_hooks
         if not in_hooks:
-            self.controller.drop_reserve()
+            self.run.saves.drop_reserve()
         elif self._internals.in_epoch_end_hooks:
             resume.stage = "epoch"
         resumable = resume.stage is not None
@@ -238,13 +238,13 @@ class GuardedFit:
             # A callback may have put an average in the place of the weights.
             resumable &= self._weights_before_validation == self._checksum_of_weights()
         self._undo_hooks_after_rejection()
-        if resumable or self.controller.has_reserve:
+        if resumable or self.run.saves.has_reserve:
             guard.save_last("interrupt")
-        elif not self.controller.is_saved():
+        elif not self.run.saves.is_saved():
             self._resume.stage = None
             log.warning(
                 "The run stopped where it cannot be saved. Its newest checkpoint is %s.",
-                self.controller.latest_checkpoint() or "none at all",
+                self.run.directory.latest_checkpoint() or "none at all",
             )
 
     def _checksum_of_weights(self) -> int:
@@ -253,10 +253,10 @@ class GuardedFit:
     # The Trainer's checkpoints.
 
     def callback_state(self) -> dict[str, Any]:
-        if self.controller.status is RunStatus.NEW:
+        if self.run.state.status is RunStatus.NEW:
             return self._loaded_state
         self.guard.settle()
-        state = self.controller.state_dict()
+        state = self.run.state_dict()
         return dict(self._checkpoint_io.callback_state(state, self._early_stop()))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -267,14 +267,14 @@ class GuardedFit:
         if self._restoring:
             self._restored = True
             self._loaded_state = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY, {})
-            self._checkpoint_io.load_for_resume(checkpoint, self.controller)
+            self._checkpoint_io.load_for_resume(checkpoint, self.run)
             stop = self._loaded_state.get("stopped")
             if early_stop.still_holds(stop, self._limits(), self._path_was_given, self._comm):
                 self.trainer.should_stop = True
 
     def _early_stop(self) -> EarlyStop | None:
         trainer = self.trainer
-        if not trainer.should_stop or self.controller.was_signalled:
+        if not trainer.should_stop or self.run.signals.has_delivered:
             return None
         in_step = self._stopped_in_step or self._resume.stage == "batch"
         stop: EarlyStop = {"limits": self._limits(), "after_evaluation": not in_step}
@@ -284,7 +284,7 @@ class GuardedFit:
         return [self.trainer.max_epochs, self.trainer.max_steps]
 
     def _saving_on_all_ranks(self) -> AbstractContextManager[None]:
-        started = self.controller.status is not RunStatus.NEW
+        started = self.run.state.status is not RunStatus.NEW
         return self._checkpoint_io.saving(gather=started)
 
     def _around_restore(
@@ -293,7 +293,7 @@ class GuardedFit:
         # After a `fit` that ran to its end, the next goes on from the weights in memory.
         given = path
         if self._resumes_by_itself and not (self._ran_to_end or _compat.is_tuning(self.trainer)):
-            path = self._checkpoint_io.choose_resume_path(path, self.controller)
+            path = self._checkpoint_io.choose_resume_path(path, self.run)
         self._path_was_given = path == given
         weights_only = args[0] if args else kwargs.get("weights_only")
         self._checkpoint_io.runs_pickles = _compat.runs_pickles(self.trainer, weights_only)
@@ -317,12 +317,12 @@ class GuardedFit:
         guard = self.guard
         if guard.phase is StepPhase.IDLE:
             guard.settle()
-            self.controller.drop_reserve()
+            self.run.saves.drop_reserve()
             self._resume.begin_window()
             self._logged_before_step = SavedLoggedValues(self.trainer, self._internals)
             self._recorder.clear()
             guard.begin()
-            self._held_handlers.enter_context(self.controller.hold_handlers())
+            self._held_handlers.enter_context(self.run.hold_handlers())
         try:
             run_batch(fetcher)
         except StopIteration:
@@ -415,7 +415,7 @@ class GuardedFit:
         # The phase still holds every signal, until the boundary is passed.
         self._held_handlers.close()
         guard.checkpoint_boundary("end" if stopping else "stop" if terminated else None)
-        self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.controller.is_saved)
+        self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.run.saves.is_saved)
 
     def _around_after_batch(self, finish_batch: Callable[[object], None], fetcher: object) -> None:
         if self.guard.is_unsettled and self._internals.ends_or_validates(fetcher):
@@ -437,7 +437,7 @@ class GuardedFit:
         self._weights_before_validation = self._checksum_of_weights()
         if self._resume.stage == "batch":
             self._resume.hold()
-            self.controller.reserve()
+            self.run.reserve()
 
     def _undo_hooks_after_rejection(self) -> None:
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
@@ -447,11 +447,11 @@ class GuardedFit:
 
     def _log_counters(self) -> None:
         """They are logged at the start, so that a dashboard has them, and whenever they change."""
-        metrics = self.controller.metrics()
+        metrics = self.run.state.metrics
         if metrics == self._logged_counters:
             return
         self._logged_counters = metrics
-        skips = self.controller.counters()["skips"]
+        skips = self.run.state.counts["skip"]
         if skips:
             self.trainer.progress_bar_metrics["skips"] = skips
         for logger in self.trainer.loggers:

@@ -15,8 +15,8 @@ from lastgood.core.errors import CorruptState
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.lightning import _compat, strategies
 from lastgood.report import text
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches, PatchPoint
+from lastgood.runtime.run import Run
 from lastgood.storage import atomic, owned
 from lastgood.storage.schema import LIGHTNING_STATE_KEY, LightningNotes
 from lastgood.torch.checkpoint.host_copy import HostCopy
@@ -43,11 +43,11 @@ class SaveGate:
     def __init__(
         self,
         trainer: "Trainer",
-        controller: Controller,
+        run: Run,
         checker: FiniteChecker,
         on_all_ranks: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._controller = controller
+        self._run = run
         self._checker = checker
         self._on_all_ranks = on_all_ranks
         self._trainer_state = trainer.state
@@ -87,19 +87,17 @@ class SaveGate:
         # Otherwise the user's code may be saving on one rank alone, where a collective would hang.
         collective = self._all_ranks_saving or strategies.sharded_model_key(self._strategy)
         self._last_was_refused = True
-        if self._controller.cut_short:
+        if self._run.cut_short:
             log.error("Refused to save %s: a repeated signal left the state half made.", filepath)
             return
-        bad = self._controller.check_user_save(
-            self._suspects(checkpoint), str(filepath), bool(collective)
-        )
+        bad = self._run.check_user_save(self._suspects(checkpoint), str(filepath), bool(collective))
         if not bad:
             self._last_was_refused = False
             if _compat.saves_live_tensors_later(self._strategy):
                 checkpoint = HostCopy(checkpoint).get()
             save(checkpoint, filepath, *args, **kwargs)
             if self._is_resume_point(checkpoint, filepath):
-                self._controller.note_passed(Path(filepath))
+                self._run.gate.note_passed(Path(filepath))
         # In a run, an error would end what a rollback can still save, or mask the halt.
         elif self._open_transactions or self._trainer_state.finished:
             raise CorruptState(f"Refused to save {filepath}. Not finite: {text.tensors(bad)}.")

@@ -84,6 +84,7 @@ class CheckpointWriter:
         saved_reason: Why that one was saved, if this process has saved it.
         begun_step: The attempt count of the last save that was begun.
         last_number: That save's number.
+        reserved: What `reserve` has kept.
     """
 
     def __init__(
@@ -99,11 +100,11 @@ class CheckpointWriter:
         self._keep = options.keep
         self.last_number = 0
         self._job: _SaveJob | None = None
-        self._reserve: tuple[_SaveJob, PreparedSave] | None = None
+        self.reserved: tuple[_SaveJob, PreparedSave] | None = None
 
     def start(self) -> None:
         """Goes on from the last commit in the run's folder."""
-        self._reserve = None
+        self.reserved = None
         folder = self._directory.run
         if folder:
             self.last_number = self._comm.on_rank_zero(lambda: runs.last_number(folder))
@@ -134,7 +135,7 @@ class CheckpointWriter:
         began = time.monotonic()
         run = self._run
         self.wait()
-        self._reserve = None
+        self.reserved = None
         job = self._next_job(reason, confirmed)
         self.begun_step = run.step
         self.last_number = job.target.number
@@ -168,7 +169,7 @@ class CheckpointWriter:
     def reserve(self, prepare: Callable[[bool], PreparedSave]) -> None:
         """Keeps a copy of the live state, which `commit_reserve` may save in place of a later one.
 
-        It lasts until `drop_reserve` or the next commit.
+        It lasts until it is dropped, or the next commit.
         """
         began = time.monotonic()
         run = self._run
@@ -178,24 +179,17 @@ class CheckpointWriter:
         run.lineage = list(job.lineage)
         try:
             save = prepare(True)
-            self._reserve = (job, save._replace(background=False)) if save.background else None
+            self.reserved = (job, save._replace(background=False)) if save.background else None
         except Exception as error:
             log.info("Could not keep a copy of the state in reserve: %r", error)
         finally:
             run.lineage = lineage
             self.schedule.record_reserve(time.monotonic() - began)
 
-    @property
-    def has_reserve(self) -> bool:
-        return self._reserve is not None
-
-    def drop_reserve(self) -> None:
-        self._reserve = None
-
     def commit_reserve(self) -> str | None:
         """Returns None, or why that failed. It can then be called again."""
-        assert self._reserve is not None
-        job, save = self._reserve
+        assert self.reserved is not None
+        job, save = self.reserved
         job.failure = None
         if job.target.step > self.saved_step:
             self.last_number = job.target.number

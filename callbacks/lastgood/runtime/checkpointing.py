@@ -15,10 +15,11 @@ from lastgood.runtime import save_schedule
 from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.incident_log import IncidentLog
-from lastgood.runtime.protocols import Mend, PreparedSave, StateBackend
+from lastgood.runtime.protocols import CheckpointIO, Mend, PreparedSave, StateBackend
 from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.run_directory import RunDirectory
-from lastgood.runtime.run_state import RunState
+from lastgood.runtime.run_state import RunState, RunStatus
+from lastgood.storage.schema import StoredGuard
 
 _NOT_FINITE = "the state is not finite"
 _DRY_RUN = "this run writes no checkpoints"
@@ -47,7 +48,10 @@ class _DeferredSave(NamedTuple):
 
 
 class CheckpointManager:
-    """Saves the live state if it is finite. `prepare(background)` gives that state's files.
+    """Saves the live state if it is finite.
+
+    Args:
+        guard_state: Gives the guard's own part of a checkpoint.
 
     Attributes:
         defers: The saves on the way wait for a call to `save_deferred`.
@@ -57,7 +61,8 @@ class CheckpointManager:
         self,
         run: RunState,
         backend: StateBackend,
-        prepare: Callable[[bool], PreparedSave],
+        checkpoint_io: CheckpointIO,
+        guard_state: Callable[[], StoredGuard],
         directory: RunDirectory,
         writer: CheckpointWriter,
         snapshots: SnapshotManager,
@@ -68,7 +73,8 @@ class CheckpointManager:
         self._deferred: _DeferredSave | None = None
         self._run = run
         self._backend = backend
-        self._prepare = prepare
+        self._checkpoint_io = checkpoint_io
+        self._guard_state = guard_state
         self._directory = directory
         self._writer = writer
         self._snapshots = snapshots
@@ -97,6 +103,16 @@ class CheckpointManager:
     def has_deferred(self) -> bool:
         return self._deferred is not None
 
+    @property
+    def is_current(self) -> bool:
+        """Whether a save of the last attempt has begun. All ranks give the same answer."""
+        return self._writer.begun_step == self._run.step
+
+    def is_saved(self) -> bool:
+        """Whether there has been no attempt since the newest checkpoint."""
+        self._writer.wait()
+        return self._writer.saved_step == self._run.step
+
     def request(self, reason: str, confirmed: bool = False) -> None:
         """Saves on the way: now, or once the loop has done its own work on this step."""
         earlier = self._deferred
@@ -123,6 +139,21 @@ class CheckpointManager:
         affordable = is_single and self._writer.schedule.affords_reserve()
         if affordable and not self._run.checker.find_bad(self._backend.suspects()):
             self._writer.reserve(self._prepare)
+
+    @property
+    def has_reserve(self) -> bool:
+        return self._writer.reserved is not None
+
+    def drop_reserve(self) -> None:
+        self._writer.reserved = None
+
+    def _prepare(self, background: bool) -> PreparedSave:
+        snapshot = self._snapshots.just_taken()
+        save = self._checkpoint_io.prepare_save(self._guard_state(), background, snapshot)
+        bad = self._run.checker.find_bad_in_save(save.suspects)
+        if bad:
+            raise CorruptSave(bad)
+        return save
 
     def _save_unless_held_up(self, reason: str, confirmed: bool) -> None:
         can_wait = reason in ("skip", "periodic")
@@ -167,9 +198,7 @@ class CheckpointManager:
             saved += f", finite {quality}: {checkpoint}"
         return HaltSave(saved, checkpoint)
 
-    def save_last(
-        self, reason: str, intact: bool, force: bool, has_stepped: bool, mend: Mend | None
-    ) -> bool:
+    def save_last(self, reason: str, intact: bool, force: bool, mend: Mend | None) -> bool:
         """Saves the live state, mended if need be, or if that is not sound the newest snapshot.
 
         Returns False if some rank did not come to save with the others.
@@ -187,12 +216,13 @@ class CheckpointManager:
             )
             return met
         *_, saved_step = ranks[0]
-        if reason == "interrupt" and self._writer.has_reserve:
+        if reason == "interrupt" and self.has_reserve:
             self._require_saved(self._insist(self._writer.commit_reserve, reason))
         elif saved_step != step or any(force for _, _, force, _ in ranks):
             intact = all(intact for _, intact, *_ in ranks)
             self._require_saved(self._save_sound_state(reason, intact, saved_step, mend))
             return True
+        has_stepped = self._run.status is RunStatus.RUNNING
         if has_stepped and (self._writer.saved_step, self._writer.saved_reason) != (step, reason):
             self._directory.record_ending(step, reason)
         return True

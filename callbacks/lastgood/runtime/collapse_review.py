@@ -54,6 +54,7 @@ class CollapseReview:
         self._forgave_a_batch = False
         self._may_rise = False
         self._warned_of_start = False
+        self._last_edit = -2
         self._forget()
 
     def _forget(self) -> None:
@@ -112,6 +113,16 @@ class CollapseReview:
         self._forget()
         self._run.setbacks.start_afresh()
         self._run.monitor.take_as_normal()
+
+    def note_edit(self) -> None:
+        """Call ahead of a step if the loop has changed the trained weights since the last one.
+
+        An edit after every step, such as clamping, is part of the training.
+        """
+        step = self._run.step
+        if step - self._last_edit > 1 and self._run.healthy_steps:
+            self.start_afresh()
+        self._last_edit = step
 
     def qualify(self, failure: Failure) -> tuple[Failure, str]:
         """Adds what the probes have shown to a bad step. The text is for a rollback's reason."""

@@ -21,7 +21,11 @@ log = logging.getLogger("lastgood")
 
 
 class HistoryWriter:
-    """Buffers the run's history. Rank 0 writes it, and the other ranks drop theirs."""
+    """Buffers the run's history. Rank 0 writes it, and the other ranks drop theirs.
+
+    Attributes:
+        due_at: The time of the next write.
+    """
 
     def __init__(self, directory: RunDirectory, comm: Communicator) -> None:
         self._directory = directory
@@ -31,7 +35,7 @@ class HistoryWriter:
         self._layers: list[Layers] = []
         self._next_step = -1
         self._buffered_steps = 0
-        self._flushed_at = time.monotonic()
+        self.due_at = time.monotonic() + _INTERVAL_S
 
     def add_step(self, step: int, stats: StepStats) -> None:
         if step != self._next_step:
@@ -50,10 +54,8 @@ class HistoryWriter:
         self._layers.append(Layers(step, [at for at, _ in seen], norms))
 
     def flush_if_due(self) -> None:
-        folder = self._directory.run
-        interval = _INTERVAL_S if folder and not folder.is_bucket else _REMOTE_INTERVAL_S
         full = self._buffered_steps >= _MAX_BUFFERED_STEPS
-        if full or time.monotonic() - self._flushed_at > interval:
+        if full or time.monotonic() >= self.due_at:
             io = self._directory.io
             # Through a long outage the history is dropped, since it would grow without bound.
             if full or not io.stalled:
@@ -69,7 +71,9 @@ class HistoryWriter:
         self._layers = []
         self._next_step = -1
         self._buffered_steps = 0
-        self._flushed_at = time.monotonic()
+        folder = self._directory.run
+        interval = _INTERVAL_S if folder and not folder.is_bucket else _REMOTE_INTERVAL_S
+        self.due_at = time.monotonic() + interval
         return write
 
     def _write(self, stretches: list[tuple[int, list[StepStats]]], layers: list[Layers]) -> None:

@@ -100,6 +100,8 @@ class IncidentLog:
     def _record_between_attempts(
         self, action: Action, bad: tuple[BadTensor, ...], reason: str
     ) -> None:
+        if action != "refuse_save":
+            self._directory.create_run()
         incident = Incident(
             max(self._run.step - 1, 0),
             action,

@@ -13,7 +13,7 @@ from lastgood.diagnosis.experiments import RunPast
 from lastgood.recovery.escalation import Decision, Failure
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.incident_log import IncidentLog
-from lastgood.runtime.protocols import Rejection
+from lastgood.runtime.verdict import Verdict
 
 _REPLAY_TIMEOUT_S = 300.0  # for the other ranks, after a replay that all took part in
 
@@ -22,6 +22,7 @@ class FailureReport(NamedTuple):
     """A bad step, as all ranks saw it.
 
     Attributes:
+        undone: On every rank.
         bad_data_ranks: Those whose batch is at fault.
         bad_loss_ranks: Those whose own loss was bad.
         repeat: Each batch at fault is made of data that has just failed.
@@ -29,7 +30,8 @@ class FailureReport(NamedTuple):
     """
 
     step: int
-    rejection: Rejection
+    verdict: Verdict
+    undone: bool
     bad_data_ranks: list[int]
     bad_loss_ranks: list[int]
     repeat: bool
@@ -38,22 +40,20 @@ class FailureReport(NamedTuple):
     batch_path: str | None = None
 
     def failure(self) -> Failure:
-        rejection = self.rejection
+        kind = self.verdict.cause or "nonfinite"
         bad_data = bool(self.bad_data_ranks)
-        return Failure(
-            self.step, bad_data, rejection.undone, rejection.kind, rejection.updaters, self.repeat
-        )
+        return Failure(self.step, bad_data, self.undone, kind, self.verdict.updaters, self.repeat)
 
     def incident(self, decision: Decision, restored_step: int | None, lr_scale: float) -> Incident:
-        rejection = self.rejection
+        verdict = self.verdict
         diagnosis = self.diagnosis or Diagnosis()
         return Incident(
             self.step,
             decision.action,
-            cause="nonfinite" if rejection.kind == "nonfinite" else "spike",
-            tensors=rejection.tensors,
+            cause="nonfinite" if verdict.cause == "nonfinite" else "spike",
+            tensors=verdict.tensors,
             restored_step=restored_step,
-            reason=decision.reason + (f" ({rejection.remark})" if rejection.remark else ""),
+            reason=decision.reason + (f" ({verdict.remark})" if verdict.remark else ""),
             lr_scale=lr_scale,
             time=time.time(),
             origin=diagnosis.origin,
@@ -84,23 +84,22 @@ class IncidentBuilder:
     def after_rollback(self) -> None:
         self._diagnoser.forget_steps()
 
-    def gather(self, step: int, rejection: Rejection, batch: Batch) -> FailureReport:
+    def gather(self, step: int, verdict: Verdict, undone: bool, batch: Batch) -> FailureReport:
         at_fault = self._bad_data.is_at_fault(batch)
         is_repeat = at_fault and self._bad_data.is_repeat(batch)
-        reports = self._comm.all_gather((rejection, at_fault, is_repeat))
-        rejections = [rejection for rejection, _, _ in reports]
-        merged = max(rejections, key=lambda rejection: bool(rejection.remark))._replace(
-            tensors=merge_ranks([rejection.tensors for rejection in rejections]),
-            undone=all(rejection.undone for rejection in rejections),
+        reports = self._comm.all_gather((verdict, undone, at_fault, is_repeat))
+        verdicts, each_undone, each_at_fault, repeats = zip(*reports, strict=True)
+        merged = max(verdicts, key=lambda own: bool(own.remark))._replace(
+            tensors=merge_ranks([own.tensors for own in verdicts])
         )
-        bad_data_ranks = [rank for rank, (_, blamed, _) in enumerate(reports) if blamed]
-        repeat = bool(bad_data_ranks) and all(reports[rank][2] for rank in bad_data_ranks)
+        bad_data_ranks = [rank for rank, blamed in enumerate(each_at_fault) if blamed]
+        repeat = bool(bad_data_ranks) and all(repeats[rank] for rank in bad_data_ranks)
         bad_loss_ranks = [
             rank
-            for rank, own in enumerate(rejections)
+            for rank, own in enumerate(verdicts)
             if own.local_loss and any(tensor.name == "loss" for tensor in own.tensors)
         ]
-        return FailureReport(step, merged, bad_data_ranks, bad_loss_ranks, repeat)
+        return FailureReport(step, merged, all(each_undone), bad_data_ranks, bad_loss_ranks, repeat)
 
     def diagnose(
         self,
@@ -113,8 +112,8 @@ class IncidentBuilder:
         """`report`, with the diagnosis and the batch of the first rank where the failure began."""
         comm = self._comm
         own = Diagnosis()
-        if self._diagnose and report.rejection.kind == "nonfinite":
-            if not report.rejection.undone:
+        if self._diagnose and report.verdict.cause == "nonfinite":
+            if not report.undone:
                 replay = NoReplay("the state from before the step is gone, or was spoilt already")
             own = self._diagnose_locally(report, batch, replay, halting, past)
         diagnoses = comm.all_gather(own)
@@ -142,7 +141,7 @@ class IncidentBuilder:
     ) -> Diagnosis:
         diagnosis = self._diagnoser.diagnose(
             report.step,
-            report.rejection.tensors,
+            report.verdict.tensors,
             replay,
             batch,
             healthy=self._bad_data.last_healthy,

@@ -15,8 +15,9 @@ from typing import Any, Self, TypeVar
 
 from lastgood.core.errors import ending_with
 from lastgood.core.incident import Incident
-from lastgood.runtime.controller import Controller
+from lastgood.runtime import _compat
 from lastgood.runtime.cursor import DataCursor, Pass
+from lastgood.runtime.run import Run
 
 T = TypeVar("T")
 
@@ -28,30 +29,32 @@ class LoopGuard(ABC):
 
     _maker: tuple[int, int] | None = None  # the process and thread, once the guard is made
 
-    def __init__(self, controller: Controller, cursor: DataCursor) -> None:
-        self._controller = controller
+    def __init__(self, run: Run, cursor: DataCursor) -> None:
+        self._run = run
         self._cursor = cursor
         self._signal_handlers = ExitStack()
         self._closed = False
+        self._left_at: tuple[int, int] | None = None  # in the code, until the next pass begins
+        self._left_before_resume: list[int] | None = None
         self._maker = os.getpid(), threading.get_ident()
-        controller.allow_takeover(self.close)
+        run.directory.allow_takeover(self.close)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """A guard that is dropped frees its folder, with no last save."""
         if is_finalizing():  # by then, this module's names may be gone
             return
         if self._maker == (os.getpid(), threading.get_ident()) and not self._closed:
-            self._controller.close()
+            self._run.close()
 
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count."""
-        return self._controller.step
+        return self._run.state.step
 
     @property
     def last_incident(self) -> Incident | None:
         """The incident of the last attempt, or None if that was healthy."""
-        return self._controller.last_incident
+        return self._run.state.last_incident
 
     @property
     def counters(self) -> dict[str, float]:
@@ -61,7 +64,7 @@ class LoopGuard(ABC):
             >>> sorted(guard.counters)
             ['lastgood/lr_scale', 'lastgood/refused_saves', 'lastgood/rollbacks', 'lastgood/skips']
         """
-        return self._controller.metrics()
+        return self._run.state.metrics
 
     def steps(self, data: Iterable[T]) -> Iterator[tuple[int, T]]:
         """`enumerate(data)`, but past the batches that a resumed run has already used.
@@ -82,6 +85,7 @@ class LoopGuard(ABC):
         resumed_pass, used = cursor.resume_at
         this_pass = cursor.passes
         cursor.begin_pass()
+        self._left_at = None
         self._begin_pass()
         if this_pass < resumed_pass:
             log.info("Pass %d over the data was finished before the resume.", this_pass)
@@ -90,13 +94,18 @@ class LoopGuard(ABC):
             return
         start = used if this_pass == resumed_pass else 0
         cursor.drawn = start
-        # A loop that leaves each pass after so many steps had made all those of this one.
-        was_left = start > 0 and cursor.previous_pass == Pass(start, cut_short=True)
+        was_left = start > 0 and (
+            self._is_left_as_before() or self._place() == self._left_before_resume
+        )
         batches = self._batches(data, start)
         batches = self._follow(data, iter(()) if was_left else batches, start)
-        for index, batch in enumerate(batches, start):
-            cursor.drawn = index + 1
-            yield index, batch
+        try:
+            for index, batch in enumerate(batches, start):
+                cursor.drawn = index + 1
+                yield index, batch
+        except GeneratorExit:
+            self._note_leaving(this_pass, _compat.place_of_leaving())
+            raise
         cursor.exhausted = not was_left
 
     def close(self) -> None:
@@ -112,8 +121,8 @@ class LoopGuard(ABC):
 
     def __enter__(self) -> Self:
         self._require_open()
-        self._controller.allow_takeover(None)
-        handlers = self._controller.handle_signals((signal.SIGTERM, signal.SIGINT))
+        self._run.directory.allow_takeover(None)
+        handlers = self._run.signals.installed((signal.SIGTERM, signal.SIGINT))
         self._signal_handlers.enter_context(handlers)
         return self
 
@@ -150,7 +159,7 @@ class LoopGuard(ABC):
         return batches
 
     def _save_last(self, reason: str, intact: bool) -> None:
-        self._controller.save_last(reason, intact)
+        self._run.save_last(reason, intact)
 
     @contextmanager
     def _resuming(self, digest: Callable[[], int]) -> Iterator[Path | str | None]:
@@ -160,14 +169,36 @@ class LoopGuard(ABC):
         the notes on that. `digest` gives that of the state which the loop has.
         """
         self._require_open()
-        with self._controller.starting():
-            notes = self._controller.passed_notes(digest)
-            found = None if notes else self._controller.resume_point()
+        with self._run.starting():
+            notes = self._run.directory.passed_notes(digest)
+            found = None if notes else self._run.directory.resume_point()
             if found is None:
                 yield notes
                 return
             with found.checkpoint.folder.fetched() as folder:
                 yield folder / found.entry
+            self._left_before_resume = self._run.directory.left_pass()
+
+    def _place(self) -> list[int]:
+        return [self.step, self._cursor.passes - 1, self._cursor.drawn]
+
+    def _is_left_as_before(self) -> bool:
+        """A loop that leaves each pass after so many steps has made all those of this one."""
+        return self._cursor.previous_pass == Pass(self._cursor.drawn, cut_short=True)
+
+    def _note_leaving(self, this_pass: int, place: tuple[int, int] | None) -> None:
+        """Lets a resume after a crash know that the loop would take no more of this pass."""
+        is_open = self._run.state.is_training and self._cursor.passes == this_pass + 1
+        if place and is_open and not (self._is_left_as_before() or self._run.state.in_forked_child):
+            self._left_at = place
+            self._run.directory.record_left_pass(self._place())
+
+    def _has_left_to_stop(self, error: BaseException | None) -> bool:
+        """A loop that breaks off its pass to end the run wants the rest of that pass later."""
+        if self._left_at is None:
+            return False
+        is_asked = isinstance(error, SystemExit) and not self._run.signals.has_delivered
+        return error is None or is_asked or _compat.came_through(error, self._left_at)
 
     def _require_open(self) -> None:
         if self._closed:
@@ -177,15 +208,15 @@ class LoopGuard(ABC):
         if self._closed:
             return
         self._closed = True
-        if self._controller.in_forked_child:
+        if self._run.state.in_forked_child:
             return
-        self._controller.defer_saves(False)
-        with self._signal_handlers, self._controller.hold_signals():
+        self._run.await_rest(False)
+        with self._signal_handlers, self._run.signals:
             try:
+                if self._has_left_to_stop(error):
+                    self._run.directory.record_left_pass(None)
                 intact = self._end_open_step(error)
                 with ending_with(error):
                     self._save_last("interrupt" if error else "end", intact)
-                if error is None:
-                    self._controller.warn_if_nothing_was_trained()
             finally:
-                self._controller.close()
+                self._run.close(finished=error is None)

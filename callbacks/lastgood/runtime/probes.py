@@ -7,6 +7,7 @@ from statistics import fmean, median
 from typing import TypeVar
 
 from lastgood.core.batch import Batch
+from lastgood.core.errors import CannotRerun
 from lastgood.recovery.snapshots import Snapshot
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import StepProbe
@@ -21,6 +22,7 @@ _STEPS_PER_PROBE = 150
 _WAYPOINTS = (0.05, 0.2, 0.5)
 _STEPS = (0.02, 0.001)  # of a finite difference: one for half precision, one for a rough loss
 
+_ROUNDING = 2e-3  # of a loss, from kernels that sum in any order
 _MISMATCH = 0.25  # the relative error that rounding and curvature do not explain
 
 
@@ -36,6 +38,7 @@ class ProbeRunner:
         self._comm = comm
         self._allowance = float(_FIRST_PROBES)
         self._counted_until = 0
+        self._comparisons = 0
 
     def can_afford(self, probes: int) -> bool:
         earned = (self._run.step - self._counted_until) / _STEPS_PER_PROBE
@@ -53,7 +56,7 @@ class ProbeRunner:
             return None
         assert probe is not None
         self._allowance = max(self._allowance - 1, 0)
-        pairs = self._on_all_ranks(lambda: (probe.loss, probe.loss_of(snapshot.state)))
+        pairs = self._on_all_ranks(lambda: (probe.loss, self._old_loss(probe, snapshot)))
         if pairs is None:
             return None
         live, old = map(fmean, zip(*pairs, strict=True))
@@ -87,6 +90,18 @@ class ProbeRunner:
         losses = self._on_all_ranks(lambda: probe.loss_on(batch))
         return None if losses is None else sum(losses) / len(losses)
 
+    def _old_loss(self, probe: StepProbe, snapshot: Snapshot) -> float:
+        """A run's first probe is made twice, to show any state that the guard cannot reach."""
+        loss = probe.loss_of(snapshot.state)
+        self._comparisons += 1
+        again = probe.loss_of(snapshot.state) if self._comparisons == 1 else loss
+        if math.isfinite(loss) and not math.isclose(loss, again, rel_tol=_ROUNDING):
+            raise CannotRerun(
+                f"two runs of it from one state gave the losses {loss:.6g} and {again:.6g}, so it "
+                "has state that the guard cannot reach"
+            )
+        return loss
+
     def _is_ready(self, ready_here: bool) -> bool:
         return self.works and all(self._comm.all_gather(ready_here))
 
@@ -96,9 +111,9 @@ class ProbeRunner:
         except Exception as error:
             self.works = False
             self._comm.warn(
-                "The step could not be run again for a probe (%r). From now on, spikes and "
+                "The step could not be run again for a probe: %s. From now on, spikes and "
                 "collapses are judged by the loss curve alone.",
-                error,
+                error if isinstance(error, CannotRerun) else repr(error),
             )
             return None
 

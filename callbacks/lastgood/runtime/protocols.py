@@ -1,73 +1,15 @@
-"""What a front end and the controller give each other."""
+"""What a front end and a `Run` give each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from lastgood.core.batch import Batch
-from lastgood.core.incident import BadTensor
-from lastgood.core.stats import StepStats, WeightNorm
+from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import Suspect
-from lastgood.recovery.escalation import FailureKind
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.report.resume import Framework
 from lastgood.storage.schema import StoredGuard
-
-
-class StepPlan(NamedTuple):
-    """All that a step may know of the run.
-
-    Attributes:
-        first: It is the first step after a start or a halt.
-        lr_scale: The factor on the weights' update.
-        spike_limits: For each statistic, the value above which the step is a spike.
-        collapsed: The run has collapsed, so the step is rejected whatever it gives.
-        wants_weight_norms: `accept` needs them, so they are best read with the step's other norms.
-    """
-
-    first: bool
-    lr_scale: float
-    spike_limits: Mapping[str, float]
-    collapsed: bool
-    wants_weight_norms: bool
-
-    def rules_out(self, stats: StepStats) -> bool:
-        """Whether `Controller.judge` might reject a finite step with these statistics."""
-        limits = self.spike_limits.items()
-        return self.collapsed or any(abs(stats.get(name, 0.0)) > limit for name, limit in limits)
-
-
-class StepCheck(NamedTuple):
-    """What one rank has seen of a step, or after `Controller.all_reduce` what all have.
-
-    Attributes:
-        bad: The step has failed.
-        risky: Its update is still to come, and may fail.
-        weight_norm: The weights' `mean_norm`, or 0 if it was not read.
-    """
-
-    stats: StepStats
-    bad: bool = False
-    risky: bool = False
-    weight_norm: float = 0.0
-
-
-class Rejection(NamedTuple):
-    """A bad step, as one rank saw it.
-
-    Attributes:
-        remark: Evidence besides `tensors`, for the incident's reason.
-        undone: The state from before the step has been put back.
-        local_loss: The loss is this rank's own, and not one value for all.
-        updaters: Where a run has several optimizers, the names of those whose update has failed.
-    """
-
-    tensors: tuple[BadTensor, ...] = ()
-    kind: FailureKind = "nonfinite"
-    remark: str = ""
-    undone: bool = True
-    local_loss: bool = True
-    updaters: tuple[str, ...] = ()
 
 
 class PreparedSave(NamedTuple):
@@ -107,7 +49,10 @@ class StateBackend(Protocol):
         """Each tensor's name and shape. It is asked for whenever the snapshots start afresh."""
 
     def suspects(self) -> list[Suspect]:
-        """Host copies of the tensors that hold NaN or Inf."""
+        """Host copies of the tensors that hold NaN or Inf.
+
+        It may first tell the checker of infinities that it can see to be kept on purpose.
+        """
 
     def weight_norms(self) -> list[WeightNorm]:
         """The norms of the weights that are trained."""

@@ -97,8 +97,12 @@ class SnapshotManager:
         return best if best and baseline and best.baseline is baseline else None
 
     def reset(self, resumed: bool = False) -> None:
-        """Starts afresh from the live state, and if `resumed` from the run's checkpoints too."""
+        """Starts afresh from the live state, and if `resumed` from the run's checkpoints too.
+
+        Call it also when the state has gained or lost a tensor, so that older snapshots do not fit.
+        """
         self.release()
+        self._run.checker.note_live_shapes(self._backend.shapes())
         self._run.setbacks.start_afresh()
         fifth = (snapshots.MAX_SNAPSHOTS + 1) * self._backend.nbytes() <= self._budget
         self._has_spare_place = all(self._comm.all_gather(fifth))

@@ -1,6 +1,7 @@
 """A guard's `dirpath`: the lock on it, the run's folder in it, and the way to its checkpoints."""
 
 import logging
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,7 @@ from lastgood.core.errors import DamagedCheckpoint, LeaseLost
 from lastgood.runtime import takeover
 from lastgood.runtime.bounded_io import BoundedIO
 from lastgood.runtime.distributed import Communicator
-from lastgood.storage import checkpoint, ending, passed, runs
+from lastgood.storage import checkpoint, ending, left_pass, passed, runs
 from lastgood.storage.checkpoint import Checkpoint
 from lastgood.storage.folder import Folder
 from lastgood.storage.lock import Lock
@@ -62,13 +63,16 @@ class RunDirectory:
                 takeover.close_holder(self.root)
             self.root = self._comm.on_rank_zero(take)
             self.locked = True
-            self.allow_takeover(self._close_for_successor)
+            self._offer()
 
-    def allow_takeover(self, close: takeover.Close | None) -> None:
+    def allow_takeover(self, close: Callable[[], None] | None) -> None:
         """Says how a later guard of this process may close this one. With None it is refused."""
-        self._close_for_successor = close
+        self._close_for_successor = None if close is None else weakref.WeakMethod(close)
+        self._offer()
+
+    def _offer(self) -> None:
         if self.root and self.locked:
-            takeover.offer(self.root, close)
+            takeover.offer(self.root, self._close_for_successor)
 
     def unlock(self) -> None:
         if self.root and self.locked:
@@ -153,6 +157,20 @@ class RunDirectory:
                 ending.write(self.run, step, reason)
         except OSError as error:
             log.warning("Could not record the end of the run in %s: %s", self.run, error)
+
+    def record_left_pass(self, place: list[int] | None) -> None:
+        def write(run: Folder) -> None:
+            try:
+                left_pass.write(run, place)
+            except OSError as error:
+                log.warning("Could not record in %s where a pass was left: %s", run, error)
+
+        if self.run and self.locked and self._exists and self._comm.is_rank_zero:
+            self.io.run(partial(write, self.run))
+
+    def left_pass(self) -> list[int] | None:
+        """What `record_left_pass` was given last. All ranks make this call."""
+        return self._comm.on_rank_zero(lambda: left_pass.read(self.run) if self.run else None)
 
     def record_passed(self, step: int, after: int, save: Path | PassedSave) -> None:
         """Notes a save of the user's: a trainer's checkpoint, or what a loop's one lacks."""

@@ -1,20 +1,33 @@
-"""What the guard itself knows of a run. Every checkpoint carries it."""
+"""What the guard itself knows of a run. Every checkpoint carries most of it."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from lastgood.core.incident import Action
+from lastgood.core.incident import Action, Incident
+from lastgood.core.policy import Policy
 from lastgood.core.settings import Settings
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.detection.setbacks import SetbackWatch
-from lastgood.recovery.escalation import EscalationState
+from lastgood.recovery.escalation import EscalationState, Failure, after_failure
 from lastgood.recovery.retention import Ancestor
+
+
+class RunStatus(Enum):
+    """Where a run is in its life. A halted run may step again, and a closed one start again."""
+
+    NEW = auto()
+    STARTED = auto()  # and waiting for its first step
+    RUNNING = auto()
+    HALTED = auto()
+    CLOSED = auto()
 
 
 @dataclass
 class RunState:
-    """The state that the controller's parts share. It is the same on every rank.
+    """The state that a run's parts share. It is the same on every rank.
 
     Attributes:
         step: The index of the next attempt.
@@ -24,6 +37,8 @@ class RunState:
         way_back: The numbers of those that stand in for snapshots, after a resume.
         settings: The hyper-parameters in force, as plain values by name.
         setbacks: The loss since the best snapshot. Like the snapshots, it is in no checkpoint.
+        last_incident: That of the last attempt, or None if that was healthy.
+        pid: The process that trains.
     """
 
     checker: FiniteChecker
@@ -36,6 +51,33 @@ class RunState:
     way_back: list[int] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
     setbacks: SetbackWatch = field(default_factory=SetbackWatch)
+    status: RunStatus = RunStatus.NEW
+    last_incident: Incident | None = None
+    pid: int = field(default_factory=os.getpid)
+
+    @property
+    def is_training(self) -> bool:
+        return self.status in (RunStatus.STARTED, RunStatus.RUNNING)
+
+    @property
+    def in_forked_child(self) -> bool:
+        """Whether this is a copy of the process that trains, which must leave the run alone."""
+        return self.pid != os.getpid()
+
+    def would_skip(self, policy: Policy) -> bool:
+        """Whether the policy would do no more than skip the next step, if that gave NaN."""
+        _, decision = after_failure(self.escalation, Failure(self.step), policy)
+        return decision.action == "skip"
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The run's figures for a dashboard."""
+        return {
+            "lastgood/skips": self.counts["skip"],
+            "lastgood/rollbacks": self.counts["rollback"],
+            "lastgood/refused_saves": self.counts["refuse_save"],
+            "lastgood/lr_scale": self.escalation.lr_scale,
+        }
 
     @property
     def sound_steps(self) -> int:

@@ -28,12 +28,16 @@ _RESERVE_ALLOWANCE_S = 1.0
 
 
 class SaveSchedule:
-    """Spaces saves by `every` attempts, or with None by what they cost. A failed one is retried."""
+    """Spaces saves by `every` attempts, or with None by what they cost. A failed one is retried.
+
+    Attributes:
+        due_at: The time before which no save is due but by count.
+    """
 
     def __init__(self, every: int | None) -> None:
         self._every = every
         self._began = time.monotonic()
-        self._due_at = math.inf
+        self.due_at = math.inf
         self._patience_s = 0.0
         self._last_cost: float | None = None
         self._retry_s = _MIN_INTERVAL_S
@@ -44,7 +48,7 @@ class SaveSchedule:
 
     def due_by_time(self, may_wait: bool) -> bool:
         """With `may_wait`, a save that copies the state is due only after twice its interval."""
-        return time.monotonic() >= self._due_at + (self._patience_s if may_wait else 0.0)
+        return time.monotonic() >= self.due_at + (self._patience_s if may_wait else 0.0)
 
     def due_by_count(self, before: int, step: int) -> bool:
         """Whether the count has reached a multiple of `every` in going from `before` to `step`."""
@@ -87,7 +91,7 @@ class SaveSchedule:
 
     def record_failure(self) -> None:
         self._patience_s = 0.0
-        self._due_at = time.monotonic() + self._retry_s
+        self.due_at = time.monotonic() + self._retry_s
         self._retry_s = min(2 * self._retry_s, _MAX_RETRY_S)
 
     def record_refusal(self) -> None:
@@ -95,4 +99,4 @@ class SaveSchedule:
         self._wait_if_timed(_MIN_INTERVAL_S)
 
     def _wait_if_timed(self, seconds: float) -> None:
-        self._due_at = time.monotonic() + seconds if self._every is None else math.inf
+        self.due_at = time.monotonic() + seconds if self._every is None else math.inf

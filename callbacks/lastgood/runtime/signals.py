@@ -64,31 +64,26 @@ class SignalHandler:
         if self._waiting:
             self._deliver_due()
 
-    @contextmanager
-    def holding_handlers(self) -> Iterator[None]:
-        """A block in which other code's handlers wait, since they may save the state."""
-        outer = self._in_step
-        self._in_step = True
-        try:
-            yield
-        finally:
-            self._in_step = outer
-            if self._waiting:
-                self._deliver_due()
+    def hold_handlers(self, held: bool) -> None:
+        """While a step is under way other code's handlers wait, since they may save the state."""
+        self._in_step = held
+        if self._waiting and not held:
+            self._deliver_due()
 
     @contextmanager
     def installed(
-        self, numbers: Sequence[int], replacements: Mapping[int, Handler]
+        self, numbers: Sequence[int], replacements: Mapping[int, Handler] | None = None
     ) -> Iterator[None]:
-        """Handles these signals for a block. Only the main thread can.
+        """A block in which these signals act only where the run can be saved, on all ranks alike.
 
-        `replacements` are called in place of the handlers that were there.
+        One with no handler unwinds the stack. `replacements` are called in place of the handlers
+        that were there. Only the main thread can handle signals.
         """
         if not _is_main_thread() or self._given:
             yield
             return
         self._given = numbers
-        self._replacements = replacements
+        self._replacements = replacements or {}
         self._delivered = {}
         _installed.append(self)
         for number in numbers:

@@ -1,15 +1,18 @@
 """Settles by probes whether a huge step is a fault, new data, or a rare task to be learnt."""
 
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
 from lastgood.core.batch import Batch
-from lastgood.core.stats import LOSS, StepStats
+from lastgood.core.policy import Policy
+from lastgood.core.stats import LOSS, StepStats, WeightNorm
 from lastgood.detection.spikes import Spike
+from lastgood.recovery import escalation
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.probes import ProbeRunner
-from lastgood.runtime.protocols import StepProbe
+from lastgood.runtime.protocols import GetProbe, StepProbe
 from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.run_state import RunState
 
@@ -67,7 +70,34 @@ class SpikeReview:
             and run.monitor.is_odd(stats)
         )
 
-    def is_harmless(self, probe: StepProbe | None) -> bool:
+    def forgives(
+        self,
+        spike: Spike,
+        stats: StepStats,
+        get_probe: GetProbe | None,
+        policy: Policy,
+        weight_norms: Callable[[], list[WeightNorm]],
+    ) -> bool:
+        """Takes a spike as usual if it is a rare task, or new data on another scale."""
+        run = self._run
+        if get_probe and self.would_try(spike, stats):
+            if not self._is_harmless(get_probe()):
+                return False
+            why = "Its update does an ordinary batch no harm, so it is taken for a rare task"
+        elif escalation.spikes_have_lasted(run.escalation, run.step, policy):
+            plausible = run.monitor.could_be_new_data(spike, weight_norms())
+            if not all(self._comm.all_gather(plausible)) or self.was_the_datas is False:
+                return False
+            why = "That has lasted while the weights are as they were, so it is taken for new data"
+        else:
+            return False
+        self._comm.warn(
+            "At step %d %s. %s, and such steps are no longer skipped.", run.step, spike, why
+        )
+        run.monitor.take_as_usual(stats)
+        return True
+
+    def _is_harmless(self, probe: StepProbe | None) -> bool:
         """Whether an ordinary batch is still fine after the step's update, which must be made."""
         loss = self._probes.loss_on(probe, self._ordinary)
         if loss is None or probe is None or self._ordinary is None or self._ordinary_loss is None:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from lastgood.core.stats import GRADIENT_NORM, LOSS
 from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import StepCheck
+from lastgood.runtime.verdict import Verdict
 
 
 class StepFlags(NamedTuple):
     """One rank's flags and statistics. After the all-reduce, a flag counts the ranks that set it.
 
     Attributes:
-        bad, risky: As in `StepCheck`.
+        bad, on_trial: As the rank's `Verdict` says.
         save_due: A timed checkpoint is due.
         sigterm, sigint, requeue: That signal has come.
         snapshots_on_disk: They are too large for memory.
@@ -20,7 +20,7 @@ class StepFlags(NamedTuple):
     """
 
     bad: float = 0
-    risky: float = 0
+    on_trial: float = 0
     save_due: float = 0
     sigterm: float = 0
     sigint: float = 0
@@ -33,28 +33,37 @@ class StepFlags(NamedTuple):
     has_weights: float = 0
     log_weight_norm: float = 0
 
-    def with_check(self, check: StepCheck) -> "StepFlags":
-        gradient_norm = check.stats.get(GRADIENT_NORM, 0.0)
+    def with_verdict(self, verdict: Verdict) -> "StepFlags":
+        stats = verdict.stats
+        gradient_norm = stats.get(GRADIENT_NORM, 0.0)
         return self._replace(
-            bad=check.bad,
-            risky=check.risky,
-            has_loss=LOSS in check.stats,
-            loss=check.stats.get(LOSS, 0.0),
-            has_gradient=GRADIENT_NORM in check.stats,
+            bad=verdict.cause is not None,
+            on_trial=verdict.on_trial,
+            has_loss=LOSS in stats,
+            loss=stats.get(LOSS, 0.0),
+            has_gradient=GRADIENT_NORM in stats,
             squared_gradient_norm=gradient_norm * gradient_norm,
-            has_weights=check.weight_norm > 0,
-            log_weight_norm=math.log(check.weight_norm or 1),
+            has_weights=verdict.weight_norm > 0,
+            log_weight_norm=math.log(verdict.weight_norm or 1),
         )
 
     def all_reduce(self, comm: Communicator) -> "StepFlags":
         return StepFlags(*comm.all_reduce([float(value) for value in self]))
 
-    def as_check(self) -> StepCheck:
-        """The step as all ranks saw it, with the means of their statistics."""
+    @property
+    def weight_norm(self) -> float:
+        return math.exp(self.log_weight_norm / self.has_weights) if self.has_weights else 0.0
+
+    def applied_to(self, own: Verdict) -> Verdict:
+        """A rank's verdict, with what all have found and the means of their statistics."""
         stats = {}
         if self.has_loss:
             stats[LOSS] = self.loss / self.has_loss
         if self.has_gradient:
             stats[GRADIENT_NORM] = math.sqrt(self.squared_gradient_norm / self.has_gradient)
-        weight_norm = math.exp(self.log_weight_norm / self.has_weights) if self.has_weights else 0.0
-        return StepCheck(stats, bool(self.bad), bool(self.risky), weight_norm)
+        return own._replace(
+            stats=stats,
+            cause="nonfinite" if self.bad else None,
+            on_trial=bool(self.on_trial),
+            weight_norm=self.weight_norm,
+        )

@@ -15,6 +15,7 @@ JOURNAL = "incidents.jsonl"
 HISTORY = "history.ndjson"
 REPORT = "report.html"
 ENDING = "ending.json"  # how the run ended, if no checkpoint of its last step says so
+LEFT_PASS = "left-pass.json"
 ABANDONED = "abandoned"  # marks a run with no checkpoint, after which an older one was resumed
 FOLDER_MARK = ".lastgood"  # makes a folder exist in an object store
 PASSED = "passed.json"  # the newest checkpoints of the user's own that the guard has let through

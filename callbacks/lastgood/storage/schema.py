@@ -60,6 +60,13 @@ class PassedSave(TypedDict, total=False):
     notes: str  # the guard's part: `FlaxNotes` as JSON, or a `TorchCheckpoint` in base64
 
 
+class LeftPass(TypedDict):
+    """The attempts, the pass and its batches at which a loop has left that pass, or None."""
+
+    format: int
+    place: list[int] | None
+
+
 class PassedSaves(TypedDict):
     format: int
     saves: list[PassedSave]

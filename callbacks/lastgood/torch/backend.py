@@ -1,4 +1,4 @@
-"""The live PyTorch state, as the controller sees it."""
+"""The live PyTorch state, as the run sees it."""
 
 from collections.abc import Callable
 from pathlib import Path

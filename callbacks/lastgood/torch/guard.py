@@ -91,7 +91,7 @@ class Guard(LoopGuard):
         )
         self._objects = LoopObjects(model, optimizer, extra)
         self._events = LoopEvents(runs.locate(dirpath), options, self._objects)
-        super().__init__(self._events.guard.controller, self._events.position.cursor)
+        super().__init__(self._events.guard.run, self._events.position.cursor)
 
     @property
     def step(self) -> int:

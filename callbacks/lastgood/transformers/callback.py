@@ -11,8 +11,8 @@ from lastgood.core import arguments, settings
 from lastgood.core.incident import Incident
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
-from lastgood.runtime.controller import RunStatus
 from lastgood.runtime.patching import Patches
+from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import runs
 from lastgood.transformers import _compat, setups
 from lastgood.transformers.train_loop import GuardedTraining
@@ -114,7 +114,7 @@ class LastGood(TrainerCallback):
                 "This LastGood is not the one that guards the run. Make one for each Trainer, "
                 "add only that, and start the run with `trainer.train()`."
             )
-        if training.controller.status is not RunStatus.NEW:
+        if training.run.state.status is not RunStatus.NEW:
             # `auto_find_batch_size` begins again after it has run out of memory.
             earlier = training
             training = self._renew()

@@ -14,10 +14,10 @@ from transformers import PreTrainedModel, Trainer, TrainerState
 from lastgood.core.errors import CannotResume, check_format
 from lastgood.report import text
 from lastgood.report.resume import Framework
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import PreparedSave, TrialSave
+from lastgood.runtime.run import Run
 from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, EarlyStop, StoredGuard, TrainerNotes
 from lastgood.torch import _compat as torch_compat
@@ -159,13 +159,13 @@ class TrainerCheckpointIO:
                 group.update(own)
         return notes["guard"]
 
-    def load_for_resume(self, entry: Path, controller: Controller) -> TrainerNotes | None:
+    def load_for_resume(self, entry: Path, run: Run) -> TrainerNotes | None:
         """Takes the guard's part of a checkpoint, if it has one. The Trainer loads the rest."""
         notes = _read_notes(entry)
         self._load_rest(entry, notes)
         if notes is None:
             return None
-        controller.load_state_dict(notes["guard"])
+        run.load_state_dict(notes["guard"])
         if notes["processes"] != self._comm.world_size:
             self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
         return notes

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.patching import Patches
+from lastgood.runtime.run import Run
 from lastgood.transformers import _compat
 
 
 class TrainerLogs:
     """The logged loss is the mean over the accepted steps. The Trainer would guess at the rest."""
 
-    def __init__(self, trainer: Trainer, controller: Controller) -> None:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer = trainer
-        self._controller = controller
+        self._run = run
         self._loss_before_step = torch.zeros(())
 
     def attach(self, patches: Patches) -> None:
@@ -33,11 +33,11 @@ class TrainerLogs:
     def log_counters_if_due(self) -> None:
         """With no accepted step since its last log, the Trainer has left this one out."""
         if self._trainer.control.should_log:
-            self._trainer.log(self._controller.metrics())
+            self._trainer.log(self._run.state.metrics)
 
     def _around_log(
         self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
     ) -> None:
         if "loss" in logs:
-            logs.update(self._controller.metrics())
+            logs.update(self._run.state.metrics)
         log(logs, *args, **kwargs)

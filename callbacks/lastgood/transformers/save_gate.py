@@ -13,9 +13,10 @@ from transformers import Trainer
 from lastgood.core.errors import CorruptState
 from lastgood.detection.finite import FiniteChecker
 from lastgood.report import text
-from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
+from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import layout
 from lastgood.storage.twin import Twin
 from lastgood.torch.protect import suspects_in
@@ -38,7 +39,7 @@ class TrainerGate:
     def __init__(
         self,
         trainer: Trainer,
-        controller: Controller,
+        run: Run,
         checker: FiniteChecker,
         checkpoint_io: TrainerCheckpointIO,
         comm: Communicator,
@@ -46,7 +47,7 @@ class TrainerGate:
     ) -> None:
         self.all_ranks_save = False
         self._trainer = trainer
-        self._controller = controller
+        self._run = run
         self._checker = checker
         self._checkpoint_io = checkpoint_io
         self._comm = comm
@@ -67,7 +68,7 @@ class TrainerGate:
 
     @property
     def _is_training(self) -> bool:
-        return self._controller.status in (RunStatus.STARTED, RunStatus.RUNNING)
+        return self._run.state.status in (RunStatus.STARTED, RunStatus.RUNNING)
 
     # Checkpoints.
 
@@ -96,7 +97,7 @@ class TrainerGate:
         self._commit(target, self._comm if self.all_ranks_save else Communicator())
         # Elsewhere, the Trainer may be within a step, or its other ranks may not be saving.
         if self.all_ranks_save and not trainer.args.save_only_model:
-            self._controller.note_passed(target)
+            self._run.gate.note_passed(target)
         if trainer.args.push_to_hub:
             with hub.leaving_out(self._private):
                 _compat.push_checkpoint(trainer, target)
@@ -106,7 +107,7 @@ class TrainerGate:
     def _commit(self, target: Path, comm: Communicator) -> None:
         """Each rank writes to a hidden folder. The writer takes in the others' random states."""
         is_writer = self._trainer.args.should_save or comm.world_size == 1
-        guard_state = self._controller.state_dict() if self._is_training else None
+        guard_state = self._run.state_dict() if self._is_training else None
 
         def write(folder: Path) -> dict[Path, bytes]:
             self._checkpoint_io.write(folder.parent, guard_state, comm, is_guards_own=False)
@@ -172,14 +173,14 @@ class TrainerGate:
 
     def _refuses(self, target: str, together: bool = False, with_optimizer: bool = False) -> bool:
         """In a run, an error would end what a rollback can still save, so it raises only after."""
-        if self._controller.cut_short:
+        if self._run.cut_short:
             log.error("Refused to save %s: a repeated signal left the state half made.", target)
             return True
         trainer = self._trainer
         suspects = suspects_in(trainer.model, self._checker)
         if with_optimizer and not trainer.args.save_only_model:
             suspects += suspects_in({"optimizer": trainer.optimizer}, self._checker)
-        bad = self._controller.check_user_save(suspects, target, together)
+        bad = self._run.check_user_save(suspects, target, together)
         if bad and not self._is_training:
             raise CorruptState(f"Refused to save {target}. Not finite: {text.tensors(bad)}.")
         return bool(bad)

@@ -16,7 +16,7 @@ from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
 from lastgood.report.resume import line_with_rate
 from lastgood.runtime import early_stop
-from lastgood.runtime.controller import RunStatus
+from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import twin
 from lastgood.storage.folder import Folder
 from lastgood.storage.schema import EarlyStop
@@ -72,19 +72,19 @@ class GuardedTraining:
             return setups.training_state(trainer, self._has_optimizer)
 
         self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
-        self.controller = self.guard.controller
+        self.run = self.guard.run
         self._hyperparameters = Hyperparameters(
             get_state, self._comm, partial(line_with_rate, "transformers", str(root))
         )
         self._gate = TrainerGate(
             trainer,
-            self.controller,
+            self.run,
             self.guard.checker,
             self._checkpoint_io,
             self._comm,
             root.path,
         )
-        self._logs = TrainerLogs(trainer, self.controller)
+        self._logs = TrainerLogs(trainer, self.run)
         self.guard.on_late_rejection = self._logs.leave_step_out
         self._recorder = WindowRecorder(
             trainer, SampleTracker(self.guard.patches, options.diagnose)
@@ -101,7 +101,7 @@ class GuardedTraining:
 
     def open(self) -> None:
         """Locks the folder, and then patches the Trainer."""
-        self.controller.open()
+        self.run.directory.lock()
         self.is_open = True
         patches = self.guard.patches
         trainer = self._trainer
@@ -117,19 +117,19 @@ class GuardedTraining:
         self._gate.attach(patches)
 
     def resume_path(self) -> str | None:
-        found = self.controller.resume_point()
+        found = self.run.directory.resume_point()
         return found.path if found else None
 
     def start(self) -> None:
         """Call once the optimizer is prepared, and any checkpoint loaded."""
         trainer = self._trainer
-        controller = self.controller
+        run = self.run
         setups.require_supported(trainer)
         if not self._has_optimizer:
             self._has_optimizer = True
             self._hyperparameters.note_given()
         if self.resumed_from:
-            notes = self._checkpoint_io.load_for_resume(self.resumed_from, controller)
+            notes = self._checkpoint_io.load_for_resume(self.resumed_from, run)
             stored = notes["guard"].get("settings") if notes else None
             self._hyperparameters.after_resume(stored, self._resume_lr)
             stop = notes.get("stopped") if notes else None
@@ -137,24 +137,24 @@ class GuardedTraining:
             self._is_finished = trainer.state.global_step >= limit or early_stop.still_holds(
                 stop, [None, limit], self.path_was_given, self._comm
             )
-        controller.note_settings(self._hyperparameters.in_force)
+        run.state.settings = self._hyperparameters.in_force
         self.guard.start()
         # A checkpoint from without the guard has steps that it never saw.
         self._first_step = trainer.state.global_step
-        controller.count_attempts(self._first_step - controller.step)
-        controller.defer_saves(True)
+        run.state.step += self._first_step - run.state.step
+        run.await_rest(True)
         self.guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
         numbers = (signal.SIGTERM, signal.SIGINT)
-        self._signal_handlers.enter_context(controller.handle_signals(numbers))
+        self._signal_handlers.enter_context(run.signals.installed(numbers))
 
     def on_exception(self, error: BaseException) -> None:
         """Saves the last finite state, unless a halt has done so."""
-        controller = self.controller
-        if controller.in_forked_child or controller.status is not RunStatus.RUNNING:
+        run = self.run
+        if run.state.in_forked_child or run.state.status is not RunStatus.RUNNING:
             return
         guard = self.guard
-        controller.defer_saves(False)
-        with self._signal_handlers.pop_all(), controller.hold_signals(), ending_with(error):
+        run.await_rest(False)
+        with self._signal_handlers.pop_all(), run.signals, ending_with(error):
             try:
                 guard.settle_after_error()
                 if guard.update_stands:
@@ -162,13 +162,13 @@ class GuardedTraining:
                 if guard.phase is StepPhase.JUDGED:
                     self._end_step_at_once()
                 intact = guard.abort()
-                if controller.step > self._first_step:
+                if run.state.step > self._first_step:
                     guard.save_last("interrupt", intact)
             finally:
                 self.close()
 
     def close(self) -> None:
-        if not self.is_open or self.controller.in_forked_child:
+        if not self.is_open or self.run.state.in_forked_child:
             return
         self.is_open = False
         with self._signal_handlers:
@@ -209,12 +209,12 @@ class GuardedTraining:
         """
         self._rest()
         failure = None
-        with self.controller.hold_signals():
+        with self.run.signals:
             try:
                 self.guard.save_last("end", force=self._early_stop() is not None)
             except SaveFailed as error:
                 failure = error
-            self.controller.warn_if_nothing_was_trained()
+            self.run.warn_if_nothing_was_trained()
         self.close()
         output = finalize(*args, **kwargs)
         if failure:
@@ -225,7 +225,10 @@ class GuardedTraining:
         """At the end of each step, the Trainer asks for a stop too if that was the last."""
         trainer = self._trainer
         is_early = self._first_step < trainer.state.global_step < trainer.state.max_steps
-        if not (trainer.control.should_training_stop and is_early) or self.controller.was_signalled:
+        if (
+            not (trainer.control.should_training_stop and is_early)
+            or self.run.signals.has_delivered
+        ):
             return None
         limits: list[float | None] = [None, trainer.state.max_steps]
         return {"limits": limits, "after_evaluation": not self._stopped_in_step}
@@ -263,7 +266,7 @@ class GuardedTraining:
             self._has_raised = False
             self._logs.begin_step()
             guard.begin()
-            self._held_handlers.enter_context(self.controller.hold_handlers())
+            self._held_handlers.enter_context(self.run.hold_handlers())
         self._recorder.add(training_step, model, inputs, num_items_in_batch)
         guard.observe_backward()
         try:
@@ -312,7 +315,7 @@ class GuardedTraining:
             self._stopped_in_step = control.should_training_stop
         if control.should_log or control.should_evaluate or control.should_save:
             self.guard.settle()
-        incident = self.controller.last_incident
+        incident = self.run.state.last_incident
         self._undo_hooks_after_rejection()
         if self.guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
             self._pass_boundary()
@@ -344,16 +347,16 @@ class GuardedTraining:
         if self.guard.phase is StepPhase.JUDGED:
             self._pass_boundary()
         self.guard.settle()
-        self.controller.loop_boundary()
+        self.run.rest()
 
     def _end_step_at_once(self) -> None:
         """Does what the Trainer has left undone of a step, without its callbacks."""
         trainer = self._trainer
         if self.guard.in_step:
             self._judge()
-        if trainer.state.global_step < self.controller.step:
+        if trainer.state.global_step < self.run.state.step:
             skipped = trainer.accelerator.optimizer_step_was_skipped
-            if trainer.lr_scheduler and not (skipped or self.controller.last_incident):
+            if trainer.lr_scheduler and not (skipped or self.run.state.last_incident):
                 with suppress(TypeError):  # a scheduler that takes a metric is not due
                     trainer.lr_scheduler.step()
             trainer.state.global_step += 1

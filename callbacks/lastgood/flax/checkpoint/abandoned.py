@@ -10,8 +10,8 @@ from etils import epath
 from flax.errors import InvalidCheckpointError
 
 from lastgood.flax import _compat
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.run import Run
 from lastgood.storage import owned
 
 T = TypeVar("T")
@@ -24,14 +24,14 @@ log = logging.getLogger("lastgood")
 class AbandonedSteps:
     """Moves one saver's checkpoints of steps that the run will take again into a subfolder."""
 
-    def __init__(self, controller: Controller, comm: Communicator) -> None:
-        self._controller = controller
+    def __init__(self, run: Run, comm: Communicator) -> None:
+        self._run = run
         self._comm = comm
         self._rollbacks = 0.0
 
     @property
     def has_skipped(self) -> bool:
-        return bool(self._controller.counters().get("skips"))
+        return bool(self._run.state.counts["skip"])
 
     def clear_from(self, manager: ocp.CheckpointManager, step: int) -> None:
         """At the first save after a rollback, moves aside the steps that would rank as newer."""
@@ -70,14 +70,14 @@ class AbandonedSteps:
             raise
 
     def _is_first_since_rollback(self) -> bool:
-        seen, self._rollbacks = self._rollbacks, self._controller.counters().get("rollbacks", 0)
+        seen, self._rollbacks = self._rollbacks, self._run.state.counts["rollback"]
         return seen != self._rollbacks
 
     def _in_the_way(
         self, saver: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[epath.Path]:
         """A skip repeats one step. Only a rollback abandons later ones."""
-        has_rolled_back = self._controller.counters().get("rollbacks")
+        has_rolled_back = self._run.state.counts["rollback"]
         if not (has_rolled_back or self.has_skipped):
             return []
         if _compat.is_legacy_save(saver):

@@ -12,10 +12,10 @@ from lastgood.flax.leaves import Leaf
 from lastgood.flax.state import JaxState, Snapshot, step_count
 from lastgood.report import text
 from lastgood.report.resume import Framework
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave, TrialSave
+from lastgood.runtime.run import Run
 from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, FlaxNotes, StoredGuard
 
@@ -73,7 +73,7 @@ class FlaxCheckpointIO:
         source: Path | str,
         state_layout: StateLayout,
         like: list[Leaf],
-        controller: Controller,
+        run: Run,
     ) -> list[Leaf]:
         """Loads the guard's part, and returns the leaves. They must fit those of `like`.
 
@@ -93,14 +93,14 @@ class FlaxCheckpointIO:
             given, stored = (step_count(state_layout.names, each) for each in (like, leaves))
             if given > stored:
                 comm.warn(text.REPLACES_LATER_STATE, given, stored)
-        controller.load_state_dict(notes["guard"])
+        run.load_state_dict(notes["guard"])
         used = notes["used"]
         passes = notes.get("passes") or [[]]
         self._cursor.resume(
-            used[comm.rank % len(used)], controller.step, passes[comm.rank % len(passes)]
+            used[comm.rank % len(used)], run.state.step, passes[comm.rank % len(passes)]
         )
         if notes.get("loop") == "interrupted":
-            comm.warn(text.INTERRUPTED_LOOP, controller.step - 1)
+            comm.warn(text.INTERRUPTED_LOOP, run.state.step - 1)
         extra = notes.get("extra") or [{}]
         missing = self._extra.load(extra[comm.rank % len(extra)])
         if missing:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.leaves import Leaf
 from lastgood.flax.pytree import PyTree
-from lastgood.runtime.protocols import StepPlan
+from lastgood.runtime.verdict import StepPlan
 
 
 class CallInputs(NamedTuple):

@@ -18,7 +18,7 @@ from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.stats import StatsReader
 from lastgood.flax.leaves import Leaf
 from lastgood.flax.roles import LeafRoles
-from lastgood.runtime.protocols import StepPlan
+from lastgood.runtime.verdict import StepPlan
 
 
 def limits_of(plan: StepPlan) -> ArrayLike:

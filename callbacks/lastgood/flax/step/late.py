@@ -138,11 +138,10 @@ class LateStep(WrappedStep):
         reader = self._state.stats_reader(self._state.layout)
         stats = reader.stats(np.asarray(squares))
         # The device's limits were set before the step ahead of it was accepted.
-        if bad or guard.controller.begin_step().rules_out(stats):
+        if bad or guard.run.plan().rules_out(stats):
             return False
-        with guard.controller.hold_signals(), guard.at(pending.position):
-            guard.accept(pending.attempt, reader, squares, stats)
-            guard.review(pending.attempt, stats)
+        with guard.run.signals, guard.at(pending.position):
+            guard.accept(pending.attempt, reader, squares, stats, stats)
             guard.checkpoint_boundary()
         return True
 

@@ -94,13 +94,17 @@ class CompiledLoop:
     def run(self, init: PyTree, xs: PyTree, length: int) -> PyTree:
         """Advances the live state by `length` attempts, and returns their stacked outputs."""
         guard = self._guard
-        controller = guard.controller
+        run = guard.run
         ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), self._y_types)
         start = 0
         singly_until = 0  # a chunk that has raised is made again a step at a time
         while start < length:
-            plan = controller.begin_step()
-            most = 1 if start < singly_until else controller.steps_until_boundary()
+            plan = run.plan()
+            most = (
+                1
+                if start < singly_until
+                else run.due.steps_on_one_plan(run.collapses.steps_until_probe)
+            )
             stop = min(length, start + most)
             carry = self._promote(self._carry_of(self._guard.state.leaves))
             limits = device_verdict.limits_of(plan)
@@ -115,12 +119,12 @@ class CompiledLoop:
                     if stop > start + 1:
                         singly_until = stop
                         continue
-                    held_signals.enter_context(controller.hold_signals())
+                    held_signals.enter_context(run.signals)
                     if not guard.reject_error(error, attempt(start)):
                         raise
                     rows = jax.tree.map(lambda y: filled(y)[None], self._y_types)
                 else:
-                    held_signals.enter_context(controller.hold_signals())
+                    held_signals.enter_context(run.signals)
                     stop = int(index)
                     rows = end.ys
                     self._report_chunk(end, attempt, start, squares[: stop - start - int(bad)], bad)
@@ -152,9 +156,10 @@ class CompiledLoop:
         if len(healthy):
             guard.state.leaves = self._leaves_of(end.old if last_is_bad else end.new)
             last = attempt(start + len(healthy) - 1)
-            for squares in healthy:
-                guard.accept(last, self._reader, squares, self._reader.stats(squares))
-            guard.review(last, self._reader.stats(healthy[-1]))
+            for count, squares in enumerate(healthy, 1):
+                stats = self._reader.stats(squares)
+                is_last = count == len(healthy)
+                guard.accept(last, self._reader, squares, stats, stats if is_last else None)
         if last_is_bad:
             new = self._leaves_of(end.new)
             step = StepResult(attempt(start + len(healthy)), guard.state.layout, new, end.loss)

@@ -7,14 +7,15 @@ import jax
 import numpy as np
 
 from lastgood.core.incident import BadTensor, listed
+from lastgood.core.policy import Policy
 from lastgood.flax import pytree
 from lastgood.flax.checks.layout import StateLayout
 from lastgood.flax.checks.update_records import SkippedUpdates
 from lastgood.flax.leaves import Leaf, dtype_of, is_float, to_numpy
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.state import JaxState
-from lastgood.runtime.controller import Controller, RunStatus
-from lastgood.runtime.protocols import Rejection
+from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
 
 _SEVERAL = 3  # steps that only `zero_nans` has found bad, before that may be taken for a habit
 _LIVE = (RunStatus.STARTED, RunStatus.RUNNING)
@@ -25,8 +26,9 @@ log = logging.getLogger("lastgood")
 class SkipLedger:
     """Knows how many of each hook's skips are in the journal, whichever loop made them."""
 
-    def __init__(self, controller: Controller, state: JaxState) -> None:
-        self._controller = controller
+    def __init__(self, run: Run, state: JaxState, policy: Policy) -> None:
+        self._policy = policy
+        self._run = run
         self._state = state
         self._journaled: dict[str, np.ndarray] = {}
         self._zeroed_steps = 0
@@ -49,13 +51,12 @@ class SkipLedger:
             return
         members = layout.records.member_shape(leaves)
         remark = f"{describe(skips, members)}, outside of the guard"
-        skipped = Rejection(gradient_tensors(skips, layout, leaves), remark=remark)
-        self._controller.record_skip(skipped)
+        self._run.journal.record_skip(gradient_tensors(skips, layout, leaves), remark)
 
     def journal_in(self, saved: PyTree) -> None:
         """The same for each copy of the guard's state in something that the user saves."""
         state = self._state
-        if self._controller.status in _LIVE and state.layout.records.hooks:
+        if self._run.state.status in _LIVE and state.layout.records.hooks:
             for _, node in pytree.subtrees(saved):
                 if jax.tree.structure(node) == state.layout.structure:
                     self.journal(state.layout, jax.tree.leaves(node))
@@ -65,7 +66,7 @@ class SkipLedger:
         if skips.recorders != ("zero_nans",):
             return False
         self._zeroed_steps += 1
-        if self._zeroed_steps <= _SEVERAL or self._controller.would_skip():
+        if self._zeroed_steps <= _SEVERAL or self._run.state.would_skip(self._policy):
             return False
         log.warning(
             "The gradient of %s holds NaN in too many steps to skip them. From now on that is left "

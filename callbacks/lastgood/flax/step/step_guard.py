@@ -42,9 +42,10 @@ from lastgood.flax.step.reading import Reading
 from lastgood.flax.step.rivals import RivalStates
 from lastgood.flax.step.skips import SkipLedger
 from lastgood.flax.step.unseen import UnseenParts
-from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.cursor import DataCursor
-from lastgood.runtime.protocols import Rejection, StepCheck, StepPlan
+from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
+from lastgood.runtime.verdict import StepPlan, Verdict
 from lastgood.storage.folder import Folder
 
 _MAX_REPLAYED_UPDATES = 100
@@ -57,7 +58,7 @@ class JaxStepGuard:
 
     For each step they call `begin` with its state, then `read` and `judge` with its result or
     `reject_error` with its error, and then `checkpoint_boundary`. All but the first run with the
-    controller's signals held.
+    run's signals held.
 
     Attributes:
         spare_buffers: The guard's own copy of an earlier state, which the next copy may write over.
@@ -78,16 +79,14 @@ class JaxStepGuard:
         self._checkpoint_io = FlaxCheckpointIO(
             self.state, self.cursor, extra, self.comm, lambda: self.loop_work.is_unfinished
         )
-        self.controller = Controller(
-            root, options, self.checker, self.comm, self.state, self._checkpoint_io
-        )
-        self.loop_work: LoopWork = LoopWork(self.controller, self.cursor, extra, self.comm)
+        self.run = Run(root, options, self.checker, self.comm, self.state, self._checkpoint_io)
+        self.loop_work: LoopWork = LoopWork(self.run, self.cursor, extra, self.comm)
         self._warn_if_no_weights = options.policy.max_rollbacks > 0
         self._warn_of_sweep = True
         self._low_memory = options.low_memory
         self._updaters: set[str] = set()
-        self.skips = SkipLedger(self.controller, self.state)
-        self.unseen = UnseenParts(self.state, self.comm, self.controller.close)
+        self.skips = SkipLedger(self.run, self.state, options.policy)
+        self.unseen = UnseenParts(self.state, self.comm, self.run.close)
         self._rivals = RivalStates()
         self._guessed_losses = GuessedLosses(self.comm)
         self._step_names: Counter[str] = Counter()
@@ -111,18 +110,18 @@ class JaxStepGuard:
                 "the step's first argument, pass `state_argnums=`."
             )
         dtypes = dict(zip(layout.names, (str(dtype_of(leaf)) for leaf in leaves), strict=True))
-        if self.controller.status is RunStatus.STARTED:
+        if self.run.state.status is RunStatus.STARTED:
             self._rivals.note_second_restore(layout.marker, state.leaves, leaves)
         self._rivals.note_restore(layout.marker, leaves)
         if source:
-            leaves = self._checkpoint_io.load_for_resume(source, layout, leaves, self.controller)
+            leaves = self._checkpoint_io.load_for_resume(source, layout, leaves, self.run)
             layout.plan_check(leaves)
             self.skips.settle(layout, leaves)
         state.layout = layout
         state.leaves = leaves
         state.held = leaves
         state.first_dtypes = dtypes
-        self.controller.start()
+        self.run.start()
         self.loop_work.start()
         # Only now are the allowed infinities of a fresh start known.
         layout.plan_check(leaves)
@@ -136,20 +135,20 @@ class JaxStepGuard:
         state = self.state
         leaves, structure = jax.tree.flatten(tree)
         require_untraced(leaves)
-        if self.controller.status is RunStatus.NEW:
+        if self.run.state.status is RunStatus.NEW:
             self.start(tree)
         elif first_call or structure != state.layout.structure:
             self._adopt_structure(tree, first_call)
         known = state.leaves
         state.leaves = leaves
-        plan = self.controller.begin_step()
+        plan = self.run.plan()
         if plan.first:
             state.layout.plan_check(leaves)
         if len(known) == len(leaves):
             self._rivals.note_step(state.layout.marker, known, leaves)
             weights = () if plan.first else state.weight_positions()
             if any(map(is_not, pick(known, weights), pick(leaves, weights))):
-                self.controller.note_edit()
+                self.run.collapses.note_edit()
         hooks = state.layout.records.hooks
         seen = len(known) == len(leaves) and all(
             known[h.skipped] is leaves[h.skipped] for h in hooks
@@ -172,8 +171,8 @@ class JaxStepGuard:
                 "the step size. Pass `params=` with patterns for their names."
             )
         self.state.add_weights(found.weights)
-        if not (self.controller.step or self._updaters):
-            self.controller.note_first_norms()
+        if not (self.run.state.step or self._updaters):
+            self.run.snapshots.note_first_norms()
         return found
 
     def checked_loss(self, loss: Leaf) -> Leaf:
@@ -191,42 +190,45 @@ class JaxStepGuard:
         failed = bool(found.bad_loss or found.bad_leaves or found.skips or found.scale_collapsed)
         part = members.salvage(step, found, state) if failed else None
         reader = state.stats_reader(layout)
-        check = StepCheck(reader.stats(found.squares), failed and not part, risky=bool(part))
+        check = Verdict(
+            reader.stats(found.squares),
+            "nonfinite" if failed and not part else None,
+            on_trial=bool(part),
+        )
         all_global = False
         if self.comm.world_size > 1:
             arrays = [*layout.arrays(step.leaves), *jax.tree.leaves(self.checked_loss(step.loss))]
             all_global = all(map(is_global, arrays))
             # The check of global arrays was itself a collective, and gave every rank the same.
             if found.flagged or not all_global:
-                weight_norm = self.controller.size_of(reader.weight_norms(found.squares))
-                agreed = self.controller.all_reduce(check._replace(weight_norm=weight_norm))
+                weight_norm = self.run.state.monitor.size_of(reader.weight_norms(found.squares))
+                agreed = self.run.agree(check._replace(weight_norm=weight_norm))
                 check = agreed._replace(stats=check.stats) if all_global else agreed
 
-        if check.bad:
+        if check.cause:
             self._reject(step, self._rejection(step, found), all_global)
             return False
-        if check.risky:
+        if check.on_trial:
             rejection = self._rejection(step, found)._replace(remark=part.remark if part else "")
-            self.controller.accept_in_part(rejection, *self._replay(step, rejection, all_global))
+            self.run.reject(
+                rejection, True, *self._replay(step, rejection, all_global), in_part=True
+            )
             state.leaves = part.leaves if part else step.leaves
             self.skips.settle(layout, state.leaves)
             return True
         own_stats = reader.stats(found.squares)
-        alarm = self.controller.judge(
-            check.stats, partial(self._probe, step.attempt, step.leaves, own_stats)
-        )
-        if alarm and self._stands(alarm, step):
+        alarm = self.run.judge(check, partial(self._probe, step.attempt, step.leaves, own_stats))
+        if alarm.cause and self._stands(alarm, step):
             self._reject(step, alarm, all_global, stats=own_stats)
             return False
         grown = reading.has_grown(step, state)
         state.layout = layout
         state.leaves = step.leaves
-        self.accept(step.attempt, reader, found.squares, check.stats)
-        self.review(step.attempt, own_stats)
+        self.accept(step.attempt, reader, found.squares, check.stats, own_stats)
         if found.overflowed:
             self.skips.settle(layout, state.leaves)
         if grown:
-            self.controller.reset_snapshots()
+            self.run.snapshots.reset()
         return True
 
     def reject_error(self, error: BaseException, attempt: JaxAttempt) -> bool:
@@ -248,28 +250,35 @@ class JaxStepGuard:
         described = describe_error(error)
         leaves = new if len(new) == len(state.leaves) else state.leaves
         step = StepResult(attempt, state.layout, leaves, None)
-        self._reject(step, Rejection(remark=described.summary), False, described)
+        self._reject(step, Verdict({}, "nonfinite", remark=described.summary), False, described)
         return True
 
     def accept(
-        self, attempt: JaxAttempt, reader: StatsReader, squares: Squares, stats: StepStats
+        self,
+        attempt: JaxAttempt,
+        reader: StatsReader,
+        squares: Squares,
+        stats: StepStats,
+        own_stats: StepStats | None,
     ) -> None:
-        """Reports a healthy step, whose result the live leaves already are."""
-        self._updaters.add(attempt.updater)
-        norms = partial(reader.weight_norms, squares)
-        self.controller.accept(attempt.batch, stats, norms, (attempt.updater,))
+        """Reports a healthy step. It may be probed if this rank's `own_stats` are given.
 
-    def review(self, attempt: JaxAttempt, stats: StepStats) -> None:
-        """Lets the controller probe the step that was accepted last. `stats` are this rank's."""
-        self.controller.review(partial(self._probe, attempt, self.state.leaves, stats))
+        The live leaves must then be its result.
+        """
+        self._updaters.add(attempt.updater)
+        get_probe = None
+        if own_stats is not None:
+            get_probe = partial(self._probe, attempt, self.state.leaves, own_stats)
+        verdict = Verdict(stats, updaters=(attempt.updater,))
+        self.run.accept(verdict, attempt.batch, get_probe, partial(reader.weight_norms, squares))
 
     def note_own_save(self) -> None:
         """Lets a loop that loads this state by itself resume from here, in a single process."""
-        controller = self.controller
-        is_running = controller.status is RunStatus.RUNNING and self.comm.world_size == 1
+        run = self.run
+        is_running = run.state.status is RunStatus.RUNNING and self.comm.world_size == 1
         if is_running and self.state.intact:
-            notes = self._checkpoint_io.notes_for_own_save(controller.state_dict())
-            controller.note_passed({"digest": digest(self.state.tree()), "notes": notes})
+            notes = self._checkpoint_io.notes_for_own_save(run.state_dict())
+            run.gate.note_passed({"digest": digest(self.state.tree()), "notes": notes})
 
     def position(self) -> LoopPosition:
         return LoopPosition(self.cursor.position, self.extra.capture())
@@ -288,7 +297,7 @@ class JaxStepGuard:
         self.cursor.end_attempt()
         self.loop_work.after_step()
         self.extra.sources = self._earlier_sources or self.extra.capture()
-        self.controller.checkpoint_boundary()
+        self.run.end_step()
 
     def _adopt_structure(self, tree: PyTree, first_call: bool) -> None:
         state = self.state
@@ -304,7 +313,7 @@ class JaxStepGuard:
             state.layout = layout
         if problem:
             state.leaves = jax.tree.leaves(tree)
-            self.controller.reset_snapshots()
+            self.run.snapshots.reset()
 
     def _probe(self, attempt: JaxAttempt, leaves: list[Leaf], stats: StepStats) -> JaxProbe | None:
         """None unless one step lowers one loss, and there is room to run it again."""
@@ -315,7 +324,7 @@ class JaxStepGuard:
             return None
         return JaxProbe(attempt, layout, leaves, stats[LOSS])
 
-    def _stands(self, alarm: Rejection, step: StepResult) -> bool:
+    def _stands(self, alarm: Verdict, step: StepResult) -> bool:
         """Whether a spike or a collapse is to be acted on."""
         if step.layout.records.member_shape(step.leaves):
             stands = False
@@ -326,16 +335,16 @@ class JaxStepGuard:
                     "back too, so only NaN and Inf are acted on.",
                     alarm.remark,
                 )
-        elif alarm.kind == "collapse" and step.attempt.loss_is_guessed:
-            has_fallen = self.controller.loss_has_fallen
+        elif alarm.cause == "collapse" and step.attempt.loss_is_guessed:
+            has_fallen = self.run.state.monitor.loss_has_fallen
             stands = self._guessed_losses.is_borne_out(step, self.state.leaves, has_fallen)
         else:
             stands = True
         if not stands:
-            self.controller.dismiss_collapse()
+            self.run.collapses.start_afresh()
         return stands
 
-    def _rejection(self, step: StepResult, found: Reading) -> Rejection:
+    def _rejection(self, step: StepResult, found: Reading) -> Verdict:
         gradients: tuple[BadTensor, ...] = ()
         remark = loss_scale.COLLAPSED if found.scale_collapsed else ""
         if found.skips:
@@ -344,12 +353,12 @@ class JaxStepGuard:
             remark = remark or skips.describe(found.skips, sweep)
         # A global loss is bad on every process, and says nothing of where that began.
         tensors = found.bad_loss + gradients + found.bad_leaves
-        return Rejection(tensors, remark=remark, local_loss=not is_global(step.loss))
+        return Verdict({}, "nonfinite", tensors, remark, local_loss=not is_global(step.loss))
 
     def _replay(
         self,
         step: StepResult,
-        rejection: Rejection,
+        rejection: Verdict,
         all_global: bool,
         error: RaisedError | None = None,
     ) -> tuple[JaxBatch, Replay | NoReplay]:
@@ -386,7 +395,7 @@ class JaxStepGuard:
     def _reject(
         self,
         step: StepResult,
-        rejection: Rejection,
+        rejection: Verdict,
         all_global: bool,
         error: RaisedError | None = None,
         stats: StepStats | None = None,
@@ -400,9 +409,9 @@ class JaxStepGuard:
         if not state.intact and attempt.recover:
             attempt.recover()
         batch, replay = self._replay(step, rejection, all_global, error)
-        rejection = rejection._replace(undone=state.intact, updaters=(attempt.updater,))
+        rejection = rejection._replace(updaters=(attempt.updater,))
         get_probe = partial(self._probe, attempt, state.leaves, stats or {})
-        self.controller.reject(rejection, batch, replay, get_probe)
+        self.run.reject(rejection, state.intact, batch, replay, get_probe)
 
         # Random streams move on, or the same bad draw would repeat for ever.
         latest = dict(zip(step.layout.names, step.leaves, strict=True))

@@ -25,7 +25,7 @@ from lastgood.flax.step.placement import Placement
 from lastgood.flax.step.results import StepResults
 from lastgood.flax.step.signature import StepSignature
 from lastgood.flax.step.step_guard import JaxStepGuard
-from lastgood.runtime.protocols import StepPlan
+from lastgood.runtime.verdict import StepPlan
 
 log = logging.getLogger("lastgood")
 
@@ -72,7 +72,7 @@ class WrappedStep:
             except BaseException as error:
                 self._backup.after_step(given)
                 self._refill_objects(inputs)
-                held_signals.enter_context(guard.controller.hold_signals())
+                held_signals.enter_context(guard.run.signals)
                 if not guard.reject_error(error, self._attempt(inputs, [], None)):
                     raise
                 result = self._result_of_error(inputs)
@@ -126,7 +126,7 @@ class WrappedStep:
         """Calls the user's function. From when it returns, `held_signals` holds the signals."""
         reusable = self._backup.before_step(given, plan.lr_scale)
         returned = self._fn(*inputs.args, **inputs.kwargs)
-        held_signals.enter_context(self._guard.controller.hold_signals())
+        held_signals.enter_context(self._guard.run.signals)
         self._backup.after_step(given)
         outputs = self._read_outputs(inputs, self._state.leaves, returned)
         if not self._calls:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar, cast
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lastgood.runtime.controller import RunStatus
 from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.run_state import RunStatus
 from lastgood.torch import fingerprint
 from lastgood.torch.loop.data_position import DataPosition, PositionMark
 from lastgood.torch.loop.objects import LoopObjects
@@ -44,7 +44,7 @@ class BetweenSteps:
         self, guard: StepGuard, objects: LoopObjects, position: DataPosition, comm: Communicator
     ) -> None:
         self._guard = guard
-        self._controller = guard.controller
+        self._run = guard.run
         self._objects = objects
         self._position = position
         self._comm = comm
@@ -89,7 +89,7 @@ class BetweenSteps:
         """Call after the step's checkpoint boundary."""
         self._steps += 1
         self._window_length = max(window_length, 1)
-        saved = self._controller.saved_at_this_step() and not self._guard.is_unsettled
+        saved = self._run.saves.is_current and not self._guard.is_unsettled
         saved_early = saved and not self._defers
         is_watched = self._steps <= _FIRST_STEPS or saved_early
         self._probe = _Probe(self._live_state()) if is_watched and self._can_defer else None
@@ -121,7 +121,7 @@ class BetweenSteps:
     def end(self, error: BaseException | None) -> bool:
         """Call ahead of the last save. Says whether the state has changed since the last step."""
         position = self._position
-        if self._controller.status is not RunStatus.RUNNING:
+        if self._run.state.status is not RunStatus.RUNNING:
             return False
         if error is None:
             position.stage = position.stage or "ended"
@@ -143,7 +143,7 @@ class BetweenSteps:
             raise
         # At the end of a pass, the loop's work for the epoch is still to come.
         has_batch = batch is not _END
-        if self._probe or self._controller.has_deferred_save:
+        if self._probe or self._run.saves.has_deferred:
             has_batch = all(self._comm.all_gather(has_batch))
         if has_batch:
             self._at_batch(mark, is_first, is_last)
@@ -161,7 +161,7 @@ class BetweenSteps:
         if reserve:
             self._guard.settle()
         self._guard.rewind_schedulers()
-        self._controller.loop_boundary(reserve)
+        self._run.rest(reserve)
 
     def _end_pass(self) -> None:
         if self._is_at_rest():
@@ -178,7 +178,7 @@ class BetweenSteps:
         self._probe = None
         too_early = False
         if probe:
-            saved_early = self._controller.saved_at_this_step()
+            saved_early = self._run.saves.is_current
             moved = probe.state != self._live_state()
             moved |= saved_early and (probe.rng_moved or has_left)
             self._seen_to_work |= moved
@@ -187,16 +187,16 @@ class BetweenSteps:
             too_early = saved_early and any(moved for moved, _ in verdicts)
         self._set_deferral(possible=True)
         if too_early:
-            self._controller.save_again()
+            self._run.save_again()
 
     def _set_deferral(self, possible: bool) -> None:
         self._can_defer = possible
         self._defers = self._works and possible
-        self._controller.defer_saves(self._defers)
+        self._run.await_rest(self._defers)
 
     def _is_at_rest(self) -> bool:
         """Whether this is the thread that trains, between two steps of a run."""
-        started = self._controller.status in (RunStatus.STARTED, RunStatus.RUNNING)
+        started = self._run.state.status in (RunStatus.STARTED, RunStatus.RUNNING)
         return started and not self._guard.in_step and threading.get_ident() == self._step_thread
 
     def _has_work(self) -> bool:

@@ -15,9 +15,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lastgood.core.errors import check_format
 from lastgood.report import text
 from lastgood.report.resume import Framework
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave, TrialSave
+from lastgood.runtime.run import Run
 from lastgood.storage import layout
 from lastgood.storage.schema import (
     FORMAT,
@@ -109,9 +109,7 @@ class LoopCheckpointIO:
         self._hyperparameters.after_rollback(saved["lastgood"]["guard"].get("settings"))
         return saved["lastgood"]["guard"]
 
-    def load_for_resume(
-        self, source: Path | str, controller: Controller, lr: float | None
-    ) -> TorchRank:
+    def load_for_resume(self, source: Path | str, run: Run, lr: float | None) -> TorchRank:
         """Loads all of it, with the learning rate `lr` if given. Returns this rank's position.
 
         Args:
@@ -122,7 +120,7 @@ class LoopCheckpointIO:
         saved = (
             files.read(base64.b64decode(source)) if isinstance(source, str) else self._read(source)
         )
-        controller.load_state_dict(saved["lastgood"]["guard"])
+        run.load_state_dict(saved["lastgood"]["guard"])
         ranks = saved["lastgood"]["ranks"]
         position: TorchRank = ranks[comm.rank % len(ranks)]
         saved["extra"] |= position["sources"]
@@ -134,10 +132,10 @@ class LoopCheckpointIO:
         self._step_overdue_schedulers(saved)
         self._hyperparameters.after_resume(saved["lastgood"]["guard"].get("settings"), lr)
         if position.get("loop") == "interrupted":
-            comm.warn(text.INTERRUPTED_LOOP, controller.step - 1)
+            comm.warn(text.INTERRUPTED_LOOP, run.state.step - 1)
         if len(ranks) != comm.world_size:
             comm.warn(text.OTHER_WORLD, len(ranks), comm.world_size)
-        self._position.load(position, controller.step, own=comm.rank < len(ranks))
+        self._position.load(position, run.state.step, own=comm.rank < len(ranks))
         return position
 
     def _gather(self, guard_state: StoredGuard) -> TorchCheckpoint:

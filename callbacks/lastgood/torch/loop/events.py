@@ -14,7 +14,7 @@ from torch import Tensor
 from lastgood.core.loss_argument import Default
 from lastgood.core.options import GuardOptions
 from lastgood.report import resume
-from lastgood.runtime.controller import RunStatus
+from lastgood.runtime.run_state import RunStatus
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, distributed
 from lastgood.torch.batch import TorchBatch
@@ -69,7 +69,7 @@ class LoopEvents:
         self._between = BetweenSteps(self.guard, objects, self.position, self._comm)
         self._repeated: RepeatedWork | None = None
         self._changed_since_step = False
-        self.guard.controller.note_settings(self._hyperparameters.in_force)
+        self.guard.run.state.settings = self._hyperparameters.in_force
         self._late = options.late
         self._window: CallWindow | None = None
         self._last_window_length: int | None = None
@@ -111,13 +111,13 @@ class LoopEvents:
     def note_own_save(self) -> None:
         """Lets a loop that loads this state by itself resume from here, in a single process."""
         guard = self.guard
-        controller = guard.controller
-        is_running = controller.status is RunStatus.RUNNING and self._comm.world_size == 1
-        if not is_running or guard.in_step or guard.is_unsettled or controller.last_incident:
+        run = guard.run
+        is_running = run.state.status is RunStatus.RUNNING and self._comm.world_size == 1
+        if not is_running or guard.in_step or guard.is_unsettled or run.state.last_incident:
             return
         with suppress(Exception):  # the guard's own saves report a state that cannot be read
-            if notes := self._checkpoint_io.notes_for_own_save(controller.state_dict()):
-                controller.note_passed({"digest": guard.digest(), "notes": notes})
+            if notes := self._checkpoint_io.notes_for_own_save(run.state_dict()):
+                run.gate.note_passed({"digest": guard.digest(), "notes": notes})
 
     def save_last(self, reason: str, intact: bool) -> None:
         self.guard.save_last(reason, intact, force=self._changed_since_step)
@@ -130,22 +130,20 @@ class LoopEvents:
             self._watcher.stop()
             self._watcher = None
         self._in_call = True
-        controller = self.guard.controller
+        run = self.guard.run
         handlers = ExitStack()
         try:
             window = self._open_window()
             self._objects.accumulation.before_call(len(window))
             window.add(wrapped, args, kwargs, self.samples.current)
             carried = wrapped.carried.carried_in((args, kwargs))
-            handlers.enter_context(controller.hold_handlers())
+            handlers.enter_context(run.hold_handlers())
             result, ends_step = self._run(wrapped, window, args, kwargs)
             if ends_step or len(window) >= _MAX_WINDOW:
                 # What is carried to the next call must not be that of a bad step.
                 may_wait = self._late and not carried
-                self._end_window(
-                    window, may_wait=may_wait and not controller.expects_boundary_work()
-                )
-                rejected = controller.last_incident is not None
+                self._end_window(window, may_wait=may_wait and not run.expects_boundary_work())
+                rejected = run.state.last_incident is not None
             else:
                 self.guard.end_micro_batch()
                 rejected = bool(carried) and self.guard.check_so_far()
@@ -189,9 +187,9 @@ class LoopEvents:
         return self._intact
 
     def _resume(self, source: Path | str, lr: float | None) -> None:
-        controller = self.guard.controller
-        position = self._checkpoint_io.load_for_resume(source, controller, lr)
-        controller.note_settings(self._hyperparameters.in_force)
+        run = self.guard.run
+        position = self._checkpoint_io.load_for_resume(source, run, lr)
+        run.state.settings = self._hyperparameters.in_force
         self._objects.accumulation.restart_window()
         ended = position.get("loop") == "ended"
         used = position["used"]
@@ -210,7 +208,7 @@ class LoopEvents:
     def _open_window(self) -> CallWindow:
         guard = self.guard
         if self._window is None or not guard.in_step:
-            if guard.controller.status is RunStatus.NEW:
+            if guard.run.state.status is RunStatus.NEW:
                 guard.start()
             guard.settle()
             self._between.before_step(wrapped=True)
@@ -286,7 +284,7 @@ class LoopEvents:
     ) -> None:
         self._window = None
         self._last_window_length = len(window)
-        self.guard.controller.count_attempts(len(window) - 1)
+        self.guard.run.state.step += len(window) - 1
         self._end_step(*self._recording(window), reason, may_wait)
 
     @torch.compiler.disable
@@ -324,8 +322,8 @@ class LoopEvents:
         """Under `watch`, an error ends the run. If NaN caused it, a resume skips its batch."""
         guard = self.guard
         # The first step's checks take all ranks.
-        can_begin = guard.controller.status is RunStatus.RUNNING or (
-            self._comm.world_size == 1 and guard.controller.status is not RunStatus.HALTED
+        can_begin = guard.run.state.status is RunStatus.RUNNING or (
+            self._comm.world_size == 1 and guard.run.state.status is not RunStatus.HALTED
         )
         if not (can_begin and guard.phase is not StepPhase.JUDGED and _caused_by_nan(error)):
             watcher.undo_forward()
@@ -365,10 +363,10 @@ class LoopEvents:
         guard = self.guard
         window = self._window
         self._window = None
-        with guard.controller.hold_signals():
+        with guard.run.signals:
             try:
                 if guard.update_stands:
-                    guard.controller.count_attempts(len(window) - 1 if window else 0)
+                    guard.run.state.step += len(window) - 1 if window else 0
                     self._judge(TorchBatch(), "an exception cut the step short")
                 elif guard.in_step:
                     self._intact = guard.abort()

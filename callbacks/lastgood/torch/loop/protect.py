@@ -31,9 +31,9 @@ def protect(
         check = ExactCheck(guard.checker).check
         suspects = check(tensors).suspects if tensors else guard.live_suspects()
         together = _is_collective(save) or (
-            _takes_shards(save, tensors) and guard.controller.all_ranks_save()
+            _takes_shards(save, tensors) and guard.run.gate.all_ranks_come()
         )
-        if guard.controller.check_user_save(suspects, f"the checkpoint from {name}", together):
+        if guard.run.check_user_save(suspects, f"the checkpoint from {name}", together):
             return False
         note_own_save()
         if accelerated.is_save_state(save):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lastgood.core.batch import Draw
-from lastgood.runtime.controller import RunStatus
+from lastgood.runtime.run_state import RunStatus
 from lastgood.torch import distributed
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.loop.model_calls import NO_REPLAY, ModelCalls
@@ -122,7 +122,7 @@ class Watcher:
 
     @property
     def _awaits_first_step(self) -> bool:
-        return self._guard.controller.status in (RunStatus.NEW, RunStatus.STARTED)
+        return self._guard.run.state.status in (RunStatus.NEW, RunStatus.STARTED)
 
     def _begin(self) -> None:
         guard = self._guard
@@ -144,9 +144,9 @@ class Watcher:
         guard = self._guard
         after_forward = saved_state.before_forward(TensorIndex(self._state))
         self._before_forward.restore()
-        if guard.controller.status is RunStatus.NEW:
+        if guard.run.state.status is RunStatus.NEW:
             guard.start()
-        guard.controller.begin_step()
+        guard.run.plan()
         after_forward.restore()
 
     @torch.compiler.disable

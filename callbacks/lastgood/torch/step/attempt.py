@@ -12,8 +12,8 @@ from lastgood.core.incident import BadTensor
 from lastgood.core.stats import StepStats
 from lastgood.detection import loss_scale
 from lastgood.diagnosis.raised import RaisedError
-from lastgood.runtime.controller import Controller
 from lastgood.runtime.protocols import GetProbe, Rejection, StepCheck
+from lastgood.runtime.run import Run
 from lastgood.torch import _compat, dtensor, lr_backoff, optimizers
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.step_checks import StepChecks
@@ -55,7 +55,7 @@ class Attempt:
         index: TensorIndex,
         checks: StepChecks,
         backup: StepBackup,
-        controller: Controller,
+        run: Run,
         phase: PhaseTracker,
         lr_scale: float,
         distributed: bool,
@@ -73,7 +73,7 @@ class Attempt:
         self.error: RaisedError | None = None
         self.loss_came_late = False
         self.unreported: tuple[BadTensor, ...] = ()
-        self._controller = controller
+        self._run = run
         self._phase = phase
         self._distributed = distributed
         self._late_limits = late_limits
@@ -189,7 +189,7 @@ class Attempt:
         if self._is_bad_on_any_rank(bool(checks.bad or remark)):
             rejection: Rejection | None = Rejection(tuple(checks.bad.values()), remark=remark)
         else:
-            rejection = self._divergence or self._controller.judge(self.stats, get_probe)
+            rejection = self._divergence or self._run.judge(self.stats, get_probe)
         if rejection is None:
             return None
 
@@ -277,10 +277,10 @@ class Attempt:
         if self._agreed:
             needs_copy = self._agreed.risky
         if policy is not CopyPolicy.NEVER and not (needs_copy or bad):
-            needs_copy = self._controller.would_try(self.stats)
+            needs_copy = self._run.would_try(self.stats)
         # An update that is copied first may as well run: if it overflows, a diagnosis says why.
         if not (needs_copy or bad or self._divergence):
-            self._divergence = self._controller.judge(self.stats)
+            self._divergence = self._run.judge(self.stats)
         if bad or self._divergence:
             if self._first_vetoed is None:
                 self._first_vetoed = self.called[-1]
@@ -326,7 +326,7 @@ class Attempt:
         earlier = self._agreed
         if earlier and earlier.bad:
             return True
-        weight_norm = self._controller.size_of(self.checks.weight_norms or [])
+        weight_norm = self._run.state.monitor.size_of(self.checks.weight_norms or [])
         check = StepCheck(self.checks.stats, bad_here, risky or earlier is not None, weight_norm)
-        self._agreed = self._controller.all_reduce(check)
+        self._agreed = self._run.agree(check)
         return self._agreed.bad

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from enum import Enum, auto
 
-from lastgood.runtime.controller import Controller
+from lastgood.runtime.run import Run
 
 
 class StepPhase(Enum):
@@ -29,9 +29,9 @@ _NEXT = {
 class PhaseTracker:
     """Holds a step's phase. Signals wait from the end of FORWARD_BACKWARD until it is IDLE."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, run: Run) -> None:
         self.current = StepPhase.IDLE
-        self._controller = controller
+        self._run = run
         self._held_signals = ExitStack()
 
     def advance(self, phase: StepPhase) -> None:
@@ -40,12 +40,12 @@ class PhaseTracker:
                 f"A guarded step cannot go from {self.current.name} to {phase.name}."
             )
         if self.current is StepPhase.FORWARD_BACKWARD:
-            self._held_signals.enter_context(self._controller.hold_signals())
+            self._held_signals.enter_context(self._run.signals)
         self.current = phase
 
     def reopen(self) -> None:
         """Goes back to the end of the update, for a verdict that was left unread."""
-        self._held_signals.enter_context(self._controller.hold_signals())
+        self._held_signals.enter_context(self._run.signals)
         self.current = StepPhase.UPDATED
 
     def end_step(self) -> None:

@@ -17,10 +17,11 @@ from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis.diagnoser import NoReplay
-from lastgood.runtime.controller import Controller, RunStatus
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import CheckpointIO, GetProbe, Rejection, StepPlan
+from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, distributed, fingerprint, unsupported
 from lastgood.torch.backend import TorchBackend
@@ -54,7 +55,7 @@ log = logging.getLogger("lastgood")
 
 
 class StepGuard:
-    """Checks, vetoes and undoes the steps of one PyTorch run, and reports them to its controller.
+    """Checks, vetoes and undoes the steps of one PyTorch run, and reports them to its run.
 
     For each step, a front end calls `begin` ahead of the forward pass, `judge` after the update,
     and `checkpoint_boundary` where the run could be resumed. If an exception comes between, it
@@ -65,7 +66,7 @@ class StepGuard:
         get_state: Gives the live modules, optimizers and schedulers.
 
     Attributes:
-        controller: For all that is not part of a step, such as a resume or the last save.
+        run: For all that is not part of a step, such as a resume or the last save.
         patches: A front end adds its own here, after `open`.
         on_update_outside_step, after_update: Hooks for a front end whose steps begin or end with
             a call to `optimizer.step`. The first is told whether that call has a closure.
@@ -92,13 +93,13 @@ class StepGuard:
         self._backend = TorchBackend(
             get_state, self._check, root.path if root else None, self._moments_stand_still
         )
-        self.controller = Controller(
+        self.run = Run(
             root, options, self.checker, comm, self._backend, checkpoint_io, self.patches
         )
         self._options = options
         self._comm = comm
         self._get_state = get_state
-        self._phase = PhaseTracker(self.controller)
+        self._phase = PhaseTracker(self.run)
         self._attempt: Attempt | None = None  # from `begin` to `judge`
         self._schedulers = SchedulerHold()
         self._state_check = OptimizerStateCheck()
@@ -119,33 +120,33 @@ class StepGuard:
 
     def open(self) -> None:
         """Locks the folder, and then patches the optimizers that there are so far."""
-        self.controller.open()
+        self.run.directory.lock()
         self._patch_optimizers(self._get_state())
 
     def start(self) -> None:
         """Begins the run from the live state."""
         self.discard()
         self._carried = CarriedStateHistory()
-        with self.controller.starting():
+        with self.run.starting():
             if distributed.current().world_size != self._comm.world_size:
                 raise RuntimeError(
                     "The guard was made before torch.distributed was initialized, so its processes "
                     "would not agree on which steps to reject. Make it after init_process_group."
                 )
-            self.controller.start()
+            self.run.start()
             self._patch_optimizers(self._get_state())
 
     def save_last(self, reason: str, intact: bool = True, force: bool = False) -> None:
-        """`Controller.save_last`. If a rank is missing at the end, another saves alone."""
-        met = self.controller.save_last(reason, intact, force, self._mend)
+        """`Run.save_last`. If a rank is missing at the end, another saves alone."""
+        met = self.run.save_last(reason, intact, force, self._mend)
         if not met and reason == "end" and intact and not self._backend.index().is_sharded:
             self._comm.warn("One process saves the state by itself.")
-            self.leave_other_ranks(lambda: self.controller.save_last(reason, force=force))
+            self.leave_other_ranks(lambda: self.run.save_last(reason, force=force))
 
     def close(self) -> None:
         """Ends the run with no further save, and takes all patches off."""
         try:
-            self.controller.close()
+            self.run.close()
         finally:
             self._unsettled = None
             self._carried = CarriedStateHistory()
@@ -170,12 +171,12 @@ class StepGuard:
     @property
     def step(self) -> int:
         """The index of the next attempt."""
-        return self.controller.step + self.is_unsettled
+        return self.run.state.step + self.is_unsettled
 
     @property
     def last_incident(self) -> Incident | None:
         """That of the last attempt, or of the one before if its verdict was late."""
-        return self.controller.last_incident or self._late_incident
+        return self.run.state.last_incident or self._late_incident
 
     @property
     def micro_batches_done(self) -> int:
@@ -202,25 +203,25 @@ class StepGuard:
         """Opens a step. `earlier_state` is for a step whose forward pass has already been made."""
         assert self._unsettled is None
         index = self._backend.index()
-        incident = self.controller.last_incident
+        incident = self.run.state.last_incident
         if incident is not self._late_incident:
             self._late_incident = None
         if incident and incident.origin and self._backend.total_nbytes() > _MIN_COLLECTED:
             gc.collect()  # or a replay's frames would keep its activations through this step
-        plan = self.controller.begin_step()
+        plan = self.run.plan()
         if plan.first or index is not self._backend.planned_index:
             self._patch_optimizers(index.state)
             self._backend.plan_for(index)
             if not self._backend.fits_snapshots(index):
                 self._state_check.reset()
-                self.controller.reset_snapshots()
+                self.run.snapshots.reset()
         policy = self._copy_needs.policy_for_step(self._backend.total_nbytes)
         late_limits = self._late_limits(index.state, plan, policy)
         self._schedulers.save(index.state, verdict_is_late=late_limits is not None)
         while self._rejected_attributes:
             self._rejected_attributes.pop().delete_new_spoilt()
         index.plain_attributes.only_spoilt = self._rejected_in_a_row >= 2
-        reads_base = self.controller.step % _BASE_READ_INTERVAL == 0
+        reads_base = self.run.state.step % _BASE_READ_INTERVAL == 0
         checks = StepChecks(
             index,
             self._check,
@@ -232,14 +233,14 @@ class StepGuard:
         checks.add_bad(self._unreported)
         backup = StepBackup(index, policy, self._backend.before_write)
         if self._writes not in (None, backup.weights.writes_before):
-            self.controller.note_edit()
+            self.run.collapses.note_edit()
         if earlier_state:
             backup.also_undo(earlier_state)
         attempt = Attempt(
             index,
             checks,
             backup,
-            self.controller,
+            self.run,
             self._phase,
             plan.lr_scale,
             distributed=self._comm.world_size > 1,
@@ -320,7 +321,7 @@ class StepGuard:
             return None
         attempt.end_update(completed=False)
         alone = not attempt.all_ranks_know_it_is_bad and not self._comm.barrier(
-            f"raised-{self.controller.step}", _ERROR_TIMEOUT_S
+            f"raised-{self.run.state.step}", _ERROR_TIMEOUT_S
         )
         if alone or not caught:
             summary = f"{attempt.error.summary}; that ends the run, and a resume goes on after it"
@@ -330,7 +331,7 @@ class StepGuard:
     def leave_other_ranks(self, end_step: Callable[[], object]) -> None:
         """Ends the run on a rank that has raised alone. `end_step` judges the step, and saves."""
         try:
-            if self._comm.is_first_to(f"leave-{self.controller.step}"):
+            if self._comm.is_first_to(f"leave-{self.run.state.step}"):
                 # Whatever still calls a collective fails, where it would wait for ever.
                 with self._comm.alone(), isolation.without_collectives([]):
                     end_step()
@@ -368,13 +369,13 @@ class StepGuard:
         self._phase.reopen()
         try:
             if not self._judge(attempt, batch, script):
-                self._late_incident = self.controller.last_incident
+                self._late_incident = self.run.state.last_incident
                 if self.on_late_rejection:
                     self.on_late_rejection()
-            if past_boundary and self.controller.last_incident:
-                self.controller.checkpoint_boundary()
+            if past_boundary and self.run.state.last_incident:
+                self.run.end_step()
             if edited:
-                self.controller.note_edit()
+                self.run.collapses.note_edit()
         finally:
             if past_boundary:
                 self._phase.end_step()
@@ -387,10 +388,10 @@ class StepGuard:
     def checkpoint_boundary(self, reason: str | None = None) -> None:
         """Ends a step that has been judged: snapshots and saves if that is due, or halts."""
         try:
-            if self._unsettled and (reason or self.controller.expects_boundary_work()):
+            if self._unsettled and (reason or self.run.expects_boundary_work()):
                 self.settle()
             if not self._unsettled:
-                self.controller.checkpoint_boundary(reason)
+                self.run.end_step(reason)
         finally:
             self._phase.end_step()
 
@@ -442,7 +443,7 @@ class StepGuard:
 
     def rewind_schedulers(self) -> None:
         """Takes back the scheduler steps that the loop has made since a rejected step."""
-        if self.controller.last_incident:
+        if self.run.state.last_incident:
             self._schedulers.restore()
 
     def overdue_schedulers(self) -> list[Stateful]:
@@ -480,7 +481,7 @@ class StepGuard:
     ) -> Mapping[str, float] | None:
         """The spike limits, if this step's verdict may be late. Not so right after an incident."""
         allowed = self._late and self._late.allows_step(state, policy > CopyPolicy.IF_RISKY)
-        troubled = plan.collapsed or self.controller.last_incident
+        troubled = plan.collapsed or self.run.state.last_incident
         return plan.spike_limits if allowed and not troubled else None
 
     def _judge(self, attempt: Attempt, batch: TorchBatch, script: ReplayScript | str) -> bool:
@@ -492,7 +493,7 @@ class StepGuard:
         self._copy_needs.learn_from(attempt)
         if rejection is None:
             self._accept(attempt, batch)
-            self.controller.review(get_probe)
+            self.run.review(get_probe)
         else:
             self._reject(attempt, rejection, batch, script, get_probe)
         self._writes = _compat.total_version(attempt.index.trainable)
@@ -504,7 +505,7 @@ class StepGuard:
             self._copy_needs.has_updated = True
             self._schedulers.note_update()
         if not self._options.low_memory:
-            self._carried.add_healthy(self.controller.step, attempt.backup.before_forward)
+            self._carried.add_healthy(self.run.state.step, attempt.backup.before_forward)
         idle = attempt.checks.losses_seen > 0 and not (attempt.called or attempt.bypassed)
         self._idle_attempts = self._idle_attempts + 1 if idle else 0
         if self._idle_attempts == _MAX_IDLE:
@@ -515,7 +516,7 @@ class StepGuard:
             )
         norms = attempt.checks.weight_norms
         weight_norms = None if norms is None else lambda: norms
-        self.controller.accept(batch, attempt.stats, weight_norms, _names(attempt, attempt.called))
+        self.run.accept(batch, attempt.stats, weight_norms, _names(attempt, attempt.called))
 
     def _reject(
         self,
@@ -539,9 +540,9 @@ class StepGuard:
             remark="; ".join(filter(None, (rejection.remark, repaired))),
             updaters=_names(attempt, attempt.failed_optimizers),
         )
-        if not self.controller.reject(rejection, batch, replay, get_probe):
+        if not self.run.reject(rejection, batch, replay, get_probe):
             self._copy_needs.note_failed_undo()
-        incident = self.controller.last_incident
+        incident = self.run.state.last_incident
         if incident and incident.restored_step is not None:
             self._carried = CarriedStateHistory()
         elif attempt.error and attempt.checks.only_overflowed:
@@ -567,10 +568,10 @@ class StepGuard:
 
     def _before_join(self) -> None:
         """The start takes all ranks, and one may have no batch at all."""
-        if self.controller.status is RunStatus.NEW:
+        if self.run.state.status is RunStatus.NEW:
             self.start()
-        if self.controller.status is RunStatus.STARTED:
-            self.controller.begin_step()
+        if self.run.state.status is RunStatus.STARTED:
+            self.run.plan()
 
     def _patch_optimizers(self, state: TrainingState) -> None:
         if self._comm.world_size > 1:

@@ -1,0 +1,59 @@
+"""`Verdict`: what is known of one step. `StepPlan`: what that step may know of the run."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lastgood.core.incident import BadTensor
+from lastgood.core.stats import StepStats
+from lastgood.recovery.escalation import FailureKind
+
+
+class Verdict(NamedTuple):
+    """A step as one rank has seen it, or after `Run.agree` as all have.
+
+    Attributes:
+        stats: Its loss and its gradients' norm, as far as they were read.
+        cause: What is wrong with it. None if it is healthy so far.
+        tensors: Those that hold NaN or Inf on this rank.
+        remark: Evidence besides `tensors`, for the incident's reason.
+        on_trial: Its update is still to come, and may have to be undone.
+        weight_norm: The weights' `mean_norm`, or 0 if it was not read.
+        local_loss: The loss is this rank's own, and not one value for all.
+        updaters: Where a run has several optimizers, the names of those that have stepped, or in a
+            bad step of those whose update has failed.
+    """
+
+    stats: StepStats
+    cause: FailureKind | None = None
+    tensors: tuple[BadTensor, ...] = ()
+    remark: str = ""
+    on_trial: bool = False
+    weight_norm: float = 0.0
+    local_loss: bool = True
+    updaters: tuple[str, ...] = ()
+
+    def with_remark(self, remark: str) -> "Verdict":
+        return self._replace(remark="; ".join(filter(None, (self.remark, remark))))
+
+
+class StepPlan(NamedTuple):
+    """All that a step may know of the run.
+
+    Attributes:
+        first: It is the first step after a start or a halt.
+        lr_scale: The factor on the weights' update.
+        spike_limits: For each statistic, the value above which the step is a spike.
+        collapsed: The run has collapsed, so the step is rejected whatever it gives.
+        wants_weight_norms: `accept` needs them, so they are best read with the step's other norms.
+    """
+
+    first: bool
+    lr_scale: float
+    spike_limits: Mapping[str, float]
+    collapsed: bool
+    wants_weight_norms: bool
+
+    def rules_out(self, stats: StepStats) -> bool:
+        """Whether `Run.judge` might reject a finite step with these statistics."""
+        limits = self.spike_limits.items()
+        return self.collapsed or any(abs(stats.get(name, 0.0)) > limit for name, limit in limits)

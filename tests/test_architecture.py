@@ -7,7 +7,7 @@ import re
 from collections import Counter
 
 import pytest
-from lastgood.runtime.controller import Controller
+from lastgood.runtime.run import Run
 
 from lastgood.runtime.patching import PatchPoint
 from tests.support import ROOT
@@ -35,9 +35,9 @@ LAYERS = {
     "cli": ["core", "storage", "detection", "report", "scan"],
 }
 FRONT_ENDS = ("torch", "lightning", "transformers", "flax")
-# The rest of `runtime` is the controller's own parts.
-FOR_FRONT_ENDS = {"controller", "protocols", "distributed", "patching", "loop_guard", "cursor"}
-FOR_FRONT_ENDS |= {"early_stop", "user_saves"}
+# The rest of `runtime` is a `Run`'s own parts.
+FOR_FRONT_ENDS = {"run", "run_state", "verdict", "protocols", "distributed", "patching", "loop_guard", "cursor"}
+FOR_FRONT_ENDS |= {"early_stop", "user_saves", "capture", "walk", "inventory", "window"}
 # Undocumented names of the frameworks that have no underscore to give them away.
 INTERNALS = {
     *("fit_loop", "epoch_loop", "prefetch_batches", "has_reset", "forked_name", "batch_progress"),
@@ -75,14 +75,9 @@ def foreign_private_names(tree):
     return [name for name in found if re.match("_[a-zA-Z]", name) and name not in allowed]
 
 
-def reaches_into_the_controller(tree):
-    """What a front end's code uses of the runtime, other than the controller's interface."""
+def imported_parts_of_the_run(tree):
     used = {name.partition(".")[2] for name in imports(tree) if name.startswith("runtime.")}
-    found = sorted(used - FOR_FRONT_ENDS)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("controller"):
-            found += [node.attr] * (node.attr.startswith("_") or not hasattr(Controller, node.attr))
-    return found
+    return sorted(used - FOR_FRONT_ENDS)
 
 
 def modules_in(*packages):
@@ -116,27 +111,24 @@ def test_no_two_classes_have_one_name():
     }
 
 
-def test_front_ends_use_only_the_controllers_interface():
+def test_front_ends_make_none_of_the_runs_parts():
     for name, tree in modules_in(*FRONT_ENDS):
-        assert reaches_into_the_controller(tree) == [], name
+        assert imported_parts_of_the_run(tree) == [], name
+    code = "from lastgood.runtime import signals, run"
+    assert imported_parts_of_the_run(ast.parse(code)) == ["signals"]
 
 
-@pytest.mark.parametrize(
-    ("code", "found"),
-    [
-        ("self._controller._writer.wait()", ["_writer"]),
-        ("guard.controller.snapshots.newest", ["snapshots"]),
-        ("from lastgood.runtime.rollback import SnapshotManager", ["rollback"]),
-        ("from lastgood.runtime import signals", ["signals"]),
-        ("self._controller.checkpoint_boundary()", []),
-    ],
-)
-def test_reaching_into_the_controller_is_noticed(code, found):
-    assert reaches_into_the_controller(ast.parse(code)) == found
+def test_a_run_has_few_methods():
+    assert len([name for name in vars(Run) if not name.startswith("_")]) <= 14
+
+
+def test_nothing_is_found_through_the_garbage_collector():
+    for name, tree in MODULES.items():
+        assert set(re.findall(r"\bgc\.(\w+)", ast.unparse(tree))) <= {"collect"}, name
 
 
 def test_private_names_and_framework_internals_are_used_only_in_compat_files():
-    """This also covers a private part of the controller under any other variable's name."""
+    """This also covers a private part of the run under any other variable's name."""
     for name, tree in MODULES.items():
         if not name.endswith("._compat"):
             assert foreign_private_names(tree) == [], name

@@ -7,7 +7,7 @@ import torch
 import lastgood
 from lastgood.lightning import LastGood
 from lastgood.torch import Guard
-from lastgood.torch.undo import copies, frozen
+from lastgood.torch.capture import copies, frozen
 from tests.lightning.support import fit
 
 pytestmark = pytest.mark.slow
@@ -55,13 +55,13 @@ def in_lightning(folder, module, pushes):
 @pytest.mark.parametrize("run", [by_hand, in_lightning])
 def test_snapshots_share_one_copy_on_disk_and_checkpoints_stay_whole(run, tmp_path, monkeypatch):
     targets = []
-    real = copies.SavedTensor.__init__
+    real = copies.TensorCopy.__init__
 
     def note(saved, tensor, target, *args):
         targets.extend([type(target).__name__] * (tensor.numel() == BASE))
         real(saved, tensor, target, *args)
 
-    monkeypatch.setattr(copies.SavedTensor, "__init__", note)
+    monkeypatch.setattr(copies.TensorCopy, "__init__", note)
     module = Adapted()
     run(tmp_path, module, [1.0] * 160 + [-1.0])
     assert targets == ["SnapshotFile"]
@@ -81,7 +81,7 @@ def test_a_frozen_weight_that_moves_is_rolled_back(steps, restored, tmp_path):
 
 
 class Marked(torch.Tensor):
-    """Its checksum is taken by PyTorch, as on a GPU."""
+    """Its digest is taken by PyTorch, as on a GPU."""
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_so_is_one_of_bytes_in_any_layout(view, tmp_path):
     assert (module.adapter, module.codes[-1]) == (0, 0)
 
 
-def test_a_weight_can_still_be_freed_after_its_checksum(tmp_path):
+def test_a_weight_can_still_be_freed_after_its_digest(tmp_path):
     module = Adapted()
     by_hand(tmp_path, module, [1.0] * 2)
     assert module.base.untyped_storage().resize_(0).size() == 0

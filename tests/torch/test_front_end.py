@@ -1,6 +1,7 @@
 """A whole PyTorch front end, as docs/architecture.md describes one: events and checkpoint IO."""
 
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,9 @@ from lastgood.torch import distributed, rng
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.checkpoint import files, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
-from lastgood.torch.replay.runner import ReplayScript
+from lastgood.torch.window import Call, TorchWindow
 from lastgood.torch.state import TrainingState
-from lastgood.torch.step.phase import StepPhase
+from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
 from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, batches, network, without
@@ -50,26 +51,29 @@ class TinyTrainer:
         self.optimizer.load_state_dict(optimizer)
         return guard_state
 
-    def step(self, position, batch):
+    def step(self, batch):
         self.optimizer.zero_grad()
         (self.model(batch[0]) - batch[1]).square().mean().backward()
         self.optimizer.step()
 
+    def begin(self):
+        self.guard.begin(TorchWindow(self.guard.inventory, torch.device(DEVICE)))
+
     def fit(self, data):
-        guard, controller, device = self.guard, self.guard.controller, torch.device(DEVICE)
+        guard, run = self.guard, self.guard.run
         guard.open()
         try:
-            if found := controller.resume_point():
-                controller.load_state_dict(self.load_for_rollback(Path(found.path)))
+            if found := run.directory.resume_point():
+                run.load_state_dict(self.load_for_rollback(Path(found.path)))
             guard.start()
-            for batch in data[controller.step :]:
-                script = ReplayScript(self.step, [rng.capture(device)], device)
-                guard.begin()
+            for batch in data[guard.step :]:
+                self.begin()
                 guard.observe_backward()
-                self.step(0, batch)
-                guard.judge(TorchBatch([batch]), script)
-                guard.checkpoint_boundary()
-            controller.save_last("end")
+                call = Call(self.step, batch, "step", lambda: [("step", self.step)])
+                guard.call(call, partial(self.step, batch))
+                guard.finish()
+                guard.end_step()
+            guard.save_last("end")
         finally:
             guard.close()
         return self.model.state_dict()
@@ -104,17 +108,17 @@ def test_the_phases_of_a_step_and_when_a_signal_acts(tmp_path):
 
     made.optimizer.register_step_post_hook(interrupt)
     guard.start()
-    with guard.controller.handle_signals([signal.SIGINT]):
-        guard.begin()
+    with guard.run.signals.installed([signal.SIGINT]):
+        made.begin()
         with pytest.raises(KeyboardInterrupt):
             interrupt()
-        made.step(0, batches()[0])
+        made.step(batches()[0])
         seen.append(guard.phase)
-        guard.judge(TorchBatch(), "no replay")
-        with pytest.raises(RuntimeError, match="from JUDGED to FORWARD_BACKWARD"):
-            guard.begin()
+        guard.finish()
+        with pytest.raises(RuntimeError, match="the last is JUDGED"):
+            made.begin()
         with pytest.raises(KeyboardInterrupt):
-            guard.checkpoint_boundary()
+            guard.end_step()
     assert seen == [StepPhase.FORWARD_BACKWARD, StepPhase.UPDATING, StepPhase.UPDATED]
-    assert (guard.phase, guard.controller.step) == (StepPhase.IDLE, 1)
+    assert (guard.phase, guard.step) == (StepPhase.IDLE, 1)
     guard.close()

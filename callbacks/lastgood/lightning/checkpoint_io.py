@@ -35,7 +35,7 @@ from lastgood.torch import averages
 from lastgood.torch.checkpoint import own_parts, sharded, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
-from lastgood.torch.undo.saved_state import StateSnapshot
+from lastgood.torch.inventory import StateSnapshot
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

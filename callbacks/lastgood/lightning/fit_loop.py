@@ -19,26 +19,29 @@ from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
 from lastgood.lightning import _compat, hparams
 from lastgood.lightning._compat import FitLoopInternals
-from lastgood.lightning.batch_recorder import BatchRecorder
 from lastgood.lightning.checkpoint_io import LightningCheckpointIO
-from lastgood.lightning.logged_metrics import SavedLoggedValues
+from lastgood.lightning.logged_metrics import LoggedValues
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import SaveGate
 from lastgood.lightning.training_state import training_state
+from lastgood.lightning.user_hooks import BatchSources
+from lastgood.lightning.window import LightningWindow
 from lastgood.report.resume import line_with_rate
 from lastgood.runtime import early_stop
+from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY, EarlyStop
-from lastgood.torch import distributed, fingerprint
+from lastgood.torch import digest, distributed
+from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import sharded
 from lastgood.torch.hyperparameters import Hyperparameters
-from lastgood.torch.results import UNKNOWN, ResultTemplate
-from lastgood.torch.step.phase import StepPhase
-from lastgood.torch.step.step_guard import StepGuard
-from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState
+from lastgood.torch.results import ResultTemplate
+from lastgood.torch.step.attempt import StepPhase
+from lastgood.torch.step.step_guard import FrontEnd, StepGuard
+from lastgood.torch.window import is_rerunning
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -46,11 +49,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("lastgood")
 
 
-class GuardedFit:
+class GuardedFit(FrontEnd):
     """The front end for one Trainer and module. A second `fit` opens it again.
 
     A step is judged between the update and the schedulers, ahead of `on_train_batch_end`. Its
-    checkpoint boundary comes after that hook, where a checkpoint resumes exactly.
+    end comes after that hook, where a checkpoint resumes exactly.
     """
 
     def __init__(
@@ -67,7 +70,9 @@ class GuardedFit:
         self._callback = callback
         self._comm = distributed.current()
         self._internals = FitLoopInternals(trainer)
-        self._recorder = BatchRecorder(trainer, self._internals, options.diagnose)
+        self._diagnoses = options.diagnose
+        self._sources: BatchSources | None = None
+        self._batch: tuple[object, int] = (None, 0)
         self._resume = ResumeState(trainer, self._internals)
         get_state = partial(training_state, trainer, self.module)
         self._hyperparameters = Hyperparameters(
@@ -76,11 +81,9 @@ class GuardedFit:
         self._checkpoint_io = LightningCheckpointIO(
             trainer, self._internals, self._resume, self._comm, self._hyperparameters
         )
-        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
-        self.guard.on_late_rejection = self._on_late_rejection
+        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io, self)
         self.run = self.guard.run
         self._signal_handlers = ExitStack()
-        self._held_handlers = ExitStack()  # from a step's first batch to its checkpoint boundary
         self._resumes_by_itself = resume and root is not None
         self._resume_lr = resume_lr
         self._restoring = False
@@ -91,17 +94,17 @@ class GuardedFit:
         self._saved_mid_epoch = False
         self._stopped_in_step = False
         self._failed_save: SaveFailed | None = None
-        self._logged_before_step: SavedState = SavedGroup()
-        self._after_rejection: SavedState | None = None
-        self._before_validation: SavedBuffers | None = None
-        self._weights_before_validation: int | None = None  # a checksum
-        self._outputs = ResultTemplate()
+        self._logged_before_step = Capture()
+        self._after_rejection: Callable[[], None] | None = None
+        self._before_validation: Capture | None = None
+        self._weights_before_validation: int | None = None  # a digest
+        self._outputs = ResultTemplate({"loss": torch.tensor(math.nan)})
         self._logged_counters: dict[str, float] = {}
 
     @property
     def _active(self) -> bool:
         """The Tuner borrows the loop for its trials, with the callbacks taken off."""
-        training = self.run.state.status in (RunStatus.STARTED, RunStatus.RUNNING)
+        training = self.run.state.is_training
         return training and any(c is self._callback for c in _compat.callbacks(self.trainer))
 
     # The fit.
@@ -119,24 +122,24 @@ class GuardedFit:
         self.run.directory.lock()
         patches = self.guard.patches
         self._resume.attach(patches)
-        self._recorder.attach(patches)
+        if self._diagnoses:
+            self._sources = BatchSources(trainer, self._internals, patches)
+        patches.wrap(trainer.precision_plugin, _compat.CONVERT_INPUT, self._around_input)
         self._internals.wrap(patches, _compat.RESTORE, self._around_restore)
         self._internals.wrap(patches, _compat.BATCH, self._around_batch)
         self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
         self._internals.wrap(patches, _compat.AFTER_BATCH, self._around_after_batch)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        gate = SaveGate(trainer, self.run, self.guard.checker, self._saving_on_all_ranks)
+        gate = SaveGate(trainer, self.run, self._saving_on_all_ranks)
         gate.attach(trainer)
 
-    def close(self) -> None:
+    def close(self, finished: bool = False) -> None:
         with self._signal_handlers:
-            self._held_handlers.close()
-            self._recorder.clear()
-            self._logged_before_step = SavedGroup()
+            self._logged_before_step = Capture()
             self._after_rejection = None
             self._before_validation = None
-            self.guard.close()
+            self.guard.close(finished)
 
     def on_fit_start(self) -> None:
         self._hyperparameters.note_given()
@@ -158,13 +161,15 @@ class GuardedFit:
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn == "fit":
-            self.guard.check_so_far()  # within a window, a micro-batch may have spoilt the buffers
-            self._before_validation = self.guard.save_buffers()
+            if self.guard.attempt:  # within a window, a micro-batch may have spoilt the buffers
+                self.guard.attempt.check_so_far()
+            buffered = self.guard.inventory.index().buffered
+            self._before_validation = Capture([entries.Buffers(buffered, "device")])
 
     def on_validation_end(self) -> None:
         saved = self._before_validation
         self._before_validation = None
-        spoilt = saved.repair(self.guard.checker.ignores) if saved else []
+        spoilt = entries.repair(saved, self.run.state.checker.ignores) if saved else []
         if spoilt:
             log.warning(
                 "Validation after %d steps put NaN or Inf into %s, now undone. A validation batch "
@@ -190,8 +195,7 @@ class GuardedFit:
 
     def teardown(self) -> None:
         failure, self._failed_save = self._failed_save, None
-        self.run.warn_if_nothing_was_trained()
-        self.close()
+        self.close(finished=True)
         if failure:
             raise failure
 
@@ -202,7 +206,7 @@ class GuardedFit:
             return
         with self._signal_handlers.pop_all(), self.run.signals, ending_with(error):
             try:
-                self.guard.settle_after_error()
+                self.guard.settle(after_error=True)
                 if self._active:
                     self._save_after_exception()
             finally:
@@ -228,15 +232,15 @@ class GuardedFit:
         elif self._internals.in_epoch_end_hooks:
             resume.stage = "epoch"
         resumable = resume.stage is not None
-        if guard.in_step:
+        if guard.attempt:
             resumable = guard.abort()
             resume.rewind()
             self._logged_before_step.restore()
         elif self._before_validation:
-            self._before_validation.restore()
+            entries.undo(self._before_validation)
         if self.trainer.validating:
             # A callback may have put an average in the place of the weights.
-            resumable &= self._weights_before_validation == self._checksum_of_weights()
+            resumable &= self._weights_before_validation == self._digest_of_weights()
         self._undo_hooks_after_rejection()
         if resumable or self.run.saves.has_reserve:
             guard.save_last("interrupt")
@@ -247,8 +251,8 @@ class GuardedFit:
                 self.run.directory.latest_checkpoint() or "none at all",
             )
 
-    def _checksum_of_weights(self) -> int:
-        return fingerprint.of_tensors(self.module.parameters())
+    def _digest_of_weights(self) -> int:
+        return digest.of_tensors(self.module.parameters())
 
     # The Trainer's checkpoints.
 
@@ -319,65 +323,65 @@ class GuardedFit:
             guard.settle()
             self.run.saves.drop_reserve()
             self._resume.begin_window()
-            self._logged_before_step = SavedLoggedValues(self.trainer, self._internals)
-            self._recorder.clear()
-            guard.begin()
-            self._held_handlers.enter_context(self.run.hold_handlers())
+            self._logged_before_step = Capture([LoggedValues(self.trainer, self._internals)])
+            guard.begin(LightningWindow(guard.inventory, self.trainer, self._internals))
+            self.run.signals.hold_handlers(True)
         try:
             run_batch(fetcher)
         except StopIteration:
             # The data ran out, or `on_train_batch_start` ended the epoch.
-            if guard.micro_batches_done:
+            if guard.attempt and guard.attempt.micro_batches_done:
                 self._judge()
             self._after_hooks()
             raise
         self._after_hooks()
 
+    def _around_input(self, convert: Callable[[object], object], batch: object) -> object:
+        """This is the first thing that happens to a batch."""
+        if self.trainer.training and not is_rerunning():
+            self._resume.note_batch(batch)
+            if self._sources:
+                self._sources.before_hooks(batch)
+        return convert(batch)
+
     def on_train_batch_start(self, batch: object, index: int) -> None:
-        self._recorder.add(batch, index)
+        self._batch = batch, index
 
     def on_before_backward(self, loss: Tensor) -> None:
-        self.guard.add_loss(loss, from_backward=True)
+        if self.guard.attempt:
+            self.guard.attempt.checks.add_loss(loss, from_backward=True)
 
     def _around_optimization(self, optimize: Callable[..., object], *args: object) -> object:
         """Runs `training_step`, the backward pass and the update. NaN may make any raise."""
         guard = self.guard
-        if not guard.in_step:
+        window = guard.attempt and guard.attempt.window
+        if not isinstance(window, LightningWindow):
             return optimize(*args)
         if not self.module.automatic_optimization:
             guard.observe_backward()
         elif not self._internals.accumulating:
             # `on_before_backward` gives the loss, and a bad gradient lasts to the window's end.
             guard.observe_backward(losses=False)
-        try:
-            outputs = optimize(*args)
-        except Exception as error:
-            absorbed = guard.absorb(error, *self._recorder.recording(), self._outputs.known)
-            if absorbed is None:
-                raise
-            self._internals.finish_optimization()
-            if absorbed.alone:
-                guard.leave_other_ranks(self._end_step_at_once)
-                raise
-            if absorbed.result is not UNKNOWN:
-                self._outputs.note(absorbed.result)
-            return self._outputs.placeholder({"loss": torch.tensor(math.nan)})
-        self._outputs.note(outputs)
-        return outputs
+        (batch, index), self._batch = self._batch, (None, 0)
+        draw, loaded = self._sources.after_hooks() if self._sources else (None, None)
+        call = window.describe_call(batch, index, draw, loaded)
+        return guard.call(call, partial(optimize, *args), self._outputs)[0]
 
-    def _end_step_at_once(self) -> None:
-        """With none of the hooks that follow a batch, which may wait for the other ranks."""
+    def after_error(self) -> None:
+        self._internals.finish_optimization()
+
+    def end_step_at_once(self) -> None:
         self._internals.count_batch_as_processed()
         self._judge()
         self._undo_hooks_after_rejection()
-        self.guard.checkpoint_boundary("interrupt")
+        self.guard.end_step("interrupt")
 
     def _around_schedulers(
         self, step_schedulers: Callable[..., None], interval: str, update_plateau_schedulers: bool
     ) -> None:
         """Lightning calls this first thing after a batch's optimization."""
         if interval == "step" and self._active:
-            if self.guard.in_step and not update_plateau_schedulers:
+            if self.guard.attempt and not update_plateau_schedulers:
                 if self._internals.accumulating:
                     self.guard.end_micro_batch()
                 else:
@@ -387,34 +391,30 @@ class GuardedFit:
         step_schedulers(interval, update_plateau_schedulers=update_plateau_schedulers)
 
     def _judge(self, may_wait: bool = False) -> None:
-        batch, script = self._recorder.recording()
-        self._resume.rejected = not self.guard.judge(batch, script, may_wait)
+        self._resume.rejected = not self.guard.finish(may_wait)
         self._resume.stage = "batch"
         if self._resume.rejected:
-            self._after_rejection = self.guard.save_side_state()
+            self._after_rejection = self.guard.hold_side_state()
         self._log_counters()
 
-    def _on_late_rejection(self) -> None:
+    def on_late_rejection(self) -> None:
         self._resume.rejected = True
         self._logged_before_step.restore()
         self._log_counters()
 
     def _after_hooks(self) -> None:
-        """Passes the checkpoint boundary, if this batch has ended a step."""
+        """Ends the step, if this batch was its last."""
         guard = self.guard
         self._stopped_in_step = self.trainer.should_stop
         if guard.phase is not StepPhase.JUDGED:
-            if not guard.micro_batches_done:
+            if not (guard.attempt and guard.attempt.micro_batches_done):
                 guard.discard()  # there was no batch after all
-                self._held_handlers.close()
             return
         self._undo_hooks_after_rejection()
         # Lightning would count the epoch as done, and a longer run could not pick up from there.
         stopping = self._internals.stopping_mid_epoch
         terminated = self._comm.world_size == 1 and self.trainer.received_sigterm
-        # The phase still holds every signal, until the boundary is passed.
-        self._held_handlers.close()
-        guard.checkpoint_boundary("end" if stopping else "stop" if terminated else None)
+        guard.end_step("end" if stopping else "stop" if terminated else None)
         self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.run.saves.is_saved)
 
     def _around_after_batch(self, finish_batch: Callable[[object], None], fetcher: object) -> None:
@@ -434,15 +434,17 @@ class GuardedFit:
 
     def _prepare_for_crash(self) -> None:
         """One in validation or in an epoch's last hooks must not cost the steps before them."""
-        self._weights_before_validation = self._checksum_of_weights()
+        if self.trainer.enable_validation:
+            self._weights_before_validation = self._digest_of_weights()
         if self._resume.stage == "batch":
             self._resume.hold()
-            self.run.reserve()
+            self.run.rest(last_of_pass=not self.run.saves.is_current)
 
     def _undo_hooks_after_rejection(self) -> None:
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
         if self._after_rejection:
-            SavedGroup(self._after_rejection, self._logged_before_step).restore()
+            self._after_rejection()
+            self._logged_before_step.restore()
         self._after_rejection = None
 
     def _log_counters(self) -> None:

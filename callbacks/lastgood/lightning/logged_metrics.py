@@ -8,33 +8,38 @@ from torch import Tensor, nn
 
 from lastgood.lightning import _compat
 from lastgood.lightning._compat import FitLoopInternals
+from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import StoredLogged
 from lastgood.torch._compat import mark_updated, metric_states
-from lastgood.torch.undo.metrics import SavedMetrics
+from lastgood.torch.capture.entries import Metric, StateEntry
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-class SavedLoggedValues:
-    """The epoch's logged values ahead of a step.
+class LoggedValues(StateEntry):
+    """The epoch's logged values. Restore them once the loggers have had the step's real ones.
 
     One NaN would spoil the epoch's mean, on which `EarlyStopping` then ends the run.
     """
 
-    def __init__(self, trainer: "Trainer", internals: FitLoopInternals) -> None:
-        self._trainer = trainer
-        self._internals = internals
-        self._restore_flags = internals.save_result_flags()
-        self._sums = SavedMetrics(internals.results.values())
+    __slots__ = ("_internals",)
 
-    def restore(self) -> None:
-        """Call once the loggers have had the step's real values."""
+    def __init__(self, trainer: "Trainer", internals: FitLoopInternals) -> None:
+        super().__init__("logged values", trainer)
+        self._internals = internals
+
+    def read(self) -> tuple[Capture, Callable[[], None]]:
+        sums = Capture(Metric("", metric) for metric in self._internals.results.values())
+        return sums, self._internals.save_result_flags()
+
+    def write(self, value: tuple[Capture, Callable[[], None]]) -> None:
+        sums, restore_flags = value
         names = self._internals.names_logged_on_step()
-        self._sums.restore()
-        self._restore_flags()
-        monitored = self._trainer.callback_metrics
+        sums.restore()
+        restore_flags()
+        monitored = self.owner.callback_metrics
         for name in names:
             if name in monitored and not monitored[name].isfinite().all():
                 del monitored[name]

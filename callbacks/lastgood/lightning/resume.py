@@ -72,12 +72,16 @@ class ResumeState:
         internals.wrap(patches, _compat.EPOCH_START, self._around_epoch_start)
         internals.wrap(patches, _compat.EPOCH_RESET, self._around_epoch_reset)
         internals.wrap(patches, _compat.FIRST_BATCH, partial(self._around_first_batch, patches))
-        patches.wrap(self._trainer.precision_plugin, _compat.CONVERT_INPUT, self._around_input)
 
     def begin_window(self) -> None:
         self.stage = None
         self._held = None
         self._window_start = self._data_state(), self._internals.save_counters()
+
+    def note_batch(self, batch: object) -> None:
+        """Takes a training batch as it was loaded. An epoch's first is what verifies a resume."""
+        if self._epoch.get("first", 0) is None:
+            self._epoch = {**self._epoch, "first": _checksum(batch)}
 
     def rewind(self) -> None:
         """Goes back to the start of the window that an exception cut short."""
@@ -197,11 +201,6 @@ class ResumeState:
             self._epoch = {"started": rng_before, "new_workers": False}
         # A sampler without workers draws its seed only when the first batch is asked for.
         self._epoch = {**self._epoch, "fetching": rng.storable(self._rng()), "first": None}
-
-    def _around_input(self, convert: Callable[[object], object], batch: object) -> object:
-        if self._trainer.training and self._epoch.get("first", 0) is None:
-            self._epoch = {**self._epoch, "first": _checksum(batch)}
-        return convert(batch)
 
     def _resume_mid_epoch(self, saved: StoredPosition, patches: Patches) -> None:
         internals = self._internals

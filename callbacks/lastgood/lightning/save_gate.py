@@ -1,7 +1,6 @@
 """The gate on a Trainer's own saves: none is corrupt, and none costs a good file."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lastgood.core.errors import CorruptState
-from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.detection.finite import Suspect
 from lastgood.lightning import _compat, strategies
-from lastgood.report import text
 from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.runtime.run import Run
 from lastgood.storage import atomic, owned
@@ -31,8 +29,6 @@ _TRANSACTIONS = (_compat.SAVE_TOP_K, _compat.SAVE_LAST, _compat.SAVE_ON_EXCEPTIO
 _TRAINING_STATE = ("current_model_state", "optimizer_states")
 _NOT_STATE = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
 
-log = logging.getLogger("lastgood")
-
 
 class SaveGate:
     """Checks every save of a Trainer. It stays on after `fit`, and pickles with the Trainer.
@@ -44,11 +40,10 @@ class SaveGate:
         self,
         trainer: "Trainer",
         run: Run,
-        checker: FiniteChecker,
         on_all_ranks: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._run = run
-        self._checker = checker
+        self._checker = run.state.checker
         self._on_all_ranks = on_all_ranks
         self._trainer_state = trainer.state
         self._strategy = trainer.strategy
@@ -87,20 +82,16 @@ class SaveGate:
         # Otherwise the user's code may be saving on one rank alone, where a collective would hang.
         collective = self._all_ranks_saving or strategies.sharded_model_key(self._strategy)
         self._last_was_refused = True
-        if self._run.cut_short:
-            log.error("Refused to save %s: a repeated signal left the state half made.", filepath)
-            return
-        bad = self._run.check_user_save(self._suspects(checkpoint), str(filepath), bool(collective))
-        if not bad:
+        # In a run, an error would end what a rollback can still save, or mask the halt.
+        raises = bool(self._open_transactions or self._trainer_state.finished)
+        gate = self._run.gate
+        if gate.allows(self._suspects(checkpoint), str(filepath), bool(collective), raises):
             self._last_was_refused = False
             if _compat.saves_live_tensors_later(self._strategy):
                 checkpoint = HostCopy(checkpoint).get()
             save(checkpoint, filepath, *args, **kwargs)
             if self._is_resume_point(checkpoint, filepath):
-                self._run.gate.note_passed(Path(filepath))
-        # In a run, an error would end what a rollback can still save, or mask the halt.
-        elif self._open_transactions or self._trainer_state.finished:
-            raise CorruptState(f"Refused to save {filepath}. Not finite: {text.tensors(bad)}.")
+                gate.note_passed(Path(filepath))
 
     def _is_resume_point(self, checkpoint: dict[str, Any], filepath: str | Path) -> bool:
         """Whether it is a local file, written by now, from which every rank resumes exactly."""

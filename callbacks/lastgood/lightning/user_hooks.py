@@ -1,14 +1,19 @@
 """The user's hooks around `training_step` that can make a NaN, and the batch from before them."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from lastgood.core.batch import SMALL_BYTES
+from lastgood.core.batch import SMALL_BYTES, Draw
 from lastgood.lightning import _compat
+from lastgood.lightning._compat import FitLoopInternals
+from lastgood.runtime.patching import Patches
 from lastgood.torch import _compat as torch_compat
-from lastgood.torch import tree
+from lastgood.torch import rng, tree
 from lastgood.torch.batch import TorchBatch
+from lastgood.torch.rng import RngState
+from lastgood.torch.samples import SampleTracker
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -49,32 +54,65 @@ def datamodule(trainer: "Trainer") -> object:
     return getattr(trainer, "datamodule", None)
 
 
-class LoadedBatches:
-    """Keeps each batch as its loader gave it. A large one is copied only if hooks write into it."""
+class Loaded(NamedTuple):
+    """A micro-batch as its loader gave it, and the random state that the hooks then met."""
 
-    def __init__(self) -> None:
+    batch: object
+    rng_state: RngState
+
+
+class BatchSources:
+    """Keeps what only a diagnosis needs of each batch: its samples, and itself before the hooks.
+
+    A large batch is copied only if hooks write into it.
+    """
+
+    def __init__(self, trainer: "Trainer", internals: FitLoopInternals, patches: Patches) -> None:
+        self._trainer = trainer
+        self._internals = internals
+        self._samples = SampleTracker(patches)
+        self._hooks_may_change: bool | None = None
         self._hooks_write: bool | None = None
-        self._kept: tuple[Any] | None = None
+        self._draw: Draw | None = None
+        self._loaded: Loaded | None = None
         self._copied = False
         self._tensors: list[Tensor] = []
         self._versions: list[int | None] = []
+        patches.wrap(trainer.strategy, _compat.PROCESS_LOADER, self._around_process_loader)
 
     def before_hooks(self, batch: object) -> None:
+        """Call as the first thing that happens to a training batch."""
+        internals = self._internals
+        if internals.draws_own_batches:
+            return
+        alone = len(internals.loaders) == 1
+        self._draw = self._samples.latest(len(internals.prefetched)) if alone else None
+        if self._hooks_may_change is None:
+            self._hooks_may_change = may_change_batches(self._trainer)
+        if not self._hooks_may_change:
+            return
         try:
             self._tensors = [tensor for _, tensor in tree.leaves(batch, tree.is_tensor)]
             self._versions = torch_compat.versions(self._tensors)
             whole = TorchBatch([batch])
             self._copied = self._hooks_write is not False or whole.nbytes() <= SMALL_BYTES
-            self._kept = ((whole.copy({}) if self._copied else whole.alias()).micro_batches[0],)
+            kept = (whole.copy({}) if self._copied else whole.alias()).micro_batches[0]
+            self._loaded = Loaded(kept, rng.capture(self._trainer.strategy.root_device))
         except Exception:
-            self._tensors = []
-            self._kept = None  # a batch can be any object
+            self._tensors = []  # a batch can be any object
 
-    def after_hooks(self) -> tuple[Any] | None:
-        """The batch that `before_hooks` was given, alone in a tuple. None if that is lost."""
-        written = torch_compat.versions(self._tensors) != self._versions
-        self._hooks_write = self._hooks_write or written
-        kept = self._kept
-        self._kept = None
-        self._tensors = []
-        return kept if self._copied or not written else None
+    def after_hooks(self) -> tuple[Draw | None, Loaded | None]:
+        """What `before_hooks` has kept, as far as that is still there."""
+        loaded, self._loaded = self._loaded, None
+        if loaded:
+            written = torch_compat.versions(self._tensors) != self._versions
+            self._hooks_write = self._hooks_write or written
+            self._tensors = []
+            loaded = loaded if self._copied or not written else None
+        return self._draw, loaded
+
+    def _around_process_loader(self, process: Callable[[object], object], loader: object) -> object:
+        processed = process(loader)
+        if self._trainer.training:
+            self._samples.follow(processed)
+        return processed

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from lastgood.core.batch import Batch
 from lastgood.core.errors import CannotRerun
+from lastgood.core.stats import ROUNDING
 from lastgood.recovery.snapshots import Snapshot
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import StepProbe
@@ -22,7 +23,6 @@ _STEPS_PER_PROBE = 150
 _WAYPOINTS = (0.05, 0.2, 0.5)
 _STEPS = (0.02, 0.001)  # of a finite difference: one for half precision, one for a rough loss
 
-_ROUNDING = 2e-3  # of a loss, from kernels that sum in any order
 _MISMATCH = 0.25  # the relative error that rounding and curvature do not explain
 
 
@@ -95,7 +95,7 @@ class ProbeRunner:
         loss = probe.loss_of(snapshot.state)
         self._comparisons += 1
         again = probe.loss_of(snapshot.state) if self._comparisons == 1 else loss
-        if math.isfinite(loss) and not math.isclose(loss, again, rel_tol=_ROUNDING):
+        if math.isfinite(loss) and not math.isclose(loss, again, rel_tol=ROUNDING):
             raise CannotRerun(
                 f"two runs of it from one state gave the losses {loss:.6g} and {again:.6g}, so it "
                 "has state that the guard cannot reach"

@@ -70,6 +70,13 @@ class SignalHandler:
         if self._waiting and not held:
             self._deliver_due()
 
+    def end_step(self, was_entered: bool) -> None:
+        """Lets go of the handlers, and leaves the block that the step's update has entered."""
+        self._in_step = False
+        self._depth -= was_entered
+        if self._waiting:
+            self._deliver_due()
+
     @contextmanager
     def installed(
         self, numbers: Sequence[int], replacements: Mapping[int, Handler] | None = None

@@ -90,9 +90,9 @@ class Window:
         new = [entry for entry in changed if entry in found and id(entry.owner) not in rewound]
         self.not_rewound = [entry.name or "its globals" for entry in new]
         self._inventory.note_changes(new)
-        # One look at the arrays that are too large to copy does for all reruns of this step.
+        # One digest of the arrays that are too large to copy does for all reruns of this step.
         for key, entry in list(walk.entries.items()):
-            if isinstance(entry, Values) and not entry.copied:
+            if isinstance(entry, Values) and entry.read_as == "digest":
                 del walk.entries[key]
         if left := now.of(changed).differences():
             name = next(iter(left.values()))

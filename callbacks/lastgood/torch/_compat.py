@@ -3,14 +3,12 @@
 That is whatever they do not document, whether or not its name begins with an underscore.
 """
 
-import gc
 import io
 import pickle
 import re
 import sys
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import repeat
@@ -87,11 +85,6 @@ def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
     return copies
 
 
-def flatten_tensors(tensors: Sequence[Tensor]) -> Tensor:
-    """A copy of tensors of any shapes, end to end."""
-    return torch._C._nn.flatten_dense_tensors(list(tensors))
-
-
 def versions(values: Sequence[object]) -> list[int | None]:
     """How often each tensor has been changed in place, other than through `data`."""
     return [*map(getattr, values, repeat("_version"), repeat(None))]
@@ -100,20 +93,6 @@ def versions(values: Sequence[object]) -> list[int | None]:
 def write_marks(values: Sequence[object]) -> object:
     """Differs once one of the tensors is replaced, or changed other than through `data`."""
     return [*map(id, values)], versions(values)
-
-
-def mark_unwritten(tensors: Sequence[Tensor]) -> None:
-    """Makes their memory copy-on-write. It has no other owner, so a write only clears the mark."""
-    deque(map(torch._lazy_clone, tensors), maxlen=0)
-
-
-def are_unwritten(tensors: Sequence[Tensor]) -> bool:
-    return all(map(torch._C._is_cow_tensor, tensors))  # type: ignore[attr-defined]
-
-
-def clear_unwritten(tensors: Sequence[Tensor]) -> None:
-    """To take a pointer counts as a write."""
-    deque(map(Tensor.data_ptr, tensors), maxlen=0)
 
 
 def total_version(weights: Sequence[Tensor]) -> int:
@@ -195,8 +174,13 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def skips_overflow_itself(optimizer: Optimizer) -> bool:
-    """Whether a GradScaler has given this fused optimizer gradients that are still scaled."""
+    """Whether a GradScaler has left it to this fused optimizer to leave out a bad update."""
     return getattr(optimizer, "found_inf", None) is not None
+
+
+def scale_of_gradients(optimizer: Optimizer) -> Tensor | None:
+    """The factor that such an optimizer's gradients still have in them, if any."""
+    return getattr(optimizer, "grad_scale", None)
 
 
 @contextmanager
@@ -277,28 +261,26 @@ def is_accelerated(value: object) -> bool:
     return isinstance(value, Optimizer) and hasattr(value, "accelerator_state")
 
 
-def accelerator_of(accelerated: object) -> Any:
-    """The one that has prepared this optimizer, which keeps no reference to it. None if gone."""
-    kind = sys.modules["accelerate"].Accelerator
-    found = (value for value in gc.get_objects() if issubclass(type(value), kind))
-    return next((a for a in found if accelerated in getattr(a, "_optimizers", ())), None)
-
-
-def save_accumulation(accelerator: Any) -> Callable[[], None]:
-    """Returns a function that puts back all by which `accumulate` decides on an update."""
-    state = accelerator.gradient_state
-    step = accelerator.step
+def save_accumulation(accelerated: Any) -> Callable[[], None]:
+    """Returns a function that puts back what `accumulate` reads, besides its own counter."""
+    state = accelerated.gradient_state
     sync = state.sync_gradients
     loader = state.active_dataloader
     at_end = state.end_of_dataloader
 
     def restore() -> None:
-        accelerator.step = step
         state._set_sync_gradients(sync)
         if loader is not None:
             loader.end_of_dataloader = at_end
 
     return restore
+
+
+def restart_accumulation(objects: Iterable[object]) -> None:
+    """Has any Accelerator among them count its micro-batches from the start of a window."""
+    for value in objects:
+        if issubclass(type(value), sys.modules["accelerate"].Accelerator):
+            vars(value)["step"] = 0
 
 
 def count_pass(loader: Any) -> None:

@@ -3,72 +3,73 @@
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lastgood.core.errors import CannotRerun
+from lastgood.runtime.inventory import Inventory
 from lastgood.runtime.patching import Patches
 from lastgood.storage.owned import Owned
 from lastgood.storage.twin import Twin
 from lastgood.torch import _compat
-from lastgood.torch.replay.runner import ReplayScript
+from lastgood.torch.window import Call
 
 _AUTOMATIC_NAME = re.compile(r"checkpoint_(\d+)")
 
 
 class Accumulation:
-    """Follows the optimizers that Accelerate has prepared. With none, it does nothing."""
+    """Follows the `optimizers` that Accelerate has prepared. With none, it does nothing."""
 
     def __init__(self, given: Iterable[object]) -> None:
-        self._optimizers: list[Any] = list(filter(_compat.is_accelerated, given))
-        self._accelerator = (
-            _compat.accelerator_of(self._optimizers[0]) if self._optimizers else None
-        )
-        self._places: list[Callable[[], None]] = []
+        self.optimizers: list[Any] = list(filter(_compat.is_accelerated, given))
+        self._accumulates = False
+        self._is_resumed = False
 
     @property
     def scaler(self) -> Any:
-        return self._optimizers[0].scaler if self._optimizers else None
+        return self.optimizers[0].scaler if self.optimizers else None
 
     @property
     def ends_window(self) -> bool | None:
         """Whether the micro-batch just made is a window's last. None if `accumulate` is unused."""
-        if not self._optimizers:
+        if not self.optimizers:
             return None
-        state = self._optimizers[0].gradient_state
-        counts = getattr(self._accelerator, "step", 0) and state.num_steps > 1
-        return bool(state.sync_gradients) if counts or not state.sync_gradients else None
+        syncs = bool(self.optimizers[0].gradient_state.sync_gradients)
+        self._accumulates |= not syncs
+        return syncs if self._accumulates else None
 
     def attach(self, patches: Patches) -> None:
-        for optimizer in self._optimizers if self.scaler else ():
+        for optimizer in self.optimizers if self.scaler else ():
             around = partial(_compat.step_through_patches, optimizer)
             patches.wrap(optimizer, _compat.ACCELERATED_STEP, around)
 
-    def before_call(self, position: int) -> None:
-        """Notes where `accumulate` stands, ahead of the call at this position in its window."""
-        if self._accelerator is not None:
-            self._places[position:] = [_compat.save_accumulation(self._accelerator)]
+    def restart_window(self) -> None:
+        """Every checkpoint lies between two windows."""
+        self._is_resumed = True
 
-    def in_step_with(self, script: ReplayScript | str) -> ReplayScript | str:
-        """`script`, with `accumulate` counting as it did the first time, and not afterwards."""
-        if self._accelerator is None or isinstance(script, str):
-            return script
+    def in_step_with(self, call: Call, inventory: Inventory) -> Call:
+        """The call that is about to be made, with `accumulate` deciding in a rerun as it does now.
 
-        def run(position: int, batch: Any) -> Any:
-            go_on = _compat.save_accumulation(self._accelerator)
-            self._places[position]()
+        An optimizer has no way to its Accelerator, so that is found from the step function.
+        """
+        if self._is_resumed:
+            self._is_resumed = False
+            with suppress(CannotRerun):
+                _compat.restart_accumulation(inventory.walk(call.roots()).objects.values())
+        as_now = _compat.save_accumulation(self.optimizers[0])
+
+        def run(batch: Any) -> Any:
+            go_on = _compat.save_accumulation(self.optimizers[0])
+            as_now()
             try:
-                return script.run(position, batch)
+                return call.run(batch)
             finally:
                 go_on()
 
-        return script._replace(run=run)
-
-    def restart_window(self) -> None:
-        """Every checkpoint lies between two windows."""
-        if self._accelerator is not None:
-            self._accelerator.step = 0
+        return call._replace(run=run)
 
 
 def is_save_state(save: object) -> bool:

@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import Origin, Phase
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis import examination, raised
 from lastgood.storage import failed_batch, runs
 from lastgood.storage.failed_batch import FailureSource
 from lastgood.torch import _compat, rng, tree
-from lastgood.torch.batch import TorchBatch
-from lastgood.torch.checks.exact import ExactCheck
-from lastgood.torch.replay import error_evidence
-from lastgood.torch.replay.runner import FailedStep, ReplayScript, TorchReplay
+from lastgood.torch.inventory import TorchInventory
+from lastgood.torch.replay import error_evidence, finite_values
+from lastgood.torch.replay.runner import FailedStep, TorchReplay
 from lastgood.torch.replay.side_effects import UndoSideEffects
 from lastgood.torch.state import TrainingState
+from lastgood.torch.window import Call, Observer, TorchWindow
 
 
 def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | None:
     """Finds where a NaN or Inf in a function's loss, or in that loss's gradients, is made.
 
     It needs no guard. `fn` is run several times, always from the present random state. Weights,
-    buffers, `.grad`, modules' attributes and the random streams are left as they were.
+    buffers, `.grad`, Python state and the random streams are left as they were.
 
     Args:
         fn: Returns the loss: alone, under the name "loss", or as its first scalar that has a
@@ -38,6 +39,7 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | N
         The origin, which prints as a halt's account does. None if all is finite.
 
     Raises:
+        ValueError: `fn` draws from an iterator, and so cannot be run twice.
         Exception: Whatever `fn` raises, unless a NaN or Inf is the cause.
 
     Example:
@@ -50,17 +52,19 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | N
     """
     if not callable(fn):
         raise TypeError(f"`diagnose` takes a function and then its arguments, not {fn!r}.")
-    function = _LossFunction(fn, args, kwargs)
+    window = _FunctionWindow(fn, args, kwargs)
     try:
-        phase = function.failed_phase()
+        phase = window.failed_phase()
+    except CannotRerun as why:
+        raise ValueError(f"`diagnose` has to call its function several times, but {why}.") from None
     except Exception as error:
-        if not error_evidence.is_worth_testing(error, bool(function.batch.nonfinite())):
+        if not error_evidence.is_worth_testing(error, bool(window.batch.nonfinite())):
             raise
-        replay = function.replay("forward", raised.site_of(error))
-        if replay.run_finite(to_the_end=True) is None:
+        failed = FailedStep(window, "forward", error=raised.site_of(error))
+        if finite_values.run_finite(failed, to_the_end=True) is None:
             raise
-        return examination.find_origin(replay, function.batch)
-    return phase and examination.find_origin(function.replay(phase), function.batch)
+        return examination.find_origin(TorchReplay(failed), window.batch)
+    return phase and examination.find_origin(TorchReplay(FailedStep(window, phase)), window.batch)
 
 
 def rerun(fn: Callable[..., Any], failure: FailureSource, *, model: nn.Module | None = None) -> Any:
@@ -112,58 +116,58 @@ def rerun(fn: Callable[..., Any], failure: FailureSource, *, model: nn.Module | 
         return fn(batch)
 
 
-class _LossFunction:
-    """A call to a loss function, with the backward pass that `diagnose` adds to it."""
+class _FirstRun(Observer):
+    """Finds out where a function fails, if it does."""
+
+    def __init__(self, window: "_FunctionWindow") -> None:
+        self.phase: Phase | None = None
+        self._window = window
+
+    def on_result(self, position: int, losses: list[Tensor]) -> None:
+        check = self._window.inventory.check.exact.check
+        if check(("loss", loss) for loss in losses).suspects:
+            self.phase = "forward"
+        elif check(("gradient", g) for g in self._window.differentiate(losses)).suspects:
+            self.phase = "backward"
+
+
+class _FunctionWindow(TorchWindow):
+    """A call to a loss function that has never been made, with a backward pass after it."""
+
+    makes_backward_pass = False
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        self._fn = fn
-        self._single = len(args) == 1 and not kwargs
-        self.batch = TorchBatch([args[0] if self._single else {"args": args, "kwargs": kwargs}])
-        owners = (getattr(fn, "__self__", fn), *args, *kwargs.values())
-        self._given_modules = [owner for owner in owners if isinstance(owner, nn.Module)]
+        self._state = TrainingState({}, [])
+        super().__init__(
+            TorchInventory(lambda: self._state, FiniteChecker()), _device_of((args, kwargs))
+        )
+        given = [getattr(fn, "__self__", fn), *args, *kwargs.values()]
+        self._given_modules = [owner for owner in given if isinstance(owner, nn.Module)]
         self._effects = UndoSideEffects()
-        self._device = _device_of(self.batch.micro_batches)
-        self._rng_state = rng.capture(self._device)
+        single = len(args) == 1 and not kwargs
+
+        def run(batch: Any) -> list[Tensor]:
+            return _losses_in(fn(batch) if single else fn(*batch["args"], **batch["kwargs"]))
+
+        roots = [("fn", fn), *((type(value).__name__, value) for value in given[1:])]
+        batch = args[0] if single else {"args": args, "kwargs": kwargs}
+        self.record(Call(run, batch, None, roots.copy, find_loss=list))
 
     def failed_phase(self) -> Phase | None:
         """Runs it for the first time, which also shows the modules that it calls."""
-        check = ExactCheck(FiniteChecker()).check
+        first = _FirstRun(self)
         try:
-            with torch.compiler.set_stance("force_eager"), self._undone():
-                losses = self._run(0, self.batch.copy({}).micro_batches[0])
-                if check(("loss", loss) for loss in losses).suspects:
-                    return "forward"
-                bad = check(("gradient", gradient) for gradient in self._backward(losses)).suspects
-                return "backward" if bad else None
+            self.rerun(first)
         finally:
-            rng.restore(self._rng_state, self._device)
-
-    def replay(self, phase: Phase, error: raised.ErrorSite | None = None) -> TorchReplay:
-        state = TrainingState(self._outermost_modules(), [])
-        script = ReplayScript(
-            self._run,
-            [self._rng_state],
-            self._device,
-            loss_in=lambda position, losses: losses,
-            quiet=self._undone,
-            differentiate=self._backward,
-        )
-        failed = FailedStep(state, self.batch, phase, 0, False, error, may_bypass=False)
-        return TorchReplay(failed, script, FiniteChecker(), "device", False, False)
+            self._state = TrainingState(self._outermost_modules(), [])
+        return first.phase
 
     @contextmanager
-    def _undone(self) -> Iterator[None]:
+    def quiet(self) -> Iterator[None]:
         with torch.compiler.set_stance("force_eager"), torch.enable_grad(), self._effects:
-            for module in self._given_modules:
-                self._effects.save_module(module)
             yield
 
-    def _run(self, position: int, batch: Any) -> list[Tensor]:
-        return _losses_in(
-            self._fn(batch) if self._single else self._fn(*batch["args"], **batch["kwargs"])
-        )
-
-    def _backward(self, losses: list[Tensor]) -> list[Tensor]:
+    def differentiate(self, losses: list[Tensor]) -> list[Tensor]:
         leaves = self._effects.leaves.values()
         roots = [loss for loss in losses if loss.requires_grad]
         # A function that has made its own backward pass has no graph left.

@@ -96,13 +96,12 @@ class Guard(LoopGuard):
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count, as does a wrapped micro-batch."""
-        return self._events.guard.step + self._events.guard.micro_batches_done
+        return self._events.guard.step + self._micro_batches_done
 
     @property
     def last_incident(self) -> Incident | None:
         """The incident of the last attempt. None if that was healthy, or was a micro-batch."""
-        guard = self._events.guard
-        return None if guard.micro_batches_done else guard.last_incident
+        return None if self._micro_batches_done else self._events.guard.last_incident
 
     def restore(self, *, lr: float | None = None) -> bool:
         """Loads the newest checkpoint, random streams included, and says whether there was one.
@@ -127,7 +126,7 @@ class Guard(LoopGuard):
             (True, 3)
         """
         lr = settings.check_rate("lr", lr)
-        with self._resuming(self._events.guard.digest) as source:
+        with self._resuming(self._events.guard.inventory.digest) as source:
             self._events.start(source, lr)
         return source is not None
 
@@ -144,7 +143,8 @@ class Guard(LoopGuard):
 
         Returns:
             A function with `fn`'s arguments and results. It raises `TrainingHalted` at a halt.
-            Its first call raises `ValueError` or `OSError` if the run could not be resumed.
+            Its first call raises `ValueError` or `OSError` if the run could not be resumed,
+            and the 1,024th in a row that only accumulates gradients raises `RuntimeError`.
 
         Raises:
             TypeError: `fn` is not a function, or `loss` is none of those forms.
@@ -216,6 +216,11 @@ class Guard(LoopGuard):
             False
         """
         return protect(saver, self._events.guard, self._events.note_own_save)
+
+    @property
+    def _micro_batches_done(self) -> int:
+        attempt = self._events.guard.attempt
+        return attempt.micro_batches_done if attempt else 0
 
     def _end_open_step(self, error: BaseException | None) -> bool:
         return self._events.end_open_step(error)

@@ -22,7 +22,7 @@ _PREDICTABLE = frozenset(
         optim.SparseAdam,
     ]
 )
-HUGE_NORM = 1e12  # a square overflows float32 at 2e19
+HUGE_NORM = 1e12  # of a weight, a moment or a gradient. A square overflows float32 at 2e19
 _HUGE_OPTION = 1e6
 _TINY_EPS = 1e-30
 _FACTORS = ("lr", "momentum", "weight_decay", "dampening")
@@ -56,11 +56,6 @@ def shards_its_state(optimizer: object) -> bool:
 def is_predictable(optimizer: Optimizer) -> bool:
     """Whether its state is flat, and its update linear in the rate and finite on usual values."""
     return type(optimizer) in _PREDICTABLE
-
-
-def is_moderate(largest_norm: float) -> bool:
-    """Takes the greatest norm among an optimizer's weights, its state and the gradients."""
-    return largest_norm < HUGE_NORM
 
 
 def may_fail(optimizer: Optimizer) -> bool:

@@ -31,9 +31,14 @@ class _Blank(NamedTuple):
 
 
 class ResultTemplate:
-    """The form of a step's results, for a call that raised and so has none."""
+    """The form of a step's results, for a call that raised and so has none.
 
-    def __init__(self) -> None:
+    Args:
+        default: Stands in for a result until one has been seen.
+    """
+
+    def __init__(self, default: object) -> None:
+        self._default = default
         self._template: object = UNKNOWN
         self._type: type | None = None
         self._calls = 0
@@ -48,10 +53,10 @@ class ResultTemplate:
             self._template = tree.map_leaves(result, _is_number, _blank)
         self._calls += 1
 
-    def placeholder(self, default: object) -> Any:
-        """A result of that form with NaN for each number, or `default` if none has been seen."""
+    def placeholder(self) -> Any:
+        """A result of that form with NaN for each number."""
         if not self.known:
-            return default
+            return self._default
         return tree.map_leaves(
             self._template, lambda node: isinstance(node, _Blank), lambda _, blank: blank.filled()
         )

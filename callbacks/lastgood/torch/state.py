@@ -6,20 +6,19 @@ from itertools import chain
 from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.torch import _compat, dtensor, tree
+from lastgood.torch.capture.attributes import Namespace, PlainAttributes
 from lastgood.torch.optimizers import inner_optimizers, is_predictable, weights_of
 from lastgood.torch.tree import NamedTensor
-from lastgood.torch.undo.attributes import Namespace, PlainAttributes
 
 T = TypeVar("T")
 
-_SMALL_FROZEN = 16 * 2**20  # bytes of frozen weights that are read ahead of each update
+SMALL_FROZEN = 16 * 2**20  # bytes of frozen weights that are worth a read and a copy at each step
 
 
 class Stateful(Protocol):
@@ -62,14 +61,12 @@ class TensorIndex:
     Attributes:
         optimized: The weights of all optimizers.
         unoptimized: The modules' other weights.
-        base: Those of them that are too large to be copied and read at every step.
-        beside_base: The rest of them.
+        base: Those of them that are too large to be read at every step.
+        beside_base: The rest of them, and the optimized weights that are frozen and small.
         loose: The optimized weights that are in no module.
         buffered: The modules that have buffers, each with the prefix of its names.
         metrics: The torchmetrics modules.
         trainable: The optimized weights that require a gradient.
-        sampled: For each optimizer, the few of those that a `WeightWatch` reads.
-        small_frozen: Frozen weights that a forward pass may write, as it does a codebook.
         optimizer_positions: By id. An inner optimizer has the position of the one around it.
     """
 
@@ -99,14 +96,12 @@ class TensorIndex:
 
         self.plain_attributes = PlainAttributes(self._namespaces)
         self.trainable = [weight for _, weight in self.trained_weights()]
-        self.sampled = [_to_sample(optimizer) for optimizer in state.optimizers]
-        frozen = [w for _, w in self.weights() if not w.requires_grad and w.is_floating_point()]
-        self.small_frozen = smallest_within(frozen, _SMALL_FROZEN)
-        self.beside_base = smallest_within(
-            self.unoptimized, _SMALL_FROZEN + sum(map(nbytes, self.trainable))
-        )
+        self.trained_nbytes = sum(map(nbytes, self.trainable))
+        self.beside_base = smallest_within(self.unoptimized, SMALL_FROZEN + self.trained_nbytes)
         small = set(map(id, self.beside_base))
         self.base = [weight for weight in self.unoptimized if id(weight) not in small]
+        frozen = [weight for weight in self.optimized if not weight.requires_grad]
+        self.beside_base += smallest_within(frozen, SMALL_FROZEN)
         self._all_optimizers = list(state.optimizers)
         self.optimizer_positions = {id(o): position for position, o in enumerate(state.optimizers)}
         for position, optimizer in enumerate(state.optimizers):
@@ -137,17 +132,18 @@ class TensorIndex:
                 if buffer is not None and not is_lazy(buffer):
                     yield prefix + key, buffer
 
-    def forward_state(self) -> Iterator[NamedTensor]:
-        """The buffers and the small frozen weights."""
+    def untrained(self) -> Iterator[NamedTensor]:
+        """The buffers, and the weights that no update changes."""
+        trained = set(map(id, self.trainable))
         yield from self.buffers()
-        yield from (self._weights[id(weight)] for weight in self.small_frozen)
+        yield from (named for named in self.weights() if id(named[1]) not in trained)
 
     def gradients(self, optimizers: Sequence[Optimizer] | None = None) -> Iterator[NamedTensor]:
         """Those of some optimizers, or by default of all."""
         for optimizer in self.state.optimizers if optimizers is None else optimizers:
             for weight in weights_of(optimizer):
                 if weight.grad is not None:
-                    yield f"{self._name(weight)}.grad", weight.grad
+                    yield f"{self.name_of(weight)}.grad", weight.grad
 
     def all_tensors(self) -> Iterator[NamedTensor]:
         """The weights, the buffers and the optimizers' state."""
@@ -155,7 +151,7 @@ class TensorIndex:
         yield from self.buffers()
         for optimizer in self._all_optimizers:
             for weight, state in optimizer.state.items():
-                yield from tree.named_tensors(state, self._name(weight))
+                yield from tree.named_tensors(state, self.name_of(weight))
 
     def buffer_values(self) -> list[Tensor | None]:
         """The buffers without their names, which is quicker."""
@@ -209,7 +205,7 @@ class TensorIndex:
         members = chain(owners, *groups, _values_in(self._member_dicts))
         return [*map(id, members), *map(len, groups), *map(len, self._buffer_dicts)]
 
-    def _name(self, weight: Tensor) -> str:
+    def name_of(self, weight: Tensor) -> str:
         known = self._weights.get(id(weight))
         return known[0] if known else "optimizer"
 
@@ -238,14 +234,3 @@ def _namespace(name: str, value: object) -> Namespace:
     if isinstance(value, dict):
         return Namespace(f"{name}.", value, "dict")
     return Namespace(f"{name}.", vars(value), "object")
-
-
-def _to_sample(optimizer: Optimizer) -> list[Tensor]:
-    """The smallest weight and the last. The last layer is the likeliest to have a gradient."""
-    weights = [
-        weight
-        for weight in weights_of(optimizer)
-        if weight.requires_grad and weight.layout is torch.strided and nbytes(weight)
-    ]
-    chosen = [min(weights, key=nbytes), weights[-1]] if weights else []
-    return list({id(weight): weight for weight in chosen}.values())

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, Trainer, TrainerState
 from lastgood.core.errors import CannotResume, check_format
 from lastgood.report import text
 from lastgood.report.resume import Framework
+from lastgood.runtime.capture import Capture
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import PreparedSave, TrialSave
@@ -22,9 +23,9 @@ from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, EarlyStop, StoredGuard, TrainerNotes
 from lastgood.torch import _compat as torch_compat
 from lastgood.torch import rng
+from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files, own_parts, plain_classes, trial
 from lastgood.torch.rng import RngState
-from lastgood.torch.undo.saved_state import SavedStateDict
 from lastgood.transformers import _compat, weights
 from lastgood.transformers.visible_folder import VisibleFolder
 
@@ -145,7 +146,7 @@ class TrainerCheckpointIO:
         assert trainer.lr_scheduler is not None
         notes = _read_notes(entry)
         assert notes is not None
-        scheduler = SavedStateDict(trainer.lr_scheduler, "device")
+        scheduler = Capture([entries.state_dict(trainer.lr_scheduler, "device")])
         rates = [
             {key: value for key, value in group.items() if key.endswith("lr")}
             for group in trainer.optimizer.param_groups

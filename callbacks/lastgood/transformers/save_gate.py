@@ -1,6 +1,5 @@
 """The gate on a Trainer's own saves: none is corrupt or half written, and none costs a good one."""
 
-import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,20 +9,14 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
-from lastgood.core.errors import CorruptState
-from lastgood.detection.finite import FiniteChecker
-from lastgood.report import text
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.run import Run
-from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import layout
 from lastgood.storage.twin import Twin
 from lastgood.torch.protect import suspects_in
 from lastgood.transformers import _compat, hub
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
-
-log = logging.getLogger("lastgood")
 
 
 class TrainerGate:
@@ -40,7 +33,6 @@ class TrainerGate:
         self,
         trainer: Trainer,
         run: Run,
-        checker: FiniteChecker,
         checkpoint_io: TrainerCheckpointIO,
         comm: Communicator,
         private: Path | None,
@@ -48,7 +40,7 @@ class TrainerGate:
         self.all_ranks_save = False
         self._trainer = trainer
         self._run = run
-        self._checker = checker
+        self._checker = run.state.checker
         self._checkpoint_io = checkpoint_io
         self._comm = comm
         self._private = private
@@ -65,10 +57,6 @@ class TrainerGate:
         trainer = self._trainer
         patches.wrap(trainer, _compat.DETERMINE_BEST, self._around_determine_best)
         patches.wrap(trainer.callback_handler, _compat.ON_SAVE, self._around_on_save)
-
-    @property
-    def _is_training(self) -> bool:
-        return self._run.state.status in (RunStatus.STARTED, RunStatus.RUNNING)
 
     # Checkpoints.
 
@@ -107,7 +95,7 @@ class TrainerGate:
     def _commit(self, target: Path, comm: Communicator) -> None:
         """Each rank writes to a hidden folder. The writer takes in the others' random states."""
         is_writer = self._trainer.args.should_save or comm.world_size == 1
-        guard_state = self._run.state_dict() if self._is_training else None
+        guard_state = self._run.state_dict() if self._run.state.is_training else None
 
         def write(folder: Path) -> dict[Path, bytes]:
             self._checkpoint_io.write(folder.parent, guard_state, comm, is_guards_own=False)
@@ -173,17 +161,13 @@ class TrainerGate:
 
     def _refuses(self, target: str, together: bool = False, with_optimizer: bool = False) -> bool:
         """In a run, an error would end what a rollback can still save, so it raises only after."""
-        if self._run.cut_short:
-            log.error("Refused to save %s: a repeated signal left the state half made.", target)
-            return True
         trainer = self._trainer
         suspects = suspects_in(trainer.model, self._checker)
         if with_optimizer and not trainer.args.save_only_model:
             suspects += suspects_in({"optimizer": trainer.optimizer}, self._checker)
-        bad = self._run.check_user_save(suspects, target, together)
-        if bad and not self._is_training:
-            raise CorruptState(f"Refused to save {target}. Not finite: {text.tensors(bad)}.")
-        return bool(bad)
+        return not self._run.gate.allows(
+            suspects, target, together, not self._run.state.is_training
+        )
 
 
 def _weights_files(folder: Path) -> list[Path]:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from lastgood.core.batch import Draw
 from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
 from lastgood.report.resume import line_with_rate
@@ -25,19 +26,18 @@ from lastgood.torch import distributed, rng
 from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.samples import SampleTracker
 from lastgood.torch.state import TrainingState
-from lastgood.torch.step.phase import StepPhase
-from lastgood.torch.step.step_guard import StepGuard
-from lastgood.torch.undo.saved_state import SavedState
+from lastgood.torch.step.attempt import StepPhase
+from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.transformers import _compat, hub, setups
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, admitting_plain_classes
 from lastgood.transformers.logs import TrainerLogs
 from lastgood.transformers.save_gate import TrainerGate
-from lastgood.transformers.window import WindowRecorder
+from lastgood.transformers.window import TrainerWindow
 
 T = TypeVar("T")
 
 
-class GuardedTraining:
+class GuardedTraining(FrontEnd):
     """The front end for one call to `Trainer.train`.
 
     A step is judged as `optimizer.step` returns, ahead of the scheduler. Its saves and its halt
@@ -71,7 +71,7 @@ class GuardedTraining:
         def get_state() -> TrainingState:
             return setups.training_state(trainer, self._has_optimizer)
 
-        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io)
+        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io, self)
         self.run = self.guard.run
         self._hyperparameters = Hyperparameters(
             get_state, self._comm, partial(line_with_rate, "transformers", str(root))
@@ -79,20 +79,15 @@ class GuardedTraining:
         self._gate = TrainerGate(
             trainer,
             self.run,
-            self.guard.checker,
             self._checkpoint_io,
             self._comm,
             root.path,
         )
         self._logs = TrainerLogs(trainer, self.run)
-        self.guard.on_late_rejection = self._logs.leave_step_out
-        self._recorder = WindowRecorder(
-            trainer, SampleTracker(self.guard.patches, options.diagnose)
-        )
+        self._samples = SampleTracker(self.guard.patches, options.diagnose)
+        self._fetched: tuple[list[tuple[object, Draw | None]], int] = [], 0  # for the next window
         self._signal_handlers = ExitStack()
-        self._held_handlers = ExitStack()  # from a step's first batch to its checkpoint boundary
-        self._after_rejection: SavedState | None = None
-        self._has_raised = False  # within this step
+        self._after_rejection: Callable[[], None] | None = None
         self._first_step = 0
         self._is_finished = False  # when it was resumed
         self._stopped_in_step = False
@@ -156,28 +151,27 @@ class GuardedTraining:
         run.await_rest(False)
         with self._signal_handlers.pop_all(), run.signals, ending_with(error):
             try:
-                guard.settle_after_error()
+                guard.settle(after_error=True)
                 if guard.update_stands:
                     self._judge()
                 if guard.phase is StepPhase.JUDGED:
-                    self._end_step_at_once()
+                    self.end_step_at_once()
                 intact = guard.abort()
                 if run.state.step > self._first_step:
                     guard.save_last("interrupt", intact)
             finally:
                 self.close()
 
-    def close(self) -> None:
+    def close(self, finished: bool = False) -> None:
         if not self.is_open or self.run.state.in_forked_child:
             return
         self.is_open = False
         with self._signal_handlers:
-            self._held_handlers.close()
-            self._recorder.clear()
+            self._fetched = [], 0
             self._after_rejection = None
             self._checkpoint_io.rng_to_resume = None
             torch_compat.mark_skipped(self._trainer.optimizer, False)
-            self.guard.close()
+            self.guard.close(finished)
 
     def _around_load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
         if checkpoint is not None and not self._has_optimizer:
@@ -196,11 +190,13 @@ class GuardedTraining:
         self._rest()
         # A resume at the start of an epoch loads the random state before the loader is started.
         self._checkpoint_io.rng_to_resume = rng.capture(self._trainer.args.device)
-        self._recorder.follow(kwargs.get("train_dataloader"))
+        self._samples.follow(kwargs.get("train_dataloader"))
         run_epoch(*args, **kwargs)
 
     def _around_resumed_loader(self, make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        return self._recorder.follow(make(*args, **kwargs))
+        loader = make(*args, **kwargs)
+        self._samples.follow(loader)
+        return loader
 
     def _around_finalize(self, finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The Trainer goes on to load its best model, which the last optimizer would not fit.
@@ -214,8 +210,7 @@ class GuardedTraining:
                 self.guard.save_last("end", force=self._early_stop() is not None)
             except SaveFailed as error:
                 failure = error
-            self.run.warn_if_nothing_was_trained()
-        self.close()
+        self.close(finished=True)
         output = finalize(*args, **kwargs)
         if failure:
             raise failure
@@ -245,7 +240,14 @@ class GuardedTraining:
             # The Trainer would train on each time that a finished run is resumed.
             trainer.control.should_training_stop = True
             batches = iter(())
-        window, items = self._recorder.fetch_window(lambda b: fetch(b, *args, **kwargs), batches)
+        draws: list[tuple[object, Draw | None]] = []
+
+        def note(batch: object) -> object:
+            draws.append((batch, self._samples.latest()))
+            return batch
+
+        window, items = fetch(map(note, batches), *args, **kwargs)
+        self._fetched = draws, len(window)
         if not window:
             checkpoint_io.rng_to_resume = None
         elif checkpoint_io.rng_to_resume is None:
@@ -260,50 +262,47 @@ class GuardedTraining:
         num_items_in_batch: Any = None,
     ) -> Tensor:
         guard = self.guard
-        if guard.in_step:
+        if guard.attempt:
             guard.end_micro_batch()
         else:
-            self._has_raised = False
             self._logs.begin_step()
-            guard.begin()
-            self._held_handlers.enter_context(self.run.hold_handlers())
-        self._recorder.add(training_step, model, inputs, num_items_in_batch)
+            guard.begin(TrainerWindow(guard.inventory, self._trainer, *self._fetched))
+            self._fetched = [], 0
+            self.run.signals.hold_handlers(True)
+        assert guard.attempt and isinstance(guard.attempt.window, TrainerWindow)
+        arguments = model, inputs, num_items_in_batch
+        call = guard.attempt.window.describe_call(training_step, *arguments)
         guard.observe_backward()
-        try:
-            return training_step(model, inputs, num_items_in_batch)
-        except Exception as error:
-            absorbed = guard.absorb(error, *self._recorder.recording(), has_template=True)
-            if absorbed is None:
-                raise
-            if absorbed.alone:
-                guard.leave_other_ranks(self._end_step_at_once)
-                raise
-        self._has_raised = True
-        loss = torch.tensor(math.nan, device=self._trainer.args.device)
-        if self._trainer.accelerator.scaler:
-            self._trainer.accelerator.scaler.scale(loss)  # or clipping would find it unused
-        return loss
+        loss, absorbed = guard.call(call, partial(training_step, *arguments))
+        if absorbed:
+            loss = torch.tensor(math.nan, device=self._trainer.args.device)
+            if self._trainer.accelerator.scaler:
+                self._trainer.accelerator.scaler.scale(loss)  # or clipping would find it unused
+        return cast(Tensor, loss)
+
+    def on_late_rejection(self) -> None:
+        self._logs.leave_step_out()
 
     def _on_update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """The Trainer holds its scheduler for a step that Accelerate says was skipped."""
         optimizer = self._trainer.optimizer
         scaler = self._trainer.accelerator.scaler
         torch_compat.mark_skipped(optimizer, False)
-        if self.guard.in_step and self._has_raised and scaler:
+        if self.guard.attempt and self.guard.attempt.error and scaler:
             torch_compat.forget_unscaling(scaler)  # it refuses to step with no gradients
         else:
             torch_compat.step_through_patches(optimizer, step, *args, **kwargs)
-        if self.guard.in_step:
+        if self.guard.attempt:
             overflowed = self._trainer.accelerator.optimizer_step_was_skipped
             healthy = self._judge(may_wait=True)
             torch_compat.mark_skipped(optimizer, overflowed or not healthy)
 
     def _judge(self, may_wait: bool = False) -> bool:
         self._checkpoint_io.rng_to_resume = None
-        healthy = self.guard.judge(*self._recorder.recording(), may_wait)
+        healthy = self.guard.finish(may_wait)
         if not healthy:
             self._logs.leave_step_out()
-            self._after_rejection = self.guard.save_side_state()
+            self._after_rejection = self.guard.hold_side_state()
         return healthy
 
     def _around_log_save_evaluate(
@@ -318,7 +317,7 @@ class GuardedTraining:
         incident = self.run.state.last_incident
         self._undo_hooks_after_rejection()
         if self.guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
-            self._pass_boundary()
+            self.guard.end_step()
         self._gate.all_ranks_save = True
         try:
             run(loss, None if incident else grad_norm, *args, **kwargs)
@@ -330,29 +329,23 @@ class GuardedTraining:
     def _undo_hooks_after_rejection(self) -> None:
         """`on_step_end` hooks run for a rejected step too, and move averages of the weights."""
         if self._after_rejection:
-            self._after_rejection.restore()
+            self._after_rejection()
         self._after_rejection = None
-
-    def _pass_boundary(self, reason: str | None = None) -> None:
-        # The phase still holds every signal, until the boundary is passed.
-        self._held_handlers.close()
-        self.guard.checkpoint_boundary(reason)
 
     def _rest(self) -> None:
         """Raises a halt, makes the save that is due, and lets a signal act."""
-        if self.guard.in_step:
+        if self.guard.attempt:
             # A callback has ended the epoch within a window.
             self.guard.discard()
-            self._held_handlers.close()
         if self.guard.phase is StepPhase.JUDGED:
-            self._pass_boundary()
+            self.guard.end_step()
         self.guard.settle()
         self.run.rest()
 
-    def _end_step_at_once(self) -> None:
+    def end_step_at_once(self) -> None:
         """Does what the Trainer has left undone of a step, without its callbacks."""
         trainer = self._trainer
-        if self.guard.in_step:
+        if self.guard.attempt:
             self._judge()
         if trainer.state.global_step < self.run.state.step:
             skipped = trainer.accelerator.optimizer_step_was_skipped
@@ -361,4 +354,4 @@ class GuardedTraining:
                     trainer.lr_scheduler.step()
             trainer.state.global_step += 1
         self._undo_hooks_after_rejection()
-        self._pass_boundary("interrupt")
+        self.guard.end_step("interrupt")

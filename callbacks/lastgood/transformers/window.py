@@ -1,8 +1,9 @@
-"""Records an accumulation window, so that a diagnosis or a probe can run it again."""
+"""Records an accumulation window under the Trainer, so that it can be run again."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,112 +11,75 @@ from transformers import Trainer
 
 from lastgood.core.batch import Draw
 from lastgood.runtime.patching import Patches
-from lastgood.torch import rng
-from lastgood.torch.batch import TorchBatch
-from lastgood.torch.replay.runner import ReplayScript
-from lastgood.torch.rng import RngState
-from lastgood.torch.samples import SampleTracker
+from lastgood.torch.inventory import TorchInventory
+from lastgood.torch.window import Call, TorchWindow
 from lastgood.transformers import _compat
 
-T = TypeVar("T")
-Window = tuple[list[Any], Any]  # the micro-batches, and the count of their labels
 
+class TrainerWindow(TorchWindow):
+    """Each call is one to `training_step`, and the last goes on to the update.
 
-class _MicroBatch(NamedTuple):
-    """One call to `training_step`. A mapping is kept as a dict, which any `torch.load` opens."""
+    Args:
+        fetched: The micro-batches that the Trainer has drawn for it, each with its samples.
+    """
 
-    training_step: Callable[..., Any]
-    model: nn.Module
-    inputs: Any
-    kind: type
-    items: Any
-    rng_state: RngState
-    draw: Draw | None
-
-
-class WindowRecorder:
-    """Keeps each micro-batch of a step, with its samples and the random state that it met."""
-
-    def __init__(self, trainer: Trainer, samples: SampleTracker) -> None:
-        self._trainer = trainer
-        self._samples = samples
-        self._draws: list[tuple[object, Draw | None]] = []
-        self._calls: list[_MicroBatch] = []
-        self._recounted: Any = None
-        self._length = 0
-
-    def follow(self, loader: T) -> T:
-        """Call before the Trainer iterates a loader. It drops any column of indices."""
-        self._samples.follow(loader)
-        return loader
-
-    def clear(self) -> None:
-        self._calls = []
-        self._draws = []
-
-    def fetch_window(
-        self, fetch: Callable[[Iterator[Any]], Window], batches: Iterator[Any]
-    ) -> Window:
-        """Calls `fetch`, and notes what each batch that it takes was made of."""
-
-        def note(batch: object) -> object:
-            self._draws.append((batch, self._samples.latest()))
-            return batch
-
-        self.clear()
-        window = fetch(map(note, batches))
-        self._length = len(window[0])
-        return window
-
-    def add(
-        self, training_step: Callable[..., Any], model: nn.Module, inputs: Any, items: Any
+    def __init__(
+        self,
+        inventory: TorchInventory,
+        trainer: Trainer,
+        fetched: Sequence[tuple[object, Draw | None]],
+        length: int,
     ) -> None:
+        super().__init__(inventory, trainer.args.device)
+        self._trainer = trainer
+        self._fetched = fetched
+        self._length = length
+        self._counts_labels = False
+        self._recounted: Any = None
+
+    def describe_call(
+        self, training_step: Callable[..., Any], model: nn.Module, inputs: Any, items: Any
+    ) -> Call:
+        """A mapping is kept as a dict, which any `torch.load` opens."""
+        self._counts_labels = items is not None
+        is_last = len(self.calls) == self._length - 1
+        run = partial(self._run, training_step, model, type(inputs), items, is_last)
         kept = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        state = rng.capture(self._trainer.args.device)
-        draw = next((draw for batch, draw in self._draws if batch is inputs), None)
-        self._calls.append(
-            _MicroBatch(training_step, model, kept, type(inputs), items, state, draw)
-        )
+        draw = next((draw for batch, draw in self._fetched if batch is inputs), None)
+        roots = [("trainer", self._trainer)]
+        return Call(run, kept, "training_step", roots.copy, draw)
 
-    def recording(self) -> tuple[TorchBatch, ReplayScript]:
-        calls = self._calls
-        states = [call.rng_state for call in calls]
-        script = ReplayScript(
-            self._run, states, self._trainer.args.device, quiet=self._quiet, begin=self._recount
-        )
-        return TorchBatch([call.inputs for call in calls], [call.draw for call in calls]), script
-
-    def _recount(self, micro_batches: Sequence[Any]) -> None:
+    def before_calls(self, micro_batches: Sequence[Any]) -> None:
         """Other rows, or the batch of another step, have another count of labels."""
         self._recounted = None
-        if self._calls[0].items is None or len(self._calls) < self._length:
+        if not self._counts_labels or len(self.calls) < self._length:
             return
-        recorded = _compat.count_items(self._trainer, [call.inputs for call in self._calls])
+        recorded = _compat.count_items(self._trainer, self.batch.micro_batches)
         given = _compat.count_items(self._trainer, micro_batches)
         if given is not None and torch.as_tensor(given != recorded).any():
             self._recounted = given
 
-    def _run(self, position: int, inputs: Any) -> Any:
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        with Patches() as patches:
+            patches.wrap(self._trainer, _compat.LOG, lambda *args, **kwargs: None)
+            yield
+
+    def _run(
+        self,
+        training_step: Callable[..., Any],
+        model: nn.Module,
+        kind: type,
+        items: Any,
+        is_last: bool,
+        inputs: Any,
+    ) -> Any:
         trainer = self._trainer
-        call = self._calls[position]
-        items = call.items if self._recounted is None else self._recounted
-        is_last = position == self._length - 1
         _compat.set_sync_gradients(trainer, is_last)
-        given = call.kind(inputs) if isinstance(inputs, Mapping) else inputs
-        loss = call.training_step(call.model, given, items)
+        given = kind(inputs) if isinstance(inputs, Mapping) else inputs
+        loss = training_step(model, given, items if self._recounted is None else self._recounted)
         if is_last:
-            _compat.clip_gradients(trainer, call.model)
+            _compat.clip_gradients(trainer, model)
             assert trainer.optimizer is not None
             trainer.optimizer.step()
         return loss
-
-    @contextmanager
-    def _quiet(self) -> Iterator[None]:
-        trainer = self._trainer
-        sync = trainer.accelerator.sync_gradients
-        try:
-            with Patches() as patches:
-                patches.wrap(trainer, _compat.LOG, lambda *args, **kwargs: None)
-                yield
-        finally:
-            _compat.set_sync_gradients(trainer, sync)

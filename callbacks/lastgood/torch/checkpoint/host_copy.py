@@ -7,9 +7,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from lastgood.torch import tree
-from lastgood.torch.undo import raw
-from lastgood.torch.undo.snapshot_memory import SnapshotMemory
+from lastgood.torch import raw, tree
+from lastgood.torch.capture.snapshot_memory import SnapshotMemory
 
 T = TypeVar("T")
 

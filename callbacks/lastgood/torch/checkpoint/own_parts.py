@@ -9,7 +9,7 @@ from torch import nn
 
 from lastgood.runtime.distributed import Communicator
 from lastgood.storage.schema import OwnParts
-from lastgood.torch import _compat, dtensor, fingerprint, tree
+from lastgood.torch import _compat, digest, dtensor, tree
 from lastgood.torch.checkpoint.host_copy import HostCopy
 from lastgood.torch.tree import KeyPath
 
@@ -20,7 +20,7 @@ def differing(parts: Mapping[KeyPath, Any], comm: Communicator) -> OwnParts:
         return []
     whole = {path: part for path, part in parts.items() if not _has_shards(part)}
     digests = comm.on_each_rank(
-        lambda: {path: fingerprint.of_state(part, exact=True) for path, part in whole.items()}
+        lambda: {path: digest.of_state(part) for path, part in whole.items()}
     )
     first = comm.on_rank_zero(lambda: digests)
     own = [[list(path), part] for path, part in whole.items() if digests[path] != first.get(path)]

@@ -9,7 +9,7 @@ from lastgood.runtime.protocols import PreparedSave
 from lastgood.torch import _compat
 from lastgood.torch.checkpoint import files, sharded
 from lastgood.torch.checkpoint.host_copy import HostCopy
-from lastgood.torch.undo.saved_state import StateSnapshot
+from lastgood.torch.inventory import StateSnapshot
 
 
 class SavePreparer:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from lastgood.core.errors import CannotResume
-from lastgood.torch import dtensor, tree
+from lastgood.torch import dtensor, raw, tree
 from lastgood.torch.checkpoint import files, plain_classes
 from lastgood.torch.tree import KeyPath
-from lastgood.torch.undo import raw
 
 T = TypeVar("T")
 
@@ -113,7 +112,7 @@ def _is_same_tensor(written: Tensor, read: Tensor) -> bool:
     pair = [dtensor.local(tensor).detach() for tensor in (written, read)]
     if written.is_meta or read.is_meta or not all(map(raw.is_plain, pair)):
         return True
-    return torch.equal(*(raw.as_bytes(tensor).cpu() for tensor in pair))
+    return raw.equal(*pair)
 
 
 def _require(holds: bool, path: KeyPath) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lastgood.detection.finite import FiniteChecker, Suspect
-from lastgood.torch import _compat, dtensor
+from lastgood.torch import _compat, dtensor, raw
 from lastgood.torch.tree import NamedTensor
 
 _CHECKED_AS_IS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -78,7 +78,7 @@ class ExactCheck:
         whole = tensor
         tensor = dtensor.local(tensor)
         if tensor.layout is not torch.strided:
-            tensor = _stored_values(tensor)
+            tensor = raw.stored_values(tensor)
         if tensor.dtype not in _CHECKED_AS_IS:
             if tensor.is_complex():
                 return torch.view_as_real(tensor.resolve_conj())
@@ -114,14 +114,10 @@ def as_suspect(name: str, tensor: Tensor) -> Suspect:
     """A host copy of this rank's values, for a `FiniteChecker`."""
     values = dtensor.local(tensor).detach()
     if values.layout is not torch.strided:
-        values = _stored_values(values)
+        values = raw.stored_values(values)
     wide = values.dtype in (torch.float64, torch.complex128)
     single = torch.complex64 if values.is_complex() else torch.float32
     # A copy, since a storage that NumPy has seen can never be resized again, as FSDP does.
     values = values.to("cpu", values.dtype if wide else single, copy=True)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Suspect(name, dtype, values.numpy(force=True), dtensor.region(tensor))
-
-
-def _stored_values(tensor: Tensor) -> Tensor:
-    return (tensor.coalesce() if tensor.is_sparse else tensor).values()

@@ -1,14 +1,12 @@
 """The checks of one attempt. They wait for the device before the update, and seldom after it.
 
-An update that cannot fail leaves a finite state finite. So the weights are read together with the
-gradients, and again only if something else writes to the state before the step ends.
+An update that cannot fail leaves a finite state finite. So the weights are measured as the step
+begins and read with the gradients, and again only if something else writes to them.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import repeat
-from operator import is_not
 from typing import NamedTuple
 
 import torch
@@ -16,20 +14,50 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor, Phase
-from lastgood.core.stats import GRADIENT_NORM, LOSS, WeightNorm
-from lastgood.detection.finite import FiniteChecker
+from lastgood.core.stats import GRADIENT_NORM, LOSS
+from lastgood.detection.finite import Suspect
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.exact import as_suspect
-from lastgood.torch.checks.fused import FusedCheck, GetNames, GradientPeaks, Readings
-from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
-from lastgood.torch.checks.seal import Seal
+from lastgood.torch.checks.fused import Launched, Readings
+from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.optimizers import gradients_of, weights_of
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.tree import NamedTensor
 
+_MAX_UNREAD_STEPS = 9  # of the optimizers' state, and of a large frozen base
 
-class _UnreadLoss(NamedTuple):
+
+class MomentsRecord:
+    """What is known of the optimizers' state, most of a run's bytes, with no read of it.
+
+    A predictable optimizer's update on moderate values leaves its state finite. So the state is
+    read only after another kind of update, or if something else has changed it. A change through
+    `data` leaves no mark. The next update takes a NaN from it into the weights, which are always
+    read, and an infinity that stays hidden is found by every tenth step's read.
+
+    Attributes:
+        largest: Its greatest norm, as last read.
+        marks: As the last safe update left it.
+        was_edited: It has been seen to change between two updates.
+    """
+
+    def __init__(self) -> None:
+        self.was_edited = False
+        self.forget()
+
+    def forget(self) -> None:
+        self.largest = math.inf
+        self.unread_steps = 0
+        self.marks: object = None
+
+    def needs_read(self, values: Sequence[object]) -> bool:
+        changed = self.marks != _compat.write_marks(values)
+        self.was_edited |= changed and self.marks is not None
+        return changed or self.unread_steps >= _MAX_UNREAD_STEPS
+
+
+class _Loss(NamedTuple):
     """A loss that is still on the device. `counts` is False for a trial point of a line search."""
 
     tensor: Tensor
@@ -38,22 +66,29 @@ class _UnreadLoss(NamedTuple):
     counts: bool
 
 
-class Launched(NamedTuple):
-    """Numbers on the device. The last three groups are those of `losses`, `peaks` and `weights`."""
+class Unread(NamedTuple):
+    """What one wait for the device brings. `fused.read` takes `groups`."""
 
-    groups: list[list[Tensor]]
-    losses: list[_UnreadLoss]
-    peaks: GradientPeaks | None
-    weights: list[NamedTensor] | None
+    losses: list[_Loss]
+    peaks: Launched
+    weights: Launched
+    others: list[Launched]
+
+    @property
+    def groups(self) -> list[Launched]:
+        means = Launched([loss.mean for loss in self.losses])
+        return [means, self.peaks, self.weights, *self.others]
 
 
 class UpdateCheck(NamedTuple):
-    """The check ahead of one optimizer's update. The first group has its gradients' norms."""
+    """The check ahead of one optimizer's update.
+
+    Its `others` are the gradients' norms, their scale, the moments, and then what is untrained.
+    """
 
     optimizer: Optimizer
-    named_gradients: GetNames
-    with_moments: bool
-    launched: Launched
+    with_state: bool
+    unread: Unread
 
 
 class StepChecks:
@@ -61,49 +96,45 @@ class StepChecks:
 
     Attributes:
         bad: The bad tensors so far, by name.
+        new_infinities: Untrained tensors that have gained infinities, perhaps on purpose.
+        weights: The norms of the optimized weights as the step began, once they are read.
         largest_norm: The greatest among the trained weights, their state and their gradients.
-        weight_norms: If they were asked for, once they are read.
         loss_scales: Each loss scaler's scale before and after the attempt, once that is over.
         only_overflowed: The step raised with nothing bad but gradients under a loss scaler.
         in_line_search: Set while LBFGS tries points, whose losses are not the step's.
+        adds_to_older_gradients: Set it to None to have that told of the next backward pass.
     """
 
     def __init__(
-        self,
-        index: TensorIndex,
-        check: FusedCheck,
-        checker: FiniteChecker,
-        state_check: OptimizerStateCheck,
-        wants_weight_norms: bool,
-        reads_base: bool,
+        self, inventory: TorchInventory, index: TensorIndex, moments: MomentsRecord, step: int
     ) -> None:
         self.bad: dict[str, BadTensor] = {}
-        self.largest_norm = state_check.largest_norm
-        self.weight_norms: list[WeightNorm] | None = None
+        self.new_infinities: dict[str, Suspect] = {}
+        self.weights: Readings | None = None
+        self.largest_norm = math.inf
         self.loss_scales: list[list[float]] = []
         self.losses_seen = 0
         self.backward_losses = 0
         self.saw_backward = False
         self.only_overflowed = False
         self.in_line_search = False
+        self.adds_to_older_gradients: bool | None = False
+        self._inventory = inventory
         self._index = index
-        self._check = check
-        self._checker = checker
-        self._state_check = state_check
-        self._wants_weight_norms = wants_weight_norms
-        self._reads_base = reads_base
-        self._state_known_finite = False
+        self._check = inventory.check
+        self.moments = moments
+        self._reads_base = step % (_MAX_UNREAD_STEPS + 1) == 0
         self._state_was_read = False  # ahead of the last update
+        self._moments_are_known = False  # to be finite, ahead of that
         self._finite_marks: object = None  # of a state that is known to be finite
-        self._gradients_left_to_scaler = False
         self._scales_before = [(s, _compat.loss_scale(s)) for s in index.state.scalers]
-        self._unread_losses: list[_UnreadLoss] = []
         self._loss_sums: dict[bool, float] = {}  # by `from_backward`
         self._gradient_norms: dict[int, float] = {}  # by optimizer
-        self._unread_peaks: GradientPeaks | None = None
-        self._gradients_are_new = False  # none was left from before this step
-        self._seal: Seal | None = None
         self._bad_before_clipping: tuple[BadTensor, ...] = ()
+        self._losses: list[_Loss] = []
+        self._peaks = Launched()
+        self._peaked: list[Tensor | None] = []
+        self._weights = inventory.launch_weight_norms(index)
 
     @property
     def failed_phase(self) -> Phase:
@@ -126,7 +157,7 @@ class StepChecks:
         """`from_backward` is set for a loss as a backward pass gets it, and so as it was scaled."""
         self.losses_seen += 1
         self.backward_losses += from_backward
-        loss = dtensor.local(loss).detach()
+        loss = (loss if type(loss) is Tensor else dtensor.local(loss)).detach()
         if self._scales_before and loss.dtype is torch.float16:
             # Scaling it may overflow in a step whose gradients are sound.
             loss = loss.nan_to_num(math.nan)
@@ -137,44 +168,28 @@ class StepChecks:
             scaler, scale = self._scales_before[0]
             scale = _compat.loss_scale(scaler) if scale is None else scale
             mean = mean if scale is None else mean.float() / scale.to(mean.device)
-        self._unread_losses.append(_UnreadLoss(loss, mean, from_backward, not self.in_line_search))
+        self._losses.append(_Loss(loss, mean, from_backward, not self.in_line_search))
 
-    def before_backward(self) -> None:
-        if self.saw_backward:
-            self.remove_seal()
-        elif self._check.may_seal:
-            gradients = gradients_of(self._index.optimized)
-            self._gradients_are_new = not any(map(is_not, gradients, repeat(None)))
-
-    def remove_seal(self) -> None:
-        if self._seal:
-            self._seal.remove()
-            self._seal = None
+    def note_older_gradients(self) -> None:
+        gradients = gradients_of(self._index.optimized)
+        self.adds_to_older_gradients = any(g is not None and bool(g.any()) for g in gradients)
 
     def record_gradients(self) -> None:
         """Call after a backward pass: clipping by value hides an Inf, and by norm spreads a NaN."""
         self.saw_backward = True
-        gradients = gradients_of(self._index.optimized)
-        self.remove_seal()
-        peaks = self._check.launch_peaks(gradients, self._index.gradients, self._gradients_are_new)
-        self._unread_peaks = peaks
-        self._seal = peaks.seal
+        self._peaked = gradients_of(self._index.optimized)
+        self._peaks = self._check.launch("peaks", self._peaked, self._index.gradients, True)
 
-    def recorded_gradients_are_bad(self) -> bool:
-        if self._unread_peaks:
+    def bad_recorded_gradients(self) -> tuple[BadTensor, ...]:
+        if self._peaks.pieces:
             self._read([])
-        return bool(self._bad_before_clipping)
-
-    def add_recorded_gradients(self) -> None:
-        """Takes the recorded gradients as the update's, for one that the guard did not see."""
-        if self.recorded_gradients_are_bad():
-            self.add_bad(self._bad_before_clipping)
+        return self._bad_before_clipping
 
     def read_so_far(self) -> None:
         """Reads the losses, the recorded gradients and what the forward pass writes."""
-        (buffers,) = self._read([self._launch_forward_state()])
-        if not buffers.finite:
-            self.check_exactly(self._index.forward_state())
+        readings = self._read(self._inventory.launch_untrained(self._index, with_base=False))
+        if not all(reading.finite for reading in readings):
+            self._check_state(self._index.untrained())
 
     def after_error(self) -> bool:
         """Reads what the step had made when it raised, and says whether any of it is bad."""
@@ -184,7 +199,7 @@ class StepChecks:
             self.only_overflowed = bool(gradients) and not self.bad
         else:
             self.add_bad(gradients)
-        return bool(self.bad or gradients)
+        return bool(self.bad or gradients or self.new_infinities)
 
     def launch_update_check(self, optimizer: Optimizer, with_state: bool) -> UpdateCheck:
         """Measures the optimizer's gradients, and what the forward pass writes.
@@ -192,176 +207,168 @@ class StepChecks:
         `with_state` adds the rest of the state, so that a safe update needs no read after it.
         """
         index = self._index
-        left_to_scaler = _compat.skips_overflow_itself(optimizer)
-        self._gradients_left_to_scaler |= left_to_scaler
-        self._state_was_read = with_state and not left_to_scaler
+        inventory = self._inventory
+        named = partial(index.gradients, [optimizer])
+        gradients = self._check.launch(id(optimizer), gradients_of(weights_of(optimizer)), named)
+        scale = _compat.scale_of_gradients(optimizer)
+        moments = Launched()
+        needs_read = self.moments.needs_read(index.optimizer_state_values())
+        self._moments_are_known = with_state or not needs_read
+        if with_state and needs_read:
+            moments = inventory.launch_moments(index)
+            self.moments.largest = self.moments.unread_steps = 0
+        untrained = inventory.launch_untrained(index, with_state and self._reads_base)
+        others = [gradients, Launched(() if scale is None else [scale]), moments, *untrained]
         self._finite_marks = None
-        named = partial(index.gradients, [] if left_to_scaler else [optimizer])
-        values = [] if left_to_scaler else gradients_of(weights_of(optimizer))
-        gradients = self._take_sealed_norms(values)
-        if gradients is None:
-            gradients = self._check.launch(id(optimizer), values, named, prefer_norms=True)
-        with_moments = False
-        if self._state_was_read:
-            with_moments = not self._state_check.may_skip_read(index.optimizer_state_values())
-            state = self._launch_state(with_moments)
-        else:
-            state = [self._launch_forward_state()]
-        return UpdateCheck(optimizer, named, with_moments, self._with_unread([gradients, *state]))
+        return UpdateCheck(optimizer, with_state, self._unread(others))
 
     def take_update_check(self, check: UpdateCheck, readings: list[Readings]) -> None:
         """Takes what `fused.read` has made of the check's groups."""
-        gradients, *state = self._take(check.launched, readings)
-        self.remove_seal()
+        gradients, scale, moments, *untrained = self._take(check.unread, readings)
+        optimizer = check.optimizer
+        sizes = gradients.values
+        overflowed = False
         if self._bad_before_clipping or not gradients.finite:
-            gradients = self._find_bad_gradients(dict(check.named_gradients()))
-        if self._state_was_read and not self.bad:
-            self._judge_state(state, check.with_moments)
-            self.largest_norm = self._state_check.largest_norm
-        elif not all(readings.finite for readings in state):
-            read = self._index.all_tensors if self._state_was_read else self._index.forward_state
-            self.check_exactly(read(), lasting=True)
-        self.largest_norm = max(self.largest_norm, gradients.largest)
-        self._gradient_norms.setdefault(id(check.optimizer), gradients.norm)
-
-    def expect_update(self, safe: bool) -> None:
-        """Call just before an update. It is `safe` if it cannot fail on finite values."""
-        self._state_known_finite = (
-            safe
-            and not self._gradients_left_to_scaler
-            and (
-                self._state_was_read
-                or self._state_check.may_skip_read(self._index.optimizer_state_values())
-            )
-        )
+            sizes, bad = self._find_bad_gradients(dict(self._index.gradients([optimizer])))
+            # What has overflowed under a scaler is that scaler's to leave out, and is no incident.
+            overflowed = bool(bad) and _compat.skips_overflow_itself(optimizer)
+            self.add_bad(() if overflowed else bad)
+        if not overflowed:
+            sizes = [size / scale.values[0] for size in sizes] if scale.values else sizes
+            self._gradient_norms.setdefault(id(optimizer), math.hypot(*sizes))
+        assert self.weights is not None
+        largest = self._judge_state(self.weights, moments, untrained, bool(moments.values))
+        self._state_was_read = check.with_state
+        self.largest_norm = max(largest, 0 if overflowed else max(sizes, default=0))
 
     def after_safe_update(self) -> None:
-        self._state_check.note_safe_update(self._index.optimizer_state_values())
-        if self._state_was_read:
-            self._finite_marks = self._state_marks()
+        """Call after an update that cannot fail on finite values."""
+        self.moments.marks = _compat.write_marks(self._index.optimizer_state_values())
+        self.moments.unread_steps += 1
+        self._finite_marks = self._state_marks()
 
-    def after_step(self) -> None:
-        """Reads the state that the step has left, unless the step is bad already."""
-        self._unread_peaks = None
-        self.remove_seal()
-        if self.bad:
-            self._read([])
-            return
-        if self._finite_marks and self._finite_marks == self._state_marks():
-            if self._unread_losses:
+    def after_step(self, weights_were_written: bool) -> None:
+        """Reads the state that the step has left, unless that is known to be finite or bad."""
+        self._peaks = Launched()
+        was_safe = self._finite_marks is not None
+        is_known = was_safe and self._state_was_read and not weights_were_written
+        is_known = is_known and self._finite_marks == self._state_marks()
+        if self.bad or (is_known and not self._scales_before):
+            if self._losses or self.weights is None:
                 self._read([])
             return
+        inventory = self._inventory
+        index = self._index
         scales = [
-            [scale for scale in (before, _compat.loss_scale(scaler)) if scale is not None]
-            for scaler, before in self._scales_before
+            Launched([scale for scale in (before, _compat.loss_scale(s)) if scale is not None])
+            for s, before in self._scales_before
             if before is not None
         ]
-        with_moments = not self._state_known_finite
-        launched = self._launch_state(with_moments)
-        readings = self._read([*launched, *scales])
-        self.loss_scales = [pair.values for pair in readings[len(launched) :]]
-        self._judge_state(readings[: len(launched)], with_moments)
+        with_moments = not (was_safe and self._moments_are_known)
+        state = [
+            inventory.launch_weight_norms(index),
+            inventory.launch_moments(index) if with_moments else Launched(),
+            *inventory.launch_untrained(index, self._reads_base),
+        ]
+        readings = self._read([*state, *scales])
+        self.loss_scales = [pair.values for pair in readings[len(state) :]]
+        self.new_infinities = {}
+        weights, moments, *untrained = readings[: len(state)]
+        self._judge_state(weights, moments, untrained, with_moments)
 
-    def check_exactly(self, tensors: Iterable[NamedTensor], lasting: bool = False) -> Readings:
-        """Adds the bad ones among `tensors`. `lasting` tensors are the same at the next step."""
-        result = self._check.exact.check(tensors)
-        self.add_bad(self._checker.find_bad(result.suspects))
-        if lasting:
-            self._check.note_overflowing(result.overflowing)
-        return Readings(list(result.norms.values()))
+    def weights_that_moved(self, since: Readings | None = None) -> set[str]:
+        """Those whose norms differ from when the step began, however written. It waits."""
+        (now,) = self._read([self._inventory.launch_weight_norms(self._index)])
+        assert self.weights is not None
+        return moved(since or self.weights, now)
 
     def add_bad(self, tensors: Iterable[BadTensor]) -> None:
         for tensor in tensors:
             self.bad.setdefault(tensor.name, tensor)
 
-    def _take_sealed_norms(self, gradients: list[Tensor | None]) -> list[Tensor] | None:
-        """The norms from after the backward pass, if they are still those of `gradients`."""
-        seal = self._seal
-        peaks = self._unread_peaks
-        if seal is None or peaks is None:
-            return None
-        if not seal.covers(gradients):
-            self._check.may_seal = False
-            return None
-        self.remove_seal()
-        self._unread_peaks = None
-        self._bad_before_clipping = ()
-        return peaks.launched
+    def _judge_state(
+        self, weights: Readings, moments: Readings, untrained: list[Readings], with_moments: bool
+    ) -> float:
+        """Returns the greatest norm among the trained weights and their state."""
+        sizes = weights.values, moments.values
+        if not math.isfinite(sum(sum(group.values) for group in (weights, moments, *untrained))):
+            exact = self._check_state(self._index.all_tensors())
+            sizes = sizes[0] if weights.finite else exact, sizes[1] if moments.finite else exact
+        if with_moments:
+            self.moments.largest = max(sizes[1], default=0.0)
+            self.moments.unread_steps = 0
+        return max(max(sizes[0], default=0.0), self.moments.largest)
 
-    def _launch_state(self, with_moments: bool) -> list[list[Tensor]]:
-        return launch_state_check(self._check, self._index, with_moments, self._reads_base)
-
-    def _judge_state(self, readings: Sequence[Readings], with_moments: bool) -> None:
-        trained, moments, frozen, buffers = readings
-        if not (trained.finite and moments.finite and frozen.finite and buffers.finite):
-            exact = self.check_exactly(self._index.all_tensors(), lasting=True)
-            trained = trained if trained.finite else exact
-            moments = moments if moments.finite else exact
-        self._state_check.note_norms(trained.largest, moments.largest if with_moments else None)
+    def _check_state(self, tensors: Iterable[NamedTensor]) -> list[float]:
+        """Adds the bad ones among some of the state's tensors, and returns the sizes of all."""
+        inventory = self._inventory
+        checker = inventory.checker
+        result = self._check.exact.check(tensors)
+        self._check.note_overflowing(result.overflowing)
+        untrained = dict(self._index.untrained())
+        for suspect in result.suspects:
+            if suspect.name not in untrained or suspect.has_nan:
+                self.add_bad(checker.find_bad([suspect]))
+            elif checker.is_resized_mask(suspect):
+                inventory.allow_infinities([suspect])
+            elif checker.find_bad([suspect]):
+                self.new_infinities[suspect.name] = suspect
+        return list(result.norms.values())
 
     def _state_marks(self) -> object:
         index = self._index
         return _compat.write_marks([*index.optimized, *index.beside_base, *index.buffer_values()])
 
-    def _launch_forward_state(self) -> list[Tensor]:
-        index = self._index
-        values = [*index.buffer_values(), *index.small_frozen]
-        return self._check.launch("forward state", values, index.forward_state)
-
-    def _find_bad_gradients(self, gradients: dict[str, Tensor]) -> Readings:
-        """Names those that were bad before any clipping, or else those that are bad now."""
+    def _find_bad_gradients(
+        self, gradients: dict[str, Tensor]
+    ) -> tuple[list[float], Sequence[BadTensor]]:
+        """Their sizes, and those that were bad before any clipping or else are bad now."""
         recorded = self._bad_before_clipping
         own = [bad for bad in recorded if bad.name in gradients]
         self._bad_before_clipping = tuple(bad for bad in recorded if bad.name not in gradients)
-        self.add_bad(own)
-        return Readings([]) if own else self.check_exactly(gradients.items())
+        if own:
+            return [], own
+        result = self._check.exact.check(gradients.items())
+        return list(result.norms.values()), self._inventory.checker.find_bad(result.suspects)
 
-    def _read(self, groups: list[list[Tensor]]) -> list[Readings]:
-        """Waits for the device once, for `groups` and for all else that is still unread."""
-        launched = self._with_unread(groups)
-        return self._take(launched, fused.read(launched.groups))
+    def _unread(self, others: list[Launched]) -> Unread:
+        weights = self._weights if self.weights is None else Launched()
+        return Unread(self._losses[:], self._peaks, weights, others)
 
-    def _with_unread(self, groups: list[list[Tensor]]) -> Launched:
-        losses = self._unread_losses[:]
-        peaks = self._unread_peaks
-        weights: list[NamedTensor] | None = None
-        norms: list[Tensor] = []
-        if self._wants_weight_norms:
-            weights, norms = self._check.launch_norms(self._index.trained_weights())
-        unread = [[loss.mean for loss in losses], peaks.launched if peaks else [], norms]
-        return Launched([*groups, *unread], losses, peaks, weights)
+    def _read(self, others: list[Launched]) -> list[Readings]:
+        """Waits for the device once, for `others` and for all else that is still unread."""
+        unread = self._unread(others)
+        return self._take(unread, fused.read(unread.groups))
 
-    def _take(self, launched: Launched, readings: list[Readings]) -> list[Readings]:
-        """Keeps what `_with_unread` has added, and returns the readings of the other groups."""
-        *asked_for, means, peaks, norms = readings
-        del self._unread_losses[: len(launched.losses)]
-        for loss, mean in zip(launched.losses, means.values, strict=True):
+    def _take(self, unread: Unread, readings: list[Readings]) -> list[Readings]:
+        """Keeps the losses, the peaks and the weights' norms, and returns the other readings."""
+        means, peaks, weights, *others = readings
+        checker = self._inventory.checker
+        del self._losses[: len(unread.losses)]
+        for loss, mean in zip(unread.losses, means.values, strict=True):
             if not math.isfinite(mean):
-                self.add_bad(self._checker.find_bad([as_suspect("loss", loss.tensor)]))
+                self.add_bad(checker.find_bad([as_suspect("loss", loss.tensor)]))
             elif loss.counts:
                 total = self._loss_sums.get(loss.from_backward, 0.0)
                 self._loss_sums[loss.from_backward] = total + mean
-        if launched.peaks:
-            if self._unread_peaks is launched.peaks:
-                self._unread_peaks = None
-            self._bad_before_clipping = (
-                () if peaks.finite else self._checker.find_bad(launched.peaks.suspects(peaks))
-            )
-        if launched.weights is not None:
-            self._wants_weight_norms = False
-            self.weight_norms = fused.as_weight_norms(launched.weights, norms)
-        return asked_for
+        if unread.peaks.pieces:
+            self._bad_before_clipping = () if peaks.finite else self._find_bad_peaks(peaks)
+            if self._peaks is unread.peaks:
+                self._peaks = Launched()
+                self._peaked = []
+        if self.weights is None:
+            self.weights = weights
+        return others
+
+    def _find_bad_peaks(self, peaks: Readings) -> tuple[BadTensor, ...]:
+        index = self._index
+        pairs = zip(index.optimized, self._peaked, strict=False)
+        named = [(f"{index.name_of(w)}.grad", grad) for w, grad in pairs if grad is not None]
+        return self._inventory.checker.find_bad(peaks.suspects(named))
 
 
-def launch_state_check(
-    check: FusedCheck, index: TensorIndex, optimizer_state: bool = True, base: bool = True
-) -> list[list[Tensor]]:
-    """For `fused.read`: the optimized weights, their state, the other weights and the buffers."""
-    state_values = index.optimizer_state_values() if optimizer_state else []
-    return [
-        check.launch("optimized", index.optimized, index.weights),
-        check.launch("optimizer state", state_values, index.all_tensors),
-        check.launch("unoptimized", index.beside_base, index.weights)
-        + check.launch("base", index.base if base else [], index.weights),
-        check.launch("buffers", index.buffer_values(), index.buffers),
-    ]
+def moved(before: Readings, now: Readings) -> set[str]:
+    """The names of the weights whose norms differ. One that was not finite tells nothing."""
+    norms = now.by_name()
+    finite = ((name, norm) for name, norm in before.by_name().items() if math.isfinite(norm))
+    return {name for name, norm in finite if norms.get(name, norm) != norm}

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.run_state import RunStatus
-from lastgood.torch import fingerprint
+from lastgood.torch import digest
 from lastgood.torch.loop.data_position import DataPosition, PositionMark
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.step.step_guard import StepGuard
@@ -80,10 +80,7 @@ class BetweenSteps:
             self._works = any(self._comm.all_gather(self._has_work()))
         self._set_deferral(in_pass or (wrapped and not self._works_ahead))
         if not in_pass and wrapped and not self._works_ahead and self._is_at_rest():
-            self._review()
-            if self._defers:
-                self._position.stage = "next batch"
-                self._loop_boundary(reserve=False)
+            self._rest(None, has_left=False, is_last=False)
 
     def after_step(self, window_length: int) -> None:
         """Call after the step's checkpoint boundary."""
@@ -146,22 +143,24 @@ class BetweenSteps:
         if self._probe or self._run.saves.has_deferred:
             has_batch = all(self._comm.all_gather(has_batch))
         if has_batch:
-            self._at_batch(mark, is_first, is_last)
+            previous = self._position.cursor.previous_pass
+            # A resume cannot know that the loop would have left its pass just there.
+            self._rest(mark, is_first and bool(previous and previous.cut_short), is_last)
         return cast(T, batch)
 
-    def _at_batch(self, mark: PositionMark, is_first: bool, is_last: bool) -> None:
-        previous = self._position.cursor.previous_pass
-        # A resume cannot know that the loop would have left its pass just there.
-        self._review(has_left=is_first and bool(previous and previous.cut_short))
-        if self._defers:
+    def _rest(self, mark: PositionMark | None, has_left: bool, is_last: bool) -> None:
+        """Call at the loop's next batch. `mark` is the position from before its draw."""
+        too_early = self._probe is not None and self._review(self._probe, has_left)
+        self._set_deferral(possible=True)
+        if not self._defers:
+            return
+        if mark:
             self._position.move_to(mark)
-            self._loop_boundary(reserve=is_last)
-
-    def _loop_boundary(self, reserve: bool) -> None:
-        if reserve:
+        self._position.stage = "next batch"
+        if is_last:
             self._guard.settle()
         self._guard.rewind_schedulers()
-        self._run.rest(reserve)
+        self._run.rest(too_early, is_last)
 
     def _end_pass(self) -> None:
         if self._is_at_rest():
@@ -172,22 +171,16 @@ class BetweenSteps:
         if is_first and unknown and self._is_at_rest():
             self._probe = _Probe(self._live_state())
 
-    def _review(self, has_left: bool = False) -> None:
-        """Ends the watch on the loop, if there is one."""
-        probe = self._probe
+    def _review(self, probe: _Probe, has_left: bool) -> bool:
+        """Ends the watch on the loop. Says whether the last step was saved too early."""
         self._probe = None
-        too_early = False
-        if probe:
-            saved_early = self._run.saves.is_current
-            moved = probe.state != self._live_state()
-            moved |= saved_early and (probe.rng_moved or has_left)
-            self._seen_to_work |= moved
-            verdicts = self._comm.all_gather((moved, self._has_work()))
-            self._works = any(works for _, works in verdicts)
-            too_early = saved_early and any(moved for moved, _ in verdicts)
-        self._set_deferral(possible=True)
-        if too_early:
-            self._run.save_again()
+        saved_early = self._run.saves.is_current
+        moved = probe.state != self._live_state()
+        moved |= saved_early and (probe.rng_moved or has_left)
+        self._seen_to_work |= moved
+        verdicts = self._comm.all_gather((moved, self._has_work()))
+        self._works = any(works for _, works in verdicts)
+        return saved_early and any(moved for moved, _ in verdicts)
 
     def _set_deferral(self, possible: bool) -> None:
         self._can_defer = possible
@@ -196,13 +189,16 @@ class BetweenSteps:
 
     def _is_at_rest(self) -> bool:
         """Whether this is the thread that trains, between two steps of a run."""
-        started = self._run.state.status in (RunStatus.STARTED, RunStatus.RUNNING)
-        return started and not self._guard.in_step and threading.get_ident() == self._step_thread
+        return (
+            self._run.state.is_training
+            and not self._guard.attempt
+            and threading.get_ident() == self._step_thread
+        )
 
     def _has_work(self) -> bool:
         used = self._position.cursor.used
         # In passes of one batch, a per-epoch scheduler moves at every step too.
-        known = self._guard.per_step_schedulers() if used is None or used[1] > 1 else []
+        known = self._guard.schedulers.per_step() if used is None or used[1] > 1 else []
         # A resume makes up for their last step, which takes no metric.
         made_up = {id(s) for s in known if not isinstance(s, ReduceLROnPlateau)}
         return self._seen_to_work or any(
@@ -220,7 +216,7 @@ class BetweenSteps:
         state = self._objects.state
         optimizers = () if state.schedulers else state.optimizers
         rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
-        return fingerprint.of_state([fingerprint.of_tensors(self._guard.live_tensors()), rates])
+        return digest.of_state([self._guard.inventory.digest(), rates])
 
     def _plain_state(self) -> int:
-        return fingerprint.of_state(self._objects.states_of(self._objects.state.extra))
+        return digest.of_state(self._objects.states_of(self._objects.state.extra))

@@ -31,12 +31,12 @@ from lastgood.torch import _compat, dtensor, tree
 from lastgood.torch.checkpoint import files, own_parts, plain_classes, sharded, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
+from lastgood.torch.inventory import StateSnapshot
 from lastgood.torch.loop.data_position import DataPosition
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.optimizers import weights_of
 from lastgood.torch.state import Stateful, TensorIndex
 from lastgood.torch.tree import KeyPath
-from lastgood.torch.undo.saved_state import StateSnapshot
 
 _MAX_NOTES = 2**20  # bytes that are written at each save of the user's
 

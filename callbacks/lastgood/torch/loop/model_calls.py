@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,14 +12,14 @@ from torch.utils.hooks import RemovableHandle
 
 from lastgood.core.batch import Draw
 from lastgood.torch import _compat, rng, tree
-from lastgood.torch.batch import TorchBatch
+from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.replay import finite_values
-from lastgood.torch.replay.runner import ReplayScript
 from lastgood.torch.rng import RngState
+from lastgood.torch.window import Call, TorchWindow, is_rerunning
 
 _MAX_CALLS = 256  # in one step; earlier ones are dropped
 
-NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
+_NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
 _REFILLED = "the loop has overwritten the model's inputs since its forward pass"
 _OUTSIDE = (
     "Diagnosis is limited: under `watch` only the model is replayed, and that is clean on its "
@@ -47,6 +47,47 @@ class _ModelCall(NamedTuple):
         return len(self.args) == 1 and not self.kwargs
 
 
+class ModelWindow(TorchWindow):
+    """A step under `watch`, of which only the calls to the model can be made again."""
+
+    if_clean = _OUTSIDE
+    makes_backward_pass = False
+
+    def __init__(self, inventory: TorchInventory, device: torch.device) -> None:
+        super().__init__(inventory, device)
+        self.obstacle = _NO_REPLAY
+        self._models: Sequence[nn.Module] = ()
+
+    def take(self, calls: Sequence[_ModelCall], models: Sequence[nn.Module]) -> None:
+        self.obstacle = None
+        self._models = models
+        self.rng_states = [call.rng_state for call in calls]
+        for call in calls:
+            batch = call.args[0] if call.single else {"args": call.args, "kwargs": call.kwargs}
+            run = partial(_run, call, self.device)
+            self.calls.append(Call(run, batch, None, tuple, call.draw, list, None, call.autocast))
+
+    def quiet(self) -> contextlib.AbstractContextManager[object]:
+        return torch.enable_grad()
+
+    def differentiate(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The loss is not known, so the outputs get made-up gradients."""
+        roots = [output for output in outputs if output.requires_grad]
+        gradients = [(finite_values.varied(root) / max(root.numel(), 1)).to(root) for root in roots]
+        if roots:
+            torch.autograd.backward(roots, gradients)
+        weights = (weight for model in self._models for weight in model.parameters())
+        return [weight.grad for weight in weights if weight.grad is not None]
+
+
+def _run(call: _ModelCall, device: torch.device, batch: Any) -> list[Tensor]:
+    with torch.autocast(device.type, call.autocast, call.autocast is not None):
+        module = call.module
+        outputs = module(batch) if call.single else module(*batch["args"], **batch["kwargs"])
+    found = tree.leaves(outputs, tree.is_tensor, plain_objects=False)
+    return [tensor for _, tensor in found if tensor.is_floating_point()]
+
+
 class ModelCalls:
     """The forward passes of one step, from a hook on each model.
 
@@ -72,7 +113,6 @@ class ModelCalls:
         self._handles: list[RemovableHandle] = []
         self._calls: deque[_ModelCall] = deque(maxlen=_MAX_CALLS)
         self._ever_called = False
-        self._paused = False
 
     def start(self) -> None:
         if not self._handles:
@@ -87,35 +127,24 @@ class ModelCalls:
             self._handles.pop().remove()
         self._calls.clear()
 
-    def take(self) -> tuple[TorchBatch, ReplayScript | str]:
-        """The calls since the last step, and the way to run them again or why there is none."""
+    def move_into(self, window: ModelWindow) -> None:
+        """Gives it the calls since the last step, or the reason why they cannot be made again."""
         # A validation pass in between may have left its gradients on.
         calls = [call for call in self._calls if call.training == call.module.training]
         self._calls.clear()
         if not calls and id(self._hook) in _compiled_hooks:
-            return TorchBatch(), _COMPILED
-        if not calls:
+            window.obstacle = _COMPILED
+        elif not calls:
             self._move_to_children()
-            return TorchBatch(), NO_REPLAY
-        self._ever_called = True
-        if any(call.versions != _versions(call.args, call.kwargs) for call in calls):
-            return TorchBatch(), _REFILLED
-        batches = [c.args[0] if c.single else {"args": c.args, "kwargs": c.kwargs} for c in calls]
-        script = ReplayScript(
-            partial(self._run, calls),
-            [call.rng_state for call in calls],
-            self._device(),
-            loss_in=lambda position, outputs: outputs,
-            quiet=self._pause,
-            differentiate=self._backward,
-            if_clean=_OUTSIDE,
-            context=lambda position: (None, calls[position].autocast),
-        )
-        return TorchBatch(batches, [call.draw for call in calls]), script
+        elif any(call.versions != _versions(call.args, call.kwargs) for call in calls):
+            window.obstacle = _REFILLED
+        else:
+            window.take(calls, self._models)
+        self._ever_called |= bool(calls)
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recomputing = _compat.running_node() is not None
-        if self._paused or recomputing or not torch.is_grad_enabled():
+        if is_rerunning() or recomputing or not torch.is_grad_enabled():
             return
         device = self._device()
         mixed = device.type != "meta" and torch.is_autocast_enabled(device.type)
@@ -138,34 +167,6 @@ class ModelCalls:
             children = (child for model in self._models for child in model.children())
             self._models = [part for child in children for part in _callable_parts(child)]
             self.start()
-
-    @contextlib.contextmanager
-    def _pause(self) -> Iterator[None]:
-        self._paused = True
-        try:
-            with torch.enable_grad():
-                yield
-        finally:
-            self._paused = False
-
-    def _run(self, calls: list[_ModelCall], position: int, batch: Any) -> list[Tensor]:
-        call = calls[position]
-        with torch.autocast(self._device().type, call.autocast, call.autocast is not None):
-            if call.single:
-                outputs = call.module(batch)
-            else:
-                outputs = call.module(*batch["args"], **batch["kwargs"])
-        found = tree.leaves(outputs, tree.is_tensor, plain_objects=False)
-        return [tensor for _, tensor in found if tensor.is_floating_point()]
-
-    def _backward(self, outputs: list[Tensor]) -> list[Tensor]:
-        """The loss is not known, so the outputs get made-up gradients."""
-        roots = [output for output in outputs if output.requires_grad]
-        gradients = [(finite_values.varied(root) / max(root.numel(), 1)).to(root) for root in roots]
-        if roots:
-            torch.autograd.backward(roots, gradients)
-        weights = (weight for model in self._models for weight in model.parameters())
-        return [weight.grad for weight in weights if weight.grad is not None]
 
 
 class _Hook:

@@ -73,7 +73,6 @@ class LoopObjects:
         values = list(self.extra.values())
         modules = {name: v for name, v in self.extra.items() if isinstance(v, nn.Module)}
         schedulers = [value for value in values if _is_scheduler(value)]
-        self.generators = [value for value in values if isinstance(value, torch.Generator)]
         self.state = TrainingState(
             {"": self.model, **modules},
             self.optimizers + [value for value in values if isinstance(value, Optimizer)],

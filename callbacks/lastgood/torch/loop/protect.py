@@ -28,19 +28,21 @@ def protect(
     def protected(*args: Any, **kwargs: Any) -> Any:
         tensors = [named for value in (*args, *kwargs.values()) for named in saved_tensors(value)]
         # A saver that is given only a path finds the live state by itself.
-        check = ExactCheck(guard.checker).check
-        suspects = check(tensors).suspects if tensors else guard.live_suspects()
+        check = ExactCheck(guard.inventory.checker).check
+        suspects = check(tensors).suspects if tensors else guard.inventory.suspects()
         together = _is_collective(save) or (
             _takes_shards(save, tensors) and guard.run.gate.all_ranks_come()
         )
-        if guard.run.check_user_save(suspects, f"the checkpoint from {name}", together):
+        if not guard.run.gate.allows(suspects, f"the checkpoint from {name}", together):
             return False
         note_own_save()
         if accelerated.is_save_state(save):
             return accelerated.save_state_atomically(save, *args, **kwargs)
         comm = distributed.current()
         only_writes = save is torch.save
-        return save_atomically(save, args, kwargs, comm, together, guard.live_nbytes, only_writes)
+        return save_atomically(
+            save, args, kwargs, comm, together, guard.inventory.total_nbytes, only_writes
+        )
 
     return protected
 

@@ -4,7 +4,7 @@ import copy
 import logging
 from typing import Any
 
-from lastgood.torch import fingerprint
+from lastgood.torch import digest
 from lastgood.torch.checkpoint.host_copy import HostCopy
 from lastgood.torch.loop.objects import LoopObjects
 
@@ -33,12 +33,12 @@ class RepeatedWork:
 
     def begin_pass(self) -> None:
         if self._at_first_pass is None:
-            self._at_first_pass = self._fingerprints()
+            self._at_first_pass = self._digests()
 
     def arrive(self, has_batch: bool) -> bool:
         """Call at the first draw of each pass from the resumed one on. Says whether it is done."""
         objects = self._objects
-        now = self._fingerprints()
+        now = self._digests()
         before = self._at_first_pass or {}
         changed = [part for part in self._resumed if now.get(part) != before.get(part)]
         for name, key in changed:
@@ -55,7 +55,7 @@ class RepeatedWork:
             for part, state in self._resumed.items()
             if id(objects.extra[part[0]]) in schedulers
         }
-        self._at_first_pass = self._fingerprints()
+        self._at_first_pass = self._digests()
         return has_batch or not self._run_had_ended
 
     def _parts(self) -> dict[_Part, Any]:
@@ -68,5 +68,5 @@ class RepeatedWork:
                 parts[name, _WHOLE] = state
         return parts
 
-    def _fingerprints(self) -> dict[_Part, int]:
-        return {part: fingerprint.of_state(state) for part, state in self._parts().items()}
+    def _digests(self) -> dict[_Part, int]:
+        return {part: digest.of_state(state) for part, state in self._parts().items()}

@@ -1,18 +1,20 @@
-"""A function given to `Guard.wrap`, and the calls of such functions that make up one step."""
+"""A function given to `Guard.wrap`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lastgood.core.batch import Draw
 from lastgood.core.loss_argument import ADVICE, Default, Loss
-from lastgood.torch import rng
-from lastgood.torch.batch import TorchBatch
-from lastgood.torch.replay.runner import ReplayScript
+from lastgood.runtime.walk import Roots
 from lastgood.torch.results import CarriedResults, ResultTemplate
-from lastgood.torch.rng import RngState
+from lastgood.torch.window import Call, TorchWindow
+
+_INDICES = {int, bool, str, type(None)}
 
 
 class WrappedFunction:
@@ -21,8 +23,34 @@ class WrappedFunction:
     def __init__(self, fn: Callable[..., Any], loss: Loss) -> None:
         self.fn = fn
         self.loss = loss
-        self.template = ResultTemplate()
+        self.template = ResultTemplate(torch.tensor(math.nan))
         self.carried = CarriedResults()
+        inner = getattr(fn, "func", fn)
+        self._kind: Any = getattr(inner, "__code__", type(inner))
+        self._last_arguments: list[int] = []
+
+    def describe_call(
+        self, window: TorchWindow, args: tuple[Any, ...], kwargs: dict[str, Any], draw: Draw | None
+    ) -> Call:
+        given = [*args, *kwargs.values()]
+        kinds = set(map(type, given))
+        if kinds <= _INDICES or (kinds != {Tensor} and any(issubclass(k, Iterator) for k in kinds)):
+            window.obstacle = "the step is not passed its batch, so a replay might draw more data"
+        roots = partial(self._roots, given, self._last_arguments)
+        self._last_arguments = [*map(id, given)]
+        if len(args) == 1 and not kwargs:
+            return Call(self.fn, args[0], self._kind, roots, draw)
+        return Call(self._unpacking, {"args": args, "kwargs": kwargs}, self._kind, roots, draw)
+
+    def _unpacking(self, batch: dict[str, Any]) -> Any:
+        return self.fn(*batch["args"], **batch["kwargs"])
+
+    def _roots(self, given: list[Any], earlier: list[int]) -> Roots:
+        """An argument that the call before had too is no batch, but something like a meter."""
+        lasting = [
+            (type(v).__name__, v) for v in given if id(v) in earlier and type(v) is not Tensor
+        ]
+        return [(getattr(self.fn, "__name__", "step"), self.fn), *lasting]
 
     def find_loss(self, result: Any, saw_loss: bool) -> Tensor | None:
         """The loss among the results. With no `loss=`, only if none went into a backward pass."""
@@ -46,69 +74,6 @@ class WrappedFunction:
         if not (result is None or isinstance(found, Tensor | float)):
             raise ValueError(f"`loss={where!r}` found no tensor in the step's results. {ADVICE}")
         return _as_tensor(found)
-
-
-class _WrappedCall(NamedTuple):
-    """One call. `single` is set if its only argument is the batch."""
-
-    wrapped: WrappedFunction
-    single: bool
-    batch: Any
-    rng_state: RngState
-    draw: Draw | None
-
-
-class CallWindow:
-    """The wrapped calls of one step: one call, or the micro-batches up to an update.
-
-    Attributes:
-        returned_losses: The positions of the calls whose loss was taken from their results.
-    """
-
-    def __init__(self, device: torch.device, generators: Sequence[torch.Generator]) -> None:
-        self.returned_losses: set[int] = set()
-        self._device = device
-        self._generators = generators
-        self._calls: list[_WrappedCall] = []
-        self._passes_its_batches = True
-
-    def __len__(self) -> int:
-        return len(self._calls)
-
-    def add(
-        self,
-        wrapped: WrappedFunction,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        draw: Draw | None,
-    ) -> None:
-        given = [*args, *kwargs.values()]
-        only_indices = all(isinstance(value, int | str | None) for value in given)
-        if only_indices or any(isinstance(value, Iterator) for value in given):
-            self._passes_its_batches = False
-        single = len(args) == 1 and not kwargs
-        batch = args[0] if single else {"args": args, "kwargs": kwargs}
-        rng_state = rng.capture(self._device, self._generators)
-        self._calls.append(_WrappedCall(wrapped, single, batch, rng_state, draw))
-
-    def recording(self) -> tuple[TorchBatch, ReplayScript | str]:
-        """The batches, and the way to run the calls again or the reason why there is none."""
-        batch = TorchBatch([call.batch for call in self._calls], [c.draw for c in self._calls])
-        if not self._passes_its_batches:
-            return batch, "the step is not passed its batch, so a replay might draw more data"
-        states = [call.rng_state for call in self._calls]
-        return batch, ReplayScript(self._run, states, self._device, self._generators, self._loss_in)
-
-    def _run(self, position: int, batch: Any) -> Any:
-        call = self._calls[position]
-        if call.single:
-            return call.wrapped.fn(batch)
-        return call.wrapped.fn(*batch["args"], **batch["kwargs"])
-
-    def _loss_in(self, position: int, result: Any) -> Tensor | None:
-        if position not in self.returned_losses:
-            return None
-        return self._calls[position].wrapped.find_loss(result, saw_loss=False)
 
 
 def _evident_loss(result: object) -> Tensor | None:

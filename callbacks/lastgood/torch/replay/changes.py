@@ -10,12 +10,13 @@ from torch import Tensor
 from lastgood.diagnosis import experiments
 from lastgood.diagnosis.experiments import FillNaN, FromSnapshot, Nudge, ResetWeights, WeightPeak
 from lastgood.diagnosis.provenance import Deadline
+from lastgood.runtime.capture import Capture
 from lastgood.torch import _compat
 from lastgood.torch._compat import OpOverload, TorchDispatchMode
+from lastgood.torch.capture.entries import Weights
 from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.replay.locations import OpLocator
 from lastgood.torch.state import TensorIndex
-from lastgood.torch.undo.saved_state import SavedWeights
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -132,14 +133,13 @@ def weight_peaks(index: TensorIndex) -> list[WeightPeak]:
 def change_weights(
     change: FromSnapshot | ResetWeights, index: TensorIndex, undo: ExitStack
 ) -> None:
-    """Changes the live weights until `undo` is closed. A trial puts back the buffers by itself."""
+    """Changes the live weights until `undo` is closed."""
     if isinstance(change, FromSnapshot):
-        undo.callback(SavedWeights([weight for _, weight in index.weights()], "host").restore)
-        model_state, *_optimizers_and_schedulers = change.state.members
-        model_state.restore()
+        undo.callback(Capture([Weights(index.trainable, "host")]).restore)
+        change.state.trained.restore()
         return
     weights = [weight for name, weight in index.weights() if name in change.names]
-    undo.callback(SavedWeights(weights, "host").restore)
+    undo.callback(Capture([Weights(weights, "host")]).restore)
     for weight in weights:
         values = experiments.reset(as_suspect("", weight).values, _dtype_name(weight))
         weight.data.copy_(torch.tensor(values))

@@ -1,57 +1,23 @@
-"""Keeps a replay from changing the run, and from involving the other ranks."""
+"""Keeps one rank's rerun from involving the other ranks."""
 
-import copy
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lastgood.runtime.patching import Patches
-from lastgood.torch import _compat, rng
+from lastgood.torch import _compat
 from lastgood.torch._compat import OpOverload, TorchDispatchMode
 from lastgood.torch.state import TensorIndex
-from lastgood.torch.undo import saved_state
-from lastgood.torch.undo.saved_state import SavedGroup, SavedGroupOptions, SavedStateDict
-
-_CONTAINERS = (list, dict, set, deque)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
 
 
-@contextmanager
-def state_restored(
-    index: TensorIndex, device: torch.device, generators: Sequence[torch.Generator]
-) -> Iterator[None]:
-    """A block that begins with no gradients. Its changes outside the optimizers are undone."""
-    state = index.state
-    rng_state = rng.capture(device, generators)
-    saved = SavedGroup(
-        *(
-            SavedInstanceDict(module)
-            for root in state.modules.values()
-            for module in root.modules()
-        ),
-        saved_state.before_forward(index),
-        *(SavedStateDict(scheduler, "device") for scheduler in state.schedulers),
-        SavedGroupOptions(state.optimizers, "device"),
-    )
-    weights = [(weight, weight.grad, weight.requires_grad) for _, weight in index.weights()]
-    for weight, _, _ in weights:
-        weight.grad = None
-    try:
-        yield
-    finally:
-        saved.restore()
-        for weight, gradient, trained in weights:
-            weight.requires_grad_(trained).grad = gradient
-        for scaler in state.scalers:
-            _compat.forget_unscaling(scaler)
-        rng.restore(rng_state, device, generators)
+def binds_ranks(index: TensorIndex) -> bool:
+    """Whether the forward pass itself needs every rank."""
+    modules = (module for root in index.state.modules.values() for module in root.modules())
+    return index.is_sharded or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
 
 
 @contextmanager
@@ -80,30 +46,3 @@ class _RefuseCollectives(TorchDispatchMode):
         if _compat.is_collective(op):
             raise RuntimeError(f"the step calls {op}, which one rank cannot replay by itself")
         return op(*args, **kwargs or {})
-
-
-class SavedInstanceDict:
-    """An object's Python attributes, such as a counter, a list of outputs or a random generator."""
-
-    def __init__(self, owner: object) -> None:
-        attributes = vars(owner)
-        containers = [attributes, *(v for v in attributes.values() if type(v) in _CONTAINERS)]
-        self._contents = [(container, copy.copy(container)) for container in containers]
-        self._rewinds = [_rewind(v) for v in attributes.values() if isinstance(v, _GENERATORS)]
-
-    def restore(self) -> None:
-        for container, content in self._contents:
-            container.clear()
-            if isinstance(container, list | deque):
-                container.extend(content)
-            else:
-                container.update(content)
-        for rewind in self._rewinds:
-            rewind()
-
-
-def _rewind(generator: Any) -> Callable[[], object]:
-    """A function that puts a generator back to its present state."""
-    if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    return partial(generator.set_state, generator.get_state())

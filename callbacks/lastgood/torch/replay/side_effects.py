@@ -1,22 +1,18 @@
-"""Takes back what a function does to tensors and modules that nobody has listed in advance."""
+"""Takes back what a function does to tensors that it has never been seen to write."""
 
 from contextlib import ExitStack
 from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lastgood.torch import _compat
-from lastgood.torch._compat import OpOverload, TorchDispatchMode, WeakIdKeyDictionary
-from lastgood.torch.replay.isolation import SavedInstanceDict
-from lastgood.torch.undo.copies import SavedTensor
-from lastgood.torch.undo.saved_state import SavedOptimizerState
+from lastgood.torch._compat import OpOverload, TorchDispatchMode
+from lastgood.torch.capture.copies import TensorCopy
 
 
 class UndoSideEffects(TorchDispatchMode):
-    """A block whose writes to older tensors, gradients and modules' attributes are undone.
+    """A block whose writes to older tensors and to gradients are undone.
 
     It saves each of those when the block first meets it.
 
@@ -29,29 +25,18 @@ class UndoSideEffects(TorchDispatchMode):
         super().__init__()
         self.leaves: dict[int, Tensor] = {}
         self.modules: dict[int, nn.Module] = {}
-        self._new_storages = WeakIdKeyDictionary()
+        self._new_storages: set[object] = set()
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
         self.leaves = {}
-        self._saved: set[int] = set()
         self._undo.enter_context(register_module_forward_pre_hook(self._before_forward))
-        self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
         super().__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._undo.close()
-
-    def save_module(self, module: nn.Module) -> None:
-        """With all that is inside it, which a caller may change without calling it."""
-        for inner in module.modules():
-            if id(inner) not in self._saved:
-                self._saved.add(id(inner))
-                self._undo.callback(SavedInstanceDict(inner).restore)
-                for weight in inner.parameters(recurse=False):
-                    self._note_leaf(weight)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
@@ -63,10 +48,10 @@ class UndoSideEffects(TorchDispatchMode):
         for tensor in written:
             if _storage(tensor) not in self._new_storages:
                 # The tensor may be a view that nothing else keeps alive.
-                self._undo.callback(_restore, tensor, SavedTensor(tensor, "device"))
+                self._undo.callback(_restore, tensor, TensorCopy(tensor, "device"))
         result = op(*args, **kwargs)
         if not (written or _compat.is_view(op)):
-            self._new_storages.update(dict.fromkeys(map(_storage, _tensors(result))))
+            self._new_storages.update(map(_storage, _tensors(result)))
         return result
 
     def _note_leaf(self, tensor: Tensor) -> None:
@@ -77,14 +62,9 @@ class UndoSideEffects(TorchDispatchMode):
 
     def _before_forward(self, module: nn.Module, args: object) -> None:
         self.modules.setdefault(id(module), module)
-        if id(module) not in self._saved:
-            self.save_module(module)
-
-    def _before_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        self._undo.callback(SavedOptimizerState(optimizer, "device").restore)
 
 
-def _restore(tensor: Tensor, saved: SavedTensor) -> None:
+def _restore(tensor: Tensor, saved: TensorCopy) -> None:
     saved.restore() if tensor.grad_fn is None else tensor.data.copy_(saved.load())
 
 
@@ -94,6 +74,6 @@ def _tensors(values: object) -> list[Tensor]:
 
 def _storage(tensor: Tensor) -> object:
     try:
-        return tensor.untyped_storage()
+        return _compat.storage_key(tensor)
     except (NotImplementedError, RuntimeError):
-        return tensor  # a sparse one has none
+        return id(tensor)  # a sparse one has none

@@ -2,29 +2,45 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from enum import Enum, auto
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor
-from lastgood.core.stats import StepStats
 from lastgood.detection import loss_scale
 from lastgood.diagnosis.raised import RaisedError
-from lastgood.runtime.protocols import GetProbe, Rejection, StepCheck
+from lastgood.runtime.capture import Capture
 from lastgood.runtime.run import Run
+from lastgood.runtime.verdict import Verdict
 from lastgood.torch import _compat, dtensor, lr_backoff, optimizers
+from lastgood.torch.capture import entries
+from lastgood.torch.capture.attributes import PlainAttributes
 from lastgood.torch.checks import fused
+from lastgood.torch.checks.fused import Readings
 from lastgood.torch.checks.step_checks import StepChecks
+from lastgood.torch.inventory import TorchInventory, weight_norms
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.step.late import LateUpdate
-from lastgood.torch.step.phase import PhaseTracker, StepPhase
-from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
+from lastgood.torch.window import TorchWindow
 
 Closure = Callable[[], Any]
 
 _GRADIENTS_GONE = "it looked bad, and the loop changed its gradients before the late verdict"
+
+
+class StepPhase(Enum):
+    """The phases of a step, in their usual order. Signals wait from UPDATING on."""
+
+    IDLE = auto()  # between steps
+    FORWARD_BACKWARD = auto()  # no optimizer has changed anything yet
+    UPDATING = auto()  # inside an optimizer's step, so the state is half updated
+    UPDATED = auto()  # an optimizer has stepped, and another may follow
+    JUDGED = auto()  # from the verdict to the end of the step
 
 
 class _Veto(BaseException):
@@ -38,58 +54,70 @@ class Attempt:
     """One step, from before its first forward pass to the verdict.
 
     Args:
+        enter: Takes the step to a phase.
         late_limits: The spike limits, if the verdict on the first update may be left unread.
 
     Attributes:
         called: For each call to a guarded `optimizer.step`, that optimizer's position.
         losses_before_update: Those that went into a backward pass ahead of the first such call.
         updated: An update has been made.
+        irreversible: One has begun with no copy to go back to.
         bypassed: An optimizer's weights have moved with no such call.
         error: What the step raised because of a bad value.
         loss_came_late: The loss was seen to be bad only after the update.
         unreported: What was found too late to tell the other ranks. The next attempt does.
+        uncopied: The names of large tensors that `undo` has found changed.
+        copy_error: Why a copy that was needed could not be made.
     """
 
     def __init__(
         self,
+        run: Run,
+        inventory: TorchInventory,
         index: TensorIndex,
         checks: StepChecks,
-        backup: StepBackup,
-        run: Run,
-        phase: PhaseTracker,
+        window: TorchWindow,
+        enter: Callable[[StepPhase], None],
         lr_scale: float,
-        distributed: bool,
-        late_limits: Mapping[str, float] | None = None,
+        late_limits: Mapping[str, float] | None,
     ) -> None:
         self.index = index
         self.checks = checks
-        self.backup = backup
-        self.lr_scale = lr_scale
-        self.micro_batches_done = 0
+        self.window = window
         self.called: list[int] = []
+        self.micro_batches_done = 0
         self.losses_before_update = 0
         self.updated = False
+        self.irreversible = False
         self.bypassed = False
         self.error: RaisedError | None = None
         self.loss_came_late = False
         self.unreported: tuple[BadTensor, ...] = ()
+        self.uncopied: list[str] = []
+        self.copy_error: str | None = None
+        self.late: LateUpdate | None = None
+        self.writes_before = _compat.total_version(index.trainable)
         self._run = run
-        self._phase = phase
-        self._distributed = distributed
+        self._inventory = inventory
+        self._enter = enter
+        self._lr_scale = lr_scale
         self._late_limits = late_limits
-        self._late: LateUpdate | None = None
+        self._verdict: Verdict | None = None  # from the last update's check, alike on all ranks
         self._first_vetoed: int | None = None
-        self._divergence: Rejection | None = None
-        self._agreed: StepCheck | None = None  # from the last all-reduce of several ranks
         self._update_is_safe = False
+        self._requires_grad = [*map(attrgetter("requires_grad"), index.optimized)]
+        # How the weights were as the step began, or as its last update left them.
+        self._writes = self.writes_before
+        self._norms: Readings | None = None
+        self._written_outside = False
+        self._trained: dict[tuple[int, ...], Capture] = {}  # by optimizer
+        self.copied_early = inventory.copies_trained_early() and all(
+            [self._copy(optimizer) for optimizer in index.state.optimizers]
+        )
         # An update that passes the patch by can only be shortened once the step is over.
         self._update_starts = []
-        if lr_scale != 1 and backup.copies_early:
+        if lr_scale != 1 and self.copied_early:
             self._update_starts = [lr_backoff.UpdateStart(o) for o in index.state.optimizers]
-
-    @property
-    def stats(self) -> StepStats:
-        return self._agreed.stats if self._agreed else self.checks.stats
 
     @property
     def is_bad(self) -> bool:
@@ -97,56 +125,38 @@ class Attempt:
 
     @property
     def all_ranks_know_it_is_bad(self) -> bool:
-        return self._agreed is not None and self._agreed.bad
+        return self._verdict is not None and self._verdict.cause == "nonfinite"
 
-    @property
-    def failed_optimizers(self) -> set[int]:
-        """The positions of those whose update has failed, as far as that can be told."""
-        if self._first_vetoed is not None:
-            return {self._first_vetoed}
-        if self.error and self.called:
-            return set(range(len(self.index.state.optimizers))) - set(self.called)
-        return set(self.called)
+    def has_only_accumulated(self) -> bool:
+        """Whether the step has so far made gradients, and no update by any means."""
+        inventory = self._inventory
+        has_gradients = any(weight.grad is not None for weight in self.index.optimized)
+        if self.called or not (self.checks.saw_backward and has_gradients):
+            return False
+        # To compare weights is to wait. It is needless where updates are known to pass the patch.
+        may_bypass = inventory.has_been_bypassed or not inventory.updates
+        return not (may_bypass and self.checks.weights_that_moved())
 
-    @property
-    def has_unread_verdict(self) -> bool:
-        return self._late is not None
+    def written_outside_updates(self) -> bool:
+        """Whether anything but a guarded update is known to have written to a trained weight."""
+        return self._written_outside or _compat.total_version(self.index.trainable) != self._writes
 
-    @torch.compiler.disable
-    def read_late_verdict(self) -> None:
-        """Waits for it, if there is one. An update that the device has vetoed is offered again."""
-        late, self._late = self._late, None
-        if late is None:
-            return
-        if readings := late.read():
-            self.checks.take_update_check(late.check, readings)
-            return
-        self.updated = False
-        self.backup.irreversible = False
-        if not late.gradients.intact:
-            self.checks.add_recorded_gradients()
-            self._divergence = Rejection(remark=_GRADIENTS_GONE)
-        self.called.clear()
-        with late.as_it_was():
-            self.step_optimizer(late.check.optimizer, late.step, None)
+    def disown_later_writes(self) -> None:
+        """What the loop has written since the update is no part of this step."""
+        self._writes = _compat.total_version(self.index.trainable)
 
-    def check_so_far(self) -> bool:
-        """Says whether the step is bad, and if so takes the bad values out of the buffers."""
-        self.read_late_verdict()
-        self.checks.read_so_far()
-        if self.is_bad:
-            self.backup.before_forward.restore()
-        return self.is_bad
+    # The update.
 
     @torch.compiler.disable(recursive=False)
-    def step_optimizer(
+    def update(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Closure | None
     ) -> Any:
         """Runs `step`, the optimizer's own, unless the attempt is bad by then.
 
         Under `torch.compile`, that and the closure are still compiled, and the checks are not.
         """
-        self.read_late_verdict()
+        if self.late:
+            self.read_late_verdict()
         self.called.append(self.index.optimizer_positions.get(id(optimizer), 0))
         with ExitStack() as during_update:
             try:
@@ -158,68 +168,32 @@ class Attempt:
                     result = step(closure=checked)
                 else:
                     # It may change its state before it calls the closure, and call that many times.
-                    self._begin_update_ahead(optimizer, during_update)
+                    self._begin_update(optimizer, during_update, on_trial=True)
                     during_update.callback(setattr, self.checks, "in_line_search", False)
                     result = step(closure=partial(self._line_search_closure, optimizer, closure))
             except _Veto as veto:
-                self.end_update(completed=False)
+                self._end_update(completed=False)
                 return veto.loss
-        self.end_update(completed=True)
+        self._end_update(completed=True)
         return result
 
-    def judge(self, verify: bool, get_probe: GetProbe) -> Rejection | None:
-        """None for a healthy step. Otherwise the step is undone, as far as that can be done.
-
-        `verify` asks whether any optimizer that was not called has moved its weights all the same.
-        """
-        checks = self.checks
-        loss_was_bad = "loss" in checks.bad
-        if verify or not self.called or self._update_starts:
-            self._find_bypassed_updates()
-        checks.after_step()
-        remark = self.error.summary if self.error else ""
-        # A loss scale falls after an overflow, and the scaler has then left the update out.
-        fallen = [before for before, after in checks.loss_scales if after < before]
-        if fallen and not self.is_bad:
-            self.updated = False
-            if min(fallen) < loss_scale.MIN_USEFUL_SCALE:
-                remark = loss_scale.COLLAPSED
-                checks.check_exactly(self.index.gradients())
-
-        if self._is_bad_on_any_rank(bool(checks.bad or remark)):
-            rejection: Rejection | None = Rejection(tuple(checks.bad.values()), remark=remark)
-        else:
-            rejection = self._divergence or self._run.judge(self.stats, get_probe)
-        if rejection is None:
-            return None
-
-        self.loss_came_late = "loss" in checks.bad and not loss_was_bad and bool(self.called)
-        undone = self.backup.undo()
-        if checks.losses_seen or self.called or self.error:
-            # Or NaN would live on in a loop that accumulates over several attempts.
-            for _, gradient in self.index.gradients():
-                dtensor.local(gradient).detach().zero_()
-        return rejection._replace(undone=undone)
-
     @torch.compiler.disable
-    def end_update(self, completed: bool) -> None:
-        if self._phase.current is StepPhase.UPDATING:
-            self._phase.advance(StepPhase.UPDATED)
-            self.backup.after_update()
-        if completed:
-            self.updated = True
-            if self._update_is_safe:
-                self.checks.after_safe_update()
-
-    def _find_bypassed_updates(self) -> None:
-        for position in set(range(len(self.index.state.optimizers))) - set(self.called):
-            if self.backup.weights.moved(position):
-                self.bypassed = True
-                self.updated = True
-                if self._update_starts:
-                    self._update_starts[position].scale_update(self.lr_scale)
-        if self.bypassed and not self.index.state.scalers:
-            self.checks.add_recorded_gradients()
+    def read_late_verdict(self) -> None:
+        """Waits for it, if there is one. An update that the device has vetoed is offered again."""
+        late, self.late = self.late, None
+        if late is None:
+            return
+        if readings := late.read():
+            self.checks.take_update_check(late.check, readings)
+            return
+        self.updated = self.irreversible = False
+        self.checks.moments.forget()
+        if not late.gradients.intact:
+            self.checks.add_bad(self.checks.bad_recorded_gradients())
+            self._verdict = Verdict({}, "nonfinite", remark=_GRADIENTS_GONE)
+        self.called.clear()
+        with late.as_it_was():
+            self.update(late.check.optimizer, late.step, None)
 
     @torch.compiler.disable(recursive=False)
     def _closure(
@@ -247,7 +221,7 @@ class Attempt:
     ) -> None:
         """Raises `_Veto` if the attempt is bad. With no `during_update`, the update has begun."""
         checks = self.checks
-        policy = self.backup.policy
+        inventory = self._inventory
         foreseeable = (
             checks.losses_seen > 0
             and len(self.index.state.optimizers) == 1
@@ -256,77 +230,209 @@ class Attempt:
         )
         # A state that is copied is read after the step, when whatever spoilt it can be undone.
         # So is one that hooks may write to within the update.
-        with_state = (
-            foreseeable and policy < CopyPolicy.ALWAYS and not _compat.has_step_hooks(optimizer)
-        )
+        is_doubted = inventory.doubts_updates or self.copied_early
+        with_state = foreseeable and not (is_doubted or _compat.has_step_hooks(optimizer))
         check = checks.launch_update_check(optimizer, with_state)
         self.losses_before_update = self.losses_before_update or checks.backward_losses
         limits, self._late_limits = self._late_limits, None
         if limits is not None and step and during_update is not None:
-            usual = with_state and optimizers.is_moderate(checks.largest_norm) and not self.is_bad
-            if usual and LateUpdate.is_possible(check):
-                self._begin_late_update(LateUpdate(check, step, limits), during_update)
+            usual = with_state and not (self.is_bad or self.written_outside_updates())
+            if (
+                usual
+                and checks.moments.largest < optimizers.HUGE_NORM
+                and LateUpdate.is_possible(check)
+            ):
+                self.late = LateUpdate(check, step, limits)
+                self._update_is_safe = True
+                during_update.enter_context(self.late.flagged())
+                self._begin_update(optimizer, during_update, on_trial=False)
                 return
-        checks.take_update_check(check, fused.read(check.launched.groups))
-        self._update_is_safe = foreseeable and optimizers.is_moderate(checks.largest_norm)
-        checks.expect_update(self._update_is_safe)
-        needs_copy = policy is not CopyPolicy.NEVER and not (
-            policy is CopyPolicy.IF_RISKY and self._update_is_safe
-        )
-        bad = self._all_reduce(self.is_bad, risky=needs_copy)
-        if self._agreed:
-            needs_copy = self._agreed.risky
-        if policy is not CopyPolicy.NEVER and not (needs_copy or bad):
-            needs_copy = self._run.would_try(self.stats)
+        checks.take_update_check(check, fused.read(check.unread.groups))
+        self._update_is_safe = foreseeable and checks.largest_norm < optimizers.HUGE_NORM
+        may_fail = not inventory.low_memory and (is_doubted or not self._update_is_safe)
+        verdict = self._agree(on_trial=may_fail or bool(checks.new_infinities))
         # An update that is copied first may as well run: if it overflows, a diagnosis says why.
-        if not (needs_copy or bad or self._divergence):
-            self._divergence = self._run.judge(self.stats)
-        if bad or self._divergence:
+        if not (verdict.cause or verdict.on_trial):
+            verdict = self._verdict = self._run.judge(verdict, can_undo=not inventory.low_memory)
+        if verdict.cause:
             if self._first_vetoed is None:
                 self._first_vetoed = self.called[-1]
             _compat.mark_stepped(optimizer)
             raise _Veto(loss)
         if during_update is not None:
-            self._begin_update(optimizer, during_update, needs_copy)
-
-    def _begin_late_update(self, late: LateUpdate, during_update: ExitStack) -> None:
-        self._late = late
-        self._update_is_safe = True
-        self.checks.expect_update(safe=True)
-        during_update.enter_context(late.flagged())
-        self._begin_update(late.check.optimizer, during_update, needs_copy=False)
+            self._begin_update(optimizer, during_update, verdict.on_trial)
 
     @torch.compiler.disable
-    def _begin_update_ahead(self, optimizer: Optimizer, during_update: ExitStack) -> None:
-        self._begin_update(optimizer, during_update, needs_copy=True)
+    def _begin_update(self, optimizer: Optimizer, during_update: ExitStack, on_trial: bool) -> None:
+        inventory = self._inventory
+        self._enter(StepPhase.UPDATING)
+        inventory.before_write()
+        self._note_writes_outside()
+        affordable = not inventory.low_memory or bool(self.checks.new_infinities)
+        is_copied = bool(self._trained) and _identity(optimizer) in self._trained
+        if not (is_copied or (on_trial and affordable and self._copy(optimizer))):
+            self.irreversible = True
+        if self._lr_scale != 1:
+            during_update.enter_context(lr_backoff.scaled_update(optimizer, self._lr_scale))
 
-    def _begin_update(
-        self, optimizer: Optimizer, during_update: ExitStack, needs_copy: bool
-    ) -> None:
-        self._phase.advance(StepPhase.UPDATING)
-        self.backup.before_update(optimizer, needs_copy)
-        if self.lr_scale != 1:
-            during_update.enter_context(lr_backoff.scaled_update(optimizer, self.lr_scale))
+    @torch.compiler.disable
+    def _end_update(self, completed: bool) -> None:
+        if completed or self.irreversible or self._trained:
+            self._enter(StepPhase.UPDATED)
+        if completed:
+            self.updated = True
+            self._writes = _compat.total_version(self.index.trainable)
+            if self._update_is_safe:
+                self.checks.after_safe_update()
+        if self._inventory.is_thorough:
+            (self._norms,) = fused.read([self._inventory.launch_weight_norms(self.index)])
 
-    def _is_bad_on_any_rank(self, bad_here: bool) -> bool:
-        """The verdict on finiteness at the end of the step, with an all-reduce if one is needed."""
-        agreed = self._agreed
-        if agreed and (agreed.bad or self._divergence):
-            return agreed.bad
-        if agreed and not agreed.risky:
-            # The update was foreseen to be safe, which is not worth a second collective.
-            self.unreported = tuple(self.checks.bad.values())
+    def _note_writes_outside(self) -> None:
+        """In a run's first steps it goes by values too, which show a write through `data`."""
+        self._written_outside = self.written_outside_updates() or (
+            self._inventory.is_thorough and bool(self.checks.weights_that_moved(self._norms))
+        )
+
+    def _copy(self, optimizer: Optimizer) -> bool:
+        try:
+            to = self._inventory.spare_memory
+            self._trained[_identity(optimizer)] = Capture(entries.trained(optimizer, to))
+        except (MemoryError, RuntimeError) as error:
+            self.copy_error = type(error).__name__
             return False
-        return self._all_reduce(bad_here)
+        return True
 
-    def _all_reduce(self, bad_here: bool, risky: bool = False) -> bool:
-        """Whether the attempt is bad on any rank."""
-        if not self._distributed:
-            return bad_here
-        earlier = self._agreed
-        if earlier and earlier.bad:
-            return True
-        weight_norm = self._run.state.monitor.size_of(self.checks.weight_norms or [])
-        check = StepCheck(self.checks.stats, bad_here, risky or earlier is not None, weight_norm)
-        self._agreed = self._run.agree(check)
-        return self._agreed.bad
+    # The verdict.
+
+    def check_so_far(self) -> bool:
+        """Says whether the step is bad, and if so takes the bad values out of the buffers."""
+        self.read_late_verdict()
+        self.checks.read_so_far()
+        if self.is_bad:
+            entries.undo(self.window.before)
+        return self.is_bad
+
+    def read_outcome(self) -> str:
+        """Reads what the step has left. Returns any evidence against it besides `checks.bad`."""
+        checks = self.checks
+        loss_was_bad = "loss" in checks.bad
+        if self._inventory.is_thorough or not self.called or self._update_starts:
+            self._find_bypassed_updates()
+            self._note_writes_outside()
+        checks.after_step(self._written_outside)
+        self.loss_came_late = "loss" in checks.bad and not loss_was_bad and bool(self.called)
+        # A loss scale falls after an overflow, and the scaler has then left the update out.
+        fallen = [before for before, after in checks.loss_scales if after < before]
+        if fallen and not self.is_bad:
+            self.updated = False
+            if min(fallen) < loss_scale.MIN_USEFUL_SCALE:
+                suspects = self._inventory.check.exact.check(self.index.gradients()).suspects
+                checks.add_bad(self._inventory.checker.find_bad(suspects))
+                return loss_scale.COLLAPSED
+        return self.error.summary if self.error else ""
+
+    def verdict(self, remark: str) -> Verdict:
+        """The one on finiteness, with an all-reduce if one is needed. It keeps that of a veto."""
+        checks = self.checks
+        earlier = self._verdict
+        if self._inventory.several_ranks and earlier and not (earlier.cause or earlier.on_trial):
+            # The update was foreseen to be safe, which is not worth a second collective.
+            self.unreported = tuple(checks.bad.values())
+            verdict = earlier
+        else:
+            verdict = self._agree(on_trial=False, bad=bool(remark))
+        if verdict.cause == "nonfinite":
+            verdict = verdict._replace(
+                tensors=tuple(checks.bad.values()), remark=remark or verdict.remark
+            )
+        positions = self._failed_optimizers() if verdict.cause else self.called
+        if len(self.index.state.optimizers) == 1:
+            return verdict
+        # Failures are counted for each optimizer only where there are several.
+        return verdict._replace(updaters=tuple(f"optimizer {p}" for p in sorted(set(positions))))
+
+    def undo(self) -> bool:
+        """Restores what was copied, and says whether the state is shown to be as it was."""
+        for capture in (*reversed(self._trained.values()), self.window.before):
+            entries.undo(capture)
+        # With no copies at all, a write that may have changed nothing is taken for harmless.
+        is_covered = self.copied_early or self._inventory.low_memory
+        lost = self.irreversible or (self.written_outside_updates() and not is_covered)
+        self.uncopied += self._inventory.steady.find_changed(by_value=True)
+        if not lost and self.checks.weights_that_moved():
+            lost = self._written_outside = True
+        if not lost:
+            self.disown_later_writes()  # a rerun's, which it restores
+        return not (lost or self.uncopied)
+
+    def drop_gradients(self) -> None:
+        """Or NaN would live on in a loop that accumulates over several attempts."""
+        if self.checks.losses_seen or self.called or self.error:
+            for _, gradient in self.index.gradients():
+                dtensor.local(gradient).detach().zero_()
+
+    def reset_interrupted_step(self) -> None:
+        """Undoes what a step would itself have undone by its end, had it not raised."""
+        for weight, trained in zip(self.index.optimized, self._requires_grad, strict=True):
+            if weight.requires_grad != trained:
+                weight.requires_grad_(trained)
+        for scaler in self.index.state.scalers:
+            _compat.forget_unscaling(scaler)
+        for attributes, kept in kept_attributes(self.window.before):
+            attributes.restore_modes(kept)
+
+    def _agree(self, on_trial: bool, bad: bool = False) -> Verdict:
+        """The step so far, as all ranks have seen it. A vetoed step stays bad."""
+        checks = self.checks
+        earlier = self._verdict
+        run = self._run
+        is_bad = bad or self.is_bad
+        if earlier and earlier.cause:
+            # A rank may not add to what all have agreed on.
+            return (
+                earlier._replace(cause="nonfinite")
+                if is_bad and not self._inventory.several_ranks
+                else earlier
+            )
+        verdict = Verdict(checks.stats, "nonfinite" if is_bad else None, on_trial=on_trial)
+        if self._inventory.several_ranks:
+            assert checks.weights is not None
+            size = (
+                run.state.monitor.size_of(weight_norms(self.index, checks.weights))
+                if run.state.monitor.wants_weight_norms
+                else 0.0
+            )
+            is_later = earlier is not None
+            verdict = run.agree(verdict._replace(on_trial=on_trial or is_later, weight_norm=size))
+        self._verdict = verdict
+        return verdict
+
+    def _failed_optimizers(self) -> set[int]:
+        """The positions of those whose update has failed, as far as that can be told."""
+        if self._first_vetoed is not None:
+            return {self._first_vetoed}
+        if self.error and self.called:
+            return set(range(len(self.index.state.optimizers))) - set(self.called)
+        return set(self.called)
+
+    def _find_bypassed_updates(self) -> None:
+        index = self.index
+        idle = set(range(len(index.state.optimizers))) - set(self.called)
+        moved = self.checks.weights_that_moved() if idle else set()
+        for position in idle:
+            weights = optimizers.weights_of(index.state.optimizers[position])
+            if any(w.requires_grad and index.name_of(w) in moved for w in weights):
+                self.bypassed = self.updated = True
+                if self._update_starts:
+                    self._update_starts[position].scale_update(self._lr_scale)
+        if self.bypassed and not index.state.scalers:
+            self.checks.add_bad(self.checks.bad_recorded_gradients())
+
+
+def kept_attributes(capture: Capture) -> list[tuple[PlainAttributes, Any]]:
+    return [(entry, kept) for entry, kept in capture.saved if isinstance(entry, PlainAttributes)]
+
+
+def _identity(optimizer: Optimizer) -> tuple[int, ...]:
+    """Changes if the step gives the optimizer more weights, or a lazy module makes its own."""
+    return id(optimizer), *(id(w) for w in optimizers.weights_of(optimizer) if not is_lazy(w))

@@ -1,22 +1,21 @@
-"""Looks into a step that has gone wrong: an error that it raised, and the way to replay it."""
+"""Looks into a step that has gone wrong: an error that it raised, and the way to replay it.
+
+No step may be open meanwhile.
+"""
 
 import logging
+from contextlib import suppress
 from typing import NamedTuple
 
-from lastgood.core.options import GuardOptions
+from lastgood.core.errors import CannotRerun
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis import raised
 from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.diagnosis.raised import RaisedError
-from lastgood.runtime.distributed import Communicator
-from lastgood.torch.backend import TorchBackend
-from lastgood.torch.batch import TorchBatch
-from lastgood.torch.replay import error_evidence
-from lastgood.torch.replay.runner import FailedStep, ReplayScript, TorchReplay, binds_ranks
+from lastgood.torch.replay import error_evidence, finite_values
+from lastgood.torch.replay.runner import FailedStep, TorchReplay
 from lastgood.torch.results import UNKNOWN
 from lastgood.torch.step.attempt import Attempt
-from lastgood.torch.step.step_backup import CopyPolicy
-from lastgood.torch.undo.copies import CopyTarget
 
 log = logging.getLogger("lastgood")
 
@@ -27,120 +26,105 @@ class Absorbed(NamedTuple):
     Attributes:
         reaches_update: Whether the call would have gone on to an update. None if that is not known.
         result: What the call returns when its values are finite, if that was asked for.
-        alone: The other ranks have not raised, and are waiting in a collective.
     """
 
     reaches_update: bool | None = None
     result: object = UNKNOWN
-    alone: bool = False
 
 
-class FailureAnalysis:
-    """Tests errors and makes replays, for one run. No step may be open while a replay runs."""
+def test_error(
+    attempt: Attempt, error: BaseException, wants_result: bool, update_stands: bool
+) -> Absorbed | None:
+    """None unless the evidence shows that NaN or Inf caused `error`. It never raises."""
+    try:
+        return _test_error(attempt, error, wants_result, update_stands)
+    except Exception as failure:
+        # As after an assert on a GPU, when no tensor can be read any more.
+        log.warning("Could not test whether NaN caused %r: %r", type(error).__name__, failure)
+        return None
 
-    def __init__(
-        self,
-        options: GuardOptions,
-        checker: FiniteChecker,
-        backend: TorchBackend,
-        comm: Communicator,
-    ) -> None:
-        self._options = options
-        self._checker = checker
-        self._backend = backend
-        self._comm = comm
-        self._distributed = comm.world_size > 1
 
-    def test_error(
-        self,
-        attempt: Attempt,
-        error: BaseException,
-        batch: TorchBatch,
-        script: ReplayScript | str,
-        wants_result: bool,
-        update_stands: bool,
-    ) -> Absorbed | None:
-        """None unless the evidence shows that NaN or Inf caused `error`. It never raises."""
-        try:
-            return self._test_error(attempt, error, batch, script, wants_result, update_stands)
-        except Exception as failure:
-            # As after an assert on a GPU, when no tensor can be read any more.
-            log.warning("Could not test whether NaN caused %r: %r", type(error).__name__, failure)
+def would_reach_update(attempt: Attempt) -> bool | None:
+    """For a bad step with no update: whether it makes one on finite values, if that is known."""
+    with suppress(Exception):
+        attempt.undo()
+        if not attempt.window.inventory.several_ranks:
+            trial = finite_values.run_finite(_failed_step(attempt, attempt.error), to_the_end=False)
+            return trial.reaches_update if trial else None
+    return None
+
+
+def replay_of(attempt: Attempt) -> TorchReplay | NoReplay:
+    window = attempt.window
+    error = attempt.error
+    failed = _failed_step(attempt, error)
+    origin = error.origin if error and failed.phase == "forward" else None
+    obstacle = window.obstacle
+    if error and window.is_collective:
+        obstacle = obstacle or "the ranks cannot replay a step that raises"
+    elif (
+        window.inventory.several_ranks
+        and not window.is_collective
+        and failed.phase in (None, "update")
+    ):
+        obstacle = obstacle or "an update cannot be replayed without the other ranks' gradients"
+    if obstacle:
+        return NoReplay(obstacle, failed.phase, origin)
+    replay = TorchReplay(failed)
+    replay.origin = origin
+    return replay
+
+
+def _test_error(
+    attempt: Attempt, error: BaseException, wants_result: bool, update_stands: bool
+) -> Absorbed | None:
+    window = attempt.window
+    inventory = window.inventory
+    saw_bad_values = attempt.checks.after_error() or bool(window.batch.nonfinite())
+    if not error_evidence.is_worth_testing(error, saw_bad_values):
+        return None
+    described = raised.describe(error)
+    operands = error_evidence.bad_operands(error)
+    found = Absorbed() if operands else None
+    if update_stands:
+        # A sound update is kept, and the run ends past this batch.
+        if inventory.several_ranks or not inventory.checker.find_bad(inventory.suspects()):
             return None
+    elif not attempt.irreversible:
+        attempt.undo()
+        attempt.reset_interrupted_step()
+        if not window.is_collective:
+            with suppress(CannotRerun):
+                found = _test_by_rerun(_failed_step(attempt, described), wants_result, found)
+    if found is None:
+        return None
+    attempt.reset_interrupted_step()
+    attempt.error = attempt.error or described
+    if not attempt.checks.bad:
+        attempt.checks.add_bad(FiniteChecker().find_bad(operands))
+    return found
 
-    def replay(
-        self, attempt: Attempt, batch: TorchBatch, script: ReplayScript | str
-    ) -> TorchReplay | NoReplay:
-        """`script` is the way to run the step again, or the reason why there is none."""
-        return self._replay(attempt, attempt.error, batch, script)
 
-    def _test_error(
-        self,
-        attempt: Attempt,
-        error: BaseException,
-        batch: TorchBatch,
-        script: ReplayScript | str,
-        wants_result: bool,
-        update_stands: bool,
-    ) -> Absorbed | None:
-        saw_bad_values = attempt.checks.after_error() or bool(batch.nonfinite())
-        if not error_evidence.is_worth_testing(error, saw_bad_values):
-            return None
-        described = raised.describe(error)
-        operands = error_evidence.bad_operands(error)
-        found = Absorbed() if operands else None
-        if update_stands:
-            # A sound update is kept, and the run ends past this batch.
-            if self._distributed or not self._checker.find_bad(self._backend.suspects()):
-                return None
-        elif not attempt.backup.irreversible:
-            attempt.backup.undo()
-            attempt.backup.reset_interrupted_step()
-            replay = self._replay(attempt, described, batch, script)
-            if isinstance(replay, TorchReplay) and not replay.collective:
-                trial = replay.run_finite(wants_result)
-                if trial and replay.fails_with_its_error():
-                    found = Absorbed(trial.reaches_update, trial.result)
-                # One rank's replay lacks the other ranks' gradients, which may be the bad ones.
-                elif not self._distributed or replay.fails_with_its_error():
-                    found = None
-        if found is None:
-            return None
-        attempt.backup.reset_interrupted_step()
-        attempt.error = attempt.error or described
-        if not attempt.checks.bad:
-            attempt.checks.add_bad(FiniteChecker().find_bad(operands))
-        return found
+def _test_by_rerun(
+    failed: FailedStep, wants_result: bool, by_operands: Absorbed | None
+) -> Absorbed | None:
+    """The error must go away on finite values, and come back without them."""
+    several_ranks = failed.window.inventory.several_ranks
+    trial = finite_values.run_finite(failed, wants_result)
+    raises_again = (trial or several_ranks) and finite_values.raises_again(failed)
+    if trial and raises_again:
+        return Absorbed(trial.reaches_update, trial.result)
+    # One rank's replay lacks the other ranks' gradients, which may be the bad ones.
+    return by_operands if several_ranks and not raises_again else None
 
-    def _replay(
-        self,
-        attempt: Attempt,
-        error: RaisedError | None,
-        batch: TorchBatch,
-        script: ReplayScript | str,
-    ) -> TorchReplay | NoReplay:
-        checks = attempt.checks
-        phase = checks.failed_phase if checks.bad else None
-        if error and phase != "backward":
-            phase = "backward" if checks.only_overflowed else "forward"
-        origin = error.origin if error and phase == "forward" else None
-        if isinstance(script, str):
-            return NoReplay(script, phase, origin)
-        collective = self._distributed and binds_ranks(attempt.index)
-        isolated = self._distributed and not collective
-        if collective and error:
-            return NoReplay("the ranks cannot replay a step that raises", phase, origin)
-        if isolated and phase in (None, "update"):
-            why = "an update cannot be replayed without the other ranks' gradients"
-            return NoReplay(why, phase)
-        failed = FailedStep(
-            attempt.index.state,
-            batch,
-            phase,
-            len(attempt.called),
-            attempt.loss_came_late,
-            error.site if error else None,
-            may_bypass=attempt.bypassed or attempt.backup.policy >= CopyPolicy.BEFORE_FORWARD,
-        )
-        copy_target: CopyTarget = "host" if self._options.low_memory else "device"
-        return TorchReplay(failed, script, self._checker, copy_target, collective, isolated)
+
+def _failed_step(attempt: Attempt, error: RaisedError | None) -> FailedStep:
+    checks = attempt.checks
+    phase = checks.failed_phase if checks.bad else None
+    if error and phase != "backward":
+        phase = "backward" if checks.only_overflowed else "forward"
+    site = error.site if error else None
+    calls = len(attempt.called)
+    return FailedStep(
+        attempt.window, phase, calls, attempt.loss_came_late, site, frozenset(checks.bad)
+    )

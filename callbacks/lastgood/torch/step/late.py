@@ -7,8 +7,6 @@ update again, with the same gradients, and judges it in the usual way.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,12 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.stats import GRADIENT_NORM, LOSS
+from lastgood.runtime.capture import Capture
 from lastgood.torch import _compat, optimizers
+from lastgood.torch.capture import entries
 from lastgood.torch.checks import fused
-from lastgood.torch.checks.fused import Readings
+from lastgood.torch.checks.fused import Launched, Readings
 from lastgood.torch.checks.step_checks import UpdateCheck
 from lastgood.torch.state import TrainingState
-from lastgood.torch.undo.saved_state import SavedGroupOptions
 
 _FIRST_UPDATES = 3  # are judged at once, to see what the loop does around them
 _MARGIN = 0.99  # of a spike limit, so that rounding hides no spike
@@ -67,20 +66,20 @@ class LateUpdate:
         self.check = check
         self.step = step
         self.gradients = UsedGradients(check.optimizer)
-        self._options = SavedGroupOptions([check.optimizer], "device")
+        self._options = Capture([entries.group_options(check.optimizer, "device")])
         self._flag = _looks_bad(check, limits)
-        self._finish_read = fused.start_read([*check.launched.groups, [self._flag]])
+        self._finish_read = fused.start_read([*check.unread.groups, Launched([self._flag])])
 
     @staticmethod
     def is_possible(check: UpdateCheck) -> bool:
         """Not with several devices, nor if a vetoed update would make state for a new weight."""
-        groups = check.launched.groups
+        pieces = [piece for group in check.unread.groups for piece in group.pieces]
         with_state = len(check.optimizer.state)
         gradients = optimizers.gradients_of(optimizers.weights_of(check.optimizer))
         without_gradient = _compat.versions(gradients).count(None)
         return (
-            bool(groups[0])
-            and len(set(map(attrgetter("device"), chain(*groups)))) == 1
+            bool(check.unread.others[0].pieces)
+            and len({piece.device for piece in pieces}) == 1
             and with_state in (0, len(gradients) - without_gradient)
         )
 
@@ -91,12 +90,12 @@ class LateUpdate:
     def read(self) -> list[Readings] | None:
         """The check's readings, or None if the device has left the update out."""
         *readings, flag = self._finish_read()
-        return None if flag.largest else readings
+        return None if flag.values[0] else readings
 
     @contextmanager
     def as_it_was(self) -> Iterator[None]:
         """A block in which the optimizer has this update's gradients and rates again."""
-        live_options = SavedGroupOptions([self.check.optimizer], "device")
+        live_options = Capture(self._options.entries)
         self._options.restore()
         try:
             with self.gradients.in_place():
@@ -151,11 +150,18 @@ def _obstacle_in(state: TrainingState, copies_state: bool) -> str | None:
 
 
 def _looks_bad(check: UpdateCheck, limits: Mapping[str, float]) -> Tensor:
-    launched = check.launched
-    norm = torch.linalg.vector_norm(torch.hstack(launched.groups[0]))
-    greatest = min(limits.get(GRADIENT_NORM, math.inf), optimizers.HUGE_NORM)
-    good = torch.hstack([*chain(*launched.groups)]).isfinite().all() & (norm < _MARGIN * greatest)
-    losses = launched.losses
+    unread = check.unread
+    gradients, _, moments, *_ = unread.others
+    norm = torch.linalg.vector_norm(torch.hstack([*gradients.pieces]))
+    greatest = limits.get(GRADIENT_NORM, math.inf)
+    good = (
+        torch.hstack([piece for group in unread.groups for piece in group.pieces]).isfinite().all()
+    )
+    good &= (
+        torch.hstack([norm, *unread.weights.pieces, *moments.pieces]).max() < optimizers.HUGE_NORM
+    )
+    good &= norm < _MARGIN * greatest
+    losses = unread.losses
     if LOSS in limits and losses:
         # As in the step's statistics, the losses that went into a backward pass go first.
         means = [loss.mean for loss in losses if loss.from_backward] or [x.mean for x in losses]

@@ -2,11 +2,10 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,52 +14,72 @@ from torch.optim import Optimizer
 from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
-from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis.diagnoser import NoReplay
+from lastgood.runtime.capture import Capture
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import CheckpointIO, GetProbe, Rejection, StepPlan
+from lastgood.runtime.protocols import CheckpointIO, GetProbe
 from lastgood.runtime.run import Run
 from lastgood.runtime.run_state import RunStatus
+from lastgood.runtime.verdict import Verdict
 from lastgood.storage.folder import Folder
-from lastgood.torch import _compat, backward, distributed, fingerprint, unsupported
-from lastgood.torch.backend import TorchBackend
-from lastgood.torch.batch import TorchBatch
-from lastgood.torch.checks.fused import FusedCheck
-from lastgood.torch.checks.optimizer_state import OptimizerStateCheck
-from lastgood.torch.checks.step_checks import StepChecks
+from lastgood.torch import _compat, backward, distributed, unsupported
+from lastgood.torch.capture import entries
+from lastgood.torch.capture.schedulers import SchedulerHold
+from lastgood.torch.checks.step_checks import MomentsRecord, StepChecks
+from lastgood.torch.inventory import StateSnapshot, TorchInventory, weight_norms
 from lastgood.torch.optimizers import inner_optimizers
-from lastgood.torch.replay import isolation
-from lastgood.torch.replay.runner import ReplayScript, TorchReplay
-from lastgood.torch.state import Stateful, TrainingState
-from lastgood.torch.step.attempt import Attempt, Closure
-from lastgood.torch.step.copy_needs import CopyNeeds
-from lastgood.torch.step.failures import Absorbed, FailureAnalysis
+from lastgood.torch.replay import infinities, isolation
+from lastgood.torch.replay.runner import TorchReplay
+from lastgood.torch.results import UNKNOWN, ResultTemplate
+from lastgood.torch.state import TensorIndex, TrainingState
+from lastgood.torch.step import failures
+from lastgood.torch.step.attempt import Attempt, Closure, StepPhase, kept_attributes
+from lastgood.torch.step.failures import Absorbed
 from lastgood.torch.step.late import LateMode
-from lastgood.torch.step.phase import PhaseTracker, StepPhase
 from lastgood.torch.step.probe import probe_of
-from lastgood.torch.step.step_backup import CopyPolicy, StepBackup
-from lastgood.torch.undo import repair, saved_state
-from lastgood.torch.undo.attributes import SavedPlainAttributes
-from lastgood.torch.undo.repair import CarriedStateHistory
-from lastgood.torch.undo.saved_state import SavedBuffers, SavedGroup, SavedState, StateSnapshot
-from lastgood.torch.undo.schedulers import SchedulerHold
+from lastgood.torch.window import Call, TorchWindow
 
 _MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
-_BASE_READ_INTERVAL = 10  # attempts between checks of a large frozen base
 _MIN_COLLECTED = 2**20  # bytes of a state whose replays are worth a garbage collection
 _ERROR_TIMEOUT_S = 10.0  # for the other ranks to raise too
 
 log = logging.getLogger("lastgood")
 
 
-class StepGuard:
-    """Checks, vetoes and undoes the steps of one PyTorch run, and reports them to its run.
+class FrontEnd:
+    """What a `StepGuard` may tell or ask the loop that drives it. Each of these is optional."""
 
-    For each step, a front end calls `begin` ahead of the forward pass, `judge` after the update,
-    and `checkpoint_boundary` where the run could be resumed. If an exception comes between, it
-    offers it to `absorb`, or calls `abort`. The update itself is guarded through a patch on
-    `optimizer.step`.
+    def on_update_outside_call(self, has_closure: bool) -> None:
+        """`optimizer.step` has been called, and no backward pass is being observed."""
+
+    def after_update(self) -> None:
+        pass
+
+    def on_late_rejection(self) -> None:
+        """`settle` has rejected a step that `finish` had called healthy."""
+
+    def after_error(self) -> None:
+        """A call has raised because of a bad value, and the loop will go on as if it had not."""
+
+    def end_step_at_once(self) -> None:
+        """Finishes and saves the open step, with no hook that may wait for other ranks."""
+
+
+class _Healthy(NamedTuple):
+    """The carried entries ahead of one healthy step."""
+
+    step: int
+    before: Capture
+
+
+class StepGuard:
+    """Checks, vetoes and undoes the steps of one PyTorch run, and reports them to its `Run`.
+
+    For each step, a front end calls `begin` ahead of the forward pass, `call` for each micro-batch,
+    `finish` after the update, and `end_step` where the run could be resumed. It calls `abort` if an
+    exception comes between. The update itself is guarded through a patch on `optimizer.step`.
 
     Args:
         get_state: Gives the live modules, optimizers and schedulers.
@@ -68,9 +87,7 @@ class StepGuard:
     Attributes:
         run: For all that is not part of a step, such as a resume or the last save.
         patches: A front end adds its own here, after `open`.
-        on_update_outside_step, after_update: Hooks for a front end whose steps begin or end with
-            a call to `optimizer.step`. The first is told whether that call has a closure.
-        on_late_rejection: Called when `settle` rejects a step that `judge` had called healthy.
+        attempt: From `begin` to `finish`.
     """
 
     def __init__(
@@ -80,38 +97,33 @@ class StepGuard:
         comm: Communicator,
         get_state: Callable[[], TrainingState],
         checkpoint_io: CheckpointIO,
+        front_end: FrontEnd | None = None,
     ) -> None:
-        self.checker = FiniteChecker(options.ignore)
+        checker = FiniteChecker(options.ignore)
+        folder = root.path if root else None
+        several_ranks = comm.world_size > 1
+        self.inventory = TorchInventory(
+            get_state, checker, folder, options.low_memory, several_ranks
+        )
         self.patches = Patches()
+        self.run = Run(root, options, checker, comm, self.inventory, checkpoint_io, self.patches)
+        self.inventory.on_trace = self.run.journal.record_warning
+        self.schedulers = SchedulerHold()
         self.warn_once = WarnOnce(comm)
-        self.replaying = False
-        self.on_update_outside_step: Callable[[bool], None] | None = None
-        self.after_update: Callable[[], None] | None = None
-        self.on_late_rejection: Callable[[], None] | None = None
-        # An all-reduce may still be writing to the gradients, and a late verdict outlasts a seal.
-        self._check = FusedCheck(self.checker, may_seal=comm.world_size == 1 and not options.late)
-        self._backend = TorchBackend(
-            get_state, self._check, root.path if root else None, self._moments_stand_still
-        )
-        self.run = Run(
-            root, options, self.checker, comm, self._backend, checkpoint_io, self.patches
-        )
-        self._options = options
+        self.phase = StepPhase.IDLE
+        self.attempt: Attempt | None = None
+        self._front_end = front_end or FrontEnd()
+        self._diagnoses = options.diagnose
         self._comm = comm
         self._get_state = get_state
-        self._phase = PhaseTracker(self.run)
-        self._attempt: Attempt | None = None  # from `begin` to `judge`
-        self._schedulers = SchedulerHold()
-        self._state_check = OptimizerStateCheck()
-        self._copy_needs = CopyNeeds(options.low_memory, self.warn_once)
-        self._late = LateMode(self.warn_once, comm.world_size > 1) if options.late else None
-        self._unsettled: tuple[Attempt, TorchBatch, ReplayScript | str] | None = None
+        self._moments = MomentsRecord()
+        self._late = LateMode(self.warn_once, several_ranks) if options.late else None
+        self._index: TensorIndex | None = None  # whose optimizers are patched
+        self._takes_losses: bool | None = None  # None while no backward pass is observed
+        self._unsettled: Attempt | None = None
         self._late_incident: Incident | None = None
-        self._carried = CarriedStateHistory()
-        self._failures = FailureAnalysis(options, self.checker, self._backend, comm)
-        self._observed: Literal["losses", "gradients"] | None = None
-        self._rejected_in_a_row = 0
-        self._rejected_attributes: list[SavedPlainAttributes] = []
+        self._healthy: list[_Healthy] = []  # the last step's, and the first one's
+        self._rejected: list[Capture] = []  # the last two steps' `before`, if they were
         self._idle_attempts = 0
         self._writes: int | None = None  # to the trained weights, as the last step left them
         self._unreported: tuple[BadTensor, ...] = ()
@@ -126,7 +138,7 @@ class StepGuard:
     def start(self) -> None:
         """Begins the run from the live state."""
         self.discard()
-        self._carried = CarriedStateHistory()
+        self._healthy = []
         with self.run.starting():
             if distributed.current().world_size != self._comm.world_size:
                 raise RuntimeError(
@@ -139,34 +151,19 @@ class StepGuard:
     def save_last(self, reason: str, intact: bool = True, force: bool = False) -> None:
         """`Run.save_last`. If a rank is missing at the end, another saves alone."""
         met = self.run.save_last(reason, intact, force, self._mend)
-        if not met and reason == "end" and intact and not self._backend.index().is_sharded:
+        if not met and reason == "end" and intact and not self.inventory.index().is_sharded:
             self._comm.warn("One process saves the state by itself.")
-            self.leave_other_ranks(lambda: self.run.save_last(reason, force=force))
+            self._leave_other_ranks(lambda: self.run.save_last(reason, force=force))
 
-    def close(self) -> None:
+    def close(self, finished: bool = False) -> None:
         """Ends the run with no further save, and takes all patches off."""
         try:
-            self.run.close()
+            self.run.close(finished)
         finally:
-            self._unsettled = None
-            self._carried = CarriedStateHistory()
+            self._unsettled = self._index = None
+            self._healthy = []
+            self._rejected = []
             self.discard()
-
-    # One step.
-
-    @property
-    def phase(self) -> StepPhase:
-        return self._phase.current
-
-    @property
-    def in_step(self) -> bool:
-        """Whether a step has begun, and has not been judged."""
-        return self._attempt is not None
-
-    @property
-    def is_unsettled(self) -> bool:
-        """Whether the last step's verdict has yet to be read."""
-        return self._unsettled is not None
 
     @property
     def step(self) -> int:
@@ -179,221 +176,174 @@ class StepGuard:
         return self.run.state.last_incident or self._late_incident
 
     @property
-    def micro_batches_done(self) -> int:
-        return self._attempt.micro_batches_done if self._attempt else 0
-
-    @property
-    def optimizer_calls(self) -> list[int]:
-        """For each of this step's calls to `optimizer.step`, that optimizer's position."""
-        return self._attempt.called if self._attempt else []
-
-    @property
-    def losses_seen(self) -> int:
-        return self._attempt.checks.losses_seen if self._attempt else 0
+    def is_unsettled(self) -> bool:
+        """Whether the last step's verdict has yet to be read."""
+        return self._unsettled is not None
 
     @property
     def update_stands(self) -> bool:
         """Whether the step has made a whole update that `abort` could not take back."""
-        if self._attempt:
-            self._attempt.read_late_verdict()
-        irreversible = self._attempt is not None and self._attempt.backup.irreversible
-        return irreversible and self.phase is StepPhase.UPDATED
+        if self.attempt:
+            self.attempt.read_late_verdict()
+        return bool(self.attempt and self.attempt.irreversible and self.phase is StepPhase.UPDATED)
 
-    def begin(self, earlier_state: SavedState | None = None) -> None:
-        """Opens a step. `earlier_state` is for a step whose forward pass has already been made."""
-        assert self._unsettled is None
-        index = self._backend.index()
-        incident = self.run.state.last_incident
+    # One step.
+
+    def begin(self, window: TorchWindow) -> Attempt:
+        """Opens a step. The window's `before` has entries if its forward pass is already made."""
+        if self.phase is not StepPhase.IDLE or self._unsettled:
+            raise RuntimeError(f"A guarded step cannot begin while the last is {self.phase.name}.")
+        run = self.run
+        inventory = self.inventory
+        index = inventory.index()
+        incident = run.state.last_incident
         if incident is not self._late_incident:
             self._late_incident = None
-        if incident and incident.origin and self._backend.total_nbytes() > _MIN_COLLECTED:
-            gc.collect()  # or a replay's frames would keep its activations through this step
-        plan = self.run.plan()
-        if plan.first or index is not self._backend.planned_index:
-            self._patch_optimizers(index.state)
-            self._backend.plan_for(index)
-            if not self._backend.fits_snapshots(index):
-                self._state_check.reset()
-                self.run.snapshots.reset()
-        policy = self._copy_needs.policy_for_step(self._backend.total_nbytes)
-        late_limits = self._late_limits(index.state, plan, policy)
-        self._schedulers.save(index.state, verdict_is_late=late_limits is not None)
-        while self._rejected_attributes:
-            self._rejected_attributes.pop().delete_new_spoilt()
-        index.plain_attributes.only_spoilt = self._rejected_in_a_row >= 2
-        reads_base = self.run.state.step % _BASE_READ_INTERVAL == 0
-        checks = StepChecks(
-            index,
-            self._check,
-            self.checker,
-            self._state_check,
-            plan.wants_weight_norms,
-            reads_base,
-        )
-        checks.add_bad(self._unreported)
-        backup = StepBackup(index, policy, self._backend.before_write)
-        if self._writes not in (None, backup.weights.writes_before):
-            self.run.collapses.note_edit()
-        if earlier_state:
-            backup.also_undo(earlier_state)
+        if incident:
+            self._tidy_after(incident)
+        plan = run.plan()
+        if plan.first or index is not self._index:
+            self._take_on(index)
+        late_limits = None
+        if self._late and self._late.allows_step(index.state, inventory.doubts_updates):
+            late_limits = None if plan.collapsed or incident else plan.spike_limits
+        self.schedulers.save(index.state, verdict_is_late=late_limits is not None)
+        index.plain_attributes.only_spoilt = len(self._rejected) > 1
+        watches = not window.before.saved  # or that has begun ahead of the forward pass
+        window.before = inventory.capture_carried(index, watches) + window.before
+        checks = StepChecks(inventory, index, self._moments, run.state.step)
+        if self._unreported:
+            checks.add_bad(self._unreported)
         attempt = Attempt(
-            index,
-            checks,
-            backup,
-            self.run,
-            self._phase,
-            plan.lr_scale,
-            distributed=self._comm.world_size > 1,
-            late_limits=late_limits,
+            run, inventory, index, checks, window, self._enter, plan.lr_scale, late_limits
         )
-        self._phase.advance(StepPhase.FORWARD_BACKWARD)
-        self._attempt = attempt
+        window.may_bypass = attempt.copied_early
+        if self._writes not in (None, attempt.writes_before):
+            run.collapses.note_edit()
+        self.phase = StepPhase.FORWARD_BACKWARD
+        self.attempt = attempt
+        return attempt
+
+    def call(
+        self, call: Call, make: Callable[[], Any], template: ResultTemplate | None = None
+    ) -> tuple[Any, Absorbed | None]:
+        """Records a micro-batch, and runs the user's code on it with `make`.
+
+        Returns:
+            Its result. If NaN has made it raise, that is one of the `template`'s form, and there is
+            an `Absorbed` too.
+        """
+        assert self.attempt is not None
+        self.attempt.window.record(call)
+        try:
+            result = make()
+        except Exception as error:
+            absorbed = self.absorb(error, wants_result=template is not None and not template.known)
+            if absorbed is None:
+                raise
+            if template and absorbed.result is not UNKNOWN:
+                template.note(absorbed.result)
+            return template.placeholder() if template else UNKNOWN, absorbed
+        self.inventory.after_call()
+        if template:
+            template.note(result)
+        return result, None
 
     def observe_backward(self, losses: bool = True) -> None:
         """Takes the gradients from each backward pass until this micro-batch ends, and its loss."""
-        self._observed = "losses" if losses else "gradients"
+        self._takes_losses = losses
         backward.listen(self._on_backward)
-
-    def add_loss(self, loss: Tensor, from_backward: bool = False) -> None:
-        """`from_backward` is set for a loss as the backward pass gets it, after any scaling."""
-        if self._attempt:
-            self._attempt.checks.add_loss(loss, from_backward)
-
-    def bad_gradients_were_dropped(self) -> bool:
-        """Whether the recorded gradients were bad, and the live ones no longer are."""
-        if not (self._attempt and self._attempt.checks.recorded_gradients_are_bad()):
-            return False
-        self._attempt.checks.record_gradients()
-        return not self._attempt.checks.recorded_gradients_are_bad()
-
-    def only_accumulated(self) -> bool:
-        """Whether the step has so far made gradients, and no update by any means."""
-        attempt = self._attempt
-        if attempt is None or attempt.called or not attempt.checks.saw_backward:
-            return False
-        has_gradients = any(weight.grad is not None for weight in attempt.index.optimized)
-        # To compare weights is to wait. It is needless where updates are known to pass the patch.
-        may_bypass = self._copy_needs.updates_may_bypass
-        return has_gradients and not (may_bypass and attempt.backup.weights.moved())
-
-    def check_so_far(self) -> bool:
-        """Whether the step is bad. If so, its buffers are put back. This waits for the device."""
-        return self._attempt is not None and self._attempt.check_so_far()
-
-    def would_reach_update(self, batch: TorchBatch, script: ReplayScript | str) -> bool | None:
-        """For a bad step with no update: whether it makes one on finite values, if known."""
-        with self._replaying() as attempt, suppress(Exception):
-            attempt.backup.undo()
-            replay = self._failures.replay(attempt, batch, script)
-            if isinstance(replay, TorchReplay) and self._comm.world_size == 1:
-                trial = replay.run_finite(to_the_end=False)
-                return trial.reaches_update if trial else None
-        return None
 
     def end_micro_batch(self) -> None:
         """Call between the micro-batches of a step."""
         self._stop_observing()
-        if self._attempt:
-            self._attempt.micro_batches_done += 1
+        if self.attempt:
+            self.attempt.micro_batches_done += 1
+
+    def would_reach_update(self) -> bool | None:
+        """For a bad step with no update: whether it makes one on finite values, if known."""
+        with self._set_aside() as attempt:
+            return failures.would_reach_update(attempt)
 
     def absorb(
-        self,
-        error: BaseException,
-        batch: TorchBatch,
-        script: ReplayScript | str,
-        has_template: bool,
-        caught: bool = True,
+        self, error: BaseException, wants_result: bool = False, caught: bool = True
     ) -> Absorbed | None:
         """Makes this a bad step, if NaN or Inf has caused `error`. Otherwise it must be raised.
 
+        So it must if the other ranks have not raised. This one has then saved and closed.
+
         Args:
-            has_template: The front end knows what the step's result looks like.
             caught: False if the error has already ended the user's loop.
         """
-        if self._attempt is None:
-            return None
         update_stands = self.update_stands
-        with self._replaying() as attempt:
-            absorbed = self._failures.test_error(
-                attempt, error, batch, script, not has_template, update_stands
-            )
+        with self._set_aside() as attempt:
+            absorbed = failures.test_error(attempt, error, wants_result, update_stands)
         if absorbed is None or attempt.error is None:
             return None
-        attempt.end_update(completed=False)
+        self._front_end.after_error()
+        if self.phase is StepPhase.UPDATING:
+            self.phase = StepPhase.UPDATED
         alone = not attempt.all_ranks_know_it_is_bad and not self._comm.barrier(
             f"raised-{self.run.state.step}", _ERROR_TIMEOUT_S
         )
         if alone or not caught:
             summary = f"{attempt.error.summary}; that ends the run, and a resume goes on after it"
             attempt.error = attempt.error._replace(summary=summary)
-        return absorbed._replace(alone=alone)
+        if alone:
+            self._leave_other_ranks(self._front_end.end_step_at_once)
+        return None if alone else absorbed
 
-    def leave_other_ranks(self, end_step: Callable[[], object]) -> None:
-        """Ends the run on a rank that has raised alone. `end_step` judges the step, and saves."""
-        try:
-            if self._comm.is_first_to(f"leave-{self.run.state.step}"):
-                # Whatever still calls a collective fails, where it would wait for ever.
-                with self._comm.alone(), isolation.without_collectives([]):
-                    end_step()
-        finally:
-            self.close()
-
-    def judge(self, batch: TorchBatch, script: ReplayScript | str, may_wait: bool = False) -> bool:
+    def finish(self, may_wait: bool = False) -> bool:
         """Accepts the step, or undoes and rejects it. Says whether it was healthy.
 
         Args:
-            script: The way to run the step again for a diagnosis, or the reason why there is none.
             may_wait: A late verdict may wait for `settle`. Until then the step counts as healthy.
         """
         attempt = self._take_attempt()
         assert attempt is not None
-        late = may_wait and attempt.has_unread_verdict
-        if not late or attempt.backup.weights.written_outside_updates():
-            return self._judge(attempt, batch, script)
-        self._phase.advance(StepPhase.JUDGED)
-        self._unsettled = attempt, batch, script
-        return True
+        self._enter(StepPhase.JUDGED)
+        if may_wait and attempt.late and not attempt.written_outside_updates():
+            self._unsettled = attempt
+            return True
+        return self._judge(attempt)
 
-    def settle(self) -> None:
+    def settle(self, after_error: bool = False) -> None:
         """Reads a late verdict, if there is one. Call it ahead of `begin`, a validation or a save.
 
-        A bad step that has already passed its checkpoint boundary passes it again, and may halt.
+        A bad step that has already ended ends again, and may halt. `after_error` says that an
+        exception is ending the run, whose place a halt must not take.
         """
-        if self._unsettled is None:
+        attempt, self._unsettled = self._unsettled, None
+        if attempt is None:
             return
-        (attempt, batch, script), self._unsettled = self._unsettled, None
-        past_boundary = self.phase is StepPhase.IDLE
-        weights = attempt.backup.weights
-        edited = weights.written_outside_updates()
-        weights.after_update()  # what the loop has written since is no part of the step
-        self._phase.reopen()
+        has_ended = self.phase is StepPhase.IDLE
+        edited = attempt.written_outside_updates()
+        attempt.disown_later_writes()
+        self._enter(StepPhase.JUDGED)
         try:
-            if not self._judge(attempt, batch, script):
+            if not self._judge(attempt):
                 self._late_incident = self.run.state.last_incident
-                if self.on_late_rejection:
-                    self.on_late_rejection()
-            if past_boundary and self.run.state.last_incident:
-                self.run.end_step()
+                self._front_end.on_late_rejection()
+                if has_ended:
+                    self.run.end_step()
             if edited:
                 self.run.collapses.note_edit()
+        except TrainingHalted:
+            if not after_error:
+                raise
         finally:
-            if past_boundary:
-                self._phase.end_step()
+            if has_ended:
+                self._enter(StepPhase.IDLE)
 
-    def settle_after_error(self) -> None:
-        """`settle` while an exception ends the run. A halt must not take that one's place."""
-        with suppress(TrainingHalted):
-            self.settle()
-
-    def checkpoint_boundary(self, reason: str | None = None) -> None:
+    def end_step(self, reason: str | None = None) -> None:
         """Ends a step that has been judged: snapshots and saves if that is due, or halts."""
         try:
-            if self._unsettled and (reason or self.run.expects_boundary_work()):
+            if self._unsettled and (reason or self.run.due.is_anything_due(steps_ahead=1)):
                 self.settle()
             if not self._unsettled:
                 self.run.end_step(reason)
         finally:
-            self._phase.end_step()
+            self._enter(StepPhase.IDLE)
 
     def abort(self) -> bool:
         """Takes back a step that an exception cut short, and says whether that could be done."""
@@ -402,169 +352,242 @@ class StepGuard:
             if attempt is None:
                 return True
             attempt.read_late_verdict()
-            self._schedulers.restore()
-            return attempt.backup.undo()
+            self.schedulers.restore()
+            return attempt.undo()
         finally:
-            self._phase.end_step()
+            self._enter(StepPhase.IDLE)
 
     def discard(self) -> None:
         """Ends the step with no verdict and no undo, as when the data has run out."""
         self._take_attempt()
-        self._phase.end_step()
+        self._enter(StepPhase.IDLE)
 
-    # Between steps.
+    def hold_side_state(self) -> Callable[[], None]:
+        """Returns a function that undoes what hooks move after this: averages and schedulers."""
+        carried = Capture(self.inventory.carried(self.inventory.index()))
 
-    def save_side_state(self) -> SavedState:
-        """A copy of what hooks may move with no optimizer: buffers, averages and schedulers."""
-        state = saved_state.before_forward(
-            self._backend.index(), low_memory=self._options.low_memory, plain_attributes=False
-        )
-        return SavedGroup(state, self._schedulers)
+        def undo() -> None:
+            entries.undo(carried)
+            self.schedulers.restore()
 
-    def save_buffers(self) -> SavedBuffers:
-        return SavedBuffers(self._backend.index().buffered, "device")
-
-    def live_suspects(self) -> list[Suspect]:
-        return self._backend.suspects()
-
-    def live_tensors(self) -> list[Tensor]:
-        return [tensor for _, tensor in self._backend.index().all_tensors()]
-
-    def live_nbytes(self) -> int:
-        return self._backend.total_nbytes()
-
-    def digest(self) -> int:
-        """A checksum of the weights, the buffers and the optimizers' state."""
-        named = sorted(self._backend.index().all_tensors(), key=itemgetter(0))
-        return fingerprint.of_tensors(tensor for _, tensor in named)
-
-    def per_step_schedulers(self) -> list[Stateful]:
-        return self._schedulers.per_step()
+        return undo
 
     def rewind_schedulers(self) -> None:
         """Takes back the scheduler steps that the loop has made since a rejected step."""
         if self.run.state.last_incident:
-            self._schedulers.restore()
+            self.schedulers.restore()
 
-    def overdue_schedulers(self) -> list[Stateful]:
-        """Those that the loop has yet to step for the last update."""
-        return self._schedulers.overdue()
+    # The verdict.
 
-    @contextmanager
-    def _replaying(self) -> Iterator[Attempt]:
-        """A block in which the open step is set aside, so that a replay is no part of it."""
-        attempt = self._take_attempt()
-        assert attempt is not None
-        self.replaying = True
-        try:
-            yield attempt
-        finally:
-            self.replaying = False
-            self._attempt = attempt
-
-    def _take_attempt(self) -> Attempt | None:
-        attempt = self._attempt
-        self._attempt = None
-        self._stop_observing()
-        return attempt
-
-    def _stop_observing(self) -> None:
-        if self._observed:
-            self._observed = None
-            backward.stop(self._on_backward)
-
-    def _moments_stand_still(self) -> bool:
-        return self._state_check.stands_still and not self._copy_needs.updates_may_bypass
-
-    def _late_limits(
-        self, state: TrainingState, plan: StepPlan, policy: CopyPolicy
-    ) -> Mapping[str, float] | None:
-        """The spike limits, if this step's verdict may be late. Not so right after an incident."""
-        allowed = self._late and self._late.allows_step(state, policy > CopyPolicy.IF_RISKY)
-        troubled = plan.collapsed or self.run.state.last_incident
-        return plan.spike_limits if allowed and not troubled else None
-
-    def _judge(self, attempt: Attempt, batch: TorchBatch, script: ReplayScript | str) -> bool:
-        attempt.read_late_verdict()
-        self._phase.advance(StepPhase.JUDGED)
-        get_probe = partial(probe_of, attempt, batch, script, self._comm.world_size > 1)
-        rejection = attempt.judge(not self._copy_needs.has_updated, get_probe)
+    def _judge(self, attempt: Attempt) -> bool:
+        if attempt.late:
+            attempt.read_late_verdict()
+            self._enter(StepPhase.JUDGED)
+        remark = attempt.read_outcome()
+        if attempt.checks.new_infinities:
+            self._settle_infinities(attempt, is_bad=bool(remark) or attempt.is_bad)
+        get_probe = partial(probe_of, attempt)
+        verdict = attempt.verdict(remark)
+        if not verdict.cause:
+            verdict = self.run.judge(verdict, get_probe)
         self._unreported = attempt.unreported
-        self._copy_needs.learn_from(attempt)
-        if rejection is None:
-            self._accept(attempt, batch)
-            self.run.review(get_probe)
+        self._learn_from(attempt)
+        if verdict.cause:
+            self._reject(attempt, verdict, get_probe)
         else:
-            self._reject(attempt, rejection, batch, script, get_probe)
+            self._accept(attempt, verdict, get_probe)
         self._writes = _compat.total_version(attempt.index.trainable)
-        return rejection is None
+        return not verdict.cause
 
-    def _accept(self, attempt: Attempt, batch: TorchBatch) -> None:
-        self._rejected_in_a_row = 0
+    def _settle_infinities(self, attempt: Attempt, is_bad: bool) -> None:
+        """Allows those that the step keeps on purpose, and takes the others for its fault."""
+        checker = self.inventory.checker
+        suspects = list(attempt.checks.new_infinities.values())
+        if is_bad:
+            meant = [suspect for suspect in suspects if checker.looks_deliberate(suspect)]
+        else:
+            meant = infinities.kept_on_purpose(attempt.window, suspects)
+        self.inventory.allow_infinities(meant)
+        attempt.checks.add_bad(checker.find_bad(suspects))
+
+    def _learn_from(self, attempt: Attempt) -> None:
+        inventory = self.inventory
+        if attempt.copy_error:
+            self.warn_once(
+                f"Could not copy the state ahead of an update ({attempt.copy_error}). If such an "
+                "update fails, the run goes back to the newest snapshot."
+            )
+        if attempt.bypassed:
+            attempt.window.may_bypass = inventory.has_been_bypassed = True
+            remedy = "The state is copied ahead of each step, so that a bad one can be undone."
+            if inventory.low_memory:
+                remedy = "With low_memory, a bad step costs a rollback, and no back-off reaches it."
+            self.warn_once(
+                f"The weights change with no call to the guarded optimizer.step(). {remedy}"
+            )
+        if attempt.bypassed or attempt.written_outside_updates():
+            inventory.doubt(carry_trained=True)
+        elif len(attempt.called) > 1:
+            # An optimizer that steps twice can be vetoed after it has changed the state.
+            inventory.doubt(carry_trained=False)
+
+    def _accept(self, attempt: Attempt, verdict: Verdict, get_probe: GetProbe) -> None:
+        inventory = self.inventory
+        checks = attempt.checks
+        if inventory.steady.is_watching:
+            inventory.steady.find_changed(by_value=inventory.is_thorough)
         if attempt.updated:
-            self._copy_needs.has_updated = True
-            self._schedulers.note_update()
-        if not self._options.low_memory:
-            self._carried.add_healthy(self.run.state.step, attempt.backup.before_forward)
-        idle = attempt.checks.losses_seen > 0 and not (attempt.called or attempt.bypassed)
-        self._idle_attempts = self._idle_attempts + 1 if idle else 0
+            inventory.updates += 1
+            self.schedulers.note_update()
+        moments = self._moments
+        inventory.moments_stand_still = bool(moments.marks) and not (
+            moments.was_edited or inventory.has_been_bypassed
+        )
+        self._rejected = []
+        if not inventory.low_memory:
+            this = _Healthy(self.run.state.step, attempt.window.before)
+            self._healthy = [this, *(self._healthy[-1:] or [this])]
+        is_idle = checks.losses_seen > 0 and not (attempt.called or attempt.bypassed)
+        self._idle_attempts = self._idle_attempts + 1 if is_idle else 0
         if self._idle_attempts == _MAX_IDLE:
             log.warning(
                 "No guarded optimizer has stepped in %d attempts. If another optimizer or a "
                 "GradScaler is at work, lastgood must be given it too.",
                 _MAX_IDLE,
             )
-        norms = attempt.checks.weight_norms
-        weight_norms = None if norms is None else lambda: norms
-        self.run.accept(batch, attempt.stats, weight_norms, _names(attempt, attempt.called))
+        assert checks.weights is not None
+        norms = partial(weight_norms, attempt.index, checks.weights)
+        self.run.accept(verdict, attempt.window.batch, get_probe, norms)
 
-    def _reject(
-        self,
-        attempt: Attempt,
-        rejection: Rejection,
-        batch: TorchBatch,
-        script: ReplayScript | str,
-        get_probe: GetProbe,
-    ) -> None:
-        self._rejected_in_a_row += 1
+    def _reject(self, attempt: Attempt, verdict: Verdict, get_probe: GetProbe) -> None:
+        inventory = self.inventory
+        window = attempt.window
+        undone = attempt.undo()
+        attempt.drop_gradients()
+        self.schedulers.restore()
+        self._moments.forget()
+        inventory.moments_stand_still = False
+        self._rejected = [window.before, *self._rejected[:1]]
         if self._late:
             self._late.note_rejection()
-        self._rejected_attributes = attempt.backup.plain_attributes()
-        self._state_check.reset()
-        self._schedulers.restore()
-        replay = self._failures.replay(attempt, batch, script)
-        repaired = self._carried.repair(self.checker.ignores) if rejection.undone else ""
+        replay = failures.replay_of(attempt)
+        repaired = self._repair() if undone else ""
+        if repaired:
+            window.before = Capture(window.before.entries)
         if any(self._comm.all_gather(bool(repaired))) and not self._still_fails(replay):
             replay = NoReplay("the state was spoilt before the step began")
-        rejection = rejection._replace(
-            remark="; ".join(filter(None, (rejection.remark, repaired))),
-            updaters=_names(attempt, attempt.failed_optimizers),
-        )
-        if not self.run.reject(rejection, batch, replay, get_probe):
-            self._copy_needs.note_failed_undo()
+        if attempt.uncopied:
+            repaired = (
+                f"{attempt.uncopied[0]} has changed, and is too large for a copy at each step"
+            )
+        verdict = verdict.with_remark(repaired)
+        if (
+            not self.run.reject(verdict, undone, window.batch, replay, get_probe)
+            and not attempt.uncopied
+        ):
+            inventory.doubt(inventory.doubts_updates or attempt.written_outside_updates())
         incident = self.run.state.last_incident
         if incident and incident.restored_step is not None:
-            self._carried = CarriedStateHistory()
+            self._healthy = []
         elif attempt.error and attempt.checks.only_overflowed:
             # The error kept the scaler from doing so, and the next step would overflow too.
             for scaler in attempt.index.state.scalers:
                 _compat.lower_loss_scale(scaler)
-        self._check.forget_plans()
-        self._schedulers.save(attempt.index.state)
+        inventory.check.forget_plans()
+        self.schedulers.save(attempt.index.state)
+
+    def _repair(self) -> str:
+        """Mends buffers and attributes that were spoilt outside of a bad step, and says which.
+
+        Validation may spoil a buffer, and a healthy step may leave NaN in an attribute that only a
+        later one reads. An undo would bring that NaN back for ever. NaN in an attribute that
+        nothing reads is harmless, so nothing is mended until a step fails.
+        """
+        remarks = []
+        for step, before in self._healthy:
+            if names := entries.repair(before, self.inventory.checker.ignores):
+                remarks.append(
+                    f"{', '.join(dict.fromkeys(names))} had been spoilt in step {step} or between "
+                    "steps since, and went back to before that step"
+                )
+        return "; ".join(remarks)
 
     def _mend(self, snapshot: object) -> str:
-        ignores = self.checker.ignores
-        remarks = [self._carried.repair(ignores)]
-        if isinstance(snapshot, StateSnapshot):
-            remarks.append(repair.from_snapshot(snapshot, self._backend.index(), ignores))
+        remarks = [self._repair()]
+        ignores = self.inventory.checker.ignores
+        if isinstance(snapshot, StateSnapshot) and (
+            names := entries.repair(snapshot.rest, ignores)
+        ):
+            remarks.append(f"{', '.join(names)} had been spoilt, and went back to a snapshot")
         return "; ".join(filter(None, remarks))
 
     def _still_fails(self, replay: TorchReplay | NoReplay) -> bool:
-        if isinstance(replay, NoReplay) or self._comm.world_size > 1 or not self._options.diagnose:
+        if isinstance(replay, NoReplay) or self.inventory.several_ranks or not self._diagnoses:
             return isinstance(replay, NoReplay)
         with suppress(Exception):
             return replay.fails({})
         return False
+
+    # Between the phases.
+
+    def _enter(self, phase: StepPhase) -> None:
+        """Signals wait from the first update on. One that has waited may raise at IDLE."""
+        unheld = (StepPhase.IDLE, StepPhase.FORWARD_BACKWARD)
+        was_held = self.phase not in unheld
+        self.phase = phase
+        signals = self.run.signals
+        if phase is StepPhase.IDLE:
+            signals.end_step(was_held)
+        elif not was_held:
+            signals.__enter__()
+
+    def _take_attempt(self) -> Attempt | None:
+        attempt, self.attempt = self.attempt, None
+        self._stop_observing()
+        return attempt
+
+    def _stop_observing(self) -> None:
+        if self._takes_losses is not None:
+            self._takes_losses = None
+            backward.stop(self._on_backward)
+
+    @contextmanager
+    def _set_aside(self) -> Iterator[Attempt]:
+        """A block in which the step is not open, so that a rerun is no part of it."""
+        attempt = self._take_attempt()
+        assert attempt is not None
+        try:
+            yield attempt
+        finally:
+            self.attempt = attempt
+
+    def _take_on(self, index: TensorIndex) -> None:
+        """For the first step, and for one that has gained or lost a module or an optimizer."""
+        self._index = index
+        self._patch_optimizers(index.state)
+        self.inventory.check.forget_plans()
+        if not self.inventory.fits_snapshots(index):
+            self._moments.forget()
+            self.run.snapshots.reset()
+
+    def _tidy_after(self, incident: Incident) -> None:
+        for before in self._rejected[:1]:
+            for attributes, kept in kept_attributes(before):
+                attributes.delete_new_spoilt(kept)
+        if incident.origin and self.inventory.total_nbytes() > _MIN_COLLECTED:
+            gc.collect()  # or a replay's frames would keep its activations through this step
+
+    def _leave_other_ranks(self, end_step: Callable[[], object]) -> None:
+        """Ends the run on a rank that the others have left alone. `end_step` saves."""
+        try:
+            if self._comm.is_first_to(f"leave-{self.run.state.step}"):
+                # Whatever still calls a collective fails, where it would wait for ever.
+                with self._comm.alone(), isolation.without_collectives([]):
+                    end_step()
+        finally:
+            self.close()
+
+    # The patches.
 
     def _before_join(self) -> None:
         """The start takes all ranks, and one may have no batch at all."""
@@ -598,32 +621,24 @@ class StepGuard:
         closure: Closure | None = None,
         **kwargs: Any,
     ) -> Any:
-        if self._observed is None and self.on_update_outside_step:
-            self.on_update_outside_step(closure is not None)
-        nested = is_inner and self._phase.current is StepPhase.UPDATING
-        if self._attempt is None or nested:
-            self._backend.before_write()
+        is_rerun = self.attempt is None and self.phase is not StepPhase.IDLE
+        if self._takes_losses is None and not is_rerun:
+            self._front_end.on_update_outside_call(closure is not None)
+        if self.attempt is None or (is_inner and self.phase is StepPhase.UPDATING):
+            self.inventory.before_write()
             return step(**kwargs) if closure is None else step(closure=closure, **kwargs)
-        result = self._attempt.step_optimizer(optimizer, partial(step, **kwargs), closure)
+        result = self.attempt.update(optimizer, partial(step, **kwargs), closure)
         if self._late:
             self._late.note_update(optimizer)
-        if self.after_update:
-            self.after_update()
+        self._front_end.after_update()
         return result
 
     def _on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
-        if self._observed == "losses":
+        if self.attempt and self.attempt.checks.adds_to_older_gradients is None:
+            self.attempt.checks.note_older_gradients()
+        if self.attempt and self._takes_losses:
             for loss in losses:
-                self.add_loss(loss, from_backward=True)
-        if self._attempt:
-            self._attempt.checks.before_backward()
+                self.attempt.checks.add_loss(loss, from_backward=True)
         run_backward()
-        if self._attempt:
-            self._attempt.checks.record_gradients()
-
-
-def _names(attempt: Attempt, optimizers: Iterable[int]) -> tuple[str, ...]:
-    """Failures are counted for each optimizer only where there are several."""
-    if len(attempt.index.state.optimizers) == 1:
-        return ()
-    return tuple(f"optimizer {position}" for position in sorted(set(optimizers)))
+        if self.attempt:
+            self.attempt.checks.record_gradients()

@@ -1,15 +1,15 @@
-"""Copies of nested state that can be written back into the tensors that they came from."""
+"""Copies of tensors that can be written back into the tensors that they came from."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lastgood.recovery.snapshot_file import SnapshotFile, SpilledArray
-from lastgood.torch import _compat, dtensor, tree
-from lastgood.torch.undo import raw
-from lastgood.torch.undo.snapshot_memory import HostTensor, SnapshotMemory
+from lastgood.torch import _compat, dtensor, raw, tree
+from lastgood.torch.capture.snapshot_memory import HostTensor, SnapshotMemory
 
 # Where a copy goes: beside the tensor, into ordinary or a snapshot's host memory, or a file.
 CopyTarget = Literal["device", "host"] | SnapshotMemory | SnapshotFile
@@ -27,18 +27,18 @@ class _SpilledTensor(NamedTuple):
         return self.layout.from_bytes(torch.from_numpy(self.content.get()))
 
 
-class SavedTensor:
+class TensorCopy:
     """A tensor's value. The tensor is held weakly, so a host copy keeps no device memory alive."""
 
     __slots__ = ("_device", "_from_local", "_value", "shape", "tensor")
 
-    def __init__(self, tensor: Tensor, target: CopyTarget, clone: Tensor | None = None) -> None:
-        value = dtensor.local(tensor)
+    def __init__(self, tensor: Tensor, to: CopyTarget, clone: Tensor | None = None) -> None:
+        value = tensor if clone is not None else dtensor.local(tensor)
         self.shape = value.shape
         self.tensor = weakref.ref(tensor)
         self._from_local = None if value is tensor else dtensor.from_local_like(tensor)
         self._device = value.device
-        self._value = _copy(value.detach(), target) if clone is None else clone
+        self._value = _copy(value.detach(), to) if clone is None else clone
 
     def restore(self) -> Tensor:
         """Writes the value back into the tensor and returns it, or a new one if that is gone."""
@@ -61,8 +61,13 @@ class SavedTensor:
         """The saved value, which the caller must leave as it is."""
         return self._value if isinstance(self._value, Tensor) else self._value.load()
 
+    def is_stale(self) -> bool:
+        """Whether the tensor has another value now, however that was written. It waits."""
+        tensor = self.tensor()
+        return tensor is not None and not raw.equal(dtensor.local(tensor).detach(), self.load())
 
-class SavedObject(NamedTuple):
+
+class _ObjectCopy(NamedTuple):
     """An object that holds tensors. It is restored in place, since others may refer to it."""
 
     owner: object
@@ -73,31 +78,28 @@ class SavedObject(NamedTuple):
         return self.owner
 
 
-def save(state: Any, target: CopyTarget = "device") -> Any:
+def of_nested(state: Any, to: CopyTarget) -> Any:
     """A copy of nested state, for `restore`."""
     return tree.map_leaves(
-        state,
-        tree.is_tensor,
-        lambda _, tensor: SavedTensor(tensor, target),
-        rebuild_object=SavedObject,
+        state, tree.is_tensor, lambda _, tensor: TensorCopy(tensor, to), rebuild_object=_ObjectCopy
     )
 
 
 def restore(saved: Any) -> Any:
-    """The state that `save` was given: new containers, around the old tensors where they live."""
+    """What `of_nested` was given: new containers, around the old tensors where they live."""
     return tree.map_leaves(
         saved,
-        lambda node: isinstance(node, SavedTensor | SavedObject),
+        lambda node: isinstance(node, TensorCopy | _ObjectCopy),
         lambda _, node: node.restore(),
         plain_objects=False,
     )
 
 
 @torch.no_grad()
-def save_all(tensors: list[Tensor], target: CopyTarget) -> list[SavedTensor]:
-    """Saves a list of tensors. On the device, that takes one kernel for each dtype."""
+def of_all(tensors: Sequence[Tensor], to: CopyTarget) -> list[TensorCopy]:
+    """On the device, that takes one kernel for each dtype."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for tensor in tensors if target == "device" else ():
+    for tensor in tensors if to == "device" else ():
         if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
             alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     clones = {
@@ -105,17 +107,17 @@ def save_all(tensors: list[Tensor], target: CopyTarget) -> list[SavedTensor]:
         for group in alike.values()
         for tensor, clone in zip(group, _compat.foreach_clone(group), strict=True)
     }
-    return [SavedTensor(tensor, target, clones.get(id(tensor))) for tensor in tensors]
+    return [TensorCopy(tensor, to, clones.get(id(tensor))) for tensor in tensors]
 
 
-def _copy(value: Tensor, target: CopyTarget) -> Tensor | HostTensor | _SpilledTensor:
-    if target == "device" or value.is_meta:
+def _copy(value: Tensor, to: CopyTarget) -> Tensor | HostTensor | _SpilledTensor:
+    if to == "device" or value.is_meta:
         return value.clone()
-    if isinstance(target, SnapshotFile) and raw.is_plain(value) and value.numel() >= _MIN_SPILLED:
+    if isinstance(to, SnapshotFile) and raw.is_plain(value) and value.numel() >= _MIN_SPILLED:
         content = raw.as_bytes(value).to("cpu", copy=True).numpy()
-        return _SpilledTensor(raw.Layout.of(value), target.put(content))
-    if isinstance(target, SnapshotMemory) and raw.is_plain(value) and target.takes(value):
-        return target.put(value)
+        return _SpilledTensor(raw.Layout.of(value), to.put(content))
+    if isinstance(to, SnapshotMemory) and raw.is_plain(value) and to.takes(value):
+        return to.put(value)
     return value.to("cpu", copy=True)
 
 

@@ -1,13 +1,10 @@
-"""A tensor as raw bytes: the way there and back, and their checksum."""
+"""A tensor as raw bytes: the way there and back."""
 
 from collections.abc import Hashable
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
-
-_CHUNK = 2**23  # words that are summed at once, since that makes a copy of them in 64 bits
 
 
 class Layout(NamedTuple):
@@ -37,6 +34,11 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and dense and not tensor.is_conj()
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is plain, and has values."""
+    return is_plain(tensor) and not tensor.is_meta
+
+
 def view_key(plain: Tensor) -> Hashable:
     """Equal for tensors that show the same memory in the same way."""
     return plain.device, plain.data_ptr(), plain.dtype, plain.shape, plain.stride()
@@ -47,20 +49,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def checksum(content: Tensor) -> Tensor:
-    """The sum of a vector of bytes, as words. It is exact, and so alike on every device.
+def stored_values(sparse: Tensor) -> Tensor:
+    return (sparse.coalesce() if sparse.is_sparse else sparse).values()
 
-    In 32 bits it would wrap, and miss that a weight was doubled, or that its ones became NaN.
-    """
-    whole = len(content) - len(content) % 4
-    if content.is_cpu and is_plain(content):
-        # NumPy sums with no copy. PyTorch's copies leave holes in the heap between the snapshots.
-        # Unlike `Tensor.numpy`, DLPack leaves the storage resizable.
-        array = np.from_dlpack(content)
-        total = int(array[:whole].view(np.int32).sum(dtype=np.int64)) + int(array[whole:].sum())
-        return torch.tensor(total, device="cpu")
-    if content.storage_offset() % 4:
-        content = content.clone()
-    chunks = content[:whole].view(torch.int32).split(_CHUNK)
-    sums = [chunk.sum() for chunk in (*chunks, content[whole:]) if len(chunk)]
-    return sum(sums[1:], sums[0]) if sums else content.sum()
+
+def equal(left: Tensor, right: Tensor) -> bool:
+    """Whether two plain tensors have the same bits, NaN included."""
+    alike = left.shape == right.shape and left.dtype == right.dtype
+    return alike and torch.equal(as_bytes(left), as_bytes(right).to(left.device))

@@ -1,4 +1,4 @@
-"""The controller, under a front end whose whole state is one number."""
+"""`Run`, under a front end whose whole state is one number."""
 
 import json
 import math
@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from lastgood.runtime.controller import Controller, RunStatus
+from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
 
 import lastgood
 from lastgood import Policy
@@ -16,7 +17,8 @@ from lastgood.core.stats import GRADIENT_NORM, LOSS, WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import PreparedSave, Rejection, StepCheck, TrialSave
+from lastgood.runtime.protocols import PreparedSave, TrialSave
+from lastgood.runtime.verdict import Verdict
 from lastgood.runtime.step_flags import StepFlags
 from lastgood.storage import runs
 from tests.support import actions, saved_steps
@@ -33,7 +35,7 @@ class Sum:
         self.weight = weight
         options = validate_options(policy, True, (), 0, 9, None, False)
         root = runs.locate(folder)
-        self.controller = Controller(root, options, FiniteChecker(), Communicator(), self, self)
+        self.run = Run(root, options, FiniteChecker(), Communicator(), self, self)
 
     def shapes(self):
         return [("weight", ())]
@@ -68,22 +70,22 @@ class Sum:
         return guard_state
 
     def train(self, pushes):
-        controller = self.controller
-        if controller.status is RunStatus.NEW:
-            with controller.starting():
-                if found := controller.resume_point():
+        run = self.run
+        if run.state.status is RunStatus.NEW:
+            with run.starting():
+                if found := run.directory.resume_point():
                     entry = found.checkpoint.folder.path / found.entry
-                    controller.load_state_dict(self.load_for_rollback(entry))
-                controller.start()
+                    run.load_state_dict(self.load_for_rollback(entry))
+                run.start()
         for push in pushes:
-            plan, stats = controller.begin_step(), {LOSS: push}
-            rejection = controller.judge(stats) if math.isfinite(push) else Rejection()
-            if rejection:
-                controller.reject(rejection, BATCH, NoReplay("there is no step"))
+            plan, stats = run.plan(), {LOSS: push}
+            verdict = run.judge(Verdict(stats)) if math.isfinite(push) else Verdict({}, "nonfinite")
+            if verdict.cause:
+                run.reject(verdict, True, BATCH, NoReplay("there is no step"))
             else:
                 self.weight += plan.lr_scale * push
-                controller.accept(BATCH, stats)
-            controller.checkpoint_boundary()
+                run.accept(verdict, BATCH)
+            run.end_step()
         return self
 
 
@@ -95,42 +97,42 @@ def test_skip_rollback_halt_and_resume(tmp_path):
         run.train([math.nan] * 2)
     assert actions(tmp_path) == [(160, "skip"), (161, "rollback"), (163, "skip"), (164, "halt")]
     resumed = Sum(tmp_path, policy).train([4.0])
-    assert (resumed.controller.step, resumed.controller.counters()["rollbacks"]) == (166, 1)
+    assert (resumed.run.state.step, resumed.run.state.counts["rollback"]) == (166, 1)
 
 
-def test_a_resumed_controller_is_in_the_state_of_one_that_never_stopped(tmp_path):
+def test_a_resumed_run_is_in_the_state_of_one_that_never_stopped(tmp_path):
     pushes = [2.0] * 12 + [0.5] * 40 + [math.nan, 1e9] + [1.5] * 23
-    first = Sum(tmp_path / "a").train(pushes).controller
+    first = Sum(tmp_path / "a").train(pushes).run
     first.save_last("end")
     first.close()
-    resumed = Sum(tmp_path / "a").train([1.5] * 15).controller.state_dict()
-    whole = Sum(tmp_path / "b").train(pushes + [1.5] * 15).controller.state_dict()
+    resumed = Sum(tmp_path / "a").train([1.5] * 15).run.state_dict()
+    whole = Sum(tmp_path / "b").train(pushes + [1.5] * 15).run.state_dict()
     assert resumed["trend"]["collapse"]["doubt"] > 0
     assert resumed | {"run": "", "lineage": []} == whole | {"run": "", "lineage": []}
 
 
 def test_a_call_out_of_order_raises(tmp_path):
-    controller = Sum(tmp_path).controller
+    run = Sum(tmp_path).run
     with pytest.raises(RuntimeError, match="NEW"):
-        controller.begin_step()
-    controller.start()
+        run.plan()
+    run.start()
     with pytest.raises(RuntimeError, match="STARTED"):
-        controller.accept(BATCH, {})
-    controller.close()
+        run.accept(Verdict({}), BATCH)
+    run.close()
     with pytest.raises(RuntimeError, match="CLOSED"):
-        controller.begin_step()
+        run.plan()
 
 
 def test_a_halted_run_frees_its_folder_and_may_step_again(tmp_path):
     run = Sum(tmp_path, Policy.halt())
     with pytest.raises(lastgood.TrainingHalted):
         run.train([1.0, math.nan])
-    other = Sum(tmp_path).controller
+    other = Sum(tmp_path).run
     other.open()
     with pytest.raises(lastgood.FolderInUse):
         run.train([1.0])
     other.close()
-    assert (run.train([1.0]).weight, run.controller.status) == (2, RunStatus.RUNNING)
+    assert (run.train([1.0]).weight, run.run.state.status) == (2, RunStatus.RUNNING)
 
 
 def test_a_failed_start_frees_the_folder(tmp_path):
@@ -150,8 +152,8 @@ def test_a_held_signal_waits_for_the_outermost_block_and_asks_for_a_save(tmp_pat
     run, calls = Sum(tmp_path).train([1.0]), []
     previous = signal.signal(signal.SIGUSR1, lambda *_: calls.append("handler"))
     try:
-        with run.controller.handle_signals([signal.SIGUSR1]), run.controller.hold_signals():
-            with run.controller.hold_signals():
+        with run.run.signals.installed([signal.SIGUSR1]), run.run.signals:
+            with run.run.signals:
                 signal.raise_signal(signal.SIGUSR1)
             calls.append("still held")
     finally:
@@ -160,15 +162,12 @@ def test_a_held_signal_waits_for_the_outermost_block_and_asks_for_a_save(tmp_pat
     assert (calls, saved_steps(tmp_path)) == (["still held", "handler"], [2])
 
 
-def test_the_controller_has_no_public_parts(tmp_path):
-    assert [name for name in vars(Sum(tmp_path).controller) if not name.startswith("_")] == []
-
-
 def test_summed_flags_give_the_means_of_the_ranks_that_measured():
     checks = [
-        StepCheck({LOSS: 1.0, GRADIENT_NORM: 1.0}, weight_norm=2.0),
-        StepCheck({LOSS: 3.0, GRADIENT_NORM: 7.0}, bad=True, weight_norm=8.0),
-        StepCheck({}),
+        Verdict({LOSS: 1.0, GRADIENT_NORM: 1.0}, weight_norm=2.0),
+        Verdict({LOSS: 3.0, GRADIENT_NORM: 7.0}, "nonfinite", weight_norm=8.0),
+        Verdict({}),
     ]
-    total = StepFlags(*map(sum, zip(*map(StepFlags().with_check, checks), strict=True)))
-    assert total.as_check() == ({LOSS: 2, GRADIENT_NORM: 5}, True, False, pytest.approx(4))
+    total = StepFlags(*map(sum, zip(*map(StepFlags().with_verdict, checks), strict=True)))
+    means = {LOSS: 2, GRADIENT_NORM: 5}
+    assert total.applied_to(checks[0]) == Verdict(means, "nonfinite", weight_norm=pytest.approx(4))

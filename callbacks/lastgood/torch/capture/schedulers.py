@@ -2,14 +2,10 @@
 
 from typing import NamedTuple
 
+from lastgood.runtime.capture import Capture
 from lastgood.torch import _compat, tree
+from lastgood.torch.capture import entries
 from lastgood.torch.state import Stateful, TrainingState
-from lastgood.torch.undo.saved_state import (
-    SavedGroup,
-    SavedGroupOptions,
-    SavedState,
-    SavedStateDict,
-)
 
 
 class _HeldScheduler(NamedTuple):
@@ -17,7 +13,7 @@ class _HeldScheduler(NamedTuple):
 
     scheduler: Stateful
     position: object
-    saved: SavedState
+    saved: Capture
 
     def has_moved(self) -> bool:
         return self.position is None or _position(self.scheduler) != self.position
@@ -34,7 +30,7 @@ class SchedulerHold:
         self._per_epoch: set[int] = set()
         self._seen_to_move: set[int] = set()
         self._held: list[_HeldScheduler] = []
-        self._options: SavedState = SavedGroup()
+        self._options = Capture()
         self._updated = False
 
     def save(self, state: TrainingState, verdict_is_late: bool = False) -> None:
@@ -45,11 +41,14 @@ class SchedulerHold:
                 seen.add(id(held.scheduler))
         self._updated = False
         self._held = [
-            _HeldScheduler(scheduler, _position(scheduler), SavedStateDict(scheduler, "device"))
+            _HeldScheduler(
+                scheduler, _position(scheduler), Capture([entries.state_dict(scheduler, "device")])
+            )
             for scheduler in (state.schedulers if verdict_is_late else state.hand_stepped)
             if id(scheduler) not in self._per_epoch or scheduler not in state.hand_stepped
         ]
-        self._options = SavedGroupOptions(state.optimizers if self._held else (), "device")
+        if self._held:
+            self._options = Capture(entries.group_options(o, "device") for o in state.optimizers)
 
     def note_update(self) -> None:
         """Call if the attempt was healthy, and stepped an optimizer."""
@@ -57,8 +56,8 @@ class SchedulerHold:
 
     def restore(self) -> None:
         moved = [held.saved for held in self._held if held.has_moved()]
-        if moved:
-            SavedGroup(*moved, self._options).restore()
+        for saved in (*moved, self._options) if moved else ():
+            saved.restore()
 
     def per_step(self) -> list[Stateful]:
         """Those that have moved with every healthy step so far."""

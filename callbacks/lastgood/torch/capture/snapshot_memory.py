@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lastgood.torch.undo import pinned, raw
-from lastgood.torch.undo.raw import Layout
+from lastgood.torch import digest, raw
+from lastgood.torch.capture import pinned
+from lastgood.torch.raw import Layout
 
-_MIN_SHARED = 2**16  # bytes of a tensor, below which a copy is cheaper than a checksum
+_MIN_SHARED = 2**16  # bytes of a tensor, below which a copy is cheaper than a digest
 
 
 @dataclass
@@ -18,7 +19,7 @@ class HostTensor:
     """A tensor's bytes on the host.
 
     Attributes:
-        checksum: That of the tensor when the snapshot was taken. None for a small one.
+        checksum: The tensor's digest when the snapshot was taken. None for a small one.
         overlaps: It is copied during the next step, and so is verified when it is loaded.
         transfer: Ends when the bytes and the checksum have arrived.
     """
@@ -34,7 +35,7 @@ class HostTensor:
         if self.transfer:
             self.transfer.wait()
         content = torch.cat(self.pieces) if len(self.pieces) > 1 else self.pieces[0]
-        if self.overlaps and raw.checksum(content) != self.checksum:
+        if self.overlaps and digest.of_bytes(content) != self.checksum:
             raise RuntimeError("The optimizer's state was changed while it was being copied.")
         # With a storage of its own, or `torch.save` would write the whole block.
         return self.layout.from_bytes(torch.from_numpy(content.numpy()))
@@ -63,7 +64,9 @@ class SnapshotMemory:
         content = raw.as_bytes(plain)
         key = raw.view_key(plain)
         is_large = plain.nbytes >= _MIN_SHARED
-        checksum = raw.checksum(content).to("cpu", non_blocking=plain.is_cuda) if is_large else None
+        checksum = (
+            digest.of_bytes(content).to("cpu", non_blocking=plain.is_cuda) if is_large else None
+        )
         if self._pinned.takes(plain):
             overlaps = is_large and key in self._steady and plain.is_contiguous()
             copy = HostTensor(
@@ -93,7 +96,7 @@ class SnapshotMemory:
         """By `view_key`, the copies here of those tensors that have not changed since."""
         live = {raw.view_key(tensor): tensor for tensor in tensors if raw.is_plain(tensor)}
         sums = {
-            key: raw.checksum(raw.as_bytes(live[key].detach()))
+            key: digest.of_bytes(raw.as_bytes(live[key].detach()))
             for key in live.keys() & self._large.keys()
         }
         # To read a sum from the device is also to wait for the snapshot's own.

@@ -1,0 +1,302 @@
+"""`TorchInventory`: a PyTorch run's trained, carried and frozen entries, and their captures."""
+
+import logging
+from collections.abc import Callable, Sequence
+from itertools import filterfalse
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lastgood.core.stats import WeightNorm
+from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.recovery.snapshot_file import SnapshotFile
+from lastgood.runtime.capture import Capture, Entry
+from lastgood.runtime.inventory import Inventory
+from lastgood.runtime.walk import Roots
+from lastgood.torch import _compat, digest
+from lastgood.torch.capture import entries
+from lastgood.torch.capture.copies import CopyTarget
+from lastgood.torch.capture.entries import Buffers, Metric, Nested, Weights
+from lastgood.torch.capture.frozen import FrozenWeights, SteadyTensors
+from lastgood.torch.capture.pinned import Transfer
+from lastgood.torch.capture.snapshot_memory import SnapshotMemory
+from lastgood.torch.checks import fused
+from lastgood.torch.checks.fused import FusedCheck, Launched, Readings
+from lastgood.torch.optimizers import inner_optimizers
+from lastgood.torch.state import SMALL_FROZEN, TensorIndex, TrainingState, nbytes, smallest_within
+from lastgood.torch.tree import NamedTensor
+from lastgood.torch.walk import TorchWalk
+
+_FIRST_UPDATES = 2  # around which the loop is watched closely, for what else it writes to
+_MAX_FIRST_COPY = 2**28  # bytes of a state that is copied until an update has been seen
+_MAX_CARRIED = 2**30  # bytes of large tensors that are carried, beyond the size of the trained
+
+log = logging.getLogger("lastgood")
+
+
+class StateSnapshot(NamedTuple):
+    """All that a rollback rewinds. A probe takes the trained weights alone.
+
+    Attributes:
+        memory: What a save may share, unless the snapshot is on disk.
+    """
+
+    trained: Capture
+    rest: Capture
+    memory: SnapshotMemory | None
+
+
+class TorchInventory(Inventory):
+    """The `StateBackend` of every PyTorch front end.
+
+    What is copied ahead of each step only grows: an entry that a step has changed behind the
+    guard's back is carried from then on.
+
+    Args:
+        get_state: Is called at each use, since a run may gain modules and optimizers as it goes.
+        folder: Where the one copy of the frozen weights goes. None for the temp folder.
+
+    Attributes:
+        spare_memory: Where a copy of the trained entries goes.
+        steady: The large tensors of which a step has no copy.
+        updates: The healthy ones so far.
+        doubts_updates: Every update is copied first, even one that is foreseen to be safe.
+        carries_trained: The weights change outside of an update, so are copied as a step begins.
+        has_been_bypassed: They have moved with no call to the guarded `optimizer.step`.
+        moments_stand_still: Only guarded updates write the optimizers' state.
+    """
+
+    def __init__(
+        self,
+        get_state: Callable[[], TrainingState],
+        checker: FiniteChecker,
+        folder: Path | None = None,
+        low_memory: bool = False,
+        several_ranks: bool = False,
+    ) -> None:
+        super().__init__()
+        self.checker = checker
+        self.check = FusedCheck(checker)
+        self.low_memory = low_memory
+        self.several_ranks = several_ranks
+        self.spare_memory: CopyTarget = "host" if low_memory else "device"
+        self.updates = 0
+        self.doubts_updates = False
+        self.carries_trained = False
+        self.has_been_bypassed = False
+        self.moments_stand_still = False
+        self._get_state = get_state
+        self._folder = folder
+        self._transfers: list[Transfer] = []
+        self._snapshot_outline: tuple[object, ...] = ()
+        self.release()
+
+    def release(self) -> None:
+        self.forget_moving()
+        self.steady = SteadyTensors()
+        self._frozen = FrozenWeights(self._folder)
+        self._index: TensorIndex | None = None
+
+    def index(self) -> TensorIndex:
+        state = self._get_state()
+        index = self._index.refreshed(state) if self._index else TensorIndex(state)
+        if index is not self._index:
+            self._index = index
+            self.check.forget_plans()
+        return index
+
+    def new_walk(self, roots: Roots, shared: set[int]) -> TorchWalk:
+        index = self.index()
+        state = index.state
+        optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
+        helpers = [(type(v).__name__, v) for v in (*optimizers, *state.schedulers, *state.scalers)]
+        modules = [(name or "model", module) for name, module in state.modules.items()]
+        guarded = {id(tensor) for _, tensor in index.all_tensors()}
+        guarded.update(id(optimizer.state) for optimizer in optimizers)
+        return TorchWalk(roots, shared, [*modules, *state.extra.items(), *helpers], guarded)
+
+    # What a step may change.
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether this is one of the first steps, which show what the loop does."""
+        return self.updates < _FIRST_UPDATES
+
+    def copies_trained_early(self) -> bool:
+        """Until an update has been seen, nothing shows that updates pass through the patch."""
+        is_unproven = not self.updates and self.total_nbytes() <= _MAX_FIRST_COPY
+        return not self.low_memory and (self.carries_trained or is_unproven)
+
+    def doubt(self, carry_trained: bool) -> None:
+        """Takes it that a veto is not enough to keep a bad step out of the trained entries."""
+        if not self.low_memory and (self.doubts_updates, self.carries_trained) < (
+            True,
+            carry_trained,
+        ):
+            when = "step" if carry_trained else "update"
+            log.info("From now on, the state is copied ahead of each %s.", when)
+            self.doubts_updates = True
+            self.carries_trained = carry_trained
+
+    def capture_carried(self, index: TensorIndex, watches: bool = False) -> Capture:
+        """All that a step may change outside of the optimizers.
+
+        With `watches`, a step begins here for the tensors that are too large to copy.
+        """
+        attributes = Capture([index.plain_attributes])
+        weights, large = self._frozen_weights(index)
+        large += index.plain_attributes.large
+        budget = 0 if self.low_memory else _MAX_CARRIED + index.trained_nbytes
+        if watches and (large or self.steady.is_watching):
+            weights += self.steady.begin_step(large, budget, self.is_thorough)
+        return attributes + Capture(self._carried(index, weights))
+
+    def carried(self, index: TensorIndex) -> list[Entry]:
+        """What `capture_carried` copies, but for the plain attributes."""
+        weights, large = self._frozen_weights(index)
+        return self._carried(index, weights + self.steady.carried_among(large))
+
+    def trained(self, to: CopyTarget) -> list[Entry]:
+        return [entry for o in self.index().state.optimizers for entry in entries.trained(o, to)]
+
+    def launch_weight_norms(self, index: TensorIndex) -> Launched:
+        return self.check.launch("optimized", index.optimized, index.weights)
+
+    def launch_untrained(self, index: TensorIndex, with_base: bool) -> list[Launched]:
+        small = [*index.buffer_values(), *index.beside_base]
+        launched = [self.check.launch("untrained", small, index.untrained)]
+        if with_base and index.base:
+            launched.append(self.check.launch("base", index.base, index.weights))
+        return launched
+
+    def launch_moments(self, index: TensorIndex) -> Launched:
+        return self.check.launch("moments", index.optimizer_state_values(), index.all_tensors)
+
+    def allow_infinities(self, suspects: Sequence[Suspect]) -> None:
+        if suspects:
+            self.checker.allow_infinities(suspects)
+            self.check.forget_plans()
+
+    # The state as a whole.
+
+    def fits_snapshots(self, index: TensorIndex) -> bool:
+        return index.outline() == self._snapshot_outline
+
+    def shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        index = self.index()
+        self._snapshot_outline = index.outline()
+        return _shapes(index)
+
+    def suspects(self) -> list[Suspect]:
+        index = self.index()
+        launched = [self.launch_weight_norms(index), self.launch_moments(index)]
+        readings = fused.read([*launched, *self.launch_untrained(index, with_base=True)])
+        if all(reading.finite for reading in readings):
+            return []
+        found = self.check.exact.check(index.all_tensors()).suspects
+        untrained = dict(index.untrained())
+        masks = (s for s in found if s.name in untrained and self.checker.looks_deliberate(s))
+        self.allow_infinities(list(masks))
+        return found
+
+    def weight_norms(self) -> list[WeightNorm]:
+        index = self.index()
+        return weight_norms(index, *fused.read([self.launch_weight_norms(index)]))
+
+    def nbytes(self) -> int:
+        return self.total_nbytes() - self._frozen.nbytes(self.index())
+
+    def total_nbytes(self) -> int:
+        return sum(nbytes(tensor) for _, tensor in self.index().all_tensors())
+
+    def digest(self) -> int:
+        """That of the weights, the buffers and the optimizers' state."""
+        named = dict(self.index().all_tensors())
+        return digest.of_tensors(named[name] for name in sorted(named))
+
+    def snapshot(self, file: SnapshotFile | None) -> StateSnapshot:
+        index = self.index()
+        state = index.state
+        memory = SnapshotMemory(index.optimizer_state_values() if self.moments_stand_still else ())
+        to = file or memory
+        self.checker.note_live_shapes(_shapes(index))
+        self.steady.note_digests(self._frozen.refresh(index))
+        trained = {id(weight): weight for weight in index.trainable}
+        elsewhere = trained.keys() | self._frozen.owner.keys()
+        others = [named for named in index.weights() if id(named[1]) not in elsewhere]
+        optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
+        rest = [
+            self._frozen,
+            *_model_state(index, others, to),
+            *(entries.moments(optimizer, to) for optimizer in optimizers),
+            *(entries.state_dict(s, to) for s in state.schedulers if state.rewinds_schedule),
+            *(entries.group_options(o, to, state.rewinds_schedule) for o in optimizers),
+        ]
+        weights = Capture([Weights(trained.values(), to)])
+        snapshot = StateSnapshot(weights, Capture(rest), None if file else memory)
+        self._transfers += memory.start()
+        return snapshot
+
+    def restore(self, snapshot: StateSnapshot) -> None:
+        self.before_write()
+        entries.undo(snapshot.trained + snapshot.rest)
+
+    def before_write(self) -> None:
+        """Call ahead of a write to the optimizers' state, which a snapshot may still be reading."""
+        while self._transfers:
+            self._transfers.pop().hold_device()
+
+    def _frozen_weights(self, index: TensorIndex) -> tuple[list[Tensor], list[NamedTensor]]:
+        """Those that are copied in any run, such as an average or a codebook, and the rest."""
+        frozen = [*index.unoptimized, *filterfalse(_requires_grad, index.optimized)]
+        if not frozen:
+            return [], []
+        trained = (
+            0 if self.low_memory else sum(map(nbytes, filter(_requires_grad, index.optimized)))
+        )
+        small = smallest_within(frozen, SMALL_FROZEN + trained)
+        chosen = set(map(id, small))
+        return small, [(index.name_of(w), w) for w in frozen if id(w) not in chosen]
+
+    def _carried(self, index: TensorIndex, weights: list[Tensor]) -> list[Entry]:
+        state = index.state
+        if not (weights or index.buffered or index.metrics or state.scalers or state.ema):
+            return []
+        unnamed = [("", weight) for weight in weights]
+        return [*_model_state(index, unnamed, "device"), *(Metric("", m) for m in index.metrics)]
+
+
+_requires_grad = attrgetter("requires_grad")
+
+
+def weight_norms(index: TensorIndex, readings: Readings) -> list[WeightNorm]:
+    """Those of the trained weights, from what `launch_weight_norms` has measured."""
+    norms = readings.by_name()
+    trained = dict(index.trained_weights())
+    return [WeightNorm(name, w.dim(), norms[name]) for name, w in trained.items() if name in norms]
+
+
+def _shapes(index: TensorIndex) -> list[tuple[str, tuple[int, ...]]]:
+    return [(name, tuple(tensor.shape)) for name, tensor in index.all_tensors()]
+
+
+def _model_state(index: TensorIndex, named: list[NamedTensor], to: CopyTarget) -> list[Entry]:
+    """Some weights, and all buffers, loss scalers and averages of the weights."""
+    state = index.state
+    attributes: list[tuple[Any, str]] = [
+        (s, n) for s in state.scalers for n in _compat.SCALER_STATE
+    ]
+    weights = [weight for _, weight in named]
+    modules = list(index.buffered)
+    for owner, name in state.ema:
+        average = getattr(owner, name)
+        if isinstance(average, nn.Module):
+            weights += average.parameters()
+            modules += [(f"{path}.", m) for path, m in average.named_modules(prefix=name)]
+        else:
+            attributes.append((owner, name))
+    names = [name for name, _ in named if name]
+    nested: list[Nested] = [entries.attribute(owner, name, to) for owner, name in attributes]
+    return [Weights(weights, to, names), Buffers(modules, to), *nested]

@@ -1,1 +1,0 @@
-"""Copies of the training state, for undoing a step and for snapshots."""

@@ -128,6 +128,12 @@ def test_memory_does_not_grow_with_the_file(kind, tmp_path):
     assert after - before < 24 * 1024  # kB, for a file of 128 MB
 
 
+def test_a_name_that_stdout_cannot_encode_is_escaped(tmp_path):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([*COMMAND, "scan", tmp_path / "é"], capture_output=True, env=environment)
+    assert done.stdout.endswith(b"\\xe9: it does not exist\n")
+
+
 def test_a_closed_pipe_is_quiet(tmp_path):
     reading, writing = os.pipe()
     os.close(reading)

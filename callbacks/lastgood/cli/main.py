@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
+from typing import cast
 
 from lastgood import __version__
 
@@ -16,6 +18,7 @@ _FAILED = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         status = _run(argv)
         sys.stdout.flush()

@@ -10,8 +10,7 @@ from lastgood.core import display
 
 def say(line: str = "") -> None:
     """Prints one line, which may hold names from a stranger's file."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(display.line(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(display.line(line), flush=True)
 
 
 def say_json(document: object) -> None:

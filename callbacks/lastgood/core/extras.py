@@ -1,11 +1,12 @@
 """Frameworks are extras. One that is missing, or of the wrong version, is named at the start."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+
+from packaging.version import InvalidVersion, Version
 
 # As in pyproject.toml. An install without the extra does not check them.
 OLDEST = {
@@ -54,7 +55,7 @@ def missing_extra(extra: str, cause: ImportError) -> ImportError:
 def warn_if_too_old(module: str) -> None:
     """`module` is one that has been imported."""
     found = release(module)
-    if module in OLDEST and found and found < _numbers(OLDEST[module]):
+    if module in OLDEST and found and found < Version(OLDEST[module]).release:
         log.warning(
             "lastgood supports %s %s and later. With %s it may not protect the run.",
             module,
@@ -71,13 +72,11 @@ def installed(modules: Iterable[str]) -> str:
 
 def release(package: str) -> tuple[int, ...]:
     """The leading numbers of an imported package's version. Empty if it tells none."""
-    return _numbers(_version(package))
+    try:
+        return Version(_version(package)).release
+    except InvalidVersion:
+        return ()
 
 
 def _version(package: str) -> str:
     return str(getattr(sys.modules.get(package), "__version__", ""))
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    match = re.match(r"\d+(\.\d+)*", version)
-    return tuple(map(int, match[0].split("."))) if match else ()

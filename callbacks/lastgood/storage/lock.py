@@ -1,16 +1,11 @@
 """Keeps a second live run out of a folder. A dead run's claim never stands."""
 
-import errno
 import gc
 import logging
 import os
-import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 from lastgood.core.errors import FolderInUse
 from lastgood.storage import atomic, layout
@@ -21,7 +16,6 @@ _NO_LOCK = "%s cannot be locked (%s), so keep other runs out of it."
 
 log = logging.getLogger("lastgood")
 
-_descriptors: set[int] = set()  # of the lock files that this process has open
 # Not every kind of lock can tell two guards in one process apart.
 _held: "weakref.WeakValueDictionary[tuple[int, str], Lock]" = weakref.WeakValueDictionary()
 
@@ -49,7 +43,7 @@ class Lock:
     def _take(self, root: Folder) -> Callable[[], None]:
         """Returns the function that gives the lock up."""
         if not root.is_bucket:
-            return _lock_file(root, Path(str(root), layout.LOCK))
+            return _lock_file(root)
         # The locks of a mounted bucket, if it has any, hold only on one machine.
         try:
             lease = Lease(replace(root, fence=Fence()), layout.LOCK)
@@ -67,46 +61,23 @@ def key_of(root: Folder) -> tuple[int, str]:
     return os.getpid(), os.path.realpath(root.path) if root.path else root.address
 
 
-def _lock_file(root: Folder, path: Path) -> Callable[[], None]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    _descriptors.add(descriptor)
-    close = partial(_close, descriptor, os.getpid())
+def _lock_file(root: Folder) -> Callable[[], None]:
+    """The lock belongs to the open file, so it outlasts a backup that this process makes.
+
+    `filelock` closes that file in a forked child. A data loader's workers would otherwise hold the
+    lock after the run was killed.
+    """
+    import filelock  # slow to import, and reading a run needs no lock
+
+    # It refuses a link. Any thread may close the guard. A soft lock would outlast a killed run.
+    path = os.path.realpath(str(root / layout.LOCK))
+    lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False)
     try:
-        _set_lock(descriptor, held=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise FolderInUse(root, "another live run") from None
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            close()
-            raise FolderInUse(root, "another live run") from None
+        if error.filename:  # the file cannot be opened, which is no lack of locks
+            raise
         log.warning(_NO_LOCK, root, error.strerror)
-    return close
-
-
-def _close(descriptor: int, pid: int) -> None:
-    if pid == os.getpid():
-        # A child that was forked a moment ago may still have its copy open.
-        with suppress(OSError):
-            _set_lock(descriptor, held=False)
-        _descriptors.discard(descriptor)
-        os.close(descriptor)
-
-
-def _set_lock(descriptor: int, held: bool) -> None:
-    """The lock belongs to the open file, so it outlasts a backup that this process makes."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
-
-
-def _close_in_child() -> None:
-    """A data loader's workers would otherwise hold the lock after the run was killed."""
-    while _descriptors:
-        os.close(_descriptors.pop())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)
+    return lock.release

@@ -2,7 +2,6 @@
 
 import errno
 import io
-import shutil
 import tempfile
 import time
 import traceback
@@ -117,11 +116,10 @@ class RemoteFolder(Folder):
     @contextmanager
     def fetched(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="lastgood-") as temp:
-            for name in self.walk():
-                target = Path(temp, name)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with self.open(name) as source, open(target, "wb") as file:
-                    shutil.copyfileobj(source, file, 2**23)
+            names = self.walk()
+            # Lists, since fsspec takes a single path for a pattern.
+            with self.client("") as (system, path):
+                system.get([f"{path}/{n}" for n in names], [f"{temp}/{n}" for n in names])
             yield Path(temp)
 
     @contextmanager

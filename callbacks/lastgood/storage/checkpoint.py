@@ -9,20 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, TypeVar, cast
 
 from lastgood.core.errors import DamagedCheckpoint, check_format
-from lastgood.storage import layout, owned
+from lastgood.storage import layout, owned, stage
 from lastgood.storage.folder import Folder
 from lastgood.storage.layout import MANIFEST, RETIRED, UNFINISHED
 from lastgood.storage.owned import OwnedFiles
 from lastgood.storage.schema import FORMAT, Manifest
-from lastgood.storage.stage import (
-    Files,
-    clear_staged,
-    describe,
-    discard_temporary,
-    discard_unfinished,
-    is_in_passing,
-    stage_for,
-)
+from lastgood.storage.stage import Files
 
 T = TypeVar("T")
 
@@ -66,7 +58,7 @@ class Checkpoint:
         """
         manifest = self.manifest()
         for name, expected in list(manifest["files"].items())[share]:
-            if self._read(name, lambda file: describe(file, advance)) != expected:
+            if self._read(name, lambda file: stage.describe(file, advance)) != expected:
                 raise DamagedCheckpoint(f"{self.folder / name} does not match its checksum")
         return str(manifest["entry"])
 
@@ -75,7 +67,7 @@ class Checkpoint:
         if self.folder.path and self.folder.is_link:
             owned.remove_link(self.folder.path)
         else:
-            stage_for(self.folder).retire(self.manifest(manifest_name)["files"])
+            stage.retire(self.folder, self.manifest(manifest_name)["files"])
 
     def _read(self, name: str, read: Callable[[BinaryIO], T]) -> T:
         """Storage that fails to answer says nothing about the checkpoint, and raises `OSError`."""
@@ -128,9 +120,9 @@ def clear_debris(run: Folder) -> None:
     for name in run.entries():
         with suppress(OSError):
             if hidden := layout.STAGED_CHECKPOINT.fullmatch(name):
-                clear_staged(run / hidden[1])
+                stage.clear_staged(run / hidden[1])
             elif layout.TEMP_FILE.fullmatch(name):
-                discard_temporary(run / name)
+                stage.discard_temporary(run / name)
     for checkpoint in _folders(run):
         folder = checkpoint.folder
         with suppress(DamagedCheckpoint, OSError):
@@ -140,7 +132,7 @@ def clear_debris(run: Folder) -> None:
             elif UNFINISHED in names and not folder.is_link:
                 if not _is_committed(checkpoint):
                     OwnedFiles(folder).remove(MANIFEST)
-                discard_unfinished(folder)
+                stage.discard_unfinished(folder)
 
 
 def _is_committed(checkpoint: Checkpoint) -> bool:
@@ -149,7 +141,7 @@ def _is_committed(checkpoint: Checkpoint) -> bool:
     except PermissionError:
         return True  # and `verify` says what is wrong with it
     if not names:
-        return not is_in_passing(checkpoint.folder)
+        return not stage.is_in_passing(checkpoint.folder)
     if RETIRED in names:
         return False
     if UNFINISHED in names:

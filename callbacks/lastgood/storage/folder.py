@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -75,8 +75,8 @@ class Folder(ABC):
     def open(self, name: str) -> AbstractContextManager[BinaryIO]: ...
 
     @abstractmethod
-    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A file that appears whole and durable, or not at all."""
+    def write(self, name: str, content: bytes) -> None:
+        """The file appears whole and durable, or not at all."""
 
     @abstractmethod
     def create(self, name: str, content: bytes) -> bool:
@@ -106,10 +106,6 @@ class Folder(ABC):
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
-
-    def write(self, name: str, content: bytes) -> None:
-        with self.writing(name) as file:
-            file.write(content)
 
 
 @dataclass(frozen=True)
@@ -157,9 +153,11 @@ class LocalFolder(Folder):
     def open(self, name: str) -> BinaryIO:
         return open(self.location / name, "rb")
 
-    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+    def write(self, name: str, content: bytes) -> None:
         self.make()
-        return (owned.replacing if self.renames else atomic.writing_in_place)(self.location / name)
+        writing = owned.replacing if self.renames else atomic.writing_in_place
+        with writing(self.location / name) as file:
+            file.write(content)
 
     def create(self, name: str, content: bytes) -> bool:
         self.fence()
@@ -201,6 +199,5 @@ class LocalFolder(Folder):
             for name in names
         ]
 
-    @contextmanager
-    def fetched(self) -> Iterator[Path]:
-        yield self.location
+    def fetched(self) -> AbstractContextManager[Path]:
+        return nullcontext(self.location)

@@ -36,6 +36,7 @@ class Lease:
     def __init__(self, root: Folder, name: str) -> None:
         self.lost = False
         self._root = root
+        self._files = OwnedFiles(root)
         self._name = name
         self._token = secrets.token_hex(8)
         self._holder = {"token": self._token, "space": _process_space(), "pid": os.getpid()}
@@ -45,7 +46,7 @@ class Lease:
         self._ended = threading.Event()
         self._take()
         if not self._is_ours(self._read()):
-            self._give_up_rights()
+            self._files.remove(*self._rights)
             raise FolderInUse(root, "another run, which started at the same moment")
         self._thread = threading.Thread(target=self._keep, name="lastgood-lease", daemon=True)
         self._thread.start()
@@ -65,8 +66,7 @@ class Lease:
             with suppress(OSError):
                 self._check()
                 if not self.lost:
-                    OwnedFiles(self._root).remove(self._name)
-                    self._give_up_rights()
+                    self._files.remove(self._name, *self._rights)
 
     def _take(self) -> None:
         """If the maker of a right has died in turn, there is a right to take that one's place."""
@@ -123,7 +123,7 @@ class Lease:
                 held = self._is_held()
                 if held:
                     self._renew()
-                OwnedFiles(self._root).remove(right)
+                self._files.remove(right)
         if not held:
             self.lost = True
             log.error("Another run has taken over %s. This one writes no more there.", self._root)
@@ -144,10 +144,6 @@ class Lease:
         began = _clocks()
         self._root.write(self._name, self._record())
         self._renewed = began
-
-    def _give_up_rights(self) -> None:
-        for right in self._rights:
-            OwnedFiles(self._root).remove(right)
 
     def _record(self) -> bytes:
         beat = {"format": FORMAT, "host": socket.gethostname(), "time": time.time()}

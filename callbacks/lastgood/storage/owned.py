@@ -120,18 +120,19 @@ class OwnedFiles:
         self._folder = folder
         self._listed = listed
 
-    def remove(self, name: str) -> None:
-        """Deletes one of them, if it is there."""
+    def remove(self, *names: str) -> None:
+        """Deletes those of them that are there, in this order."""
         folder = self._folder
-        if not (name in self._listed or layout.is_mark(name)):
-            raise ValueError(f"{name} in {folder} was not made by lastgood.")
-        folder.fence()
-        with suppress(FileNotFoundError):
-            if folder.path:
-                (folder.path / name).unlink()
-                return
-            with folder.client(name) as (system, path):
-                system.rm_file(path)
+        for name in names:
+            if not (name in self._listed or layout.is_mark(name)):
+                raise ValueError(f"{name} in {folder} was not made by lastgood.")
+            folder.fence()
+            with suppress(FileNotFoundError):
+                if folder.path:
+                    (folder.path / name).unlink()
+                else:
+                    with folder.client(name) as (system, path):
+                        system.rm_file(path)
 
     def prune(self) -> None:
         """Removes the empty folders below it, and then itself if it is empty."""

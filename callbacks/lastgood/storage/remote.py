@@ -1,7 +1,6 @@
 """A folder behind an fsspec URL. Only whole objects are written, and none is ever renamed."""
 
 import errno
-import io
 import tempfile
 import time
 import traceback
@@ -72,13 +71,10 @@ class RemoteFolder(Folder):
         with self.client(name) as (system, path):
             return bytes(system.cat_file(path))
 
-    @contextmanager
-    def writing(self, name: str) -> Iterator[BinaryIO]:
-        # Buffered, since an fsspec file that is closed by an error still uploads what it has.
-        buffer = io.BytesIO()
-        yield buffer
+    def write(self, name: str, content: bytes) -> None:
+        # With one request. An fsspec file that is closed by an error still uploads what it has.
         with self.client(name, writing=True) as (system, path):
-            system.pipe_file(path, buffer.getvalue())
+            system.pipe_file(path, content)
 
     def create(self, name: str, content: bytes) -> bool:
         pauses = list(_CONFLICT_PAUSES_S)

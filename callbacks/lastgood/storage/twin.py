@@ -37,7 +37,9 @@ class Twin:
     def __init__(self, target: Path, token: str | None = None, beside: Path | None = None) -> None:
         self.target = Path(os.path.realpath(target))
         parent = self.target.parent
-        if self.target.is_dir() and (os.path.ismount(self.target) or not _is_writable(parent)):
+        if self.target.is_dir() and (
+            os.path.ismount(self.target) or not os.access(parent, os.W_OK)
+        ):
             beside = beside or self.target
         beside = beside or parent
         atomic.make_folder(beside)
@@ -238,10 +240,6 @@ def _below(folder: Path, into_runs: bool = True) -> Iterator[Path]:
 
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
-
-
-def _is_writable(folder: Path) -> bool:
-    return os.access(folder, os.W_OK)
 
 
 def _link(real: Path, link: Path) -> bool:

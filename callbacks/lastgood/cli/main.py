@@ -54,29 +54,29 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"lastgood {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
-        """`module` has a function `run(arguments) -> int`."""
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        """The module of that name has a function `run(arguments) -> int`."""
         added = commands.add_parser(name, help=summary, description=summary, parents=[shared])
-        added.set_defaults(module=module)
+        added.set_defaults(module=f"lastgood.cli.{name}")
         return added
 
     folder = "a guard's dirpath, or the folder of one run; a path or a URL"
 
-    status = command("status", "lastgood.cli.status", "show what happened, and where to resume")
+    status = command("status", "show what happened, and where to resume")
     status.epilog = "Exit status: 1 if anything is damaged, 2 if no run can be read, else 0."
     status.add_argument("folder", metavar="DIR", help=folder)
     status.add_argument(
         "--no-verify", action="store_true", help="read the checkpoints' manifests, not their files"
     )
 
-    report = command("report", "lastgood.cli.report", "write a run's story as one HTML page")
+    report = command("report", "write a run's story as one HTML page")
     report.epilog = "Exit status: 0 if the page was written, else 2."
     report.add_argument("folder", metavar="DIR", help=folder)
     report.add_argument(
         "-o", "--output", metavar="PATH", help="by default report.html in the run's folder"
     )
 
-    scan = command("scan", "lastgood.cli.scan", "check checkpoints for NaN and Inf")
+    scan = command("scan", "check checkpoints for NaN and Inf")
     scan.epilog = "Exit status: 1 if any is corrupt, else 2 if any is unreadable, else 0."
     scan.add_argument("paths", nargs="+", metavar="PATH", help="a checkpoint, or a folder of them")
     scan.add_argument(

@@ -1,9 +1,6 @@
 """What `status` and `report` share: finding the run, reading it, and failing in one line."""
 
 import os
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +15,6 @@ from lastgood.storage.folder import Folder, LocalFolder
 
 FORMAT = 1
 _UNREADABLE = 2
-_PATIENCE = 0.4  # seconds of work before a bar appears
 
 
 class Refusal(Exception):
@@ -32,7 +28,7 @@ def read(text: str) -> Summary:
 
 
 def verified(known: Summary, depth: Depth) -> Summary:
-    with _late_progress("verifying checkpoints") as show:
+    with terminal.progress("verifying checkpoints") as show:
         return replace(known, checkpoints=inventory.take(known.run, depth, show))
 
 
@@ -72,20 +68,3 @@ def _find(text: str) -> Folder:
     if not names:
         raise Refusal(f"{root} is empty" + ("" if root.path else ", or does not exist"))
     raise Refusal(f"{root} holds no run. Name the guard's dirpath, once it has made a step.")
-
-
-@contextmanager
-def _late_progress(label: str) -> Iterator[Callable[[float], None]]:
-    """Quick work shows no bar, and so does not wait for Rich to load."""
-    due = time.monotonic() + _PATIENCE
-    bar: Callable[[float], None] | None = None
-    with ExitStack() as stack:
-
-        def show(fraction: float) -> None:
-            nonlocal bar
-            if bar is None and time.monotonic() >= due:
-                bar = stack.enter_context(terminal.progress(label))
-            if bar:
-                bar(fraction)
-
-        yield show

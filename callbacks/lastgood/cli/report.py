@@ -24,8 +24,7 @@ def run(arguments: Namespace) -> int:
     # Each of fsspec's filesystems has errors of its own.
     except Exception as error:
         return reading.fail(error, arguments.folder, arguments.json)
-    problems = [saved.cause for saved in summary.checkpoints if saved.cause]
-    problems += map(str, summary.damage)
+    problems = summary.problems
     if arguments.json:
         document = {"path": str(folder / name), "run": str(summary.run), "problems": problems}
         terminal.say_json({"format": reading.FORMAT} | document)

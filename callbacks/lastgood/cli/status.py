@@ -7,11 +7,11 @@ from dataclasses import asdict
 from typing import Any
 
 from lastgood.cli import reading, terminal
-from lastgood.report import groups, samples
+from lastgood.report import groups
 from lastgood.report.groups import Group
 from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.summary import Summary
-from lastgood.report.wording import counted, moment, size
+from lastgood.report.text import counted, moment, size
 
 _GROUPS = 20
 _OTHERS = 5
@@ -23,24 +23,19 @@ def run(arguments: Namespace) -> int:
         summary = reading.read(arguments.folder)
         if not arguments.json:
             # Ahead of the verification, which takes minutes for a large model.
-            _say(_opening(summary))
+            terminal.say(*_opening(summary))
         if not arguments.no_verify:
             summary = reading.verified(summary, "all")
         if arguments.json:
             terminal.say_json(_document(summary))
         else:
-            _say(_findings(summary))
+            terminal.say(*_findings(summary))
     except BrokenPipeError:
         raise
     # Each of fsspec's filesystems has errors of its own.
     except Exception as error:
         return reading.fail(error, arguments.folder, arguments.json)
     return int(summary.damaged)
-
-
-def _say(lines: Iterator[str]) -> None:
-    for line in lines:
-        terminal.say(line)
 
 
 def _opening(summary: Summary) -> Iterator[str]:
@@ -64,7 +59,7 @@ def _findings(summary: Summary) -> Iterator[str]:
         yield from _group(group)
     if unlisted := summary.groups[_GROUPS:]:
         yield f"  and {counted(len(unlisted), 'more origin')}, which --json lists"
-    for label, indices in samples.as_lists(samples.blamed(summary.incidents)).items():
+    for label, indices in summary.sample_lists.items():
         yield f"samples      {label}: {indices}"
     yield ""
     if point := summary.resume_point:
@@ -120,8 +115,8 @@ def _document(summary: Summary) -> dict[str, Any]:
             for group in summary.groups
         ],
         "samples": [
-            {"index": bad.sample, "count": len(bad.steps), "steps": bad.steps}
-            for bad in samples.blamed(summary.incidents)
+            {"index": index, "count": len(steps), "steps": steps}
+            for index, steps in summary.samples.items()
         ],
         "resume": point and {"path": point.path, "step": point.step, "line": summary.resume_line},
     }

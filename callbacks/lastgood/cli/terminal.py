@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from lastgood.core import display
 
 
-def say(line: str = "") -> None:
-    """Prints one line, which may hold names from a stranger's file."""
-    print(display.line(line), flush=True)
+def say(*lines: str) -> None:
+    """Prints lines that may hold names from a stranger's file."""
+    for line in lines:
+        print(display.line(line), flush=True)
 
 
 def say_json(document: object) -> None:

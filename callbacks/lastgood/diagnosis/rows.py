@@ -13,8 +13,6 @@ from lastgood.diagnosis import layout
 from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import Array
 
-__all__ = ["Arrays", "Rows"]
-
 # Whether the step fails with these substitutes. None if it does not take them.
 Fails = Callable[[Substitutes], bool | None]
 

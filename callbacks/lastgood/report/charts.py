@@ -14,8 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lastgood.core.incident import Incident
-from lastgood.report import scales, series
-from lastgood.report.series import BUCKETS, Curve
+from lastgood.report.curves import BUCKETS, Curve, Scale, fitting, thinned
 
 MARKS = {
     "skip": "#d98a00",
@@ -57,8 +56,8 @@ def course(
         figure, panels = _figure(len(curves), first, last)
         for axes, (label, whole) in zip(panels, curves.items(), strict=True):
             part = whole.between(first, last)
-            scale = scales.fitting(part.values)
-            steps, values = series.thinned(part, width)
+            scale = fitting(part.values)
+            steps, values = thinned(part, width)
             _line(axes, Curve(steps, scale.heights(values)))
             low, high = axes.get_ylim()
             axes.set_ylim(low - _RUG * (high - low), high)
@@ -69,7 +68,7 @@ def course(
 
 def norms(ranked: Sequence[Curve], others: Sequence[Curve], first: int, last: int) -> str:
     """`ranked` take the palette's colours in order."""
-    scale = scales.fitting(np.concatenate([curve.values for curve in (*ranked, *others)]))
+    scale = fitting(np.concatenate([curve.values for curve in (*ranked, *others)]))
     with _style():
         figure, [axes] = _figure(1, first, last)
         if others:
@@ -115,7 +114,7 @@ def _line(axes: Axes, curve: Curve) -> None:
     axes.plot(steps[alone], heights[alone], ".", color=_CURVE, markersize=3)
 
 
-def _label(axes: Axes, label: str, scale: scales.Scale) -> None:
+def _label(axes: Axes, label: str, scale: Scale) -> None:
     if scale.kind == "linear":
         axes.yaxis.set_major_locator(MaxNLocator(5))
         axes.yaxis.set_major_formatter("{x:.5g}")

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lastgood.core.incident import Incident
-from lastgood.report import charts, growth, series
+from lastgood.report import charts, growth
+from lastgood.report.curves import Curve, column_of
 from lastgood.report.growth import Growth
 from lastgood.report.markup import Markup, swatch, table, tag
-from lastgood.report.series import Curve
-from lastgood.report.wording import counted
+from lastgood.report.text import counted
 from lastgood.storage.history import Layers, Stretch
 
 _LABELS = {"loss": "loss", "gradient": "gradient norm", "weights": "weights' norm"}
@@ -27,7 +27,7 @@ _EPISODES = 12
 
 
 def course(stretches: Sequence[Stretch], incidents: Sequence[Incident]) -> Iterator[Markup]:
-    found = {label: series.curve(stretches, column) for column, label in _LABELS.items()}
+    found = {label: column_of(stretches, column) for column, label in _LABELS.items()}
     curves = {label: curve for label, curve in found.items() if curve.steps.size}
     yield tag("h2", "Loss and gradient size")
     if not curves:

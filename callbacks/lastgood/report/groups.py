@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from lastgood.core.incident import Incident
-from lastgood.report import text
-from lastgood.report.wording import counted
+from lastgood.report.text import counted, details
 
 _SHOWN_STEPS = 8
 _NOUNS = {"refuse_save": "refused save", "warn": "warning"}
@@ -28,7 +27,7 @@ class Group:
         example = self.example
         if origin := example.origin:
             bare = replace(example, origin=replace(origin, source=None, iteration=None))
-            return text.details(bare)["origin"] or ""
+            return details(bare)["origin"] or ""
         if example.action == "refuse_save":
             return "corrupt state offered for saving"
         if example.cause == "spike":
@@ -52,7 +51,7 @@ class Group:
         iteration = example.origin and example.origin.iteration
         facts = {
             "reason": f"at step {example.step}, {example.reason}" if example.reason else None,
-            **text.details(replace(example, ranks=tuple(self.ranks))),
+            **details(replace(example, ranks=tuple(self.ranks))),
             "origin": None,
             "loop": None if iteration is None else f"iteration {iteration}",
         }

@@ -8,7 +8,7 @@ from lastgood.core.incident import Incident
 from lastgood.report import groups, resume
 from lastgood.report.groups import Group
 from lastgood.report.inventory import CheckpointInfo
-from lastgood.report.wording import counted
+from lastgood.report.text import counted
 from lastgood.storage import ending, history, journal, runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Damage
@@ -17,6 +17,7 @@ State = Literal["halted", "ended", "stopped", "open"]
 
 # By the reason for the last checkpoint.
 _ENDINGS: dict[str | None, State] = {"end": "ended", "stop": "stopped", "interrupt": "stopped"}
+_SHOWN = 200  # samples
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,24 @@ class Summary:
     @cached_property
     def groups(self) -> list[Group]:
         return groups.by_origin(self.incidents)
+
+    @cached_property
+    def samples(self) -> dict[int, list[int]]:
+        """The steps that each blamed sample of the data set has spoilt, the commonest first."""
+        steps: dict[int, list[int]] = {}
+        for incident in self.incidents:
+            for index in set((incident.origin and incident.origin.samples) or ()):
+                steps.setdefault(index, []).append(incident.step)
+        return dict(sorted(steps.items(), key=lambda item: (-len(item[1]), item[0])))
+
+    @property
+    def sample_lists(self) -> dict[str, str]:
+        """Their indices as Python lists, under a label for how often they have failed."""
+        lists = {
+            "keep failing": [index for index, steps in self.samples.items() if len(steps) > 1],
+            "failed once": [index for index, steps in self.samples.items() if len(steps) == 1],
+        }
+        return {label: _listed(indices) for label, indices in lists.items() if indices}
 
     @property
     def halt(self) -> Incident | None:
@@ -111,6 +130,10 @@ class Summary:
         return "every checkpoint is damaged" if self.checkpoints else "the run has no checkpoint"
 
     @property
+    def problems(self) -> list[str]:
+        return [saved.cause for saved in self.checkpoints if saved.cause] + [*map(str, self.damage)]
+
+    @property
     def damaged(self) -> bool:
         lost_lines = any(not line.torn for line in self.damage)
         return lost_lines or any(saved.status == "damaged" for saved in self.checkpoints)
@@ -132,3 +155,8 @@ def read(run: Folder, checkpoints: list[CheckpointInfo]) -> Summary:
     attempts = max(reached)
     reason = ending.reason(run, attempts)
     return Summary(run, root, others, checkpoints, incidents, attempts, damage, reason)
+
+
+def _listed(indices: list[int]) -> str:
+    more = f" and {len(indices) - _SHOWN} more, in lastgood status --json" * (len(indices) > _SHOWN)
+    return f"{sorted(indices[:_SHOWN])}{more}"

@@ -1,5 +1,6 @@
-"""Incidents as text, for someone whose run just died."""
+"""Incidents, counts, sizes and times as text, for someone whose run just died."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 from lastgood.core import display
@@ -119,3 +120,18 @@ def _ranks(incident: Incident) -> str:
 def _counts(tensor: BadTensor) -> str:
     counts = {"NaN": tensor.nan_count, "Inf": tensor.inf_count}
     return ", ".join(f"{n} {kind}" if tensor.shape else kind for kind, n in counts.items() if n)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return ""
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} B"
+
+
+def moment(seconds: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds)) if seconds else ""

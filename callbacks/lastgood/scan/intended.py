@@ -1,10 +1,23 @@
-"""Tells values that are meant to be non-finite from damage, with no starting state to go by."""
+"""Tells values that are meant to be non-finite from damage.
+
+A guard's checkpoint records the infinities that its run began with. Elsewhere, names and values
+decide.
+"""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from lastgood.scan.counts import ValueCounts, finite_values
-from lastgood.scan.readers.contents import StoredTensor
+import numpy as np
+from numpy.typing import NDArray
+
+from lastgood.detection.finite import FiniteChecker
+from lastgood.runtime.state_dict import load_infinities
+from lastgood.scan.readers import arrays
+from lastgood.scan.readers.contents import Block, StoredTensor
+
+_WRAPPERS = ("state_dict", "current_model_state", "model", "extra")
 
 _FEW = 4  # distinct finite values in a mask
 
@@ -30,6 +43,87 @@ _RECORD = re.compile(
 _BOUND = re.compile(r"(.*_)?(low|high|lower|upper|bounds?|limits?|clip|clamp)")
 _MASK = re.compile(r".*masks?(_(\d+|buffer|cache|matrix))?|.*(causal|alibi)(_bias)?|att\w*_bias")
 _FILL = re.compile(r"(.*_)?(mask|masked|fill|pad)_(value|bias)|(.*_)?(inf|infinity|ninf)")
+
+
+@dataclass
+class ValueCounts:
+    """A tensor's values by kind. `exempt` infinities were in the run's starting state too."""
+
+    finite: int = 0
+    nan: int = 0
+    positive: int = 0
+    negative: int = 0
+    exempt: int = 0
+
+    @property
+    def inf(self) -> int:
+        return self.positive + self.negative
+
+    def add(self, block: Block, starting_signs: Sequence[NDArray[np.int8]]) -> None:
+        if arrays.is_finite(block.values):
+            self.finite += block.values.size
+            return
+        values = arrays.widened(block.values)
+        nan = np.isnan(values)
+        inf = np.isinf(values) & ~nan
+        negative = inf & (values.real < 0)
+        self.finite += int(np.isfinite(values).sum())
+        self.nan += int(nan.sum())
+        self.negative += int(negative.sum())
+        self.positive += int((inf & ~negative).sum())
+        # A view that overlaps itself many times over comes flat, and so matches no mask.
+        if starting_signs and starting_signs[0].ndim == values.ndim:
+            region = arrays.region(block.start, values.shape)
+            signs = np.where(negative, -1, 1)
+            same = np.any([start[region] == signs for start in starting_signs], axis=0)
+            self.exempt += int((inf & same).sum())
+
+
+def _finite_values(tensor: StoredTensor, most: int) -> set[Any] | None:
+    """The distinct ones, or None if there are more than `most`."""
+    found: set[Any] = set()
+    for block in tensor.blocks():
+        values = arrays.widened(block.values)
+        found.update(np.unique(values[np.isfinite(values)])[: most + 1].tolist())
+        if len(found) > most:
+            return None
+    return found
+
+
+class StartingInfinities(NamedTuple):
+    """Signs that a tensor may have begun with. `certain`: they are recorded under its own name."""
+
+    signs: list[NDArray[np.int8]]
+    certain: bool
+
+
+def names_of(tensor: StoredTensor) -> list[str]:
+    """Its name in the checkpoint, and then the one that a guard's incidents give it."""
+    keys = tensor.keys
+    if len(keys) > 1 and keys[-1] == "value":  # NNX's
+        keys = keys[:-1]
+    inner = [".".join(keys[1:])] if len(keys) > 1 and keys[0] in _WRAPPERS else []
+    loose = [f"optimizer.{tensor.name}"] if keys[:1] == ("params",) else []
+    return [tensor.name, ".".join(keys), *inner, *loose]
+
+
+def start_of(tensor: StoredTensor, recorded: dict[str, Any]) -> StartingInfinities:
+    names = names_of(tensor)
+    if own := _signs([name for name in names if name in recorded], tensor, recorded):
+        return StartingInfinities(own, certain=True)
+    # A shared module is recorded under one of its names, and an average under its original's.
+    leaf = names[1].rpartition(".")[2]
+    alike = [name for name in recorded if name.rpartition(".")[2] == leaf]
+    return StartingInfinities(_signs(alike, tensor, recorded), certain=False)
+
+
+def _signs(
+    names: list[str], tensor: StoredTensor, recorded: dict[str, Any]
+) -> list[NDArray[np.int8]]:
+    checker = FiniteChecker()
+    checker.allowed_infinities = load_infinities({name: recorded[name] for name in names})
+    found = (checker.allowed_signs(name, tensor.shape) for name in dict.fromkeys(names))
+    return [signs for signs in found if signs is not None]
 
 
 def excuse(
@@ -92,7 +186,7 @@ def _is_line_search(tensor: StoredTensor, names: Collection[str]) -> bool:
 
 
 def _is_subtracted(tensor: StoredTensor, counts: ValueCounts) -> bool:
-    return not counts.negative and finite_values(tensor, 1) == {0}
+    return not counts.negative and _finite_values(tensor, 1) == {0}
 
 
 def _looks_like_a_mask(tensor: StoredTensor, counts: ValueCounts, trained: bool) -> bool:
@@ -104,7 +198,7 @@ def _looks_like_a_mask(tensor: StoredTensor, counts: ValueCounts, trained: bool)
         return True
     if trained and counts.negative == 1:
         return False
-    values = finite_values(tensor, _FEW)
+    values = _finite_values(tensor, _FEW)
     if values is None or values == {0}:
         return values is not None
     # A tiny tensor has few values anyway, and a constant one may be a weight as initialised.

@@ -64,7 +64,7 @@ def locate(text: str) -> Location:
     if not re.match(r"[a-zA-Z][\w+.:-]+://", text):
         return Path(os.path.expanduser(text))
 
-    import fsspec  # type: ignore[import-untyped, unused-ignore]
+    import fsspec
 
     filesystem, key = fsspec.url_to_fs(text)
     return RemotePath(filesystem, key.rstrip("/"))

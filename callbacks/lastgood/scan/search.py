@@ -1,16 +1,16 @@
 """Finds the checkpoints at a path."""
 
+import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from lastgood.scan import trainer_folders
 from lastgood.scan.location import Location, absolute
 from lastgood.scan.readers import distributed, files, orbax, sharded
 from lastgood.scan.readers.contents import Contents, Unreadable
+from lastgood.scan.readers.handles import OpenFiles
 from lastgood.storage import layout
 
 _LOOKS_LIKE_ONE = re.compile(
@@ -20,12 +20,17 @@ _LOOKS_LIKE_ONE = re.compile(
 _LOOKS_LIKE_AN_INDEX = re.compile(r".*\.(safetensors|bin|msgpack)\.index\.json")
 _PASSED_OVER = re.compile(rf"\..*|{layout.FAILED_BATCH.pattern}", re.DOTALL)
 
+# The folders of Hugging Face's Trainer, and their files.
+_STAGED = re.compile(r"tmp-checkpoint-\w+")  # in the releases that rename it when it is whole
+_WRITTEN_EARLY = "training_args.bin"
+_WRITTEN_LAST = "trainer_state.json"
+
 
 class Candidate(NamedTuple):
     """A path that may be a checkpoint, and the function that opens it."""
 
     path: Location
-    read: Callable[[ExitStack], Contents]
+    read: Callable[[Location, OpenFiles], Contents]
 
 
 @dataclass
@@ -40,15 +45,15 @@ class SearchResult:
 def search(path: Location) -> SearchResult:
     if not path.is_dir():
         if path.name.endswith(sharded.INDEX_SUFFIX) and path.is_file():
-            return SearchResult(candidates=[_candidate(path, sharded.read_index)])
+            return SearchResult(candidates=[Candidate(path, sharded.read_index)])
         if (path.name.endswith(".distcp") or distributed.is_metadata(path.name)) and path.exists():
-            return SearchResult(candidates=[_candidate(path.parent, distributed.read)])
-        return SearchResult(candidates=[_candidate(path, files.read)])
+            return SearchResult(candidates=[Candidate(path.parent, distributed.read)])
+        return SearchResult(candidates=[Candidate(path, files.read)])
     if orbax.UNFINISHED in path.name:
-        return SearchResult(candidates=[_candidate(path, orbax.read)])
+        return SearchResult(candidates=[Candidate(path, orbax.read)])
     found = SearchResult()
     found.candidates = list(_walk(path, set(), found.unfinished))
-    found.unfinished += trainer_folders.half_written(c.path for c in found.candidates)
+    found.unfinished += _half_written(c.path for c in found.candidates)
     found.searched = [candidate.path for candidate in found.candidates] != [path]
     return found
 
@@ -64,10 +69,10 @@ def _walk(folder: Location, seen: set[Location], unfinished: list[Location]) -> 
     except OSError as error:
         yield _failing(folder, error)
         return
-    if "retired.json" in names:
+    if layout.RETIRED in names:
         return
     if is_orbax:
-        yield _candidate(folder, orbax.read)
+        yield Candidate(folder, orbax.read)
         return
     found = list(_among_files(folder, [name for name in names if name not in inner]))
     # Links come last, so that a folder goes by its own name rather than by `latest`.
@@ -90,7 +95,7 @@ def _among_files(folder: Location, names: list[str]) -> Iterator[Candidate]:
     taken = set()
     if distributed.recognises(names) or _has_only_metadata(folder, present):
         taken |= {name for name in names if distributed.owns(name)}
-        yield _candidate(folder, distributed.read)
+        yield Candidate(folder, distributed.read)
     names = [name for name in names if not _PASSED_OVER.fullmatch(name)]
     for name in (name for name in names if name.endswith(sharded.INDEX_SUFFIX)):
         try:
@@ -98,14 +103,14 @@ def _among_files(folder: Location, names: list[str]) -> Iterator[Candidate]:
         except (Unreadable, OSError):
             if not _LOOKS_LIKE_AN_INDEX.fullmatch(name):
                 continue
-        yield _candidate(folder / name, sharded.read_index)
+        yield Candidate(folder / name, sharded.read_index)
     for name in (name for name in names if name not in taken):
         path = folder / name
         if series := sharded.series(name, present):
             taken |= set(series)
-            yield Candidate(path, partial(sharded.read, folder, {shard: [] for shard in series}))
+            yield Candidate(path, partial(sharded.read, {shard: [] for shard in series}))
         elif _LOOKS_LIKE_ONE.fullmatch(name) or (path.is_file() and files.recognises(path)):
-            yield _candidate(path, files.read)
+            yield Candidate(path, files.read)
 
 
 def _has_only_metadata(folder: Location, names: set[str]) -> bool:
@@ -119,12 +124,8 @@ def _has_only_metadata(folder: Location, names: set[str]) -> bool:
         return False
 
 
-def _candidate(path: Location, read: Callable[[Location, ExitStack], Contents]) -> Candidate:
-    return Candidate(path, partial(read, path))
-
-
 def _failing(path: Location, error: Exception) -> Candidate:
-    def read(stack: ExitStack) -> NoReturn:
+    def read(path: Location, opened: OpenFiles) -> NoReturn:
         raise error
 
     return Candidate(path, read)
@@ -132,3 +133,39 @@ def _failing(path: Location, error: Exception) -> Candidate:
 
 def _naturally(name: str) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _half_written(checkpoints: Iterable[Location]) -> list[Location]:
+    """The saves of Hugging Face's Trainer that hold any of `checkpoints`, and were cut short.
+
+    The Trainer writes a folder in place. One with only a model in it may be a whole one from
+    `save_pretrained`. It is taken for the Trainer's if one beside it is.
+    """
+    folders = dict.fromkeys(filter(None, map(_step_folder, checkpoints)))
+    output_dirs = {
+        absolute(folder).parent
+        for folder in folders
+        if (folder / _WRITTEN_LAST).exists() or (folder / _WRITTEN_EARLY).exists()
+    }
+    return [
+        folder
+        for folder in folders
+        if _STAGED.fullmatch(absolute(folder).name)
+        or (absolute(folder).parent in output_dirs and not _has_whole_state(folder))
+    ]
+
+
+def _step_folder(path: Location) -> Location | None:
+    # Sharded weights and optimizers lie a level further down.
+    for folder in (path.parent, path.parent.parent):
+        name = absolute(folder).name
+        if layout.TRAINER_ENTRY.fullmatch(name) or _STAGED.fullmatch(name):
+            return folder
+    return None
+
+
+def _has_whole_state(folder: Location) -> bool:
+    try:
+        return isinstance(json.loads((folder / _WRITTEN_LAST).read_bytes()), dict)
+    except (OSError, RecursionError, ValueError):
+        return False

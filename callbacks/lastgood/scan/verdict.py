@@ -1,16 +1,15 @@
 """Reads one checkpoint, and judges it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lastgood.core.incident import BadTensor
 from lastgood.detection.finite import FiniteChecker
-from lastgood.scan import exempt, intended
-from lastgood.scan.counts import ValueCounts
+from lastgood.scan import intended
 from lastgood.scan.readers import arrays
 from lastgood.scan.readers.contents import Contents, StoredTensor, Unreadable
+from lastgood.scan.readers.handles import OpenFiles
 from lastgood.scan.search import Candidate
 
 Status = Literal["finite", "corrupt", "unreadable"]
@@ -49,8 +48,8 @@ def judge(
 ) -> ScanResult:
     verdict = ScanResult(str(candidate.path))
     try:
-        with ExitStack() as stack:
-            contents = candidate.read(stack)
+        with OpenFiles() as opened:
+            contents = candidate.read(candidate.path, opened)
             verdict.format = contents.format
             verdict.step = contents.step
             _CheckpointCheck(contents, verdict, show).run(checker)
@@ -91,7 +90,7 @@ class _CheckpointCheck:
         own = FiniteChecker(tuple(self._guard.get("ignore", ())))
         for tensor in self._contents.tensors:
             verdict.has_floats |= arrays.can_be_bad(tensor.dtype) and not tensor.plain
-            if any(checker.ignores(n) or own.ignores(n) for n in exempt.names_of(tensor)):
+            if any(checker.ignores(n) or own.ignores(n) for n in intended.names_of(tensor)):
                 verdict.ignored += 1
             else:
                 self._judge(tensor)
@@ -102,8 +101,8 @@ class _CheckpointCheck:
 
     def _judge(self, tensor: StoredTensor) -> None:
         recorded = self._guard.get("infinities")
-        start = exempt.start_of(tensor, recorded or {})
-        counts = ValueCounts()
+        start = intended.start_of(tensor, recorded or {})
+        counts = intended.ValueCounts()
         try:
             for block in tensor.blocks():
                 counts.add(block, start.signs)

@@ -37,11 +37,8 @@ class Twin:
     def __init__(self, target: Path, token: str | None = None, beside: Path | None = None) -> None:
         self.target = Path(os.path.realpath(target))
         parent = self.target.parent
-        if self.target.is_dir() and (
-            os.path.ismount(self.target) or not os.access(parent, os.W_OK)
-        ):
-            beside = beside or self.target
-        beside = beside or parent
+        has_room = os.access(parent, os.W_OK) and not os.path.ismount(self.target)
+        beside = beside or (self.target if self.target.is_dir() and not has_room else parent)
         atomic.make_folder(beside)
         name = layout.agreed_temp_file(token, str(self.target)) if token else layout.new_temp_file()
         self._holder = Owned(beside / name)

@@ -51,7 +51,7 @@ class Contents:
     """An open checkpoint.
 
     Attributes:
-        guard: `Controller.state_dict()`, if a guard left it in the checkpoint.
+        guard: The guard's own state, a `StoredGuard`, if one left it in the checkpoint.
         checks: To call once the tensors are read. They raise if a checksum does not match.
     """
 

@@ -6,14 +6,13 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any, NamedTuple
 
 from lastgood.scan.location import Location
 from lastgood.scan.readers import arrays, files, inert, safetensors, torch_save
-from lastgood.scan.readers.archive import window
-from lastgood.scan.readers.contents import Block, Contents, Shape, StoredTensor, Unreadable
+from lastgood.scan.readers.contents import Block, Contents, Keys, Shape, StoredTensor, Unreadable
+from lastgood.scan.readers.handles import OpenFiles, window
 from lastgood.storage import layout
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")
@@ -23,10 +22,17 @@ _HEAD = 16  # bytes
 class _Piece(NamedTuple):
     """Where one shard of a tensor is stored."""
 
-    path: Location
+    name: str
+    file: IO[bytes]
     offset: int
     length: int
     start: Shape
+
+    def read(self, prefix: Keys = ()) -> Contents:
+        part = window(self.file, self.offset, self.length)
+        if part.read(len(torch_save.ZIP_MAGIC)) != torch_save.ZIP_MAGIC:
+            raise Unreadable(f"no torch.save record starts at byte {self.offset:,}")
+        return torch_save.read(part, prefix)
 
 
 def recognises(names: Iterable[str]) -> bool:
@@ -41,19 +47,19 @@ def owns(name: str) -> bool:
     return name.endswith(".distcp") or name == layout.SHARDED_REST or is_metadata(name)
 
 
-def read(folder: Location, stack: ExitStack) -> Contents:
+def read(folder: Location, opened: OpenFiles) -> Contents:
     indexes = sorted((path for path in folder.iterdir() if is_metadata(path.name)), key=str)
     if not indexes:
         raise Unreadable("it has no .metadata, so the save did not finish")
     contents = Contents("distributed")
     if (folder / layout.SHARDED_REST).exists():
-        contents.include(files.read_part(folder / layout.SHARDED_REST, stack))
+        contents.include(files.read_part(folder / layout.SHARDED_REST, opened))
     for index in indexes:
         with files.blaming(index.name):
             metadata = inert.fields(inert.load(io.BytesIO(index.read_bytes())))
             if "state_dict_metadata" not in metadata:
                 raise Unreadable("it does not describe a distributed checkpoint")
-        _add(contents, metadata, _pieces(folder, metadata))
+        _add(contents, metadata, _pieces(folder, metadata, opened))
     return contents
 
 
@@ -71,13 +77,15 @@ def _add(contents: Contents, metadata: dict[str, Any], pieces: dict[str, list[_P
             continue
         # Anything but a tensor is saved whole, and may have tensors inside.
         for piece in found:
-            with files.blaming(piece.path.name), piece.path.open("rb") as file:
-                data = io.BytesIO(_window(file, piece).read())
-                contents.include(torch_save.read(data, keys))
+            with files.blaming(piece.name):
+                contents.include(piece.read(keys))
 
 
-def _pieces(folder: Location, metadata: dict[str, Any]) -> dict[str, list[_Piece]]:
+def _pieces(
+    folder: Location, metadata: dict[str, Any], opened: OpenFiles
+) -> dict[str, list[_Piece]]:
     pieces: dict[str, list[_Piece]] = {}
+    shard = cache(partial(_shard, folder, opened))
     ends: dict[str, int] = {}
     for index, info in inert.fields(metadata["storage_data"]).items():
         which = inert.fields(index)
@@ -90,32 +98,29 @@ def _pieces(folder: Location, metadata: dict[str, Any]) -> dict[str, list[_Piece
         offset = where["offset"]
         length = where["length"]
         start = inert.as_shape(which.get("offset") or ())
-        pieces.setdefault(which["fqn"], []).append(_Piece(folder / name, offset, length, start))
+        piece = _Piece(name, shard(name), offset, length, start)
+        pieces.setdefault(which["fqn"], []).append(piece)
         ends[name] = max(ends.get(name, 0), offset + length)
     for name, end in ends.items():
-        if not (folder / name).is_file():
-            raise Unreadable(f"the shard {name} is missing")
-        with (folder / name).open("rb") as file:
-            if safetensors.recognises(file.read(_HEAD)):
-                raise Unreadable("its shards are in the safetensors format, which is not supported")
-            arrays.require_size(arrays.size_of(file), end, f"the shard {name}")
+        arrays.require_size(arrays.size_of(shard(name)), end, f"the shard {name}")
     return pieces
+
+
+def _shard(folder: Location, opened: OpenFiles, name: str) -> IO[bytes]:
+    if not (folder / name).is_file():
+        raise Unreadable(f"the shard {name} is missing")
+    file = opened.open(folder / name)
+    if safetensors.recognises(file.read(_HEAD)):
+        raise Unreadable("its shards are in the safetensors format, which is not supported")
+    return file
 
 
 def _blocks(pieces: list[_Piece]) -> Iterator[Block]:
     for piece in pieces:
-        with files.blaming(piece.path.name), piece.path.open("rb") as file:
-            part = torch_save.read(_window(file, piece))
+        with files.blaming(piece.name):
+            part = piece.read()
             for block in (block for tensor in part.tensors for block in tensor.blocks()):
                 fits = len(block.start) == len(piece.start)
                 yield arrays.moved(block, piece.start) if fits else block
             for check in part.checks:
                 check()
-
-
-def _window(file: IO[bytes], piece: _Piece) -> IO[bytes]:
-    part = window(file, piece.offset, piece.length)
-    if part.read(len(torch_save.ZIP_MAGIC)) != torch_save.ZIP_MAGIC:
-        raise Unreadable(f"no torch.save record starts at byte {piece.offset:,}")
-    part.seek(0)
-    return part

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from lastgood.scan.location import Location
 from lastgood.scan.readers import flax_msgpack, safetensors, torch_save
 from lastgood.scan.readers.contents import Contents, Unreadable
-from lastgood.scan.readers.handles import SharedHandle
+from lastgood.scan.readers.handles import OpenFiles
 
 _HEAD = 2**14  # bytes
 _TORCH_MEMBER = re.compile(rb"/(data\.pkl|data/\d|version|byteorder|\.format_version)")
@@ -38,11 +38,11 @@ def recognises(path: Location) -> bool:
     return _is_legacy(head) or safetensors.recognises(head) or flax_msgpack.recognises(head)
 
 
-def read(path: Location, stack: ExitStack, handle: SharedHandle | None = None) -> Contents:
+def read(path: Location, opened: OpenFiles) -> Contents:
     if not path.is_file():
         # Opening a pipe would wait for ever.
         raise Unreadable("it is not a regular file" if path.exists() else "it does not exist")
-    file = handle.open(path) if handle else stack.enter_context(path.open("rb"))
+    file = opened.open(path)
     head = file.read(_HEAD)
     if not head:
         raise Unreadable("it is empty")
@@ -65,10 +65,10 @@ def read(path: Location, stack: ExitStack, handle: SharedHandle | None = None) -
     raise Unreadable(f"it is {_UNKNOWN}, and other formats are not supported")
 
 
-def read_part(path: Location, stack: ExitStack, handle: SharedHandle | None = None) -> Contents:
+def read_part(path: Location, opened: OpenFiles) -> Contents:
     """`read`, for one of a checkpoint's several files."""
     with blaming(path.name):
-        return read(path, stack, handle)
+        return read(path, opened)
 
 
 @contextmanager

@@ -1,56 +1,59 @@
-"""Any number of files behind one descriptor, for a checkpoint of many shards."""
+"""Any number of files behind one descriptor, and a stretch of a file as a file of its own."""
 
 import io
-from contextlib import AbstractContextManager
-from typing import IO, Any, cast
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import IO, cast
 
 from lastgood.scan.location import Location
+from lastgood.scan.readers import arrays
 
 
-class SharedHandle(AbstractContextManager["SharedHandle"]):
-    """Keeps only the file open that was used last. The others keep their positions."""
+class OpenFiles(ExitStack):
+    """What one checkpoint has open. It may have many shards, so only the last one used stays so."""
 
     def __init__(self) -> None:
-        self._owner: _SharedFile | None = None
+        super().__init__()
+        self._path: Location | None = None
         self._file: IO[bytes] = io.BytesIO()
-
-    def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        self.callback(lambda: self._file.close())
 
     def open(self, path: Location) -> IO[bytes]:
-        return cast(Any, _SharedFile(self, path))
+        size = arrays.size_of(self._switch_to(path))
+        return cast(IO[bytes], _Window(lambda: self._switch_to(path), 0, size))
 
-    def lend_to(self, owner: "_SharedFile") -> IO[bytes]:
-        if owner is not self._owner:
-            if self._owner:
-                self._owner.position = self._file.tell()
-            self._owner = None
+    def _switch_to(self, path: Location) -> IO[bytes]:
+        if path != self._path:
+            file = path.open("rb")
             self._file.close()
-            self._file = owner.path.open("rb")
-            self._file.seek(owner.position)
-            self._owner = owner
+            self._path, self._file = path, file
         return self._file
 
 
-class _SharedFile:
-    """A file that borrows the handle for each call."""
+def window(file: IO[bytes], start: int, size: int) -> IO[bytes]:
+    return cast(IO[bytes], _Window(lambda: file, start, size))
 
-    def __init__(self, handle: SharedHandle, path: Location) -> None:
-        self.path = path
-        self.position = 0
-        self._handle = handle
+
+class _Window(io.BufferedIOBase):
+    """A stretch of the file that `lend` gives. Its position is its own, so others may share it."""
+
+    def __init__(self, lend: Callable[[], IO[bytes]], start: int, size: int) -> None:
+        self._lend = lend
+        self._start = start
+        self._size = size
+        self._at = 0
 
     def seekable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._handle.lend_to(self).seek(offset, whence)
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
 
-    def tell(self) -> int:
-        return self._handle.lend_to(self).tell()
-
-    def read(self, size: int = -1) -> bytes:
-        return self._handle.lend_to(self).read(size)
-
-    def readline(self) -> bytes:
-        return self._handle.lend_to(self).readline()
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._size - self._at)
+        file = self._lend()
+        file.seek(self._start + self._at)
+        data = file.read(left if size is None or size < 0 else min(size, left))
+        self._at += len(data)
+        return data

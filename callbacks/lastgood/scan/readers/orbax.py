@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from lastgood.scan.location import Location
 from lastgood.scan.readers import arrays, files, flax_msgpack, inert
 from lastgood.scan.readers.contents import Block, Contents, Keys, StoredTensor, Unreadable
+from lastgood.scan.readers.handles import OpenFiles
 from lastgood.storage import layout
 
 UNFINISHED = ".orbax-checkpoint-tmp"
@@ -32,13 +33,13 @@ def recognises(folder: Location, names: Collection[str]) -> bool:
     return _AGGREGATE in names and any((folder / name / ".zarray").exists() for name in names)
 
 
-def read(location: Location, stack: ExitStack) -> Contents:
+def read(location: Location, opened: OpenFiles) -> Contents:
     if UNFINISHED in location.name:
         raise Unreadable("Orbax has not finished this save")
-    folder = _local(location, stack)
+    folder = _local(location, opened)
     contents = Contents("orbax")
     for prefix, item in _items(folder):
-        contents.include(_read_item(item, prefix, stack))
+        contents.include(_read_item(item, prefix, opened))
     notes = location.parent / layout.FLAX_NOTES
     if notes.is_file() and location.name == layout.FLAX_ENTRY:
         contents.guard = inert.lookup(_json(notes), "guard")
@@ -48,11 +49,11 @@ def read(location: Location, stack: ExitStack) -> Contents:
     return contents
 
 
-def _local(location: Location, stack: ExitStack) -> Path:
+def _local(location: Location, opened: OpenFiles) -> Path:
     """TensorStore cannot read through fsspec."""
     if isinstance(location, Path):
         return location.resolve()
-    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
+    copy = Path(opened.enter_context(tempfile.TemporaryDirectory()), "copy")
     location.filesystem.get(location.key, str(copy), recursive=True)
     return copy
 
@@ -79,7 +80,7 @@ def _has_arrays(handler: object) -> bool:
     return bool(re.search(r"(PyTree|Standard)\w*$", str(handler)))
 
 
-def _read_item(folder: Path, prefix: Keys, stack: ExitStack) -> Contents:
+def _read_item(folder: Path, prefix: Keys, opened: OpenFiles) -> Contents:
     try:
         import tensorstore
     except ImportError as error:
@@ -117,9 +118,8 @@ def _read_item(folder: Path, prefix: Keys, stack: ExitStack) -> Contents:
         dtype = str(array.dtype.name)
         contents.tensors.append(StoredTensor((*prefix, *keys), array.shape, dtype, blocks, plain))
     if (folder / _AGGREGATE).is_file():
-        file = stack.enter_context((folder / _AGGREGATE).open("rb"))
         with files.blaming(_AGGREGATE):
-            contents.include(flax_msgpack.read(file, prefix))
+            contents.include(flax_msgpack.read(opened.open(folder / _AGGREGATE), prefix))
     if not (described or contents.tensors):
         raise Unreadable(f"it has neither {_TREE} nor any array")
     return contents

@@ -2,12 +2,11 @@
 
 import json
 import re
-from contextlib import ExitStack
 
 from lastgood.scan.location import Location
 from lastgood.scan.readers import files
 from lastgood.scan.readers.contents import Contents, Unreadable
-from lastgood.scan.readers.handles import SharedHandle
+from lastgood.scan.readers.handles import OpenFiles
 
 INDEX_SUFFIX = ".index.json"
 
@@ -38,18 +37,18 @@ def series(name: str, present: set[str]) -> list[str]:
     return names if name in names else []
 
 
-def read_index(index: Location, stack: ExitStack) -> Contents:
-    return read(index.parent, listed(index), stack)
+def read_index(index: Location, opened: OpenFiles) -> Contents:
+    return read(listed(index), index, opened)
 
 
-def read(folder: Location, shards: dict[str, list[str]], stack: ExitStack) -> Contents:
+def read(shards: dict[str, list[str]], beside: Location, opened: OpenFiles) -> Contents:
+    folder = beside.parent
     if missing := [name for name in sorted(shards) if not (folder / name).exists()]:
         more = f", and {len(missing) - 1} more" if missing[1:] else ""
         raise Unreadable(f"the shard {missing[0]} is missing{more}")
     contents = Contents("")
-    handle = stack.enter_context(SharedHandle())
     for name, expected in sorted(shards.items()):
-        part = files.read_part(folder / name, stack, handle)
+        part = files.read_part(folder / name, opened)
         absent = set(expected) - {tensor.name for tensor in part.tensors}
         if absent and part.format == "safetensors":
             raise Unreadable(f"the shard {name} lacks {min(absent)}, which the index puts there")

@@ -1,15 +1,16 @@
 """Files from `torch.save`, and so from Lightning: the zip format and the one before it."""
 
 import io
+import struct
 import zipfile
+import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
 from lastgood.scan.readers import arrays, inert
-from lastgood.scan.readers.archive import Member
 from lastgood.scan.readers.contents import Contents, Keys, Unreadable
-from lastgood.scan.readers.pickled import tensors_in
-from lastgood.scan.readers.storage import Storage
+from lastgood.scan.readers.handles import window
+from lastgood.scan.readers.pickled import Storage, tensors_in
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -31,6 +32,11 @@ _STORAGES = {
 }
 _NOT_STATE = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
 _STEPS = ("global_step", "global_steps", "step", "iteration", "iter_num")
+
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_PIECE = 2**22  # bytes
+_ENCRYPTED = 0x1  # among a member's flags
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 
 
 def read(file: IO[bytes], prefix: Keys = ()) -> Contents:
@@ -63,13 +69,13 @@ def _zipped(file: IO[bytes]) -> tuple[Any, list[Callable[[], None]]]:
     infos = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in infos:
         raise Unreadable("it is a zip file, but not one from torch.save, and so is not supported")
-    members: dict[str, Member] = {}
+    members: dict[str, _Member] = {}
 
-    def member(name: str) -> Member:
+    def member(name: str) -> _Member:
         if name not in infos:
             raise Unreadable(f"it is damaged: the zip file has no {name}")
         if name not in members:
-            members[name] = Member(file, archive, infos[name])
+            members[name] = _Member(file, archive, infos[name])
         return members[name]
 
     def load(part: str) -> Any:
@@ -121,3 +127,41 @@ def _legacy(file: IO[bytes]) -> Any:
 def _dtype(kind: Any) -> str:
     name = kind.name.removesuffix("Storage")
     return _STORAGES.get(name, name.lower())
+
+
+class _Member:
+    """One file in a zip archive, with random access and a checksum that costs no second read."""
+
+    def __init__(self, file: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+        self._info = info
+        self._summed = self._crc = 0
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in _METHODS:
+            raise Unreadable("its zip file's encryption or compression is not supported")
+        if info.compress_type == zipfile.ZIP_STORED:
+            # zipfile seeks by reading, which is quadratic for many views of one flat storage.
+            header = arrays.reader(file)(info.header_offset, _LOCAL_HEADER.size)
+            start = info.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
+            self._read = arrays.reader(window(file, start, info.file_size))
+        else:
+            self._read = arrays.reader(archive.open(info))
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = self._read(offset, length)
+        if offset == self._summed:
+            self._crc = zlib.crc32(data, self._crc)
+            self._summed += length
+        return data
+
+    def whole(self) -> bytes:
+        data = self.read(0, self._info.file_size)
+        self.verify()
+        return data
+
+    def verify(self) -> None:
+        # torch can be told to write no checksums, and then writes zeros.
+        if not self._info.CRC:
+            return
+        while left := self._info.file_size - self._summed:
+            self.read(self._summed, min(left, _PIECE))
+        if self._crc != self._info.CRC:
+            raise Unreadable(f"it is damaged: {self._info.filename} does not match its checksum")

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import fsspec
 import jax
@@ -92,13 +93,14 @@ def test_a_folder_behind_a_url(scan, tmp_path):
     save(state(NAN), tmp_path / "2")
     save_msgpack(state(), tmp_path / "a.msgpack")
     memory = fsspec.filesystem("memory")
-    memory.put(str(tmp_path), "/scanned", recursive=True)
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        memory.pipe_file(f"/scanned/[1]/{path.relative_to(tmp_path)}", path.read_bytes())
     try:
         found = scan("memory://scanned")
     finally:
         memory.rm("/scanned", recursive=True)
     assert [c["status"] for c in found.checkpoints] == ["finite", "finite", "corrupt"]
-    assert found.newest.endswith("scanned/a.msgpack")
+    assert found.newest.endswith("scanned/[1]/a.msgpack")
 
 
 @pytest.mark.parametrize("write", [save, save_msgpack])

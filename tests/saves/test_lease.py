@@ -11,8 +11,8 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import lastgood
-from lastgood.storage import lease, runs
-from lastgood.storage.remote import RemoteFolder
+from lastgood.storage import lock, runs
+from lastgood.storage.folder import RemoteFolder
 from tests.saves.support import ahead_of
 from tests.torch.support import linear_guard
 
@@ -40,9 +40,9 @@ def test_a_job_that_was_taken_over_writes_and_deletes_nothing(successor, url, tm
 @pytest.fixture
 def asleep(url, monkeypatch):
     """A lease whose holder has been silent for long enough to be taken for dead."""
-    monkeypatch.setattr(lease.Lease, "_keep", lambda _: None)
-    monkeypatch.setattr(lease, "BEAT", 0.01)
-    held = lease.Lease(runs.locate(url), ".lock")
+    monkeypatch.setattr(lock.Lease, "_keep", lambda _: None)
+    monkeypatch.setattr(lock, "BEAT", 0.01)
+    held = lock.Lease(runs.locate(url))
     threading.Event().wait(0.03)
     return held
 
@@ -55,7 +55,7 @@ def test_a_holder_that_wakes_goes_on_if_nobody_has_come(asleep, url):
 
 def test_a_renewal_that_arrives_late_does_not_win_the_folder_back(asleep, url):
     late = STORE.cat(f"{url}/.lock")
-    successor = lease.Lease(runs.locate(url), ".lock")
+    successor = lock.Lease(runs.locate(url))
     STORE.pipe(f"{url}/.lock", late)
     with pytest.raises(OSError, match="taken over"):
         asleep.require()

@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import lastgood
 from lastgood.runtime import bounded_io
-from lastgood.storage import lease, runs
+from lastgood.storage import lock, runs
 from tests.support import actions
 from tests.torch.support import linear_guard
 
@@ -82,13 +82,13 @@ def test_of_two_runs_that_claim_a_folder_at_once_one_wins(after_a_kill, url, mon
     def let_the_rival_in():
         writes.append(None)
         if len(writes) == 1 + after_a_kill:
-            rivals.append(lease.Lease(root, ".lock"))
+            rivals.append(lock.Lease(root))
 
-    monkeypatch.setattr(lease, "BEAT", 0.1)
-    monkeypatch.setattr(lease, "_MISSED", 1000)
+    monkeypatch.setattr(lock, "BEAT", 0.1)
+    monkeypatch.setattr(lock, "_MISSED", 1000)
     ahead_of_requests(monkeypatch, let_the_rival_in, ["pipe_file"])
     with pytest.raises(lastgood.FolderInUse):
-        lease.Lease(root, ".lock")
+        lock.Lease(root)
     assert not rivals[0].lost
     rivals[0].end()
     assert root.entries() == {}

@@ -1,6 +1,6 @@
 """A remote folder, on any supported version of fsspec."""
 
-from lastgood.storage.remote import RemoteFolder
+from lastgood.storage.folder import RemoteFolder
 
 
 def test_creating_an_object_never_replaces_one(tmp_path):

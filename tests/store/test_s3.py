@@ -17,7 +17,7 @@ from moto.server import ThreadedMotoServer
 import lastgood
 from lastgood.flax import Guard
 from lastgood.runtime import save_schedule
-from lastgood.storage import lease, lines
+from lastgood.storage import lines, lock
 from tests.run.support import in_flax, in_lightning, in_torch
 from tests.support import actions
 from tests.torch.support import pushed
@@ -163,7 +163,7 @@ def test_a_missing_bucket_fails_before_the_first_step(url):
 
 
 def test_a_run_on_another_machine_keeps_others_out_only_while_it_lives(url, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT", 0.4)
+    monkeypatch.setattr(lock, "BEAT", 0.4)
     system, dead = fsspec.filesystem("s3"), threading.Event()
 
     def beat():

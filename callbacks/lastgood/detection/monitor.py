@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -36,17 +37,10 @@ class MonitorState:
     from_zero: frozenset[str] = frozenset()  # the matrices that began at zero, and so must swell
 
     def copy(self, eager: bool) -> "MonitorState":
-        spikes = SpikeDetector(eager, dict(self.spikes.usual), list(self.spikes.block))
-        collapse = replace(
-            self.collapse,
-            eager=eager,
-            losses=list(self.collapse.losses),
-            levels=list(self.collapse.levels),
-            weight_norms=list(self.collapse.weight_norms),
-        )
-        return MonitorState(
-            spikes, collapse, list(self.block_losses), self.block_steps, self.from_zero
-        )
+        own = deepcopy(self)
+        own.spikes = replace(own.spikes, eager=eager)  # made anew, since its limits depend on that
+        own.collapse.eager = eager
+        return own
 
 
 class DivergenceMonitor:

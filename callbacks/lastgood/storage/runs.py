@@ -16,10 +16,9 @@ from lastgood.core.errors import DamagedCheckpoint
 from lastgood.core.incident import Incident
 from lastgood.storage import checkpoint, journal, layout, passed
 from lastgood.storage.checkpoint import Checkpoint
-from lastgood.storage.folder import Folder, LocalFolder
+from lastgood.storage.folder import Folder, LocalFolder, RemoteFolder
 from lastgood.storage.lock import Lock
 from lastgood.storage.owned import Owned
-from lastgood.storage.remote import RemoteFolder
 
 _MUCH_LONGER = 10  # times the steps of a newer run
 

@@ -23,7 +23,7 @@ class OpenFiles(ExitStack):
         return cast(IO[bytes], _Window(lambda: self._switch_to(path), 0, size))
 
     def _switch_to(self, path: Location) -> IO[bytes]:
-        if path != self._path:
+        if path is not self._path:
             file = path.open("rb")
             self._file.close()
             self._path, self._file = path, file

@@ -15,6 +15,7 @@ from lastgood.scan.readers import arrays, files, flax_msgpack, inert
 from lastgood.scan.readers.contents import Block, Contents, Keys, StoredTensor, Unreadable
 from lastgood.scan.readers.handles import OpenFiles
 from lastgood.storage import layout
+from lastgood.storage.folder import download
 
 UNFINISHED = ".orbax-checkpoint-tmp"
 
@@ -53,9 +54,9 @@ def _local(location: Location, opened: OpenFiles) -> Path:
     """TensorStore cannot read through fsspec."""
     if isinstance(location, Path):
         return location.resolve()
-    copy = Path(opened.enter_context(tempfile.TemporaryDirectory()), "copy")
-    location.filesystem.get(location.key, str(copy), recursive=True)
-    return copy
+    copy = opened.enter_context(tempfile.TemporaryDirectory())
+    download(location.filesystem, location.key, copy)
+    return Path(copy)
 
 
 def _items(folder: Path) -> list[tuple[Keys, Path]]:

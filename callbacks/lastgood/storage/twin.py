@@ -37,9 +37,8 @@ class Twin:
     def __init__(self, target: Path, token: str | None = None, beside: Path | None = None) -> None:
         self.target = Path(os.path.realpath(target))
         parent = self.target.parent
-        if self.target.is_dir() and (os.path.ismount(self.target) or not _is_writable(parent)):
-            beside = beside or self.target
-        beside = beside or parent
+        has_room = os.access(parent, os.W_OK) and not os.path.ismount(self.target)
+        beside = beside or (self.target if self.target.is_dir() and not has_room else parent)
         atomic.make_folder(beside)
         name = layout.agreed_temp_file(token, str(self.target)) if token else layout.new_temp_file()
         self._holder = Owned(beside / name)
@@ -238,10 +237,6 @@ def _below(folder: Path, into_runs: bool = True) -> Iterator[Path]:
 
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
-
-
-def _is_writable(folder: Path) -> bool:
-    return os.access(folder, os.W_OK)
 
 
 def _link(real: Path, link: Path) -> bool:

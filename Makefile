@@ -12,6 +12,7 @@ PEERS = lastgood,hook,arc-training,stabilityguard,apply_if_finite
 STACK_INSTALL = bin/python -m pip install --quiet --no-compile
 EVERYTHING = --editable ".[lightning,flax,s3]" --requirement requirements/test.txt
 WITHOUT_JAX = tests/cli tests/torch tests/lightning tests/report tests/detection tests/store/test_remote.py \
+	tests/store/test_lock.py \
 	--ignore tests/cli/test_command.py --ignore tests/cli/test_flax_files.py --ignore tests/report/test_status.py
 # Python compiles, once, only the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import lastgood
@@ -39,3 +40,10 @@ def python(code, *args, returncode=0, cwd=ROOT):
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300)
     assert done.returncode == returncode, done.stderr[-3000:]
     return done.stdout + done.stderr
+
+
+def unseen(**values):
+    """State that the guard cannot reach, and so does not put back after a rerun."""
+    hidden = threading.local()
+    vars(hidden).update(values)
+    return hidden

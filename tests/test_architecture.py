@@ -7,9 +7,9 @@ import re
 from collections import Counter
 
 import pytest
-from lastgood.runtime.run import Run
 
 from lastgood.runtime.patching import PatchPoint
+from lastgood.runtime.run import Run
 from tests.support import ROOT
 
 SOURCE = ROOT / "callbacks" / "lastgood"
@@ -36,7 +36,16 @@ LAYERS = {
 }
 FRONT_ENDS = ("torch", "lightning", "transformers", "flax")
 # The rest of `runtime` is a `Run`'s own parts.
-FOR_FRONT_ENDS = {"run", "run_state", "verdict", "protocols", "distributed", "patching", "loop_guard", "cursor"}
+FOR_FRONT_ENDS = {
+    "run",
+    "run_state",
+    "verdict",
+    "protocols",
+    "distributed",
+    "patching",
+    "loop_guard",
+    "cursor",
+}
 FOR_FRONT_ENDS |= {"early_stop", "user_saves", "capture", "walk", "inventory", "window"}
 # Undocumented names of the frameworks that have no underscore to give them away.
 INTERNALS = {

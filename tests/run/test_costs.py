@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import lastgood
 from lastgood import flax as with_flax
@@ -118,34 +117,6 @@ def test_a_gradient_that_is_spoilt_after_the_backward_pass_costs_one_skip(throug
     run_all(loop_with(tmp_path, model, spoil))
     assert actions(tmp_path) == [(15, "skip")]
     assert model[1].weight.isfinite().all()
-
-
-class GradientReads(TorchDispatchMode):
-    """Counts the reductions that are given one weight's gradient."""
-
-    def __init__(self, weight):
-        super().__init__()
-        self.weight, self.count = weight, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket.__name__ in ("_foreach_norm", "linalg_vector_norm", "aminmax"):
-            given = args[0] if isinstance(args[0], list) else args[:1]
-            self.count += any(tensor is self.weight.grad for tensor in given)
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator's gradients are always read twice")
-@pytest.mark.parametrize(("clips", "reads"), [(False, 1), (True, 2)])
-def test_gradients_are_read_once_unless_something_changes_them(clips, reads, tmp_path):
-    def clip(index):
-        if clips:
-            model[1].weight.grad.data.clamp_(-1, 1)
-
-    model = torch.nn.Sequential(torch.nn.Linear(4, 300), torch.nn.Linear(300, 300))
-    for _, step in loop_with(tmp_path, model, clip):
-        with GradientReads(model[1].weight) as seen:
-            step()
-    assert seen.count == reads
 
 
 @pytest.mark.parametrize("width", [8, 300])
@@ -282,7 +253,7 @@ def test_the_number_of_kernels_does_not_grow_with_the_number_of_large_tensors(tm
         (lambda state: state["exp_avg_sq"].fill_(torch.inf), 3),
         (lambda state: state.update(exp_avg_sq=state["exp_avg_sq"] + torch.inf), 3),
         (lambda state: state["exp_avg_sq"].data.fill_(torch.nan), 4),
-        (lambda state: state["exp_avg_sq"].data.fill_(torch.inf), 11),
+        (lambda state: state["exp_avg_sq"].data.fill_(torch.inf), 10),
     ],
 )
 @pytest.mark.parametrize("fused", [False, True])

@@ -7,8 +7,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from lastgood.runtime.run import Run
-from lastgood.runtime.run_state import RunStatus
 
 import lastgood
 from lastgood import Policy
@@ -18,8 +16,10 @@ from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave, TrialSave
-from lastgood.runtime.verdict import Verdict
+from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
 from lastgood.runtime.step_flags import StepFlags
+from lastgood.runtime.verdict import Verdict
 from lastgood.storage import runs
 from tests.support import actions, saved_steps
 
@@ -128,7 +128,7 @@ def test_a_halted_run_frees_its_folder_and_may_step_again(tmp_path):
     with pytest.raises(lastgood.TrainingHalted):
         run.train([1.0, math.nan])
     other = Sum(tmp_path).run
-    other.open()
+    other.directory.lock()
     with pytest.raises(lastgood.FolderInUse):
         run.train([1.0])
     other.close()

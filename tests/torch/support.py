@@ -138,6 +138,8 @@ def imitate_slow_transfers(monkeypatch):
 
         hold_device = wait
 
-    monkeypatch.setattr("lastgood.torch.capture.pinned.PinnedMemory.takes", lambda _, t: t.numel() > 0)
+    monkeypatch.setattr(
+        "lastgood.torch.capture.pinned.PinnedMemory.takes", lambda _, t: t.numel() > 0
+    )
     monkeypatch.setattr("lastgood.torch.capture.pinned.Transfer", Transfer)
     return transfers

@@ -12,7 +12,7 @@ from torch import nn, optim
 import lastgood
 from lastgood import Policy
 from lastgood.torch import Guard
-from tests.support import DEVICE
+from tests.support import DEVICE, unseen
 from tests.torch.support import assert_same, batches
 from tests.torch.test_guard import LOOPS, Loop
 
@@ -111,9 +111,11 @@ def test_the_replay_draws_the_same_random_numbers(tmp_path):
 
 
 def test_a_failure_that_does_not_repeat_gets_no_origin(tmp_path, said):
-    glitches = iter([1.0, math.nan])
+    machine = unseen(glitches=iter([1.0, math.nan]))
     data = [column(1.0)] * 2
-    (incident,) = incidents(tmp_path, lambda model, x: model(x).sum() * next(glitches, 1.0), data)
+    (incident,) = incidents(
+        tmp_path, lambda model, x: model(x).sum() * next(machine.glitches, 1.0), data
+    )
     assert incident.origin is None
     assert "did not repeat" in incident.diagnosis
     assert said("hardware")
@@ -130,17 +132,17 @@ def test_a_failure_of_the_compiled_step_alone_is_called_that(tmp_path):
 
 
 def test_repeats_are_not_diagnosed_in_full(tmp_path):
-    calls = []
+    seen = unseen(calls=0)
 
     def loss_fn(model, x):
-        calls.append(1)
+        seen.calls += 1
         return model(x).log().sum()
 
     data = [column(*[1.0] * 15, value) for value in [1.0, 1, 1, 0] * 30]
     found = incidents(tmp_path, loss_fn, data)
     assert [incident.origin.op for incident in found] == ["log"] * 30
     assert "looks like the failure at step" in found[-1].diagnosis
-    assert len(calls) - len(data) < 30
+    assert 0 < seen.calls - len(data) < 30
     assert [bool(incident.batch) for incident in found] == [True] + [False] * 29
 
 
@@ -166,18 +168,20 @@ def test_a_garbage_collection_within_the_step_loses_no_origin(tmp_path):
 
 
 def test_a_diagnosis_that_crashes_costs_only_itself(tmp_path):
-    once = [column(1.0), column(math.nan)]
-    (incident,) = incidents(tmp_path, lambda model, _: model(once.pop(0)).sum(), [column(0.0)] * 2)
+    once = unseen(batches=[column(1.0), column(math.nan)])
+    (incident,) = incidents(
+        tmp_path, lambda model, _: model(once.batches.pop(0)).sum(), [column(0.0)] * 2
+    )
     assert (incident.action, incident.origin) == ("skip", None)
     assert "IndexError" in incident.diagnosis
 
 
 def test_a_diagnosis_that_runs_out_of_time_keeps_what_it_has(tmp_path, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    clock = unseen(now=0.0)
+    monkeypatch.setattr("time.monotonic", lambda: getattr(clock, "now", 0.0))
 
     def loss_fn(model, x):
-        now[0] += 1000 * (x[0, 0] != x[-1, 0]).item() * (x.sum() > 0).item()
+        clock.now += 1000 * (x[0, 0] != x[-1, 0]).item() * (x.sum() > 0).item()
         return model(x).log().sum()
 
     (incident,) = incidents(tmp_path, loss_fn, [column(*[9.0] * 8), column(*[-1.0] * 8)])
@@ -186,12 +190,12 @@ def test_a_diagnosis_that_runs_out_of_time_keeps_what_it_has(tmp_path, monkeypat
 
 
 def test_a_trace_that_runs_out_of_time_still_names_the_rows_that_hold_nan(tmp_path, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("time.monotonic", lambda: now[0])
-    seconds = iter([0, 0, 0, 1000])  # two steps, the replay, and the trace
+    clock = unseen(now=0.0)
+    monkeypatch.setattr("time.monotonic", lambda: getattr(clock, "now", 0.0))
+    clock.seconds = iter([0, 0, 0, 1000])  # two steps, the replay, and the trace
 
     def loss_fn(model, x):
-        now[0] += next(seconds)
+        clock.now += next(clock.seconds)
         return model(x).sum()
 
     (incident,) = incidents(tmp_path, loss_fn, [column(1.0, 2.0), column(1.0, math.nan)])

@@ -12,14 +12,13 @@ from lastgood import Policy
 from lastgood.core.options import validate_options
 from lastgood.runtime.protocols import TrialSave
 from lastgood.storage import runs
-from lastgood.torch import distributed, rng
-from lastgood.torch.batch import TorchBatch
+from lastgood.torch import distributed
 from lastgood.torch.checkpoint import files, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
-from lastgood.torch.window import Call, TorchWindow
 from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import StepGuard
+from lastgood.torch.window import RecordedCall, TorchWindow
 from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, batches, network, without
 
@@ -69,7 +68,7 @@ class TinyTrainer:
             for batch in data[guard.step :]:
                 self.begin()
                 guard.observe_backward()
-                call = Call(self.step, batch, "step", lambda: [("step", self.step)])
+                call = RecordedCall(self.step, batch, "step", lambda: [("step", self.step)])
                 guard.call(call, partial(self.step, batch))
                 guard.finish()
                 guard.end_step()

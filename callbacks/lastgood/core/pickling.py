@@ -1,8 +1,12 @@
 """A pickler for a failing batch, whose classes may never have been meant to be pickled."""
 
-import gc
+import inspect
 import pickle
-from types import FunctionType
+import sys
+import traceback
+from contextlib import suppress
+from operator import attrgetter
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
@@ -24,13 +28,36 @@ class Pickler(pickle.Pickler):
 
 
 def find_live(module: str, qualname: str) -> object:
-    """The class or function of that name that the loading process has made."""
-    for candidate in reversed(gc.get_objects()):
-        if issubclass(type(candidate), type | FunctionType) and (
-            getattr(candidate, "__module__", None) == module and candidate.__qualname__ == qualname
+    """The class or function of that name that the loading process has made, or can make.
+
+    A function that nothing at hand refers to is made anew, without its closure's values.
+    """
+    namespace = vars(sys.modules.get(module, pickle))
+    at_hand = [v for frame, _ in traceback.walk_stack(None) for v in frame.f_locals.values()]
+    for found in (*at_hand, *namespace.values(), *reversed(_subclasses(object))):
+        is_code = issubclass(type(found), type | FunctionType)
+        if is_code and (getattr(found, "__module__", None), found.__qualname__) == (
+            module,
+            qualname,
         ):
-            return candidate
+            return found
+    with suppress(AttributeError):
+        outer = attrgetter(qualname.partition(".<locals>")[0])(sys.modules.get(module))
+        for code in _codes_in(inspect.unwrap(outer).__code__):
+            if code.co_qualname == qualname and code.co_flags & inspect.CO_NEWLOCALS:
+                cells = tuple(CellType() for _ in code.co_freevars)
+                return FunctionType(code, namespace, closure=cells)
     raise pickle.UnpicklingError(f"The batch needs {module}.{qualname}. Define that first.")
+
+
+def _subclasses(base: type) -> list[type]:
+    direct: list[type] = type.__subclasses__(base)
+    return [found for kind in direct for found in (kind, *_subclasses(kind))]
+
+
+def _codes_in(code: CodeType) -> list[CodeType]:
+    inner = (const for const in code.co_consts if isinstance(const, CodeType))
+    return [found for const in inner for found in (const, *_codes_in(const))]
 
 
 def set_attributes(owner: object, attributes: dict[str, Any]) -> None:

@@ -10,6 +10,8 @@ GRADIENT_NORM = "gradient norm"
 OPTIMIZER_STATE_NORM = "optimizer state's norm"
 WEIGHT_NORM = "weights' norm"
 
+ROUNDING = 2e-3  # the share by which a loss may vary, from kernels that sum in any order
+
 # The statistics that a front end could measure, under the names above.
 StepStats = Mapping[str, float]
 

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from lastgood.lightning import _compat
+from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.folder import Folder
 from lastgood.torch import unsupported
+from lastgood.torch.capture import entries
 from lastgood.torch.optimizers import weights_of
-from lastgood.torch.undo import saved_state
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import Strategy
@@ -43,11 +44,10 @@ def dumping_shards(strategy: "Strategy") -> Iterator[None]:
     To save an optimizer that has no state yet, PyTorch steps it with zero gradients.
     """
     stateless = [optimizer for optimizer in strategy.optimizers if not optimizer.state]
-    weights = [(w, w.grad) for optimizer in stateless for w in weights_of(optimizer)]
-    before = saved_state.SavedGroup(
-        *(saved_state.SavedOptimizerState(optimizer, "device") for optimizer in stateless)
-    )
-    for weight, _ in weights:
+    weights = [weight for optimizer in stateless for weight in weights_of(optimizer)]
+    moments = (entries.moments(optimizer, "device") for optimizer in stateless)
+    before = Capture([*moments, entries.Gradients("", weights)])
+    for weight in weights:
         weight.grad = None
     try:
         with Patches() as patches:
@@ -55,8 +55,6 @@ def dumping_shards(strategy: "Strategy") -> Iterator[None]:
             yield
     finally:
         before.restore()
-        for weight, gradient in weights:
-            weight.grad = gradient
 
 
 def _class_names(strategy: "Strategy") -> list[str]:

@@ -16,7 +16,7 @@ from lastgood.runtime.walk import Roots
 from lastgood.torch import rng
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.inventory import TorchInventory
-from lastgood.torch.window import Call, Preparation, TorchWindow
+from lastgood.torch.window import Preparation, RecordedCall, TorchWindow
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -43,13 +43,15 @@ class LightningWindow(TorchWindow):
 
     def describe_call(
         self, batch: object, index: int, draw: Draw | None, loaded: Loaded | None
-    ) -> Call:
+    ) -> RecordedCall:
         self._loaded.append(loaded)
         self._counters.append(self._internals.save_counters())
         run = partial(_optimize, self._internals, self._counters[-1], index)
         roots = partial(_roots, self._trainer)
         autocast = _AUTOCAST.get(self._trainer.precision)
-        return Call(run, batch, "training_step", roots, draw, batch_idx=index, autocast=autocast)
+        return RecordedCall(
+            run, batch, "training_step", roots, draw, batch_idx=index, autocast=autocast
+        )
 
     @property
     def batch(self) -> TorchBatch:

@@ -15,7 +15,7 @@ from lastgood.runtime.patching import Patches
 from lastgood.storage.owned import Owned
 from lastgood.storage.twin import Twin
 from lastgood.torch import _compat
-from lastgood.torch.window import Call
+from lastgood.torch.window import RecordedCall
 
 _AUTOMATIC_NAME = re.compile(r"checkpoint_(\d+)")
 
@@ -50,7 +50,7 @@ class Accumulation:
         """Every checkpoint lies between two windows."""
         self._is_resumed = True
 
-    def in_step_with(self, call: Call, inventory: Inventory) -> Call:
+    def in_step_with(self, call: RecordedCall, inventory: Inventory) -> RecordedCall:
         """The call that is about to be made, with `accumulate` deciding in a rerun as it does now.
 
         An optimizer has no way to its Accelerator, so that is found from the step function.

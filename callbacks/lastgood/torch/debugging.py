@@ -21,7 +21,7 @@ from lastgood.torch.replay import error_evidence, finite_values
 from lastgood.torch.replay.runner import FailedStep, TorchReplay
 from lastgood.torch.replay.side_effects import UndoSideEffects
 from lastgood.torch.state import TrainingState
-from lastgood.torch.window import Call, Observer, TorchWindow
+from lastgood.torch.window import Observer, RecordedCall, TorchWindow
 
 
 def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | None:
@@ -151,7 +151,7 @@ class _FunctionWindow(TorchWindow):
 
         roots = [("fn", fn), *((type(value).__name__, value) for value in given[1:])]
         batch = args[0] if single else {"args": args, "kwargs": kwargs}
-        self.record(Call(run, batch, None, roots.copy, find_loss=list))
+        self.record(RecordedCall(run, batch, None, roots.copy, find_loss=list))
 
     def failed_phase(self) -> Phase | None:
         """Runs it for the first time, which also shows the modules that it calls."""

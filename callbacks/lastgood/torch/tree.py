@@ -59,7 +59,7 @@ def leaves(
 ) -> list[tuple[KeyPath, Any]]:
     """The leaves of `tree`, each with its path. A dataclass does not count as a plain object."""
     found: list[tuple[KeyPath, Any]] = []
-    _Walk(is_leaf, plain_objects, callables).collect(tree, (), 0, found)
+    _Search(is_leaf, plain_objects, callables).collect(tree, (), 0, found)
     return found
 
 
@@ -104,7 +104,7 @@ def map_leaves(
     return _Rebuild(is_leaf, plain_objects, callables, change, rebuild_object).visit(tree, (), 0)
 
 
-class _Walk:
+class _Search:
     """One pass over a tree. In its methods, `depth` counts the plain objects around `node`."""
 
     def __init__(self, is_leaf: IsLeaf, plain_objects: bool, callables: bool) -> None:
@@ -143,7 +143,7 @@ class _Walk:
         return _attributes(node), depth + 1
 
 
-class _Rebuild(_Walk):
+class _Rebuild(_Search):
     """The pass of `map_leaves`."""
 
     def __init__(

@@ -40,7 +40,7 @@ def is_rerunning() -> bool:
     return threading.get_ident() in _rerunning
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     """One call to the user's code, on one micro-batch.
 
     Attributes:
@@ -128,7 +128,7 @@ class TorchWindow(Window):
         super().__init__(inventory)
         self.inventory = inventory
         self.device = device
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.rng_states: list[RngState] = []
         self.before = Capture()
         self.obstacle: str | None = None
@@ -146,7 +146,7 @@ class TorchWindow(Window):
         """Whether all ranks must make a rerun together. Otherwise each makes its own."""
         return self.inventory.several_ranks and isolation.binds_ranks(self.inventory.index())
 
-    def record(self, call: Call) -> None:
+    def record(self, call: RecordedCall) -> None:
         """Call just ahead of the user's code."""
         self.calls.append(call)
         self.rng_states.append(rng.capture(self.device))
@@ -235,12 +235,9 @@ class TorchWindow(Window):
         undo.callback(rng.restore, rng.capture(self.device), self.device)
         also: list[Entry] = [*inventory.carried(index), *self.before.entries]
         also += inventory.trained("host") if self.may_bypass else ()
-        also += (
-            OwnStateDict(name, value)
-            for name, value in state.extra.items()
-            if hasattr(value, "state_dict")
-        )
-        walk = undo.enter_context(self.rewound(self.before, also))
+        extra = state.extra.items()
+        last = [OwnStateDict(name, value) for name, value in extra if hasattr(value, "state_dict")]
+        walk = undo.enter_context(self.rewound(self.before, also, last))
         undo.callback(inventory.index)  # a sharded model may have been left gathered
         assert isinstance(walk, TorchWalk)
         leaves = [*(weight for _, weight in index.weights()), *walk.leaves]

@@ -12,7 +12,7 @@ from transformers import Trainer
 from lastgood.core.batch import Draw
 from lastgood.runtime.patching import Patches
 from lastgood.torch.inventory import TorchInventory
-from lastgood.torch.window import Call, TorchWindow
+from lastgood.torch.window import RecordedCall, TorchWindow
 from lastgood.transformers import _compat
 
 
@@ -39,7 +39,7 @@ class TrainerWindow(TorchWindow):
 
     def describe_call(
         self, training_step: Callable[..., Any], model: nn.Module, inputs: Any, items: Any
-    ) -> Call:
+    ) -> RecordedCall:
         """A mapping is kept as a dict, which any `torch.load` opens."""
         self._counts_labels = items is not None
         is_last = len(self.calls) == self._length - 1
@@ -47,7 +47,7 @@ class TrainerWindow(TorchWindow):
         kept = dict(inputs) if isinstance(inputs, Mapping) else inputs
         draw = next((draw for batch, draw in self._fetched if batch is inputs), None)
         roots = [("trainer", self._trainer)]
-        return Call(run, kept, "training_step", roots.copy, draw)
+        return RecordedCall(run, kept, "training_step", roots.copy, draw)
 
     def before_calls(self, micro_batches: Sequence[Any]) -> None:
         """Other rows, or the batch of another step, have another count of labels."""

@@ -20,7 +20,7 @@ class OpenFiles(ExitStack):
 
     def open(self, path: Location) -> IO[bytes]:
         size = arrays.size_of(self._switch_to(path))
-        return cast(IO[bytes], _Window(lambda: self._switch_to(path), 0, size))
+        return cast(IO[bytes], _FileWindow(lambda: self._switch_to(path), 0, size))
 
     def _switch_to(self, path: Location) -> IO[bytes]:
         if path is not self._path:
@@ -31,10 +31,10 @@ class OpenFiles(ExitStack):
 
 
 def window(file: IO[bytes], start: int, size: int) -> IO[bytes]:
-    return cast(IO[bytes], _Window(lambda: file, start, size))
+    return cast(IO[bytes], _FileWindow(lambda: file, start, size))
 
 
-class _Window(io.BufferedIOBase):
+class _FileWindow(io.BufferedIOBase):
     """A stretch of the file that `lend` gives. Its position is its own, so others may share it."""
 
     def __init__(self, lend: Callable[[], IO[bytes]], start: int, size: int) -> None:

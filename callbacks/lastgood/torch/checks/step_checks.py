@@ -57,7 +57,7 @@ class MomentsRecord:
         return changed or self.unread_steps >= _MAX_UNREAD_STEPS
 
 
-class _Loss(NamedTuple):
+class _UnreadLoss(NamedTuple):
     """A loss that is still on the device. `counts` is False for a trial point of a line search."""
 
     tensor: Tensor
@@ -69,7 +69,7 @@ class _Loss(NamedTuple):
 class Unread(NamedTuple):
     """What one wait for the device brings. `fused.read` takes `groups`."""
 
-    losses: list[_Loss]
+    losses: list[_UnreadLoss]
     peaks: Launched
     weights: Launched
     others: list[Launched]
@@ -131,7 +131,7 @@ class StepChecks:
         self._loss_sums: dict[bool, float] = {}  # by `from_backward`
         self._gradient_norms: dict[int, float] = {}  # by optimizer
         self._bad_before_clipping: tuple[BadTensor, ...] = ()
-        self._losses: list[_Loss] = []
+        self._losses: list[_UnreadLoss] = []
         self._peaks = Launched()
         self._peaked: list[Tensor | None] = []
         self._weights = inventory.launch_weight_norms(index)
@@ -168,7 +168,7 @@ class StepChecks:
             scaler, scale = self._scales_before[0]
             scale = _compat.loss_scale(scaler) if scale is None else scale
             mean = mean if scale is None else mean.float() / scale.to(mean.device)
-        self._losses.append(_Loss(loss, mean, from_backward, not self.in_line_search))
+        self._losses.append(_UnreadLoss(loss, mean, from_backward, not self.in_line_search))
 
     def note_older_gradients(self) -> None:
         gradients = gradients_of(self._index.optimized)
@@ -179,6 +179,8 @@ class StepChecks:
         self.saw_backward = True
         self._peaked = gradients_of(self._index.optimized)
         self._peaks = self._check.launch("peaks", self._peaked, self._index.gradients, True)
+        if not self._peaks.pieces:
+            self._bad_before_clipping = ()
 
     def bad_recorded_gradients(self) -> tuple[BadTensor, ...]:
         if self._peaks.pieces:

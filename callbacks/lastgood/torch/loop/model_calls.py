@@ -15,7 +15,7 @@ from lastgood.torch import _compat, rng, tree
 from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.replay import finite_values
 from lastgood.torch.rng import RngState
-from lastgood.torch.window import Call, TorchWindow, is_rerunning
+from lastgood.torch.window import RecordedCall, TorchWindow, is_rerunning
 
 _MAX_CALLS = 256  # in one step; earlier ones are dropped
 
@@ -65,7 +65,9 @@ class ModelWindow(TorchWindow):
         for call in calls:
             batch = call.args[0] if call.single else {"args": call.args, "kwargs": call.kwargs}
             run = partial(_run, call, self.device)
-            self.calls.append(Call(run, batch, None, tuple, call.draw, list, None, call.autocast))
+            self.calls.append(
+                RecordedCall(run, batch, None, tuple, call.draw, list, None, call.autocast)
+            )
 
     def quiet(self) -> contextlib.AbstractContextManager[object]:
         return torch.enable_grad()

@@ -12,7 +12,7 @@ from lastgood.core.batch import Draw
 from lastgood.core.loss_argument import ADVICE, Default, Loss
 from lastgood.runtime.walk import Roots
 from lastgood.torch.results import CarriedResults, ResultTemplate
-from lastgood.torch.window import Call, TorchWindow
+from lastgood.torch.window import RecordedCall, TorchWindow
 
 _INDICES = {int, bool, str, type(None)}
 
@@ -31,7 +31,7 @@ class WrappedFunction:
 
     def describe_call(
         self, window: TorchWindow, args: tuple[Any, ...], kwargs: dict[str, Any], draw: Draw | None
-    ) -> Call:
+    ) -> RecordedCall:
         given = [*args, *kwargs.values()]
         kinds = set(map(type, given))
         if kinds <= _INDICES or (kinds != {Tensor} and any(issubclass(k, Iterator) for k in kinds)):
@@ -39,8 +39,10 @@ class WrappedFunction:
         roots = partial(self._roots, given, self._last_arguments)
         self._last_arguments = [*map(id, given)]
         if len(args) == 1 and not kwargs:
-            return Call(self.fn, args[0], self._kind, roots, draw)
-        return Call(self._unpacking, {"args": args, "kwargs": kwargs}, self._kind, roots, draw)
+            return RecordedCall(self.fn, args[0], self._kind, roots, draw)
+        return RecordedCall(
+            self._unpacking, {"args": args, "kwargs": kwargs}, self._kind, roots, draw
+        )
 
     def _unpacking(self, batch: dict[str, Any]) -> Any:
         return self.fn(*batch["args"], **batch["kwargs"])

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lastgood.core import pickling
 from lastgood.core.incident import Phase
+from lastgood.core.stats import ROUNDING
 from lastgood.diagnosis import raised
 from lastgood.diagnosis.experiments import Change, FillNaN, Nudge, WeightPeak, Widen
 from lastgood.diagnosis.layout import Substitutes
@@ -20,7 +21,6 @@ from lastgood.diagnosis.provenance import Cause, Deadline
 from lastgood.diagnosis.raised import ErrorSite
 from lastgood.diagnosis.replay import Replay
 from lastgood.runtime.capture import Capture
-from lastgood.core.stats import ROUNDING
 from lastgood.storage.schema import FORMAT, TorchFailedBatch
 from lastgood.torch import _compat, dtensor, ragged, rng, tree
 from lastgood.torch.batch import TorchBatch

@@ -110,6 +110,7 @@ class Attempt:
         self._writes = self.writes_before
         self._norms: Readings | None = None
         self._written_outside = False
+        self._is_undone = False
         self._trained: dict[tuple[int, ...], Capture] = {}  # by optimizer
         self.copied_early = inventory.copies_trained_early() and all(
             [self._copy(optimizer) for optimizer in index.state.optimizers]
@@ -139,7 +140,9 @@ class Attempt:
 
     def written_outside_updates(self) -> bool:
         """Whether anything but a guarded update is known to have written to a trained weight."""
-        return self._written_outside or _compat.total_version(self.index.trainable) != self._writes
+        if self._written_outside or self._is_undone:  # after which a rerun writes, and restores
+            return self._written_outside
+        return _compat.total_version(self.index.trainable) != self._writes
 
     def disown_later_writes(self) -> None:
         """What the loop has written since the update is no part of this step."""
@@ -268,6 +271,8 @@ class Attempt:
         self._enter(StepPhase.UPDATING)
         inventory.before_write()
         self._note_writes_outside()
+        self._is_undone = False
+        self.disown_later_writes()
         affordable = not inventory.low_memory or bool(self.checks.new_infinities)
         is_copied = bool(self._trained) and _identity(optimizer) in self._trained
         if not (is_copied or (on_trial and affordable and self._copy(optimizer))):
@@ -355,14 +360,14 @@ class Attempt:
         """Restores what was copied, and says whether the state is shown to be as it was."""
         for capture in (*reversed(self._trained.values()), self.window.before):
             entries.undo(capture)
+        self._written_outside = self.written_outside_updates()
         # With no copies at all, a write that may have changed nothing is taken for harmless.
         is_covered = self.copied_early or self._inventory.low_memory
-        lost = self.irreversible or (self.written_outside_updates() and not is_covered)
+        lost = self.irreversible or (self._written_outside and not is_covered)
         self.uncopied += self._inventory.steady.find_changed(by_value=True)
         if not lost and self.checks.weights_that_moved():
             lost = self._written_outside = True
-        if not lost:
-            self.disown_later_writes()  # a rerun's, which it restores
+        self._is_undone = not lost
         return not (lost or self.uncopied)
 
     def drop_gradients(self) -> None:

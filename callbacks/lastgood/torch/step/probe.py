@@ -31,7 +31,7 @@ def probe_of(attempt: Attempt) -> "TorchProbe | None":
     return TorchProbe(attempt) if can_rerun and one_objective and LOSS in checks.stats else None
 
 
-class _Loss(Observer):
+class _UpToLoss(Observer):
     """A rerun that ends at the step's last loss, or with a `measure` after its backward pass.
 
     Attributes:
@@ -100,7 +100,7 @@ class TorchProbe:
         return self._rerun(batch, None)
 
     def _rerun(self, batch: TorchBatch, measure: Callable[[], float] | None) -> float:
-        observer = _Loss(batch, self._count, measure)
+        observer = _UpToLoss(batch, self._count, measure)
         self._window.rerun(observer)
         return observer.value
 

@@ -39,7 +39,7 @@ from lastgood.torch.step.attempt import Attempt, Closure, StepPhase, kept_attrib
 from lastgood.torch.step.failures import Absorbed
 from lastgood.torch.step.late import LateMode
 from lastgood.torch.step.probe import probe_of
-from lastgood.torch.window import Call, TorchWindow
+from lastgood.torch.window import RecordedCall, TorchWindow
 
 _MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
 _MIN_COLLECTED = 2**20  # bytes of a state whose replays are worth a garbage collection
@@ -225,7 +225,7 @@ class StepGuard:
         return attempt
 
     def call(
-        self, call: Call, make: Callable[[], Any], template: ResultTemplate | None = None
+        self, call: RecordedCall, make: Callable[[], Any], template: ResultTemplate | None = None
     ) -> tuple[Any, Absorbed | None]:
         """Records a micro-batch, and runs the user's code on it with `make`.
 

@@ -179,13 +179,13 @@ def test_a_value_that_comes_back_changed_is_refused(tmp_path, monkeypatch):
 
 @every_guard
 def test_a_full_disk_is_found_at_the_start_and_costs_no_checkpoint(run, tmp_path, monkeypatch):
-    def describe(file, advance=None):
+    def seal(*args):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     run(tmp_path, [1.0] * 2)
     before = {name: content for name, content in contents(tmp_path).items() if "check" in name}
     with monkeypatch.context() as patched:
-        patched.setattr(stage, "describe", describe)
+        patched.setattr(stage.Stage, "seal", seal)
         with pytest.raises(OSError, match=r"cannot write checkpoints.*No space left"):
             run(tmp_path, [1.0] * 9)
     assert {n: content for n, content in contents(tmp_path).items() if "check" in n} == before

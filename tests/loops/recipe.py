@@ -5,8 +5,11 @@ import random
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
+
+from tests.support import unseen
 
 WINDOWS, ROWS, BAD_ROW = 7, 5, 2
 OPTIMIZERS = {
@@ -40,7 +43,12 @@ FAULTS = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """`rhythm`: the second optimizer, if there is one, steps once in so many windows."""
+    """`rhythm`: the second optimizer, if there is one, steps once in so many windows.
+
+    `side` says where the Python state is that each forward pass advances and reads. With `decays`,
+    that pass also shrinks a trained weight through `.data`. With `reruns`, every healthy step is
+    probed and diagnosed.
+    """
 
     front_end: str
     optimizers: tuple[str, ...]
@@ -54,6 +62,16 @@ class Recipe:
     fault: str
     bad_window: int
     bad_micro_batch: int
+    side: str
+    decays: bool
+    reruns: bool
+
+    @property
+    def passes_in_bad_window(self):
+        """An error in a forward pass ends a call that has the rest of the window in it."""
+        raises = self.validates and self.fault in ("nan_input", "negative_root")
+        ends_call = raises and self.front_end in ("wrap", "manual")
+        return self.bad_micro_batch + 1 if ends_call else self.accumulation
 
     @property
     def raises(self):
@@ -80,13 +98,55 @@ def draw(seed):
         accumulation=accumulation,
         scaler=not in_lightning and choice([False, True]),
         clipping=choice(list(CLIPPINGS)),
-        state=choice(["none", "buffer", "attribute", "frozen"]),
+        state=choice(["none", "buffer", "attribute", "attribute through data", "array", "frozen"]),
         validates=choice([False, True]),
         result=choice(list(RESULTS)[: 2 if in_lightning else None]),
         fault=choice(list(FAULTS)),
         bad_window=choice(range(WINDOWS)),
         bad_micro_batch=choice(range(accumulation)),
+        side=choice(["none", "helper", "closure", "global", "class"]),
+        decays=choice([False, False, True]),
+        reruns=choice([False, True]),
     )
+
+
+class Side:
+    """Python state that no checkpoint has: a counter, a queue, a log and three generators."""
+
+    of_the_class = None
+
+    def __init__(self):
+        self.count, self.queue, self.log = 0, [], []
+        self.generators = (
+            torch.Generator().manual_seed(2),
+            np.random.default_rng(3),
+            random.Random(4),
+        )
+
+    def advance(self):
+        in_torch, in_numpy, in_python = self.generators
+        if not self.queue:
+            self.queue = torch.randint(9, (3,), generator=in_torch).tolist()
+        self.count += 1
+        self.log.append(
+            self.count + self.queue.pop() + int(in_numpy.integers(9)) + in_python.randrange(9)
+        )
+        return self.log[-1]
+
+
+of_the_module = None
+
+
+def place_side(net):
+    """Returns a function that finds the net's new `Side`, from where its recipe keeps that."""
+    global of_the_module
+    side, place = Side(), net.recipe.side
+    net.side = side if place == "helper" else None
+    of_the_module = side if place == "global" else None
+    Side.of_the_class = side if place == "class" else None
+    if place == "closure":
+        return lambda: side
+    return lambda: net.side or of_the_module or Side.of_the_class
 
 
 class Net(nn.Module):
@@ -101,14 +161,26 @@ class Net(nn.Module):
         elif recipe.state == "frozen":
             self.mean = nn.Parameter(torch.zeros(4), requires_grad=False)
         else:
-            self.mean = torch.zeros(4)
+            self.mean = np.zeros(4, np.float32) if recipe.state == "array" else torch.zeros(4)
+        self.find_side = place_side(self)
+        self.seen = unseen(draws=set())  # by real passes and by reruns
 
     def forward(self, batch):
+        side = self.find_side()
+        for _ in range(batch["left_out"] if side else 0):
+            side.advance()
+        draw = side.advance() if side else 0
+        self.seen.draws.add((batch["number"], draw))
+        if self.recipe.decays:
+            self.last.bias.data.mul_(0.99)
         hidden = torch.sqrt((1 + self.first(batch["x"]) ** 2) * batch["gain"])
-        guess = self.last(hidden - self.mean.clone())
-        mean = 0.9 * self.mean + 0.1 * hidden.detach().mean(0)
+        before = torch.as_tensor(self.mean).clone()
+        guess = self.last(hidden - before) + 0.01 * draw
+        mean = 0.9 * before + 0.1 * hidden.detach().mean(0)
         if self.recipe.state == "attribute":
             self.mean = mean
+        elif self.recipe.state == "array":
+            self.mean[:] = mean.tolist()
         elif self.recipe.state != "none":
             self.mean.data.copy_(mean)
         normal = torch.distributions.Normal(guess, 1.0, validate_args=self.recipe.validates)
@@ -133,6 +205,8 @@ def windows(recipe):
                 "gain": 1 + rand(ROWS, 1),
                 "y": rand(ROWS, 1),
                 "due": len(recipe.optimizers) if window % recipe.rhythm == 0 else 1,
+                "number": window * recipe.accumulation + position,
+                "left_out": 0,
                 "first": position == 0,
                 "last": position == recipe.accumulation - 1,
             }
@@ -142,4 +216,13 @@ def windows(recipe):
     ]
     field, value = FAULTS[recipe.fault]
     found[recipe.bad_window][recipe.bad_micro_batch][field][BAD_ROW] = value
+    return found
+
+
+def without_bad_window(recipe):
+    """The twin's data. Python state moves on in a skipped step, so the next pass makes up for it."""
+    found = windows(recipe)
+    del found[recipe.bad_window]
+    for window in found[recipe.bad_window :][:1]:
+        window[0]["left_out"] = recipe.passes_in_bad_window
     return found

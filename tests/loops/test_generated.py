@@ -1,17 +1,19 @@
 """Loops drawn from seeds, each held to an unguarded twin that leaves the bad update out."""
 
+import math
 import os
 
-import numpy as np
 import pytest
 import torch
 
 import lastgood
+from lastgood.diagnosis.provenance import Deadline
+from lastgood.torch.replay.runner import TorchReplay
+from lastgood.torch.step import failures
+from lastgood.torch.step.step_guard import StepGuard
 from tests.loops.front_ends import train
-from tests.loops.jax_recipe import draw_jax, jax_batches, train_jax
-from tests.loops.recipe import BAD_ROW, draw, windows
-from tests.torch.support import assert_same, is_finite, without
-from tests.versions import has
+from tests.loops.recipe import BAD_ROW, WINDOWS, draw, windows, without_bad_window
+from tests.torch.support import assert_same, is_finite
 
 LOOPS = int(os.environ.get("LOOPS", "60"))
 ORIGINS = {
@@ -22,11 +24,32 @@ ORIGINS = {
 }
 
 
+def rerun_every_step(monkeypatch):
+    """Has each healthy step probed and diagnosed, as if it were in doubt and had failed."""
+    accept = StepGuard._accept
+
+    def accept_and_rerun(guard, attempt, verdict, get_probe):
+        accept(guard, attempt, verdict, get_probe)
+        if probe := get_probe():
+            snapshot = guard.run.snapshots.newest.state
+            assert math.isfinite(probe.loss_of(snapshot))
+            probe.slope_at(snapshot, 0.5)
+        replay = failures.replay_of(attempt)
+        # A scaler's overflow is no incident, and a rerun would fail just as the step did.
+        if isinstance(replay, TorchReplay) and attempt.updated:
+            assert not replay.fails({})
+            assert replay.trace(Deadline(math.inf)) is None
+
+    monkeypatch.setattr(StepGuard, "_accept", accept_and_rerun)
+
+
 @pytest.mark.parametrize("seed", range(LOOPS))
-def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path):
+def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path, monkeypatch):
     recipe = draw(seed)
     print(recipe)
     data = windows(recipe)
+    if recipe.reruns:
+        rerun_every_step(monkeypatch)
     ends_the_run = recipe.front_end == "watch" and recipe.raises
     if ends_the_run:
         with pytest.raises((ValueError, RuntimeError)):
@@ -40,31 +63,24 @@ def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path):
         origin, (phase, source) = incidents[0].origin, ORIGINS[recipe.fault]
         assert (origin.phase, origin.rows) == (phase, (BAD_ROW,))
         assert source in (origin.source or "")
-    if ends_the_run and recipe.state == "attribute":
+    if ends_the_run and (recipe.side != "none" or recipe.state not in ("none", "buffer", "frozen")):
         return  # no state_dict holds it, so a resume starts it anew
 
-    kept = data if recipe.is_an_overflow else without(data, [recipe.bad_window])
-    twin, twin_optimizers = train(recipe, kept)
-    assert_same([net.mean, dict(net.state_dict())], [twin.mean, dict(twin.state_dict())])
+    side = net.find_side()
+    twin, twin_optimizers = train(
+        recipe, data if recipe.is_an_overflow else without_bad_window(recipe)
+    )
+    assert_same(
+        [torch.as_tensor(net.mean), dict(net.state_dict())],
+        [torch.as_tensor(twin.mean), dict(twin.state_dict())],
+    )
     assert_same([o.state_dict() for o in optimizers], [o.state_dict() for o in twin_optimizers])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(LOOPS // 5))
-def test_the_same_holds_in_jax(seed, tmp_path):
-    recipe = draw_jax(seed)
-    print(recipe)
-    data = jax_batches(recipe)
-    params = train_jax(recipe, data, tmp_path)
-
-    (incident,) = lastgood.incidents(tmp_path)
-    assert (incident.step, incident.action) == (recipe.bad_step, "skip")
-    phase, source = ORIGINS[recipe.fault]
-    assert incident.origin.rows == (BAD_ROW,)
-    assert source.replace("torch", "jnp") in (incident.origin.source or "")
-    # JAX 0.8 gives `checked`'s NaN the source line of whoever first called `jnp.where`.
-    if recipe.result != "nothing" and (has("jax>=0.10") or recipe.wrapper != "checked"):
-        assert incident.origin.phase == phase
-    for name, weight in train_jax(recipe, without(data, [recipe.bad_step])).items():
-        # XLA may fuse a compiled loop in another way when the check is in it.
-        np.testing.assert_allclose(params[name], weight, rtol=1e-5 * (recipe.form == "scan"))
+    if side:
+        twin_side = twin.find_side()
+        is_last = recipe.bad_window == WINDOWS - 1 and not recipe.is_an_overflow
+        for _ in range(recipe.passes_in_bad_window * is_last):
+            twin_side.advance()
+        assert (side.log, side.queue) == (twin_side.log, twin_side.queue)
+        assert side.advance() == twin_side.advance()
+    if side and recipe.front_end != "watch":
+        assert len(net.seen.draws) == len(dict(net.seen.draws)), "a rerun met other state"

@@ -79,7 +79,7 @@ class Walk:
         self.nearest: list[Entry] = []
         self.at_fence: list[Entry] = []
         self._roots = {id(root) for _, root in (*roots, *given)}
-        self._shared = shared
+        self.shared = shared
         self._pending: deque[tuple[str, Any]] = deque()
         for name, root in roots:
             self.visit(name, root)
@@ -141,8 +141,8 @@ class Walk:
         kind = type(value)
         if kind in ATOMS or id(value) in self._roots or issubclass(kind, type | ModuleType):
             return False
-        if kind in CONTAINERS or id(value) in self._shared:
-            return id(value) in self._shared
+        if kind in CONTAINERS or id(value) in self.shared:
+            return id(value) in self.shared
         known = kind_of(kind)
         attributes = _attributes(value).values()
         return not known.is_left_alone and (

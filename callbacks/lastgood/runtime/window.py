@@ -57,7 +57,8 @@ class Window:
             self._walk = inventory.walk(roots, for_rerun=True)
         walk = self._walk
         start = self._starts[0] + before if self._starts else before
-        recorded = [entry for capture in self._starts for entry in capture.entries]
+        start = start.of(entry for entry in start.entries if id(entry.owner) not in walk.shared)
+        recorded = [e for c in self._starts for e in c.entries if id(e.owner) not in walk.shared]
         now = Capture(dict.fromkeys([*also, *walk.entries.values(), *recorded, *last]))
         try:
             start.restore()

@@ -21,6 +21,7 @@ from lastgood.torch import _compat, backward, rng
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.capture.entries import Gradients, OwnStateDict
 from lastgood.torch.checks import fused, step_checks
+from lastgood.torch.checks.fused import Launched
 from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.optimizers import inner_optimizers
 from lastgood.torch.replay import isolation
@@ -114,6 +115,7 @@ class TorchWindow(Window):
 
     Attributes:
         before: The carried entries, as they were ahead of the first call.
+        weight_norms: From then too, if the step is begun only after its forward pass.
         obstacle: Why the calls cannot be made again, if so.
         if_clean: If they are only the model's part of the step, what it means that they pass.
         position: That of the call which a rerun has come to.
@@ -131,6 +133,7 @@ class TorchWindow(Window):
         self.calls: list[RecordedCall] = []
         self.rng_states: list[RngState] = []
         self.before = Capture()
+        self.weight_norms: Launched | None = None
         self.obstacle: str | None = None
         self.position = 0
         self.has_moved_weights = False

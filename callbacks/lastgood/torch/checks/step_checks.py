@@ -106,7 +106,12 @@ class StepChecks:
     """
 
     def __init__(
-        self, inventory: TorchInventory, index: TensorIndex, moments: MomentsRecord, step: int
+        self,
+        inventory: TorchInventory,
+        index: TensorIndex,
+        moments: MomentsRecord,
+        step: int,
+        weight_norms: Launched | None,
     ) -> None:
         self.bad: dict[str, BadTensor] = {}
         self.new_infinities: dict[str, Suspect] = {}
@@ -134,7 +139,7 @@ class StepChecks:
         self._losses: list[_UnreadLoss] = []
         self._peaks = Launched()
         self._peaked: list[Tensor | None] = []
-        self._weights = inventory.launch_weight_norms(index)
+        self._weights = weight_norms or inventory.launch_weight_norms(index)
 
     @property
     def failed_phase(self) -> Phase:

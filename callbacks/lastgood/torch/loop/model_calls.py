@@ -99,6 +99,7 @@ class ModelCalls:
         models: As the loop calls them.
         device: Gives the device that they are on.
         draw: Gives what the loop's present batch was made of.
+        before_training_call: Is called ahead of each forward pass in training mode.
     """
 
     def __init__(
@@ -106,7 +107,9 @@ class ModelCalls:
         models: Sequence[nn.Module],
         device: Callable[[], torch.device],
         draw: Callable[[], Draw | None],
+        before_training_call: Callable[[], None],
     ) -> None:
+        self._before_training_call = before_training_call
         self._models = [module for model in models for module in _callable_parts(model)]
         self._device = device
         self._draw = draw
@@ -148,6 +151,8 @@ class ModelCalls:
         recomputing = _compat.running_node() is not None
         if is_rerunning() or recomputing or not torch.is_grad_enabled():
             return
+        if module.training:
+            self._before_training_call()
         device = self._device()
         mixed = device.type != "meta" and torch.is_autocast_enabled(device.type)
         call = _ModelCall(

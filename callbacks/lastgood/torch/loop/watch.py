@@ -9,7 +9,8 @@ from lastgood.core.batch import Draw
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.run_state import RunStatus
 from lastgood.torch.capture import entries
-from lastgood.torch.capture.entries import StateEntry
+from lastgood.torch.capture.entries import StateEntry, Weights
+from lastgood.torch.checks.fused import Launched
 from lastgood.torch.loop.model_calls import ModelCalls, ModelWindow
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.replay.isolation import binds_ranks
@@ -67,7 +68,9 @@ class Watcher:
         inventory = self._guard.inventory
         # The ranks' replays of a sharded model would have to agree on every call.
         if not (inventory.several_ranks and binds_ranks(inventory.index())):
-            self._calls = ModelCalls(self._state.wrappers, lambda: self._objects.device, draw)
+            self._calls = ModelCalls(
+                self._state.wrappers, lambda: self._objects.device, draw, self._note_weights
+            )
             self._hook_models()
 
     def capture_before_forward(self) -> None:
@@ -79,6 +82,7 @@ class Watcher:
             for name, index in self._indices.items()
             if name
         )
+        self._weight_norms: Launched | None = None
         watches = not self._awaits_first_step
         self._before_forward = inventory.capture_carried(self._indices[""], watches) + others
 
@@ -129,6 +133,15 @@ class Watcher:
     def _awaits_first_step(self) -> bool:
         return self._guard.run.state.status in (RunStatus.NEW, RunStatus.STARTED)
 
+    def _note_weights(self) -> None:
+        """The loop's own edits are over by its first forward pass, which may write to them too."""
+        inventory = self._guard.inventory
+        if self._weight_norms is None and self._guard.phase is StepPhase.IDLE:
+            index = inventory.index()
+            self._weight_norms = inventory.launch_weight_norms(index)
+            if inventory.copies_trained_early():
+                self._before_forward += Capture([Weights(index.trainable, "device")])
+
     def _bad_gradients_were_dropped(self) -> bool:
         """Whether the recorded gradients were bad, and the live ones no longer are."""
         attempt = self._guard.attempt
@@ -144,6 +157,7 @@ class Watcher:
         guard.rewind_schedulers()
         window = ModelWindow(guard.inventory, self._objects.device)
         window.before = self._before_forward
+        window.weight_norms = self._weight_norms
         guard.begin(window)
         guard.observe_backward()
         self._hook_models()
@@ -158,6 +172,7 @@ class Watcher:
         """Starts the run from the state before the forward pass that has just been made."""
         guard = self._guard
         after_forward = guard.inventory.capture_carried(TensorIndex(self._state))
+        after_forward += Capture(e for e in self._before_forward.entries if isinstance(e, Weights))
         entries.undo(self._before_forward)
         if guard.run.state.status is RunStatus.NEW:
             guard.start()

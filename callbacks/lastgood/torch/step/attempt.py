@@ -21,7 +21,7 @@ from lastgood.torch import _compat, dtensor, lr_backoff, optimizers
 from lastgood.torch.capture import entries
 from lastgood.torch.capture.attributes import PlainAttributes
 from lastgood.torch.checks import fused
-from lastgood.torch.checks.fused import Readings
+from lastgood.torch.checks.fused import Launched, Readings
 from lastgood.torch.checks.step_checks import StepChecks
 from lastgood.torch.inventory import TorchInventory, weight_norms
 from lastgood.torch.state import TensorIndex
@@ -66,6 +66,7 @@ class Attempt:
         error: What the step raised because of a bad value.
         loss_came_late: The loss was seen to be bad only after the update.
         unreported: What was found too late to tell the other ranks. The next attempt does.
+        norms_at_backward: The weights' ahead of this call's first backward pass, where in doubt.
         uncopied: The names of large tensors that `undo` has found changed.
         copy_error: Why a copy that was needed could not be made.
     """
@@ -95,6 +96,7 @@ class Attempt:
         self.unreported: tuple[BadTensor, ...] = ()
         self.uncopied: list[str] = []
         self.copy_error: str | None = None
+        self.norms_at_backward: Launched | None = None
         self.late: LateUpdate | None = None
         self.writes_before = _compat.total_version(index.trainable)
         self._run = run
@@ -128,6 +130,14 @@ class Attempt:
     def all_ranks_know_it_is_bad(self) -> bool:
         return self._verdict is not None and self._verdict.cause == "nonfinite"
 
+    def before_backward(self) -> None:
+        inventory = self._inventory
+        if self.checks.adds_to_older_gradients is None:
+            self.checks.note_older_gradients()
+        is_in_doubt = inventory.is_thorough or inventory.carries_trained
+        if is_in_doubt and self.norms_at_backward is None:
+            self.norms_at_backward = inventory.launch_weight_norms(self.index)
+
     def has_only_accumulated(self) -> bool:
         """Whether the step has so far made gradients, and no update by any means."""
         inventory = self._inventory
@@ -136,7 +146,7 @@ class Attempt:
             return False
         # To compare weights is to wait. It is needless where updates are known to pass the patch.
         may_bypass = inventory.has_been_bypassed or not inventory.updates
-        return not (may_bypass and self.checks.weights_that_moved())
+        return not (may_bypass and self._moved_since_backward())
 
     def written_outside_updates(self) -> bool:
         """Whether anything but a guarded update is known to have written to a trained weight."""
@@ -420,10 +430,15 @@ class Attempt:
             return set(range(len(self.index.state.optimizers))) - set(self.called)
         return set(self.called)
 
+    def _moved_since_backward(self) -> set[str]:
+        """What the forward pass writes to the weights is no update."""
+        launched = self.norms_at_backward
+        return self.checks.weights_that_moved(fused.read([launched])[0] if launched else None)
+
     def _find_bypassed_updates(self) -> None:
         index = self.index
         idle = set(range(len(index.state.optimizers))) - set(self.called)
-        moved = self.checks.weights_that_moved() if idle else set()
+        moved = self._moved_since_backward() if idle else set()
         for position in idle:
             weights = optimizers.weights_of(index.state.optimizers[position])
             if any(w.requires_grad and index.name_of(w) in moved for w in weights):

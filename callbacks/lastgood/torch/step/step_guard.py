@@ -190,7 +190,7 @@ class StepGuard:
     # One step.
 
     def begin(self, window: TorchWindow) -> Attempt:
-        """Opens a step. The window's `before` has entries if its forward pass is already made."""
+        """Opens a step. If its forward pass is already made, the window says what came before."""
         if self.phase is not StepPhase.IDLE or self._unsettled:
             raise RuntimeError(f"A guarded step cannot begin while the last is {self.phase.name}.")
         run = self.run
@@ -211,7 +211,7 @@ class StepGuard:
         index.plain_attributes.only_spoilt = len(self._rejected) > 1
         watches = not window.before.saved  # or that has begun ahead of the forward pass
         window.before = inventory.capture_carried(index, watches) + window.before
-        checks = StepChecks(inventory, index, self._moments, run.state.step)
+        checks = StepChecks(inventory, index, self._moments, run.state.step, window.weight_norms)
         if self._unreported:
             checks.add_bad(self._unreported)
         attempt = Attempt(
@@ -259,6 +259,7 @@ class StepGuard:
         self._stop_observing()
         if self.attempt:
             self.attempt.micro_batches_done += 1
+            self.attempt.norms_at_backward = None
 
     def would_reach_update(self) -> bool | None:
         """For a bad step with no update: whether it makes one on finite values, if known."""
@@ -634,10 +635,9 @@ class StepGuard:
         return result
 
     def _on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
-        if self.attempt and self.attempt.checks.adds_to_older_gradients is None:
-            self.attempt.checks.note_older_gradients()
-        if self.attempt and self._takes_losses:
-            for loss in losses:
+        if self.attempt:
+            self.attempt.before_backward()
+            for loss in losses if self._takes_losses else ():
                 self.attempt.checks.add_loss(loss, from_backward=True)
         run_backward()
         if self.attempt:

@@ -220,7 +220,7 @@ def windows(recipe):
 
 
 def without_bad_window(recipe):
-    """The twin's data. Python state moves on in a skipped step, so the next pass makes up for it."""
+    """The twin's data. Python state moves on in a skipped step, so the next pass catches up."""
     found = windows(recipe)
     del found[recipe.bad_window]
     for window in found[recipe.bad_window :][:1]:

@@ -10,7 +10,7 @@ import lastgood
 from lastgood.diagnosis.provenance import Deadline
 from lastgood.torch.replay.runner import TorchReplay
 from lastgood.torch.step import failures
-from lastgood.torch.step.step_guard import StepGuard
+from lastgood.torch.step.judge import StepJudge
 from tests.loops.front_ends import train
 from tests.loops.recipe import BAD_ROW, WINDOWS, draw, windows, without_bad_window
 from tests.torch.support import assert_same, is_finite
@@ -26,12 +26,12 @@ ORIGINS = {
 
 def rerun_every_step(monkeypatch):
     """Has each healthy step probed and diagnosed, as if it were in doubt and had failed."""
-    accept = StepGuard._accept
+    accept = StepJudge._accept
 
-    def accept_and_rerun(guard, attempt, verdict, get_probe):
-        accept(guard, attempt, verdict, get_probe)
+    def accept_and_rerun(judge, attempt, verdict, get_probe):
+        accept(judge, attempt, verdict, get_probe)
         if probe := get_probe():
-            snapshot = guard.run.snapshots.newest.state
+            snapshot = judge._run.snapshots.newest.state
             assert math.isfinite(probe.loss_of(snapshot))
             probe.slope_at(snapshot, 0.5)
         replay = failures.replay_of(attempt)
@@ -40,7 +40,7 @@ def rerun_every_step(monkeypatch):
             assert not replay.fails({})
             assert replay.trace(Deadline(math.inf)) is None
 
-    monkeypatch.setattr(StepGuard, "_accept", accept_and_rerun)
+    monkeypatch.setattr(StepJudge, "_accept", accept_and_rerun)
 
 
 @pytest.mark.parametrize("seed", range(LOOPS))

@@ -25,7 +25,7 @@ COUNT = 0
 
 
 def train(folder, jitter, steps=20, bad=(BAD,), odd=(), extra=None, **options):
-    """`jitter()` gives each step a number. Returns the weights, with no guard if `folder` is None."""
+    """`jitter()` gives each step a number. Returns the weights. With no folder, no guard."""
     torch.manual_seed(0)
     model = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
@@ -354,7 +354,9 @@ def test_hidden_state_ends_the_probes_and_is_not_taken_for_hardware(tmp_path, sa
 
     def jitter():
         hidden.count += 1
-        return math.nan if hidden.count == 66 else 3.0 * (hidden.count % 2) + 20 * (hidden.count == 62)
+        return (
+            math.nan if hidden.count == 66 else 3.0 * (hidden.count % 2) + 20 * (hidden.count == 62)
+        )
 
     train(tmp_path, jitter, steps=70, bad=(), odd=(60,))
     assert len(said("has state that the guard cannot reach")) == 1

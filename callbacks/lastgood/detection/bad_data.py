@@ -9,6 +9,7 @@ from lastgood.diagnosis.rows import Rows
 # The healthy batches that are read: the first few, and then one in so many.
 _FIRST = 10
 _EVERY = 50
+_KEPT_EVERY = 5  # of those that a bad one is compared with, each of which may cost a copy
 _MAX_REPEATS = 100  # bad steps in a row on the same data, after which each one counts again
 
 
@@ -16,6 +17,9 @@ class BadDataDetector:
     """Learns which parts of a batch hold NaN or Inf in healthy steps.
 
     NaN in a batch may mark a missing label, so it counts only where healthy batches had none.
+
+    Attributes:
+        last_healthy: The batch of one of the last few healthy steps.
     """
 
     def __init__(self) -> None:
@@ -27,9 +31,11 @@ class BadDataDetector:
         self._repeats = 0
 
     def add_healthy(self, batch: Batch) -> None:
-        with suppress(Exception):
-            batch = batch.keep()
-        self.last_healthy = batch
+        is_kept = self._healthy_steps < _FIRST or self._healthy_steps % _KEPT_EVERY == 0
+        if is_kept:
+            with suppress(Exception):
+                batch = batch.keep()
+            self.last_healthy = batch
         self._bad_rows.clear()
         self._repeats = 0
         if self._healthy_steps < _FIRST or self._healthy_steps % _EVERY == 0:

@@ -237,7 +237,7 @@ class GuardedFit(FrontEnd):
             resume.rewind()
             self._logged_before_step.restore()
         elif self._before_validation:
-            entries.undo(self._before_validation)
+            self._before_validation.restore()
         if self.trainer.validating:
             # A callback may have put an average in the place of the weights.
             resumable &= self._weights_before_validation == self._digest_of_weights()

@@ -6,7 +6,10 @@ The moving ones are found here: by a walk around a run's first calls and then ev
 by what each rerun is seen to change.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+import logging
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
 
 from lastgood.core.errors import CannotRerun
 from lastgood.runtime.capture import Bindings, Capture, Entry, Items, RandomStream, Values
@@ -17,11 +20,14 @@ _FIRST_WALKS = 4  # calls. After those, one whose number is a power of two is wa
 # What is worth a copy ahead of every call.
 _MAX_MOVING_ITEMS = 4096
 _MAX_MOVING_BYTES = 2**20
+_PRUNE_INTERVAL = 64  # calls
 
 # Bytes of the arrays that a walk finds, smallest first. One beyond the first budget is copied for a
 # rerun only if it has changed since it was first seen. Those beyond both are only sampled.
 _MAX_COPIED = 2**26
 _MAX_DIGESTED = 2**28
+
+log = logging.getLogger("lastgood")
 
 
 class Inventory:
@@ -44,6 +50,7 @@ class Inventory:
         self._moving: dict[int, Entry] = {}  # by the id of what changes, as the next two are
         self._seen_to_change: set[int] = set()
         self._digests: dict[int, int] = {}  # of the large arrays, as first seen
+        self._rebound: dict[tuple[int, Any], tuple[Bindings, Any]] = {}  # names of containers
         self._under_way: Capture | None = None  # from before a call that is walked around
 
     def new_walk(self, roots: Roots, shared: set[int]) -> Walk:
@@ -82,55 +89,69 @@ class Inventory:
         calls = self._calls
         self._calls += 1
         self._under_way = None
-        if calls < _FIRST_WALKS or calls.bit_count() == 1 or kind not in self._roots:
-            self._roots[kind] = roots()
-            return self._begin_learning()
-        return Capture(self._with_new_containers())
+        try:
+            if calls < _FIRST_WALKS or calls.bit_count() == 1 or kind not in self._roots:
+                self._roots[kind] = roots()
+                return self._begin_learning()
+            if calls % _PRUNE_INTERVAL == 0:  # a log of every step would take ever longer to copy
+                self._moving = {key: e for key, e in self._moving.items() if _is_cheap(e)}
+            return Capture([*self._moving.values(), *map(_entry_in, self._rebound.values())])
+        except Exception as error:  # a walk may meet any object, and that must not end a run
+            log.debug("Could not capture the Python state of a step: %r", error)
+            self._moving.clear()
+            return Capture()
 
     def after_call(self) -> None:
-        if self._under_way:
-            self.note_changes(self._under_way.differences())
-            self._under_way = None
+        before, self._under_way = self._under_way, None
+        # Much is set up in a first call, and never changes again.
+        if before and self._calls > 1:
+            with suppress(Exception):
+                self.note_changes(before)
 
-    def note_changes(self, entries: Iterable[Entry]) -> None:
-        """Takes entries that a call or its rerun has changed."""
-        for entry in entries:
-            self._seen_to_change.add(id(entry.owner))
-            if _is_cheap(entry):
-                self._moving[id(entry.owner)] = entry
-
-    def _begin_learning(self) -> Capture:
-        try:
-            walk = self.walk([root for roots in self._roots.values() for root in roots])
-        except CannotRerun:
-            return Capture()
-        found = self._under_way = Capture(walk.entries.values())
-        streams = (entry for entry in found.entries if isinstance(entry, RandomStream))
-        self._seen_to_change &= {id(entry.owner) for entry in found.entries}
-        watched = self._seen_to_change | {id(entry.owner) for entry in (*walk.nearest, *streams)}
-        self._moving = {
-            id(entry.owner): entry
-            for entry in found.entries
-            if id(entry.owner) in watched and _is_cheap(entry)
-        }
-        return found
-
-    def _with_new_containers(self) -> list[Entry]:
-        """A step may use up, item by item, a list that an earlier step has made."""
-        entries = [entry for entry in self._moving.values() if _is_cheap(entry)]
-        for entry in map(self._moving.get, self._seen_to_change):
+    def note_changes(self, before: Capture) -> list[str]:
+        """Takes what a call or its rerun has changed for moving, and names it."""
+        changes = before.differences()
+        for entry, value in before.of(changes).saved:
+            key = id(entry.owner)
+            self._seen_to_change.add(key)
+            self._watch(entry)
             if not isinstance(entry, Bindings):
                 continue
-            for name, value in entry.read().items():
-                is_new = type(value) in (list, dict) and id(value) not in self._moving
-                if is_new and len(value) <= _MAX_MOVING_ITEMS:
-                    kind = Bindings if type(value) is dict else Items
-                    entries.append(kind(entry.name_of(name), value))
-        return entries
+            # A step may use up, item by item, a list that an earlier step has made.
+            for name, now in entry.read().items():
+                if type(now) in (list, dict) and now is not value.get(name):
+                    self._rebound[key, name] = entry, name
+        return list(changes.values())
+
+    def _begin_learning(self) -> Capture:
+        walk = self.walk([root for roots in self._roots.values() for root in roots])
+        found = self._under_way = Capture(walk.entries.values())
+        reached = {id(entry.owner) for entry in found.entries}
+        self._seen_to_change &= reached
+        self._rebound = {
+            place: bound for place, bound in self._rebound.items() if place[0] in reached
+        }
+        self._moving = {id(entry.owner): entry for entry in walk.nearest if _is_cheap(entry)}
+        for entry in found.entries:
+            if isinstance(entry, RandomStream) or id(entry.owner) in self._seen_to_change:
+                self._watch(entry)
+        return found
+
+    def _watch(self, entry: Entry) -> None:
+        if _is_cheap(entry):
+            self._moving[id(entry.owner)] = entry
+
+
+def _entry_in(place: tuple[Bindings, Any]) -> Entry:
+    """That of the list or dict which a name is now bound to, or an empty one."""
+    holder, name = place
+    value: Any = holder.read().get(name)
+    if type(value) not in (list, dict) or len(value) > _MAX_MOVING_ITEMS:
+        value = []
+    return (Bindings if type(value) is dict else Items)(holder.name_of(name), value)
 
 
 def _is_cheap(entry: Entry) -> bool:
     if isinstance(entry, Values):
         return entry.read_as == "copy" and entry.nbytes <= _MAX_MOVING_BYTES
-    is_container = type(entry) in (Bindings, Items)
-    return not is_container or len(entry.owner) <= _MAX_MOVING_ITEMS
+    return type(entry) not in (Bindings, Items) or len(entry.owner) <= _MAX_MOVING_ITEMS

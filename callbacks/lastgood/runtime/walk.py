@@ -61,7 +61,6 @@ class Walk:
 
     Args:
         shared: The ids of objects that another thread uses too, and that have been seen to change.
-        given: More roots, whose own attributes a framework already captures at each step.
 
     Attributes:
         entries: By the id of what changes.
@@ -73,18 +72,17 @@ class Walk:
         TooMuchState: The roots lead to too many objects.
     """
 
-    def __init__(self, roots: Roots, shared: Container[int] = (), given: Roots = ()) -> None:
+    def __init__(self, roots: Roots, shared: Container[int] = ()) -> None:
         self.entries: dict[int, Entry] = {}
         self.objects: dict[int, object] = {}
         self.nearest: list[Entry] = []
         self.at_fence: list[Entry] = []
-        self._roots = {id(root) for _, root in (*roots, *given)}
+        self._roots = {id(root) for _, root in roots}
         self.shared = shared
         self._pending: deque[tuple[str, Any]] = deque()
         for name, root in roots:
             self.visit(name, root)
         self.nearest = [entry for entry in self.entries.values() if isinstance(entry, Bindings)]
-        self._pending.extendleft(given)
         while self._pending:
             self.visit(*self._pending.popleft())
             if len(self.objects) > MAX_OBJECTS:
@@ -214,13 +212,18 @@ class Walk:
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if frames.is_ours(code.co_filename):
             return
-        if frames.package_of(code.co_filename) is not None and id(function) not in self._roots:
+        wrapped = vars(function).get("__wrapped__")
+        # A step function is the user's, though it may be installed.
+        is_step = id(function) in self._roots
+        if is_step and wrapped:
+            self._roots.add(id(wrapped))
+        if frames.package_of(code.co_filename) is not None and (wrapped or not is_step):
             # A library's decorator keeps the user's function in its closure.
             for name, cell in cells:
                 for inner in Cell(name, cell).read().values():
                     if type(inner) in (FunctionType, MethodType):
                         self.visit(name, inner)
-            self.visit(function.__name__, vars(function).get("__wrapped__"))
+            self.visit(function.__name__, wrapped)
             return
         for name, cell in cells:
             if id(cell) not in self.entries:

@@ -1,10 +1,10 @@
 """`Window`: the calls since the last verdict, and the one way to run them again with no trace."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lastgood.core.errors import CannotRerun
-from lastgood.runtime.capture import Bindings, Capture, Entry, Items, Values
+from lastgood.runtime.capture import Bindings, Capture, Entry, Items, RandomStream, Values
 from lastgood.runtime.fence import Fenced, RerunFence
 from lastgood.runtime.inventory import Inventory
 from lastgood.runtime.walk import ATOMS, Roots, Walk
@@ -14,6 +14,7 @@ class Window:
     """Keeps the Python state that each call of one step has met. A framework adds the calls.
 
     Attributes:
+        starts: For each call, the moving entries as it found them.
         not_rewound: What the last rerun has changed though it had not been put back to before the
             step. That rerun may have gone another way than the step did.
     """
@@ -21,7 +22,7 @@ class Window:
     def __init__(self, inventory: Inventory) -> None:
         self.not_rewound: list[str] = []
         self._inventory = inventory
-        self._starts: list[Capture] = []
+        self.starts: list[Capture] = []
         self._roots: dict[Hashable, Callable[[], Roots]] = {}
         self._walk: Walk | None = None
 
@@ -33,11 +34,24 @@ class Window:
             roots: Gives the function, and whatever else the call is handed that outlasts it.
         """
         self._roots[kind] = roots
-        self._starts.append(self._inventory.before_call(kind, roots))
+        self.starts.append(self._inventory.before_call(kind, roots))
+
+    def find_reach(self, more: Roots = ()) -> Walk:
+        """All that a rerun may change. The first call decides, with any `more` roots.
+
+        Raises:
+            CannotRerun: That is too much, or an earlier rerun has left a trace.
+        """
+        if self._inventory.refusal:
+            raise CannotRerun(self._inventory.refusal)
+        if self._walk is None:
+            roots = [root for get_roots in self._roots.values() for root in get_roots()]
+            self._walk = self._inventory.walk([*roots, *more], for_rerun=True)
+        return self._walk
 
     @contextmanager
     def rewound(
-        self, before: Capture, also: Iterable[Entry] = (), last: Iterable[Entry] = ()
+        self, before: Capture, also: Iterable[Entry] = (), last: Sequence[Entry] = ()
     ) -> Iterator[Walk]:
         """A block that begins with the state from before the step, and leaves it as it is now.
 
@@ -49,16 +63,10 @@ class Window:
         Raises:
             CannotRerun: The block was not entered, was stopped at a fence, or has left a trace.
         """
-        inventory = self._inventory
-        if inventory.refusal:
-            raise CannotRerun(inventory.refusal)
-        if self._walk is None:
-            roots = [root for get_roots in self._roots.values() for root in get_roots()]
-            self._walk = inventory.walk(roots, for_rerun=True)
-        walk = self._walk
-        start = self._starts[0] + before if self._starts else before
-        start = start.of(entry for entry in start.entries if id(entry.owner) not in walk.shared)
-        recorded = [e for c in self._starts for e in c.entries if id(e.owner) not in walk.shared]
+        walk = self.find_reach()
+        own = [c.of(e for e in c.entries if id(e.owner) not in walk.shared) for c in self.starts]
+        start = before + own[0] if own else before
+        recorded = [entry for capture in own for entry in capture.entries]
         now = Capture(dict.fromkeys([*also, *walk.entries.values(), *recorded, *last]))
         try:
             start.restore()
@@ -72,27 +80,28 @@ class Window:
                 "which could not be put back after a rerun"
             ) from None
         finally:
-            self._put_back(now, walk, start)
+            self._put_back(now, walk, start, last)
 
     def go_to_call(self, position: int) -> None:
-        """Within a rerun, does what the loop did to its counters ahead of this call.
+        """Within a rerun, does what the loop did to its counters and generators ahead of this call.
 
         Whatever else the calls hand on to each other is the rerun's own.
         """
-        for entry, bound in (
-            self._starts[position].saved if 0 < position < len(self._starts) else ()
-        ):
-            if isinstance(entry, Bindings):
-                entry.restore(
-                    entry.read() | {k: v for k, v in bound.items() if type(v) in _NUMBERS}
-                )
+        for entry, value in self.starts[position].saved if 0 < position < len(self.starts) else ():
+            if isinstance(entry, RandomStream):
+                entry.restore(value)
+            elif isinstance(entry, Bindings):
+                numbers = {name: bound for name, bound in value.items() if type(bound) in _NUMBERS}
+                entry.restore(entry.read() | numbers)
 
-    def _put_back(self, now: Capture, walk: Walk, start: Capture) -> None:
+    def _put_back(self, now: Capture, walk: Walk, start: Capture, last: Sequence[Entry]) -> None:
         rewound = {id(entry.owner) for entry in (*start.entries, *walk.at_fence)}
-        new = now.of(e for e in walk.entries.values() if id(e.owner) not in rewound).differences()
-        changed = now.restore()
-        self.not_rewound = list(new.values())
-        self._inventory.note_changes(new)
+        others = now.of(entry for entry in walk.entries.values() if id(entry.owner) not in rewound)
+        try:
+            self.not_rewound = self._inventory.note_changes(others)
+        finally:
+            changed = now.restore()
+        self.not_rewound += [entry.name for entry in last if entry in changed]
         # One digest of the arrays that are too large to copy does for all reruns of this step.
         for key, entry in list(walk.entries.items()):
             if isinstance(entry, Values) and entry.read_as == "digest":

@@ -16,6 +16,8 @@ from lastgood.torch import _compat, ragged, tree
 from lastgood.torch.checks.exact import ExactCheck, as_suspect
 from lastgood.torch.tree import KeyPath, NamedTensor
 
+_PLAIN = (dict, list, tuple)
+
 _Part = tuple[int, KeyPath, Any]  # a leaf, after its micro-batch and its path in that
 
 
@@ -82,6 +84,18 @@ class TorchBatch(Batch):
             return leaf.detach().requires_grad_(leaf.requires_grad) if is_tensor else leaf
 
         return TorchBatch(tree.map_leaves(list(self.micro_batches), _is_data, same, callables=True))
+
+    def other_objects(self) -> list[tuple[str, object]]:
+        """The objects in it that hold no data, and that a `copy` therefore shares."""
+
+        def is_other(value: object) -> bool:
+            is_object = tree.is_plain_object(value, callables=True) and not isinstance(
+                value, _PLAIN
+            )
+            return is_object and not tree.leaves(value, _is_array, callables=True)
+
+        found = tree.leaves(list(self.micro_batches), is_other, callables=True)
+        return [(type(value).__name__, value) for _, value in found]
 
     def _parts(self) -> list[_Part]:
         found = []
@@ -187,6 +201,10 @@ def _nbytes(parts: list[_Part]) -> int:
 
 def prefix(micro_batch: int) -> str:
     return f"batch{micro_batch or ''}"
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
 
 
 def _is_data(value: object) -> bool:

@@ -1,6 +1,7 @@
 """`TorchInventory`: a PyTorch run's trained, carried and frozen entries, and their captures."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from itertools import filterfalse
 from operator import attrgetter
@@ -13,6 +14,7 @@ from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.runtime.capture import Capture, Entry
+from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.inventory import Inventory
 from lastgood.runtime.walk import Roots
 from lastgood.torch import _compat, digest
@@ -30,10 +32,40 @@ from lastgood.torch.tree import NamedTensor
 from lastgood.torch.walk import TorchWalk
 
 _FIRST_UPDATES = 2  # around which the loop is watched closely, for what else it writes to
+_MAX_UNREAD_STEPS = 9  # of the optimizers' state
 _MAX_FIRST_COPY = 2**28  # bytes of a state that is copied until an update has been seen
 _MAX_CARRIED = 2**30  # bytes of large tensors that are carried, beyond the size of the trained
 
 log = logging.getLogger("lastgood")
+
+
+class MomentsRecord:
+    """What is known of the optimizers' state, most of a run's bytes, with no read of it.
+
+    A predictable optimizer's update on moderate values leaves its state finite. So the state is
+    read only after another kind of update, or if something else has changed it. A change through
+    `data` leaves no mark. The next update takes a NaN from it into the weights, which are always
+    read, and an infinity that stays hidden is found by every tenth step's read.
+
+    Attributes:
+        largest: Its greatest norm, as last read.
+        marks: As the last safe update left it.
+        was_edited: It has been seen to change between two updates.
+    """
+
+    def __init__(self) -> None:
+        self.was_edited = False
+        self.forget()
+
+    def forget(self) -> None:
+        self.largest = math.inf
+        self.unread_steps = 0
+        self.marks: object = None
+
+    def needs_read(self, values: Sequence[object]) -> bool:
+        changed = self.marks != _compat.write_marks(values)
+        self.was_edited |= changed and self.marks is not None
+        return changed or self.unread_steps >= _MAX_UNREAD_STEPS
 
 
 class StateSnapshot(NamedTuple):
@@ -65,7 +97,6 @@ class TorchInventory(Inventory):
         doubts_updates: Every update is copied first, even one that is foreseen to be safe.
         carries_trained: The weights change outside of an update, so are copied as a step begins.
         has_been_bypassed: They have moved with no call to the guarded `optimizer.step`.
-        moments_stand_still: Only guarded updates write the optimizers' state.
     """
 
     def __init__(
@@ -74,19 +105,20 @@ class TorchInventory(Inventory):
         checker: FiniteChecker,
         folder: Path | None = None,
         low_memory: bool = False,
-        several_ranks: bool = False,
+        comm: Communicator | None = None,
     ) -> None:
         super().__init__()
         self.checker = checker
         self.check = FusedCheck(checker)
         self.low_memory = low_memory
-        self.several_ranks = several_ranks
+        self.comm = comm or Communicator()
+        self.several_ranks = self.comm.world_size > 1
         self.spare_memory: CopyTarget = "host" if low_memory else "device"
         self.updates = 0
         self.doubts_updates = False
         self.carries_trained = False
         self.has_been_bypassed = False
-        self.moments_stand_still = False
+        self.moments = MomentsRecord()
         self._get_state = get_state
         self._folder = folder
         self._transfers: list[Transfer] = []
@@ -111,11 +143,11 @@ class TorchInventory(Inventory):
         index = self.index()
         state = index.state
         optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
-        helpers = [(type(v).__name__, v) for v in (*optimizers, *state.schedulers, *state.scalers)]
+        helpers = ("optimizers", (*optimizers, *state.schedulers, *state.scalers))
         modules = [(name or "model", module) for name, module in state.modules.items()]
         guarded = {id(tensor) for _, tensor in index.all_tensors()}
         guarded.update(id(optimizer.state) for optimizer in optimizers)
-        return TorchWalk(roots, shared, [*modules, *state.extra.items(), *helpers], guarded)
+        return TorchWalk([*roots, *modules, *state.extra.items(), helpers], shared, guarded)
 
     # What a step may change.
 
@@ -219,7 +251,9 @@ class TorchInventory(Inventory):
     def snapshot(self, file: SnapshotFile | None) -> StateSnapshot:
         index = self.index()
         state = index.state
-        memory = SnapshotMemory(index.optimizer_state_values() if self.moments_stand_still else ())
+        # Only guarded updates may write to what is copied beside the next step.
+        is_steady = self.moments.marks and not (self.moments.was_edited or self.has_been_bypassed)
+        memory = SnapshotMemory(index.optimizer_state_values() if is_steady else ())
         to = file or memory
         self.checker.note_live_shapes(_shapes(index))
         self.steady.note_digests(self._frozen.refresh(index))
@@ -241,7 +275,7 @@ class TorchInventory(Inventory):
 
     def restore(self, snapshot: StateSnapshot) -> None:
         self.before_write()
-        entries.undo(snapshot.trained + snapshot.rest)
+        (snapshot.trained + snapshot.rest).restore()
 
     def before_write(self) -> None:
         """Call ahead of a write to the optimizers' state, which a snapshot may still be reading."""

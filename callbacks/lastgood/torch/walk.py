@@ -57,12 +57,10 @@ class TorchWalk(Walk):
         leaves: The other tensors that gather gradients.
     """
 
-    def __init__(
-        self, roots: Roots, shared: Container[int], given: Roots, guarded: Container[int]
-    ) -> None:
+    def __init__(self, roots: Roots, shared: Container[int], guarded: Container[int]) -> None:
         self.leaves: list[Tensor] = []
         self._guarded = guarded
-        super().__init__(roots, shared, given)
+        super().__init__(roots, shared)
 
     def enter(self, name: str, value: Any) -> None:
         if id(value) in self._guarded:
@@ -82,7 +80,9 @@ class TorchWalk(Walk):
             return None
         if value.requires_grad:
             self.leaves.append(value)
-        return TensorValues(name, value) if raw.is_dense(value.detach()) else None
+        # FSDP and offloading free the memory of a tensor that lives on.
+        has_values = raw.is_dense(value.detach()) and value.untyped_storage().nbytes() > 0
+        return TensorValues(name, value) if has_values else None
 
     def is_opaque(self, value: object) -> bool:
         kind = type(value)

@@ -167,6 +167,9 @@ class TorchWindow(Window):
             raise CannotRerun(self.obstacle)
         inventory = self.inventory
         index = inventory.index()
+        if self.is_collective:
+            inventory.comm.on_all_ranks(self._require_no_fence)
+        self.find_reach(self.batch.other_objects())
         (norms,) = fused.read([inventory.launch_weight_norms(index)])
         try:
             with ExitStack() as undo:
@@ -226,6 +229,14 @@ class TorchWindow(Window):
     def preparations(self) -> Sequence[Preparation]:
         """The ways to get from the batch's `source` to the batch, simplest first."""
         return ()
+
+    def _require_no_fence(self) -> None:
+        """A rank that stopped at one would leave the others waiting in a collective."""
+        if fenced := self.find_reach(self.batch.other_objects()).at_fence:
+            raise CannotRerun(
+                f"the ranks can only rerun the step together, and `{fenced[0].name or 'a global'}` "
+                "holds an iterator, a queue or an object of another thread's"
+            )
 
     def _isolate(self, index: TensorIndex, undo: ExitStack, observer: Observer) -> None:
         inventory = self.inventory

@@ -89,12 +89,6 @@ class PlainAttributes(StateEntry):
         return kept
 
     def write(self, kept: _Kept) -> None:
-        for position, namespace in enumerate(self.owner):
-            Bindings("", namespace.attributes).restore(kept.bindings[position])
-        for place in (*kept.containers, *kept.tensors):
-            self._put_back(kept, place)
-
-    def undo(self, kept: _Kept) -> None:
         """Puts back the attributes that hold tensors, and any number that has become NaN.
 
         Counters go back only with the tensor that they describe: a queue's pointer, a cache's size.

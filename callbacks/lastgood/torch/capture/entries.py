@@ -30,19 +30,9 @@ class StateEntry(Entry):
         self.write(value)
         return False
 
-    def undo(self, value: Any) -> None:
-        """`write`, but for what a skip or a rollback lets move on."""
-        self.write(value)
-
     def repair(self, value: Any, ignores: Ignores) -> list[str]:
         """Puts back only what is spoilt now, and names it."""
         return []
-
-
-def undo(capture: Capture) -> None:
-    """Restores a capture as a skip or a rollback does. A rerun restores all of it."""
-    for entry, value in capture.saved:
-        (entry.undo if isinstance(entry, StateEntry) else entry.write)(value)
 
 
 def repair(capture: Capture, ignores: Ignores) -> list[str]:
@@ -121,18 +111,19 @@ class Buffers(StateEntry):
 
     def write(self, value: list[_BufferCopy]) -> None:
         for _, module, key, copy in value:
-            _compat.own_buffers(module)[key] = copy.restore() if copy else None
-
-    def undo(self, value: list[_BufferCopy]) -> None:
-        self.write([buffer for buffer in value if not _is_grown_cache(*buffer[1:])])
+            buffers = _compat.own_buffers(module)
+            if not _is_grown_cache(module, key, copy):
+                buffers[key] = copy.restore() if copy else None
+            elif copy and copy.tensor() is not buffers[key]:
+                copy.restore()
 
     def repair(self, value: list[_BufferCopy], ignores: Ignores) -> list[str]:
-        spoilt = []
+        spoilt: list[_BufferCopy] = []
         for name, module, key, copy in value:
             now = _compat.own_buffers(module).get(key)
             if copy and now is not None and is_spoilt([dtensor.local(now)], [copy.load()]):
                 spoilt += [] if ignores(name) else [(name, module, key, copy)]
-        self.write([*spoilt])
+        self.write(spoilt)
         return [name for name, *_ in spoilt]
 
 

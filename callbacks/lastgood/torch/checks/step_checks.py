@@ -25,36 +25,7 @@ from lastgood.torch.optimizers import gradients_of, weights_of
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.tree import NamedTensor
 
-_MAX_UNREAD_STEPS = 9  # of the optimizers' state, and of a large frozen base
-
-
-class MomentsRecord:
-    """What is known of the optimizers' state, most of a run's bytes, with no read of it.
-
-    A predictable optimizer's update on moderate values leaves its state finite. So the state is
-    read only after another kind of update, or if something else has changed it. A change through
-    `data` leaves no mark. The next update takes a NaN from it into the weights, which are always
-    read, and an infinity that stays hidden is found by every tenth step's read.
-
-    Attributes:
-        largest: Its greatest norm, as last read.
-        marks: As the last safe update left it.
-        was_edited: It has been seen to change between two updates.
-    """
-
-    def __init__(self) -> None:
-        self.was_edited = False
-        self.forget()
-
-    def forget(self) -> None:
-        self.largest = math.inf
-        self.unread_steps = 0
-        self.marks: object = None
-
-    def needs_read(self, values: Sequence[object]) -> bool:
-        changed = self.marks != _compat.write_marks(values)
-        self.was_edited |= changed and self.marks is not None
-        return changed or self.unread_steps >= _MAX_UNREAD_STEPS
+_BASE_READ_INTERVAL = 10  # attempts between checks of a large frozen base
 
 
 class _UnreadLoss(NamedTuple):
@@ -109,7 +80,6 @@ class StepChecks:
         self,
         inventory: TorchInventory,
         index: TensorIndex,
-        moments: MomentsRecord,
         step: int,
         weight_norms: Launched | None,
     ) -> None:
@@ -127,8 +97,8 @@ class StepChecks:
         self._inventory = inventory
         self._index = index
         self._check = inventory.check
-        self.moments = moments
-        self._reads_base = step % (_MAX_UNREAD_STEPS + 1) == 0
+        self._moments = inventory.moments
+        self._reads_base = step % _BASE_READ_INTERVAL == 0
         self._state_was_read = False  # ahead of the last update
         self._moments_are_known = False  # to be finite, ahead of that
         self._finite_marks: object = None  # of a state that is known to be finite
@@ -219,11 +189,11 @@ class StepChecks:
         gradients = self._check.launch(id(optimizer), gradients_of(weights_of(optimizer)), named)
         scale = _compat.scale_of_gradients(optimizer)
         moments = Launched()
-        needs_read = self.moments.needs_read(index.optimizer_state_values())
+        needs_read = self._moments.needs_read(index.optimizer_state_values())
         self._moments_are_known = with_state or not needs_read
         if with_state and needs_read:
             moments = inventory.launch_moments(index)
-            self.moments.largest = self.moments.unread_steps = 0
+            self._moments.largest = self._moments.unread_steps = 0
         untrained = inventory.launch_untrained(index, with_state and self._reads_base)
         others = [gradients, Launched(() if scale is None else [scale]), moments, *untrained]
         self._finite_marks = None
@@ -250,8 +220,8 @@ class StepChecks:
 
     def after_safe_update(self) -> None:
         """Call after an update that cannot fail on finite values."""
-        self.moments.marks = _compat.write_marks(self._index.optimizer_state_values())
-        self.moments.unread_steps += 1
+        self._moments.marks = _compat.write_marks(self._index.optimizer_state_values())
+        self._moments.unread_steps += 1
         self._finite_marks = self._state_marks()
 
     def after_step(self, weights_were_written: bool) -> None:
@@ -302,9 +272,9 @@ class StepChecks:
             exact = self._check_state(self._index.all_tensors())
             sizes = sizes[0] if weights.finite else exact, sizes[1] if moments.finite else exact
         if with_moments:
-            self.moments.largest = max(sizes[1], default=0.0)
-            self.moments.unread_steps = 0
-        return max(max(sizes[0], default=0.0), self.moments.largest)
+            self._moments.largest = max(sizes[1], default=0.0)
+            self._moments.unread_steps = 0
+        return max(max(sizes[0], default=0.0), self._moments.largest)
 
     def _check_state(self, tensors: Iterable[NamedTensor]) -> list[float]:
         """Adds the bad ones among some of the state's tensors, and returns the sizes of all."""

@@ -8,7 +8,6 @@ from torch import nn
 from lastgood.core.batch import Draw
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.run_state import RunStatus
-from lastgood.torch.capture import entries
 from lastgood.torch.capture.entries import StateEntry, Weights
 from lastgood.torch.checks.fused import Launched
 from lastgood.torch.loop.model_calls import ModelCalls, ModelWindow
@@ -39,7 +38,7 @@ class _OtherModule(StateEntry):
 
     def write(self, value: Capture) -> None:
         if any(t.isnan().any() for t in [*self.owner.parameters(), *self.owner.buffers()]):
-            entries.undo(value)
+            value.restore()
 
 
 class Watcher:
@@ -83,6 +82,7 @@ class Watcher:
             if name
         )
         self._weight_norms: Launched | None = None
+        self._starts: list[Capture] = []
         watches = not self._awaits_first_step
         self._before_forward = inventory.capture_carried(self._indices[""], watches) + others
 
@@ -117,7 +117,7 @@ class Watcher:
     def undo_forward(self) -> None:
         """After an exception between steps, where a forward pass may have run."""
         if not (self._awaits_first_step or self._guard.attempt):
-            entries.undo(self._before_forward)
+            self._before_forward.restore()
 
     @torch.compiler.disable
     def end_step(self) -> None:
@@ -138,6 +138,7 @@ class Watcher:
         inventory = self._guard.inventory
         if self._weight_norms is None and self._guard.phase is StepPhase.IDLE:
             index = inventory.index()
+            self._starts = [inventory.before_call(None, tuple)]
             self._weight_norms = inventory.launch_weight_norms(index)
             if inventory.copies_trained_early():
                 self._before_forward += Capture([Weights(index.trainable, "device")])
@@ -156,6 +157,8 @@ class Watcher:
             self._start_before_forward()
         guard.rewind_schedulers()
         window = ModelWindow(guard.inventory, self._objects.device)
+        guard.inventory.after_call()
+        window.starts = self._starts
         window.before = self._before_forward
         window.weight_norms = self._weight_norms
         guard.begin(window)
@@ -173,7 +176,7 @@ class Watcher:
         guard = self._guard
         after_forward = guard.inventory.capture_carried(TensorIndex(self._state))
         after_forward += Capture(e for e in self._before_forward.entries if isinstance(e, Weights))
-        entries.undo(self._before_forward)
+        self._before_forward.restore()
         if guard.run.state.status is RunStatus.NEW:
             guard.start()
         guard.run.plan()

@@ -93,7 +93,7 @@ class Attempt:
         self.bypassed = False
         self.error: RaisedError | None = None
         self.loss_came_late = False
-        self.unreported: tuple[BadTensor, ...] = ()
+        self.unreported: dict[str, BadTensor] = {}
         self.uncopied: list[str] = []
         self.copy_error: str | None = None
         self.norms_at_backward: Launched | None = None
@@ -200,7 +200,7 @@ class Attempt:
             self.checks.take_update_check(late.check, readings)
             return
         self.updated = self.irreversible = False
-        self.checks.moments.forget()
+        self._inventory.moments.forget()
         if not late.gradients.intact:
             self.checks.add_bad(self.checks.bad_recorded_gradients())
             self._verdict = Verdict({}, "nonfinite", remark=_GRADIENTS_GONE)
@@ -252,7 +252,7 @@ class Attempt:
             usual = with_state and not (self.is_bad or self.written_outside_updates())
             if (
                 usual
-                and checks.moments.largest < optimizers.HUGE_NORM
+                and inventory.moments.largest < optimizers.HUGE_NORM
                 and LateUpdate.is_possible(check)
             ):
                 self.late = LateUpdate(check, step, limits)
@@ -324,7 +324,7 @@ class Attempt:
         self.read_late_verdict()
         self.checks.read_so_far()
         if self.is_bad:
-            entries.undo(self.window.before)
+            self.window.before.restore()
         return self.is_bad
 
     def read_outcome(self) -> str:
@@ -352,7 +352,7 @@ class Attempt:
         earlier = self._verdict
         if self._inventory.several_ranks and earlier and not (earlier.cause or earlier.on_trial):
             # The update was foreseen to be safe, which is not worth a second collective.
-            self.unreported = tuple(checks.bad.values())
+            self.unreported = checks.bad
             verdict = earlier
         else:
             verdict = self._agree(on_trial=False, bad=bool(remark))
@@ -369,7 +369,7 @@ class Attempt:
     def undo(self) -> bool:
         """Restores what was copied, and says whether the state is shown to be as it was."""
         for capture in (*reversed(self._trained.values()), self.window.before):
-            entries.undo(capture)
+            capture.restore()
         self._written_outside = self.written_outside_updates()
         # With no copies at all, a write that may have changed nothing is taken for harmless.
         is_covered = self.copied_early or self._inventory.low_memory

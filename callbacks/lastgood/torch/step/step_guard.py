@@ -1,51 +1,41 @@
 """`StepGuard`: what a PyTorch front end tells about each step, and all that follows from it."""
 
-import gc
-import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.errors import TrainingHalted
-from lastgood.core.incident import BadTensor, Incident
+from lastgood.core.incident import Incident
 from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import FiniteChecker
-from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.protocols import CheckpointIO, GetProbe
+from lastgood.runtime.protocols import CheckpointIO
 from lastgood.runtime.run import Run
 from lastgood.runtime.run_state import RunStatus
-from lastgood.runtime.verdict import Verdict
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, distributed, unsupported
-from lastgood.torch.capture import entries
 from lastgood.torch.capture.schedulers import SchedulerHold
-from lastgood.torch.checks.step_checks import MomentsRecord, StepChecks
-from lastgood.torch.inventory import StateSnapshot, TorchInventory, weight_norms
+from lastgood.torch.checks.step_checks import StepChecks
+from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.optimizers import inner_optimizers
-from lastgood.torch.replay import infinities, isolation
-from lastgood.torch.replay.runner import TorchReplay
+from lastgood.torch.replay import isolation
 from lastgood.torch.results import UNKNOWN, ResultTemplate
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.step import failures
-from lastgood.torch.step.attempt import Attempt, Closure, StepPhase, kept_attributes
+from lastgood.torch.step.attempt import Attempt, Closure, StepPhase
 from lastgood.torch.step.failures import Absorbed
+from lastgood.torch.step.judge import StepJudge
 from lastgood.torch.step.late import LateMode
-from lastgood.torch.step.probe import probe_of
 from lastgood.torch.window import RecordedCall, TorchWindow
 
-_MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
-_MIN_COLLECTED = 2**20  # bytes of a state whose replays are worth a garbage collection
 _ERROR_TIMEOUT_S = 10.0  # for the other ranks to raise too
-
-log = logging.getLogger("lastgood")
 
 
 class FrontEnd:
@@ -65,13 +55,6 @@ class FrontEnd:
 
     def end_step_at_once(self) -> None:
         """Finishes and saves the open step, with no hook that may wait for other ranks."""
-
-
-class _Healthy(NamedTuple):
-    """The carried entries ahead of one healthy step."""
-
-    step: int
-    before: Capture
 
 
 class StepGuard:
@@ -101,10 +84,7 @@ class StepGuard:
     ) -> None:
         checker = FiniteChecker(options.ignore)
         folder = root.path if root else None
-        several_ranks = comm.world_size > 1
-        self.inventory = TorchInventory(
-            get_state, checker, folder, options.low_memory, several_ranks
-        )
+        self.inventory = TorchInventory(get_state, checker, folder, options.low_memory, comm)
         self.patches = Patches()
         self.run = Run(root, options, checker, comm, self.inventory, checkpoint_io, self.patches)
         self.inventory.on_trace = self.run.journal.record_warning
@@ -113,20 +93,15 @@ class StepGuard:
         self.phase = StepPhase.IDLE
         self.attempt: Attempt | None = None
         self._front_end = front_end or FrontEnd()
-        self._diagnoses = options.diagnose
+        self._judge = StepJudge(self.run, self.inventory, self.schedulers, self.warn_once, options)
         self._comm = comm
         self._get_state = get_state
-        self._moments = MomentsRecord()
-        self._late = LateMode(self.warn_once, several_ranks) if options.late else None
+        self._late = LateMode(self.warn_once, comm.world_size > 1) if options.late else None
         self._index: TensorIndex | None = None  # whose optimizers are patched
         self._takes_losses: bool | None = None  # None while no backward pass is observed
         self._unsettled: Attempt | None = None
         self._late_incident: Incident | None = None
-        self._healthy: list[_Healthy] = []  # the last step's, and the first one's
-        self._rejected: list[Capture] = []  # the last two steps' `before`, if they were
-        self._idle_attempts = 0
         self._writes: int | None = None  # to the trained weights, as the last step left them
-        self._unreported: tuple[BadTensor, ...] = ()
 
     # The run.
 
@@ -138,7 +113,7 @@ class StepGuard:
     def start(self) -> None:
         """Begins the run from the live state."""
         self.discard()
-        self._healthy = []
+        self._judge.forget()
         with self.run.starting():
             if distributed.current().world_size != self._comm.world_size:
                 raise RuntimeError(
@@ -150,7 +125,7 @@ class StepGuard:
 
     def save_last(self, reason: str, intact: bool = True, force: bool = False) -> None:
         """`Run.save_last`. If a rank is missing at the end, another saves alone."""
-        met = self.run.save_last(reason, intact, force, self._mend)
+        met = self.run.save_last(reason, intact, force, self._judge.mend)
         if not met and reason == "end" and intact and not self.inventory.index().is_sharded:
             self._comm.warn("One process saves the state by itself.")
             self._leave_other_ranks(lambda: self.run.save_last(reason, force=force))
@@ -161,8 +136,7 @@ class StepGuard:
             self.run.close(finished)
         finally:
             self._unsettled = self._index = None
-            self._healthy = []
-            self._rejected = []
+            self._judge.forget()
             self.discard()
 
     @property
@@ -199,8 +173,6 @@ class StepGuard:
         incident = run.state.last_incident
         if incident is not self._late_incident:
             self._late_incident = None
-        if incident:
-            self._tidy_after(incident)
         plan = run.plan()
         if plan.first or index is not self._index:
             self._take_on(index)
@@ -208,12 +180,11 @@ class StepGuard:
         if self._late and self._late.allows_step(index.state, inventory.doubts_updates):
             late_limits = None if plan.collapsed or incident else plan.spike_limits
         self.schedulers.save(index.state, verdict_is_late=late_limits is not None)
-        index.plain_attributes.only_spoilt = len(self._rejected) > 1
+        self._judge.before_step(index)
         watches = not window.before.saved  # or that has begun ahead of the forward pass
         window.before = inventory.capture_carried(index, watches) + window.before
-        checks = StepChecks(inventory, index, self._moments, run.state.step, window.weight_norms)
-        if self._unreported:
-            checks.add_bad(self._unreported)
+        checks = StepChecks(inventory, index, run.state.step, window.weight_norms)
+        checks.bad.update(self._judge.unreported)
         attempt = Attempt(
             run, inventory, index, checks, window, self._enter, plan.lr_scale, late_limits
         )
@@ -306,7 +277,7 @@ class StepGuard:
         if may_wait and attempt.late and not attempt.written_outside_updates():
             self._unsettled = attempt
             return True
-        return self._judge(attempt)
+        return self._conclude(attempt)
 
     def settle(self, after_error: bool = False) -> None:
         """Reads a late verdict, if there is one. Call it ahead of `begin`, a validation or a save.
@@ -322,7 +293,7 @@ class StepGuard:
         attempt.disown_later_writes()
         self._enter(StepPhase.JUDGED)
         try:
-            if not self._judge(attempt):
+            if not self._conclude(attempt):
                 self._late_incident = self.run.state.last_incident
                 self._front_end.on_late_rejection()
                 if has_ended:
@@ -368,7 +339,7 @@ class StepGuard:
         carried = Capture(self.inventory.carried(self.inventory.index()))
 
         def undo() -> None:
-            entries.undo(carried)
+            carried.restore()
             self.schedulers.restore()
 
         return undo
@@ -378,158 +349,16 @@ class StepGuard:
         if self.run.state.last_incident:
             self.schedulers.restore()
 
-    # The verdict.
-
-    def _judge(self, attempt: Attempt) -> bool:
+    def _conclude(self, attempt: Attempt) -> bool:
         if attempt.late:
             attempt.read_late_verdict()
             self._enter(StepPhase.JUDGED)
-        remark = attempt.read_outcome()
-        if attempt.checks.new_infinities:
-            self._settle_infinities(attempt, is_bad=bool(remark) or attempt.is_bad)
-        get_probe = partial(probe_of, attempt)
-        verdict = attempt.verdict(remark)
-        if not verdict.cause:
-            verdict = self.run.judge(verdict, get_probe)
-        self._unreported = attempt.unreported
-        self._learn_from(attempt)
-        if verdict.cause:
-            self._reject(attempt, verdict, get_probe)
-        else:
-            self._accept(attempt, verdict, get_probe)
-        self._writes = _compat.total_version(attempt.index.trainable)
-        return not verdict.cause
-
-    def _settle_infinities(self, attempt: Attempt, is_bad: bool) -> None:
-        """Allows those that the step keeps on purpose, and takes the others for its fault."""
-        checker = self.inventory.checker
-        suspects = list(attempt.checks.new_infinities.values())
-        if is_bad:
-            meant = [suspect for suspect in suspects if checker.looks_deliberate(suspect)]
-        else:
-            meant = infinities.kept_on_purpose(attempt.window, suspects)
-        self.inventory.allow_infinities(meant)
-        attempt.checks.add_bad(checker.find_bad(suspects))
-
-    def _learn_from(self, attempt: Attempt) -> None:
-        inventory = self.inventory
-        if attempt.copy_error:
-            self.warn_once(
-                f"Could not copy the state ahead of an update ({attempt.copy_error}). If such an "
-                "update fails, the run goes back to the newest snapshot."
-            )
-        if attempt.bypassed:
-            attempt.window.may_bypass = inventory.has_been_bypassed = True
-            remedy = "The state is copied ahead of each step, so that a bad one can be undone."
-            if inventory.low_memory:
-                remedy = "With low_memory, a bad step costs a rollback, and no back-off reaches it."
-            self.warn_once(
-                f"The weights change with no call to the guarded optimizer.step(). {remedy}"
-            )
-        if attempt.bypassed or attempt.written_outside_updates():
-            inventory.doubt(carry_trained=True)
-        elif len(attempt.called) > 1:
-            # An optimizer that steps twice can be vetoed after it has changed the state.
-            inventory.doubt(carry_trained=False)
-
-    def _accept(self, attempt: Attempt, verdict: Verdict, get_probe: GetProbe) -> None:
-        inventory = self.inventory
-        checks = attempt.checks
-        if inventory.steady.is_watching:
-            inventory.steady.find_changed(by_value=inventory.is_thorough)
-        if attempt.updated:
-            inventory.updates += 1
-            self.schedulers.note_update()
-        moments = self._moments
-        inventory.moments_stand_still = bool(moments.marks) and not (
-            moments.was_edited or inventory.has_been_bypassed
-        )
-        self._rejected = []
-        if not inventory.low_memory:
-            this = _Healthy(self.run.state.step, attempt.window.before)
-            self._healthy = [this, *(self._healthy[-1:] or [this])]
-        is_idle = checks.losses_seen > 0 and not (attempt.called or attempt.bypassed)
-        self._idle_attempts = self._idle_attempts + 1 if is_idle else 0
-        if self._idle_attempts == _MAX_IDLE:
-            log.warning(
-                "No guarded optimizer has stepped in %d attempts. If another optimizer or a "
-                "GradScaler is at work, lastgood must be given it too.",
-                _MAX_IDLE,
-            )
-        assert checks.weights is not None
-        norms = partial(weight_norms, attempt.index, checks.weights)
-        self.run.accept(verdict, attempt.window.batch, get_probe, norms)
-
-    def _reject(self, attempt: Attempt, verdict: Verdict, get_probe: GetProbe) -> None:
-        inventory = self.inventory
-        window = attempt.window
-        undone = attempt.undo()
-        attempt.drop_gradients()
-        self.schedulers.restore()
-        self._moments.forget()
-        inventory.moments_stand_still = False
-        self._rejected = [window.before, *self._rejected[:1]]
-        if self._late:
+        healthy = self._judge.judge(attempt)
+        if self._late and not healthy:
             self._late.note_rejection()
-        replay = failures.replay_of(attempt)
-        repaired = self._repair() if undone else ""
-        if repaired:
-            window.before = Capture(window.before.entries)
-        if any(self._comm.all_gather(bool(repaired))) and not self._still_fails(replay):
-            replay = NoReplay("the state was spoilt before the step began")
-        if attempt.uncopied:
-            repaired = (
-                f"{attempt.uncopied[0]} has changed, and is too large for a copy at each step"
-            )
-        verdict = verdict.with_remark(repaired)
-        if (
-            not self.run.reject(verdict, undone, window.batch, replay, get_probe)
-            and not attempt.uncopied
-        ):
-            inventory.doubt(inventory.doubts_updates or attempt.written_outside_updates())
-        incident = self.run.state.last_incident
-        if incident and incident.restored_step is not None:
-            self._healthy = []
-        elif attempt.error and attempt.checks.only_overflowed:
-            # The error kept the scaler from doing so, and the next step would overflow too.
-            for scaler in attempt.index.state.scalers:
-                _compat.lower_loss_scale(scaler)
-        inventory.check.forget_plans()
-        self.schedulers.save(attempt.index.state)
-
-    def _repair(self) -> str:
-        """Mends buffers and attributes that were spoilt outside of a bad step, and says which.
-
-        Validation may spoil a buffer, and a healthy step may leave NaN in an attribute that only a
-        later one reads. An undo would bring that NaN back for ever. NaN in an attribute that
-        nothing reads is harmless, so nothing is mended until a step fails.
-        """
-        remarks = []
-        for step, before in self._healthy:
-            if names := entries.repair(before, self.inventory.checker.ignores):
-                remarks.append(
-                    f"{', '.join(dict.fromkeys(names))} had been spoilt in step {step} or between "
-                    "steps since, and went back to before that step"
-                )
-        return "; ".join(remarks)
-
-    def _mend(self, snapshot: object) -> str:
-        remarks = [self._repair()]
-        ignores = self.inventory.checker.ignores
-        if isinstance(snapshot, StateSnapshot) and (
-            names := entries.repair(snapshot.rest, ignores)
-        ):
-            remarks.append(f"{', '.join(names)} had been spoilt, and went back to a snapshot")
-        return "; ".join(filter(None, remarks))
-
-    def _still_fails(self, replay: TorchReplay | NoReplay) -> bool:
-        if isinstance(replay, NoReplay) or self.inventory.several_ranks or not self._diagnoses:
-            return isinstance(replay, NoReplay)
-        with suppress(Exception):
-            return replay.fails({})
-        return False
-
-    # Between the phases.
+        self._writes = _compat.total_version(attempt.index.trainable)
+        attempt.window.calls.clear()  # a call may refer to its window, and so wait for a collection
+        return healthy
 
     def _enter(self, phase: StepPhase) -> None:
         """Signals wait from the first update on. One that has waited may raise at IDLE."""
@@ -558,7 +387,8 @@ class StepGuard:
         attempt = self._take_attempt()
         assert attempt is not None
         try:
-            yield attempt
+            with self.run.signals:
+                yield attempt
         finally:
             self.attempt = attempt
 
@@ -568,15 +398,8 @@ class StepGuard:
         self._patch_optimizers(index.state)
         self.inventory.check.forget_plans()
         if not self.inventory.fits_snapshots(index):
-            self._moments.forget()
+            self.inventory.moments.forget()
             self.run.snapshots.reset()
-
-    def _tidy_after(self, incident: Incident) -> None:
-        for before in self._rejected[:1]:
-            for attributes, kept in kept_attributes(before):
-                attributes.delete_new_spoilt(kept)
-        if incident.origin and self.inventory.total_nbytes() > _MIN_COLLECTED:
-            gc.collect()  # or a replay's frames would keep its activations through this step
 
     def _leave_other_ranks(self, end_step: Callable[[], object]) -> None:
         """Ends the run on a rank that the others have left alone. `end_step` saves."""

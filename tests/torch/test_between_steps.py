@@ -216,3 +216,50 @@ def test_epochs_cut_from_an_endless_iterator_resume(cut, stop, tmp_path):
     train(stop)
     train(None)
     assert seen == list(range(20))
+
+
+def short_passes(folder, seen, at=lambda place: True):
+    """Three passes of five batches out of nine. The loop ends where `at` gives False."""
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train_step(number):
+        seen.append(number)
+        model(torch.ones(1)).backward()
+        optimizer.step()
+
+    with suppress(Crash), Guard(folder, model, optimizer, every_n_train_steps=1) as guard:
+        guard.restore()
+        step = guard.wrap(train_step)
+        for epoch in range(3):
+            goes_on = True
+            for index, number in guard.steps(range(9)):
+                step(number)
+                goes_on = at((epoch, index))
+                if index >= 4 or not goes_on:
+                    break
+            if not (goes_on and at((epoch, "validation"))):
+                return
+
+
+@pytest.mark.parametrize("how", ["exception", "kill"])
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_resume_adds_no_batch_to_a_pass_that_the_loop_had_left(epoch, how, tmp_path):
+    def at(place):
+        if place == (epoch, "validation"):
+            lastgood.latest(tmp_path / "exception")  # waits for the save
+            shutil.copytree(tmp_path / "exception", tmp_path / "kill")
+            raise Crash
+        return True
+
+    seen = []
+    short_passes(tmp_path / "exception", seen, at)
+    short_passes(tmp_path / how, seen)
+    assert seen == [0, 1, 2, 3, 4] * 3
+
+
+def test_a_pass_that_the_loop_has_left_in_order_to_stop_is_taken_up_again(tmp_path):
+    seen = []
+    short_passes(tmp_path, seen, lambda place: place != (0, 2))
+    short_passes(tmp_path, seen)
+    assert seen == [0, 1, 2, 3, 4] * 3

@@ -151,6 +151,26 @@ def test_rerun_loads_the_halts_weights_and_random_numbers(tmp_path):
         rerun(train_step, tmp_path / "empty")
 
 
+def test_rerun_opens_a_batch_of_a_local_class_that_holds_a_local_function(tmp_path):
+    class Sample:
+        def __init__(self, x):
+            self.x = x
+            self.transform = lambda x: x * 2
+
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train_step(sample):
+        model(sample.x).sum().backward()
+        optimizer.step()
+
+    with Guard(tmp_path, model, optimizer) as guard:
+        guard.wrap(train_step)(Sample(inputs(-1.0)))
+    sample = rerun(lambda sample: sample, tmp_path)
+    assert type(sample) is Sample
+    assert torch.equal(sample.transform(sample.x), inputs(-1.0) * 2)
+
+
 def watched(folder, data, loss_of, model=None, given=None, **options):
     model = model or Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.001)

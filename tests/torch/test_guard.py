@@ -4,6 +4,7 @@ import copy
 import math
 import signal
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -480,3 +481,70 @@ def test_deepspeed_and_xla_are_refused(module, part, tmp_path):
     optimizer = kind(torch.optim.SGD, "optimizer")(model.parameters())
     with pytest.raises(NotImplementedError, match="out of its sight"):
         Guard(tmp_path, model, optimizer)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_spike_is_seen_through_a_loss_scale(fused, tmp_path):
+    model = nn.Linear(2, 1, device=DEVICE)
+    optimizer = optim.AdamW(model.parameters(), 0.01, fused=fused)
+    scaler = torch.amp.GradScaler(DEVICE)
+
+    def train_step(gain):
+        optimizer.zero_grad()
+        guess = model(torch.ones(2, device=DEVICE))
+        guess.register_hook(lambda gradient: gradient * gain)
+        scaler.scale(guess.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    with Guard(tmp_path, model, optimizer, extra={"scaler": scaler}) as guard:
+        step = guard.wrap(train_step)
+        for _ in range(20):
+            step(1.0)
+        before = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        step(1e8)
+        assert_same([model.state_dict(), optimizer.state_dict()], before)
+    assert [(i.step, i.action, i.cause) for i in lastgood.incidents(tmp_path)] == [
+        (20, "skip", "spike")
+    ]
+
+
+def test_gradients_carry_no_mark_of_the_guards(tmp_path):
+    def train(guard_it):
+        model = network()
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        def train_step(batch):
+            optimizer.zero_grad()
+            F.mse_loss(model(batch[0]), batch[1]).backward()
+            for weight in model.parameters():
+                weight.grad.resize_(weight.numel() + 99).resize_(weight.shape).mul_(0.5)
+            optimizer.step()
+
+        with Guard(tmp_path / str(guard_it), model, optimizer) as guard:
+            step = guard.wrap(train_step) if guard_it else train_step
+            for batch in batches():
+                step(batch)
+        return model.state_dict()
+
+    assert_same(train(True), train(False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [1024, 1025])
+def test_a_window_past_the_limit_is_refused(length, tmp_path):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = optim.SGD(model.parameters(), 1.0)
+
+    def train_step(index):
+        model(torch.ones(1)).backward()
+        if index == length - 1:
+            optimizer.step()
+
+    refusal = pytest.raises(RuntimeError, match="a window of at most 1,024")
+    with refusal if length > 1024 else nullcontext(), Guard(tmp_path, model, optimizer) as guard:
+        step = guard.wrap(train_step)
+        for index in range(length):
+            step(index)
+    assert model.weight.item() == (0 if length > 1024 else -1024)

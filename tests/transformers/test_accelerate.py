@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import math
 from contextlib import nullcontext, suppress
 from unittest import mock
@@ -90,6 +91,19 @@ def test_a_bad_micro_batch_costs_its_window_and_no_more(style, scaler, bad, tmp_
     assert first.action == "skip"
     assert style == "watch" or (first.origin.phase, first.origin.rows) == ("input", (2,))
     assert said() == said("Skipped step")
+
+
+def test_a_frozen_garbage_collector_hides_nothing(tmp_path):
+    class Freezing(list):
+        def __getitem__(self, index):
+            gc.freeze()
+            return super().__getitem__(index)
+
+    data = batches(bad=[4])
+    try:
+        assert_same(train(tmp_path, Freezing(data)), train(None, data[:3] + data[6:]))
+    finally:
+        gc.unfreeze()
 
 
 @scalers

@@ -1,1 +1,1 @@
-"""One run, on every rank: the controller that each front end calls, and its parts."""
+"""The five concepts, as far as they need no framework, and the parts of a `Run`."""

@@ -21,7 +21,7 @@ from benchmarks.rescue.workloads import DIVERGING, HEALTHY
 from lastgood import Policy
 from lastgood.cli.main import main
 from tests.flax import support as flax
-from tests.support import actions
+from tests.support import actions, unseen
 
 CENTRES = torch.randn(24, 16, generator=torch.Generator().manual_seed(0))
 
@@ -46,10 +46,10 @@ def train(folder, steps, batch=clusters, loss=cross_entropy, model=classifier, *
     torch.manual_seed(0)
     model = model()
     optimizer = given.get("optimizer", torch.optim.Adam)(model.parameters(), given.get("lr", 0.005))
-    passes = []
+    seen = unseen(passes=0)
 
     def step(batch):
-        passes.append(None)
+        seen.passes += 1
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
@@ -60,7 +60,7 @@ def train(folder, steps, batch=clusters, loss=cross_entropy, model=classifier, *
         for index in range(steps):
             given.get("between", lambda model, index: None)(model, index)
             guarded(batch(index))
-    return torch.cat([value.flatten() for value in model.state_dict().values()]), len(passes)
+    return torch.cat([value.flatten() for value in model.state_dict().values()]), seen.passes
 
 
 def assert_untouched(folder, steps, **run):

@@ -218,17 +218,20 @@ def test_epochs_cut_from_an_endless_iterator_resume(cut, stop, tmp_path):
     assert seen == list(range(20))
 
 
-def short_passes(folder, seen, at=lambda place: True):
-    """Three passes of five batches out of nine. The loop ends where `at` gives False."""
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def short_passes(folder, at=lambda place: True):
+    """Three passes of five batches out of nine, or until `at` gives False. Counts each one's uses."""
+    uses = torch.zeros(9, requires_grad=True)
+    optimizer = torch.optim.SGD([uses], 1.0)
 
     def train_step(number):
-        seen.append(number)
-        model(torch.ones(1)).backward()
+        optimizer.zero_grad()
+        (-uses[number]).backward()
         optimizer.step()
 
-    with suppress(Crash), Guard(folder, model, optimizer, every_n_train_steps=1) as guard:
+    with (
+        suppress(Crash),
+        Guard(folder, torch.nn.Module(), optimizer, every_n_train_steps=1) as guard,
+    ):
         guard.restore()
         step = guard.wrap(train_step)
         for epoch in range(3):
@@ -239,7 +242,8 @@ def short_passes(folder, seen, at=lambda place: True):
                 if index >= 4 or not goes_on:
                     break
             if not (goes_on and at((epoch, "validation"))):
-                return
+                break
+    return uses.tolist()
 
 
 @pytest.mark.parametrize("how", ["exception", "kill"])
@@ -252,14 +256,10 @@ def test_a_resume_adds_no_batch_to_a_pass_that_the_loop_had_left(epoch, how, tmp
             raise Crash
         return True
 
-    seen = []
-    short_passes(tmp_path / "exception", seen, at)
-    short_passes(tmp_path / how, seen)
-    assert seen == [0, 1, 2, 3, 4] * 3
+    short_passes(tmp_path / "exception", at)
+    assert short_passes(tmp_path / how) == [3] * 5 + [0] * 4
 
 
 def test_a_pass_that_the_loop_has_left_in_order_to_stop_is_taken_up_again(tmp_path):
-    seen = []
-    short_passes(tmp_path, seen, lambda place: place != (0, 2))
-    short_passes(tmp_path, seen)
-    assert seen == [0, 1, 2, 3, 4] * 3
+    assert short_passes(tmp_path, lambda place: place != (0, 2)) == [1] * 3 + [0] * 6
+    assert short_passes(tmp_path) == [3] * 5 + [0] * 4

@@ -33,6 +33,7 @@ def train(folder, data, style="wrap", scaler=False, shuffle=False, stop=None, ch
         gradient_accumulation_steps=WINDOW,
         dataloader_config=DataLoaderConfiguration(use_seedable_sampler=shuffle == "seedable"),
     )
+    accelerator.step = kw.pop("counted", 0)  # as by an earlier try in this process
     if scaler:
         use_scaler(accelerator)
     model = network()
@@ -122,6 +123,14 @@ def test_a_stop_within_a_window_resumes_exactly(style, shuffle, stop, tmp_path):
     whole = train(None, batches(), scaler=True, shuffle=shuffle)
     train(tmp_path, batches(), style, True, shuffle, stop)
     assert_same(train(tmp_path, batches(), style, True, shuffle), whole)
+
+
+@pytest.mark.parametrize("style", ["wrap", "wrap inside"])
+@pytest.mark.parametrize("counted", [1, 2])
+def test_a_resume_begins_a_window_wherever_the_accelerator_stood(style, counted, tmp_path):
+    whole = train(None, batches())
+    train(tmp_path, batches(), style, stop=(0, 4))
+    assert_same(train(tmp_path, batches(), style, counted=counted), whole)
 
 
 def test_a_checkpoint_from_before_the_scaler_was_found_still_resumes(tmp_path):

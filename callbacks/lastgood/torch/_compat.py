@@ -276,11 +276,22 @@ def save_accumulation(accelerated: Any) -> Callable[[], None]:
     return restore
 
 
-def restart_accumulation(objects: Iterable[object]) -> None:
-    """Has any Accelerator among them count its micro-batches from the start of a window."""
+def end_accumulation(accelerated: Any) -> None:
+    """Leaves a true value that is no bool, which `accumulate` replaces when it is next entered."""
+    accelerated.gradient_state._set_sync_gradients(1)
+
+
+def restart_accumulation(accelerated: Any, objects: Iterable[object]) -> None:
+    """Has any Accelerator among `objects` count its micro-batches from `end_accumulation` on."""
+    state = accelerated.gradient_state
+    has_entered = isinstance(state.sync_gradients, bool)
+    state._set_sync_gradients(bool(state.sync_gradients))
     for value in objects:
         if issubclass(type(value), sys.modules["accelerate"].Accelerator):
-            vars(value)["step"] = 0
+            accelerator: Any = value
+            accelerator.step = 0
+            if has_entered:
+                accelerator._do_sync()
 
 
 def count_pass(loader: Any) -> None:

@@ -48,7 +48,9 @@ class Accumulation:
 
     def restart_window(self) -> None:
         """Every checkpoint lies between two windows."""
-        self._is_resumed = True
+        if self.optimizers and self.optimizers[0].gradient_state.num_steps > 1:
+            self._is_resumed = True
+            _compat.end_accumulation(self.optimizers[0])
 
     def in_step_with(self, call: RecordedCall, inventory: Inventory) -> RecordedCall:
         """The call that is about to be made, with `accumulate` deciding in a rerun as it does now.
@@ -57,8 +59,10 @@ class Accumulation:
         """
         if self._is_resumed:
             self._is_resumed = False
+            reached: Iterable[object] = ()
             with suppress(CannotRerun):
-                _compat.restart_accumulation(inventory.walk(call.roots()).objects.values())
+                reached = inventory.walk(call.roots()).objects.values()
+            _compat.restart_accumulation(self.optimizers[0], reached)
         as_now = _compat.save_accumulation(self.optimizers[0])
 
         def run(batch: Any) -> Any:

@@ -1,11 +1,11 @@
 """Helpers that need no framework."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
 import textwrap
-import threading
 from pathlib import Path
 
 import lastgood
@@ -44,6 +44,6 @@ def python(code, *args, returncode=0, cwd=ROOT):
 
 def unseen(**values):
     """State that the guard cannot reach, and so does not put back after a rerun."""
-    hidden = threading.local()
+    hidden = logging.Filter()
     vars(hidden).update(values)
     return hidden

@@ -1,5 +1,6 @@
 """A rerun starts from the state before the step and leaves no trace, or it is not made."""
 
+import contextvars
 import gc
 import itertools
 import math
@@ -22,6 +23,7 @@ from tests.support import actions, unseen
 
 BAD = 12
 COUNT = 0
+KEPT_ALIVE = []
 
 
 def train(folder, jitter, steps=20, bad=(BAD,), odd=(), extra=None, **options):
@@ -172,10 +174,47 @@ def in_a_module_that_the_guard_was_not_given():
     return jitter
 
 
+def in_bytes():
+    log = bytearray()
+    return lambda: log.append(0) or len(log)
+
+
+def for_this_thread():
+    own = threading.local()
+    own.log = []
+    return lambda: own.log.append(0) or len(own.log)
+
+
+def behind_a_weak_proxy():
+    jitter = in_a_class()
+    KEPT_ALIVE.append(jitter)
+    proxy = weakref.proxy(jitter)
+    return lambda: proxy()
+
+
+def under_a_lock():
+    class Meter:
+        def __init__(self):
+            self.lock, self.count = threading.Lock(), 0
+
+        def add(self):
+            with self.lock:
+                self.count += 1
+                return self.count
+
+    return Meter().add
+
+
+def in_a_quasirandom_engine():
+    engine = torch.quasirandom.SobolEngine(1)
+    return lambda: engine.draw().item()
+
+
 REWOUND = [
     *(in_a_cell, in_a_global, in_another_module, in_a_class, in_slots, in_a_default),
     *(on_the_function, behind_a_decorator, in_a_list_that_is_used_up, in_a_tensor, in_an_array),
-    in_generators,
+    *(in_generators, in_bytes, for_this_thread, behind_a_weak_proxy, under_a_lock),
+    in_a_quasirandom_engine,
 ]
 
 
@@ -219,6 +258,50 @@ def test_probes_leave_a_healthy_run_as_it_is(make, spikes, tmp_path):
     )
     assert len(seen.numbers) > 70
     assert actions(tmp_path) == []
+
+
+def in_a_table_of_samples():
+    table = {index: [] for index in range(5000)}
+    return lambda: table[17].append(0) or len(table[17])
+
+
+def in_a_huge_table():
+    table = [0] * 300_000
+
+    def jitter():
+        table[17] += 1
+        return table[17]
+
+    return jitter
+
+
+def in_an_array_of_objects():
+    table = np.empty(2, object)
+    table[0] = []
+    return lambda: table[0].append(0) or len(table[0])
+
+
+def in_a_data_set():
+    class Prioritized(torch.utils.data.Dataset):
+        def __init__(self):
+            self.priorities = torch.zeros(9)
+
+    data = Prioritized()
+    return lambda: data.priorities[3].add_(1).item()
+
+
+def in_a_context_variable():
+    count = contextvars.ContextVar("count", default=0)
+    return lambda: count.set(count.get() + 1) and count.get()
+
+
+FAR = [in_a_table_of_samples, in_a_huge_table, in_an_array_of_objects, in_a_data_set]
+
+
+@pytest.mark.parametrize("make", [*FAR, in_a_context_variable])
+def test_state_that_is_not_worth_a_copy_at_each_step_is_still_put_back(make, tmp_path):
+    assert train(tmp_path, make()) == train(None, make())
+    assert lastgood.incidents(tmp_path)[0].origin.rows == (2,)
 
 
 def test_a_tensor_too_large_for_every_step_is_still_put_back(tmp_path):

@@ -225,6 +225,21 @@ class Length(Entry):
             del self.owner[value:]
 
 
+class Bytes(Entry):
+    """A `bytearray`, or an array of the standard library's."""
+
+    __slots__ = ()
+
+    def read(self) -> Any:
+        return self.owner[:]
+
+    def holds(self, value: Any) -> bool:
+        return bytes(self.owner) == bytes(value)
+
+    def write(self, value: Any) -> None:
+        self.owner[:] = value
+
+
 class RandomStream(Entry):
     """A random generator, with the functions that get and set its state."""
 

@@ -9,18 +9,21 @@ import io
 import queue
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from multiprocessing import connection, process, queues
+from contextlib import suppress
+from multiprocessing import connection, process, queues, sharedctypes
 from types import BuiltinMethodType, MethodType, MethodWrapperType
 from typing import Any, Self
 
 _WORKERS = (threading.Thread, Executor, process.BaseProcess, connection.Connection, socket.socket)
 _QUEUES = (queue.Queue, queue.SimpleQueue, queues.Queue, queues.SimpleQueue)
+_SHARED = (Executor, connection.Connection, sharedctypes.SynchronizedBase, *_QUEUES)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _MAX_TUPLE = 64  # items of a tuple in which an iterator is looked for
 
-NEVER_WALKED = (*_WORKERS, *_LOCKS, threading.Event, threading.local, io.IOBase)
+NEVER_WALKED = (*_WORKERS, *_LOCKS, threading.Event, io.IOBase)
 
 
 class Fenced(BaseException):
@@ -32,7 +35,8 @@ def is_consumed(value: object) -> bool:
     if issubclass(type(value), io.IOBase):
         file: Any = value
         return not file.closed and file.readable() and not file.writable()
-    return issubclass(type(value), (Iterator, Executor, connection.Connection, *_QUEUES))
+    # A weak proxy has the methods of an iterator, whatever it stands for.
+    return issubclass(type(value), (Iterator, *_SHARED)) and type(value) not in weakref.ProxyTypes
 
 
 def owns_a_worker(attributes: Iterable[object]) -> bool:
@@ -51,6 +55,11 @@ def parts_of(value: Any) -> list[Any]:
     kind = type(value)
     if kind in (MethodType, BuiltinMethodType, MethodWrapperType):
         return [value.__self__]
+    if kind is weakref.ref:
+        return [value()]
+    if kind in weakref.ProxyTypes:
+        with suppress(ReferenceError, AttributeError):
+            return [value.__repr__.__self__]
     if issubclass(kind, functools.partial):
         return [value.func, *value.args]
     return list(value) if issubclass(kind, tuple) and len(value) <= _MAX_TUPLE else []

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from lastgood.core.errors import CannotRerun
-from lastgood.runtime.capture import Bindings, Capture, Entry, Items, RandomStream, Values
+from lastgood.runtime.capture import Bindings, Bytes, Capture, Entry, Items, RandomStream, Values
 from lastgood.runtime.walk import MAX_OBJECTS, Roots, TooMuchState, Walk, shared_with_threads
 
 _FIRST_WALKS = 4  # calls. After those, one whose number is a power of two is walked around
@@ -64,6 +64,8 @@ class Inventory:
             walk = self.new_walk(roots, shared)
         except TooMuchState:
             raise CannotRerun(f"the step can reach more than {MAX_OBJECTS:,} objects") from None
+        if for_rerun:
+            walk.go_far()
         arrays = [entry for entry in walk.entries.values() if isinstance(entry, Values)]
         total = 0
         for array in sorted(arrays, key=lambda array: array.nbytes):
@@ -154,4 +156,4 @@ def _entry_in(place: tuple[Bindings, Any]) -> Entry:
 def _is_cheap(entry: Entry) -> bool:
     if isinstance(entry, Values):
         return entry.read_as == "copy" and entry.nbytes <= _MAX_MOVING_BYTES
-    return type(entry) not in (Bindings, Items) or len(entry.owner) <= _MAX_MOVING_ITEMS
+    return type(entry) not in (Bindings, Bytes, Items) or len(entry.owner) <= _MAX_MOVING_ITEMS

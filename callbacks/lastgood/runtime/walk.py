@@ -1,14 +1,23 @@
 """Finds all that some functions and objects can reach, and so change."""
 
+import array
 import functools
 import random
 import sys
+import threading
 import weakref
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from enum import Enum
-from itertools import islice
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from itertools import chain, islice
+from types import (
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +27,7 @@ from lastgood.runtime import _compat, fence
 from lastgood.runtime.capture import (
     Attributes,
     Bindings,
+    Bytes,
     Cell,
     Entry,
     Globals,
@@ -33,10 +43,12 @@ ATOMS = frozenset([int, float, complex, str, bytes, bool, type(None)])
 CONTAINERS = (dict, list, set, deque)
 
 MAX_OBJECTS = 200_000
-_MAX_FOLLOWED = 1000  # items of a container. A longer one is a log or data, whose newest items do
+_MAX_FAR = 100_000  # objects
+_MAX_FOLLOWED = 1000  # items of a container. In a longer one, all but the newest are far
 _NEWEST = 4
 _MAX_MODULE_DEPTH = 3  # of a dotted name
 _MAX_COPIED = 2**18  # items of a container
+_MAX_COPIED_FAR = 2**22
 
 # What these are told is on its way to a screen, a file or a server, so it is left to repeat.
 _REPORTERS = frozenset(
@@ -67,6 +79,7 @@ class Walk:
         objects: All that it has met, by id.
         nearest: The entries of the roots themselves: their attributes, closures and globals.
         at_fence: The entries that hold something which a rerun must not use.
+        far: The keys of those that only `go_far` has found.
 
     Raises:
         TooMuchState: The roots lead to too many objects.
@@ -77,6 +90,11 @@ class Walk:
         self.objects: dict[int, object] = {}
         self.nearest: list[Entry] = []
         self.at_fence: list[Entry] = []
+        self.far: set[int] = set()
+        self._data: list[tuple[str, Any]] = []  # the ways into what is far
+        self._rows: list[Iterator[tuple[str, Any]]] = []
+        self._is_far = False
+        self._items = 0  # in all containers so far
         self._roots = {id(root) for _, root in roots}
         self.shared = shared
         self._pending: deque[tuple[str, Any]] = deque()
@@ -87,6 +105,38 @@ class Walk:
             self.visit(*self._pending.popleft())
             if len(self.objects) > MAX_OBJECTS:
                 raise TooMuchState
+
+    def go_far(self) -> None:
+        """Adds what is most often data, but may be a table that the step keeps for each sample.
+
+        That is what lies in data sets and in long containers, up to a limit. Of the arrays there,
+        it takes only a data set's own.
+        """
+        near = set(self.entries)
+        max_objects = len(self.objects) + _MAX_FAR
+        max_items = self._items + _MAX_COPIED_FAR
+        self._is_far = True
+        for name, value in self._data:
+            if self._items < max_items:
+                self._enter_object(name, value)
+        for _ in range(len(self._pending)):
+            self.visit(*self._pending.popleft())
+        with_arrays = set(self.entries)
+        rows = chain.from_iterable(self._rows)  # which grow meanwhile
+        while len(self.objects) < max_objects and self._items < max_items:
+            found = self._pending.popleft() if self._pending else next(rows, None)
+            if found is None:
+                break
+            self.visit(*found)
+        for key in self.entries.keys() - with_arrays:
+            if isinstance(self.entries[key], Values):
+                del self.entries[key]
+        self.far |= self.entries.keys() - near
+
+    @functools.cached_property
+    def has_company(self) -> bool:
+        """Whether another thread is running code of the user's."""
+        return bool(shared_with_threads())
 
     def visit(self, name: str, value: Any) -> None:
         if type(value) not in ATOMS and id(value) not in self.objects:
@@ -105,6 +155,9 @@ class Walk:
             self.visit(name, value.__func__)
         elif issubclass(kind, type):
             self._enter_class(value)
+        elif self.is_data_set(value):
+            if not (self._is_far or self.has_company):
+                self._data.append((name, value))
         elif id(value) in self._roots or not (self.is_opaque(value) or self.is_fenced(value)):
             self._enter_object(name, value)
 
@@ -112,7 +165,11 @@ class Walk:
         """That of an array or a random generator, which lead to nothing else."""
         kind = type(value)
         if issubclass(kind, np.ndarray) and not issubclass(kind, np.memmap):
+            if value.dtype == object:
+                self._rows.append((name, item) for item in value.flat)
             return Values(name, value) if value.flags.writeable and value.dtype != object else None
+        if kind in (bytearray, array.array) and len(value) <= _MAX_COPIED_FAR:
+            return Bytes(name, value)
         if issubclass(kind, np.random.Generator):
             bits = value.bit_generator
             put = functools.partial(setattr, bits, "state")
@@ -122,6 +179,10 @@ class Walk:
         if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
             return RandomStream(name, value, value.getstate, value.setstate)
         return None
+
+    def is_data_set(self, value: object) -> bool:
+        """Whether it is one of the user's, which a loader's thread may be reading."""
+        return False
 
     def is_opaque(self, value: object) -> bool:
         """Whether it is left alone, with all that lies behind it."""
@@ -146,24 +207,38 @@ class Walk:
         return not known.is_left_alone and (
             fence.is_consumed(value)
             or fence.owns_a_worker(attributes)
-            or (known.is_users and fence.holds_a_lock(attributes))
+            or (known.is_users and fence.holds_a_lock(attributes) and self.has_company)
         )
 
     def add(self, entry: Bindings | Items, key: object) -> None:
         """Adds an entry that holds other objects, under the id of `key`."""
         self.entries[id(key)] = entry
         if isinstance(entry, Bindings):
-            named = ((entry.name_of(k), v) for k, v in _followed(entry.read().items()))
+            named = self._near(entry.name_of, entry.read().items())
         else:
-            named = ((f"{entry.name}.{i}", v) for i, v in _followed(enumerate(entry.read())))
+            named = self._near(lambda i: f"{entry.name}.{i}", [*enumerate(entry.read())])
         self._follow(entry, named)
+
+    def _near(
+        self, name_of: Callable[[Any], str], items: Collection[tuple[Any, Any]]
+    ) -> Iterator[tuple[str, Any]]:
+        """The items of a container that are followed at once. It leaves the others to `go_far`."""
+
+        def named(part: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
+            return ((name_of(key), value) for key, value in part if type(value) not in ATOMS)
+
+        self._items += len(items)
+        start = len(items) - _NEWEST if len(items) > _MAX_FOLLOWED else 0
+        if start:
+            self._rows.append(named(islice(items, start)))
+        return named(islice(items, start, None))
 
     def _follow(self, entry: Entry, named: Iterable[tuple[str, Any]]) -> None:
         at_fence = False
         for name, value in named:
             self._pending.append((name, value))
             at_fence = at_fence or self._leads_to_fence(value)
-        if at_fence:
+        if at_fence and not self._is_far:
             self.at_fence.append(entry)
 
     def _leads_to_fence(self, value: object) -> bool:
@@ -173,14 +248,21 @@ class Walk:
         kind = type(value)
         if issubclass(kind, CONTAINERS):
             base: Any = next(base for base in CONTAINERS if issubclass(kind, base))
-            if base.__len__(value) > _MAX_COPIED:
+            length = base.__len__(value)
+            if length > (_MAX_COPIED_FAR if self._is_far else _MAX_COPIED):
                 self.entries[id(value)] = Length(name, value)
+                if not self._is_far:
+                    self._data.append((name, value))
             else:
+                if id(value) in self.entries:  # by its length, so far
+                    self.far.add(id(value))
                 self.add((Bindings if issubclass(kind, dict) else Items)(name, value), value)
             if kind in CONTAINERS:
                 return
         elif issubclass(kind, tuple):
-            self._pending += ((f"{name}.{i}", v) for i, v in _followed(enumerate(value)))
+            self._pending += self._near(lambda i: f"{name}.{i}", [*enumerate(value)])
+        elif kind is MappingProxyType:
+            self._pending += self._near(lambda key: f"{name}.{key}", value.items())
         elif issubclass(kind, functools.partial):
             self.visit(name, value.func)
             self._pending += ((name, value.args), (name, value.keywords))
@@ -255,17 +337,12 @@ _NO_ATTRIBUTES: dict[str, Any] = {}
 
 def _attributes(value: object) -> dict[str, Any]:
     """Its `__dict__`. None of its own code runs, which for a proxy may do anything."""
+    base: Any = threading.local if issubclass(type(value), threading.local) else object
     try:
-        found = object.__getattribute__(value, "__dict__")
+        found = base.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
         return _NO_ATTRIBUTES
     return found if isinstance(found, dict) else _NO_ATTRIBUTES
-
-
-def _followed(items: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-    newest = deque(items, _MAX_FOLLOWED + 1)
-    start = len(newest) - _NEWEST if len(newest) > _MAX_FOLLOWED else 0
-    return (item for item in islice(newest, start, None) if type(item[1]) not in ATOMS)
 
 
 class Kind(NamedTuple):

@@ -102,10 +102,15 @@ class Window:
         finally:
             changed = now.restore()
         self.not_rewound += [entry.name for entry in last if entry in changed]
-        # One digest of the arrays that are too large to copy does for all reruns of this step.
+        # Data that one rerun has left alone is not read again for the others of this step.
+        far = [walk.entries[key] for key in walk.far & walk.entries.keys()]
+        is_data = set(changed).isdisjoint(far)
         for key, entry in list(walk.entries.items()):
-            if isinstance(entry, Values) and entry.read_as == "digest":
+            is_digested = isinstance(entry, Values) and entry.read_as == "digest"
+            if is_digested or (is_data and key in walk.far):
                 del walk.entries[key]
+        if not is_data:
+            walk.far.clear()
         if left := now.of(changed).differences():
             name = next(iter(left.values()))
             raise self.refuse_more(f"running the step again has changed `{name}`")

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.distributions import Distribution
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.quasirandom import SobolEngine
 from torch.utils.data import DataLoader, Dataset
 
 from lastgood.runtime.capture import SAMPLED, Entry, RandomStream, Values
@@ -84,9 +86,12 @@ class TorchWalk(Walk):
         has_values = raw.is_dense(value.detach()) and value.untyped_storage().nbytes() > 0
         return TensorValues(name, value) if has_values else None
 
+    def is_data_set(self, value: object) -> bool:
+        return issubclass(type(value), Dataset) and kind_of(type(value)).is_users
+
     def is_opaque(self, value: object) -> bool:
         kind = type(value)
-        if issubclass(kind, _STATEFUL):
+        if issubclass(kind, (*_STATEFUL, SobolEngine, Distribution)):
             return False
         if issubclass(kind, (Tensor, Dataset, DataLoader)):
             return True

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -180,7 +181,7 @@ class TorchWindow(Window):
                 error = None
                 try:
                     with suppress(StopRerun), observer.mode or nullcontext():
-                        self.run_calls(observer, batch.micro_batches)
+                        copy_context().run(self.run_calls, observer, batch.micro_batches)
                 except Exception as raised:
                     error = raised
                 try:

@@ -133,3 +133,65 @@ def test_a_rollback_sees_two_swapped_rows(rows, tmp_path):
         guard.wrap(step)(torch.zeros(1))
     assert actions(tmp_path) == [(1, "rollback")]
     assert torch.equal(kept, table)
+
+
+def with_a_baseline(folder, update, bad, model=None):
+    """`update(mean)` gives each step's baseline. Returns the weight."""
+    model = model or nn.Linear(1, 1)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD([model.weight], 0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        (model.weight * x - update(x.mean().item())).square().sum().backward()
+        optimizer.step()
+
+    with Guard(folder, model, optimizer) as guard:
+        for index in range(16):
+            guard.wrap(step)(torch.full((1,), math.nan if index in bad else 1.0))
+    return model.weight.item()
+
+
+def in_a_cell():
+    baseline = 0.0
+
+    def update(mean):
+        nonlocal baseline
+        baseline = 0.9 * baseline + 0.1 * mean
+        return baseline
+
+    return update
+
+
+def in_a_tensor():
+    baseline = torch.zeros(())
+    return lambda mean: baseline.mul_(0.9).add_(0.1 * mean).clone()
+
+
+def in_a_list():
+    means = []
+    return lambda mean: means.append(mean) or sum(means) / 99
+
+
+@pytest.mark.parametrize("make", [in_a_cell, in_a_tensor, in_a_list])
+def test_nan_that_a_bad_step_leaves_in_a_closure_costs_one_more_skip(make, tmp_path):
+    weight = with_a_baseline(tmp_path / "bad", make(), bad=[14])
+    assert actions(tmp_path / "bad") == [(14, "skip"), (15, "skip")]
+    assert "had been spoilt by a bad step" in lastgood.incidents(tmp_path / "bad")[1].reason
+    assert math.isfinite(weight)
+    with_a_baseline(tmp_path / "early", make(), bad=[6])
+    assert actions(tmp_path / "early") == [(6, "skip"), (7, "skip")]
+
+
+def test_a_log_of_numbers_keeps_all_that_it_was_given(tmp_path):
+    model, in_closure = nn.Linear(1, 1), []
+    model.log = []
+
+    def update(mean):
+        model.log.append(mean)
+        in_closure.append(mean)
+        return 0.0
+
+    with_a_baseline(tmp_path, update, bad=[6, 7], model=model)
+    for log in (model.log, in_closure):
+        assert [math.isnan(mean) for mean in log] == [index in (6, 7) for index in range(16)]

@@ -183,3 +183,50 @@ def test_batch_norms_variance_that_overflows_is_a_bad_step(tmp_path):
     train(tmp_path, model, lengths=[3, 3, 3, 3, 7, 3])
     assert actions(tmp_path) == [(4, "skip")]
     assert model[0].running_var.isfinite().all()
+
+
+class Banning(Attention):
+    """It has trained scores for its keys, of which `ban` sets the first in the fifth call."""
+
+    def __init__(self, ban=None):
+        super().__init__(causal)
+        self.scores, self.ban, self.calls = nn.Parameter(torch.zeros(3)), ban, 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.ban and self.calls == 5:
+            self.ban(self.scores)
+        return super().forward(x) + self.scores.softmax(0)[1]
+
+
+@torch.no_grad()
+def ban_in_place(scores):
+    scores[0] = -math.inf
+
+
+def ban_through_data(scores):
+    scores.data[0] = -math.inf
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+@pytest.mark.parametrize("ban", [ban_in_place, ban_through_data])
+def test_a_loop_may_ban_a_part_of_a_trained_weight(ban, in_step, tmp_path):
+    def run(folder):
+        def between(model, index):
+            if index == 4 and not in_step:
+                ban(model.scores)
+
+        return train(folder, Banning(ban if in_step else None), between=between, bad=[9])
+
+    assert_same(run(tmp_path), run(None))
+    assert actions(tmp_path) == [(9, "skip")]
+
+
+def test_minus_infinity_in_a_weight_that_spoils_the_loss_is_a_fault(tmp_path):
+    def between(model, index):
+        if index == 4:
+            model.linear.weight.data[0, 0] = -math.inf
+
+    weights = train(tmp_path, Attention(causal), between=between)
+    assert actions(tmp_path) == [(5, "rollback")]
+    assert all(weight.isfinite().all() for weight in weights.values())

@@ -153,6 +153,12 @@ class FiniteChecker:
         return []
 
 
+def is_partly_masked(values: NDArray[Any]) -> bool:
+    """Whether some are finite, and all others are -Inf."""
+    finite = np.isfinite(values)
+    return bool(finite.any() and (finite | (values == -np.inf)).all())
+
+
 def is_additive_mask(values: NDArray[Any]) -> bool:
     """Whether it holds zeros and minus infinity, and nothing else."""
     zeros = values == 0

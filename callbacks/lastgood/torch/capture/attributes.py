@@ -115,7 +115,9 @@ class PlainAttributes(StateEntry):
         for position, namespace in enumerate(self.owner):
             for place in self._changed(kept, position):
                 name = f"{namespace.prefix}{place[1]}"
-                if not ignores(name) and self._is_spoilt(kept, place):
+                now = namespace.attributes.get(place[1])
+                is_log = isinstance(now, list | deque | dict) and not _tensors_in(now)
+                if not (ignores(name) or is_log) and self._is_spoilt(kept, place):
                     self._put_back(kept, place)
                     names.append(name)
         return names

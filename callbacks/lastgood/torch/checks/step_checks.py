@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lastgood.core.incident import BadTensor, Phase
 from lastgood.core.stats import GRADIENT_NORM, LOSS
-from lastgood.detection.finite import Suspect
+from lastgood.detection.finite import Suspect, is_partly_masked
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.exact import as_suspect
@@ -284,13 +284,27 @@ class StepChecks:
         self._check.note_overflowing(result.overflowing)
         untrained = dict(self._index.untrained())
         for suspect in result.suspects:
-            if suspect.name not in untrained or suspect.has_nan:
+            if suspect.name not in untrained and self._is_masked_weight(suspect):
+                inventory.allow_infinities([suspect])
+            elif suspect.name not in untrained or suspect.has_nan:
                 self.add_bad(checker.find_bad([suspect]))
             elif checker.is_resized_mask(suspect):
                 inventory.allow_infinities([suspect])
             elif checker.find_bad([suspect]):
                 self.new_infinities[suspect.name] = suspect
         return list(result.norms.values())
+
+    def _is_masked_weight(self, suspect: Suspect) -> bool:
+        """Whether the loop has put -Inf into a part of a trained weight, as to ban some logits.
+
+        No update can have made it if the last could not fail, or if it was there when this step
+        made a finite loss.
+        """
+        at_begin = self.weights.by_name().get(suspect.name) if self.weights else None
+        if at_begin is None or self.bad or not self.losses_seen:
+            return False
+        is_written = self._finite_marks is not None or not math.isfinite(at_begin)
+        return is_written and is_partly_masked(suspect.values)
 
     def _state_marks(self) -> object:
         index = self._index

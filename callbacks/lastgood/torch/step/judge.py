@@ -17,6 +17,7 @@ from lastgood.torch import _compat
 from lastgood.torch.capture import entries
 from lastgood.torch.capture.attributes import PlainAttributes
 from lastgood.torch.capture.schedulers import SchedulerHold
+from lastgood.torch.capture.spoilt import newly_spoilt
 from lastgood.torch.inventory import StateSnapshot, TorchInventory, weight_norms
 from lastgood.torch.replay import infinities
 from lastgood.torch.replay.runner import TorchReplay
@@ -59,6 +60,7 @@ class StepJudge:
         """Lets go of the buffers and attributes from before earlier steps."""
         self._healthy: list[tuple[int, Capture]] = []  # the last such step's, and the first one's
         self._rejected: list[Capture] = []  # the last two steps', if they were
+        self._sound_start: Capture | None = None  # the Python state ahead of bad steps in a row
 
     def before_step(self, index: TensorIndex) -> None:
         """Clears away what a rejected step has left for the loop to read."""
@@ -128,6 +130,7 @@ class StepJudge:
             inventory.updates += 1
             self._schedulers.note_update()
         self._rejected = []
+        self._sound_start = None
         if not inventory.low_memory:
             this = self._run.state.step, _without_weights(attempt.window.before)
             self._healthy = [this, *(self._healthy[-1:] or [this])]
@@ -152,7 +155,7 @@ class StepJudge:
         inventory.moments.forget()
         self._rejected = [_without_weights(window.before), *self._rejected[:1]]
         replay = failures.replay_of(attempt)
-        repaired = self._repair() if undone else ""
+        repaired = (self._repair() or self._repair_unguarded(attempt)) if undone else ""
         if repaired:  # a rerun then starts from here
             window.before = Capture()
             window.starts.clear()
@@ -189,6 +192,31 @@ class StepJudge:
                     "steps since, and went back to before that step"
                 )
         return "; ".join(remarks)
+
+    def _repair_unguarded(self, attempt: Attempt) -> str:
+        """Takes back NaN that an earlier bad step has left in Python state, and says where.
+
+        A log of the losses may well hold NaN, so reruns must show that this makes the difference.
+        """
+        window = attempt.window
+        starts = window.starts
+        earlier = self._sound_start
+        self._sound_start = earlier or next(iter(starts), None)
+        replay = failures.replay_of(attempt)
+        can_test = self._diagnoses and not self._inventory.several_ranks
+        if earlier is None or isinstance(replay, NoReplay) or not can_test:
+            return ""
+        sound, names = newly_spoilt(earlier)
+        spoilt = Capture(sound.entries)
+        window.starts = []
+        with suppress(Exception):
+            if names and replay.fails({}):
+                sound.restore()
+                if not replay.fails({}):
+                    return f"{', '.join(names)} had been spoilt by a bad step, and went back"
+        spoilt.restore()
+        window.starts = starts
+        return ""
 
     def mend(self, snapshot: object) -> str:
         """For a last save: `_repair`, and then the same from a snapshot."""

@@ -13,6 +13,7 @@ from lastgood.torch import rerun
 from tests.lightning.support import Module, fit, state_of, trainer
 from tests.lightning.test_fitting_in import Logging
 from tests.lightning.test_setups import SETUPS, data_with, train
+from tests.support import unseen
 from tests.torch.support import assert_same, batches
 
 
@@ -49,10 +50,11 @@ def test_a_replay_leaves_no_trace_in_state_logs_metrics_or_hooks(window, tmp_pat
             return super().training_step((batch[0].sqrt(), batch[1]), batch_idx)
 
     class Counter(L.Callback):
-        calls = 0
+        def __init__(self):
+            self.seen = unseen(calls=0)
 
         def on_before_backward(self, *args):
-            self.calls += 1
+            self.seen.calls += 1
 
     def run(diagnose):
         data = [(x.abs(), y) for x, y in batches()]
@@ -62,7 +64,7 @@ def test_a_replay_leaves_no_trace_in_state_logs_metrics_or_hooks(window, tmp_pat
         options |= {"profiler": "simple", "accumulate_grad_batches": window}
         made = fit(module, data, LastGood(folder, diagnose=diagnose), counter, **options)
         logged = next(folder.rglob("metrics.csv")).read_text()
-        counts = module.outputs, module.calls, counter.calls, made.global_step
+        counts = module.outputs, module.calls, counter.seen.calls, made.global_step
         return state_of(made), made.callback_metrics, logged, counts, torch.get_rng_state()
 
     assert_same(run(True), run(False))

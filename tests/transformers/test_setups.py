@@ -88,6 +88,6 @@ def test_a_rollback_goes_back_and_backs_off(options, tmp_path):
 
 
 def test_a_version_that_lacks_a_patched_method_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
-    with pytest.raises(NotImplementedError, match=r"transformers \S+, which lacks .*_run_epoch"):
+    monkeypatch.delattr(transformers.Trainer, "_finalize_training")
+    with pytest.raises(NotImplementedError, match=r"transformers \S+, which lacks .*_finalize"):
         guarded(tmp_path)

@@ -12,7 +12,7 @@ from transformers.trainer_utils import HPSearchBackend
 
 import lastgood
 from lastgood.transformers import LastGood
-from tests.support import actions, names, saved_steps
+from tests.support import actions, names, saved_steps, unseen
 from tests.torch.support import assert_same, is_finite
 from tests.transformers.support import (
     BATCH,
@@ -111,9 +111,9 @@ def test_the_one_row_of_a_packed_batch_is_not_taken_for_its_first_sample(tmp_pat
 
 
 def test_a_diagnosis_leaves_no_activations_for_the_next_step(tmp_path):
-    model, outputs, alive = tiny(vocab_size=50_000), [], []
-    model.lm_head.register_forward_hook(lambda *args: outputs.append(weakref.ref(args[-1])))
-    hook = At("on_pre_optimizer_step", 3, lambda _: alive.extend(ref() for ref in outputs))
+    model, seen, alive = tiny(vocab_size=50_000), unseen(outputs=[]), []
+    model.lm_head.register_forward_hook(lambda *args: seen.outputs.append(weakref.ref(args[-1])))
+    hook = At("on_pre_optimizer_step", 3, lambda _: alive.extend(ref() for ref in seen.outputs))
     guarded(tmp_path, samples(bad=in_steps(2), gain=0.0), hook, model=model).train()
     assert len(alive) > 4
     assert all(output is None for output in alive)
@@ -223,7 +223,7 @@ def test_a_halt_raises_although_it_falls_on_the_last_step(tmp_path):
     made = guarded(tmp_path, samples(bad=in_steps(5)), guard={"policy": lastgood.Policy.halt()})
     with pytest.raises(lastgood.TrainingHalted):
         made.train()
-    assert not {"training_step", "log", "_run_epoch"} & vars(made).keys()
+    assert not {"training_step", "log", "get_batch_samples"} & vars(made).keys()
 
 
 def test_a_run_that_runs_out_of_memory_begins_again_under_the_guard(tmp_path):

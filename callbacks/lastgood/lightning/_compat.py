@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from lastgood.core import extras
 from lastgood.runtime.patching import Around, Patches, PatchPoint, require_patch_points
+from lastgood.runtime.walk import Roots
 from lastgood.storage.schema import ResumeStage
 
 if TYPE_CHECKING:
@@ -32,19 +33,16 @@ EPOCH_RESET = PatchPoint("_TrainingEpochLoop", "reset")
 FIRST_BATCH = PatchPoint("_TrainingEpochLoop", "on_run_start")
 BATCH = PatchPoint("_TrainingEpochLoop", "advance")
 SCHEDULERS = PatchPoint("_TrainingEpochLoop", "update_lr_schedulers")
-AFTER_BATCH = PatchPoint("_TrainingEpochLoop", "on_advance_end")
 AUTOMATIC_STEP = PatchPoint("_AutomaticOptimization", "run")
 MANUAL_STEP = PatchPoint("_ManualOptimization", "run")
 UPDATE_RESULTS = PatchPoint("_ResultCollection", "update_metrics")
 STRATEGY_LOAD = PatchPoint("Strategy", "load_checkpoint")
 CONVERT_INPUT = PatchPoint("Precision", "convert_input")
-PROCESS_LOADER = PatchPoint("Strategy", "process_dataloader")
 
-# During a replay.
+# During a rerun.
 CALLBACKS = PatchPoint("Trainer", "callbacks")
 PROFILER = PatchPoint("Trainer", "profiler")
-MODULE_LOG = PatchPoint("LightningModule", "log")
-CALLBACK_LOG = PatchPoint("Callback", "log")
+BAREBONES = PatchPoint("Trainer", "barebones")  # which turns `self.log` off
 LOG_METRICS = PatchPoint("Logger", "log_metrics")
 
 # While the guard saves shards.
@@ -65,7 +63,7 @@ SAVE_ON_EXCEPTION = PatchPoint("ModelCheckpoint", "on_exception")
 def require_patchable(trainer: "Trainer") -> None:
     """Raises if this version of Lightning lacks any of the above."""
     strategy = trainer.strategy
-    owners = [trainer, trainer.lightning_module, strategy, strategy.precision_plugin]
+    owners = [trainer, strategy, strategy.precision_plugin]
     owners += [*_loop_objects(trainer).values(), *trainer.checkpoint_callbacks, *trainer.loggers]
     require_patch_points(globals(), [*owners, default_checkpoint_io(strategy)])
 
@@ -99,6 +97,11 @@ class FitLoopInternals:
     def dump_checkpoint(self) -> dict[str, Any]:
         return self._trainer._checkpoint_connector.dump_checkpoint(False)
 
+    @property
+    def loaded_checkpoint(self) -> dict[str, Any]:
+        """The one that is being resumed, if any. Its loops are restored last."""
+        return self._trainer._checkpoint_connector._loaded_checkpoint
+
     # Progress.
 
     @property
@@ -108,7 +111,7 @@ class FitLoopInternals:
 
     @property
     def stopping_mid_epoch(self) -> bool:
-        return self._epoch.done and not self._epoch._num_ready_batches_reached()
+        return self.ends_epoch and not self._epoch._num_ready_batches_reached()
 
     @property
     def epoch_complete(self) -> bool:
@@ -123,13 +126,14 @@ class FitLoopInternals:
     def logger_step(self) -> int:
         return self._epoch._batches_that_stepped
 
-    def ends_or_validates(self, fetcher: Any) -> bool:
-        """Whether anything but the next batch follows this one."""
-        return bool(self._epoch.done or self._epoch._should_check_val_fx(fetcher))
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether no batch follows this one, though the data may have more."""
+        return bool(self._epoch.done)
 
-    def validates_or_ends_epoch(self, fetcher: Any) -> bool:
-        """Whether the user's code for validation or for an epoch's end follows this batch."""
-        return bool(self._trainer.is_last_batch or self._epoch._should_check_val_fx(fetcher))
+    @property
+    def validation_is_due(self) -> bool:
+        return bool(self._epoch._should_check_val_fx(self._fetcher))
 
     @property
     def in_epoch_end_hooks(self) -> bool:
@@ -300,6 +304,19 @@ class FitLoopInternals:
 
 def callbacks(trainer: "Trainer") -> list["Callback"]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def datamodule(trainer: "Trainer") -> object:
+    return getattr(trainer, "datamodule", None)
+
+
+def reachable_state(trainer: "Trainer") -> Roots:
+    """The Trainer leads to its callbacks and its data module, but not to its metrics."""
+    names = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+    metrics = (
+        (f"trainer.{name}", getattr(trainer._logger_connector, f"_{name}")) for name in names
+    )
+    return [("trainer", trainer), *metrics]
 
 
 def is_tuning(trainer: "Trainer") -> bool:

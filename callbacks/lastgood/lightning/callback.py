@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from torch import Tensor
 
 from lastgood.core import arguments, settings
 from lastgood.core.errors import FolderInUse
+from lastgood.core.extras import missing_extra, warn_if_too_old
 from lastgood.core.incident import Incident
 from lastgood.core.options import validate_options
 from lastgood.core.policy import Policy
-from lastgood.lightning import _compat, strategies
-from lastgood.lightning.base import AnyCallback
+from lastgood.lightning import setups
 from lastgood.lightning.default_folder import DefaultFolder
 from lastgood.lightning.fit_loop import GuardedFit
 from lastgood.storage import runs
@@ -20,8 +19,41 @@ from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
 from lastgood.torch import distributed
 
+
+def _installed_callbacks() -> tuple[type, ...]:
+    found = []
+    errors = []
+    for namespace in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            found.append(import_module(namespace).Callback)
+        except ImportError as error:
+            errors.append(error)
+        else:
+            warn_if_too_old(namespace.partition(".")[0])
+    if not found:
+        raise missing_extra("lightning", errors[0]) from errors[0]
+    return tuple(dict.fromkeys(found))
+
+
 if TYPE_CHECKING:
+    from lightning.pytorch import Callback as AnyCallback
     from lightning.pytorch import LightningModule, Trainer
+else:
+
+    class AnyCallback(*_installed_callbacks()):
+        """A Trainer takes only instances of its own namespace's `Callback`."""
+
+
+def _passed_on(method: Callable[..., None]) -> Any:
+    """A hook that calls this method of the `GuardedFit`, once there is one."""
+
+    def hook(
+        self: "LastGood", trainer: "Trainer", pl_module: object, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._fit:
+            method(self._fit, *args, **kwargs)
+
+    return hook
 
 
 class LastGood(AnyCallback):
@@ -122,68 +154,23 @@ class LastGood(AnyCallback):
     def state_dict(self) -> dict[str, Any]:
         return self._fit.callback_state() if self._fit else {}
 
-    def on_save_checkpoint(
-        self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]
-    ) -> None:
-        if self._fit:
-            self._fit.on_save_checkpoint(checkpoint)
-
-    def on_load_checkpoint(
-        self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]
-    ) -> None:
-        """Not `load_state_dict`, which sees no loops, nor a checkpoint without our state."""
-        if self._fit:
-            self._fit.on_load_checkpoint(checkpoint)
-
-    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._fit:
-            self._fit.on_fit_start()
-
-    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._fit:
-            self._fit.on_train_start()
-
-    def on_train_batch_start(
-        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
-    ) -> None:
-        if self._fit:
-            self._fit.on_train_batch_start(batch, batch_idx)
-
-    def on_before_backward(
-        self, trainer: "Trainer", pl_module: "LightningModule", loss: Tensor
-    ) -> None:
-        if self._fit:
-            self._fit.on_before_backward(loss)
-
-    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._fit:
-            self._fit.on_validation_start()
-
-    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._fit:
-            self._fit.on_validation_end()
-
-    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._fit:
-            self._fit.on_train_epoch_end()
-
-    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._fit:
-            self._fit.on_train_end()
-
-    def on_exception(
-        self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
-    ) -> None:
-        if self._fit:
-            self._fit.on_exception(exception)
+    on_fit_start = _passed_on(GuardedFit.on_fit_start)
+    on_train_start = _passed_on(GuardedFit.on_train_start)
+    on_train_batch_start = _passed_on(GuardedFit.on_train_batch_start)
+    on_before_backward = _passed_on(GuardedFit.on_before_backward)
+    on_validation_start = _passed_on(GuardedFit.on_validation_start)
+    on_validation_end = _passed_on(GuardedFit.on_validation_end)
+    on_train_epoch_end = _passed_on(GuardedFit.on_train_epoch_end)
+    on_train_end = _passed_on(GuardedFit.on_train_end)
+    on_exception = _passed_on(GuardedFit.on_exception)
+    on_save_checkpoint = _passed_on(GuardedFit.on_save_checkpoint)
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if self._fit and stage == "fit":
             self._fit.teardown()
 
     def _open(self, trainer: "Trainer", root: Folder | None) -> None:
-        strategies.require_supported(trainer.strategy, root)
-        _compat.require_patchable(trainer)
+        setups.require_supported(trainer, root)
         self._fit = GuardedFit(root, self._options, trainer, self, self._resume, self._resume_lr)
         self._fit.open()
 

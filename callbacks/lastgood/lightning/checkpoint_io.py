@@ -12,7 +12,7 @@ import torch
 
 from lastgood.core import settings
 from lastgood.core.errors import check_format
-from lastgood.lightning import _compat, hparams, inert_objects, strategies
+from lastgood.lightning import _compat, hparams, inert_objects, setups
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import suspects_beside_state
@@ -65,6 +65,7 @@ class LightningCheckpointIO:
         self._resume = resume
         self._comm = comm
         self._preparer = SavePreparer(comm, unused=inert_objects.HPARAMS)
+        self._shards_key = setups.sharded_model_key(trainer.strategy)  # of the model among them
         self._ranks: list[LightningRank] | None = None  # during a save that all ranks make
         # The optimizers that had not yet stepped, in the checkpoint being saved or loaded.
         self._stateless: list[int] = []
@@ -106,16 +107,13 @@ class LightningCheckpointIO:
         return save._replace(suspects=suspects_beside_state(checkpoint))
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
-        strategy = self._trainer.strategy
         checkpoint = trial.abridged(self._dump()) if abridged else self._dump()
         unused = [checkpoint.get(key) for key in inert_objects.HPARAMS]
         state = {k: v for k, v in checkpoint.items() if k not in inert_objects.HPARAMS}
-        weights_only = not self.runs_pickles
 
         def read_file(entry: Path) -> None:
-            options = _compat.load_options(strategy, weights_only)
             with trial.loading(entry, unused=unused):
-                saved = self.read(strategy.load_checkpoint, entry, **options)
+                saved = self._read_by_strategy(entry)
             if self._comm.is_rank_zero:
                 trial.require_same(state, saved)
 
@@ -124,14 +122,13 @@ class LightningCheckpointIO:
             shards, rest = self._split(state)
             path = entry / layout.SHARDED_REST
             with trial.loading(path, unused=unused):
-                if weights_only:
-                    sharded.require_safe(entry)
-                saved = self.read(torch.load, path, map_location="cpu", weights_only=weights_only)
+                self.require_safe(entry)
+                saved = self.read(self._load_file, path)
             if self._comm.is_rank_zero:
                 trial.require_same(rest, saved)
             sharded.require_same(shards, entry)
 
-        read_back = read_shards if strategies.sharded_model_key(strategy) else read_file
+        read_back = read_shards if self._shards_key else read_file
         return TrialSave(self._prepare(checkpoint, background=abridged, snapshot=None), read_back)
 
     def read(
@@ -142,22 +139,24 @@ class LightningCheckpointIO:
         is_guards = Path(path).is_file() and Path(path).with_name(layout.MANIFEST).exists()
         if is_guards and _compat.default_checkpoint_io(self._trainer.strategy) is None:
             # The user's plugin has a format of its own, and has not written this file.
-            read = partial(torch.load, path, "cpu", weights_only=not self.runs_pickles)
+            read = partial(self._load_file, path)
         return inert_objects.load(read, path, hparams.live(self._trainer))
+
+    def require_safe(self, path: str | Path) -> None:
+        """Raises if `path` is a folder of shards whose loading would run pickled code unasked."""
+        if not self.runs_pickles:
+            sharded.require_safe(Path(path))
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         trainer = self._trainer
         strategy = trainer.strategy
-        weights_only = not self.runs_pickles
         if entry.is_dir():
-            if weights_only:
-                sharded.require_safe(entry)
+            self.require_safe(entry)
             for weight in trainer.lightning_module.parameters():
                 weight.grad = None
-            options = _compat.load_options(strategy, weights_only)
-            saved = self.read(strategy.load_checkpoint, entry, **options)
+            saved = self._read_by_strategy(entry)
         else:
-            saved = self.read(torch.load, entry, map_location="cpu", weights_only=weights_only)
+            saved = self.read(self._load_file, entry)
             # Weight averaging saves the average as the model, and the trained weights beside it.
             trained = saved.get("current_model_state", saved["state_dict"])
             strategy.load_model_state_dict(saved | {"state_dict": trained})
@@ -182,7 +181,7 @@ class LightningCheckpointIO:
     def load_for_resume(self, checkpoint: dict[str, Any], run: Run) -> None:
         """Takes the guard's part of a checkpoint. Lightning loads the rest."""
         comm = self._comm
-        notes: LightningNotes | None = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY)
+        notes: LightningNotes | None = checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY)
         self._warn_of_other_hparams(checkpoint, notes)
         if not notes:
             self._resume.load(None, checkpoint)
@@ -208,7 +207,7 @@ class LightningCheckpointIO:
         """
         own_parts.put_into_module(self._trainer.lightning_module, self._own_buffers)
         self._own_buffers = []
-        if strategies.sharded_model_key(self._trainer.strategy):
+        if self._shards_key:
             for index in self._stateless:
                 self._trainer.optimizers[index].state.clear()
         self._stateless = []
@@ -228,10 +227,17 @@ class LightningCheckpointIO:
 
         return path if path and self._comm.on_rank_zero(lightnings_is_newer) else found.path
 
-    def _dump(self) -> dict[str, Any]:
+    def _load_file(self, path: str | Path) -> Any:
+        return torch.load(path, map_location="cpu", weights_only=not self.runs_pickles)
+
+    def _read_by_strategy(self, entry: Path) -> dict[str, Any]:
         strategy = self._trainer.strategy
-        if strategies.sharded_model_key(strategy):
-            with self.saving(), strategies.dumping_shards(strategy):
+        options = _compat.load_options(strategy, weights_only=not self.runs_pickles)
+        return self.read(strategy.load_checkpoint, entry, **options)
+
+    def _dump(self) -> dict[str, Any]:
+        if self._shards_key:
+            with self.saving(), setups.dumping_shards(self._trainer.strategy):
                 return self._internals.dump_checkpoint()
         with self.saving():
             return self._comm.on_each_rank(self._internals.dump_checkpoint)
@@ -239,14 +245,14 @@ class LightningCheckpointIO:
     def _prepare(
         self, checkpoint: dict[str, Any], background: bool, snapshot: StateSnapshot | None
     ) -> PreparedSave:
-        if strategies.sharded_model_key(self._trainer.strategy):
+        if self._shards_key:
             return self._preparer.as_shards(layout.LIGHTNING_ENTRY, *self._split(checkpoint))
         return self._preparer.as_file(layout.LIGHTNING_ENTRY, checkpoint, background, snapshot)
 
     def _split(self, checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The shards, under the keys that the strategy looks for, and the rest."""
         rest = dict(checkpoint)
-        shards = {strategies.sharded_model_key(self._trainer.strategy): rest.pop("state_dict")}
+        shards = {self._shards_key: rest.pop("state_dict")}
         for index, state in enumerate(rest.pop("optimizer_states")):
             shards[f"optimizer_{index}"] = state
         return trial.without_meta_tensors(shards), rest

@@ -17,13 +17,12 @@ from torch import Tensor
 from lastgood.core import display
 from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
-from lastgood.lightning import _compat, hparams
+from lastgood.lightning import _compat, hparams, setups
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.checkpoint_io import LightningCheckpointIO
 from lastgood.lightning.logged_metrics import LoggedValues
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import SaveGate
-from lastgood.lightning.training_state import training_state
 from lastgood.lightning.user_hooks import BatchSources
 from lastgood.lightning.window import LightningWindow
 from lastgood.report.resume import line_with_rate
@@ -36,9 +35,9 @@ from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY, EarlyStop
 from lastgood.torch import digest, distributed
 from lastgood.torch.capture import entries
-from lastgood.torch.checkpoint import sharded
 from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.results import ResultTemplate
+from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.torch.window import is_rerunning
@@ -73,8 +72,9 @@ class GuardedFit(FrontEnd):
         self._diagnoses = options.diagnose
         self._sources: BatchSources | None = None
         self._batch: tuple[object, int] = (None, 0)
-        self._resume = ResumeState(trainer, self._internals)
-        get_state = partial(training_state, trainer, self.module)
+        self._resume = ResumeState(trainer, self._internals, self._finish_resumed_batch)
+        self._state: TrainingState
+        get_state = self._get_state
         self._hyperparameters = Hyperparameters(
             get_state, self._comm, partial(line_with_rate, "lightning", str(root))
         )
@@ -86,10 +86,7 @@ class GuardedFit(FrontEnd):
         self._signal_handlers = ExitStack()
         self._resumes_by_itself = resume and root is not None
         self._resume_lr = resume_lr
-        self._restoring = False
-        self._restored = False
-        self._path_was_given = False
-        self._loaded_state: dict[str, Any] = {}
+        self._loaded_state: dict[str, Any] | None = None  # ours, of a checkpoint that is resumed
         self._ran_to_end = False
         self._saved_mid_epoch = False
         self._stopped_in_step = False
@@ -107,6 +104,12 @@ class GuardedFit(FrontEnd):
         training = self.run.state.is_training
         return training and any(c is self._callback for c in _compat.callbacks(self.trainer))
 
+    def _get_state(self) -> TrainingState:
+        """Within a rerun, the search would come upon stand-ins for the callbacks."""
+        if not is_rerunning():
+            self._state = setups.training_state(self.trainer, self.module)
+        return self._state
+
     # The fit.
 
     def open(self) -> None:
@@ -117,8 +120,7 @@ class GuardedFit(FrontEnd):
                 f"lastgood cannot guard {type(trainer.strategy).__name__}: its processes are "
                 "not those of torch.distributed, so they could not agree on a step."
             )
-        self._loaded_state = {}
-        self._restored = False
+        self._loaded_state = None
         self.run.directory.lock()
         patches = self.guard.patches
         self._resume.attach(patches)
@@ -126,13 +128,12 @@ class GuardedFit(FrontEnd):
             self._sources = BatchSources(trainer, self._internals, patches)
         patches.wrap(trainer.precision_plugin, _compat.CONVERT_INPUT, self._around_input)
         self._internals.wrap(patches, _compat.RESTORE, self._around_restore)
+        self._internals.wrap(patches, _compat.LOADERS_MADE, self._around_loaders_made)
         self._internals.wrap(patches, _compat.BATCH, self._around_batch)
         self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
-        self._internals.wrap(patches, _compat.AFTER_BATCH, self._around_after_batch)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        gate = SaveGate(trainer, self.run, self._saving_on_all_ranks)
-        gate.attach(trainer)
+        SaveGate(trainer, self.run, self._saving_on_all_ranks)  # which stays on the Trainer
 
     def close(self, finished: bool = False) -> None:
         with self._signal_handlers:
@@ -146,7 +147,7 @@ class GuardedFit(FrontEnd):
 
     def on_train_start(self) -> None:
         self._checkpoint_io.finish_loading()
-        if self._restored:
+        if self._loaded_state is not None:
             stored = self._loaded_state.get("guard", {}).get("settings")
             self._hyperparameters.after_resume(stored, self._resume_lr)
         saved_hparams = hparams.flatten(hparams.live(self.trainer))
@@ -199,12 +200,12 @@ class GuardedFit(FrontEnd):
         if failure:
             raise failure
 
-    def on_exception(self, error: BaseException) -> None:
+    def on_exception(self, exception: BaseException) -> None:
         """Saves the last finite state if it can be resumed, unless a halt has done so."""
         self._failed_save = None
         if self.run.state.in_forked_child:
             return
-        with self._signal_handlers.pop_all(), self.run.signals, ending_with(error):
+        with self._signal_handlers.pop_all(), self.run.signals, ending_with(exception):
             try:
                 self.guard.settle(after_error=True)
                 if self._active:
@@ -258,23 +259,13 @@ class GuardedFit(FrontEnd):
 
     def callback_state(self) -> dict[str, Any]:
         if self.run.state.status is RunStatus.NEW:
-            return self._loaded_state
+            return self._loaded_state or {}
         self.guard.settle()
         state = self.run.state_dict()
         return dict(self._checkpoint_io.callback_state(state, self._early_stop()))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resume.amend(checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # The hook also runs when a checkpoint is only evaluated.
-        if self._restoring:
-            self._restored = True
-            self._loaded_state = checkpoint["callbacks"].get(LIGHTNING_STATE_KEY, {})
-            self._checkpoint_io.load_for_resume(checkpoint, self.run)
-            stop = self._loaded_state.get("stopped")
-            if early_stop.still_holds(stop, self._limits(), self._path_was_given, self._comm):
-                self.trainer.should_stop = True
 
     def _early_stop(self) -> EarlyStop | None:
         trainer = self.trainer
@@ -298,19 +289,27 @@ class GuardedFit(FrontEnd):
         given = path
         if self._resumes_by_itself and not (self._ran_to_end or _compat.is_tuning(self.trainer)):
             path = self._checkpoint_io.choose_resume_path(path, self.run)
-        self._path_was_given = path == given
+        path_was_given = path == given
         weights_only = args[0] if args else kwargs.get("weights_only")
         self._checkpoint_io.runs_pickles = _compat.runs_pickles(self.trainer, weights_only)
-        if path and not self._checkpoint_io.runs_pickles:
-            sharded.require_safe(Path(path))
-        self._restoring = True
-        try:
-            with Patches() as patches, _without_credentials(path) as path:
-                strategy = self.trainer.strategy
-                patches.wrap(strategy, _compat.STRATEGY_LOAD, self._checkpoint_io.read)
-                restore(path, *args, **kwargs)
-        finally:
-            self._restoring = False
+        if path:
+            self._checkpoint_io.require_safe(path)
+        with Patches() as patches, _without_credentials(path) as path:
+            patches.wrap(self.trainer.strategy, _compat.STRATEGY_LOAD, self._checkpoint_io.read)
+            restore(path, *args, **kwargs)
+        if checkpoint := self._internals.loaded_checkpoint:
+            notes = checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY, {})
+            self._loaded_state = notes
+            self._checkpoint_io.load_for_resume(checkpoint, self.run)
+            stop = notes.get("stopped")
+            if early_stop.still_holds(stop, self._limits(), path_was_given, self._comm):
+                self.trainer.should_stop = True
+
+    def _around_loaders_made(self, load_states: Callable[[], None]) -> None:
+        load_states()
+        self._resume.before_new_loaders_start()
+        if self._sources:
+            self._sources.follow_loader()
 
     # One step.
 
@@ -335,6 +334,7 @@ class GuardedFit(FrontEnd):
             self._after_hooks()
             raise
         self._after_hooks()
+        self._before_batch_end()
 
     def _around_input(self, convert: Callable[[object], object], batch: object) -> object:
         """This is the first thing that happens to a batch."""
@@ -344,8 +344,8 @@ class GuardedFit(FrontEnd):
                 self._sources.before_hooks(batch)
         return convert(batch)
 
-    def on_train_batch_start(self, batch: object, index: int) -> None:
-        self._batch = batch, index
+    def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
+        self._batch = batch, batch_idx
 
     def on_before_backward(self, loss: Tensor) -> None:
         if self.guard.attempt:
@@ -379,16 +379,20 @@ class GuardedFit(FrontEnd):
     def _around_schedulers(
         self, step_schedulers: Callable[..., None], interval: str, update_plateau_schedulers: bool
     ) -> None:
-        """Lightning calls this first thing after a batch's optimization."""
-        if interval == "step" and self._active:
-            if self.guard.attempt and not update_plateau_schedulers:
-                if self._internals.accumulating:
-                    self.guard.end_micro_batch()
-                else:
-                    self._judge(may_wait=not self.trainer.is_last_batch)
-            if self._resume.rejected:
-                return
-        step_schedulers(interval, update_plateau_schedulers=update_plateau_schedulers)
+        """Lightning steps most schedulers straight after a batch's optimization.
+
+        Those that look for a plateau are the last thing of a batch, behind its validation.
+        """
+        per_step = interval == "step" and self._active
+        if per_step and self.guard.attempt and not update_plateau_schedulers:
+            if self._internals.accumulating:
+                self.guard.end_micro_batch()
+            else:
+                self._judge(may_wait=not self.trainer.is_last_batch)
+        if not (per_step and self._resume.rejected):
+            step_schedulers(interval, update_plateau_schedulers=update_plateau_schedulers)
+        if per_step and update_plateau_schedulers and self._resume.stage:
+            self._resume.stage = "between"
 
     def _judge(self, may_wait: bool = False) -> None:
         self._resume.rejected = not self.guard.finish(may_wait)
@@ -417,23 +421,17 @@ class GuardedFit(FrontEnd):
         guard.end_step("end" if stopping else "stop" if terminated else None)
         self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.run.saves.is_saved)
 
-    def _around_after_batch(self, finish_batch: Callable[[object], None], fetcher: object) -> None:
-        if self.guard.is_unsettled and self._internals.ends_or_validates(fetcher):
-            self.guard.settle()
-        if self._active and self._internals.validates_or_ends_epoch(fetcher):
-            self._prepare_for_crash()
-        try:
-            finish_batch(fetcher)
-        except SystemExit:
-            # Lightning raises its SIGTERM exception as the last thing there.
-            if self._resume.stage and self.trainer.received_sigterm:
-                self._resume.stage = "between"
-            raise
-        if self._resume.stage:
-            self._resume.stage = "between"
+    def _finish_resumed_batch(self) -> None:
+        self._before_batch_end()
+        self._internals.finish_batch()
 
-    def _prepare_for_crash(self) -> None:
-        """One in validation or in an epoch's last hooks must not cost the steps before them."""
+    def _before_batch_end(self) -> None:
+        """A crash in validation or in an epoch's last hooks must not cost the steps before them."""
+        validates = self._internals.validation_is_due
+        if self.guard.is_unsettled and (validates or self._internals.ends_epoch):
+            self.guard.settle()
+        if not (self._active and (validates or self.trainer.is_last_batch)):
+            return
         if self.trainer.enable_validation:
             self._weights_before_validation = self._digest_of_weights()
         if self._resume.stage == "batch":

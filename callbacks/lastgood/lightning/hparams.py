@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from lastgood.core.settings import Settings
+from lastgood.lightning import _compat
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -21,7 +22,7 @@ def live(trainer: "Trainer") -> dict[str, Any]:
     """Under the keys that they have in a checkpoint."""
     owners = {
         "hyper_parameters": trainer.lightning_module,
-        "datamodule_hyper_parameters": getattr(trainer, "datamodule", None),
+        "datamodule_hyper_parameters": _compat.datamodule(trainer),
     }
     found = {key: getattr(owner, "hparams", None) for key, owner in owners.items()}
     return {key: hparams for key, hparams in found.items() if hparams}

@@ -36,6 +36,9 @@ class DataState(NamedTuple):
 class ResumeState:
     """Follows the fit loop, so that a checkpoint can be resumed exactly.
 
+    Args:
+        finish_batch: Runs what follows a batch, for a checkpoint that was saved ahead of that.
+
     Attributes:
         stage: Where a checkpoint taken now would resume.
             - "batch": a window's last batch is done, and validation may be due;
@@ -46,7 +49,10 @@ class ResumeState:
         rejected: Whether the last step was.
     """
 
-    def __init__(self, trainer: "Trainer", internals: FitLoopInternals) -> None:
+    def __init__(
+        self, trainer: "Trainer", internals: FitLoopInternals, finish_batch: Callable[[], None]
+    ) -> None:
+        self._finish_batch = finish_batch
         self._trainer = trainer
         self._internals = internals
         self._reset()
@@ -68,10 +74,15 @@ class ResumeState:
         """Begins to follow a `fit`."""
         self._reset()
         internals = self._internals
-        internals.wrap(patches, _compat.LOADERS_MADE, self._around_loaders_made)
         internals.wrap(patches, _compat.EPOCH_START, self._around_epoch_start)
         internals.wrap(patches, _compat.EPOCH_RESET, self._around_epoch_reset)
         internals.wrap(patches, _compat.FIRST_BATCH, partial(self._around_first_batch, patches))
+
+    def before_new_loaders_start(self) -> None:
+        if self._loaded and self._loaded["stage"] != "epoch":
+            self._restore_rng(self._loaded["epoch"]["started"])
+            self._loaders_started_as_before = True
+        self._epoch = {"started": rng.storable(self._rng()), "new_workers": True}
 
     def begin_window(self) -> None:
         self.stage = None
@@ -158,13 +169,6 @@ class ResumeState:
         if not self._is_another_ranks:
             rng.restore(state, self._trainer.strategy.root_device, generators)
 
-    def _around_loaders_made(self, load_states: Callable[[], None]) -> None:
-        load_states()
-        if self._loaded and self._loaded["stage"] != "epoch":
-            self._restore_rng(self._loaded["epoch"]["started"])
-            self._loaders_started_as_before = True
-        self._epoch = {"started": rng.storable(self._rng()), "new_workers": True}
-
     def _around_epoch_start(self, start_epoch: Callable[[], None]) -> None:
         self.stage = None
         saved = self._loaded
@@ -224,7 +228,7 @@ class ResumeState:
         self.stage = saved["stage"]
         self.rejected = saved["rejected"]
         if self.stage == "batch":
-            internals.finish_batch()
+            self._finish_batch()
 
     def _load_loaders(self, prefetched: bytes | None) -> str | None:
         """Loads stateful loaders, and returns what keeps the resume from being exact.

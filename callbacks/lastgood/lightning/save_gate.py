@@ -12,7 +12,7 @@ import torch
 
 from lastgood.core.errors import CorruptState
 from lastgood.detection.finite import Suspect
-from lastgood.lightning import _compat, strategies
+from lastgood.lightning import _compat, setups
 from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.runtime.run import Run
 from lastgood.storage import atomic, owned
@@ -43,18 +43,11 @@ class SaveGate:
         on_all_ranks: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._run = run
-        self._checker = run.state.checker
         self._on_all_ranks = on_all_ranks
         self._trainer_state = trainer.state
         self._strategy = trainer.strategy
-        self._open_transactions = 0
-        self._all_ranks_saving = False
+        self._transaction: PatchPoint | None = None  # the callback's method that is saving
         self._last_was_refused = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_on_all_ranks": nullcontext}
-
-    def attach(self, trainer: "Trainer") -> None:
         patches = Patches(lasting=True)
         patches.wrap(self._strategy, _compat.STRATEGY_SAVE, self._around_save)
         patches.wrap(self._strategy, _compat.STRATEGY_REMOVE, self._around_remove)
@@ -64,8 +57,15 @@ class SaveGate:
         for callback in trainer.checkpoint_callbacks:
             if all(hasattr(callback, point.attribute) for point in _TRANSACTIONS):
                 for point in _TRANSACTIONS:
-                    patches.wrap(callback, point, partial(self._transaction, callback, point))
+                    patches.wrap(callback, point, partial(self._around_method, callback, point))
                 patches.wrap(callback, _compat.CALLBACK_SAVE, self._around_callback_save)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_all_ranks": nullcontext}
+
+    @property
+    def _all_ranks_saving(self) -> bool:
+        return self._transaction in (_compat.SAVE_TOP_K, _compat.SAVE_LAST)
 
     def _around_callback_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with self._on_all_ranks() if self._all_ranks_saving else nullcontext():
@@ -80,10 +80,10 @@ class SaveGate:
         **kwargs: Any,
     ) -> None:
         # Otherwise the user's code may be saving on one rank alone, where a collective would hang.
-        collective = self._all_ranks_saving or strategies.sharded_model_key(self._strategy)
+        collective = self._all_ranks_saving or setups.sharded_model_key(self._strategy)
         self._last_was_refused = True
         # In a run, an error would end what a rollback can still save, or mask the halt.
-        raises = bool(self._open_transactions or self._trainer_state.finished)
+        raises = bool(self._transaction or self._trainer_state.finished)
         gate = self._run.gate
         if gate.allows(self._suspects(checkpoint), str(filepath), bool(collective), raises):
             self._last_was_refused = False
@@ -107,7 +107,7 @@ class SaveGate:
         if not self._last_was_refused:
             _compat.after_pending_saves(self._strategy, partial(remove, filepath))
 
-    def _transaction(
+    def _around_method(
         self,
         callback: "Checkpoint",
         point: PatchPoint,
@@ -117,21 +117,20 @@ class SaveGate:
     ) -> None:
         """`ModelCheckpoint` updates its list of files before it saves, so a refusal undoes that."""
         fields = {k: copy.copy(v) if type(v) is dict else v for k, v in vars(callback).items()}
-        self._open_transactions += 1
-        self._all_ranks_saving = point != _compat.SAVE_ON_EXCEPTION
+        outer, self._transaction = self._transaction, point
         try:
             method(*args, **kwargs)
         except CorruptState:
             vars(callback).update(fields)
         finally:
-            self._open_transactions -= 1
-            self._all_ranks_saving = False
+            self._transaction = outer
 
     def _suspects(self, checkpoint: dict[str, Any]) -> list[Suspect]:
         state = {key: checkpoint[key] for key in _TRAINING_STATE if key in checkpoint}
+        checker = self._run.state.checker
         return [
-            *suspects_in(checkpoint.get("state_dict"), self._checker),
-            *suspects_in(state, self._checker),
+            *suspects_in(checkpoint.get("state_dict"), checker),
+            *suspects_in(state, checker),
             *suspects_beside_state(checkpoint),
         ]
 

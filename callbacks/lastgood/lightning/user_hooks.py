@@ -1,6 +1,5 @@
 """The user's hooks around `training_step` that can make a NaN, and the batch from before them."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -16,7 +15,7 @@ from lastgood.torch.rng import RngState
 from lastgood.torch.samples import SampleTracker
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch import Trainer
 
 BATCH_START = ("on_train_batch_start",)
 IN_STEP = (
@@ -29,8 +28,11 @@ _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_b
 _NOT_THE_USERS = ("lightning", "pytorch_lightning", "lastgood")
 
 
-def callbacks_with(trainer: "Trainer", hooks: tuple[str, ...]) -> list["Callback"]:
-    return [callback for callback in _compat.callbacks(trainer) if overrides(callback, hooks)]
+def callbacks_with(trainer: "Trainer", hooks: tuple[str, ...]) -> list[int]:
+    """Their places in the Trainer's list, where a rerun may find stand-ins."""
+    return [
+        i for i, callback in enumerate(_compat.callbacks(trainer)) if overrides(callback, hooks)
+    ]
 
 
 def overrides(owner: object, hooks: tuple[str, ...]) -> bool:
@@ -45,13 +47,9 @@ def may_change_batches(trainer: "Trainer") -> bool:
     return (
         trainer.precision == "16-true"
         or overrides(module, _TRANSFER + BATCH_START)
-        or overrides(datamodule(trainer), _TRANSFER)
+        or overrides(_compat.datamodule(trainer), _TRANSFER)
         or bool(callbacks_with(trainer, BATCH_START))
     )
-
-
-def datamodule(trainer: "Trainer") -> object:
-    return getattr(trainer, "datamodule", None)
 
 
 class Loaded(NamedTuple):
@@ -78,15 +76,18 @@ class BatchSources:
         self._copied = False
         self._tensors: list[Tensor] = []
         self._versions: list[int | None] = []
-        patches.wrap(trainer.strategy, _compat.PROCESS_LOADER, self._around_process_loader)
+
+    def follow_loader(self) -> None:
+        """Call ahead of the loaders' start. A batch from several has no indices."""
+        loaders = self._internals.loaders
+        self._samples.follow(loaders[0] if len(loaders) == 1 else None)
 
     def before_hooks(self, batch: object) -> None:
         """Call as the first thing that happens to a training batch."""
         internals = self._internals
         if internals.draws_own_batches:
             return
-        alone = len(internals.loaders) == 1
-        self._draw = self._samples.latest(len(internals.prefetched)) if alone else None
+        self._draw = self._samples.latest(len(internals.prefetched))
         if self._hooks_may_change is None:
             self._hooks_may_change = may_change_batches(self._trainer)
         if not self._hooks_may_change:
@@ -110,9 +111,3 @@ class BatchSources:
             self._tensors = []
             loaded = loaded if self._copied or not written else None
         return self._draw, loaded
-
-    def _around_process_loader(self, process: Callable[[object], object], loader: object) -> object:
-        processed = process(loader)
-        if self._trainer.training:
-            self._samples.follow(processed)
-        return processed

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lastgood.core.batch import Draw
-from lastgood.lightning import _compat, strategies, user_hooks
+from lastgood.lightning import _compat, setups, user_hooks
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.user_hooks import Loaded
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.walk import Roots
 from lastgood.torch import rng
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.window import Preparation, RecordedCall, TorchWindow
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch import Trainer
 
 _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
@@ -35,8 +34,9 @@ class LightningWindow(TorchWindow):
         self._internals = internals
         self._loaded: list[Loaded | None] = []
         self._counters: list[Callable[[], None]] = []
-        self._callbacks: Sequence[Callback] = ()
-        if strategies.flattens_weights(trainer.strategy):
+        self._included: Sequence[int] = ()  # the callbacks whose hooks a rerun calls
+        self._loggers = list(trainer.loggers)  # in a rerun, one with a thread is behind a fence
+        if setups.flattens_weights(trainer.strategy):
             self.obstacle = "steps are not replayed under FSDPStrategy"
         elif internals.draws_own_batches:
             self.obstacle = "training_step draws its own batches, so a replay would draw more"
@@ -47,7 +47,7 @@ class LightningWindow(TorchWindow):
         self._loaded.append(loaded)
         self._counters.append(self._internals.save_counters())
         run = partial(_optimize, self._internals, self._counters[-1], index)
-        roots = partial(_roots, self._trainer)
+        roots = partial(_compat.reachable_state, self._trainer)
         autocast = _AUTOCAST.get(self._trainer.precision)
         return RecordedCall(
             run, batch, "training_step", roots, draw, batch_idx=index, autocast=autocast
@@ -61,8 +61,8 @@ class LightningWindow(TorchWindow):
         return batch
 
     def include_callbacks(self) -> bool:
-        self._callbacks = user_hooks.callbacks_with(self._trainer, user_hooks.IN_STEP)
-        return bool(self._callbacks)
+        self._included = user_hooks.callbacks_with(self._trainer, user_hooks.IN_STEP)
+        return bool(self._included)
 
     def preparations(self) -> list[Preparation]:
         """Most `on_train_batch_start` hooks leave the batch alone, so they are tried last."""
@@ -72,16 +72,17 @@ class LightningWindow(TorchWindow):
     @contextmanager
     def quiet(self) -> Iterator[None]:
         trainer = self._trainer
-        may_run = user_hooks.callbacks_with(trainer, user_hooks.IN_STEP + user_hooks.BATCH_START)
+        callbacks = [
+            callback if place in self._included else _MutedCallback(callback)
+            for place, callback in enumerate(_compat.callbacks(trainer))
+        ]
         with ExitStack() as undo:
             undo.callback(self._internals.save_counters())
             patches = undo.enter_context(Patches())
-            patches.replace(trainer, _compat.CALLBACKS, list(self._callbacks))
+            patches.replace(trainer, _compat.CALLBACKS, callbacks)
             patches.replace(trainer, _compat.PROFILER, _NoProfiler())
-            patches.wrap(trainer.lightning_module, _compat.MODULE_LOG, _do_nothing)
-            for callback in may_run:
-                patches.replace(callback, _compat.CALLBACK_LOG, _do_nothing)
-            for logger in trainer.loggers:
+            patches.replace(trainer, _compat.BAREBONES, True)
+            for logger in self._loggers:
                 patches.wrap(logger, _compat.LOG_METRICS, _do_nothing)
             yield
 
@@ -92,13 +93,12 @@ class LightningWindow(TorchWindow):
         rng.restore(loaded.rng_state, self.device)
         return self._internals.transfer(batch)
 
-    def _transfer_and_start(
-        self, callbacks: Sequence["Callback"], position: int, batch: Any
-    ) -> object:
+    def _transfer_and_start(self, starters: Sequence[int], position: int, batch: Any) -> object:
         module = self._trainer.lightning_module
         index = self.calls[position].batch_idx or 0
         batch = self._transfer(position, batch)
-        for callback in callbacks:
+        for place in starters:
+            callback = _compat.callbacks(self._trainer)[place]
             callback.on_train_batch_start(self._trainer, module, batch, index)
         module.on_train_batch_start(batch, index)
         return batch
@@ -111,17 +111,32 @@ def _optimize(
     return internals.optimize(batch, index)
 
 
-def _roots(trainer: "Trainer") -> Roots:
-    """Its callbacks and its data module are found from there."""
-    return [("trainer", trainer)]
-
-
 def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
+class _MutedCallback:
+    """Passes for a callback, which the step may look up, but lacks its hooks within a step."""
+
+    __slots__ = ("_callback",)
+    state_key = ""
+
+    def __init__(self, callback: object) -> None:
+        object.__setattr__(self, "_callback", callback)
+
+    def __getattr__(self, name: str) -> Any:
+        return _do_nothing if name in user_hooks.IN_STEP else getattr(self._callback, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._callback, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._callback.__class__
+
+
 class _NoProfiler:
-    """A replay ends in mid-step, which would leave a real profiler's timers running."""
+    """A rerun ends in mid-step, which would leave a real profiler's timers running."""
 
     start = _do_nothing
     stop = _do_nothing

@@ -3,6 +3,7 @@
 That is whatever it does not document, whether or not its name begins with an underscore.
 """
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,27 +27,20 @@ PUSH = PatchPoint("Trainer", "push_to_hub")
 
 # For the run.
 LOAD_OPTIMIZER = PatchPoint("Trainer", "_load_optimizer_and_scheduler")
-RUN_EPOCH = PatchPoint("Trainer", "_run_epoch")
 FETCH_WINDOW = PatchPoint("Trainer", "get_batch_samples")
 RESUMED_LOADER = PatchPoint("Trainer", "get_resumed_dataloader")
 TRAINING_STEP = PatchPoint("Trainer", "training_step")
 AFTER_STEP = PatchPoint("Trainer", "_maybe_log_save_evaluate")
 FINALIZE = PatchPoint("Trainer", "_finalize_training")
 LOG = PatchPoint("Trainer", "log")
-DETERMINE_BEST = PatchPoint("Trainer", "_determine_best_metric")
-ON_SAVE = PatchPoint("CallbackHandler", "on_save")
 
-# While a replay counts its labels.
-AVERAGE_TOKENS = PatchPoint("TrainingArguments", "average_tokens_across_devices")
+# While a checkpoint is written, or a rerun counts its labels.
+ARGUMENTS = PatchPoint("Trainer", "args")
 
 # While a checkpoint is written.
 RUN_FOLDER = PatchPoint("Trainer", "_get_output_dir")
-PUSH_CHECKPOINT = PatchPoint("Trainer", "_push_from_checkpoint")
 STORE_FLOS = PatchPoint("Trainer", "store_flos")
 BEST_STEP = PatchPoint("TrainerState", "best_global_step")
-SAVE_LIMIT = PatchPoint("TrainingArguments", "save_total_limit")
-ONLY_MODEL = PatchPoint("TrainingArguments", "save_only_model")
-ON_EACH_NODE = PatchPoint("TrainingArguments", "save_on_each_node")
 PROCESS_INDEX = PatchPoint("PartialState", "process_index")
 SAVES_HERE = PatchPoint("PreTrainedModel", "should_save_on_this_rank")
 SAVE_PRETRAINED = PatchPoint("PreTrainedModel", "save_pretrained")
@@ -68,8 +62,14 @@ _SAVING = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_sched
 
 def require_patchable(trainer: Trainer) -> None:
     """Raises if this version of `transformers` lacks any of the above."""
-    owners = (trainer, trainer.callback_handler, trainer.args, trainer.state, TRAINER_MODULE)
-    require_patch_points(globals(), owners)
+    require_patch_points(globals(), (trainer, trainer.state, TRAINER_MODULE))
+
+
+def override_arguments(trainer: Trainer, patches: Patches, **values: object) -> None:
+    """Gives the Trainer a copy of its `TrainingArguments`. The user's own stay as they are."""
+    args = copy.copy(trainer.args)
+    vars(args).update(values)
+    patches.replace(trainer, ARGUMENTS, args)
 
 
 # The loop.
@@ -82,13 +82,13 @@ def callbacks(trainer: Trainer) -> list[TrainerCallback]:
 def count_items(trainer: Trainer, window: Sequence[Any]) -> Any:
     """What the loss of this window is divided by, if the other ranks have as many labels.
 
-    The Trainer would ask them, but a replay may run on one rank alone.
+    The Trainer would ask them, but a rerun may run on one rank alone.
     """
     args = trainer.args
     ranks = args.world_size if args.average_tokens_across_devices else 1
     with Patches() as patches:
         if ranks > 1:
-            patches.replace(args, AVERAGE_TOKENS, False)
+            override_arguments(trainer, patches, average_tokens_across_devices=False)
         count = trainer._get_num_items_in_batch(list(window), args.device)
     return None if count is None else count * ranks
 
@@ -107,8 +107,10 @@ def unlogged_loss(trainer: Trainer) -> Tensor:
     return trainer._tr_loss
 
 
-def leave_step_out_of_mean_loss(trainer: Trainer) -> None:
-    """Both the logged and the final loss are divided by the steps since these counts."""
+def leave_step_out_of_mean_loss(trainer: Trainer, unlogged_before: Tensor) -> None:
+    """The Trainer would put a guess in the place of a loss that is not finite."""
+    trainer._tr_loss.copy_(unlogged_before)
+    # Both the logged and the final loss are divided by the steps since these counts.
     trainer._globalstep_last_logged += 1
     trainer._initial_global_step += 1
 

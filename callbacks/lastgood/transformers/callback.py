@@ -148,7 +148,8 @@ class LastGood(TrainerCallback):
             with ExitStack() as stack:
                 # A search numbers its trials from 0 each time, with other hyper-parameters.
                 if self._resume and not checkpoint and self._trial is None:
-                    checkpoint = training.resume_path()
+                    found = training.run.directory.resume_point()
+                    checkpoint = found.path if found else None
                     training.path_was_given = False
                 if "://" in str(checkpoint):
                     checkpoint = str(stack.enter_context(runs.locate(checkpoint).fetched()))

@@ -66,14 +66,13 @@ class TrainerCheckpointIO:
         trainer = self._trainer
 
         def write(parent: Path) -> None:
-            state = trainer.state
+            fields = vars(trainer.state)
             # The Trainer adds to the list of a callback that it has twice, at each save.
-            trainer.state = copy.copy(state)
-            trainer.state.stateful_callbacks = copy.deepcopy(state.stateful_callbacks)
+            before = fields | {"stateful_callbacks": copy.deepcopy(fields["stateful_callbacks"])}
             try:
                 self.write(parent, guard_state, self._comm, is_guards_own=True)
             finally:
-                trainer.state = state
+                fields.update(before)
 
         entry = layout.trainer_entry(trainer.state.global_step)
         return PreparedSave(entry, write, owner=_compat.writer_rank)
@@ -104,12 +103,11 @@ class TrainerCheckpointIO:
         Nothing is rotated or pushed. All ranks of `comm` make this call.
         """
         trainer = self._trainer
-        args = trainer.args
         folder = parent / layout.trainer_entry(trainer.state.global_step)
         own = own_parts.differing_buffers(self._model, comm)
         with Patches() as patches, self._writing(), ExitStack() as links:
             self._patch_for_writing(patches, is_guards_own)
-            is_writer = args.should_save
+            is_writer = trainer.args.should_save
 
             def link() -> bool:
                 if not (is_writer and _compat.has_own_saving(trainer)):
@@ -122,18 +120,17 @@ class TrainerCheckpointIO:
             if not comm.on_each_rank(link):
                 patches.wrap(trainer, _compat.RUN_FOLDER, lambda *args, **kwargs: str(parent))
             comm.on_all_ranks(lambda: _compat.save_checkpoint(trainer, self._search_trial))
+        weights.write_own(folder, comm.rank, own)
         if not is_writer:
-            weights.write_own(folder, comm.rank, own)
             return
         # These two were written with the patches in them.
         trainer.state.save_to_json(str(folder / _compat.STATE_FILE))
         if (folder / _compat.ARGUMENTS_FILE).exists():
-            torch.save(args, folder / _compat.ARGUMENTS_FILE)
-        weights.write_own(folder, comm.rank, own)
+            torch.save(trainer.args, folder / _compat.ARGUMENTS_FILE)
         if guard_state and not _compat.has_own_model_loader(trainer):
             weights.write_own(folder, 0, weights.left_out(self._model, folder))
         if guard_state:
-            processes = args.world_size
+            processes = trainer.args.world_size
             notes: TrainerNotes = {"format": FORMAT, "guard": guard_state, "processes": processes}
             if stop := self._early_stop():
                 notes["stopped"] = stop
@@ -186,18 +183,18 @@ class TrainerCheckpointIO:
 
     def _patch_for_writing(self, patches: Patches, is_guards_own: bool) -> None:
         trainer = self._trainer
-        args = trainer.args
-        patches.replace(args, _compat.SAVE_LIMIT, None)
-        patches.wrap(trainer, _compat.PUSH_CHECKPOINT, _do_nothing)
-        patches.wrap(trainer, _compat.STORE_FLOS, _do_nothing)
+        whole = {"save_only_model": False, "save_on_each_node": False} if is_guards_own else {}
+        _compat.override_arguments(
+            trainer, patches, save_total_limit=None, push_to_hub=False, **whole
+        )
+        # Both of these lead to a collective.
+        patches.wrap(trainer, _compat.STORE_FLOS, lambda store: None)
         patches.replace(trainer.state, _compat.BEST_STEP, None)
-        if is_guards_own:
-            patches.replace(args, _compat.ONLY_MODEL, False)
-            patches.replace(args, _compat.ON_EACH_NODE, False)
-            if getattr(type(self._model), "save_pretrained", None) is _SAVE_PRETRAINED:
-                patches.wrap(self._model, _compat.SAVE_PRETRAINED, _compat.under_live_names)
+        is_stock = getattr(type(self._model), "save_pretrained", None) is _SAVE_PRETRAINED
+        if is_guards_own and is_stock:
+            patches.wrap(self._model, _compat.SAVE_PRETRAINED, _compat.under_live_names)
         if self._comm.lone_rank:
-            patches.replace(args.distributed_state, _compat.PROCESS_INDEX, 0)
+            patches.replace(trainer.args.distributed_state, _compat.PROCESS_INDEX, 0)
             for module in self._model.modules():
                 if isinstance(module, PreTrainedModel):
                     patches.wrap(module, _compat.SAVES_HERE, lambda *args: True)
@@ -253,7 +250,3 @@ def _read_notes(entry: Path) -> TrainerNotes | None:
     notes: TrainerNotes = json.loads(path.read_bytes())
     check_format(notes.get("format"), FORMAT, path)
     return notes
-
-
-def _do_nothing(*args: object, **kwargs: object) -> None:
-    pass

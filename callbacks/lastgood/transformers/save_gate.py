@@ -1,8 +1,8 @@
 """The gate on a Trainer's own saves: none is corrupt or half written, and none costs a good one."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,15 @@ from lastgood.transformers import _compat, hub
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
 
 
+class _CheckpointRefused(Exception):
+    """Takes the Trainer's loop past `on_save`, whose callbacks would look for the folder."""
+
+
 class TrainerGate:
     """Checks every save of a Trainer. It stays on after `train`, and pickles with the Trainer.
 
     Args:
         private: The guard's folder, if it is on a filesystem.
-
-    Attributes:
-        all_ranks_save: The Trainer's loop is at its own saves, which every rank makes.
     """
 
     def __init__(
@@ -37,28 +38,34 @@ class TrainerGate:
         comm: Communicator,
         private: Path | None,
     ) -> None:
-        self.all_ranks_save = False
         self._trainer = trainer
         self._run = run
-        self._checker = run.state.checker
         self._checkpoint_io = checkpoint_io
         self._comm = comm
         self._private = private
-        self._last_was_refused = False
-        self._earlier_best: tuple[Any, Any] = (None, None)
+        self._all_ranks_save = False
+        self._earlier_best: tuple[Any, Any] = (None, None)  # ahead of this step's evaluation
         patches = Patches(lasting=True)
         patches.wrap(trainer, _compat.SAVE_CHECKPOINT, self._around_save_checkpoint)
         patches.wrap(trainer, _compat.SAVE_MODEL, self._around_save_model)
         patches.wrap(trainer, _compat.WRITE_MODEL, self._around_write_model)
         patches.wrap(trainer, _compat.PUSH, self._around_push)
 
-    def attach(self, patches: Patches) -> None:
-        """Adds what is needed only while the Trainer trains."""
-        trainer = self._trainer
-        patches.wrap(trainer, _compat.DETERMINE_BEST, self._around_determine_best)
-        patches.wrap(trainer.callback_handler, _compat.ON_SAVE, self._around_on_save)
-
     # Checkpoints.
+
+    @contextmanager
+    def loops_own_saves(self) -> Iterator[None]:
+        """A block in which the Trainer's loop evaluates and saves, as every rank does."""
+        state = self._trainer.state
+        if state.best_global_step != state.global_step:
+            self._earlier_best = state.best_metric, state.best_global_step
+        self._all_ranks_save = True
+        try:
+            yield
+        except _CheckpointRefused:
+            self._trainer.control.should_save = False
+        finally:
+            self._all_ranks_save = False
 
     def _around_save_checkpoint(
         self, save: Callable[..., None], model: nn.Module, trial: Any = None
@@ -70,21 +77,21 @@ class TrainerGate:
         state = trainer.state
         parent = _compat.run_folder(trainer, trial)
         target = parent / layout.trainer_entry(state.global_step)
-        self._last_was_refused = self._refuses(
-            str(target), self.all_ranks_save, with_optimizer=True
-        )
-        if self._last_was_refused:
-            if state.best_global_step == state.global_step:
+        if self._refuses(str(target), self._all_ranks_save, with_optimizer=True):
+            # The Trainer ranks a step before it saves it.
+            if self._all_ranks_save and state.best_global_step == state.global_step:
                 state.best_metric, state.best_global_step = self._earlier_best
+            if self._all_ranks_save and trainer.control.should_save:
+                raise _CheckpointRefused
             return
-        if self.all_ranks_save and trial is None:
+        if self._all_ranks_save and trial is None:
             trainer.store_flos()
         best = parent / layout.trainer_entry(state.best_global_step or 0)
         if state.best_global_step and (best == target or best.exists()):
             state.best_model_checkpoint = str(best)
-        self._commit(target, self._comm if self.all_ranks_save else Communicator())
+        self._commit(target, self._comm if self._all_ranks_save else Communicator())
         # Elsewhere, the Trainer may be within a step, or its other ranks may not be saving.
-        if self.all_ranks_save and not trainer.args.save_only_model:
+        if self._all_ranks_save and not trainer.args.save_only_model:
             self._run.gate.note_passed(target)
         if trainer.args.push_to_hub:
             with hub.leaving_out(self._private):
@@ -113,22 +120,6 @@ class TrainerGate:
             twin = comm.on_each_rank(lambda: stack.enter_context(Twin(target)))
             shares = comm.on_all_ranks(lambda: write(twin.path))
             comm.on_all_ranks(lambda: publish(twin, shares) if is_writer else None)
-
-    def _around_determine_best(self, determine: Callable[..., bool], *args: Any, **kw: Any) -> bool:
-        """The Trainer ranks a step before it saves it, so a refusal has to undo that."""
-        state = self._trainer.state
-        self._earlier_best = state.best_metric, state.best_global_step
-        return determine(*args, **kw)
-
-    def _around_on_save(
-        self, on_save: Callable[..., Any], args: Any, state: Any, control: Any, **kwargs: Any
-    ) -> Any:
-        """Callbacks would look for the folder that was refused."""
-        if not self._last_was_refused:
-            return on_save(args, state, control, **kwargs)
-        self._last_was_refused = False
-        control.should_save = False
-        return control
 
     # The model alone.
 
@@ -162,12 +153,11 @@ class TrainerGate:
     def _refuses(self, target: str, together: bool = False, with_optimizer: bool = False) -> bool:
         """In a run, an error would end what a rollback can still save, so it raises only after."""
         trainer = self._trainer
-        suspects = suspects_in(trainer.model, self._checker)
+        state = self._run.state
+        suspects = suspects_in(trainer.model, state.checker)
         if with_optimizer and not trainer.args.save_only_model:
-            suspects += suspects_in({"optimizer": trainer.optimizer}, self._checker)
-        return not self._run.gate.allows(
-            suspects, target, together, not self._run.state.is_training
-        )
+            suspects += suspects_in({"optimizer": trainer.optimizer}, state.checker)
+        return not self._run.gate.allows(suspects, target, together, raises=not state.is_training)
 
 
 def _weights_files(folder: Path) -> list[Path]:

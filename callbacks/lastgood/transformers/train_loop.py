@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from lastgood.core.batch import Draw
 from lastgood.core.errors import SaveFailed, ending_with
@@ -28,13 +28,23 @@ from lastgood.torch.samples import SampleTracker
 from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
+from lastgood.torch.window import is_rerunning
 from lastgood.transformers import _compat, hub, setups
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, admitting_plain_classes
-from lastgood.transformers.logs import TrainerLogs
 from lastgood.transformers.save_gate import TrainerGate
 from lastgood.transformers.window import TrainerWindow
 
 T = TypeVar("T")
+
+
+class _EpochListener(TrainerCallback):
+    """Is added behind the user's callbacks, which may draw random numbers as an epoch begins."""
+
+    def __init__(self, on_epoch_begin: Callable[..., None]) -> None:
+        vars(self)["on_epoch_begin"] = on_epoch_begin
+
+    def __getstate__(self) -> None:
+        """A copy, in a pickled Trainer, does nothing."""
 
 
 class GuardedTraining(FrontEnd):
@@ -67,30 +77,28 @@ class GuardedTraining(FrontEnd):
         self._comm = distributed.current()
         self._has_optimizer = False
         self._checkpoint_io = TrainerCheckpointIO(trainer, trial, self._comm, self._early_stop)
-
-        def get_state() -> TrainingState:
-            return setups.training_state(trainer, self._has_optimizer)
-
+        self._state: TrainingState
+        get_state = self._get_state
         self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io, self)
         self.run = self.guard.run
         self._hyperparameters = Hyperparameters(
             get_state, self._comm, partial(line_with_rate, "transformers", str(root))
         )
-        self._gate = TrainerGate(
-            trainer,
-            self.run,
-            self._checkpoint_io,
-            self._comm,
-            root.path,
-        )
-        self._logs = TrainerLogs(trainer, self.run)
+        self._gate = TrainerGate(trainer, self.run, self._checkpoint_io, self._comm, root.path)
         self._samples = SampleTracker(self.guard.patches, options.diagnose)
         self._fetched: tuple[list[tuple[object, Draw | None]], int] = [], 0  # for the next window
         self._signal_handlers = ExitStack()
         self._after_rejection: Callable[[], None] | None = None
+        self._loss_before_step = torch.zeros(())  # the Trainer's sum since its last log
         self._first_step = 0
         self._is_finished = False  # when it was resumed
         self._stopped_in_step = False
+
+    def _get_state(self) -> TrainingState:
+        """Within a rerun, the search would come upon stand-ins for the callbacks."""
+        if not is_rerunning():
+            self._state = setups.training_state(self._trainer, self._has_optimizer)
+        return self._state
 
     # The run.
 
@@ -102,18 +110,12 @@ class GuardedTraining(FrontEnd):
         trainer = self._trainer
         self._comm.on_rank_zero(self._tidy_output_dir)
         patches.wrap(trainer, _compat.LOAD_OPTIMIZER, self._around_load_optimizer)
-        patches.wrap(trainer, _compat.RUN_EPOCH, self._around_epoch)
         patches.wrap(trainer, _compat.RESUMED_LOADER, self._around_resumed_loader)
         patches.wrap(trainer, _compat.FETCH_WINDOW, self._around_fetch)
         patches.wrap(trainer, _compat.TRAINING_STEP, self._around_training_step)
         patches.wrap(trainer, _compat.AFTER_STEP, self._around_log_save_evaluate)
         patches.wrap(trainer, _compat.FINALIZE, self._around_finalize)
-        self._logs.attach(patches)
-        self._gate.attach(patches)
-
-    def resume_path(self) -> str | None:
-        found = self.run.directory.resume_point()
-        return found.path if found else None
+        patches.wrap(trainer, _compat.LOG, self._around_log)
 
     def start(self) -> None:
         """Call once the optimizer is prepared, and any checkpoint loaded."""
@@ -139,6 +141,9 @@ class GuardedTraining(FrontEnd):
         run.state.step += self._first_step - run.state.step
         run.await_rest(True)
         self.guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
+        listener = _EpochListener(self._on_epoch_begin)
+        trainer.add_callback(listener)
+        self.guard.patches.defer(partial(trainer.pop_callback, listener))
         numbers = (signal.SIGTERM, signal.SIGINT)
         self._signal_handlers.enter_context(run.signals.installed(numbers))
 
@@ -186,12 +191,11 @@ class GuardedTraining(FrontEnd):
         twin.clear_debris(_compat.run_folder(self._trainer, self._trial))
         hub.ignore_for_good(Path(str(self._trainer.args.output_dir)), self._root.path)
 
-    def _around_epoch(self, run_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _on_epoch_begin(self, *args: Any, train_dataloader: object, **kwargs: Any) -> None:
         self._rest()
         # A resume at the start of an epoch loads the random state before the loader is started.
         self._checkpoint_io.rng_to_resume = rng.capture(self._trainer.args.device)
-        self._samples.follow(kwargs.get("train_dataloader"))
-        run_epoch(*args, **kwargs)
+        self._samples.follow(train_dataloader)
 
     def _around_resumed_loader(self, make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         loader = make(*args, **kwargs)
@@ -265,7 +269,7 @@ class GuardedTraining(FrontEnd):
         if guard.attempt:
             guard.end_micro_batch()
         else:
-            self._logs.begin_step()
+            self._loss_before_step = _compat.unlogged_loss(self._trainer).clone()
             guard.begin(TrainerWindow(guard.inventory, self._trainer, *self._fetched))
             self._fetched = [], 0
             self.run.signals.hold_handlers(True)
@@ -281,7 +285,7 @@ class GuardedTraining(FrontEnd):
         return cast(Tensor, loss)
 
     def on_late_rejection(self) -> None:
-        self._logs.leave_step_out()
+        _compat.leave_step_out_of_mean_loss(self._trainer, self._loss_before_step)
 
     def _on_update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """The Trainer holds its scheduler for a step that Accelerate says was skipped."""
@@ -301,7 +305,7 @@ class GuardedTraining(FrontEnd):
         self._checkpoint_io.rng_to_resume = None
         healthy = self.guard.finish(may_wait)
         if not healthy:
-            self._logs.leave_step_out()
+            _compat.leave_step_out_of_mean_loss(self._trainer, self._loss_before_step)
             self._after_rejection = self.guard.hold_side_state()
         return healthy
 
@@ -318,13 +322,19 @@ class GuardedTraining(FrontEnd):
         self._undo_hooks_after_rejection()
         if self.guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
             self.guard.end_step()
-        self._gate.all_ranks_save = True
-        try:
+        with self._gate.loops_own_saves():
             run(loss, None if incident else grad_norm, *args, **kwargs)
-        finally:
-            self._gate.all_ranks_save = False
-        if incident:
-            self._logs.log_counters_if_due()
+        if incident and self._trainer.control.should_log:
+            # With no accepted step since its last log, the Trainer has left this one out.
+            self._trainer.log(self.run.state.metrics)
+
+    def _around_log(
+        self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
+    ) -> None:
+        """`on_log` would come too late for the reporters, and for `log_history`."""
+        if "loss" in logs:
+            logs.update(self.run.state.metrics)
+        log(logs, *args, **kwargs)
 
     def _undo_hooks_after_rejection(self) -> None:
         """`on_step_end` hooks run for a rejected step too, and move averages of the weights."""

@@ -1,31 +1,56 @@
-"""What each of Lightning's strategies means for the guard."""
+"""What a Trainer's set-up means for the guard: its strategy, and the objects that it trains."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from lastgood.lightning import _compat
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.folder import Folder
-from lastgood.torch import unsupported
+from lastgood.torch import averages, unsupported
 from lastgood.torch.capture import entries
 from lastgood.torch.optimizers import weights_of
+from lastgood.torch.state import Stateful, TrainingState
 
 if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.strategies import Strategy
 
 # The key under which each sharding strategy looks for the model in a folder of shards.
 _MODEL_KEYS = {"ModelParallelStrategy": "state_dict", "FSDPStrategy": "model"}
 
 
-def require_supported(strategy: "Strategy", root: Folder | None) -> None:
+def require_supported(trainer: "Trainer", root: Folder | None) -> None:
+    strategy = trainer.strategy
     unsupported.require_visible_update([strategy])
     if sharded_model_key(strategy) and root and root.path is None:
         raise NotImplementedError(
             f"{type(strategy).__name__} resumes from a filesystem only, and not from {root}. Give "
             "LastGood a folder that all ranks share."
         )
+    _compat.require_patchable(trainer)
+
+
+def training_state(trainer: "Trainer", module: "LightningModule") -> TrainingState:
+    configured: list[Stateful] = [config.scheduler for config in trainer.lr_scheduler_configs]
+    own: list[Stateful] = [
+        value
+        for value in vars(module).values()
+        if isinstance(value, LRScheduler) and value not in configured
+    ]
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return TrainingState(
+        {"": module},
+        trainer.optimizers,
+        schedulers=configured + own,
+        hand_stepped=own if module.automatic_optimization else configured + own,
+        scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
+        ema=averages.find(module, _compat.callbacks(trainer)),
+        wrappers=[module if trainer.model is None else trainer.model],
+    )
 
 
 def sharded_model_key(strategy: "Strategy") -> str | None:

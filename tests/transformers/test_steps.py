@@ -219,6 +219,20 @@ def test_an_interruption_saves_and_frees_the_folder(hook, step, action, saved, t
     assert_same(trained(guarded(tmp_path, guard={"resume": True}, **options)), whole)
 
 
+def test_a_later_callback_may_draw_random_numbers_as_an_epoch_begins(tmp_path):
+    def run(build, *callbacks, **options):
+        made = build(tmp_path, None, *callbacks, **SHUFFLED | options)
+        made.add_callback(At("on_epoch_begin", 6, lambda _: torch.rand(1)))
+        before = list(made.callback_handler.callbacks)
+        state = trained(made)
+        assert made.callback_handler.callbacks == before
+        return state
+
+    with pytest.raises(Crash):
+        run(guarded, At("on_pre_optimizer_step", 6, crash))
+    assert_same(run(guarded, guard={"resume": True}), run(trainer))
+
+
 def test_a_halt_raises_although_it_falls_on_the_last_step(tmp_path):
     made = guarded(tmp_path, samples(bad=in_steps(5)), guard={"policy": lastgood.Policy.halt()})
     with pytest.raises(lastgood.TrainingHalted):

@@ -74,14 +74,15 @@ class GuardedFit(FrontEnd):
         self._batch: tuple[object, int] = (None, 0)
         self._resume = ResumeState(trainer, self._internals, self._finish_resumed_batch)
         self._state: TrainingState
-        get_state = self._get_state
         self._hyperparameters = Hyperparameters(
-            get_state, self._comm, partial(line_with_rate, "lightning", str(root))
+            self._get_state, self._comm, partial(line_with_rate, "lightning", str(root))
         )
         self._checkpoint_io = LightningCheckpointIO(
             trainer, self._internals, self._resume, self._comm, self._hyperparameters
         )
-        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io, self)
+        self.guard = StepGuard(
+            root, options, self._comm, self._get_state, self._checkpoint_io, self
+        )
         self.run = self.guard.run
         self._signal_handlers = ExitStack()
         self._resumes_by_itself = resume and root is not None

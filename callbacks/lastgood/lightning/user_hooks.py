@@ -1,5 +1,7 @@
 """The user's hooks around `training_step` that can make a NaN, and the batch from before them."""
 
+from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -31,25 +33,14 @@ _NOT_THE_USERS = ("lightning", "pytorch_lightning", "lastgood")
 def callbacks_with(trainer: "Trainer", hooks: tuple[str, ...]) -> list[int]:
     """Their places in the Trainer's list, where a rerun may find stand-ins."""
     return [
-        i for i, callback in enumerate(_compat.callbacks(trainer)) if overrides(callback, hooks)
+        i for i, callback in enumerate(_compat.callbacks(trainer)) if _overrides(callback, hooks)
     ]
 
 
-def overrides(owner: object, hooks: tuple[str, ...]) -> bool:
+def _overrides(owner: object, hooks: tuple[str, ...]) -> bool:
     methods = (getattr(owner, hook) for hook in hooks if hasattr(owner, hook))
     packages = (str(getattr(method, "__module__", "")).partition(".")[0] for method in methods)
     return any(package not in _NOT_THE_USERS for package in packages)
-
-
-def may_change_batches(trainer: "Trainer") -> bool:
-    """Whether anything between the loader and `training_step` could make a NaN or Inf."""
-    module = trainer.lightning_module
-    return (
-        trainer.precision == "16-true"
-        or overrides(module, _TRANSFER + BATCH_START)
-        or overrides(_compat.datamodule(trainer), _TRANSFER)
-        or bool(callbacks_with(trainer, BATCH_START))
-    )
 
 
 class Loaded(NamedTuple):
@@ -57,6 +48,15 @@ class Loaded(NamedTuple):
 
     batch: object
     rng_state: RngState
+
+
+class _WatchedBatch(NamedTuple):
+    """A batch while the hooks have it, with what shows whether they write into it."""
+
+    loaded: Loaded
+    is_copy: bool
+    tensors: list[Tensor]
+    versions: list[int | None]
 
 
 class BatchSources:
@@ -69,13 +69,9 @@ class BatchSources:
         self._trainer = trainer
         self._internals = internals
         self._samples = SampleTracker(patches)
-        self._hooks_may_change: bool | None = None
-        self._hooks_write: bool | None = None
+        self._hooks_write: bool | None = None  # None until they have had a batch
         self._draw: Draw | None = None
-        self._loaded: Loaded | None = None
-        self._copied = False
-        self._tensors: list[Tensor] = []
-        self._versions: list[int | None] = []
+        self._kept: _WatchedBatch | None = None
 
     def follow_loader(self) -> None:
         """Call ahead of the loaders' start. A batch from several has no indices."""
@@ -84,30 +80,35 @@ class BatchSources:
 
     def before_hooks(self, batch: object) -> None:
         """Call as the first thing that happens to a training batch."""
-        internals = self._internals
-        if internals.draws_own_batches:
+        if self._internals.draws_own_batches:
             return
-        self._draw = self._samples.latest(len(internals.prefetched))
-        if self._hooks_may_change is None:
-            self._hooks_may_change = may_change_batches(self._trainer)
-        if not self._hooks_may_change:
+        self._draw = self._samples.latest(len(self._internals.prefetched))
+        if not self._hooks_may_spoil:
             return
-        try:
-            self._tensors = [tensor for _, tensor in tree.leaves(batch, tree.is_tensor)]
-            self._versions = torch_compat.versions(self._tensors)
+        with suppress(Exception):  # a batch can be any object
+            tensors = [tensor for _, tensor in tree.leaves(batch, tree.is_tensor)]
             whole = TorchBatch([batch])
-            self._copied = self._hooks_write is not False or whole.nbytes() <= SMALL_BYTES
-            kept = (whole.copy({}) if self._copied else whole.alias()).micro_batches[0]
-            self._loaded = Loaded(kept, rng.capture(self._trainer.strategy.root_device))
-        except Exception:
-            self._tensors = []  # a batch can be any object
+            copies = self._hooks_write is not False or whole.nbytes() <= SMALL_BYTES
+            kept = (whole.copy({}) if copies else whole.alias()).micro_batches[0]
+            loaded = Loaded(kept, rng.capture(self._trainer.strategy.root_device))
+            self._kept = _WatchedBatch(loaded, copies, tensors, torch_compat.versions(tensors))
 
     def after_hooks(self) -> tuple[Draw | None, Loaded | None]:
         """What `before_hooks` has kept, as far as that is still there."""
-        loaded, self._loaded = self._loaded, None
-        if loaded:
-            written = torch_compat.versions(self._tensors) != self._versions
-            self._hooks_write = self._hooks_write or written
-            self._tensors = []
-            loaded = loaded if self._copied or not written else None
-        return self._draw, loaded
+        kept, self._kept = self._kept, None
+        if kept is None:
+            return self._draw, None
+        written = torch_compat.versions(kept.tensors) != kept.versions
+        self._hooks_write = self._hooks_write or written
+        return self._draw, kept.loaded if kept.is_copy or not written else None
+
+    @cached_property
+    def _hooks_may_spoil(self) -> bool:
+        """Whether anything between the loader and `training_step` could make a NaN or Inf."""
+        trainer = self._trainer
+        return (
+            trainer.precision == "16-true"
+            or _overrides(trainer.lightning_module, _TRANSFER + BATCH_START)
+            or _overrides(_compat.datamodule(trainer), _TRANSFER)
+            or bool(callbacks_with(trainer, BATCH_START))
+        )

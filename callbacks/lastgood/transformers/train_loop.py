@@ -78,11 +78,12 @@ class GuardedTraining(FrontEnd):
         self._has_optimizer = False
         self._checkpoint_io = TrainerCheckpointIO(trainer, trial, self._comm, self._early_stop)
         self._state: TrainingState
-        get_state = self._get_state
-        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io, self)
+        self.guard = StepGuard(
+            root, options, self._comm, self._get_state, self._checkpoint_io, self
+        )
         self.run = self.guard.run
         self._hyperparameters = Hyperparameters(
-            get_state, self._comm, partial(line_with_rate, "transformers", str(root))
+            self._get_state, self._comm, partial(line_with_rate, "transformers", str(root))
         )
         self._gate = TrainerGate(trainer, self.run, self._checkpoint_io, self._comm, root.path)
         self._samples = SampleTracker(self.guard.patches, options.diagnose)
@@ -138,12 +139,11 @@ class GuardedTraining(FrontEnd):
         self.guard.start()
         # A checkpoint from without the guard has steps that it never saw.
         self._first_step = trainer.state.global_step
-        run.state.step += self._first_step - run.state.step
+        run.state.step = self._first_step
         run.await_rest(True)
         self.guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
-        listener = _EpochListener(self._on_epoch_begin)
-        trainer.add_callback(listener)
-        self.guard.patches.defer(partial(trainer.pop_callback, listener))
+        trainer.add_callback(_EpochListener(self._on_epoch_begin))
+        self.guard.patches.defer(partial(trainer.remove_callback, _EpochListener))
         numbers = (signal.SIGTERM, signal.SIGINT)
         self._signal_handlers.enter_context(run.signals.installed(numbers))
 

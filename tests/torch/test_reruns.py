@@ -210,11 +210,17 @@ def in_a_quasirandom_engine():
     return lambda: engine.draw().item()
 
 
+def in_a_loaders_generator():
+    generator = torch.Generator().manual_seed(0)
+    loader = torch.utils.data.DataLoader(range(99), shuffle=True, generator=generator)
+    return lambda: next(iter(loader)).item()
+
+
 REWOUND = [
     *(in_a_cell, in_a_global, in_another_module, in_a_class, in_slots, in_a_default),
     *(on_the_function, behind_a_decorator, in_a_list_that_is_used_up, in_a_tensor, in_an_array),
     *(in_generators, in_bytes, for_this_thread, behind_a_weak_proxy, under_a_lock),
-    in_a_quasirandom_engine,
+    *(in_a_quasirandom_engine, in_a_loaders_generator),
 ]
 
 
@@ -491,6 +497,27 @@ def test_the_loops_own_index_goes_back_for_each_micro_batch(tmp_path):
             guarded(x)
     (incident,) = lastgood.incidents(tmp_path)
     assert (incident.step, incident.origin.op, incident.origin.rows) == (7, "log", (1,))
+
+
+def test_so_does_a_list_that_the_loop_fills_for_each(tmp_path):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    gains = []
+
+    def step(x, ends_window):
+        (model(x) * gains.pop()).sqrt().sum().backward()
+        if ends_window:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    nn.init.constant_(model.bias, 9)
+    with Guard(tmp_path, model, optimizer) as guard:
+        guarded = guard.wrap(step)
+        for index in range(12):
+            gains.append(-1.0 if index == 9 else 1.0)
+            guarded(torch.ones(2, 1), index % 2 == 1)
+    (incident,) = lastgood.incidents(tmp_path)
+    assert (incident.action, incident.origin.op, gains) == ("skip", "sqrt", [])
 
 
 def test_a_meter_that_is_passed_to_the_step_is_no_batch(tmp_path):

@@ -83,7 +83,7 @@ class Window:
             self._put_back(now, walk, start, last)
 
     def go_to_call(self, position: int) -> None:
-        """Within a rerun, does what the loop did to its counters and generators ahead of this call.
+        """Within a rerun, does what the loop did to its numbers and generators ahead of this call.
 
         Whatever else the calls hand on to each other is the rerun's own.
         """
@@ -93,6 +93,8 @@ class Window:
             elif isinstance(entry, Bindings):
                 numbers = {name: bound for name, bound in value.items() if type(bound) in _NUMBERS}
                 entry.restore(entry.read() | numbers)
+            elif isinstance(entry, Items) and _NUMBERS.issuperset(map(type, value)):
+                entry.restore(value)
 
     def _put_back(self, now: Capture, walk: Walk, start: Capture, last: Sequence[Entry]) -> None:
         rewound = {id(entry.owner) for entry in (*start.entries, *walk.at_fence)}

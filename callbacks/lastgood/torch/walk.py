@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lastgood.runtime.capture import SAMPLED, Entry, RandomStream, Values
 from lastgood.runtime.walk import Roots, Walk, kind_of
-from lastgood.torch import _compat, digest, raw
+from lastgood.torch import _compat, digest, raw, rng
 from lastgood.torch.capture.copies import TensorCopy
 
 # Their other objects are machinery, such as loops, loggers and process groups.
@@ -69,6 +69,11 @@ class TorchWalk(Walk):
             return
         if issubclass(type(value), DistributedDataParallel):
             self.visit(name, value.module)  # its own attributes go with its reducer's, in C++
+        elif issubclass(type(value), DataLoader):
+            for generator in rng.generators_of([value]):
+                self.visit(f"{name}.generator", generator)
+            if self.is_data_set(data := vars(value).get("dataset")):
+                self.visit(f"{name}.dataset", data)
         else:
             super().enter(name, value)
 
@@ -93,7 +98,7 @@ class TorchWalk(Walk):
         kind = type(value)
         if issubclass(kind, (*_STATEFUL, SobolEngine, Distribution)):
             return False
-        if issubclass(kind, (Tensor, Dataset, DataLoader)):
+        if issubclass(kind, (Tensor, Dataset)):
             return True
         known = kind_of(kind)
         is_machinery = not (known.is_users or known.packages.isdisjoint(_FRAMEWORKS))

@@ -180,7 +180,7 @@ def donating(variant, make):
 def scans(shapes, dtype):
     """One flat read of some arrays' bytes, and the guard's scan of them."""
     from lastgood.detection.finite import FiniteChecker
-    from lastgood.flax.checks.layout import StateLayout
+    from lastgood.flax.check import StateLayout
 
     arrays = [_floats(*shape).astype(dtype) for shape in shapes]
     flat, layout = (
@@ -188,4 +188,4 @@ def scans(shapes, dtype):
         StateLayout(arrays, FiniteChecker(())),
     )
     total = jax.jit(lambda values: values.sum(dtype=jnp.float32))
-    return lambda: total(flat).item(), lambda: layout.read(arrays, None)
+    return lambda: total(flat).item(), lambda: np.asarray(layout.squares(arrays))

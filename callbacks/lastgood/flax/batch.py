@@ -9,7 +9,8 @@ import numpy as np
 from lastgood.core.batch import SMALL_BYTES, Arrays, Batch
 from lastgood.diagnosis.layout import SampleOrder
 from lastgood.flax import pytree
-from lastgood.flax.checks import kernels
+from lastgood.flax.capture import copy_at_risk
+from lastgood.flax.check import suspects_in
 from lastgood.flax.leaves import (
     Leaf,
     as_suspect,
@@ -47,7 +48,7 @@ class JaxBatch(Batch):
         refillable = [leaf for leaf in leaves if type(leaf) is np.ndarray]
         if not refillable or sum(leaf.nbytes for leaf in refillable) > SMALL_BYTES:
             return self
-        kept = structure.unflatten(kernels.copy_at_risk(leaves, donated=False))
+        kept = structure.unflatten(copy_at_risk(leaves, donated=False))
         return JaxBatch(lambda: kept, self._local)
 
     def nonfinite(self) -> frozenset[str]:
@@ -95,7 +96,7 @@ class JaxBatch(Batch):
             _like(substitutes[name], leaf) if name in substitutes else leaf
             for name, leaf in pytree.named(batch)
         ]
-        return jax.tree.structure(batch).unflatten(kernels.copy_at_risk(leaves, donated=copied))
+        return jax.tree.structure(batch).unflatten(copy_at_risk(leaves, donated=copied))
 
 
 def _reordered(samples: PyTree, order: SampleOrder) -> PyTree:
@@ -106,7 +107,7 @@ def _reordered(samples: PyTree, order: SampleOrder) -> PyTree:
 def _is_finite(leaf: Leaf) -> bool:
     # A check on the device compiles for each new shape, which only a large array is worth.
     if isinstance(leaf, jax.Array) and leaf.size > _LARGE and not is_global(leaf):
-        return not kernels.flags([leaf])[0]
+        return not suspects_in(leaf)
     return all(np.isfinite(part.values).all() for part in local_suspects("", leaf))
 
 

@@ -3,25 +3,29 @@
 import inspect
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from lastgood.core.incident import Origin
+from lastgood.core.errors import CannotRerun
+from lastgood.core.incident import BadTensor, Origin
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis import examination
-from lastgood.diagnosis import raised as errors
 from lastgood.flax import pytree
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.checks.layout import StateLayout, suspects_in
+from lastgood.flax.capture import copy_at_risk
+from lastgood.flax.check import StateLayout, suspects_in
+from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import Leaf, is_array, is_float, is_key, shape_of
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.replay import raised
 from lastgood.flax.replay.runner import SAVED_CALL, JaxReplay
-from lastgood.flax.state import JaxState
+from lastgood.flax.rerun import JaxAttempt, JaxWindow
+from lastgood.flax.roles import LeafRoles
 from lastgood.runtime.distributed import Communicator
 from lastgood.storage import failed_batch
 from lastgood.storage.failed_batch import FailureSource
@@ -57,22 +61,34 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | N
         raise TypeError(f"`diagnose` takes a function and then its arguments, not {fn!r}.")
     call = _FunctionCall(fn, args, kwargs)
     state = call.state
-    error = None
+    window = JaxWindow(state, fn, call.run, call.batch.get())
+    attempt = JaxAttempt(
+        "", LeafRoles([], [], []), window, call.batch, call.objects, state.layout, []
+    )
+    results: list[Leaf] = []
     try:
-        results, _ = jax.block_until_ready(call.run(_copied(state.leaves), call.copied_batch()))
-    except Exception as failure:
-        if not raised.is_worth_testing(failure, call.batch):
-            raise
-        if raised.finite_outcome(failure, call.run, state.leaves, call.batch) is None:
-            raise
-        error = errors.describe(failure)
-        results = []
+        batch = call.batch.with_substitutes({}, copied=True)
+        results, _ = jax.block_until_ready(call.run(copy_at_risk(state.leaves), batch))
+    except Exception as error:
+        attempt = attempt._replace(error=error)
+        with suppress(CannotRerun):
+            is_worth_testing = raised.is_worth_testing(error, call.batch)
+            if is_worth_testing and raised.finite_outcome(error, attempt, state.leaves) is not None:
+                return _find_origin(
+                    attempt._replace(layout=StateLayout([], state.checker)), state, ()
+                )
+        raise
     layout = StateLayout({"result": results}, state.checker)
-    bad = state.checker.find_bad(layout.suspects(results)) if results else ()
-    if not (bad or error):
-        return None
-    replay = JaxReplay(call.run, state, Communicator(), layout, call.batch, bad, (), error, False)
-    return examination.find_origin(replay, call.batch)
+    bad = state.checker.find_bad(layout.suspects(results))
+    return _find_origin(attempt._replace(layout=layout), state, bad) if bad else None
+
+
+def _find_origin(attempt: JaxAttempt, state: JaxInventory, bad: Sequence[BadTensor]) -> Origin:
+    replay = JaxReplay(attempt, state, Communicator(), bad, update=False)
+    try:
+        return examination.find_origin(replay, attempt.batch)
+    except CannotRerun as why:
+        return Origin("forward", hint=f"Diagnosis is limited: {why}.")
 
 
 def rerun(fn: Callable[..., Any], failure: FailureSource, *states: PyTree) -> Any:
@@ -136,17 +152,14 @@ class _FunctionCall:
         self.batch = JaxBatch(lambda: batch)
 
         tree = pytree.plain(weights)
-        self.state = JaxState(FiniteChecker())
+        self.state = JaxInventory(FiniteChecker())
         self.state.layout = StateLayout(tree, self.state.checker)
         self.state.leaves = jax.tree.leaves(tree)
-        self.state.step_objects = pytree.nnx_objects(weights)
+        self.objects = pytree.nnx_objects(weights)
         self.state.add_weights([i for i, leaf in enumerate(self.state.leaves) if is_float(leaf)])
 
-    def copied_batch(self) -> PyTree:
-        return self.batch.with_substitutes({}, copied=True)
-
     def run(self, leaves: list[Leaf], batch: PyTree) -> tuple[list[Leaf], None]:
-        clones = nnx.clone(self._weights) if self.state.step_objects else self._weights
+        clones = nnx.clone(self._weights) if self.objects else self._weights
         given = pytree.fill(clones, self.state.tree(leaves)) | batch
         # NumPy would do its own arithmetic, out of a trace's sight.
         given = {n: _on_device(v) if not pytree.nnx_objects(v) else v for n, v in given.items()}
@@ -177,10 +190,6 @@ def _on_device(tree: PyTree) -> PyTree:
         return jax.numpy.asarray(leaf) if type(leaf) is np.ndarray and is_float(leaf) else leaf
 
     return jax.tree.map(convert, tree)
-
-
-def _copied(leaves: list[Leaf]) -> list[Leaf]:
-    return [leaf.copy() if is_array(leaf) else leaf for leaf in leaves]
 
 
 def _with_saved_keys(states: tuple[PyTree, ...], saved: Any) -> list[PyTree]:

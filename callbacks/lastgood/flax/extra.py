@@ -3,32 +3,37 @@
 import base64
 import copy
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from lastgood.flax.leaves import is_float, is_key
+from lastgood.runtime.capture import Entry, RandomStream
 
 
-class LoopPosition(NamedTuple):
-    """Where a loop is in its data: the cursor's position, and the states of its `extra`."""
+class _ExtraState(RandomStream):
+    """The state of one object, through its own getter and setter."""
 
-    cursor: tuple[int, int]
-    sources: dict[str, Any]
+    __slots__ = ()
 
+    def read(self) -> Any:
+        return copy.deepcopy(self._get())
 
-class _Accessors(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
+    def holds(self, value: Any) -> bool:
+        return bool(_encode(self.name, self._get()) == _encode(self.name, value))
+
+    def write(self, value: Any) -> None:
+        self._set(copy.deepcopy(value))
 
 
 class Extra:
     """The objects in `Guard(extra=...)`. Like the data, they move on through a rollback.
 
     Attributes:
+        entries: Those of all but the dicts.
         sources: The states of all but the dicts, at the end of the last attempt. The loop may have
             drawn another batch since.
     """
@@ -39,8 +44,8 @@ class Extra:
                 f'`extra` must be a dict, such as {{"data": iterator}}, not {objects!r}.'
             )
         self._objects = dict(objects or {})
-        self._accessors = {name: _accessors(name, value) for name, value in self._objects.items()}
         self._dicts = {name: v for name, v in self._objects.items() if isinstance(v, dict)}
+        self.entries = [_entry(n, v) for n, v in self._objects.items() if n not in self._dicts]
         self._held_dicts: dict[str, Any] = {}
         self.sources = self.capture()
         self.dump()
@@ -61,13 +66,12 @@ class Extra:
 
     def capture(self) -> dict[str, Any]:
         """The states of the iterators and generators now."""
-        sources = (name for name, value in self._objects.items() if not isinstance(value, dict))
-        return {name: copy.deepcopy(self._accessors[name].get()) for name in sources}
+        return {entry.name: entry.read() for entry in self.entries}
 
     def rewind(self) -> None:
         """Puts the iterators and generators back to `sources`."""
-        for name, state in self.sources.items():
-            self._accessors[name].set(copy.deepcopy(state))
+        for entry in self.entries:
+            entry.write(self.sources[entry.name])
 
     def dump(self) -> dict[str, Any]:
         """All their states, as JSON can hold them."""
@@ -78,7 +82,7 @@ class Extra:
         """Returns the names of the objects for which there is no state."""
         live = self._objects | self.sources
         for name in stored.keys() & self._objects.keys():
-            self._accessors[name].set(_decode(stored[name], live[name]))
+            _entry(name, self._objects[name]).write(_decode(stored[name], live[name]))
         self.sources = self.capture()
         self.release_dicts()
         return [name for name in self._objects if name not in stored]
@@ -87,23 +91,25 @@ class Extra:
 def is_stateful(value: object) -> bool:
     """Whether it is an object that `extra` could save."""
     try:
-        _accessors("", value)
+        _entry("", value)
     except TypeError:
         return False
     return True
 
 
-def _accessors(name: str, value: Any) -> _Accessors:
+def _entry(name: str, value: Any) -> Entry:
     if isinstance(value, dict):
-        return _Accessors(value.copy, value.update)
+        return _ExtraState(name, value, value.copy, value.update)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return _Accessors(lambda: bits.state, lambda state: setattr(bits, "state", state))
+        return _ExtraState(
+            name, value, lambda: bits.state, lambda state: setattr(bits, "state", state)
+        )
     if value is random or isinstance(value, random.Random):
-        return _Accessors(value.getstate, value.setstate)
+        return _ExtraState(name, value, value.getstate, value.setstate)
     for getter, setter in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
         if hasattr(value, getter) and hasattr(value, setter):
-            return _Accessors(getattr(value, getter), getattr(value, setter))
+            return _ExtraState(name, value, getattr(value, getter), getattr(value, setter))
     raise TypeError(
         f"`extra[{name!r}]` is a {type(value).__name__}, which cannot be resumed. Give a dict, a "
         "random generator, or an object with get_state and set_state, or with state_dict and "

@@ -9,16 +9,16 @@ from lastgood.core.loss_argument import Default, Loss
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
 from lastgood.flax import pytree
+from lastgood.flax.arguments import StepSignature
 from lastgood.flax.extra import Extra
+from lastgood.flax.inventory import digest, step_count
+from lastgood.flax.judge import JaxJudge
+from lastgood.flax.late import LateStep, PendingStep
+from lastgood.flax.low_memory import LowMemoryStep
 from lastgood.flax.protect import protect
-from lastgood.flax.state import digest, step_count
-from lastgood.flax.step.backup import DeviceCopy, HostReplay
-from lastgood.flax.step.late import LateStep, LateVerdicts
-from lastgood.flax.step.options import Params, validate_step_options
-from lastgood.flax.step.scan import ScanRunner
-from lastgood.flax.step.signature import StepSignature
-from lastgood.flax.step.step_guard import JaxStepGuard
-from lastgood.flax.step.wrapped import WrappedStep
+from lastgood.flax.roles import Params, validate_step_options
+from lastgood.flax.scan import ScanRunner
+from lastgood.flax.step import WrappedStep
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
 
@@ -86,23 +86,24 @@ class Guard(LoopGuard):
         options = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory, late
         )
-        self._guard = JaxStepGuard(runs.locate(dirpath), options, Extra(extra))
-        self._late = late
-        if late and (low_memory or self._guard.comm.world_size > 1):
+        self._judge = JaxJudge(runs.locate(dirpath), options, Extra(extra))
+        if late and (low_memory or self._judge.comm.world_size > 1):
             raise ValueError(
                 "`late=True` works neither with `low_memory` nor in several processes."
             )
-        self._backup_kind = HostReplay if low_memory else DeviceCopy
-        self._late_verdicts = LateVerdicts()
+        self._pending: list[PendingStep] = []  # at most one
+        self._step_kind: Callable[..., WrappedStep] = LowMemoryStep if low_memory else WrappedStep
+        if late:
+            self._step_kind = functools.partial(LateStep, pending=self._pending)
         self._must_save = False
-        self._scan_runner = ScanRunner(self._guard)
-        super().__init__(self._guard.run, self._guard.cursor)
+        self._scan_runner = ScanRunner(self._judge)
+        super().__init__(self._judge.run, self._judge.cursor)
         self._run.directory.lock()
 
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count."""
-        return self._run.state.step + (self._late_verdicts.pending is not None)
+        return self._run.state.step + len(self._pending)
 
     def restore(self, *states: Any) -> Any:
         """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
@@ -131,16 +132,16 @@ class Guard(LoopGuard):
         self._catch_up()
         given = pytree.join(states)
         with self._resuming(lambda: digest(pytree.plain(given))) as source:
-            self._guard.start(pytree.plain(given), source)
-        state = self._guard.state
+            self._judge.start(pytree.plain(given), source)
+        state = self._judge.state
         state.objects = pytree.nnx_objects_by_path(given)
-        self._guard.unseen.start()
+        self._judge.unseen.start()
         if source:
             return pytree.fill(given, state.tree())
         done = 0 if self.step else step_count(state.layout.names, state.leaves)
         if done:
             self._run.state.step += done
-            self._guard.comm.warn("The state is at step %d, so the guard counts from there.", done)
+            self._judge.comm.warn("The state is at step %d, so the guard counts from there.", done)
         return given
 
     def wrap(
@@ -181,11 +182,7 @@ class Guard(LoopGuard):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
         signature = StepSignature(fn, state_argnums, state_outnums)
         options = validate_step_options(loss, params, advance)
-        step: WrappedStep
-        if self._late:
-            step = LateStep(fn, signature, options, self._guard, self._late_verdicts)
-        else:
-            step = WrappedStep(fn, signature, options, self._guard, self._backup_kind(self._guard))
+        step = self._step_kind(fn, signature, options, self._judge)
 
         # Not `updated`: a jitted function's attributes, such as `lower`, would get round the guard.
         @functools.wraps(fn, updated=())
@@ -231,8 +228,8 @@ class Guard(LoopGuard):
         """
         self._require_open()
         self._catch_up()
-        self._guard.loop_work.stop_deferring()
-        self._guard.unseen.note_all_seen()
+        self._judge.loop_work.stop_deferring()
+        self._judge.unseen.note_all_seen()
         return self._scan_runner.scan(
             fn, init, xs, length, validate_step_options(loss, params, advance)
         )
@@ -252,21 +249,21 @@ class Guard(LoopGuard):
             ...     manager.save(0, args=ocp.args.StandardSave({"weight": batches[1]}))
             False
         """
-        protected: T = protect(saver, self._guard, self._note_own_save)
+        protected: T = protect(saver, self._judge, self._note_own_save)
         return protected
 
     def _note_own_save(self) -> None:
-        if self._late_verdicts.pending is None:
-            self._guard.note_own_save()
+        if not self._pending:
+            self._judge.note_own_save()
 
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
-        extra = self._guard.extra
+        extra = self._judge.extra
         if not extra.has(data):
             super()._skip_pass(data, count)
             extra.rewind()
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
-        extra = self._guard.extra
+        extra = self._judge.extra
         if extra.has(data):
             return iter(data)  # it has resumed by itself
         batches = super()._batches(data, start)
@@ -275,18 +272,19 @@ class Guard(LoopGuard):
         return batches
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
-        return self._guard.loop_work.follow(batches)
+        return self._judge.loop_work.follow(batches)
 
     def _end_open_step(self, error: BaseException | None) -> bool:
         self._catch_up()
-        self._guard.unseen.finish()
-        self._must_save = self._guard.loop_work.end(error)
-        return self._guard.state.intact
+        self._judge.unseen.finish()
+        self._must_save = self._judge.loop_work.end(error)
+        return self._judge.state.intact
 
     def _save_last(self, reason: str, intact: bool) -> None:
         self._run.save_last(reason, intact, force=self._must_save)
 
     def _catch_up(self) -> None:
-        """Reads a verdict that is late, and frees the spare copy of the state."""
-        self._late_verdicts.catch_up()
-        self._guard.spare_buffers = []
+        """Reads a verdict that is late."""
+        if self._pending:
+            pending = self._pending.pop()
+            pending.step.settle(pending)

@@ -79,6 +79,13 @@ def pick(leaves: Sequence[Leaf], positions: Sequence[int]) -> list[Leaf]:
     return [*map(leaves.__getitem__, positions)]
 
 
+def replaced(
+    leaves: Sequence[Leaf], positions: Sequence[int], values: Sequence[Leaf]
+) -> list[Leaf]:
+    new = dict(zip(positions, values, strict=True))
+    return [*map(new.get, range(len(leaves)), leaves)]
+
+
 def _positions(leaves: Sequence[Leaf], test: Callable[[Leaf], bool]) -> list[int]:
     """Of those that pass `test`, which is given only one leaf of each type."""
     kinds = [*map(type, leaves)]

@@ -2,30 +2,42 @@
 
 import functools
 import inspect
+import logging
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
+from flax.errors import InvalidCheckpointError
 
 from lastgood.core.incident import BadTensor
 from lastgood.flax import _compat, pytree
-from lastgood.flax.checkpoint.abandoned import AbandonedSteps
-from lastgood.flax.checks.layout import suspects_in
+from lastgood.flax.check import suspects_in
+from lastgood.flax.judge import JaxJudge
 from lastgood.flax.leaves import as_suspect, is_global
 from lastgood.flax.pytree import PyTree
-from lastgood.flax.step.step_guard import JaxStepGuard
+from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
+from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
 from lastgood.runtime.user_saves import save_atomically
+from lastgood.storage import owned
 
 _NOT_STATE = ("step", "metrics", "custom_metadata", "save_kwargs")
+T = TypeVar("T")
+
+_FOLDER = "abandoned"
+
+log = logging.getLogger("lastgood")
 
 
-def protect(saver: Any, guard: JaxStepGuard, note_own_save: Callable[[], None]) -> Any:
+def protect(saver: Any, judge: JaxJudge, note_own_save: Callable[[], None]) -> Any:
     """Wraps a function, or patches an object so that no other reference gets round the check."""
     if callable(saver):
-        check = _SaveCheck(getattr(saver, "__self__", None), guard, note_own_save)
+        check = _SaveCheck(getattr(saver, "__self__", None), judge, note_own_save)
 
         @functools.wraps(saver)
         def protected(*args: Any, **kwargs: Any) -> Any:
@@ -35,7 +47,7 @@ def protect(saver: Any, guard: JaxStepGuard, note_own_save: Callable[[], None]) 
     methods = _compat.save_methods(saver)
     if not methods:
         raise TypeError(f"`protect` takes an Orbax manager or a save function, not {saver!r}.")
-    check = _SaveCheck(saver, guard, note_own_save)
+    check = _SaveCheck(saver, judge, note_own_save)
     patches = Patches(lasting=True)
     for method in methods:
         patches.wrap(saver, method, check.save)
@@ -47,14 +59,12 @@ def protect(saver: Any, guard: JaxStepGuard, note_own_save: Callable[[], None]) 
 class _SaveCheck:
     """What stands between the user and the ways in which one saver writes."""
 
-    def __init__(
-        self, saver: object, guard: JaxStepGuard, note_own_save: Callable[[], None]
-    ) -> None:
+    def __init__(self, saver: object, judge: JaxJudge, note_own_save: Callable[[], None]) -> None:
         self._saver: Any = saver
         self._manager = _compat.step_manager(saver)
-        self._guard = guard
+        self._judge = judge
         self._note_own_save = note_own_save
-        self._abandoned = AbandonedSteps(guard.run, guard.comm)
+        self._abandoned = AbandonedSteps(judge.run, judge.comm)
         self._saving = False  # Orbax's ways to save call each other
 
     def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -83,16 +93,16 @@ class _SaveCheck:
 
     def _atomic(self, save: Callable[..., Any]) -> Callable[..., Any]:
         """Flax's own saver is atomic as it is, and Orbax's processes must all be given one path."""
-        guard = self._guard
+        judge = self._judge
         is_async = getattr(save, "__name__", "").endswith("_async")
-        if is_async or _compat.is_legacy_save(save) or guard.comm.world_size > 1:
+        if is_async or _compat.is_legacy_save(save) or judge.comm.world_size > 1:
             return save
 
         def state_bytes() -> int:
-            return guard.state.nbytes() if guard.state.intact else 0
+            return judge.state.nbytes() if judge.state.intact else 0
 
         return lambda *args, **kwargs: save_atomically(
-            save, args, kwargs, guard.comm, together=False, state_bytes=state_bytes
+            save, args, kwargs, judge.comm, together=False, state_bytes=state_bytes
         )
 
     def _admits_step(self, manager: ocp.CheckpointManager, given: dict[str, Any]) -> bool:
@@ -105,7 +115,7 @@ class _SaveCheck:
         refused = self._refuses(
             [value for name, value in given.items() if name not in _NOT_STATE],
             f"checkpoint {step} in {manager.directory}",
-            collective=_compat.is_collective(manager),
+            collective=_compat.saves_together(manager),
             otherwise_bad=lambda: _unrankable(manager, given.get("metrics")),
         )
         # A skip holds the step counter back, and then this state is saved already.
@@ -119,8 +129,8 @@ class _SaveCheck:
         otherwise_bad: Callable[[], tuple[BadTensor, ...]] = tuple,
     ) -> bool:
         trees = [pytree.plain(_content(value)) for value in values]
-        run = self._guard.run
-        self._guard.skips.journal_in(trees)
+        run = self._judge.run
+        self._review_own_states(trees)
         sharded = any(
             is_global(leaf) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(trees)
         )
@@ -130,6 +140,18 @@ class _SaveCheck:
             return True
         self._note_own_save()
         return False
+
+    def _review_own_states(self, saved: PyTree) -> None:
+        """Takes note of what the loop has done to each copy of the guard's state in a save."""
+        state = self._judge.state
+        if self._judge.run.state.status not in (RunStatus.STARTED, RunStatus.RUNNING):
+            return
+        for _, node in pytree.subtrees(saved):
+            leaves, structure = jax.tree.flatten(node)
+            if structure == state.layout.structure:
+                self._judge.skips.journal(state.layout, leaves)
+                edited = [i for i, leaf in enumerate(leaves) if leaf is not state.leaves[i]]
+                state.allow_edits(suspects_in(node) if edited else (), edited)
 
 
 def _content(value: Any) -> PyTree:
@@ -147,3 +169,88 @@ def _unrankable(manager: ocp.CheckpointManager, metrics: PyTree) -> tuple[BadTen
     if not any(np.isnan(as_suspect("", score).values).any() for score in jax.tree.leaves(scores)):
         return ()
     return (BadTensor("metrics", (), "float", 1, 0),)
+
+
+class AbandonedSteps:
+    """Moves one saver's checkpoints of steps that the run will take again into a subfolder."""
+
+    def __init__(self, run: Run, comm: Communicator) -> None:
+        self._run = run
+        self._comm = comm
+        self._rollbacks = 0.0
+
+    @property
+    def has_skipped(self) -> bool:
+        return bool(self._run.state.counts["skip"])
+
+    def clear_from(self, manager: ocp.CheckpointManager, step: int) -> None:
+        """At the first save after a rollback, moves aside the steps that would rank as newer."""
+        if not self._is_first_since_rollback():
+            return
+        manager.wait_until_finished()
+        paths = [_compat.step_path(manager, old) for old in manager.all_steps() if old >= step]
+        if paths:
+            self._once(lambda: [*map(_move_aside, paths)], _compat.saves_together(manager))
+            manager.reload()
+
+    def save_to_path(
+        self,
+        saver: Callable[..., Any],
+        save: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Calls `save`, which runs `saver`. Repeated steps that are in the way move aside."""
+        # Flax's saver would rank the abandoned steps as newer, and rotate the new one out.
+        is_due = _compat.is_legacy_save(saver) and self._is_first_since_rollback()
+        paths = self._in_the_way(saver, args, kwargs) if is_due else []
+        if not is_due:
+            try:
+                return save(*args, **kwargs)
+            except (ValueError, FileExistsError, InvalidCheckpointError):
+                paths = self._in_the_way(saver, args, kwargs)
+                if not paths:
+                    raise
+        moved = self._once(lambda: [*map(_move_aside, paths)]) if paths else []
+        try:
+            return save(*args, **kwargs)
+        except BaseException:
+            if moved:
+                self._once(lambda: _move_back(moved, paths))
+            raise
+
+    def _is_first_since_rollback(self) -> bool:
+        seen, self._rollbacks = self._rollbacks, self._run.state.counts["rollback"]
+        return seen != self._rollbacks
+
+    def _in_the_way(
+        self, saver: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[epath.Path]:
+        """A skip repeats one step. Only a rollback abandons later ones."""
+        has_rolled_back = self._run.state.counts["rollback"]
+        if not (has_rolled_back or self.has_skipped):
+            return []
+        if _compat.is_legacy_save(saver):
+            step, stored = _compat.legacy_checkpoints(saver, args, kwargs)
+            is_ours = has_rolled_back or max(stored.values(), default=step) == step
+            return [path for path, number in stored.items() if is_ours and number >= step]
+        named = (v for v in (*args, *kwargs.values()) if isinstance(v, str | os.PathLike))
+        return [*filter(_compat.is_orbax_checkpoint, map(epath.Path, named))][:1]
+
+    def _once(self, move: Callable[[], T], collective: bool = True) -> T:
+        if not collective:
+            return move()
+        self._comm.all_gather(None)  # every process has seen the folder as it was
+        return self._comm.on_rank_zero(move)
+
+
+def _move_aside(path: epath.Path) -> epath.Path:
+    target = owned.move_aside(path, path.parent / _FOLDER)
+    log.warning("The run has gone back to before %s, which is now %s.", path, target)
+    return target
+
+
+def _move_back(moved: list[epath.Path], paths: list[epath.Path]) -> None:
+    for aside, path in zip(moved, paths, strict=True):
+        if not path.exists():
+            owned.move(aside, path)

@@ -1,14 +1,14 @@
 """A state as one plain pytree with named leaves, whatever NNX objects it holds."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 from jax.tree_util import SequenceKey
 
-from lastgood.flax.leaves import Leaf, shape_of
+from lastgood.flax.leaves import Leaf, pick, replaced, shape_of
 
 PyTree = Any
 KeyPath = tuple[Any, ...]
@@ -122,6 +122,17 @@ def replace(tree: PyTree, new: Mapping[KeyPath, PyTree]) -> PyTree:
         tree,
         is_leaf=lambda path, _: tuple(path) not in on_the_way,
         is_leaf_takes_path=True,
+    )
+
+
+def partition(
+    tree: PyTree, is_traced: Callable[[Leaf], bool] = lambda leaf: isinstance(leaf, jax.Array)
+) -> tuple[list[Leaf], Callable[[Sequence[Leaf]], PyTree]]:
+    """The leaves that are to be traced, and a function that puts others in their place."""
+    leaves, structure = jax.tree.flatten(tree)
+    positions = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
+    return pick(leaves, positions), lambda new: structure.unflatten(
+        replaced(leaves, positions, new)
     )
 
 

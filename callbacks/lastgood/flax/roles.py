@@ -1,21 +1,60 @@
-"""Which leaves of a state are weights, random streams and loss scales."""
+"""Which leaves of a state are weights, random streams and loss scales, and the keywords for it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 
+from lastgood.core import arguments
+from lastgood.core.loss_argument import Loss, check_loss_argument
+from lastgood.detection.loss_scale import MIN_USEFUL_SCALE
 from lastgood.flax import _compat, pytree
 from lastgood.flax.hook.record import find_records
-from lastgood.flax.leaves import is_float, is_stream
-from lastgood.flax.loss_scale import LossScale
+from lastgood.flax.leaves import Leaf, is_float, is_stream
 from lastgood.flax.pytree import PyTree
 
+Params = str | Iterable[str] | Callable[[PyTree], PyTree] | None
 Selector = Callable[[PyTree], PyTree] | tuple[str, ...] | None
+
+
+class StepOptions(NamedTuple):
+    """Where a step's loss is, which leaves are weights, and which move on after a rejection."""
+
+    loss: Loss
+    params: Selector
+    advance: tuple[str, ...]
+
+
+def validate_step_options(loss: Loss, params: Params, advance: object) -> StepOptions:
+    check_loss_argument(loss)
+    selector = (
+        params if params is None or callable(params) else arguments.patterns("params", params)
+    )
+    return StepOptions(loss, selector, arguments.patterns("advance", advance))
+
+
+def can_fall(scale: Leaf, minimum: float | None) -> Any:
+    """Whether an overflow at this scale is still the scaler's own business."""
+    return (scale >= MIN_USEFUL_SCALE) & (scale > (minimum or 0))
+
+
+class LossScale(NamedTuple):
+    """The positions of a `DynamicScale`'s two leaves, and the least scale that it may take."""
+
+    scale: int
+    finite_steps: int
+    minimum: float
+
+    def overflowed(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> Any:
+        return (new[self.finite_steps] == 0) & (new[self.scale] <= old[self.scale])
+
+    def collapsed(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> Any:
+        """Whether the step overflowed with no room left to fall."""
+        return self.overflowed(old, new) & (can_fall(old[self.scale], self.minimum) ^ True)
 
 
 class LeafRoles(NamedTuple):
@@ -26,7 +65,7 @@ class LeafRoles(NamedTuple):
     loss_scales: list[LossScale]
 
 
-def find(
+def find_roles(
     tree: PyTree,
     split: Callable[[PyTree], list[PyTree]],
     params: Selector = None,

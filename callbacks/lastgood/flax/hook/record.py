@@ -1,11 +1,13 @@
-"""The record that the hook keeps in the state, and `health`, which reads it."""
+"""The record that the hook keeps in the state, its serialization, and `health`, which reads it."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import serialization
 
 from lastgood.flax import pytree
 from lastgood.flax.leaves import Leaf, is_float, to_numpy
@@ -14,6 +16,7 @@ from lastgood.flax.pytree import PyTree
 # The field that holds a record. Records are found by it, since `nnx.state` and a checkpoint keep
 # a node's keys and not its type.
 FIELD = "lastgood"
+StateDict = dict[str, Any]
 
 
 class HookRecord(NamedTuple):
@@ -133,3 +136,28 @@ def health(state: Any) -> Health:
         for name, position in record.bad_gradients.items()
     ]
     return Health([read(record.skipped) for record in records], gradients)
+
+
+def register_serialization(kind: type, fields_from: Callable[[StateDict], StateDict]) -> None:
+    """`fields_from` turns a state dict with no record into one for the other fields of `kind`."""
+
+    def load(target: Any, stored: StateDict) -> Any:
+        if FIELD not in stored:
+            stored = {**fields_from(stored), FIELD: _save(target)[FIELD]}
+        fields = data_fields(target)
+        unknown = sorted(stored.keys() - fields.keys())
+        if unknown:
+            raise ValueError(f"The state dict has {unknown}, and {kind.__name__} has not.")
+        return dataclasses.replace(target, **serialization.from_state_dict(fields, stored))
+
+    serialization.register_serialization_state(kind, _save, load, override=True)
+
+
+def _save(state: Any) -> StateDict:
+    return serialization.to_state_dict(data_fields(state))
+
+
+def data_fields(state: Any) -> dict[str, Any]:
+    """The fields of a Flax dataclass that are not static."""
+    fields = (f for f in dataclasses.fields(state) if f.metadata.get("pytree_node", True))
+    return {field.name: getattr(state, field.name) for field in fields}

@@ -7,11 +7,17 @@ from flax import struct
 from flax.training import train_state
 from flax.training.dynamic_scale import DynamicScale
 
-from lastgood.flax import loss_scale, pytree
-from lastgood.flax.hook import serialization, verdict
-from lastgood.flax.hook.record import HookRecord, new_record
-from lastgood.flax.hook.verdict import AxisName
+from lastgood.flax import pytree
+from lastgood.flax.hook.record import HookRecord, data_fields, new_record, register_serialization
+from lastgood.flax.hook.update import (
+    AxisName,
+    changed_leaves,
+    check_update,
+    keep_old_if,
+    updated_record,
+)
 from lastgood.flax.leaves import is_float
+from lastgood.flax.roles import can_fall
 
 
 class TrainState(train_state.TrainState):
@@ -37,7 +43,7 @@ class TrainState(train_state.TrainState):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        serialization.register(cls, dict)
+        register_serialization(cls, dict)
 
     def __post_init__(self) -> None:
         # With no weights it is a tree of specs, such as `in_axes`.
@@ -63,27 +69,27 @@ class TrainState(train_state.TrainState):
         new_update = new.params, new.opt_state
         new_fields = {
             name: value
-            for name, value in serialization.data_fields(new).items()
+            for name, value in data_fields(new).items()
             if name in ("step", *kwargs) and not isinstance(value, DynamicScale)
         }
         old_fields = {name: getattr(self, name) for name in new_fields}
-        groups = verdict.changes(old_update, new_update), verdict.changes(old_fields, new_fields)
-        found = verdict.check(record, grads, groups, self.lastgood_axis_name)
+        groups = changed_leaves(old_update, new_update), changed_leaves(old_fields, new_fields)
+        found = check_update(record, grads, groups, self.lastgood_axis_name)
 
         bad_update, bad_fields = found.bad_results
         bad = found.has_bad_gradient | bad_update | bad_fields
         skipped = bad
         for scale in pytree.nodes(self, DynamicScale):
             # A scaler overflows on purpose. As in Flax's recipe, only the update is left out.
-            room = loss_scale.can_fall(scale.scale, scale.minimum_scale)
+            room = can_fall(scale.scale, scale.minimum_scale)
             skipped &= ~(found.has_bad_gradient & room & ~bad_fields)
-        params, opt_state = verdict.keep_old_if(bad, old_update, new_update)
+        params, opt_state = keep_old_if(bad, old_update, new_update)
         return new.replace(
             params=params,
             opt_state=opt_state,
-            lastgood=verdict.updated_record(record, found, skipped, ~bad),
-            **verdict.keep_old_if(skipped, old_fields, new_fields),
+            lastgood=updated_record(record, found, skipped, ~bad),
+            **keep_old_if(skipped, old_fields, new_fields),
         )
 
 
-serialization.register(TrainState, dict)
+register_serialization(TrainState, dict)

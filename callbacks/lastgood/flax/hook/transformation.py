@@ -1,4 +1,4 @@
-"""The hook as an Optax transformation."""
+"""The hook as an Optax transformation, and `checked`, which leaves the skip to a guard."""
 
 from typing import Any
 
@@ -7,9 +7,14 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from lastgood.flax.hook import serialization, verdict
-from lastgood.flax.hook.record import HookRecord, new_record
-from lastgood.flax.hook.verdict import AxisName
+from lastgood.flax.hook.record import HookRecord, new_record, register_serialization
+from lastgood.flax.hook.update import (
+    AxisName,
+    changed_leaves,
+    check_update,
+    keep_old_if,
+    updated_record,
+)
 from lastgood.flax.leaves import Leaf, is_float
 from lastgood.flax.pytree import PyTree
 
@@ -23,7 +28,7 @@ class SkipNonfiniteState(struct.PyTreeNode):
     lastgood: HookRecord
 
 
-serialization.register(SkipNonfiniteState, lambda stored: {INNER_STATE: stored})
+register_serialization(SkipNonfiniteState, lambda stored: {INNER_STATE: stored})
 
 
 def skip_nonfinite(
@@ -60,15 +65,15 @@ def skip_nonfinite(
         grads: PyTree, state: SkipNonfiniteState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, SkipNonfiniteState]:
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
-        changes = verdict.changes(state.inner_state, inner_state)
-        for weight, step in verdict.changes(params, updates):
+        changes = changed_leaves(state.inner_state, inner_state)
+        for weight, step in changed_leaves(params, updates):
             known = is_float(weight) and is_float(step)
             changes.append((weight, optax.apply_updates(weight, step)) if known else (None, step))
-        found = verdict.check(state.lastgood, grads, [changes], axis_name)
+        found = check_update(state.lastgood, grads, [changes], axis_name)
         bad = found.has_bad_gradient | found.bad_results[0]
         return jax.tree.map(lambda step: _nothing_if(bad, step), updates), SkipNonfiniteState(
-            verdict.keep_old_if(bad, state.inner_state, inner_state),
-            verdict.updated_record(state.lastgood, found, bad, ~bad),
+            keep_old_if(bad, state.inner_state, inner_state),
+            updated_record(state.lastgood, found, bad, ~bad),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -85,3 +90,52 @@ def require_optimizer(caller: str, tx: Any) -> optax.GradientTransformationExtra
 def _nothing_if(bad: jax.Array, step: Leaf) -> Leaf:
     """Adding -0 leaves every bit of a weight as it was, where +0 would change a -0."""
     return jnp.where(bad, -0.0, step) if is_float(step) else step
+
+
+def checked(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Wraps an Optax chain so that a gradient with NaN or Inf gives NaN updates.
+
+    Some transformations hide such a gradient: `clip`, `sign_sgd`, `rprop`, `zero_nans`,
+    `set_to_zero` and `apply_if_finite`. Put this outermost. The optimizer's state keeps its
+    structure. Use it only under a `Guard`, which is what keeps those updates from the weights.
+
+    Args:
+        tx: The whole Optax chain.
+
+    Raises:
+        TypeError: `tx` is no Optax optimizer.
+
+    Example:
+        >>> import jax.numpy as jnp, optax
+        >>> from lastgood.flax import checked
+        >>> tx = checked(optax.chain(optax.clip(1.0), optax.sgd(0.1)))
+        >>> updates, _ = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
+        >>> updates.tolist()
+        [nan]
+    """
+    inner = require_optimizer("checked", tx)
+
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[Any, Any]:
+        # The chain sees no bad value, so it spreads none, and the incident names only the weights
+        # whose gradients were bad.
+        updates, state = inner.update(jax.tree.map(_zero_if_bad, grads), state, params, **extra)
+        if jax.tree.structure(grads) == jax.tree.structure(updates):
+            return jax.tree.map(lambda g, u: _spoil(u, _finite([g])), grads, updates), state
+        finite = _finite(jax.tree.leaves(grads))
+        return jax.tree.map(lambda u: _spoil(u, finite), updates), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _finite(grads: list[Any]) -> jax.Array:
+    return jnp.array([jnp.isfinite(grad).all() for grad in grads if is_float(grad)]).all()
+
+
+def _zero_if_bad(grad: Leaf) -> Any:
+    return jnp.where(_finite([grad]), grad, 0) if is_float(grad) else grad
+
+
+def _spoil(update: Leaf, finite: jax.Array) -> Any:
+    return jnp.where(finite, update, jnp.nan) if is_float(update) else update

@@ -1,17 +1,19 @@
 """The changes that a diagnosis tries on the operations of a JAX step."""
 
+import math
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from lastgood.diagnosis import experiments
 from lastgood.diagnosis.experiments import NARROW, FillNaN, Nudge
 from lastgood.diagnosis.provenance import Deadline
+from lastgood.flax import _compat
 from lastgood.flax.leaves import dtype_of, is_float
-from lastgood.flax.replay import _compat
 from lastgood.flax.replay.evaluator import Bind, Evaluator, LabelledValue
 from lastgood.flax.replay.interpreter import host_values
 from lastgood.flax.replay.locations import EquationLocator, Scope
@@ -98,6 +100,41 @@ class ChangedCallEquations(ChangedEquations):
         moved = experiments.nudged(name, host_values(arrays[position]), str(dtype))
         self.applied = True
         return [*arrays[:position], moved.astype(dtype), *arrays[position + 1 :]]
+
+
+class FlaggedEquations(Evaluator):
+    """Adds a flag to each operation, and can be compiled. A loop or a branch is one operation.
+
+    Attributes:
+        order: The operation of each flag.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(Deadline(math.inf))
+        self.order: list[tuple[JaxprEqn, Scope]] = []
+        self._flags: list[jax.Array] = []
+
+    def flags(
+        self, program: ClosedJaxpr, constants: Any, arguments: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """Whether each operation's results are bad, and whether the program's are."""
+        self.order = []
+        self._flags = []
+        closed = ClosedJaxpr(program.jaxpr, constants)
+        results = self.run(closed, list(map(LabelledValue, arguments)), Scope())
+        failed = jnp.stack([~jnp.isfinite(result.array).all() for result in results]).any()
+        return jnp.stack(self._flags), failed
+
+    def evaluate(
+        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
+        if _compat.called_body(equation) is not None:
+            return super().evaluate(equation, inputs, scope)
+        results = _compat.bind(equation, [value.array for value in inputs])
+        for result in filter(is_float, results):
+            self.order.append((equation, scope))
+            self._flags.append(~jnp.isfinite(result).all())
+        return list(map(LabelledValue, results))
 
 
 def _may_have_lost_a_margin(equation: JaxprEqn) -> bool:

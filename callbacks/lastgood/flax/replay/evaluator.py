@@ -9,15 +9,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lastgood.diagnosis.provenance import Array, Deadline, Labels
-from lastgood.flax import _compat
-from lastgood.flax._compat import AnyJaxpr, ScanLoop, WhileLoop
+from lastgood.flax import _compat, pytree
+from lastgood.flax._compat import AnyJaxpr, ScanLoop, ShardMap, WhileLoop
 from lastgood.flax.leaves import Leaf, is_key, to_numpy
-from lastgood.flax.replay import _compat as replay_compat
-from lastgood.flax.replay._compat import ShardMap
 from lastgood.flax.replay.locations import Scope
 
 V = TypeVar("V")
@@ -148,17 +146,17 @@ class Evaluator(_ControlFlow[LabelledValue]):
     def _primitive(
         self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
     ) -> list[LabelledValue]:
-        mapped = replay_compat.as_shard_map(equation)
+        mapped = _compat.as_shard_map(equation)
         if mapped:
             self.pmap_shapes.update(
-                np.shape(inputs[i].array) for i in replay_compat.pmap_operands(mapped)
+                np.shape(inputs[i].array) for i in _compat.pmap_operands(mapped)
             )
             try:
                 return _Lockstep(self, mapped).run_mapped(inputs, scope.inside(equation))
             except (NotImplementedError, TypeError, NameError):
                 pass  # it holds something that runs only on a mesh, and counts as one operation
-        on_one_device = any(map(replay_compat.as_shard_map, scope.equations))
-        bind = replay_compat.bind_on_one_device if on_one_device else _compat.bind
+        on_one_device = any(map(_compat.as_shard_map, scope.equations))
+        bind = _compat.bind_on_one_device if on_one_device else _compat.bind
         return self.compute(equation, inputs, scope, partial(bind, equation))
 
     def _constant(self, array: Leaf) -> LabelledValue:
@@ -193,9 +191,7 @@ class _Lockstep(_ControlFlow[PerDevice]):
         self, equation: JaxprEqn, inputs: list[PerDevice], scope: Scope
     ) -> list[PerDevice]:
         """Only where the devices meet must they take the same path."""
-        if any(
-            map(replay_compat.is_collective, (equation, *replay_compat.inner_equations(equation)))
-        ):
+        if any(map(_compat.is_collective, (equation, *_compat.inner_equations(equation)))):
             return super().evaluate(equation, inputs, scope)
         devices = range(len(self._devices))
         results = [self._single.evaluate(equation, [v[d] for v in inputs], scope) for d in devices]
@@ -211,7 +207,7 @@ class _Lockstep(_ControlFlow[PerDevice]):
         grid = tuple(self._sizes.values())
 
         def bind(arrays: Sequence[Any]) -> list[Any]:
-            run: Any = partial(replay_compat.bind_on_one_device, equation)
+            run: Any = partial(_compat.bind_on_one_device, equation)
             for axis in reversed(self._sizes):
                 run = jax.vmap(run, axis_name=axis, axis_size=self._sizes[axis])
             results = run([jnp.reshape(array, grid + array.shape[1:]) for array in arrays])
@@ -258,7 +254,7 @@ class _Lockstep(_ControlFlow[PerDevice]):
                 labels[region] = _all_labels(shard)
         mesh = self._mapped.mesh
         if not isinstance(mesh, Mesh):
-            mesh = replay_compat.current_mesh()
+            mesh = _compat.current_mesh()
         if is_key(first) or mesh.empty:
             return LabelledValue(_like(first, whole), labels)
         sharding = NamedSharding(mesh, spec)
@@ -281,6 +277,17 @@ class _Lockstep(_ControlFlow[PerDevice]):
                 position = position * self._sizes[axis] + device[axis]
             slices.append(slice(position * size, (position + 1) * size))
         return (*slices, ...)
+
+
+def traced(run: Callable[[], Any]) -> tuple[ClosedJaxpr, Callable[[Sequence[Leaf]], Any]]:
+    """The jaxpr of a function's arrays, and what makes the function's result of their values."""
+    parts: list[Any] = []
+
+    def arrays() -> Any:
+        parts[:] = pytree.partition(run())
+        return parts[0]
+
+    return jax.make_jaxpr(arrays)(), parts[1]
 
 
 def _host(array: Leaf) -> Array:

@@ -17,7 +17,7 @@ from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
 from lastgood.diagnosis.provenance import OpLocation
 from lastgood.flax import _compat
-from lastgood.flax.hook import verdict
+from lastgood.flax.hook.update import check_update
 
 _SITE = re.compile(r"lastgood_site_(\d+)")
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|jit)\(|\)")
@@ -89,7 +89,7 @@ class EquationLocator:
         """Whether it is part of the hook, or of an update by Optax."""
         codes = [frame.code for e in (*scope.equations, equation) for frame in self._frames(e)]
         return any(
-            code is verdict.check.__code__
+            code is check_update.__code__
             or (
                 code.co_name.startswith("update") and frames.package_of(code.co_filename) == "optax"
             )

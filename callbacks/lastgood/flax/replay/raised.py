@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,15 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from lastgood.core.errors import TrainingHalted
+from lastgood.core.errors import CannotRerun, TrainingHalted
 from lastgood.diagnosis import raised
 from lastgood.flax import _compat
 from lastgood.flax._compat import AnyJaxpr
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.checks import kernels
-from lastgood.flax.leaves import Leaf, is_deleted, is_float
-from lastgood.flax.replay import _compat as replay_compat
-from lastgood.flax.replay.runner import PureStep
+from lastgood.flax.capture import copy_at_risk
+from lastgood.flax.leaves import Leaf, is_float
+from lastgood.flax.replay.evaluator import traced
+from lastgood.flax.rerun import JaxAttempt, JaxWindow, PureStep
 
 _ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
 _NEVER = (RecursionError, NotImplementedError, TrainingHalted)
@@ -39,28 +40,35 @@ def is_worth_testing(error: BaseException, batch: JaxBatch) -> bool:
 
 
 def finite_outcome(
-    error: BaseException, step: PureStep, leaves: list[Leaf], batch: JaxBatch
+    error: BaseException, attempt: JaxAttempt, leaves: list[Leaf]
 ) -> list[Leaf] | None:
     """The new leaves of a step that raises `error` again as it is, and not with finite values.
 
     None if that is not so. Only their random streams are of use.
     """
+    batch = attempt.batch
 
-    def run(substitutes: dict[str, Any]) -> list[Leaf]:
-        old = kernels.copy_at_risk(leaves, donated=True)
-        return step(old, batch.with_substitutes(substitutes, copied=True))[0]
+    def run(substitutes: dict[str, Any], step: PureStep) -> list[Leaf]:
+        return step(copy_at_risk(leaves), batch.with_substitutes(substitutes, copied=True))[0]
 
     try:
         bad_parts = batch.nonfinite()
         arrays = {name: values for name, values in batch.arrays().items() if name in bad_parts}
     except RuntimeError:
         return None  # it was donated
-    if type(_outcome(partial(run, {}))) is not type(error):
+    outcome = partial(_outcome, attempt.window)
+    if type(outcome(partial(run, {}))) is not type(error):
         return None
-    finite = {name: np.asarray(_finite((), values)) for name, values in arrays.items()}
-    trials = [partial(run, finite)] * bool(finite) + [partial(_interpret, partial(run, finite))]
-    outcomes = map(_outcome, trials)
-    return next((outcome for outcome in outcomes if isinstance(outcome, list)), None)
+    finite = partial(
+        run, {name: np.asarray(_finite((), values)) for name, values in arrays.items()}
+    )
+    new = outcome(finite) if arrays else None
+    # Op by op, the step has to raise with its bad values and to pass with none.
+    if not isinstance(new, list) and not isinstance(
+        outcome(partial(_interpret, _as_it_is, finite)), list
+    ):
+        new = outcome(partial(_interpret, _finite, finite))
+    return new if isinstance(new, list) else None
 
 
 def tests_a_bad_value(error: BaseException) -> bool:
@@ -77,39 +85,31 @@ def _is_the_users_own(error: BaseException) -> bool:
 
 
 def _has_bad_values(tree: Any) -> bool:
-    floats = (leaf for leaf in jax.tree.leaves(tree) if is_float(leaf) and not is_deleted(leaf))
-    found = (_outcome(lambda leaf=leaf: np.isfinite(leaf).all()) for leaf in floats)  # type: ignore[misc]
-    return any(isinstance(finite, np.bool_) and not finite for finite in found)
+    for leaf in filter(is_float, jax.tree.leaves(tree)):
+        with suppress(Exception):  # it is traced or donated, or its computation has failed
+            if not np.isfinite(leaf).all():
+                return True
+    return False
 
 
-def _outcome(run: Callable[[], Any]) -> Any:
-    """What `run` returns once the device has done its work, or what it raises."""
+def _outcome(window: JaxWindow, run: Callable[[PureStep], list[Leaf]]) -> list[Leaf] | Exception:
+    """What a rerun returns once the device has done its work, or what it raises."""
     try:
-        with replay_compat.quiet_callbacks():
-            result = jax.block_until_ready(run())
-            jax.effects_barrier()
+        with window.rerun() as step:
+            return list(jax.block_until_ready(run(step)))
+    except CannotRerun:
+        raise
     except Exception as error:
-        _compat.forget_failed_effects()
         return error
+
+
+def _interpret(keep: Filter, run: Callable[[PureStep], list[Leaf]], step: PureStep) -> list[Leaf]:
+    program, rebuild = traced(partial(run, step))
+    return list(rebuild(_evaluate(keep, program)))
+
+
+def _as_it_is(operands: Sequence[Any], result: Any) -> Any:
     return result
-
-
-def _interpret(run: Callable[[], list[Leaf]]) -> list[Leaf] | None:
-    """Runs a step op by op with no bad values, if op by op it raises with them."""
-    numbers: list[int] = []
-    leaves: list[Leaf] = []
-
-    def traced() -> list[Leaf]:
-        leaves[:] = run()
-        numbers[:] = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-        return [leaves[i] for i in numbers]
-
-    program = jax.make_jaxpr(traced)()
-    if isinstance(_outcome(lambda: _evaluate(lambda _, result: result, program)), list):
-        return None
-    for position, leaf in zip(numbers, _evaluate(_finite, program), strict=True):
-        leaves[position] = leaf
-    return leaves
 
 
 def _finite(operands: Sequence[Any], result: Any) -> Any:

@@ -4,16 +4,17 @@ import io
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.errors import JaxRuntimeError
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr
 
-from lastgood.core.batch import Arrays
-from lastgood.core.incident import BadTensor, Phase
+from lastgood.core.errors import CannotRerun
+from lastgood.core.incident import BadTensor, Phase, listed
 from lastgood.core.pickling import Pickler
 from lastgood.diagnosis import experiments
 from lastgood.diagnosis.experiments import (
@@ -27,33 +28,28 @@ from lastgood.diagnosis.experiments import (
 )
 from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
-from lastgood.diagnosis.raised import RaisedError
+from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.diagnosis.replay import Diagnosis, Replay
-from lastgood.flax import _compat, host_copy, pytree
-from lastgood.flax.batch import JaxBatch
-from lastgood.flax.checks import kernels
-from lastgood.flax.checks.layout import StateLayout
+from lastgood.flax import _compat, pytree
+from lastgood.flax.capture import copy_at_risk, from_host
+from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import (
     Leaf,
     is_float,
     is_key,
     local_part,
     local_suspects,
+    pick,
     shape_of,
     sharding_of,
 )
-from lastgood.flax.pytree import PyTree
-from lastgood.flax.replay import _compat as replay_compat
 from lastgood.flax.replay import changes, locations
-from lastgood.flax.replay.evaluator import LabelledValue
+from lastgood.flax.replay.evaluator import LabelledValue, traced
 from lastgood.flax.replay.interpreter import Interpreter, host_values
 from lastgood.flax.replay.locations import EquationLocator, Scope
-from lastgood.flax.state import JaxState
+from lastgood.flax.rerun import JaxAttempt, PureStep
 from lastgood.runtime.distributed import Communicator
 from lastgood.storage.schema import FORMAT
-
-# The step as a function of the state's leaves and a batch. It gives the new leaves and the loss.
-PureStep = Callable[[list[Leaf], PyTree], tuple[list[Leaf], Leaf]]
 
 SAVED_CALL = "pickled"  # in a saved batch: all of it, with its structure, for `rerun`
 
@@ -61,20 +57,15 @@ SAVED_CALL = "pickled"  # in a saved batch: all of it, with its structure, for `
 class JaxReplay(Replay):
     """A failed JAX step. With several processes, all of them replay it together.
 
-    `layout` is the new state's, and `streams` are the positions of the random streams. If it is
-    no `update`, but any function, then its results take the place of the new state.
+    If the attempt is no `update`, but any function's, its results take the place of the new state.
     """
 
     def __init__(
         self,
-        step: PureStep,
-        state: JaxState,
+        attempt: JaxAttempt,
+        state: JaxInventory,
         comm: Communicator,
-        layout: StateLayout,
-        batch: JaxBatch,
         bad: Sequence[BadTensor],
-        streams: Sequence[int],
-        error: RaisedError | None = None,
         update: bool = True,
     ) -> None:
         names = {tensor.name for tensor in bad}
@@ -82,15 +73,14 @@ class JaxReplay(Replay):
         self.trace_only = False
         self._loss_is_bad = "loss" in names
         self._comm = comm
-        self._step = step
+        self._attempt = attempt
+        self._window = attempt.window
         self._state = state
-        self._layout = layout
-        self._batch = batch
-        self._bad = [i for i, name in enumerate(layout.names) if name in names]
-        self._streams = streams
-        self._error = error
+        self._layout = attempt.layout
+        self._batch = attempt.batch
+        self._bad = [i for i, name in enumerate(attempt.layout.names) if name in names]
+        self._error = describe_error(attempt.error) if attempt.error else None
         self._gradient_is_bad = any(name.endswith(".grad") for name in names)
-        self._bad_inputs: Arrays = {}
         self._saw_numpyro = False
         self._is_update = update
         self._has_loss = True
@@ -120,7 +110,7 @@ class JaxReplay(Replay):
             return None  # tracing has rounded the step's constants to float32
         loss_only = isinstance(change, FillNaN) and self._loss_is_bad
         with locations.naming_sample_sites() if self._saw_numpyro else nullcontext():
-            failed = self._raises_or(lambda: self._evaluate(evaluator, loss_only))
+            failed = self._raises_or(partial(self._evaluate, evaluator, loss_only))
         return failed if evaluator.applied and not (failed and evaluator.inexact) else None
 
     def weight_peaks(self) -> list[WeightPeak]:
@@ -151,26 +141,20 @@ class JaxReplay(Replay):
 
     def trace_compiled(self, deadline: Deadline) -> Cause | None:
         """The first operation that is bad when compiled and not otherwise, if flags keep it so."""
-        program, arguments = self._program(self._sinks_are_loss)
-        if not program.eqns:
-            return None
-        order: list[tuple[JaxprEqn, Scope]] = []
-
-        # The constants become arguments, or XLA would fold the whole step away.
-        def flagged(constants: Any, *arguments: Any) -> Any:
-            order.clear()
-            flags: list[Any] = []
-            results = _flagging(program.jaxpr, constants, arguments, Scope(), order, flags)
-            return jnp.stack(flags), jnp.stack([~jnp.isfinite(r).all() for r in results]).any()
-
-        compiled, failed = jax.jit(flagged)(program.consts, *arguments)
-        deadline.check()
-        differing = np.flatnonzero(
-            np.asarray(compiled) & ~np.asarray(flagged(program.consts, *arguments)[0])
-        )
+        with self._window.rerun() as step:
+            program, inputs = self._program(step, self._sinks_are_loss)
+            if not program.eqns:
+                return None
+            evaluator = changes.FlaggedEquations()
+            # The constants become arguments, or XLA would fold the whole step away.
+            operands = program.consts, [jnp.asarray(array) for array in inputs.values()]
+            compiled, failed = jax.jit(partial(evaluator.flags, program))(*operands)
+            deadline.check()
+            op_by_op, _ = evaluator.flags(program, *operands)
+        differing = np.flatnonzero(np.asarray(compiled) & ~np.asarray(op_by_op))
         if not failed or not len(differing):
             return None
-        return Cause(self._locator().locate(*order[differing[0]]), float("nan"), "")
+        return Cause(self._locator().locate(*evaluator.order[differing[0]]), float("nan"), "")
 
     def for_this_rank(self, diagnosis: Diagnosis) -> Diagnosis:
         if self.collective and diagnosis.origin:
@@ -188,7 +172,8 @@ class JaxReplay(Replay):
 
     def save(self, file: BinaryIO) -> None:
         state = self._state
-        streams = {f"state.{state.layout.names[i]}": state.leaves[i] for i in self._streams}
+        advancing = self._attempt.roles.advancing
+        streams = {f"state.{state.layout.names[i]}": state.leaves[i] for i in advancing}
         words = {n: jax.random.key_data(v) if is_key(v) else v for n, v in streams.items()}
         arrays = self._batch.arrays(own=True) | {name: local_part(v) for name, v in words.items()}
         # A batch may hold anything, such as a closure over a file.
@@ -203,25 +188,31 @@ class JaxReplay(Replay):
         return bool(self._loss_is_bad or self._error)
 
     def _fails_from(self, leaves: list[Leaf], substitutes: Substitutes) -> bool:
-        old = kernels.copy_at_risk(leaves, donated=True)
+        old = copy_at_risk(leaves)
         batch = self._batch.with_substitutes(substitutes, copied=True)
 
-        def run() -> bool:
-            new, loss = jax.block_until_ready(self._step(old, batch))
+        def run(step: PureStep) -> bool:
+            new, loss = jax.block_until_ready(step(old, batch))
             self._has_loss = loss is not None
             return any(self._comm.all_gather(self._is_bad(leaves, new, loss)))
 
-        return self._raises_or(run)
+        failed = self._raises_or(run)
+        if not failed and self._window.not_rewound:
+            self.inexact = (
+                f"{listed(self._window.not_rewound)} could not be put back to before the step"
+            )
+        return failed
 
-    def _raises_or(self, fails: Callable[[], bool]) -> bool:
-        """Whether a run raises the step's own error again, or else what it returns."""
+    def _raises_or(self, fails: Callable[[PureStep], bool]) -> bool:
+        """Whether a rerun raises the step's own error again, or else what it returns."""
         try:
-            with replay_compat.quiet_callbacks():
-                return fails()
+            with self._window.rerun() as step:
+                return fails(step)
+        except CannotRerun:
+            raise
         except Exception as error:
             if not (self._error and isinstance(error, (self._error.site.kind, JaxRuntimeError))):
                 raise
-            _compat.forget_failed_effects()
             return True
 
     def _is_bad(self, old: list[Leaf], new: list[Leaf], loss: Leaf) -> bool:
@@ -240,7 +231,7 @@ class JaxReplay(Replay):
             if layout.names != state.layout.names:
                 return None
             pairs = zip(leaves, copies, strict=True)
-            return [host_copy.from_host(old) if is_float(now) else now for now, old in pairs]
+            return [from_host(old) if is_float(now) else now for now, old in pairs]
         for position in map(state.layout.names.index, change.names):
             leaf = leaves[position]
             dtype = jnp.result_type(leaf)
@@ -248,24 +239,23 @@ class JaxReplay(Replay):
             leaves[position] = jax.device_put(values, sharding_of(leaf))
         return leaves
 
-    def _evaluate(self, evaluator: changes.ChangedEquations, loss_only: bool) -> bool:
+    def _evaluate(
+        self, evaluator: changes.ChangedEquations, loss_only: bool, step: PureStep
+    ) -> bool:
         """Whether the step fails under `evaluator`."""
-        outputs: list[Leaf] = []
 
-        def traced() -> list[Leaf]:
-            new, loss = self._run({})
-            outputs[:] = [loss] if loss_only else [loss, *new]
-            return [output for output in outputs if isinstance(output, jax.core.Tracer)]
+        def outputs() -> tuple[list[Leaf], Leaf]:
+            new, loss = self._run(step, {})
+            return [] if loss_only else new, loss
 
-        closed = jax.make_jaxpr(traced)()
+        closed, rebuild = traced(outputs)
         program = closed if self._error else _compat.without_dead_code(closed)
-        results = iter(evaluator.run(program, [], Scope()))
-        loss, *new = [next(results).array if isinstance(o, jax.core.Tracer) else o for o in outputs]
-        return self._is_bad(self._state.leaves, new, loss)
+        results = evaluator.run(program, [], Scope())
+        return self._is_bad(self._state.leaves, *rebuild([result.array for result in results]))
 
     def _locator(self) -> EquationLocator:
         hidden = not self._sinks_are_loss
-        return EquationLocator(self._run.__code__, self._state.step_objects, hidden)
+        return EquationLocator(self._run.__code__, pytree.nnx_objects(self._attempt.states), hidden)
 
     def _cause(self, deadline: Deadline) -> Cause | None:
         cause = self._interpret(deadline, loss=self._sinks_are_loss)
@@ -276,20 +266,22 @@ class JaxReplay(Replay):
         return cause
 
     def _interpret(self, deadline: Deadline, loss: bool) -> Cause | None:
-        program, arguments = self._program(loss)
         provenance = Provenance()
         locator = self._locator()
-        labels = [provenance.label_input(name, values) for name, values in self._bad_inputs.items()]
-        values = list(map(LabelledValue, arguments, labels))
         interpreter = Interpreter(provenance, locator, deadline, finds_losses=not self._has_loss)
-        try:
-            with replay_compat.quiet_callbacks():
+        cause = None
+        with self._window.rerun() as step:
+            program, inputs = self._program(step, loss)
+            values = [
+                LabelledValue(jnp.asarray(array), provenance.label_input(name, host_values(array)))
+                for name, array in inputs.items()
+            ]
+            try:
                 cause = interpreter.find_cause(interpreter.run(program, values, Scope()))
-        except (RuntimeError, ValueError):
-            if not self._error:
-                raise
-            _compat.forget_failed_effects()
-            cause = None
+            except (RuntimeError, ValueError):
+                if not self._error:
+                    raise
+                _compat.forget_failed_effects()
         if self._error:
             cause = cause or interpreter.last_tested
         elif not loss:
@@ -304,32 +296,33 @@ class JaxReplay(Replay):
                 return in_loss
         return cause
 
-    def _program(self, loss: bool) -> tuple[ClosedJaxpr, list[jax.Array]]:
+    def _program(self, step: PureStep, loss: bool) -> tuple[ClosedJaxpr, dict[str, Leaf]]:
         """The part of the step that leads to the loss, or to the bad leaves, and its arguments.
 
-        These are the batch's arrays that are bad. All else is closed over, so
-        static arguments need no handling.
+        These are the batch's arrays that are bad, by name. All else is closed over, so static
+        arguments need no handling.
         """
         batch = dict(pytree.named(self._batch.get()))
         bad_names = frozenset().union(*self._comm.all_gather(self._batch.nonfinite()))
-        self._bad_inputs = {name: host_values(batch[name]) for name in sorted(bad_names)}
-        inputs = [batch[name] for name in self._bad_inputs]
-        closed = jax.make_jaxpr(lambda *given: self._sinks(given, loss))(*inputs)
+        inputs = {name: batch[name] for name in sorted(bad_names)}
+
+        def sinks(given: dict[str, Leaf]) -> list[Leaf]:
+            new, value = self._run(step, given)
+            return (
+                jax.tree.leaves(value)
+                if loss
+                else pick(new, [*self._bad, *self._layout.records.evidence])
+            )
+
+        closed = jax.make_jaxpr(sinks)(inputs)
         # A loss that the step does not return is dead code.
         whole = self._error or not self._has_loss
-        program = closed if whole else _compat.without_dead_code(closed)
-        return program, [jnp.asarray(array) for array in inputs]
+        return closed if whole else _compat.without_dead_code(closed), inputs
 
-    def _run(self, substitutes: dict[str, Any]) -> tuple[list[Leaf], Leaf]:
+    def _run(self, step: PureStep, substitutes: dict[str, Any]) -> tuple[list[Leaf], Leaf]:
         """Under a trace. Its frame marks where the step begins."""
-        old = kernels.copy_at_risk(self._state.leaves, donated=False)
-        return self._step(old, self._batch.with_substitutes(substitutes))
-
-    def _sinks(self, given: Sequence[Any], loss: bool) -> list[Any]:
-        new, value = self._run(dict(zip(self._bad_inputs, given, strict=True)))
-        if loss:
-            return jax.tree.leaves(value)
-        return [new[i] for i in (*self._bad, *self._layout.records.evidence)]
+        old = copy_at_risk(self._state.leaves, donated=False)
+        return step(old, self._batch.with_substitutes(substitutes))
 
 
 def _share_a_source(cause: Cause, other: Cause) -> bool:
@@ -337,31 +330,3 @@ def _share_a_source(cause: Cause, other: Cause) -> bool:
     roots = cause.chain()[0], other.chain()[0]
     calls = [root.location.call if root.location else root.input for root in roots]
     return calls[0] == calls[1]
-
-
-def _flagging(
-    jaxpr: Jaxpr,
-    constants: Sequence[Any],
-    arguments: Sequence[Any],
-    scope: Scope,
-    order: list[tuple[JaxprEqn, Scope]],
-    flags: list[Any],
-) -> list[Any]:
-    """Evaluates `jaxpr`, and appends to `flags` whether each operation's results are bad."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
-    for equation in (eqn for eqn in jaxpr.eqns if eqn.outvars):
-        body = _compat.called_body(equation)
-        if body is not None:
-            inner = _compat.open_jaxpr(body)
-            results = _flagging(*inner, read(equation.invars), scope.inside(equation), order, flags)
-        else:
-            results = _compat.bind(equation, read(equation.invars))
-            for result in filter(is_float, results):
-                order.append((equation, scope))
-                flags.append(~jnp.isfinite(result).all())
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,13 @@ from lastgood.flax.pytree import PyTree
 
 AxisName = Hashable | tuple[Hashable, ...] | None
 
-_SMALL = 2**13  # values in an array that is cheaper to join with others than to reduce alone
 _LARGEST_NORM = 1e19  # its square still fits float32
 
 # A leaf before the update, or None if it had no value then, and after it.
 Change = tuple[Leaf, Leaf]
 
 
-class Verdict(NamedTuple):
+class UpdateCheck(NamedTuple):
     """What an update's check has found, alike on all devices that share the weights.
 
     Attributes:
@@ -36,7 +35,7 @@ class Verdict(NamedTuple):
     bad_results: list[jax.Array]
 
 
-def changes(old: PyTree, new: PyTree) -> list[Change]:
+def changed_leaves(old: PyTree, new: PyTree) -> list[Change]:
     """Each leaf of `new`, with the leaf of `old` that has its name and shape."""
     before = dict(pytree.named(old))
     found = []
@@ -46,9 +45,9 @@ def changes(old: PyTree, new: PyTree) -> list[Change]:
     return found
 
 
-def check(
+def check_update(
     record: HookRecord, grads: PyTree, groups: Sequence[list[Change]], axis_name: AxisName
-) -> Verdict:
+) -> UpdateCheck:
     named = {name: leaf for name, leaf in pytree.named(grads) if is_float(leaf)}
     gradients = lax.stop_gradient(list(named.values()))
     floats = [
@@ -56,13 +55,13 @@ def check(
     ]
     axes = _shared_axes(record, gradients, axis_name)
     norm, counts, has_bad_gradient, bad_results = _check(gradients, lax.stop_gradient(floats), axes)
-    return Verdict(norm, dict(zip(named, counts, strict=True)), has_bad_gradient, bad_results)
+    return UpdateCheck(norm, dict(zip(named, counts, strict=True)), has_bad_gradient, bad_results)
 
 
 def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
     """`new`, or if `bad` then `old`. Random keys move on, or a bad draw would repeat for ever."""
     leaves = []
-    for (name, _), (before, after) in zip(pytree.named(new), changes(old, new), strict=True):
+    for (name, _), (before, after) in zip(pytree.named(new), changed_leaves(old, new), strict=True):
         if before is after or dtype_of(after) is None or is_stream(name, after):
             leaves.append(after)
             continue
@@ -73,11 +72,11 @@ def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
 
 
 def updated_record(
-    record: HookRecord, verdict: Verdict, skipped: jax.Array, applied: jax.Array
+    record: HookRecord, check: UpdateCheck, skipped: jax.Array, applied: jax.Array
 ) -> HookRecord:
     bad_gradients = record.bad_gradients
     if isinstance(bad_gradients, dict):
-        found = verdict.bad_gradients
+        found = check.bad_gradients
         bad_gradients = {
             # Lookahead's weights are `fast.kernel` and `slow.kernel`, and their gradient `kernel`.
             name: jnp.where(skipped, found.get(name, found.get(name.partition(".")[2], 0)), count)
@@ -86,7 +85,7 @@ def updated_record(
     return HookRecord(
         record.skipped + skipped,
         record.applied + applied,
-        jnp.where(applied, verdict.gradient_norm, record.gradient_norm),
+        jnp.where(applied, check.gradient_norm, record.gradient_norm),
         bad_gradients,
     )
 
@@ -109,26 +108,14 @@ def _shared_axes(
 def _check(
     gradients: list[jax.Array], groups: list[list[Change]], axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, list[jax.Array], jax.Array, list[jax.Array]]:
-    results = [new for group in groups for _, new in group]
-    on_a_mesh = any(map(_compat.is_on_a_mesh, (*gradients, *results)))
-    if jax.default_backend() == "cpu" and not (axes or on_a_mesh):
-        # A CPU fuses no reductions, so a quick sum spares it the exact check. On an accelerator
-        # the branch would cost more, since the host has to take it.
-        squares = _pooled_squares(gradients)
-        nothing = jnp.zeros((2, len(gradients)), jnp.int32), jnp.zeros(len(groups), jnp.int32)
-        counts, bad_results = lax.cond(
-            jnp.isfinite(squares + _pooled_squares(results)),
-            lambda: nothing,
-            lambda: _count_bad(gradients, groups),
-        )
-    else:
-        squares = jnp.zeros((), jnp.float32)
-        for gradient in gradients:
-            split = tuple(axis for axis in axes if axis in _compat.varying_axes(gradient))
-            squares += lax.psum(_squares(gradient), split) if split else _squares(gradient)
-        counts, bad_results = _count_bad(gradients, groups)
-        if axes:
-            squares, counts, bad_results = lax.pmax((squares, counts, bad_results), axes)
+    squares = jnp.zeros((), jnp.float32)
+    for gradient in map(widened, gradients):
+        own = jnp.sum((gradient * gradient.conj()).real).astype(jnp.float32)
+        split = tuple(axis for axis in axes if axis in _compat.varying_axes(gradient))
+        squares += lax.psum(own, split) if split else own
+    counts, bad_results = _count_bad(gradients, groups)
+    if axes:
+        squares, counts, bad_results = lax.pmax((squares, counts, bad_results), axes)
     bad_values, nans = counts
     signed = jnp.where(nans > 0, bad_values, -bad_values)
     norm = jnp.minimum(jnp.sqrt(squares), _LARGEST_NORM)
@@ -151,15 +138,3 @@ def _is_newly_bad(old: Leaf, new: Leaf) -> jax.Array:
     if old is not None:
         bad &= ~((new == old) | (jnp.isnan(new) & jnp.isnan(old)))
     return bad.any()
-
-
-def _squares(array: jax.Array) -> jax.Array:
-    wide = widened(array)
-    return jnp.sum((wide * wide.conj()).real).astype(jnp.float32)
-
-
-def _pooled_squares(arrays: list[jax.Array]) -> Any:
-    total = sum(_squares(array) for array in arrays if array.size > _SMALL)
-    small = [widened(array).ravel() for array in arrays if array.size <= _SMALL]
-    joined = jnp.concatenate(small or [jnp.zeros(0)])
-    return total + jnp.vdot(joined, joined).real.astype(jnp.float32)

@@ -1,15 +1,20 @@
 """The Flax guard's checkpoint: the state in Orbax, and the guard's notes in a file beside it."""
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lastgood.core.errors import check_format
-from lastgood.flax.checkpoint import before_hook, orbax_io, trial
-from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.extra import Extra
-from lastgood.flax.leaves import Leaf
-from lastgood.flax.state import JaxState, Snapshot, step_count
+import jax
+import numpy as np
+
+from lastgood.core.errors import CannotResume, check_format
+from lastgood.flax import _compat, orbax_io
+from lastgood.flax.capture import HostArray, to_host
+from lastgood.flax.check import StateLayout
+from lastgood.flax.extra import Extra, is_stateful
+from lastgood.flax.inventory import JaxInventory, Snapshot, step_count
+from lastgood.flax.leaves import Leaf, dtype_of, is_array, shape_of
 from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.cursor import DataCursor
@@ -18,6 +23,9 @@ from lastgood.runtime.protocols import PreparedSave, TrialSave
 from lastgood.runtime.run import Run
 from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, FlaxNotes, StoredGuard
+
+_KEPT_BYTES = 2**24  # of an abridged state's smallest leaves
+_KEPT_OF_A_KIND = 2**26  # bytes, up to which one more stays if none like it has
 
 
 class FlaxCheckpointIO:
@@ -31,7 +39,7 @@ class FlaxCheckpointIO:
 
     def __init__(
         self,
-        state: JaxState,
+        state: JaxInventory,
         cursor: DataCursor,
         extra: Extra,
         comm: Communicator,
@@ -50,17 +58,13 @@ class FlaxCheckpointIO:
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
         state_layout = self._state.layout
-        leaves = trial.abridged(self._state.leaves) if abridged else self._state.leaves
+        leaves = _abridged(self._state.leaves) if abridged else self._state.leaves
 
         def read_back(entry: Path) -> None:
             read = orbax_io.read(entry, state_layout, leaves, _read_notes(entry))
-            trial.require_same(state_layout.names, leaves, read)
+            _require_same(state_layout.names, leaves, read)
 
         return TrialSave(self._prepare(leaves, guard_state, abridged, None), read_back)
-
-    def notes_for_own_save(self, guard_state: StoredGuard) -> str:
-        """What a resume needs besides the state."""
-        return json.dumps(self._notes(guard_state))
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         state = self._state
@@ -87,7 +91,7 @@ class FlaxCheckpointIO:
         else:
             notes = _read_notes(source)
             leaves = orbax_io.read(source, state_layout, like, notes)
-            names = before_hook.present_names(state_layout, notes["leaves"])
+            names = orbax_io.present_names(state_layout, notes["leaves"])
             infinities = notes["guard"]["infinities"].items()
             notes["guard"]["infinities"] = {names.get(name, name): at for name, at in infinities}
             given, stored = (step_count(state_layout.names, each) for each in (like, leaves))
@@ -109,7 +113,8 @@ class FlaxCheckpointIO:
             comm.warn(text.OTHER_WORLD, len(used), comm.world_size)
         return leaves
 
-    def _notes(self, guard_state: StoredGuard) -> FlaxNotes:
+    def notes(self, guard_state: StoredGuard) -> FlaxNotes:
+        """What a resume needs besides the state."""
         positions = self._comm.all_gather((self._cursor.used, self._cursor.dump_passes()))
         notes: FlaxNotes = {
             "format": FORMAT,
@@ -133,7 +138,7 @@ class FlaxCheckpointIO:
         snapshot: Snapshot | None,
     ) -> PreparedSave:
         state = self._state
-        notes = self._notes(guard_state)
+        notes = self.notes(guard_state)
         save, notes["leaves"] = orbax_io.prepare_save(
             state, leaves, self._comm, background, snapshot
         )
@@ -157,3 +162,54 @@ def _read_notes(entry: Path) -> FlaxNotes:
     notes: FlaxNotes = json.loads(path.read_bytes())
     check_format(notes.get("format"), FORMAT, path)
     return notes
+
+
+def _abridged(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """With None for the large leaves. That bounds the device memory of reading them back too."""
+    kept = list(leaves)
+    kinds = set()
+    total = 0
+    for i in sorted(range(len(leaves)), key=lambda i: _nbytes(leaves[i])):
+        leaf = leaves[i]
+        total += _nbytes(leaf)
+        kind = dtype_of(leaf), getattr(leaf, "sharding", None)
+        if total > _KEPT_BYTES and (kind in kinds or _nbytes(leaf) > _KEPT_OF_A_KIND):
+            kept[i] = None
+        kinds.add(kind)
+    return kept
+
+
+def _require_same(names: Sequence[str], written: Sequence[Leaf], read: Sequence[Leaf]) -> None:
+    for name, one, other in zip(names, written, read, strict=True):
+        if one is other:
+            _require_constant(name, one)
+        elif _content(one) != _content(other):
+            raise CannotResume(
+                f"{name} does not come back as it was saved. Keep it as an ordinary array, in "
+                "storage that returns what it is given."
+            )
+
+
+def _require_constant(name: str, leaf: Leaf) -> None:
+    """A leaf that is not stored comes from the program again, as a function or a setting may."""
+    if dtype_of(leaf) is not None or callable(leaf):
+        return
+    has_arrays = any(map(is_array, jax.tree.leaves(getattr(leaf, "__dict__", None))))
+    if has_arrays or is_stateful(leaf):
+        raise CannotResume(
+            f"{name} is a {type(leaf).__name__}, which JAX does not look into. Register its class "
+            "as a pytree, or give it to the Guard in `extra`."
+        )
+
+
+def _content(leaf: Leaf) -> object:
+    """Its type and this process's bytes of it."""
+    with _compat.without_mesh():
+        copy = to_host(leaf)
+    parts = copy.parts.values() if isinstance(copy, HostArray) else [copy]
+    return str(dtype_of(leaf)), shape_of(leaf), [np.asarray(part).tobytes() for part in parts]
+
+
+def _nbytes(leaf: Leaf) -> int:
+    """Of all its shards, so that every process abridges alike."""
+    return math.prod(shape_of(leaf)) * leaf.dtype.itemsize if is_array(leaf) else 0

@@ -4,16 +4,15 @@ import logging
 from typing import Any
 
 import jax
-from flax import nnx
 
-from lastgood.flax import pytree, roles
-from lastgood.flax.checks import kernels
-from lastgood.flax.checks.layout import suspects_in
+from lastgood.flax import pytree
+from lastgood.flax.arguments import CallInputs, Slot, StepSignature
+from lastgood.flax.capture import copy_at_risk
+from lastgood.flax.check import suspects_in
 from lastgood.flax.leaves import Leaf, is_array, is_deleted
 from lastgood.flax.pytree import KeyPath, PyTree
-from lastgood.flax.step.call import CallInputs
-from lastgood.flax.step.results import StepResults
-from lastgood.flax.step.signature import Slot, StepSignature
+from lastgood.flax.results import StepResults
+from lastgood.flax.roles import find_roles
 
 log = logging.getLogger("lastgood")
 
@@ -83,25 +82,25 @@ class UnguardedArguments:
         return found
 
 
-def copy_of(values: list[PyTree]) -> PyTree:
+def copy_of(values: list[PyTree]) -> list[PyTree]:
     """Their plain values, safe from a step that donates them."""
     if not values:
-        return None
+        return []
     leaves, structure = jax.tree.flatten(pytree.plain(values))
-    return structure.unflatten(kernels.copy_at_risk(leaves, donated=True))
+    return list(structure.unflatten(copy_at_risk(leaves)))
 
 
-def clones_of(inputs: CallInputs, states: list[PyTree]) -> tuple[list[PyTree], list[PyTree]]:
-    """Arguments for a replay: those of the call, with `states` as the values of its states."""
-    objects, unguarded = nnx.clone((inputs.states, inputs.unguarded))
-    values = copy_of(inputs.unguarded_values)
-    return pytree.fill(objects, states), unguarded and pytree.fill(unguarded, values)
+def with_values_kept(inputs: CallInputs) -> CallInputs:
+    """`inputs`, with a copy of what its unguarded arguments hold now."""
+    return (
+        inputs._replace(unguarded_values=copy_of(inputs.unguarded)) if inputs.unguarded else inputs
+    )
 
 
 def _with_new_streams(old: PyTree, new: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(old)
     latest = jax.tree.leaves(new)
-    for i in roles.find(old, lambda tree: []).advancing:
+    for i in find_roles(old, lambda tree: []).advancing:
         if not is_deleted(latest[i]):
             leaves[i] = latest[i]
     return structure.unflatten(leaves)

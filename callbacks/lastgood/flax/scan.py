@@ -17,16 +17,14 @@ from lastgood.core import arguments
 from lastgood.core.errors import TrainingHalted
 from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.checks import kernels
-from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.leaves import Leaf, dtype_of, is_global, require_untraced
+from lastgood.flax.capture import scale_update
+from lastgood.flax.check import StateLayout, limits_of, looks_bad
+from lastgood.flax.judge import JaxJudge
+from lastgood.flax.leaves import Leaf, dtype_of, is_global, pick, replaced, require_untraced
 from lastgood.flax.pytree import PyTree
-from lastgood.flax.step import device_verdict
-from lastgood.flax.step.attempt import JaxAttempt, StepResult
-from lastgood.flax.step.losses import find_loss, is_guessed
-from lastgood.flax.step.options import StepOptions
-from lastgood.flax.step.results import filled
-from lastgood.flax.step.step_guard import JaxStepGuard
+from lastgood.flax.rerun import JaxAttempt, JaxWindow, roots_of
+from lastgood.flax.results import filled, find_loss, is_guessed
+from lastgood.flax.roles import StepOptions
 from lastgood.recovery import snapshots
 
 ScanStep = Callable[[PyTree, PyTree], PyTree]
@@ -59,16 +57,16 @@ class CompiledLoop:
     """
 
     def __init__(
-        self, fn: ScanStep, options: StepOptions, guard: JaxStepGuard, init: PyTree, xs: PyTree
+        self, fn: ScanStep, options: StepOptions, judge: JaxJudge, init: PyTree, xs: PyTree
     ) -> None:
-        state = guard.state
+        state = judge.state
         self._fn = fn
         self._options = options
-        self._guard = guard
+        self._judge = judge
         self._layout = state.layout
-        self._name = guard.name_step(fn)
+        self._name = judge.name_step(fn)
         self._loss_is_guessed = False
-        self._roles = guard.find_roles(
+        self._roles = judge.find_roles(
             options, list if type(init) is tuple else lambda tree: [tree]
         )
         self._reader = state.stats_reader(state.layout)
@@ -80,7 +78,7 @@ class CompiledLoop:
         step = partial(self._step, init if pytree.nnx_objects(init) else None)
         x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
         trace = jax.make_jaxpr(step, return_shape=True)
-        carry = self._carry_of(state.leaves)
+        carry = pick(state.leaves, self._carried)
         self._jaxpr, shapes = trace(carry, x)
         self._carry_types = shapes[0]
         pairs = zip(carry, self._carry_types, strict=True)
@@ -91,57 +89,56 @@ class CompiledLoop:
         self._single_step = jax.jit(step)
         self._chunk = jax.jit(self._run_chunk)
 
-    def run(self, init: PyTree, xs: PyTree, length: int) -> PyTree:
+    def run(self, window: JaxWindow, init: PyTree, xs: PyTree, length: int) -> PyTree:
         """Advances the live state by `length` attempts, and returns their stacked outputs."""
-        guard = self._guard
-        run = guard.run
+        judge = self._judge
+        state = judge.state
+        run = judge.run
         ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), self._y_types)
+
+        def attempt(index: int) -> JaxAttempt:
+            batch = JaxBatch(partial(_row, xs, index))
+            given = self._name, self._roles, window, batch, [init], state.layout
+            return JaxAttempt(*given, leaves=[], loss_is_guessed=self._loss_is_guessed)
+
         start = 0
         singly_until = 0  # a chunk that has raised is made again a step at a time
         while start < length:
             plan = run.plan()
-            most = (
-                1
-                if start < singly_until
-                else run.due.steps_on_one_plan(run.collapses.steps_until_probe)
-            )
-            stop = min(length, start + most)
-            carry = self._promote(self._carry_of(self._guard.state.leaves))
-            limits = device_verdict.limits_of(plan)
+            most = run.due.steps_on_one_plan(run.collapses.steps_until_probe)
+            stop = min(length, start + (1 if start < singly_until else most))
+            carry = self._promote(pick(state.leaves, self._carried))
             scale = None if plan.lr_scale == 1 else plan.lr_scale
-            attempt = partial(self._attempt, init, xs)
+            terms = limits_of(plan), scale, self._layout.allowed_signs(state.leaves)
+            python_state = state.before_call(id(self._fn), partial(roots_of, self._fn))
             with ExitStack() as held_signals:
                 try:
-                    end = self._chunk(self._jaxpr.consts, carry, xs, start, stop, limits, scale)
+                    end = self._chunk(self._jaxpr.consts, carry, xs, start, stop, *terms)
                     index, bad, squares = jax.device_get((end.next_step, end.bad, end.squares))
                 except (RuntimeError, ValueError) as error:
                     _compat.forget_failed_effects()
+                    state.after_call()
                     if stop > start + 1:
+                        python_state.restore()  # the step's callbacks are to count only once
                         singly_until = stop
                         continue
                     held_signals.enter_context(run.signals)
-                    if not guard.reject_error(error, attempt(start)):
-                        raise
+                    judge.judge(attempt(start)._replace(error=error))
                     rows = jax.tree.map(lambda y: filled(y)[None], self._y_types)
                 else:
                     held_signals.enter_context(run.signals)
+                    state.after_call()
                     stop = int(index)
                     rows = end.ys
                     self._report_chunk(end, attempt, start, squares[: stop - start - int(bad)], bad)
                 ys = _write_rows(ys, rows, start, stop)
                 start = stop
                 try:
-                    guard.checkpoint_boundary()
+                    judge.end_step()
                 except TrainingHalted as halt:
                     halt.outputs = jax.tree.map(operator.itemgetter(slice(stop)), ys)
                     raise
         return ys
-
-    def _attempt(self, init: PyTree, xs: PyTree, index: int) -> JaxAttempt:
-        batch = JaxBatch(partial(_row, xs, index))
-        return JaxAttempt(
-            self._name, self._roles, batch, self._run_again, self._loss_is_guessed, [init]
-        )
 
     def _report_chunk(
         self,
@@ -152,32 +149,25 @@ class CompiledLoop:
         last_is_bad: bool,
     ) -> None:
         """`healthy` has the squares of the chunk's steps, but for a last one that looks bad."""
-        guard = self._guard
+        judge = self._judge
         if len(healthy):
-            guard.state.leaves = self._leaves_of(end.old if last_is_bad else end.new)
+            judge.state.leaves = self._leaves_of(end.old if last_is_bad else end.new)
             last = attempt(start + len(healthy) - 1)
             for count, squares in enumerate(healthy, 1):
-                stats = self._reader.stats(squares)
-                is_last = count == len(healthy)
-                guard.accept(last, self._reader, squares, stats, stats if is_last else None)
+                judge.accept(
+                    last, squares, self._reader.stats(squares), probes=count == len(healthy)
+                )
         if last_is_bad:
             new = self._leaves_of(end.new)
-            step = StepResult(attempt(start + len(healthy)), guard.state.layout, new, end.loss)
-            guard.judge(step, guard.read(step))
+            judge.judge(attempt(start + len(healthy))._replace(leaves=new, loss=end.loss))
 
-    def _run_again(self, leaves: list[Leaf], batch: PyTree) -> tuple[list[Leaf], Leaf]:
-        """One step by itself, for a diagnosis."""
-        new, _, loss = self._single_step(self._promote(self._carry_of(leaves)), batch["x"])
+    def step_again(self, leaves: list[Leaf], batch: PyTree) -> tuple[list[Leaf], Leaf]:
+        """One step by itself, for a rerun."""
+        new, _, loss = self._single_step(self._promote(pick(leaves, self._carried)), batch["x"])
         return self._leaves_of(new), loss
 
-    def _carry_of(self, leaves: list[Leaf]) -> list[Leaf]:
-        return [leaves[i] for i in self._carried]
-
     def _leaves_of(self, carry: list[Leaf]) -> list[Leaf]:
-        leaves = list(self._constants)
-        for position, leaf in zip(self._carried, carry, strict=True):
-            leaves[position] = leaf
-        return leaves
+        return replaced(self._constants, self._carried, carry)
 
     def _promote(self, carry: list[Leaf]) -> list[Leaf]:
         """Promotes weak types to what the step returns, as `lax.scan` does."""
@@ -204,13 +194,13 @@ class CompiledLoop:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError("The function given to `scan` must return a pair: (state, output).")
         tree = pytree.plain(result[0])
-        layout = StateLayout(tree, self._guard.checker)
+        layout = StateLayout(tree, self._judge.state.checker)
         problem = self._layout.find_mismatch(layout) or layout.find_mismatch(self._layout)
         if problem:
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
         self._loss_is_guessed = is_guessed(self._options.loss, result[1:])
-        loss = self._guard.checked_loss(find_loss(self._options.loss, result, result[1:]))
-        return self._carry_of(jax.tree.leaves(tree)), result[1], loss
+        loss = self._judge.checked_loss(find_loss(self._options.loss, result, result[1:]))
+        return pick(jax.tree.leaves(tree), self._carried), result[1], loss
 
     def _run_chunk(
         self,
@@ -221,6 +211,7 @@ class CompiledLoop:
         stop: jax.Array,
         limits: jax.Array,
         lr_scale: jax.Array | None,
+        signs: list[jax.Array | None],
     ) -> _LoopState:
         def body(loop: _LoopState) -> _LoopState:
             index = loop.next_step
@@ -231,17 +222,15 @@ class CompiledLoop:
             old = self._leaves_of(loop.new)
             new = self._leaves_of(after)
             if lr_scale is not None:
-                new = kernels.scale_update(old, new, self._roles.weights, lr_scale)
-            squares = self._layout.squares(new, loss)
+                new = scale_update(old, new, self._roles.weights, lr_scale)
+            check = self._layout.check(old, new, loss, self._roles.loss_scales, signs)
             return _LoopState(
                 next_step=index + 1,
-                bad=device_verdict.looks_bad(
-                    self._layout, self._reader, squares, limits, self._roles, old, new
-                ),
+                bad=looks_bad(self._reader, check, limits),
                 old=loop.new,
-                new=self._carry_of(new),
+                new=pick(new, self._carried),
                 loss=loss,
-                squares=loop.squares.at[index - start].set(squares),
+                squares=loop.squares.at[index - start].set(check.squares),
                 ys=jax.tree.map(lambda rows, row: rows.at[index - start].set(row), loop.ys, y),
             )
 
@@ -256,19 +245,19 @@ class CompiledLoop:
 class ScanRunner:
     """Runs `Guard.scan`. It keeps the last few loops compiled, for a call once an epoch."""
 
-    def __init__(self, guard: JaxStepGuard) -> None:
-        self._guard = guard
+    def __init__(self, judge: JaxJudge) -> None:
+        self._judge = judge
         self._recent: list[tuple[object, CompiledLoop]] = []
 
     def scan(
         self, fn: ScanStep, init: PyTree, xs: PyTree, length: int | None, options: StepOptions
     ) -> tuple[PyTree, PyTree]:
-        state = self._guard.state
+        state = self._judge.state
         require_untraced(jax.tree.leaves(xs))
         xs = jax.tree.map(jnp.asarray, xs)
         length = _length(xs, length)
-        self._guard.begin(pytree.plain(init), first_call=True)
-        if self._guard.comm.world_size > 1 and not any(map(is_global, state.leaves)):
+        self._judge.begin(pytree.plain(init), first_call=True)
+        if self._judge.comm.world_size > 1 and not any(map(is_global, state.leaves)):
             raise NotImplementedError(
                 "With several processes, `scan` needs a state of global arrays, or they would not "
                 "stop at the same step. Place it on the mesh with jax.device_put."
@@ -277,11 +266,14 @@ class ScanRunner:
         x_types = jax.tree.map(lambda a: (a.shape[1:], a.dtype), xs)
         key = (fn, options, state.layout, state.layout.checked, x_types)
         loop = next((loop for known, loop in self._recent if known == key), None)
+        # From ahead of the trace, since a rerun may have to trace the step again.
+        window = JaxWindow(state, fn, lambda *given: compiled.step_again(*given))
+        compiled = loop or CompiledLoop(fn, options, self._judge, init, xs)
+        state.after_call()
         if loop is None:
-            loop = CompiledLoop(fn, options, self._guard, init, xs)
-            self._recent = [*self._recent, (key, loop)][-_MAX_COMPILED:]
+            self._recent = [*self._recent, (key, compiled)][-_MAX_COMPILED:]
         try:
-            ys = loop.run(init, xs, length)
+            ys = compiled.run(window, init, xs, length)
         finally:
             state.held = state.leaves
             final = pytree.fill(init, state.tree())

@@ -1,24 +1,22 @@
-"""Turns updates that were skipped inside a step into the guard's own rejections."""
+"""Journals the updates that a step has skipped by itself, and keeps the good part of it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from lastgood.core.incident import BadTensor, listed
 from lastgood.core.policy import Policy
-from lastgood.flax import pytree
-from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.checks.update_records import SkippedUpdates
-from lastgood.flax.leaves import Leaf, dtype_of, is_float, to_numpy
-from lastgood.flax.pytree import PyTree
-from lastgood.flax.state import JaxState
+from lastgood.flax.check import Reading, StateLayout
+from lastgood.flax.inventory import JaxInventory
+from lastgood.flax.leaves import Leaf, as_suspect, dtype_of, is_float, shape_of, to_numpy
+from lastgood.flax.records import SkippedUpdates
+from lastgood.flax.rerun import JaxAttempt
 from lastgood.runtime.run import Run
-from lastgood.runtime.run_state import RunStatus
 
 _SEVERAL = 3  # steps that only `zero_nans` has found bad, before that may be taken for a habit
-_LIVE = (RunStatus.STARTED, RunStatus.RUNNING)
 
 log = logging.getLogger("lastgood")
 
@@ -26,7 +24,7 @@ log = logging.getLogger("lastgood")
 class SkipLedger:
     """Knows how many of each hook's skips are in the journal, whichever loop made them."""
 
-    def __init__(self, run: Run, state: JaxState, policy: Policy) -> None:
+    def __init__(self, run: Run, state: JaxInventory, policy: Policy) -> None:
         self._policy = policy
         self._run = run
         self._state = state
@@ -50,16 +48,8 @@ class SkipLedger:
         if skips is None or skips.recorders:
             return
         members = layout.records.member_shape(leaves)
-        remark = f"{describe(skips, members)}, outside of the guard"
+        remark = f"{describe_skips(skips, members)}, outside of the guard"
         self._run.journal.record_skip(gradient_tensors(skips, layout, leaves), remark)
-
-    def journal_in(self, saved: PyTree) -> None:
-        """The same for each copy of the guard's state in something that the user saves."""
-        state = self._state
-        if self._run.state.status in _LIVE and state.layout.records.hooks:
-            for _, node in pytree.subtrees(saved):
-                if jax.tree.structure(node) == state.layout.structure:
-                    self.journal(state.layout, jax.tree.leaves(node))
 
     def is_a_habit(self, skips: SkippedUpdates, layout: StateLayout) -> bool:
         """Whether the run relies on `zero_nans`. If so, those flags are no longer read."""
@@ -78,7 +68,7 @@ class SkipLedger:
         return True
 
 
-def describe(skips: SkippedUpdates, members: tuple[int, ...]) -> str:
+def describe_skips(skips: SkippedUpdates, members: tuple[int, ...]) -> str:
     """What the records say, for an incident's reason."""
     count = int(skips.skipped.max())
     if skips.recorders:
@@ -89,10 +79,10 @@ def describe(skips: SkippedUpdates, members: tuple[int, ...]) -> str:
         said = f"the hook skipped {count} update{'s' * (count > 1)}"
     if not (skips.recorders or skips.bad_gradients):
         said += ", though the gradients were finite"
-    return f"in {name_members(skips.skipped > 0)}, {said}" if members else said
+    return f"in {_name_members(skips.skipped > 0)}, {said}" if members else said
 
 
-def name_members(flags: np.ndarray) -> str:
+def _name_members(flags: np.ndarray) -> str:
     """The members of a sweep that are flagged, as in "member 2 of 8"."""
     found = [at[0] if len(at) == 1 else tuple(at) for at in np.argwhere(flags).tolist()]
     return f"member{'s' * (len(found) > 1)} {listed(found)} of {flags.size}"
@@ -124,3 +114,70 @@ def _distance(gradient: str, leaf: str) -> tuple[int, int, int]:
         return next((i for i, (a, b) in pairs if a != b), min(len(left), len(right)))
 
     return -shared(ours[::-1], theirs[::-1]), len(theirs), -shared(ours, theirs)
+
+
+class PartialStep(NamedTuple):
+    """The leaves to go on with, and what has failed."""
+
+    leaves: list[Leaf]
+    remark: str
+
+
+def salvage(step: JaxAttempt, reading: Reading, state: JaxInventory) -> PartialStep | None:
+    """The good part of a bad step. None if it has none, or if that would not be finite."""
+    layout = step.layout
+    if not layout.records or reading.scale_collapsed or layout.names != state.layout.names:
+        return None
+    members = layout.records.member_shape(step.leaves)
+    skips = reading.skips
+    remark = describe_skips(skips, members) if skips else ""
+    if not members:
+        made_some = skips and not skips.failed.any() and not reading.bad_leaves
+        return PartialStep(step.leaves, remark) if made_some else None
+
+    names = {tensor.name for tensor in reading.bad_leaves}
+    spoilt = [leaf for name, leaf in zip(layout.names, step.leaves, strict=True) if name in names]
+    failed = _with_bad_values(members, spoilt)
+    lost = _with_bad_values(members, [step.loss] if reading.bad_loss else [])
+    if skips and skips.skipped.shape == members:
+        # Where some updates were left out and others made, their losses are NaN and do no harm.
+        failed |= skips.failed | (lost & (skips.skipped == 0))
+    elif skips or not (failed | lost).any():
+        return None
+    else:
+        failed |= lost
+    if failed.all():
+        return None
+    leaves = step.leaves
+    if failed.any() and state.intact:
+        leaves = _undo(failed, state.leaves, leaves, step.roles.advancing)
+    if names and state.checker.find_bad(layout.suspects(leaves)):
+        return None
+    return PartialStep(leaves, remark or f"in {_name_members(failed)}")
+
+
+def _with_bad_values(members: tuple[int, ...], arrays: Iterable[Leaf]) -> np.ndarray:
+    """For each member, whether its part of one of the arrays holds NaN or Inf.
+
+    An infinity that all members have in the same place is a mask.
+    """
+    found = np.zeros(members, bool)
+    for array in arrays:
+        if shape_of(array)[: len(members)] == members:
+            values = as_suspect("", array).values.reshape(found.size, -1)
+            bad = ~np.isfinite(values) & ~np.isinf(values).all(axis=0)
+            found |= bad.any(axis=1).reshape(members)
+    return found
+
+
+def _undo(
+    failed: np.ndarray, old: Sequence[Leaf], new: Sequence[Leaf], advancing: Collection[int]
+) -> list[Leaf]:
+    """`new`, with the failed members' parts from `old`."""
+    leaves = list(new)
+    for i, leaf in enumerate(new):
+        shape = shape_of(leaf)
+        if shape[: failed.ndim] == failed.shape and i not in advancing:
+            mask = failed.reshape(failed.shape + (1,) * (len(shape) - failed.ndim))
+            leaves[i] = jnp.where(mask, old[i], leaf)
+    return leaves

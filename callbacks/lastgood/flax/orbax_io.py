@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, repeat
 from pathlib import Path
@@ -13,12 +14,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from lastgood.flax import _compat, pytree
-from lastgood.flax.checkpoint import before_hook, per_process
-from lastgood.flax.checks.layout import StateLayout
-from lastgood.flax.host_copy import HostArray, from_host, to_host, values_for
+from lastgood.flax.capture import HostArray, from_host, to_host, values_for
+from lastgood.flax.check import StateLayout
+from lastgood.flax.hook.record import FIELD
+from lastgood.flax.hook.transformation import INNER_STATE
+from lastgood.flax.inventory import JaxInventory, Snapshot
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, is_key, shape_of, sharding_of
 from lastgood.flax.pytree import PyTree
-from lastgood.flax.state import JaxState, Snapshot
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
 from lastgood.storage import layout
@@ -26,10 +28,11 @@ from lastgood.storage.schema import FlaxNotes, StoredLeaf
 
 # Orbax takes a folder's path for a glob pattern, and TensorStore for a URL.
 _PLAIN_PATH = re.compile(r"[\w/\\:.,=+@ -]*")
+LocalLeaves = dict[str, np.ndarray | None]
 
 
 def prepare_save(
-    state: JaxState,
+    state: JaxInventory,
     leaves: list[Leaf],
     comm: Communicator,
     background: bool,
@@ -47,9 +50,9 @@ def prepare_save(
     # Orbax's processes wait for each other on the devices, which only the main thread may do.
     copies = _copy_to_host(leaves, snapshot) if background and not several else None
     leaves = copies or leaves
-    local: per_process.LocalLeaves = {}
+    local: LocalLeaves = {}
     if several:
-        leaves, local = per_process.split(names, leaves, comm)
+        leaves, local = _split_local(names, leaves, comm)
         for name in local:
             described[name]["local"] = True
     tree = _as_stored(state.tree(range(len(leaves))), leaves.__getitem__)
@@ -57,7 +60,7 @@ def prepare_save(
     def write(folder: Path) -> None:
         with _orbax_in(folder) as (orbax, place):
             orbax.save(place / layout.FLAX_ENTRY, args=ocp.args.StandardSave(tree))
-        per_process.write(folder, local, comm.rank)
+        _write_local(folder, local, comm.rank)
 
     owner = _writer_rank if several else None
     return PreparedSave(layout.FLAX_ENTRY, write, copies is not None, owner), described
@@ -66,7 +69,7 @@ def prepare_save(
 def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNotes) -> list[Leaf]:
     """The stored leaves, each placed as its counterpart in `like` is."""
     saved = notes["leaves"]
-    positions = before_hook.positions_as_stored(state_layout, saved)
+    positions = _positions_as_stored(state_layout, saved)
     stored = {name: i for name, i in pytree.named(positions) if _is_stored(like[i])}
     problem = _find_mismatch({name: like[i] for name, i in stored.items()}, saved)
     if problem:
@@ -81,7 +84,7 @@ def read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxNo
         tree = orbax.restore(place / entry.name, args=ocp.args.StandardRestore(target))
         at = dict(zip(order, jax.tree.leaves(tree), strict=True))
         loaded = {name: at[i] for name, i in stored.items()}
-        loaded |= per_process.read(entry.parent, loaded, processes=len(notes["used"]))
+        loaded |= _read_local(entry.parent, loaded, processes=len(notes["used"]))
         placed = {i: _place(loaded[name], like[i], saved[name]) for name, i in stored.items()}
     texts = notes.get("texts", {})
     placed |= {i: texts[name] for name, i in pytree.named(positions) if name in texts}
@@ -193,7 +196,7 @@ def _target(leaf: Leaf, saved: StoredLeaf) -> Leaf:
     if saved["kind"] == "numpy":
         return np.empty(saved["shape"], saved["dtype"])
     if saved.get("local"):
-        return np.empty_like(per_process.values(leaf), None if is_key(leaf) else saved["dtype"])
+        return np.empty_like(_values(leaf), None if is_key(leaf) else saved["dtype"])
     sharding = sharding_of(leaf) or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     if is_key(leaf):
         # Orbax stores a key as its data, and an older one cannot cast that to the key's type.
@@ -211,3 +214,70 @@ def _place(loaded: Leaf, live: Leaf, saved: StoredLeaf) -> Leaf:
     if saved["kind"] != "jax" or is_global(loaded) or (sharding is not None and not saved["weak"]):
         return loaded
     return from_host(to_host(loaded)._replace(sharding=sharding, weak=saved["weak"]))
+
+
+# Each of several processes may have leaves by itself, such as the state under `pmap`. Orbax refuses
+# them as JAX arrays, and saves rank 0's as NumPy ones. Those that differ from rank 0's, such as
+# random keys, go into a file for each rank.
+
+
+def _values(leaf: Leaf) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def _split_local(
+    names: Sequence[str], leaves: Sequence[Leaf], comm: Communicator
+) -> tuple[list[Leaf], LocalLeaves]:
+    """The leaves as Orbax takes them, and each local one: None where it equals rank 0's."""
+    pairs = list(zip(names, leaves, strict=True))
+    own = {name: _values(leaf) for name, leaf in pairs if leaf is not None and not is_global(leaf)}
+    sums = {name: zlib.crc32(array.tobytes()) for name, array in own.items()}
+    first = comm.on_rank_zero(lambda: sums)
+    stored = [own[n] if n in own and isinstance(leaf, jax.Array) else leaf for n, leaf in pairs]
+    return stored, {name: None if sums[name] == first[name] else own[name] for name in own}
+
+
+def _write_local(folder: Path, own: LocalLeaves, rank: int) -> None:
+    # As bytes, since NumPy's files know no bfloat16.
+    differing = {n: np.frombuffer(a.tobytes(), np.uint8) for n, a in own.items() if a is not None}
+    if differing:
+        np.savez(folder / layout.flax_local_leaves(rank), **differing)  # type: ignore[arg-type]
+
+
+def _read_local(folder: Path, loaded: dict[str, Leaf], processes: int) -> dict[str, Leaf]:
+    """This process's own values for some of the `loaded` leaves."""
+    path = folder / layout.flax_local_leaves(jax.process_index())
+    if processes != jax.process_count() or not path.exists():
+        return {}
+    found = {}
+    with np.load(path) as file:
+        for name, raw in file.items():
+            like = np.asarray(loaded[name])
+            own = raw.view(like.dtype).reshape(like.shape)
+            found[name] = own if isinstance(loaded[name], np.ndarray | np.generic) else own.item()
+    return found
+
+
+# A checkpoint from before the hook was added fills a state that has it.
+
+
+def _positions_as_stored(state_layout: StateLayout, stored_names: Collection[str]) -> PyTree:
+    """The positions of the state's leaves, in a tree without the hooks that a checkpoint lacks."""
+    tree = state_layout.structure.unflatten(range(len(state_layout.names)))
+    records = [
+        path for path, _ in pytree.subtrees(tree) if path and pytree.name_of(path[-1:]) == FIELD
+    ]
+    for record in sorted(records, key=len, reverse=True):
+        if f"{pytree.name_of(record)}.skipped" not in stored_names:
+            children = pytree.children(pytree.at(tree, record[:-1]))
+            fields = {pytree.name_of((key,)): child for key, child in children.items()}
+            del fields[FIELD]
+            old = fields[INNER_STATE] if fields.keys() == {INNER_STATE} else fields
+            tree = pytree.replace(tree, {record[:-1]: old})
+    return tree
+
+
+def present_names(state_layout: StateLayout, stored_names: Collection[str]) -> dict[str, str]:
+    """The name that each stored leaf has in the state."""
+    stored = pytree.named(_positions_as_stored(state_layout, stored_names))
+    return {name: state_layout.names[position] for name, position in stored}

@@ -1,0 +1,306 @@
+"""The structure of a state, and the one compiled call that finds its NaNs and its norms."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from lastgood.core.incident import BadTensor
+from lastgood.core.stats import GRADIENT_NORM, LOSS, OPTIMIZER_STATE_NORM, WEIGHT_NORM, WeightNorm
+from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.flax import pytree
+from lastgood.flax.leaves import (
+    Leaf,
+    is_deleted,
+    is_float,
+    is_global,
+    local_suspects,
+    pick,
+    require_untraced,
+    shape_of,
+    sharding_of,
+    widened,
+)
+from lastgood.flax.pytree import PyTree
+from lastgood.flax.records import SkippedUpdates, UpdateRecords
+from lastgood.flax.roles import LossScale
+from lastgood.runtime.verdict import StepPlan
+
+Squares = jax.Array | np.ndarray  # what `sums_of_squares` gives
+
+# The order of `stats_on_device`.
+_ON_DEVICE = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, GRADIENT_NORM, LOSS)
+
+
+class DeviceCheck(NamedTuple):
+    """The check of one step, as the device makes it.
+
+    Attributes:
+        collapsed: For each loss scale, whether it has overflowed with no room left to fall.
+        skipped: Whether an optimizer has hidden a bad gradient. None if none records that.
+    """
+
+    collapsed: list[Leaf]
+    skipped: Leaf
+    squares: Squares
+
+
+class Reading(NamedTuple):
+    """The check of one step, on the host.
+
+    Attributes:
+        flagged: A value on some process is not finite.
+        bad_loss, bad_leaves: Those on this process.
+        skips: The updates that an optimizer has left out.
+        overflowed: It has left one out for a loss scaler's overflow, which is no fault.
+    """
+
+    squares: Squares
+    flagged: bool = False
+    bad_loss: tuple[BadTensor, ...] = ()
+    bad_leaves: tuple[BadTensor, ...] = ()
+    skips: SkippedUpdates | None = None
+    scale_collapsed: bool = False
+    overflowed: bool = False
+
+
+class StateLayout:
+    """A state's structure, and its leaves' names and shapes.
+
+    Attributes:
+        records: Where its optimizers record the bad gradients that they hide.
+        checked: The positions of the leaves that are checked.
+        marker: The position of the largest of them, by whose array a state is known again.
+    """
+
+    def __init__(self, tree: PyTree, checker: FiniteChecker) -> None:
+        found = pytree.named(tree)
+        self.structure = jax.tree.structure(tree)
+        self.names = [name for name, _ in found]
+        self.shapes = [shape_of(leaf) for _, leaf in found]
+        self.records = UpdateRecords(self.names, checker.ignores)
+        self.has_several_optimizers = pytree.has_several_optimizers(tree)
+        self._checker = checker
+        self.plan_check([leaf for _, leaf in found])
+
+    def plan_check(self, leaves: Sequence[Leaf]) -> None:
+        """Picks the leaves to check. A step may turn a Python 0 into a float array."""
+        numbers = (i for i, leaf in enumerate(leaves) if is_float(leaf) or type(leaf) is int)
+        self.checked = [i for i in numbers if not self._checker.ignores(self.names[i])]
+        self.marker = max(self.checked, key=lambda i: math.prod(self.shapes[i]), default=None)
+        self._signs: tuple[object, list[jax.Array | None]] | None = None
+
+    def allowed_signs(self, leaves: Sequence[Leaf]) -> list[jax.Array | None]:
+        """For each checked leaf, the signs of its allowed infinities, on that leaf's devices."""
+        checker = self._checker
+        if self._signs is None or self._signs[0] is not checker.allowed_infinities:
+            found = (
+                (checker.allowed_signs(self.names[i], self.shapes[i]), i) for i in self.checked
+            )
+            placed = [
+                s if s is None else jax.device_put(s, sharding_of(leaves[i])) for s, i in found
+            ]
+            self._signs = checker.allowed_infinities, placed
+        return self._signs[1]
+
+    def squares(self, leaves: Sequence[Leaf], loss: Leaf = None, signs: Any = None) -> Squares:
+        """`sums_of_squares` of the checked leaves. Under a trace, give their `allowed_signs`."""
+        chosen = pick(leaves, self.checked)
+        if int in map(type, chosen):
+            chosen = [0.0 if type(leaf) is int else leaf for leaf in chosen]
+        return sums_of_squares(chosen, signs or self.allowed_signs(leaves), loss)
+
+    def check(
+        self,
+        old: Sequence[Leaf],
+        new: Sequence[Leaf],
+        loss: Leaf,
+        scales: Sequence[LossScale],
+        signs: Any = None,
+    ) -> DeviceCheck:
+        """Starts the check of a step from `old` to `new`, and does not wait for it."""
+        collapsed = [scale.collapsed(old, new) for scale in scales] if scales else []
+        skipped = self.records.any_skipped(old, new) if self.records else None
+        return DeviceCheck(collapsed, skipped, self.squares(new, loss, signs))
+
+    def read(
+        self,
+        check: DeviceCheck,
+        old: Sequence[Leaf],
+        new: Sequence[Leaf],
+        loss: Leaf,
+        scales: Sequence[LossScale],
+    ) -> Reading:
+        """Waits once for that check. Only if it has found something is more read."""
+        require_untraced([check.squares])
+        if check.collapsed or check.skipped is not None:
+            check = jax.device_get(check)
+        squares = np.asarray(check.squares)
+        skips = self.records.read(old, new) if check.skipped else None
+        overflowed = bool(skips) and any(np.any(scale.overflowed(old, new)) for scale in scales)
+        collapsed = any(map(np.any, check.collapsed))
+        reading = Reading(
+            squares, False, (), (), None if overflowed else skips, collapsed, overflowed
+        )
+        if not math.isnan(sum(squares.tolist())):
+            return reading
+        loss_is_bad = loss is not None and np.isnan(squares[-1])
+        return reading._replace(
+            flagged=True,
+            bad_loss=self._checker.find_bad(local_suspects("loss", loss) if loss_is_bad else []),
+            bad_leaves=self._checker.find_bad(self.suspects(new, squares)),
+        )
+
+    def suspects(self, leaves: Sequence[Leaf], squares: Squares | None = None) -> list[Suspect]:
+        flags = np.isnan(np.asarray(self.squares(leaves) if squares is None else squares))
+        flagged = (i for i, flag in zip(self.checked, flags, strict=False) if flag)
+        return [part for i in flagged for part in local_suspects(self.names[i], leaves[i])]
+
+    def arrange(self, other: "StateLayout", leaves: list[Leaf], rest: list[Leaf]) -> list[Leaf]:
+        """The `leaves` of another layout in this one's order, with `rest`'s for those it lacks."""
+        if other is self:
+            return leaves
+        by_name = dict(zip(other.names, leaves, strict=True))
+        return [*map(by_name.get, self.names, rest)]
+
+    def find_mismatch(self, other: "StateLayout") -> str | None:
+        """The first way in which `other` lacks one of these leaves, or changes its shape."""
+        theirs = dict(zip(other.names, other.shapes, strict=True))
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            if name not in theirs:
+                return f"it has no leaf {name}"
+            if theirs[name] != shape:
+                return f"{name} has shape {theirs[name]}, not {shape}"
+        return None
+
+
+def sums_of_squares(
+    leaves: Sequence[Leaf], allowed_signs: Any = None, loss: Leaf = None
+) -> Squares:
+    """Each leaf's sum of squares, and then the loss's mean if there is one.
+
+    An entry is NaN if the leaf holds NaN, or an infinity that its `allowed_signs` lack.
+    """
+    if not leaves and loss is None:
+        return np.zeros(0, np.float32)
+    allowed_signs = allowed_signs or [None] * len(leaves)
+    try:
+        return _squares(leaves, allowed_signs, loss)
+    except ValueError:
+        # One call cannot take arrays that are pinned to different sets of devices.
+        pairs = zip(leaves, allowed_signs, strict=True)
+        apart = [_squares([leaf], [signs], None) for leaf, signs in pairs]
+        return np.concatenate(apart + ([] if loss is None else [_squares([], [], loss)]))
+
+
+@jax.jit
+def _squares(leaves: Sequence[Leaf], allowed_signs: Sequence[Any], loss: Leaf) -> jax.Array:
+    found: list[Any] = []
+    for leaf, signs in zip(map(widened, leaves), allowed_signs, strict=True):
+        if signs is not None:
+            leaf = jnp.where(
+                jnp.isinf(leaf) & (jnp.sign(leaf) == signs.astype(leaf.dtype)), 0, leaf
+            )
+        # An overflow gives Inf, and only an infinity times zero gives NaN. `max` can drop a NaN.
+        parts = (leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,)
+        found.append(sum(jnp.sum(part * part + part * 0) for part in parts))
+    if loss is not None:
+        loss = widened(loss)
+        found.append(jnp.where(jnp.isfinite(loss).all(), jnp.nan_to_num(loss.real.mean()), jnp.nan))
+    return jnp.stack([value.astype(jnp.float32) for value in found])
+
+
+def suspects_in(tree: PyTree) -> list[Suspect]:
+    """The leaves of any tree that hold NaN or Inf, such as what a user is about to save."""
+    found = [(n, leaf) for n, leaf in pytree.named(tree) if is_float(leaf) and not is_deleted(leaf)]
+    # One process may be saving alone, so a global array is checked by its local shards.
+    arrays = [[s.data for s in a.addressable_shards] if is_global(a) else [a] for _, a in found]
+    each = iter(np.isnan(np.asarray(sums_of_squares([array for own in arrays for array in own]))))
+    flags = [max([next(each) for _ in own], default=False) for own in arrays]
+    return [
+        s for entry, flag in zip(found, flags, strict=True) if flag for s in local_suspects(*entry)
+    ]
+
+
+class StatsReader:
+    """Derives a step's statistics from its squares.
+
+    The hook records the gradients' norm. Without it, a huge gradient shows only in the weights or
+    in the optimizer's state, which is any other leaf with a weight's shape.
+    """
+
+    def __init__(self, layout: StateLayout, weights: Sequence[int]) -> None:
+        self.checked = layout.checked
+        self._layout = layout
+        self.weight_positions = list(weights)
+        weight_set = set(weights)
+        weight_shapes = {layout.shapes[i] for i in weights} - {()}
+        norms = {hook.gradient_norm for hook in layout.records.hooks}
+        replicas = max((math.prod(layout.shapes[i]) for i in norms), default=1)
+        checked = list(enumerate(layout.checked))
+        self._weights = [at for at, i in checked if i in weight_set]
+        gradients = [at for at, i in checked if i in norms]
+        moments = [
+            at for at, i in checked if i not in weight_set and layout.shapes[i] in weight_shapes
+        ]
+        # Each statistic's entries among the squares, and the divisor of their sum.
+        self._groups = {
+            WEIGHT_NORM: (self._weights, 1),
+            OPTIMIZER_STATE_NORM: ([] if gradients else moments, 1),
+            GRADIENT_NORM: (gradients, replicas),
+        }
+
+    def stats(self, squares: Squares) -> dict[str, float]:
+        values = squares.tolist()
+        stats = {
+            name: math.sqrt(sum(map(values.__getitem__, group)) / count)
+            for name, (group, count) in self._groups.items()
+            if group
+        }
+        if len(values) > len(self.checked):
+            stats[LOSS] = values[-1]
+        return stats
+
+    def stats_on_device(self, squares: jax.Array) -> jax.Array:
+        """Their magnitudes as a vector, with 0 for one that is unknown."""
+        groups = self._groups.values()
+        norms = [jnp.sqrt(squares[np.array(group, int)].sum() / count) for group, count in groups]
+        loss = squares[-1] if len(squares) > len(self.checked) else 0.0
+        return jnp.stack([*norms, jnp.abs(loss)])
+
+    def weight_norms(self, squares: Squares) -> list[WeightNorm]:
+        layout = self._layout
+        values = squares.tolist()
+        positions = ((at, self.checked[at]) for at in self._weights)
+        return [
+            WeightNorm(layout.names[i], len(layout.shapes[i]), math.sqrt(values[at]))
+            for at, i in positions
+        ]
+
+
+def limits_of(plan: StepPlan) -> ArrayLike:
+    """The plan's spike limits as a vector, a little low so that rounding hides no spike."""
+    limits = [0.99 * plan.spike_limits.get(name, math.inf) for name in _ON_DEVICE]
+    with np.errstate(over="ignore"):
+        return np.array([-1.0] * len(limits) if plan.collapsed else limits, np.float32)
+
+
+@partial(jax.jit, static_argnums=0)
+def looks_bad(reader: StatsReader, check: DeviceCheck, limits: ArrayLike) -> jax.Array:
+    """A first verdict on the device, for a compiled loop and for a step whose verdict is late.
+
+    It flags every step that the host might reject. The host then judges that in the usual way.
+    """
+    squares = jnp.asarray(check.squares)
+    flags = [
+        jnp.isnan(squares),
+        reader.stats_on_device(squares) > limits,
+        check.collapsed,
+        check.skipped,
+    ]
+    return jnp.array([jnp.any(flag) for flag in jax.tree.leaves(flags)]).any()

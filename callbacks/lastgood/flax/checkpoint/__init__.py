@@ -1,1 +1,0 @@
-"""Writes and reads a state as an Orbax checkpoint."""

@@ -1,1 +1,0 @@
-"""Finds NaN and Inf in the leaves of a state, and takes their norms."""

@@ -1,0 +1,196 @@
+"""A step whose verdict is read only once the next one is under way, so the device never waits."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from operator import is_
+from typing import Any, NamedTuple
+
+import jax
+
+from lastgood.core.errors import CannotRerun, TrainingHalted
+from lastgood.flax import pytree
+from lastgood.flax.arguments import CallInputs, StepSignature
+from lastgood.flax.capture import copy_at_risk, old_if_bad
+from lastgood.flax.check import DeviceCheck, limits_of, looks_bad
+from lastgood.flax.judge import JaxJudge
+from lastgood.flax.leaves import Leaf, array_positions, pick, replaced
+from lastgood.flax.roles import StepOptions
+from lastgood.flax.step import Call, WrappedStep
+from lastgood.flax.unguarded import with_values_kept
+from lastgood.runtime.verdict import StepPlan
+
+_CALLS_IN_TIME = 2  # the first calls may still change the state's types
+
+log = logging.getLogger("lastgood")
+
+
+class PendingStep(NamedTuple):
+    """A step whose verdict is still on the device.
+
+    Attributes:
+        before, edited: The leaves that it began with, and those of them that the loop had replaced.
+        undone: The positions at which the loop was given the old leaves, if it `looks_bad`.
+        cursor, sources: Where the loop was in its data, and the states of its `extra`.
+    """
+
+    step: "LateStep"
+    call: Call
+    before: list[Leaf]
+    edited: set[int]
+    undone: list[int]
+    looks_bad: jax.Array
+    check: DeviceCheck
+    cursor: tuple[int, int]
+    sources: dict[str, Any]
+
+
+class LateStep(WrappedStep):
+    """A wrapped step for `late=True`. The device keeps the old state if the new one looks bad.
+
+    The host judges that step in the usual way, during the next. Only if it goes on from another
+    state than the device did, as after a rollback, is the next step made again.
+
+    Args:
+        pending: Holds the one pending step of a guard, whichever of its functions made it.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        signature: StepSignature,
+        options: StepOptions,
+        judge: JaxJudge,
+        pending: list[PendingStep],
+    ) -> None:
+        super().__init__(fn, signature, options, judge)
+        self._pending = pending
+        self._calls_in_time: float = _CALLS_IN_TIME
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs, plan = self._begin(args, kwargs)
+        with ExitStack() as held_signals:
+            call = self._call(inputs, plan, held_signals)
+            error = call.attempt.error
+            is_interrupted = error and not isinstance(error, Exception)
+            if self._pending and not is_interrupted:
+                earlier = self._pending.pop()
+                if not earlier.step.settle(earlier, self, inputs):
+                    return self._finish(self._repeat(call))
+            in_time = self._calls < self._calls_in_time or self._unguarded.any_carried
+            if error or in_time or call.attempt.layout is not self._state.layout:
+                return self._finish(call)
+            return self._leave_pending(call, plan)
+
+    def settle(
+        self,
+        pending: PendingStep,
+        successor: "LateStep | None" = None,
+        inputs: CallInputs | None = None,
+    ) -> bool:
+        """Judges a pending step, and says whether the live leaves stand as the device chose them.
+
+        What the loop has changed since that step stays changed.
+
+        Args:
+            successor, inputs: The step that has been made meanwhile, and its arguments.
+        """
+        judge = self._judge
+        state = self._state
+        attempt = pending.call.attempt
+        layout, live, edited = state.layout, state.leaves, state.edited
+        state.layout, state.leaves, state.edited = attempt.layout, pending.before, pending.edited
+        try:
+            looks_bad, check = jax.device_get((pending.looks_bad, pending.check))
+        except (RuntimeError, ValueError):
+            looks_bad, check = True, None  # the step has raised on the device, as `judge` will find
+        chosen = attempt.leaves
+        if looks_bad:
+            chosen = replaced(chosen, pending.undone, pick(pending.before, pending.undone))
+
+        with judge.run.signals, judge.cursor.at(pending.cursor):
+            outcome = judge.judge(attempt, None if looks_bad else check)
+            stands = outcome != "raised" and all(map(is_, state.leaves, chosen))
+            stands = stands and (outcome == "kept" or not pending.call.inputs.unguarded)
+            if not stands:
+                settled = layout.arrange(state.layout, state.leaves, live)
+                live = replaced(settled, [*edited], pick(live, [*edited]))
+            state.layout, state.leaves, state.edited = layout, live, edited
+            if not stands:
+                if successor and inputs:
+                    successor.take_back(inputs)
+                if outcome == "kept":
+                    self._refill_objects(pending.call.inputs)
+                else:
+                    self._put_back(pending.call.inputs, None)
+            try:
+                judge.end_step(pending.sources)
+            except TrainingHalted:
+                if successor and inputs:
+                    successor.take_back(inputs)
+                raise
+        return stands
+
+    def take_back(self, inputs: CallInputs) -> None:
+        """Gives the NNX objects of a call the values that it is to begin with."""
+        self._refill_objects(inputs)
+        pytree.fill(inputs.unguarded, inputs.unguarded_values)
+
+    def _leave_pending(self, call: Call, plan: StepPlan) -> Any:
+        """Starts the check, and hands out the leaves that the device chooses by it."""
+        judge = self._judge
+        state = self._state
+        attempt = call.attempt
+        old, new = state.leaves, attempt.leaves
+        check = state.layout.check(
+            old, new, judge.checked_loss(attempt.loss), attempt.roles.loss_scales
+        )
+        bad = looks_bad(state.stats_reader(state.layout), check, limits_of(plan))
+        arrays = array_positions(new)
+        undone = sorted(set(arrays).difference(attempt.roles.advancing))
+        position = judge.cursor.position, judge.extra.capture()
+        self._pending.append(
+            PendingStep(self, call, old, state.edited, undone, bad, check, *position)
+        )
+        # Every array is a new one, so the next step cannot donate those that are yet to be judged.
+        state.leaves = old_if_bad(bad, replaced(new, undone, pick(old, undone)), new, arrays)
+        state.edited = set()
+        return self._hand_out(call, "kept")
+
+    def _repeat(self, call: Call) -> Call:
+        """Makes a call again from the live leaves. Its Python has had its effect the first time."""
+        state = self._state
+        inputs = with_values_kept(call.inputs)
+        attempt = call.attempt._replace(layout=state.layout, leaves=[], loss=None, error=None)
+        try:
+            with attempt.window.rerun():
+                batch = attempt.batch.with_substitutes({}, copied=True)
+                clones, outputs = self._call_again(inputs, copy_at_risk(state.leaves), batch)
+        except CannotRerun as why:
+            return self._without_update(call, why)
+        except Exception as error:
+            return Call(inputs, None, attempt._replace(error=error))
+        if self._signature.has_nnx:
+            pytree.fill(inputs.unguarded, pytree.plain(clones.unguarded))
+            # The loop goes on with its own objects, which are yet to get these leaves.
+            pairs = zip(outputs.states, clones.states, inputs.states, strict=True)
+            outputs = outputs._replace(
+                states=[own if new is clone else new for new, clone, own in pairs]
+            )
+        attempt = self._with_outputs(attempt, outputs, self._judge.run.plan())
+        return Call(inputs, outputs, attempt._replace(leaves=list(attempt.leaves)))
+
+    def _without_update(self, call: Call, why: CannotRerun) -> Call:
+        """A call that began from a state that has not stood, and that cannot be made again."""
+        self._calls_in_time = math.inf
+        self._judge.run.journal.record_warning(
+            f"the update of the next step is left out, since that began from another state and "
+            f"{why}. From now on each verdict is read at once"
+        )
+        attempt = call.attempt
+        advancing = attempt.leaves and attempt.roles.advancing
+        leaves = replaced(self._state.leaves, advancing, pick(attempt.leaves, advancing))
+        return call._replace(
+            attempt=attempt._replace(layout=self._state.layout, leaves=leaves, loss=None)
+        )

@@ -1,0 +1,210 @@
+"""One call of a step, and the one way to make it again. A probe of its loss is such a rerun."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lastgood.core.errors import CannotRerun
+from lastgood.flax import _compat, pytree
+from lastgood.flax.batch import JaxBatch
+from lastgood.flax.capture import copy_at_risk, from_host
+from lastgood.flax.check import StateLayout
+from lastgood.flax.inventory import JaxInventory, Snapshot, wait_for_callbacks
+from lastgood.flax.leaves import (
+    Leaf,
+    any_deleted,
+    dtype_of,
+    is_deleted,
+    is_float,
+    pick,
+    replaced,
+    shape_of,
+    to_numpy,
+)
+from lastgood.flax.pytree import PyTree
+from lastgood.flax.roles import LeafRoles
+from lastgood.runtime.capture import Capture
+from lastgood.runtime.fence import Fenced
+from lastgood.runtime.walk import Roots
+from lastgood.runtime.window import Window
+
+# The step as a function of the state's leaves and a batch. It gives the new leaves and the loss.
+PureStep = Callable[[list[Leaf], PyTree], tuple[list[Leaf], Leaf]]
+
+log = logging.getLogger("lastgood")
+
+
+class JaxWindow(Window):
+    """Make it just ahead of the call of `fn`, and call the inventory's `after_call` behind that.
+
+    Args:
+        step: Makes that call again.
+        batch: The call's other arguments, which may hold a generator or a helper.
+    """
+
+    def __init__(
+        self, state: JaxInventory, fn: Callable[..., Any], step: PureStep, batch: PyTree = None
+    ) -> None:
+        super().__init__(state)
+        self._step = step
+        self._batch = batch
+        self.before_call(id(fn), partial(roots_of, fn, batch))
+
+    @contextmanager
+    def rerun(self) -> Iterator[PureStep]:
+        """A block for one run or trace of the step, and for the evaluation of that trace.
+
+        It begins with the Python state from before the call, and leaves that state as it is now.
+
+        Raises:
+            CannotRerun: The step was not run to its end, or has left a trace.
+        """
+        wait_for_callbacks()
+        with self.rewound(Capture()) as walk, _compat.quiet_callbacks():
+            for name, value in _objects_in(self._batch).items():
+                if walk.is_fenced(value):
+                    raise Fenced(name)
+            arrays = [v for v in walk.objects.values() if issubclass(type(v), jax.Array)]
+            live = [array for array in arrays if not is_deleted(array)]
+            try:
+                yield self._step
+                jax.effects_barrier()
+            except Exception:
+                _compat.forget_failed_effects()
+                raise
+        if any_deleted(live):
+            raise self.refuse_more("running the step again has donated an array of the loop's")
+
+
+def roots_of(fn: Callable[..., Any], batch: PyTree = None) -> Roots:
+    """What a call can change besides its state. A rerun gets copies of the batch's containers."""
+    return [(name_of_function(fn), fn), ("", _objects_in(batch))]
+
+
+def name_of_function(fn: Callable[..., Any]) -> str:
+    return getattr(getattr(fn, "func", fn), "__name__", "the step")
+
+
+def _objects_in(batch: PyTree) -> dict[str, object]:
+    return {name: leaf for name, leaf in pytree.named(batch) if dtype_of(leaf) is None}
+
+
+class JaxAttempt(NamedTuple):
+    """One attempt at a step, whether wrapped or in a compiled loop, and what came of it.
+
+    Attributes:
+        updater: The name under which its failures are counted.
+        states: Its state as the user passed it, with any NNX objects.
+        layout, leaves: Those of the new state, which may have gained leaves.
+        loss_is_guessed: Nothing says that the number taken for its loss is one.
+        error: What it has raised. It has no leaves then.
+        has_returned: An earlier call has shown what the step returns.
+        recover: Given the attempt, brings back the old leaves that it has donated, and deletes its
+            own to make room.
+    """
+
+    updater: str
+    roles: LeafRoles
+    window: JaxWindow
+    batch: JaxBatch
+    states: Sequence[PyTree]
+    layout: StateLayout
+    leaves: list[Leaf]
+    loss: Leaf = None
+    loss_is_guessed: bool = False
+    error: BaseException | None = None
+    has_returned: bool = True
+    recover: Callable[["JaxAttempt"], None] | None = None
+
+
+class JaxProbe:
+    """The `StepProbe` for JAX. `leaves` are the state to run on, and are never donated."""
+
+    def __init__(self, attempt: JaxAttempt, leaves: list[Leaf], loss: float) -> None:
+        self.loss = loss
+        self.batch = attempt.batch
+        self._window = attempt.window
+        self._weights = {i: attempt.layout.names[i] for i in attempt.roles.weights}
+        self._leaves = leaves
+        self._slope: Callable[..., jax.Array] | None = None
+
+    def loss_of(self, snapshot: Snapshot, share: float = 0.0) -> float:
+        return self._run(_between(self._weights_of(snapshot), self._leaves, share), self.batch)
+
+    def slope_at(self, snapshot: Snapshot, share: float) -> float | None:
+        arrays, rebuild = pytree.partition((self._leaves, self.batch.get()))
+
+        def loss_at(step: PureStep, share: Leaf, old: dict[int, Leaf], arrays: list[Leaf]) -> Leaf:
+            leaves, batch = rebuild(arrays)
+            return jnp.mean(step(_between(old, leaves, share), batch)[1])
+
+        try:
+            with self._window.rerun() as step:
+                self._slope = self._slope or jax.jit(jax.grad(partial(loss_at, step)))
+                return float(to_numpy(self._slope(share, self._weights_of(snapshot), arrays)))
+        except CannotRerun:
+            raise
+        except Exception:
+            return None  # not every step can be traced, or differentiated twice
+
+    def keep(self) -> JaxBatch:
+        values = self.batch.with_substitutes({}, copied=True)
+        return JaxBatch(lambda: values)
+
+    def loss_on(self, batch: JaxBatch) -> float:
+        return self._run(self._leaves, batch)
+
+    def _weights_of(self, snapshot: Snapshot) -> dict[int, Leaf]:
+        layout, copies = snapshot
+        old = dict(zip(layout.names, copies, strict=True))
+        return {i: from_host(old[name]) for i, name in self._weights.items()}
+
+    def _run(self, leaves: list[Leaf], batch: JaxBatch) -> float:
+        with self._window.rerun() as step:
+            _, loss = step(copy_at_risk(leaves), batch.with_substitutes({}, copied=True))
+            return float(to_numpy(loss).astype(float).mean())
+
+
+def _between(old: dict[int, Leaf], leaves: list[Leaf], share: Leaf) -> list[Leaf]:
+    """`leaves`, with the weights that share of the way from the `old` ones."""
+    return [
+        (old[i] + share * (now - old[i])).astype(now.dtype) if i in old else now
+        for i, now in enumerate(leaves)
+    ]
+
+
+def slope_along_update(attempt: JaxAttempt, old: list[Leaf]) -> float:
+    """Of the loss, in a step with no momentum, which follows its own gradient. 0 if unknown."""
+    positions = attempt.roles.weights
+    shapes = {shape_of(old[i]) for i in positions} - {()}
+    at_rest = [
+        jnp.zeros_like(leaf)
+        if is_float(leaf) and shape_of(leaf) in shapes and i not in positions
+        else leaf
+        for i, leaf in enumerate(old)
+    ]
+    arrays, rebuild = pytree.partition((at_rest, attempt.batch.get()))
+
+    def rise(step: PureStep, arrays: list[Leaf]) -> jax.Array:
+        leaves, batch = rebuild(arrays)
+
+        def run(weights: list[Leaf]) -> tuple[Leaf, list[Leaf]]:
+            new, loss = step(replaced(leaves, positions, weights), batch)
+            return jnp.mean(loss), pick(new, positions)
+
+        before = pick(leaves, positions)
+        gradients, after = jax.grad(run, has_aux=True)(before)
+        update = map(jnp.subtract, after, before)
+        return sum(map(jnp.vdot, gradients, update), jnp.zeros(())).real
+
+    try:
+        with attempt.window.rerun() as step:
+            return float(to_numpy(jax.jit(partial(rise, step))(arrays)))
+    except Exception as error:
+        log.info("The slope of what %s returns is unknown: %s.", attempt.updater, error)
+        return 0.0

@@ -1,1 +1,0 @@
-"""Guarded JAX steps: a wrapped function, or a compiled loop."""

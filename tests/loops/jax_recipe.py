@@ -43,6 +43,8 @@ class JaxRecipe:
     result: str
     fault: str
     bad_step: int
+    python_state: bool
+    always_rerun: bool
 
 
 def draw_jax(seed):
@@ -55,6 +57,8 @@ def draw_jax(seed):
         result=pick([*RESULTS]),
         fault=pick([*FAULTS]),
         bad_step=pick(range(WINDOWS)),
+        python_state=pick([True, True, False]),
+        always_rerun=pick([True, False]),
     )
 
 
@@ -76,7 +80,10 @@ def loss_of(params, batch):
 
 
 def train_jax(recipe, data, folder=None):
-    """The weights at the end. With no folder the run has no guard."""
+    """The weights and the Python state at the end.
+
+    With no folder the run has no guard, and drops the bad step's update by itself.
+    """
     tx = WRAPPERS[recipe.wrapper](OPTIMIZERS[recipe.optimizer])
     params = {"w": jnp.full((3, 1), 1 / math.pi, "f4"), "log_scale": jnp.zeros(1)}
     result = RESULTS[recipe.result]
@@ -96,21 +103,36 @@ def train_jax(recipe, data, folder=None):
         kind = TrainState if recipe.state == "hooked" else train_state.TrainState
         step, states = state_step, (kind.create(apply_fn=None, params=params, tx=tx),)
     donated = range(len(states)) if recipe.form in ("donating", "low_memory") else ()
-    step = compiled = jax.jit(step, donate_argnums=donated)
+    compiled = jax.jit(step, donate_argnums=donated)
+    calls, drawn, rng = 0, [], np.random.default_rng(1)
+
+    def with_python_state(*arguments):
+        nonlocal calls
+        *states, batch = arguments
+        calls += 1
+        drawn.append(rng.uniform(0.9, 1.1))
+        factor = np.float32(drawn[-1] + calls / 100 + len(drawn) / 200)
+        return compiled(*states, batch | {"x": batch["x"] * factor})
+
+    step = plain = with_python_state if recipe.python_state else compiled
 
     def body(states, batch):
-        *states, output = compiled(*states, batch)
+        *states, output = plain(*states, batch)
         return tuple(states), output
 
     options = dict.fromkeys({recipe.form} & {"late", "low_memory"}, True)
     with Guard(folder, **options) if folder else nullcontext() as guard:
         if recipe.form == "scan":
-            xs = jax.tree.map(lambda *rows: np.stack(rows), *data)
+            kept = data if guard else data[: recipe.bad_step] + data[recipe.bad_step + 1 :]
+            xs = jax.tree.map(lambda *rows: np.stack(rows), *kept)
             states, _ = (guard.scan if guard else jax.lax.scan)(body, states, xs)
         else:
             if guard:
                 guard.restore(*states)
                 step = guard.wrap(step)
-            for batch in data:
-                *states, _ = step(*states, batch)
-    return getattr(states[0], "params", states[0])
+            for index, batch in enumerate(data):
+                if guard or index != recipe.bad_step:
+                    *states, _ = step(*states, batch)
+                else:
+                    step(*jax.tree.map(jnp.copy, states), batch)
+    return getattr(states[0], "params", states[0]), (calls, drawn, rng.random())

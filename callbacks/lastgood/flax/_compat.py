@@ -46,20 +46,22 @@ _CALL_BODIES = {
 
 
 class WhileLoop(NamedTuple):
-    """A `while` equation. Its operands are the test's constants, the body's, and the carry."""
+    """A `while` equation, with its operands."""
 
     test: AnyJaxpr
     body: AnyJaxpr
-    test_constants: int
-    body_constants: int
+    test_constants: list[Any]
+    body_constants: list[Any]
+    carry: list[Any]
 
 
 class ScanLoop(NamedTuple):
-    """A `scan` equation. Its operands are the constants, the carry, and the scanned arrays."""
+    """A `scan` equation, with its operands."""
 
     body: AnyJaxpr
-    constants: int
-    carried: int
+    constants: list[Any]
+    carry: list[Any]
+    scanned: list[Any]
     indices: range
 
 
@@ -73,11 +75,12 @@ def cond_branches(equation: JaxprEqn) -> Sequence[AnyJaxpr] | None:
     return equation.params["branches"] if equation.primitive.name == "cond" else None
 
 
-def as_while(equation: JaxprEqn) -> WhileLoop | None:
+def as_while(equation: JaxprEqn, operands: list[Any]) -> WhileLoop | None:
     if equation.primitive.name != "while":
         return None
-    keys = ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts")
-    return WhileLoop(*(equation.params[key] for key in keys))
+    params = equation.params
+    parts = _split(operands, params["cond_nconsts"], params["body_nconsts"])
+    return WhileLoop(params["cond_jaxpr"], params["body_jaxpr"], *parts)
 
 
 def is_batched(loop: WhileLoop) -> bool:
@@ -85,7 +88,7 @@ def is_batched(loop: WhileLoop) -> bool:
     return bool(open_jaxpr(loop.test)[0].outvars[0].aval.shape)  # type: ignore[attr-defined]
 
 
-def as_scan(equation: JaxprEqn) -> ScanLoop | None:
+def as_scan(equation: JaxprEqn, operands: list[Any]) -> ScanLoop | None:
     if equation.primitive.name != "scan":
         return None
     params = equation.params
@@ -95,7 +98,11 @@ def as_scan(equation: JaxprEqn) -> ScanLoop | None:
         constants, carried, _ = params["ft_in"].unpack()
         counts = len(constants), len(carried)
     indices = range(params["length"])[:: -1 if params["reverse"] else 1]
-    return ScanLoop(params["jaxpr"], *counts, indices)
+    return ScanLoop(params["jaxpr"], *_split(operands, *counts), indices)
+
+
+def _split(items: list[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
+    return items[:first], items[first : first + second], items[first + second :]
 
 
 def open_jaxpr(body: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:

@@ -60,7 +60,7 @@ class StepSignature:
                 f"`state_argnums={argnums!r}`."
             )
         self.declared: dict[Slot, int] = dict(zip(declared, returned, strict=True))
-        self._names = _positional_names(fn)
+        self._names = {name: i for i, name in enumerate(positional_names(fn))}
         self._by_position: dict[Slot, str] = {i: name for name, i in self._names.items()}
         self.slots: list[Slot] = list(declared)
         self.unguarded: list[Slot] = []
@@ -111,12 +111,12 @@ def _numbers(keyword: str, value: object) -> tuple[int, ...]:
     return numbers
 
 
-def _positional_names(fn: Callable[..., Any]) -> dict[str, int]:
+def positional_names(fn: Callable[..., Any]) -> list[str]:
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):
-        return {}
-    return {p.name: i for i, p in enumerate(parameters) if p.kind is p.POSITIONAL_OR_KEYWORD}
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 class _Part(NamedTuple):

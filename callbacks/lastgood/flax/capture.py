@@ -19,6 +19,7 @@ from lastgood.flax.leaves import (
     array_positions,
     is_global,
     is_key,
+    local_shards,
     pick,
     replaced,
     sharding_of,
@@ -82,7 +83,7 @@ def to_host(leaf: Leaf, file: SnapshotFile | None = None) -> Any:
 def _parts_of(array: jax.Array) -> dict[Any, jax.Array]:
     """As in `HostArray.parts`."""
     if is_global(array):
-        return {str(shard.index): shard.data for shard in array.addressable_shards}
+        return {place: shard.data for place, shard in local_shards(array).items()}
     return {...: array}
 
 

@@ -16,6 +16,7 @@ from lastgood.core.incident import BadTensor, Origin
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis import examination
 from lastgood.flax import pytree
+from lastgood.flax.arguments import positional_names
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import copy_at_risk
 from lastgood.flax.check import StateLayout, suspects_in
@@ -143,7 +144,8 @@ class _FunctionCall:
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> None:
         self._fn = fn
-        self._positional = _parameter_names(fn, len(args))
+        names = positional_names(fn)
+        self._positional = [names[i] if names[i:] else f"args.{i}" for i in range(len(args))]
         self._given = dict(zip(self._positional, args, strict=True)) | kwargs
         weights = {name: self._given[name] for name in self._positional[: _has_weights(args)]}
         weights |= {name: v for name, v in self._given.items() if pytree.nnx_objects(v)}
@@ -174,15 +176,6 @@ def _has_weights(args: tuple[Any, ...]) -> bool:
     if not is_array(args[0]):
         return True
     return len(args) > 1 and shape_of(args[0])[:1] != shape_of(args[1])[:1]
-
-
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except (TypeError, ValueError):
-        return [f"args.{position}" for position in range(count)]
-    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
-    return names + [f"args.{position}" for position in range(len(names), count)]
 
 
 def _on_device(tree: PyTree) -> PyTree:

@@ -94,7 +94,7 @@ class Guard(LoopGuard):
         self._pending: list[PendingStep] = []  # at most one
         self._step_kind: Callable[..., WrappedStep] = LowMemoryStep if low_memory else WrappedStep
         if late:
-            self._step_kind = functools.partial(LateStep, pending=self._pending)
+            self._step_kind = functools.partial(LateStep, self._pending)
         self._must_save = False
         self._scan_runner = ScanRunner(self._judge)
         super().__init__(self._judge.run, self._judge.cursor)

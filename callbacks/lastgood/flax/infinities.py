@@ -54,10 +54,10 @@ class KeptInfinities:
             The attempt, with other arrays if its own have had to make room for the old state.
         """
         state = self._state
-        if state.intact or not attempt.recover:
-            self._allow(attempt, attempt.layout.suspects(attempt.leaves), obstacle)
-            return attempt
         suspects = attempt.layout.suspects(attempt.leaves)
+        if state.intact or not attempt.recover:
+            self._allow(attempt, suspects, obstacle)
+            return attempt
         donated = state.leaves
         copies = [to_host(leaf) for leaf in attempt.leaves]
         attempt.recover(attempt)

@@ -262,10 +262,8 @@ class _RefValues(Values):
 
 
 def _belongs_to_jax(value: object) -> bool:
-    kind = type(value)
-    return str(kind.__module__).partition(".")[0] in ("jax", "jaxlib") and not issubclass(
-        kind, partial
-    )
+    package = str(type(value).__module__).partition(".")[0]
+    return package in ("jax", "jaxlib") and not issubclass(type(value), partial)
 
 
 def wait_for_callbacks() -> None:

@@ -24,7 +24,7 @@ from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.flax import _compat, distributed
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.check import DeviceCheck, Reading, Squares, StateLayout
-from lastgood.flax.checkpoint_io import FlaxCheckpointIO
+from lastgood.flax.checkpoint import FlaxCheckpointIO
 from lastgood.flax.extra import Extra
 from lastgood.flax.infinities import KeptInfinities
 from lastgood.flax.inventory import JaxInventory, digest
@@ -159,9 +159,6 @@ class JaxJudge:
             self.run.snapshots.note_first_norms()
         return found
 
-    def checked_loss(self, loss: Leaf) -> Leaf:
-        return None if self.state.checker.ignores("loss") else loss
-
     def judge(self, attempt: JaxAttempt, check: DeviceCheck | None = None) -> Outcome:
         """Leaves the state to go on with as the live one.
 
@@ -238,12 +235,11 @@ class JaxJudge:
         state = self.state
         layout = attempt.layout
         old = layout.arrange(state.layout, state.leaves, attempt.leaves)
-        loss = self.checked_loss(attempt.loss)
         scales = attempt.roles.loss_scales
         if scales and not (state.intact and layout.names == state.layout.names):
             scales = []
-        check = check or layout.check(old, attempt.leaves, loss, scales)
-        return layout.read(check, old, attempt.leaves, loss, scales)
+        check = check or layout.check(old, attempt.leaves, attempt.loss, scales)
+        return layout.read(check, old, attempt.leaves, attempt.loss, scales)
 
     def _judge_result(self, attempt: JaxAttempt, reading: Reading) -> Outcome:
         state = self.state
@@ -300,26 +296,20 @@ class JaxJudge:
 
     def _is_global(self, attempt: JaxAttempt) -> bool:
         """Whether all that the step can have computed from its data is in global arrays."""
-        checked = [*pick(attempt.leaves, attempt.layout.checked), self.checked_loss(attempt.loss)]
+        checked = [*pick(attempt.leaves, attempt.layout.checked), attempt.loss]
         return all(
             is_global(leaf) for leaf in checked if leaf is not None and type(leaf) is not int
         )
 
-    def _probe(
-        self, attempt: JaxAttempt, leaves: list[Leaf], squares: Squares | None
-    ) -> JaxProbe | None:
+    def _probe(self, attempt: JaxAttempt, leaves: list[Leaf], squares: Squares) -> JaxProbe | None:
         """None unless one step lowers one loss, and there is room to run it again."""
         layout = self.state.layout
-        if self._options.low_memory or len(self._updaters) > 1 or not attempt.roles.weights:
+        if self._options.low_memory or len(self._updaters) > 1 or layout.has_several_optimizers:
             return None
-        if attempt.layout.names != layout.names or layout.has_several_optimizers:
+        has_loss = len(squares) > len(layout.checked)
+        if not (has_loss and attempt.roles.weights and attempt.layout.names == layout.names):
             return None
-        has_loss = squares is not None and len(squares) > len(attempt.layout.checked)
-        return (
-            JaxProbe(attempt, leaves, float(squares[-1]))
-            if squares is not None and has_loss
-            else None
-        )
+        return JaxProbe(attempt, leaves, float(squares[-1]))
 
     def _stands(self, alarm: Verdict, attempt: JaxAttempt) -> bool:
         """Whether a spike or a collapse is to be acted on."""
@@ -395,7 +385,9 @@ class JaxJudge:
             attempt.recover(attempt)
         batch, replay = self._replay(attempt, rejection)
         rejection = rejection._replace(updaters=(attempt.updater,))
-        get_probe = partial(self._probe, attempt, state.leaves, squares)
+        get_probe = (
+            None if squares is None else partial(self._probe, attempt, state.leaves, squares)
+        )
         self.run.reject(rejection, state.intact, batch, replay, get_probe)
 
         # Random streams move on, or the same bad draw would repeat for ever.

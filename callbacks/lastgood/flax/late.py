@@ -1,29 +1,26 @@
 """A step whose verdict is read only once the next one is under way, so the device never waits."""
 
-import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
 import jax
 
-from lastgood.core.errors import CannotRerun, TrainingHalted
+from lastgood.core.errors import CannotRerun
 from lastgood.flax import pytree
-from lastgood.flax.arguments import CallInputs, StepSignature
+from lastgood.flax.arguments import CallInputs
 from lastgood.flax.capture import copy_at_risk, old_if_bad
 from lastgood.flax.check import DeviceCheck, limits_of, looks_bad
-from lastgood.flax.judge import JaxJudge
+from lastgood.flax.judge import Outcome
 from lastgood.flax.leaves import Leaf, array_positions, pick, replaced
-from lastgood.flax.roles import StepOptions
+from lastgood.flax.results import with_values_kept
 from lastgood.flax.step import Call, WrappedStep
-from lastgood.flax.unguarded import with_values_kept
 from lastgood.runtime.verdict import StepPlan
 
 _CALLS_IN_TIME = 2  # the first calls may still change the state's types
-
-log = logging.getLogger("lastgood")
 
 
 class PendingStep(NamedTuple):
@@ -56,15 +53,8 @@ class LateStep(WrappedStep):
         pending: Holds the one pending step of a guard, whichever of its functions made it.
     """
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        signature: StepSignature,
-        options: StepOptions,
-        judge: JaxJudge,
-        pending: list[PendingStep],
-    ) -> None:
-        super().__init__(fn, signature, options, judge)
+    def __init__(self, pending: list[PendingStep], *args: Any) -> None:
+        super().__init__(*args)
         self._pending = pending
         self._calls_in_time: float = _CALLS_IN_TIME
 
@@ -76,63 +66,64 @@ class LateStep(WrappedStep):
             is_interrupted = error and not isinstance(error, Exception)
             if self._pending and not is_interrupted:
                 earlier = self._pending.pop()
-                if not earlier.step.settle(earlier, self, inputs):
+                if not earlier.step.settle(earlier, partial(self._take_back, inputs)):
                     return self._finish(self._repeat(call))
             in_time = self._calls < self._calls_in_time or self._unguarded.any_carried
             if error or in_time or call.attempt.layout is not self._state.layout:
                 return self._finish(call)
             return self._leave_pending(call, plan)
 
-    def settle(
-        self,
-        pending: PendingStep,
-        successor: "LateStep | None" = None,
-        inputs: CallInputs | None = None,
-    ) -> bool:
-        """Judges a pending step, and says whether the live leaves stand as the device chose them.
-
-        What the loop has changed since that step stays changed.
+    def settle(self, pending: PendingStep, take_back: Callable[[], None] = lambda: None) -> bool:
+        """Judges and ends a pending step. Says whether the state stands as the device chose it.
 
         Args:
-            successor, inputs: The step that has been made meanwhile, and its arguments.
+            take_back: Undoes what the next step has done to NNX objects meanwhile.
         """
         judge = self._judge
-        state = self._state
-        attempt = pending.call.attempt
-        layout, live, edited = state.layout, state.leaves, state.edited
-        state.layout, state.leaves, state.edited = attempt.layout, pending.before, pending.edited
-        try:
-            looks_bad, check = jax.device_get((pending.looks_bad, pending.check))
-        except (RuntimeError, ValueError):
-            looks_bad, check = True, None  # the step has raised on the device, as `judge` will find
-        chosen = attempt.leaves
-        if looks_bad:
-            chosen = replaced(chosen, pending.undone, pick(pending.before, pending.undone))
-
+        inputs = pending.call.inputs
         with judge.run.signals, judge.cursor.at(pending.cursor):
-            outcome = judge.judge(attempt, None if looks_bad else check)
-            stands = outcome != "raised" and all(map(is_, state.leaves, chosen))
-            stands = stands and (outcome == "kept" or not pending.call.inputs.unguarded)
-            if not stands:
-                settled = layout.arrange(state.layout, state.leaves, live)
-                live = replaced(settled, [*edited], pick(live, [*edited]))
-            state.layout, state.leaves, state.edited = layout, live, edited
-            if not stands:
-                if successor and inputs:
-                    successor.take_back(inputs)
-                if outcome == "kept":
-                    self._refill_objects(pending.call.inputs)
-                else:
-                    self._put_back(pending.call.inputs, None)
             try:
+                outcome, stands = self._judge_pending(pending)
+                if not stands:
+                    take_back()
+                    self._refill_objects(inputs)
+                    if outcome != "kept":
+                        self._put_back(inputs, None)
                 judge.end_step(pending.sources)
-            except TrainingHalted:
-                if successor and inputs:
-                    successor.take_back(inputs)
+            except BaseException:
+                take_back()
                 raise
         return stands
 
-    def take_back(self, inputs: CallInputs) -> None:
+    def _judge_pending(self, pending: PendingStep) -> tuple[Outcome, bool]:
+        """What the loop has changed since stays changed, but for weights that are rolled back."""
+        state = self._state
+        attempt = pending.call.attempt
+        try:
+            is_flagged, check = jax.device_get((pending.looks_bad, pending.check))
+        except (RuntimeError, ValueError):
+            is_flagged, check = True, None  # the step has raised there, as `judge` will find
+        undone = pending.undone if is_flagged else []
+        chosen = replaced(attempt.leaves, undone, pick(pending.before, undone))
+        layout, live, edited = state.layout, state.leaves, state.edited
+        state.layout, state.leaves, state.edited = attempt.layout, pending.before, pending.edited
+        outcome = self._judge.judge(attempt, None if is_flagged else check)
+        is_whole = outcome == "kept" or (
+            outcome == "rejected" and not pending.call.inputs.unguarded
+        )
+        stands = is_whole and all(map(is_, state.leaves, chosen))
+        if not stands:
+            incident = self._judge.run.state.last_incident
+            if incident and incident.action == "rollback":
+                edited = {
+                    i for i in edited if not state.is_trained(layout.names[i], layout.shapes[i])
+                }
+            settled = layout.arrange(state.layout, state.leaves, live)
+            live = replaced(settled, [*edited], pick(live, [*edited]))
+        state.layout, state.leaves, state.edited = layout, live, edited
+        return outcome, stands
+
+    def _take_back(self, inputs: CallInputs) -> None:
         """Gives the NNX objects of a call the values that it is to begin with."""
         self._refill_objects(inputs)
         pytree.fill(inputs.unguarded, inputs.unguarded_values)
@@ -143,16 +134,13 @@ class LateStep(WrappedStep):
         state = self._state
         attempt = call.attempt
         old, new = state.leaves, attempt.leaves
-        check = state.layout.check(
-            old, new, judge.checked_loss(attempt.loss), attempt.roles.loss_scales
-        )
+        check = state.layout.check(old, new, attempt.loss, attempt.roles.loss_scales)
         bad = looks_bad(state.stats_reader(state.layout), check, limits_of(plan))
         arrays = array_positions(new)
         undone = sorted(set(arrays).difference(attempt.roles.advancing))
         position = judge.cursor.position, judge.extra.capture()
-        self._pending.append(
-            PendingStep(self, call, old, state.edited, undone, bad, check, *position)
-        )
+        pending = PendingStep(self, call, old, state.edited, undone, bad, check, *position)
+        self._pending.append(pending)
         # Every array is a new one, so the next step cannot donate those that are yet to be judged.
         state.leaves = old_if_bad(bad, replaced(new, undone, pick(old, undone)), new, arrays)
         state.edited = set()

@@ -123,13 +123,18 @@ def as_suspect(name: str, leaf: Leaf) -> Suspect:
     return Suspect(name, str(values.dtype), values.astype("f4") if values.itemsize < 4 else values)
 
 
+def local_shards(array: jax.Array) -> dict[str, Any]:
+    """This process's different shards, by their place."""
+    return {str(shard.index): shard for shard in array.addressable_shards}
+
+
 def local_suspects(name: str, leaf: Leaf) -> list[Suspect]:
     """This process's parts of a leaf, with no collective."""
     if not is_global(leaf):
         return [as_suspect(name, leaf)]
-    parts = {str(shard.index): shard for shard in leaf.addressable_shards}.values()
+    shards = local_shards(leaf).values()
     return [
-        as_suspect(name, s.data)._replace(shard=ShardRegion(leaf.shape, s.index)) for s in parts
+        as_suspect(name, s.data)._replace(shard=ShardRegion(leaf.shape, s.index)) for s in shards
     ]
 
 
@@ -137,14 +142,14 @@ def local_part(leaf: Leaf) -> Any:
     """This process's shards of a global array, one after another on the first axis."""
     if not is_global(leaf):
         return leaf
-    parts = {str(shard.index): np.asarray(shard.data) for shard in leaf.addressable_shards}
-    return np.concatenate(list(parts.values())) if leaf.ndim else parts.popitem()[1]
+    parts = [np.asarray(shard.data) for shard in local_shards(leaf).values()]
+    return np.concatenate(parts) if leaf.ndim else parts[0]
 
 
 def local_nbytes(leaf: Leaf) -> int:
     if not is_global(leaf):
         return int(leaf.nbytes)
-    return sum({str(s.index): s.data.nbytes for s in leaf.addressable_shards}.values())
+    return sum(shard.data.nbytes for shard in local_shards(leaf).values())
 
 
 def sharding_of(leaf: Leaf) -> jax.sharding.Sharding | None:

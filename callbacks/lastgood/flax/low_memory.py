@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from operator import is_
@@ -11,13 +10,11 @@ from typing import Any
 import jax
 
 from lastgood.core.errors import CannotRerun
-from lastgood.flax.arguments import CallInputs, StepSignature
+from lastgood.flax.arguments import CallInputs
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import copy_at_risk, from_host, scale_update, to_host
-from lastgood.flax.judge import JaxJudge
 from lastgood.flax.leaves import Leaf, pick, replaced
 from lastgood.flax.rerun import JaxAttempt, JaxWindow
-from lastgood.flax.roles import StepOptions
 from lastgood.flax.step import Call, CallOutputs, WrappedStep
 from lastgood.runtime.verdict import StepPlan
 
@@ -34,14 +31,8 @@ class LowMemoryStep(WrappedStep):
     of another function, is copied anew. So is every state while the step size is backed off.
     """
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        signature: StepSignature,
-        options: StepOptions,
-        judge: JaxJudge,
-    ) -> None:
-        super().__init__(fn, signature, options, judge)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._max_replayed = _MAX_REPLAYED
         self._host_copy: list[object] = []
         self._calls_since: list[tuple[JaxWindow, JaxBatch]] = []

@@ -26,9 +26,9 @@ from lastgood.runtime.run_state import RunStatus
 from lastgood.runtime.user_saves import save_atomically
 from lastgood.storage import owned
 
-_NOT_STATE = ("step", "metrics", "custom_metadata", "save_kwargs")
 T = TypeVar("T")
 
+_NOT_STATE = ("step", "metrics", "custom_metadata", "save_kwargs")
 _FOLDER = "abandoned"
 
 log = logging.getLogger("lastgood")

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,8 +12,11 @@ import numpy as np
 from jax.tree_util import SequenceKey
 
 from lastgood.core.loss_argument import ADVICE, Default, Loss
+from lastgood.detection.finite import FiniteChecker
 from lastgood.flax import pytree
-from lastgood.flax.arguments import Slot, StepSignature
+from lastgood.flax.arguments import CallInputs, Slot, StepSignature
+from lastgood.flax.capture import copy_at_risk
+from lastgood.flax.check import suspects_in
 from lastgood.flax.leaves import (
     Leaf,
     as_suspect,
@@ -24,6 +28,7 @@ from lastgood.flax.leaves import (
     shape_of,
 )
 from lastgood.flax.pytree import KeyPath, PyTree
+from lastgood.flax.roles import find_roles
 
 log = logging.getLogger("lastgood")
 
@@ -119,13 +124,14 @@ class StepResults:
         self, results: list[Any], states: list[PyTree], whole: bool
     ) -> dict[int, KeyPath]:
         found = {}
+        plain_count = sum(not pytree.nnx_objects(state) for state in states)
         for index, slot in enumerate(self._signature.slots):
             position = self._signature.declared.get(slot)
             present = position is not None and position < len(results)
             if pytree.nnx_objects(states[index]):
                 if position is not None and present and pytree.nnx_objects(results[position]):
                     found[index] = (SequenceKey(position),)
-            elif whole and len(self._signature.declared) >= self._plain_count(states):
+            elif whole and len(self._signature.declared) >= plain_count:
                 if position is None or not present:
                     raise ValueError(
                         f"The step returns {len(results)} result(s), so the state cannot be at "
@@ -133,9 +139,6 @@ class StepResults:
                     )
                 found[index] = (SequenceKey(position),)
         return found
-
-    def _plain_count(self, states: list[PyTree]) -> int:
-        return sum(not pytree.nnx_objects(state) for state in states)
 
     def _find_undeclared(
         self, results: list[Any], states: list[PyTree], before: Sequence[PyTree]
@@ -228,17 +231,16 @@ def _abstract(leaf: Leaf) -> Leaf:
 def filled(leaf: Leaf) -> Leaf:
     """A value of that type for a step that gave none: NaN, or else 0."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return (
-            jnp.full(leaf.shape, jnp.nan, leaf.dtype)
-            if is_float(leaf)
-            else jnp.zeros(leaf.shape, leaf.dtype)
-        )
+        make = partial(jnp.full, fill_value=jnp.nan) if is_float(leaf) else jnp.zeros
+        return make(leaf.shape, dtype=leaf.dtype)
     return math.nan if is_float(leaf) else leaf
 
 
-def find_loss(where: Loss, results: Sequence[Any], others: Sequence[Any]) -> Any:
-    """`others` are the `results` that are not state."""
-    if where is None:
+def find_loss(
+    where: Loss, results: Sequence[Any], others: Sequence[Any], checker: FiniteChecker
+) -> Any:
+    """None if there is none to check. `others` are the `results` that are not state."""
+    if where is None or checker.ignores("loss"):
         return None
     if where is Default.FIND:
         return _default(others)
@@ -281,3 +283,92 @@ def _default(others: Sequence[Any]) -> Any:
 def _entry(others: Sequence[Any], key: str) -> Any:
     found = (o.get(key) if isinstance(o, Mapping) else getattr(o, key, None) for o in others)
     return next((entry for entry in found if entry is not None), None)
+
+
+class UnguardedArguments:
+    """Arguments that a step changes, but that are no state. A rejected step's changes are undone.
+
+    They are NNX objects, and arguments that the loop carries: it passes in what the call before
+    returned, as with an optimizer's state that `state_argnums` leaves out.
+    """
+
+    def __init__(self, signature: StepSignature, results: StepResults) -> None:
+        self._signature = signature
+        self._results = results
+        self._returned: dict[Slot, list[Leaf]] = {}
+
+    @property
+    def any_carried(self) -> bool:
+        return any(slot in self._results.lookalikes for slot in self._signature.unguarded)
+
+    def note_returned(self, returned: Any) -> None:
+        """Takes what the first call gives the loop."""
+        results = self._results.unpack(returned)
+        for slot, path in self._results.lookalikes.items():
+            self._returned[slot] = jax.tree.leaves(pytree.at(results, path))
+
+    def find_carried(self, arguments: dict[Slot, Any]) -> None:
+        """Takes the arguments of the second call."""
+        for slot, returned in self._returned.items():
+            pairs = zip(returned, jax.tree.leaves(arguments.get(slot)), strict=False)
+            if any(is_array(leaf) and leaf is given for leaf, given in pairs):
+                self._signature.unguarded.append(slot)
+                log.warning(
+                    "The step returns a new `%s`, and the loop passes it back in, but it is no "
+                    "part of the guard's state. A rejected step leaves it as it was, but it is "
+                    "neither checked, saved nor rolled back. To guard it, pass it to `restore`, "
+                    "and add its position to `state_argnums=`.",
+                    self._signature.name(slot),
+                )
+        self._returned = {}
+
+    def put_back(self, inputs: CallInputs, results: list[Any] | None) -> dict[KeyPath, PyTree]:
+        """Refills the NNX objects, and gives what should replace the carried ones in `results`.
+
+        Random streams move on.
+        """
+        lookalikes = self._results.lookalikes
+        replaced = {}
+        given = zip(self._signature.unguarded, inputs.unguarded, strict=True)
+        for index, (slot, value) in enumerate(given):
+            old = inputs.unguarded_values[index]
+            if slot not in lookalikes:
+                pytree.fill(value, _with_new_streams(old, pytree.plain(value)))
+            elif results is not None:
+                path = lookalikes[slot]
+                replaced[path] = _with_new_streams(old, pytree.at(results, path))
+        return replaced
+
+    def probably_carried(self, inputs: CallInputs) -> dict[KeyPath, PyTree]:
+        """For a first call that is rejected. A lone array is more likely to be a model's output."""
+        found = {}
+        for slot, path in self._results.lookalikes.items():
+            value = inputs.batch[self._signature.name(slot)]
+            gone = any(map(is_deleted, jax.tree.leaves(value)))
+            if not (is_array(value) or gone or suspects_in(value)):
+                found[path] = value
+        return found
+
+
+def copy_of(values: list[PyTree]) -> list[PyTree]:
+    """Their plain values, safe from a step that donates them."""
+    if not values:
+        return []
+    leaves, structure = jax.tree.flatten(pytree.plain(values))
+    return list(structure.unflatten(copy_at_risk(leaves)))
+
+
+def with_values_kept(inputs: CallInputs) -> CallInputs:
+    """`inputs`, with a copy of what its unguarded arguments hold now."""
+    return (
+        inputs._replace(unguarded_values=copy_of(inputs.unguarded)) if inputs.unguarded else inputs
+    )
+
+
+def _with_new_streams(old: PyTree, new: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(old)
+    latest = jax.tree.leaves(new)
+    for i in find_roles(old, lambda tree: []).advancing:
+        if not is_deleted(latest[i]):
+            leaves[i] = latest[i]
+    return structure.unflatten(leaves)

@@ -66,9 +66,8 @@ class CompiledLoop:
         self._layout = state.layout
         self._name = judge.name_step(fn)
         self._loss_is_guessed = False
-        self._roles = judge.find_roles(
-            options, list if type(init) is tuple else lambda tree: [tree]
-        )
+        split = list if type(init) is tuple else lambda tree: [tree]
+        self._roles = judge.find_roles(options, split)
         self._reader = state.stats_reader(state.layout)
         # The leaves that are numbers are carried. The others, such as functions, are constants.
         self._carried = [i for i, leaf in enumerate(state.leaves) if dtype_of(leaf) is not None]
@@ -199,7 +198,7 @@ class CompiledLoop:
         if problem:
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
         self._loss_is_guessed = is_guessed(self._options.loss, result[1:])
-        loss = self._judge.checked_loss(find_loss(self._options.loss, result, result[1:]))
+        loss = find_loss(self._options.loss, result, result[1:], self._judge.state.checker)
         return pick(jax.tree.leaves(tree), self._carried), result[1], loss
 
     def _run_chunk(

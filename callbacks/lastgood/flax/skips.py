@@ -9,10 +9,9 @@ import numpy as np
 
 from lastgood.core.incident import BadTensor, listed
 from lastgood.core.policy import Policy
-from lastgood.flax.check import Reading, StateLayout
+from lastgood.flax.check import Reading, SkippedUpdates, StateLayout
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import Leaf, as_suspect, dtype_of, is_float, shape_of, to_numpy
-from lastgood.flax.records import SkippedUpdates
 from lastgood.flax.rerun import JaxAttempt
 from lastgood.runtime.run import Run
 

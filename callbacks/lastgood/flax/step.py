@@ -19,9 +19,15 @@ from lastgood.flax.judge import JaxJudge, Outcome
 from lastgood.flax.leaves import Leaf, any_deleted, shape_of
 from lastgood.flax.pytree import KeyPath, PyTree
 from lastgood.flax.rerun import JaxAttempt, JaxWindow
-from lastgood.flax.results import StepResults, find_loss, is_guessed
+from lastgood.flax.results import (
+    StepResults,
+    UnguardedArguments,
+    copy_of,
+    find_loss,
+    is_guessed,
+    with_values_kept,
+)
 from lastgood.flax.roles import LeafRoles, StepOptions
-from lastgood.flax.unguarded import UnguardedArguments, copy_of, with_values_kept
 from lastgood.runtime.verdict import StepPlan
 
 # Donation shows only in what a call deletes. The first call may get NumPy arrays or other
@@ -212,7 +218,7 @@ class WrappedStep:
         states = found.new_states(results, inputs.states)
         layout, leaves = self._flatten_new_state(placement.merge(states, old))
         others = found.others(results)
-        loss = find_loss(self._options.loss, results, others)
+        loss = find_loss(self._options.loss, results, others, self._state.checker)
         return CallOutputs(returned, results, states, others, layout, leaves, loss)
 
     def _flatten_new_state(self, tree: PyTree) -> tuple[StateLayout, list[Leaf]]:

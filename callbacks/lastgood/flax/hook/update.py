@@ -113,23 +113,18 @@ def _check(
         own = jnp.sum((gradient * gradient.conj()).real).astype(jnp.float32)
         split = tuple(axis for axis in axes if axis in _compat.varying_axes(gradient))
         squares += lax.psum(own, split) if split else own
-    counts, bad_results = _count_bad(gradients, groups)
+    bad_values = [jnp.sum(~jnp.isfinite(gradient), dtype=jnp.int32) for gradient in gradients]
+    counts = jnp.array(
+        [bad_values, [jnp.isnan(gradient).any() for gradient in gradients]], jnp.int32
+    )
+    bad = [jnp.array([_is_newly_bad(*change) for change in group]).any() for group in groups]
+    bad_results = jnp.array(bad, jnp.int32)
     if axes:
         squares, counts, bad_results = lax.pmax((squares, counts, bad_results), axes)
-    bad_values, nans = counts
-    signed = jnp.where(nans > 0, bad_values, -bad_values)
+    count, nans = counts
+    signed = jnp.where(nans > 0, count, -count)
     norm = jnp.minimum(jnp.sqrt(squares), _LARGEST_NORM)
-    return norm, list(signed), bad_values.any(), list(bad_results > 0)
-
-
-def _count_bad(
-    gradients: list[jax.Array], groups: list[list[Change]]
-) -> tuple[jax.Array, jax.Array]:
-    """Each gradient's bad values and whether it has a NaN, and whether each group is bad."""
-    bad_values = [jnp.sum(~jnp.isfinite(gradient), dtype=jnp.int32) for gradient in gradients]
-    nans = [jnp.isnan(gradient).any() for gradient in gradients]
-    bad = [jnp.array([_is_newly_bad(*change) for change in group]).any() for group in groups]
-    return jnp.array([bad_values, nans], jnp.int32), jnp.array(bad, jnp.int32)
+    return norm, list(signed), count.any(), list(bad_results > 0)
 
 
 def _is_newly_bad(old: Leaf, new: Leaf) -> jax.Array:

@@ -69,13 +69,12 @@ class _ControlFlow(ABC, Generic[V]):
         if branches := _compat.cond_branches(equation):
             branch = branches[int(self._read(inputs[0]))]
             return self.run(branch, inputs[1:], scope.inside(equation))
-        if while_loop := _compat.as_while(equation):
-            return self._while(equation, while_loop, inputs, scope)
-        if (scan_loop := _compat.as_scan(equation)) and scan_loop.indices:
-            return self._scan(equation, scan_loop, inputs, scope)
+        if while_loop := _compat.as_while(equation, inputs):
+            return self._while(equation, while_loop, scope)
+        if (scan_loop := _compat.as_scan(equation, inputs)) and scan_loop.indices:
+            return self._scan(equation, scan_loop, scope)
         return self._primitive(equation, inputs, scope)
 
-    @abstractmethod
     def observe(self, jaxpr: Jaxpr, equation: JaxprEqn, results: list[V]) -> None:
         """Called with the results of each equation."""
 
@@ -93,33 +92,29 @@ class _ControlFlow(ABC, Generic[V]):
     def _each(self, change: Callable[..., LabelledValue], *values: V) -> V:
         """Applies a function of labelled values."""
 
-    def _while(self, equation: JaxprEqn, loop: WhileLoop, inputs: list[V], scope: Scope) -> list[V]:
-        constants = loop.test_constants + loop.body_constants
-        test_constants = inputs[: loop.test_constants]
-        body_constants = inputs[loop.test_constants : constants]
-        carry = inputs[constants:]
+    def _while(self, equation: JaxprEqn, loop: WhileLoop, scope: Scope) -> list[V]:
+        carry = loop.carry
         iteration = 0
         while True:
             inner = scope.inside(equation, iteration)
-            going = self.run(loop.test, test_constants + carry, inner)[0]
+            going = self.run(loop.test, loop.test_constants + carry, inner)[0]
             if not self._read(going).any():
                 return carry
-            new = self.run(loop.body, body_constants + carry, inner)
+            new = self.run(loop.body, loop.body_constants + carry, inner)
             if _compat.is_batched(loop):
                 new = [self._each(_chosen, going, *pair) for pair in zip(new, carry, strict=True)]
             carry = new
             iteration += 1
 
-    def _scan(self, equation: JaxprEqn, loop: ScanLoop, inputs: list[V], scope: Scope) -> list[V]:
-        constants = inputs[: loop.constants]
-        carry = inputs[loop.constants : loop.constants + loop.carried]
-        scanned = inputs[loop.constants + loop.carried :]
+    def _scan(self, equation: JaxprEqn, loop: ScanLoop, scope: Scope) -> list[V]:
+        carry = loop.carry
         outputs = {}
         for index in loop.indices:
-            row = [self._each(partial(_row, index), value) for value in scanned]
-            results = self.run(loop.body, constants + carry + row, scope.inside(equation, index))
-            carry = results[: loop.carried]
-            outputs[index] = results[loop.carried :]
+            row = [self._each(partial(_row, index), value) for value in loop.scanned]
+            results = self.run(
+                loop.body, loop.constants + carry + row, scope.inside(equation, index)
+            )
+            carry, outputs[index] = results[: len(carry)], results[len(carry) :]
         columns = zip(*(outputs[index] for index in sorted(outputs)), strict=True)
         return carry + [self._each(_stacked, *column) for column in columns]
 
@@ -139,9 +134,6 @@ class Evaluator(_ControlFlow[LabelledValue]):
         self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
     ) -> list[LabelledValue]:
         return list(map(LabelledValue, bind([value.array for value in inputs])))
-
-    def observe(self, jaxpr: Jaxpr, equation: JaxprEqn, results: list[LabelledValue]) -> None:
-        pass
 
     def _primitive(
         self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope

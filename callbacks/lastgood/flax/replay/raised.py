@@ -142,24 +142,17 @@ def _evaluate_equation(keep: Filter, equation: JaxprEqn, operands: list[Any]) ->
         return run(body, *operands)
     if branches := _compat.cond_branches(equation):
         return list(lax.switch(operands[0], [partial(run, b) for b in branches], *operands[1:]))
-    if (loop := _compat.as_while(equation)) and not _compat.is_batched(loop):
-        constants = loop.test_constants + loop.body_constants
-        test = partial(run, loop.test, *operands[: loop.test_constants])
-        step = partial(run, loop.body, *operands[loop.test_constants : constants])
-        return lax.while_loop(lambda c: test(*c)[0], lambda c: step(*c), operands[constants:])
-    if scan := _compat.as_scan(equation):
-        first_row = scan.constants + scan.carried
+    if (loop := _compat.as_while(equation, operands)) and not _compat.is_batched(loop):
+        test = partial(run, loop.test, *loop.test_constants)
+        step = partial(run, loop.body, *loop.body_constants)
+        return lax.while_loop(lambda c: test(*c)[0], lambda c: step(*c), loop.carry)
+    if scan := _compat.as_scan(equation, operands):
 
         def scan_step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = run(scan.body, *operands[: scan.constants], *carry, *row)
-            return results[: scan.carried], results[scan.carried :]
+            results = run(scan.body, *scan.constants, *carry, *row)
+            return results[: len(carry)], results[len(carry) :]
 
-        carry, rows = lax.scan(
-            scan_step,
-            operands[scan.constants : first_row],
-            operands[first_row:],
-            len(scan.indices),
-            reverse=scan.indices.step < 0,
-        )
+        length, reverse = len(scan.indices), scan.indices.step < 0
+        carry, rows = lax.scan(scan_step, scan.carry, scan.scanned, length, reverse)
         return carry + rows
     return [keep(operands, result) for result in _compat.bind(equation, operands)]

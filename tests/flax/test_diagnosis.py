@@ -122,8 +122,13 @@ def test_an_nnx_module_is_named_and_the_replay_leaves_it_alone(tmp_path):
 
 
 def test_a_failure_that_does_not_repeat_gets_no_origin(tmp_path):
-    glitches = iter([NAN])
-    incident = only_incident(tmp_path, lambda state, x: (state, x * next(glitches, 1.0)), [1.0])
+    def glitching(state, x):
+        marker = tmp_path / "has glitched"
+        factor = 1.0 if marker.exists() else NAN
+        marker.touch()
+        return state, x * factor
+
+    incident = only_incident(tmp_path, glitching, [1.0])
     assert incident.origin is None
     assert "did not repeat" in incident.diagnosis
 
@@ -170,3 +175,18 @@ def test_the_saved_batch_fails_again_from_the_halts_checkpoint(tmp_path):
     with Guard(tmp_path) as guard, jax.disable_jit():
         _, loss = jitted_step(guard.restore(linen_state()), (saved["batch.0"], saved["batch.1"]))
     assert np.isnan(loss)
+
+
+def test_hardware_is_not_blamed_for_what_a_rerun_could_not_put_back(tmp_path):
+    seen = {"deep": {"down": {"glitched": False}}}
+
+    def step(state, x):
+        inner = seen["deep"]["down"]
+        glitches = x == 2 and not inner["glitched"]
+        if x == 2:
+            inner["glitched"] = glitches
+        return state, NAN if glitches else x
+
+    incident = only_incident(tmp_path, step, [1.0] * 5 + [2.0])
+    assert "seen.deep.down could not be put back" in incident.diagnosis
+    assert seen["deep"]["down"]["glitched"]

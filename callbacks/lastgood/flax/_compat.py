@@ -178,6 +178,10 @@ def without_mesh() -> AbstractContextManager[object]:
     return jax.sharding.set_mesh(empty_concrete_mesh)
 
 
+def is_on_a_mesh(array: Any) -> bool:
+    return not jax.typeof(array).sharding.mesh.empty
+
+
 # Several processes.
 
 

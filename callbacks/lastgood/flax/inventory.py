@@ -157,7 +157,8 @@ class JaxInventory(Inventory):
             if name not in positions or self.is_trained(name, shape):
                 continue
             is_filled = np.isinf(values).all() and (values == values.flat[0]).all()
-            if is_filled and math.isfinite(before.get(positions[name], 0.0)):
+            may_be_weight = shape and not self._weight_names
+            if is_filled and not may_be_weight and math.isfinite(before.get(positions[name], 0.0)):
                 kept.append(Suspect(name, suspect.dtype, np.broadcast_to(values.flat[0], shape)))
             elif self.checker.looks_deliberate(suspect):
                 kept.append(suspect)

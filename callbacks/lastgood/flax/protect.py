@@ -144,14 +144,16 @@ class _SaveCheck:
     def _review_own_states(self, saved: PyTree) -> None:
         """Takes note of what the loop has done to each copy of the guard's state in a save."""
         state = self._judge.state
-        if self._judge.run.state.status not in (RunStatus.STARTED, RunStatus.RUNNING):
+        status = self._judge.run.state.status
+        if status not in (RunStatus.STARTED, RunStatus.RUNNING):
             return
         for _, node in pytree.subtrees(saved):
             leaves, structure = jax.tree.flatten(node)
             if structure == state.layout.structure:
                 self._judge.skips.journal(state.layout, leaves)
                 edited = [i for i, leaf in enumerate(leaves) if leaf is not state.leaves[i]]
-                state.allow_edits(suspects_in(node) if edited else (), edited)
+                if edited and status is RunStatus.RUNNING:  # the first step shows the weights
+                    state.allow_edits(suspects_in(node), edited)
 
 
 def _content(value: Any) -> PyTree:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from lastgood.flax.pytree import PyTree
 
 AxisName = Hashable | tuple[Hashable, ...] | None
 
+_SMALL = 2**13  # values in an array that is cheaper to join with others than to reduce alone
 _LARGEST_NORM = 1e19  # its square still fits float32
 
 # A leaf before the update, or None if it had no value then, and after it.
@@ -108,23 +109,41 @@ def _shared_axes(
 def _check(
     gradients: list[jax.Array], groups: list[list[Change]], axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, list[jax.Array], jax.Array, list[jax.Array]]:
-    squares = jnp.zeros((), jnp.float32)
-    for gradient in map(widened, gradients):
-        own = jnp.sum((gradient * gradient.conj()).real).astype(jnp.float32)
-        split = tuple(axis for axis in axes if axis in _compat.varying_axes(gradient))
-        squares += lax.psum(own, split) if split else own
-    bad_values = [jnp.sum(~jnp.isfinite(gradient), dtype=jnp.int32) for gradient in gradients]
-    counts = jnp.array(
-        [bad_values, [jnp.isnan(gradient).any() for gradient in gradients]], jnp.int32
-    )
-    bad = [jnp.array([_is_newly_bad(*change) for change in group]).any() for group in groups]
-    bad_results = jnp.array(bad, jnp.int32)
-    if axes:
-        squares, counts, bad_results = lax.pmax((squares, counts, bad_results), axes)
-    count, nans = counts
-    signed = jnp.where(nans > 0, count, -count)
+    results = [new for group in groups for _, new in group]
+    on_a_mesh = any(map(_compat.is_on_a_mesh, (*gradients, *results)))
+    if jax.default_backend() == "cpu" and not (axes or on_a_mesh):
+        # A CPU fuses no reductions, so a quick sum spares it the exact check. On an accelerator
+        # the branch would cost more, since the host has to take it. Without the branch, a CPU's
+        # compiler fuses the check into the update, which changes the last bit of the weights.
+        squares = _pooled_squares(gradients)
+        nothing = jnp.zeros((2, len(gradients)), jnp.int32), jnp.zeros(len(groups), jnp.int32)
+        counts, bad_results = lax.cond(
+            jnp.isfinite(squares + _pooled_squares(results)),
+            lambda: nothing,
+            lambda: _count_bad(gradients, groups),
+        )
+    else:
+        squares = jnp.zeros((), jnp.float32)
+        for gradient in gradients:
+            split = tuple(axis for axis in axes if axis in _compat.varying_axes(gradient))
+            squares += lax.psum(_squares(gradient), split) if split else _squares(gradient)
+        counts, bad_results = _count_bad(gradients, groups)
+        if axes:
+            squares, counts, bad_results = lax.pmax((squares, counts, bad_results), axes)
+    bad_values, nans = counts
+    signed = jnp.where(nans > 0, bad_values, -bad_values)
     norm = jnp.minimum(jnp.sqrt(squares), _LARGEST_NORM)
-    return norm, list(signed), count.any(), list(bad_results > 0)
+    return norm, list(signed), bad_values.any(), list(bad_results > 0)
+
+
+def _count_bad(
+    gradients: list[jax.Array], groups: list[list[Change]]
+) -> tuple[jax.Array, jax.Array]:
+    """Each gradient's bad values and whether it has a NaN, and whether each group is bad."""
+    bad_values = [jnp.sum(~jnp.isfinite(gradient), dtype=jnp.int32) for gradient in gradients]
+    nans = [jnp.isnan(gradient).any() for gradient in gradients]
+    bad = [jnp.array([_is_newly_bad(*change) for change in group]).any() for group in groups]
+    return jnp.array([bad_values, nans], jnp.int32), jnp.array(bad, jnp.int32)
 
 
 def _is_newly_bad(old: Leaf, new: Leaf) -> jax.Array:
@@ -133,3 +152,15 @@ def _is_newly_bad(old: Leaf, new: Leaf) -> jax.Array:
     if old is not None:
         bad &= ~((new == old) | (jnp.isnan(new) & jnp.isnan(old)))
     return bad.any()
+
+
+def _squares(array: jax.Array) -> jax.Array:
+    wide = widened(array)
+    return jnp.sum((wide * wide.conj()).real).astype(jnp.float32)
+
+
+def _pooled_squares(arrays: list[jax.Array]) -> Any:
+    total = sum(_squares(array) for array in arrays if array.size > _SMALL)
+    small = [widened(array).ravel() for array in arrays if array.size <= _SMALL]
+    joined = jnp.concatenate(small or [jnp.zeros(0)])
+    return total + jnp.vdot(joined, joined).real.astype(jnp.float32)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from lastgood.flax import _compat
 from lastgood.flax.leaves import (
     Leaf,
     array_positions,
@@ -115,6 +116,14 @@ def from_host(leaf: Leaf) -> Any:
         # A weak type decides how a value promotes, and only a Python scalar can make one.
         values = jnp.full(values.shape, values.dtype.type(0).item()).at[...].set(values)
     return jax.device_put(values, leaf.sharding) if local else values
+
+
+def local_bytes(leaf: Leaf) -> list[bytes]:
+    """Those of each of this process's parts of it."""
+    with _compat.without_mesh():
+        copy = to_host(leaf)
+    parts = copy.parts.values() if isinstance(copy, HostArray) else [copy]
+    return [np.asarray(part).tobytes() for part in parts]
 
 
 def move_to_disk(copies: Iterable[HostArray], folder: Path | None) -> None:

@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 
 from lastgood.core.errors import CannotResume, check_format
 from lastgood.flax import _compat, pytree
-from lastgood.flax.capture import HostArray, from_host, to_host, values_for
+from lastgood.flax.capture import HostArray, from_host, local_bytes, to_host, values_for
 from lastgood.flax.check import StateLayout
 from lastgood.flax.extra import Extra, is_stateful
 from lastgood.flax.hook.record import FIELD
@@ -233,11 +233,7 @@ def _require_constant(name: str, leaf: Leaf) -> None:
 
 
 def _content(leaf: Leaf) -> object:
-    """Its type and this process's bytes of it."""
-    with _compat.without_mesh():
-        copy = to_host(leaf)
-    parts = copy.parts.values() if isinstance(copy, HostArray) else [copy]
-    return str(dtype_of(leaf)), shape_of(leaf), [np.asarray(part).tobytes() for part in parts]
+    return str(dtype_of(leaf)), shape_of(leaf), local_bytes(leaf)
 
 
 def _nbytes(leaf: Leaf) -> int:

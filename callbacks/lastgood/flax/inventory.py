@@ -17,7 +17,7 @@ from flax import nnx
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import _compat, pytree
-from lastgood.flax.capture import HostArray, from_host, move_to_disk, to_host
+from lastgood.flax.capture import HostArray, from_host, local_bytes, move_to_disk, to_host
 from lastgood.flax.check import Squares, StateLayout, StatsReader, sums_of_squares
 from lastgood.flax.leaves import (
     Leaf,
@@ -250,13 +250,15 @@ class _RefValues(Values):
         return int(self.owner.size * self.owner.dtype.itemsize)
 
     def digest(self) -> int:
-        return zlib.crc32(np.asarray(self.owner[...]).tobytes())
+        return zlib.crc32(b"".join(local_bytes(self.copy())))
+
+    mark = digest
 
     def copy(self) -> Any:
         return self.owner[...]
 
     def equals(self, copy: Any) -> bool:
-        return np.asarray(self.owner[...]).tobytes() == np.asarray(copy).tobytes()
+        return local_bytes(self.copy()) == local_bytes(copy)
 
     def put(self, copy: Any) -> None:
         self.owner[...] = copy

@@ -156,8 +156,10 @@ class LateStep(WrappedStep):
                 batch = attempt.batch.with_substitutes({}, copied=True)
                 clones, outputs = self._call_again(inputs, copy_at_risk(state.leaves), batch)
         except CannotRerun as why:
-            return self._without_update(call, why)
+            return self._without_update(call, str(why))
         except Exception as error:
+            if call.outputs:  # it may have donated its batch, or an array in its closure
+                return self._without_update(call, f"running it again has raised {error!r:.200}")
             return Call(inputs, None, attempt._replace(error=error))
         if self._signature.has_nnx:
             pytree.fill(inputs.unguarded, pytree.plain(clones.unguarded))
@@ -169,7 +171,7 @@ class LateStep(WrappedStep):
         attempt = self._with_outputs(attempt, outputs, self._judge.run.plan())
         return Call(inputs, outputs, attempt._replace(leaves=list(attempt.leaves)))
 
-    def _without_update(self, call: Call, why: CannotRerun) -> Call:
+    def _without_update(self, call: Call, why: str) -> Call:
         """A call that began from a state that has not stood, and that cannot be made again."""
         self._calls_in_time = math.inf
         self._judge.run.journal.record_warning(

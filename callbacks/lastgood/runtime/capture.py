@@ -10,10 +10,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from operator import is_
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+SAMPLED = 4096  # elements of an array that is too large to read whole
 
 
 class Entry(ABC):
@@ -249,32 +251,35 @@ class Values(Entry):
     """The values in an array. This class is for NumPy's, and a framework derives its own.
 
     Attributes:
-        copied: Whether `read` gives a copy. Otherwise it gives a digest, which shows a change but
-            cannot take it back.
+        read_as: What `read` gives. A digest shows a change but cannot take it back, and a mark is
+            the digest of a sample.
     """
 
-    __slots__ = ("copied",)
+    __slots__ = ("read_as",)
 
     def __init__(self, name: str, owner: Any) -> None:
         super().__init__(name, owner)
-        self.copied = True
+        self.read_as: Literal["copy", "digest", "mark"] = "copy"
 
     @property
     def nbytes(self) -> int:
         return int(self.owner.nbytes)
 
     def read(self) -> Any:
-        return self.copy() if self.copied else self.digest()
+        return getattr(self, self.read_as)()
 
     def holds(self, value: Any) -> bool:
-        return self.digest() == value if isinstance(value, int) else self.equals(value)
+        return self.equals(value) if self.read_as == "copy" else self.read() == value
 
     def write(self, value: Any) -> None:
-        if not isinstance(value, int):
+        if self.read_as == "copy":
             self.put(value)
 
     def digest(self) -> int:
         return zlib.crc32(_bytes_of(self.owner).data)
+
+    def mark(self) -> int:
+        return zlib.crc32(self.owner.flat[:: self.owner.size // SAMPLED + 1].tobytes())
 
     def copy(self) -> Any:
         return np.array(self.owner)

@@ -56,7 +56,7 @@ def parts_of(value: Any) -> list[Any]:
     return list(value) if issubclass(kind, tuple) and len(value) <= _MAX_TUPLE else []
 
 
-class Fence:
+class RerunFence:
     """Makes the stand-ins of one rerun. They stop only its thread, and only within its block.
 
     Args:
@@ -77,14 +77,14 @@ class Fence:
     def around(self, name: str, value: Any) -> Any:
         """`value`, or what takes its place in a rerun."""
         if self._is_fenced(value):
-            return _StandIn(functools.partial(self._admit, name, value), type(value))
+            return _Gatekeeper(functools.partial(self._admit, name, value), type(value))
         parts = parts_of(value)
         fenced = [self.around(name, part) for part in parts]
         if all(new is old for new, old in zip(fenced, parts, strict=True)):
             return value
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(fenced)
-        return _StandIn(functools.partial(self._admit, name, value), type(value))
+        return _Gatekeeper(functools.partial(self._admit, name, value), type(value))
 
     def _admit(self, name: str, original: object) -> object:
         if threading.get_ident() == self._thread:
@@ -96,7 +96,7 @@ def _passing(method: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.__getattr__(method)(*args, **kwargs)
 
 
-class _StandIn:
+class _Gatekeeper:
     """Passes every use on to what `admit` gives, which raises within the rerun."""
 
     __slots__ = ("_admit", "_kind")

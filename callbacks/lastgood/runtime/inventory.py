@@ -18,9 +18,10 @@ _FIRST_WALKS = 4  # calls. After those, one whose number is a power of two is wa
 _MAX_MOVING_ITEMS = 4096
 _MAX_MOVING_BYTES = 2**20
 
-# Bytes of the arrays that a walk finds, smallest first. Those beyond both budgets are data.
+# Bytes of the arrays that a walk finds, smallest first. One beyond the first budget is copied for a
+# rerun only if it has changed since it was first seen. Those beyond both are only sampled.
 _MAX_COPIED = 2**26
-_MAX_DIGESTED = 2**30
+_MAX_DIGESTED = 2**28
 
 
 class Inventory:
@@ -42,7 +43,7 @@ class Inventory:
         self._roots: dict[Hashable, Roots] = {}  # by kind of call
         self._moving: dict[int, Entry] = {}  # by the id of what changes, as the next two are
         self._seen_to_change: set[int] = set()
-        self._digests: dict[int, int] = {}  # of the large arrays, at the last walk
+        self._digests: dict[int, int] = {}  # of the large arrays, as first seen
         self._under_way: Capture | None = None  # from before a call that is walked around
 
     def new_walk(self, roots: Roots, shared: set[int]) -> Walk:
@@ -50,7 +51,7 @@ class Inventory:
         return Walk(roots, shared)
 
     def walk(self, roots: Roots, for_rerun: bool = False) -> Walk:
-        """All that can be reached. A large array is to be copied only if it may be written to."""
+        """All that can be reached. It raises `CannotRerun` if that is too much."""
         shared = shared_with_threads() & self._seen_to_change if for_rerun else set()
         try:
             walk = self.new_walk(roots, shared)
@@ -62,9 +63,18 @@ class Inventory:
             total += array.nbytes
             key = id(array.owner)
             if total > _MAX_COPIED + _MAX_DIGESTED:
+                array.read_as = "mark"
+                if for_rerun and key in self._seen_to_change:
+                    raise CannotRerun(
+                        f"the step writes to `{array.name}`, which is too large to copy"
+                    )
+            elif for_rerun:
+                is_steady = total > _MAX_COPIED and array.digest() == self._digests.get(key)
+                array.read_as = "digest" if is_steady else "copy"
+            elif total > _MAX_COPIED or array.nbytes > _MAX_MOVING_BYTES:
                 del walk.entries[key]
-            elif total > _MAX_COPIED:
-                array.copied = for_rerun and array.digest() != self._digests.get(key)
+                if total > _MAX_COPIED and key not in self._digests:
+                    self._digests[key] = array.digest()
         return walk
 
     def before_call(self, kind: Hashable, roots: Callable[[], Roots]) -> Capture:
@@ -95,10 +105,6 @@ class Inventory:
         except CannotRerun:
             return Capture()
         found = self._under_way = Capture(walk.entries.values())
-        digested = (
-            (e, value) for e, value in found.saved if isinstance(e, Values) and not e.copied
-        )
-        self._digests = {id(entry.owner): value for entry, value in digested}
         streams = (entry for entry in found.entries if isinstance(entry, RandomStream))
         self._seen_to_change &= {id(entry.owner) for entry in found.entries}
         watched = self._seen_to_change | {id(entry.owner) for entry in (*walk.nearest, *streams)}
@@ -125,6 +131,6 @@ class Inventory:
 
 def _is_cheap(entry: Entry) -> bool:
     if isinstance(entry, Values):
-        return entry.copied and entry.nbytes <= _MAX_MOVING_BYTES
+        return entry.read_as == "copy" and entry.nbytes <= _MAX_MOVING_BYTES
     is_container = type(entry) in (Bindings, Items)
     return not is_container or len(entry.owner) <= _MAX_MOVING_ITEMS

@@ -61,6 +61,7 @@ class Walk:
 
     Args:
         shared: The ids of objects that another thread uses too, and that have been seen to change.
+        given: More roots, whose own attributes a framework already captures at each step.
 
     Attributes:
         entries: By the id of what changes.
@@ -72,17 +73,18 @@ class Walk:
         TooMuchState: The roots lead to too many objects.
     """
 
-    def __init__(self, roots: Roots, shared: Container[int] = ()) -> None:
+    def __init__(self, roots: Roots, shared: Container[int] = (), given: Roots = ()) -> None:
         self.entries: dict[int, Entry] = {}
         self.objects: dict[int, object] = {}
         self.nearest: list[Entry] = []
         self.at_fence: list[Entry] = []
-        self._roots = {id(root) for _, root in roots}
+        self._roots = {id(root) for _, root in (*roots, *given)}
         self._shared = shared
         self._pending: deque[tuple[str, Any]] = deque()
         for name, root in roots:
             self.visit(name, root)
         self.nearest = [entry for entry in self.entries.values() if isinstance(entry, Bindings)]
+        self._pending.extendleft(given)
         while self._pending:
             self.visit(*self._pending.popleft())
             if len(self.objects) > MAX_OBJECTS:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from lastgood.core.errors import CannotRerun
 from lastgood.runtime.capture import Bindings, Capture, Entry, Items, Values
-from lastgood.runtime.fence import Fence, Fenced
+from lastgood.runtime.fence import Fenced, RerunFence
 from lastgood.runtime.inventory import Inventory
 from lastgood.runtime.walk import ATOMS, Roots, Walk
 
@@ -36,12 +36,15 @@ class Window:
         self._starts.append(self._inventory.before_call(kind, roots))
 
     @contextmanager
-    def rewound(self, before: Capture, also: Iterable[Entry] = ()) -> Iterator[Walk]:
+    def rewound(
+        self, before: Capture, also: Iterable[Entry] = (), last: Iterable[Entry] = ()
+    ) -> Iterator[Walk]:
         """A block that begins with the state from before the step, and leaves it as it is now.
 
         Args:
             before: The framework's own entries, as they were before the step.
             also: More entries that a rerun may change, and that no walk finds.
+            last: Entries to restore if they still differ once all the others are restored.
 
         Raises:
             CannotRerun: The block was not entered, was stopped at a fence, or has left a trace.
@@ -55,10 +58,10 @@ class Window:
         walk = self._walk
         start = self._starts[0] + before if self._starts else before
         recorded = [entry for capture in self._starts for entry in capture.entries]
-        now = Capture([*dict.fromkeys([*walk.entries.values(), *recorded]), *also])
+        now = Capture(dict.fromkeys([*also, *walk.entries.values(), *recorded, *last]))
         try:
             start.restore()
-            with Fence(walk.is_fenced) as fence:
+            with RerunFence(walk.is_fenced) as fence:
                 for entry in dict.fromkeys([*walk.at_fence, *start.entries]):
                     _put_up(fence, entry)
                 yield walk
@@ -84,15 +87,14 @@ class Window:
                 )
 
     def _put_back(self, now: Capture, walk: Walk, start: Capture) -> None:
-        changed = now.restore()
         rewound = {id(entry.owner) for entry in (*start.entries, *walk.at_fence)}
-        found = set(walk.entries.values())
-        new = [entry for entry in changed if entry in found and id(entry.owner) not in rewound]
-        self.not_rewound = [entry.name or "its globals" for entry in new]
+        new = now.of(e for e in walk.entries.values() if id(e.owner) not in rewound).differences()
+        changed = now.restore()
+        self.not_rewound = list(new.values())
         self._inventory.note_changes(new)
-        # One look at the arrays that are too large to copy does for all reruns of this step.
+        # One digest of the arrays that are too large to copy does for all reruns of this step.
         for key, entry in list(walk.entries.items()):
-            if isinstance(entry, Values) and not entry.copied:
+            if isinstance(entry, Values) and entry.read_as == "digest":
                 del walk.entries[key]
         if left := now.of(changed).differences():
             name = next(iter(left.values()))
@@ -109,7 +111,7 @@ class Window:
 _NUMBERS = ATOMS - {type(None)}
 
 
-def _put_up(fence: Fence, entry: Entry) -> None:
+def _put_up(fence: RerunFence, entry: Entry) -> None:
     if isinstance(entry, Bindings):
         bound = entry.read().items()
         entry.restore({key: fence.around(entry.name_of(key), value) for key, value in bound})

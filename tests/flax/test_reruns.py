@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental import io_callback
 
 import lastgood
 from lastgood.flax import Guard, diagnose
@@ -47,7 +48,13 @@ class Trainer:
 
     def outcome(self):
         streams = self.rng.random(), random.random(), np.random.random()
-        return calls, self.counts, self.log, streams, values([self.metric.compute(), self.total[...]])
+        return (
+            calls,
+            self.counts,
+            self.log,
+            streams,
+            values([self.metric.compute(), self.total[...]]),
+        )
 
 
 @MODES
@@ -90,10 +97,13 @@ def test_the_python_in_a_compiled_step_runs_as_often_as_it_would_unguarded(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore:Python iterable type")
-@pytest.mark.parametrize("reached", ["closure", "argument"])
+@pytest.mark.parametrize("reached", ["closure", "argument", "callback"])
 def test_a_step_that_draws_from_an_iterator_is_not_run_again(reached, tmp_path):
-    pushes = iter(PUSHES)
+    pushes, number = iter(np.float32(PUSHES)), jax.ShapeDtypeStruct((), "f4")
     steps = {
+        "callback": jax.jit(
+            lambda state, _: line_step(state, io_callback(lambda: next(pushes), number))
+        ),
         "closure": lambda state, _: line_step(state, next(pushes)),
         "argument": lambda state, given: line_step(state, next(given)),
     }

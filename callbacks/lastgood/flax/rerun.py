@@ -1,6 +1,7 @@
 """One call of a step, and the one way to make it again. A probe of its loss is such a rerun."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -74,8 +75,10 @@ class JaxWindow(Window):
             try:
                 yield self._step
                 jax.effects_barrier()
-            except Exception:
+            except Exception as error:
                 _compat.forget_failed_effects()
+                if in_callback := re.search(r"\bFenced: (.+)", str(error)):
+                    raise Fenced(in_callback[1]) from None  # of whose error JAX keeps only the text
                 raise
         if any_deleted(live):
             raise self.refuse_more("running the step again has donated an array of the loop's")

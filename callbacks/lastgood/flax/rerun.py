@@ -30,12 +30,13 @@ from lastgood.flax.leaves import (
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.roles import LeafRoles
 from lastgood.runtime.capture import Capture
-from lastgood.runtime.fence import Fenced
 from lastgood.runtime.walk import Roots
 from lastgood.runtime.window import Window
 
 # The step as a function of the state's leaves and a batch. It gives the new leaves and the loss.
 PureStep = Callable[[list[Leaf], PyTree], tuple[list[Leaf], Leaf]]
+
+_USES = "the step uses `{}`, an iterator or the like, which could not be put back after a rerun"
 
 log = logging.getLogger("lastgood")
 
@@ -69,7 +70,7 @@ class JaxWindow(Window):
         with self.rewound(Capture()) as walk, _compat.quiet_callbacks():
             for name, value in _objects_in(self._batch).items():
                 if walk.is_fenced(value):
-                    raise Fenced(name)
+                    raise CannotRerun(_USES.format(name))
             arrays = [v for v in walk.objects.values() if issubclass(type(v), jax.Array)]
             live = [array for array in arrays if not is_deleted(array)]
             try:
@@ -77,8 +78,9 @@ class JaxWindow(Window):
                 jax.effects_barrier()
             except Exception as error:
                 _compat.forget_failed_effects()
+                # Of what a callback has raised, JAX keeps only the text.
                 if in_callback := re.search(r"\bFenced: (.+)", str(error)):
-                    raise Fenced(in_callback[1]) from None  # of whose error JAX keeps only the text
+                    raise CannotRerun(_USES.format(in_callback[1])) from None
                 raise
         if any_deleted(live):
             raise self.refuse_more("running the step again has donated an array of the loop's")

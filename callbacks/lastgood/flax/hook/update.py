@@ -22,7 +22,7 @@ _LARGEST_NORM = 1e19  # its square still fits float32
 Change = tuple[Leaf, Leaf]
 
 
-class UpdateCheck(NamedTuple):
+class HookCheck(NamedTuple):
     """What an update's check has found, alike on all devices that share the weights.
 
     Attributes:
@@ -48,7 +48,7 @@ def changed_leaves(old: PyTree, new: PyTree) -> list[Change]:
 
 def check_update(
     record: HookRecord, grads: PyTree, groups: Sequence[list[Change]], axis_name: AxisName
-) -> UpdateCheck:
+) -> HookCheck:
     named = {name: leaf for name, leaf in pytree.named(grads) if is_float(leaf)}
     gradients = lax.stop_gradient(list(named.values()))
     floats = [
@@ -56,7 +56,7 @@ def check_update(
     ]
     axes = _shared_axes(record, gradients, axis_name)
     norm, counts, has_bad_gradient, bad_results = _check(gradients, lax.stop_gradient(floats), axes)
-    return UpdateCheck(norm, dict(zip(named, counts, strict=True)), has_bad_gradient, bad_results)
+    return HookCheck(norm, dict(zip(named, counts, strict=True)), has_bad_gradient, bad_results)
 
 
 def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
@@ -73,7 +73,7 @@ def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
 
 
 def updated_record(
-    record: HookRecord, check: UpdateCheck, skipped: jax.Array, applied: jax.Array
+    record: HookRecord, check: HookCheck, skipped: jax.Array, applied: jax.Array
 ) -> HookRecord:
     bad_gradients = record.bad_gradients
     if isinstance(bad_gradients, dict):

@@ -18,6 +18,7 @@ from lastgood.flax.check import Reading
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import Leaf, is_array, is_deleted, is_float, pick
 from lastgood.flax.replay.evaluator import Bind, Evaluator, LabelledValue
+from lastgood.flax.replay.interpreter import is_inexact
 from lastgood.flax.replay.locations import Scope
 from lastgood.flax.rerun import JaxAttempt
 from lastgood.runtime.distributed import Communicator
@@ -125,7 +126,8 @@ class _SpoiltOverflows(Evaluator):
             return list(map(LabelledValue, results))
         if any(is_float(result) and jnp.isinf(result).any() for result in results):
             # One that is only passed on goes away with the operands' own.
-            tame = [jnp.where(jnp.isinf(a), 0.5, a) if is_float(a) else a for a in arrays]
+            pairs = zip(arrays, equation.invars, strict=True)
+            tame = [jnp.where(jnp.isinf(a), 0.5, a) if is_inexact(var) else a for a, var in pairs]
             results = [
                 jnp.where(jnp.isinf(made), jnp.nan, result) if is_float(result) else result
                 for result, made in zip(results, bind(tame), strict=True)

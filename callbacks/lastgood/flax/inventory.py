@@ -18,7 +18,7 @@ from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import _compat, pytree
 from lastgood.flax.capture import HostArray, from_host, local_bytes, move_to_disk, to_host
-from lastgood.flax.check import Squares, StateLayout, StatsReader, sums_of_squares
+from lastgood.flax.check import Squares, StateLayout, StatsReader, sums_of_squares, suspects_in
 from lastgood.flax.leaves import (
     Leaf,
     any_deleted,
@@ -139,7 +139,11 @@ class JaxInventory(Inventory):
         return sum(local_nbytes(leaf) for leaf in self.leaves if is_float(leaf) and shape_of(leaf))
 
     def suspects(self) -> list[Suspect]:
-        found = self.layout.suspects(self.leaves)
+        """It is no collective, since the gate asks for them when one process saves alone."""
+        if jax.process_count() == 1 and self.intact:
+            found = self.layout.suspects(self.leaves)
+        else:
+            found = [s for s in suspects_in(self.tree()) if not self.checker.ignores(s.name)]
         self.allow_edits(found, self.edited)
         return found
 
@@ -247,7 +251,7 @@ class _RefValues(Values):
 
     @property
     def nbytes(self) -> int:
-        return int(self.owner.size * self.owner.dtype.itemsize)
+        return int(math.prod(self.owner.shape) * self.owner.dtype.itemsize)
 
     def digest(self) -> int:
         return zlib.crc32(b"".join(local_bytes(self.copy())))

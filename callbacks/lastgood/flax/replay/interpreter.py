@@ -93,7 +93,7 @@ class Interpreter(Evaluator):
             self._peaks[key].append(peak)
             return [LabelledValue(result) for result in results]
 
-        positions = [i for i, atom in enumerate(equation.invars) if _is_inexact(atom)]
+        positions = [i for i, atom in enumerate(equation.invars) if is_inexact(atom)]
         operation = Operation(
             self._locator.locate(equation, scope)._replace(history=tuple(self._peaks[key])),
             operands=[host_values(arrays[i]) for i in positions],
@@ -111,7 +111,7 @@ def host_values(array: Leaf) -> Array:
     return as_suspect("", array).values
 
 
-def _is_inexact(atom: Var | Literal) -> bool:
+def is_inexact(atom: Var | Literal) -> bool:
     return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
 
 

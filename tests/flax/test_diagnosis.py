@@ -188,5 +188,5 @@ def test_hardware_is_not_blamed_for_what_a_rerun_could_not_put_back(tmp_path):
         return state, NAN if glitches else x
 
     incident = only_incident(tmp_path, step, [1.0] * 5 + [2.0])
-    assert "seen.deep.down could not be put back" in incident.diagnosis
+    assert "seen.deep.down.glitched could not be put back" in incident.diagnosis
     assert seen["deep"]["down"]["glitched"]

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import lastgood
 from lastgood.flax import Guard
-from lastgood.flax.checkpoint import orbax_io
+from lastgood.flax import checkpoint as orbax_io
 from tests.flax.support import line, line_step, train, values
 from tests.saves.support import every_guard
 from tests.support import saved_steps

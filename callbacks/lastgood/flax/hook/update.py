@@ -22,7 +22,7 @@ _LARGEST_NORM = 1e19  # its square still fits float32
 Change = tuple[Leaf, Leaf]
 
 
-class Verdict(NamedTuple):
+class HookCheck(NamedTuple):
     """What an update's check has found, alike on all devices that share the weights.
 
     Attributes:
@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
     bad_results: list[jax.Array]
 
 
-def changes(old: PyTree, new: PyTree) -> list[Change]:
+def changed_leaves(old: PyTree, new: PyTree) -> list[Change]:
     """Each leaf of `new`, with the leaf of `old` that has its name and shape."""
     before = dict(pytree.named(old))
     found = []
@@ -46,9 +46,9 @@ def changes(old: PyTree, new: PyTree) -> list[Change]:
     return found
 
 
-def check(
+def check_update(
     record: HookRecord, grads: PyTree, groups: Sequence[list[Change]], axis_name: AxisName
-) -> Verdict:
+) -> HookCheck:
     named = {name: leaf for name, leaf in pytree.named(grads) if is_float(leaf)}
     gradients = lax.stop_gradient(list(named.values()))
     floats = [
@@ -56,13 +56,13 @@ def check(
     ]
     axes = _shared_axes(record, gradients, axis_name)
     norm, counts, has_bad_gradient, bad_results = _check(gradients, lax.stop_gradient(floats), axes)
-    return Verdict(norm, dict(zip(named, counts, strict=True)), has_bad_gradient, bad_results)
+    return HookCheck(norm, dict(zip(named, counts, strict=True)), has_bad_gradient, bad_results)
 
 
 def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
     """`new`, or if `bad` then `old`. Random keys move on, or a bad draw would repeat for ever."""
     leaves = []
-    for (name, _), (before, after) in zip(pytree.named(new), changes(old, new), strict=True):
+    for (name, _), (before, after) in zip(pytree.named(new), changed_leaves(old, new), strict=True):
         if before is after or dtype_of(after) is None or is_stream(name, after):
             leaves.append(after)
             continue
@@ -73,11 +73,11 @@ def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
 
 
 def updated_record(
-    record: HookRecord, verdict: Verdict, skipped: jax.Array, applied: jax.Array
+    record: HookRecord, check: HookCheck, skipped: jax.Array, applied: jax.Array
 ) -> HookRecord:
     bad_gradients = record.bad_gradients
     if isinstance(bad_gradients, dict):
-        found = verdict.bad_gradients
+        found = check.bad_gradients
         bad_gradients = {
             # Lookahead's weights are `fast.kernel` and `slow.kernel`, and their gradient `kernel`.
             name: jnp.where(skipped, found.get(name, found.get(name.partition(".")[2], 0)), count)
@@ -86,7 +86,7 @@ def updated_record(
     return HookRecord(
         record.skipped + skipped,
         record.applied + applied,
-        jnp.where(applied, verdict.gradient_norm, record.gradient_norm),
+        jnp.where(applied, check.gradient_norm, record.gradient_norm),
         bad_gradients,
     )
 
@@ -113,7 +113,8 @@ def _check(
     on_a_mesh = any(map(_compat.is_on_a_mesh, (*gradients, *results)))
     if jax.default_backend() == "cpu" and not (axes or on_a_mesh):
         # A CPU fuses no reductions, so a quick sum spares it the exact check. On an accelerator
-        # the branch would cost more, since the host has to take it.
+        # the branch would cost more, since the host has to take it. Without the branch, a CPU's
+        # compiler fuses the check into the update, which changes the last bit of the weights.
         squares = _pooled_squares(gradients)
         nothing = jnp.zeros((2, len(gradients)), jnp.int32), jnp.zeros(len(groups), jnp.int32)
         counts, bad_results = lax.cond(

@@ -16,6 +16,7 @@ from tests.loops.recipe import BAD_ROW, WINDOWS, draw, windows, without_bad_wind
 from tests.torch.support import assert_same, is_finite
 
 LOOPS = int(os.environ.get("LOOPS", "60"))
+RARE = [134, 1004, 1167, 1545]  # a weight that decays in a closure, or in a call that raises
 ORIGINS = {
     "nan_input": ("input", ""),
     "infinite_label": ("input", ""),
@@ -43,7 +44,7 @@ def rerun_every_step(monkeypatch):
     monkeypatch.setattr(StepJudge, "_accept", accept_and_rerun)
 
 
-@pytest.mark.parametrize("seed", range(LOOPS))
+@pytest.mark.parametrize("seed", sorted({*range(LOOPS), *RARE}))
 def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path, monkeypatch):
     recipe = draw(seed)
     print(recipe)

@@ -103,7 +103,8 @@ class Incident:
     Attributes:
         step: The attempt that failed. For a refused save, the last attempt before it.
         action: What the guard did.
-        cause: "nonfinite", or "spike" for a huge but finite step and for a collapse.
+        cause: "nonfinite"; "spike" for a huge but finite step and for a collapse; or "rerun" for a
+            warning that running a step again has left a trace.
         tensors: What was bad.
         restored_step: Where a snapshot came back, the step that it was taken before.
         origin: Where the bad value was made. None where no diagnosis ran, or none was found.

@@ -71,7 +71,7 @@ class JaxJudge:
             state, self.cursor, extra, comm, lambda: self.loop_work.is_unfinished
         )
         run = self.run = Run(root, options, checker, comm, state, self._checkpoint_io)
-        state.on_trace = run.journal.record_warning
+        state.on_trace = run.journal.record_trace
         self.loop_work: LoopWork = LoopWork(run, self.cursor, extra, comm)
         self.skips = SkipLedger(run, state, options.policy)
         self.unseen = UnseenParts(state, comm, run.close)

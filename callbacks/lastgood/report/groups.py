@@ -32,6 +32,8 @@ class Group:
             return "corrupt state offered for saving"
         if example.cause == "spike":
             return "finite trouble: a spike or a collapse"
+        if example.cause == "rerun":
+            return "a rerun of a step has left a trace"
         return "NaN or Inf, with no origin found"
 
     @property

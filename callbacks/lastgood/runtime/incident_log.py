@@ -87,25 +87,31 @@ class IncidentLog:
         """Records that `target` was not saved, and calls `on_incident`."""
         self.last_refusal = self._run.step
         self._directory.borrow_run()
-        self._record_between_attempts("refuse_save", bad, f"{target} would have been corrupt")
+        self._record_between_attempts(
+            "refuse_save", "nonfinite", bad, f"{target} would have been corrupt"
+        )
 
     def record_skip(self, bad: tuple[BadTensor, ...], reason: str) -> None:
         """Records a skip that was no attempt of the guard's, and calls `on_incident`."""
-        self._record_between_attempts("skip", bad, reason)
+        self._record_between_attempts("skip", "nonfinite", bad, reason)
 
     def record_warning(self, reason: str) -> None:
         """Records finite trouble that was left alone, and calls `on_incident`."""
-        self._record_between_attempts("warn", (), reason)
+        self._record_between_attempts("warn", "spike", (), reason)
+
+    def record_trace(self, reason: str) -> None:
+        """Records what a rerun has changed for good, and calls `on_incident`."""
+        self._record_between_attempts("warn", "rerun", (), reason)
 
     def _record_between_attempts(
-        self, action: Action, bad: tuple[BadTensor, ...], reason: str
+        self, action: Action, cause: str, bad: tuple[BadTensor, ...], reason: str
     ) -> None:
         if action != "refuse_save":
             self._directory.create_run()
         incident = Incident(
             max(self._run.step - 1, 0),
             action,
-            cause="spike" if action == "warn" else "nonfinite",
+            cause=cause,
             tensors=bad,
             reason=reason,
             lr_scale=self._run.escalation.lr_scale,

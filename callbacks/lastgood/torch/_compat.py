@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from itertools import repeat
 from operator import attrgetter
@@ -26,7 +26,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
@@ -292,6 +292,11 @@ def restart_accumulation(accelerated: Any, objects: Iterable[object]) -> None:
             accelerator.step = 0
             if has_entered:
                 accelerator._do_sync()
+
+
+def without_modes() -> AbstractContextManager[object]:
+    """A block whose operations no dispatch mode sees."""
+    return _disable_current_modes()
 
 
 def count_pass(loader: Any) -> None:

@@ -111,6 +111,11 @@ class ErrorTrial(UndoneUpdates):
         finite = self.finite_values.finite
         return batch.copy({name: finite(torch.from_numpy(a)).numpy() for name, a in bad.items()})
 
+    def on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
+        with _compat.without_modes():
+            self._norms = self._weight_norms()  # what a forward pass writes is no update
+        run_backward()
+
     @torch.compiler.disable(recursive=False)
     def on_update(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None

@@ -220,6 +220,8 @@ class Attempt:
     @torch.compiler.disable(recursive=False)
     def _line_search_closure(self, optimizer: Optimizer, closure: Closure) -> Any:
         loss = closure()
+        if self._inventory.is_thorough and not self.checks.in_line_search:
+            self._written_outside |= bool(self.checks.weights_that_moved(self._norms))
         self._check_and_begin_update(optimizer, loss, None)
         self.checks.in_line_search = True  # LBFGS goes on to try points that may be far off
         return loss

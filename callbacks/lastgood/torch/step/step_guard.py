@@ -87,7 +87,7 @@ class StepGuard:
         self.inventory = TorchInventory(get_state, checker, folder, options.low_memory, comm)
         self.patches = Patches()
         self.run = Run(root, options, checker, comm, self.inventory, checkpoint_io, self.patches)
-        self.inventory.on_trace = self.run.journal.record_warning
+        self.inventory.on_trace = self.run.journal.record_trace
         self.schedulers = SchedulerHold()
         self.warn_once = WarnOnce(comm)
         self.phase = StepPhase.IDLE
@@ -209,6 +209,7 @@ class StepGuard:
         try:
             result = make()
         except Exception as error:
+            self.inventory.after_call()
             absorbed = self.absorb(error, wants_result=template is not None and not template.known)
             if absorbed is None:
                 raise

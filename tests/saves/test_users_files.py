@@ -176,6 +176,17 @@ def test_a_saver_that_works_in_the_background_is_waited_for(way, protect, model)
     assert contents(model) == NEW
 
 
+def test_a_thread_that_is_only_about_to_start_is_not(protect, model, monkeypatch):
+    def save(folder):
+        listed = [*threading.enumerate(), threading.Thread()]
+        monkeypatch.setattr(threading, "enumerate", lambda: listed)
+        save_new(folder)
+
+    protect(save)(model)
+    monkeypatch.undo()
+    assert contents(model) == NEW
+
+
 def test_past_its_limits_a_folder_is_written_in_place_with_a_warning(
     protect, model, monkeypatch, said
 ):

@@ -129,7 +129,8 @@ def _like(original: str | PurePath, path: Path) -> str | PurePath:
 def _await(result: object, new_threads: set[threading.Thread]) -> None:
     """A saver that works in the background starts a thread, or has a future in its result."""
     for thread in new_threads:
-        if not (thread.daemon or _compat.is_pool_worker(thread)):
+        # One that is not yet alive is being started by some other thread, and cannot be joined.
+        if thread.is_alive() and not (thread.daemon or _compat.is_pool_worker(thread)):
             thread.join(_THREAD_TIMEOUT_S)
     for part in (result, *getattr(result, "__dict__", {}).values()):
         if isinstance(part, Future):

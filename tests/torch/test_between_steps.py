@@ -219,7 +219,7 @@ def test_epochs_cut_from_an_endless_iterator_resume(cut, stop, tmp_path):
 
 
 def short_passes(folder, at=lambda place: True):
-    """Three passes of five batches out of nine, or until `at` gives False. Counts each one's uses."""
+    """Three passes of five batches out of nine, or until `at` gives False. Counts their uses."""
     uses = torch.zeros(9, requires_grad=True)
     optimizer = torch.optim.SGD([uses], 1.0)
 

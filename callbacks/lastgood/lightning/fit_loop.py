@@ -73,7 +73,6 @@ class GuardedFit(FrontEnd):
         self._sources: BatchSources | None = None
         self._batch: tuple[object, int] = (None, 0)
         self._resume = ResumeState(trainer, self._internals, self._finish_resumed_batch)
-        self._state: TrainingState
         self._hyperparameters = Hyperparameters(
             self._get_state, self._comm, partial(line_with_rate, "lightning", str(root))
         )
@@ -106,10 +105,7 @@ class GuardedFit(FrontEnd):
         return training and any(c is self._callback for c in _compat.callbacks(self.trainer))
 
     def _get_state(self) -> TrainingState:
-        """Within a rerun, the search would come upon stand-ins for the callbacks."""
-        if not is_rerunning():
-            self._state = setups.training_state(self.trainer, self.module)
-        return self._state
+        return setups.training_state(self.trainer, self.module)
 
     # The fit.
 

@@ -176,13 +176,7 @@ class Run:
         if first:
             self._begin_first_step()
         monitor = state.monitor
-        return StepPlan(
-            first,
-            state.escalation.lr_scale,
-            monitor.spike_limits,
-            monitor.collapsed,
-            monitor.wants_weight_norms,
-        )
+        return StepPlan(first, state.escalation.lr_scale, monitor.spike_limits, monitor.collapsed)
 
     def agree(self, verdict: Verdict) -> Verdict:
         """The step as all ranks have seen it. With several, this is a collective."""

@@ -44,16 +44,9 @@ class StepPlan(NamedTuple):
         lr_scale: The factor on the weights' update.
         spike_limits: For each statistic, the value above which the step is a spike.
         collapsed: The run has collapsed, so the step is rejected whatever it gives.
-        wants_weight_norms: `accept` needs them, so they are best read with the step's other norms.
     """
 
     first: bool
     lr_scale: float
     spike_limits: Mapping[str, float]
     collapsed: bool
-    wants_weight_norms: bool
-
-    def rules_out(self, stats: StepStats) -> bool:
-        """Whether `Run.judge` might reject a finite step with these statistics."""
-        limits = self.spike_limits.items()
-        return self.collapsed or any(abs(stats.get(name, 0.0)) > limit for name, limit in limits)

@@ -97,6 +97,7 @@ class TorchInventory(Inventory):
         doubts_updates: Every update is copied first, even one that is foreseen to be safe.
         carries_trained: The weights change outside of an update, so are copied as a step begins.
         has_been_bypassed: They have moved with no call to the guarded `optimizer.step`.
+        held_state: Stands for `get_state` in a rerun, where that would come upon stand-ins.
     """
 
     def __init__(
@@ -119,6 +120,7 @@ class TorchInventory(Inventory):
         self.carries_trained = False
         self.has_been_bypassed = False
         self.moments = MomentsRecord()
+        self.held_state: TrainingState | None = None
         self._get_state = get_state
         self._folder = folder
         self._transfers: list[Transfer] = []
@@ -132,7 +134,7 @@ class TorchInventory(Inventory):
         self._index: TensorIndex | None = None
 
     def index(self) -> TensorIndex:
-        state = self._get_state()
+        state = self.held_state or self._get_state()
         index = self._index.refreshed(state) if self._index else TensorIndex(state)
         if index is not self._index:
             self._index = index

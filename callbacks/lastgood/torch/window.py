@@ -244,6 +244,8 @@ class TorchWindow(Window):
         state = index.state
         _rerunning.add(threading.get_ident())
         undo.callback(_rerunning.discard, threading.get_ident())
+        inventory.held_state = state
+        undo.callback(setattr, inventory, "held_state", None)
         undo.enter_context(warnings.catch_warnings(action="ignore"))
         # A GPU's backward pass would have a thread of its own, which numbers nodes anew.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -28,7 +28,6 @@ from lastgood.torch.samples import SampleTracker
 from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
-from lastgood.torch.window import is_rerunning
 from lastgood.transformers import _compat, hub, setups
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, admitting_plain_classes
 from lastgood.transformers.save_gate import TrainerGate
@@ -77,7 +76,6 @@ class GuardedTraining(FrontEnd):
         self._comm = distributed.current()
         self._has_optimizer = False
         self._checkpoint_io = TrainerCheckpointIO(trainer, trial, self._comm, self._early_stop)
-        self._state: TrainingState
         self.guard = StepGuard(
             root, options, self._comm, self._get_state, self._checkpoint_io, self
         )
@@ -96,10 +94,7 @@ class GuardedTraining(FrontEnd):
         self._stopped_in_step = False
 
     def _get_state(self) -> TrainingState:
-        """Within a rerun, the search would come upon stand-ins for the callbacks."""
-        if not is_rerunning():
-            self._state = setups.training_state(self._trainer, self._has_optimizer)
-        return self._state
+        return setups.training_state(self._trainer, self._has_optimizer)
 
     # The run.
 

@@ -13,7 +13,7 @@ from tests.versions import has
 # Set before any framework loads, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu" if DEVICE == "cpu" else f"{DEVICE},cpu"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 if DEVICE == "cpu":
     # Compiling is most of a JAX test's time, and these halve it. See `stock_compiler`.
     flags = [

@@ -30,7 +30,11 @@ def launch(engine, folder, scenes, ranks=2):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     scenes = ["-m", "tests.ranks.scenes", engine, folder, *scenes]
-    env = os.environ | LOOPBACK | {"MASTER_PORT": port, "WORLD_SIZE": str(ranks)}
+    env = (
+        os.environ
+        | LOOPBACK
+        | {"JAX_NUM_CPU_DEVICES": "2", "MASTER_PORT": port, "WORLD_SIZE": str(ranks)}
+    )
     jobs = [(scenes, env | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(ranks)]
     if engine in TORCH:
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]

@@ -102,10 +102,14 @@ class DivergenceMonitor:
 
     @property
     def loss_has_fallen(self) -> bool:
-        """Whether it has been far below its start, and is not now far above it."""
+        """Whether it has been far below its start."""
+        return self._state.collapse.has_learnt
+
+    @property
+    def loss_is_far_above_start(self) -> bool:
         collapse = self._state.collapse
         gain = collapse.start_level - collapse.best_level
-        return collapse.has_learnt and collapse.levels[-1] <= collapse.start_level + gain / 2
+        return collapse.levels[-1] > collapse.start_level + gain / 2
 
     @property
     def suspicion(self) -> str | None:

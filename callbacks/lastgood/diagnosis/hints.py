@@ -19,9 +19,10 @@ def has_margin(source: str) -> bool:
     return bool(_MARGIN.search(source.partition("#")[0]))
 
 
-def for_input(name: str, nan: bool) -> str:
+def for_input(name: str, nan: bool, captured: bool) -> str:
+    data = "The data that the step closes over" if captured else "The batch"
     return (
-        f"The batch already holds {'NaN' if nan else 'Inf'}, in {name}. Mend or drop these rows; "
+        f"{data} already holds {'NaN' if nan else 'Inf'}, in {name}. Mend or drop these rows; "
         "if it marks missing values, replace it before any arithmetic, as 0 * NaN is still NaN."
     )
 

@@ -67,7 +67,7 @@ class Trail:
         sequel = hints.for_lost_nan(symptom.op + _line(symptom)) if symptom else ""
         if evidence := self.evidence:
             return hints.for_operation(evidence, outcomes, updates, diverged, sequel)
-        return f"{hints.for_input(culprit.input or '', culprit.nan)} {sequel}".rstrip()
+        return f"{hints.for_input(culprit.input or '', culprit.nan, culprit.captured)} {sequel}".rstrip()
 
     def origin(self) -> Origin:
         """With no rows, and a hint that no experiment has tested."""
@@ -126,7 +126,7 @@ def _link(cause: Cause) -> str:
     value = "NaN" if cause.nan else "-Inf" if cause.value < 0 else "Inf"
     location = cause.location
     if location is None:
-        return f"{value} in the batch, in {cause.input}"
+        return f"{value} in the {'data' if cause.captured else 'batch'}, in {cause.input}"
     how = "from a constant in" if cause.constant else "by"
     text = f"{value} {how} {'backward of ' * location.derivative}{location.op}"
     if cause.operands and not (cause.constant or cause.empty):

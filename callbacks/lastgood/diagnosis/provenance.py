@@ -105,6 +105,7 @@ class Cause:
 
     Attributes:
         parent: For NaN that was made from an infinity, that infinity's cause.
+        captured: Its input is data that the step closes over, and no part of the batch.
         constant: It was written on purpose, as a mask is.
         backward: It has passed through a backward operation.
         empty: It is the infinity that a maximum or a minimum starts from, with nothing to beat it.
@@ -117,6 +118,7 @@ class Cause:
     dtype: str
     parent: "Cause | None" = None
     input: str | None = None
+    captured: bool = False
     constant: bool = False
     operands: tuple[float, ...] = ()
     largest: float = 0.0
@@ -158,8 +160,8 @@ class Provenance:
     def __init__(self) -> None:
         self._causes: list[Cause] = []
 
-    def label_input(self, name: str, values: Array) -> Labels | None:
-        return self._fresh(values, None, str(values.dtype), input=name)
+    def label_input(self, name: str, values: Array, captured: bool = False) -> Labels | None:
+        return self._fresh(values, None, str(values.dtype), input=name, captured=captured)
 
     def label_results(self, operation: Operation) -> list[Labels | None]:
         """The labels of the operation's results."""

@@ -8,10 +8,11 @@ import fnmatch
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,8 @@ from lastgood.runtime.patching import PatchPoint
 # What `protect` patches, for good.
 SAVE = PatchPoint("Saver", "save*")
 SHOULD_SAVE = PatchPoint("Saver", "should_save")
+# While a step is traced for a rerun.
+COMPILED_CALL = PatchPoint("Compiled", "__call__")
 
 # Jaxprs.
 
@@ -151,6 +154,41 @@ def traced_frames(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
 def forget_failed_effects() -> None:
     """JAX would raise a callback's error again at each `effects_barrier`, and at exit."""
     dispatch.runtime_tokens.clear()
+
+
+# Compiled functions.
+
+
+def cached_partial_parts(fn: object) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """The function and the arguments of an `nnx.cached_partial`."""
+    if not (inspect.isfunction(fn) and fn.__code__.co_name == "cache_args_wrapper"):
+        return None
+    closure = inspect.getclosurevars(fn).nonlocals
+    return closure["f"], closure["cached_args"]
+
+
+def is_pmap(fn: object) -> bool:
+    is_jaxs = inspect.isfunction(fn) and fn.__globals__["__name__"].startswith("jax.")
+    return is_jaxs and "lower" in vars(fn)
+
+
+def source_place(compiled: Any) -> tuple[str, int] | None:
+    """The file and the first line of the function from which an executable was compiled."""
+    with suppress(AttributeError, TypeError):  # one that was loaded from a file may not say
+        source = compiled._executable._all_args_info.debug_info.func_src_info
+        if found := re.fullmatch(r".+? at (.+):(\d+)", source):
+            return found[1], int(found[2])
+    return None
+
+
+def locals_of(frame: FrameType) -> list[object]:
+    """Before Python 3.13 a frame keeps what is read of it, which would hold an old state alive."""
+    names = frame.f_locals
+    values = list(names.values())
+    is_a_copy = type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(names) <= 3:  # the user has not kept it, from `locals()`
+        names.clear()
+    return values
 
 
 # Mapped axes.
@@ -344,6 +382,15 @@ def pmap_operands(mapped: ShardMap) -> list[int]:
     }
     pairs = enumerate(zip(mapped.body.invars, mapped.in_specs, strict=True))
     return [position for position, (var, spec) in pairs if id(var) in squeezed and any(spec)]
+
+
+def keeps_values(equation: JaxprEqn) -> bool:
+    """Whether its results are its operands, in another place or with axes of length 1."""
+    name = equation.primitive.name
+    if name in ("squeeze", "broadcast_in_dim"):
+        operand, result = equation.invars[0].aval, equation.outvars[0].aval
+        return bool(operand.size == result.size)  # type: ignore[attr-defined]
+    return name in (*_ANNOTATIONS, "copy")
 
 
 def is_collective(equation: JaxprEqn) -> bool:

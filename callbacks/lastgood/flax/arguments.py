@@ -12,6 +12,7 @@ from jax.tree_util import SequenceKey
 from lastgood.core import arguments
 from lastgood.flax import pytree
 from lastgood.flax.check import StateLayout
+from lastgood.flax.compiled import unbind
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import Leaf, is_array
 from lastgood.flax.pytree import KeyPath, PyTree
@@ -42,15 +43,28 @@ class CallInputs(NamedTuple):
 class StepSignature:
     """A step's arguments, as declared and as its first calls show them.
 
+    Args:
+        restored: The NNX objects of the guard's state.
+
     Attributes:
+        fn, bound: The step's function, and the arguments that a partial puts ahead of the loop's.
         declared: For each of `state_argnums`, its position among the results.
         slots: The arguments that hold the state.
         unguarded: Those that the step changes, but that `restore` was not given. They are put back
             after a rejected step, but neither checked nor saved.
     """
 
-    def __init__(self, fn: Callable[..., Any], argnums: object, outnums: object) -> None:
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        argnums: object,
+        outnums: object,
+        restored: Collection[object],
+    ) -> None:
+        self.fn, self.bound = unbind(step, restored)
         declared = _numbers("state_argnums", argnums)
+        if declared == (0,):
+            declared = (next((i for i, v in enumerate(self.bound) if pytree.nnx_objects(v)), 0),)
         returned = _numbers("state_outnums", outnums)
         if returned == (0,):
             returned = tuple(range(len(declared)))
@@ -60,7 +74,7 @@ class StepSignature:
                 f"`state_argnums={argnums!r}`."
             )
         self.declared: dict[Slot, int] = dict(zip(declared, returned, strict=True))
-        self._names = {name: i for i, name in enumerate(positional_names(fn))}
+        self._names = {name: i for i, name in enumerate(positional_names(self.fn))}
         self._by_position: dict[Slot, str] = {i: name for name, i in self._names.items()}
         self.slots: list[Slot] = list(declared)
         self.unguarded: list[Slot] = []
@@ -92,6 +106,11 @@ class StepSignature:
         args = tuple(new[position] for position in range(len(inputs.args)))
         kwargs = {name: new[self._names.get(name, name)] for name in inputs.kwargs}
         return inputs._replace(args=args, kwargs=kwargs)
+
+    def without_states(self, inputs: CallInputs) -> CallInputs:
+        """`inputs` in their form alone, which keeps no old state alive. Fill it with `join`."""
+        args, kwargs = (None,) * len(inputs.args), dict.fromkeys(inputs.kwargs)
+        return CallInputs(args, kwargs, [], inputs.unguarded, {}, inputs.unguarded_values)
 
     def name(self, slot: Slot) -> str:
         return self._by_position.get(slot) or (slot if isinstance(slot, str) else f"arg{slot}")

@@ -20,7 +20,9 @@ from lastgood.flax.leaves import (
     array_positions,
     is_global,
     is_key,
+    is_offloaded,
     local_shards,
+    on_device,
     pick,
     replaced,
     sharding_of,
@@ -88,9 +90,16 @@ def _parts_of(array: jax.Array) -> dict[Any, jax.Array]:
     return {...: array}
 
 
+def is_made_of(copy: object, leaf: Leaf) -> bool:
+    """Whether `to_host` has made it of this very array, or has passed this leaf through."""
+    if isinstance(copy, HostArray):
+        return copy.source is not None and copy.source() is leaf
+    return copy is leaf
+
+
 def values_for(leaf: Leaf, copy: object) -> np.ndarray | None:
     """The memory of `copy`, if that was made of this very array and holds all of it."""
-    if not (isinstance(copy, HostArray) and copy.source and copy.source() is leaf):
+    if not (isinstance(copy, HostArray) and is_made_of(copy, leaf)):
         return None
     values = copy.parts.get(...)
     return values if isinstance(values, np.ndarray) and copy.key_impl is None else None
@@ -156,8 +165,7 @@ def _copy_of(values: np.ndarray) -> np.ndarray:
 
 def copy_at_risk(leaves: Sequence[Leaf], donated: bool = True) -> list[Leaf]:
     """Copies of the leaves that a step may change in place or, if it donates them, delete."""
-    if donated:
-        arrays = array_positions(leaves)
+    if donated and (arrays := array_positions(leaves)):
         leaves = replaced(leaves, arrays, _fused(_copies, pick(leaves, arrays)))
     if np.ndarray not in map(type, leaves):
         return list(leaves)
@@ -183,6 +191,13 @@ def old_if_bad(
     return replaced(new, positions, _chosen(bad, pick(old, positions), pick(new, positions)))
 
 
+def _placed_like(arrays: list[jax.Array], originals: Sequence[jax.Array]) -> list[jax.Array]:
+    """Under a trace: back in host memory, where the originals are offloaded."""
+    pairs = zip(arrays, originals, strict=True)
+    host = jax.memory.Space.Host
+    return [jax.device_put(new, host) if is_offloaded(own) else new for new, own in pairs]
+
+
 def _fused(kernel: Callable[..., Any], *columns: Sequence[Any]) -> Any:
     try:
         return kernel(*columns)
@@ -198,7 +213,8 @@ def _copies(leaves: Sequence[jax.Array]) -> list[jax.Array]:
 
 @jax.jit
 def _chosen(bad: jax.Array, old: list[jax.Array], new: list[jax.Array]) -> list[jax.Array]:
-    return [jnp.where(bad, before, after) for before, after in zip(old, new, strict=True)]
+    chosen = [jnp.where(bad, *map(on_device, pair)) for pair in zip(old, new, strict=True)]
+    return _placed_like(chosen, new)
 
 
 @jax.jit
@@ -207,7 +223,8 @@ def _blend(
 ) -> list[jax.Array]:
     blended = []
     for before, after, scale in zip(map(widened, old), new, scales, strict=True):
+        after = on_device(after)
         moved = before + scale * (widened(after) - before)
         # An allowed infinity stays as it is, where the difference would be NaN.
         blended.append(jnp.where(jnp.isfinite(before), moved.astype(after.dtype), after))
-    return blended
+    return _placed_like(blended, new)

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,12 @@ from lastgood.flax.leaves import (
     is_float,
     is_global,
     local_suspects,
+    on_device,
     pick,
     require_untraced,
     shape_of,
     sharding_of,
+    sum_of_squares,
     to_numpy,
     widened,
 )
@@ -34,6 +36,7 @@ from lastgood.flax.roles import LossScale
 from lastgood.runtime.verdict import StepPlan
 
 Squares = jax.Array | np.ndarray  # what `sums_of_squares` gives
+Signs = dict[int, jax.Array]  # those of the allowed infinities, by the position of their leaf
 
 # The order of `stats_on_device`.
 _ON_DEVICE = (WEIGHT_NORM, OPTIMIZER_STATE_NORM, GRADIENT_NORM, LOSS)
@@ -93,11 +96,18 @@ class UpdateRecords:
         """The leaves whose old values are needed after a step."""
         return [*self._totals, *(hook.applied for hook in self.hooks)]
 
-    def any_skipped(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> jax.Array:
-        """On the device: whether a gradient was hidden on the way from `old` to `new`."""
-        totals = [(old[i], new[i]) for i in self._totals]
-        flag: jax.Array = _any_skipped(totals, [new[i] for i in self.zeroed])
-        return flag
+    def counts(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> list[tuple[Leaf, Leaf]]:
+        """Pairs of which one has risen if a gradient was hidden on the way from `old` to `new`."""
+        return [(old[i], new[i]) for i in self._totals] + [(False, new[i]) for i in self.zeroed]
+
+    def all_skipped(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> bool:
+        """Whether every hook, in every member, has either skipped all its updates or made none."""
+        counts = [
+            [to_numpy(new[i]) > to_numpy(old[i]) for i in (hook.skipped, hook.applied)]
+            for hook in self.hooks
+        ]
+        any_applied = any(applied.any() for _, applied in counts)
+        return not any_applied and any(skipped.all() for skipped, _ in counts)
 
     def read(self, old: Sequence[Leaf], new: Sequence[Leaf]) -> SkippedUpdates | None:
         def rise(position: int) -> np.ndarray:
@@ -151,22 +161,24 @@ class UpdateRecords:
         return ()
 
 
-@jax.jit
-def _any_skipped(totals: list[tuple[jax.Array, jax.Array]], flags: list[jax.Array]) -> jax.Array:
-    return jnp.array([*(jnp.any(new > old) for old, new in totals), *map(jnp.any, flags)]).any()
-
-
 class DeviceCheck(NamedTuple):
     """The check of one step, as the device makes it.
 
     Attributes:
         collapsed: For each loss scale, whether it has overflowed with no room left to fall.
-        skipped: Whether an optimizer has hidden a bad gradient. None if none records that.
+        found: The `sums_of_squares`, and then 1 if an optimizer has hidden a bad gradient, or 0.
     """
 
     collapsed: list[Leaf]
-    skipped: Leaf
-    squares: Squares
+    found: jax.Array | np.ndarray
+
+    @property
+    def squares(self) -> Squares:
+        return self.found[:-1]
+
+    @property
+    def skipped(self) -> Leaf:
+        return self.found[-1] > 0
 
 
 class Reading(NamedTuple):
@@ -212,27 +224,24 @@ class StateLayout:
         numbers = (i for i, leaf in enumerate(leaves) if is_float(leaf) or type(leaf) is int)
         self.checked = [i for i in numbers if not self._checker.ignores(self.names[i])]
         self.marker = max(self.checked, key=lambda i: math.prod(self.shapes[i]), default=None)
-        self._signs: tuple[object, list[jax.Array | None]] | None = None
+        self._signs: tuple[object, Signs] | None = None
 
-    def allowed_signs(self, leaves: Sequence[Leaf]) -> list[jax.Array | None]:
-        """For each checked leaf, the signs of its allowed infinities, on that leaf's devices."""
+    def allowed_signs(self, leaves: Sequence[Leaf]) -> Signs:
+        """Of each checked leaf that has allowed infinities, on that leaf's devices."""
         checker = self._checker
         if self._signs is None or self._signs[0] is not checker.allowed_infinities:
             found = (
                 (checker.allowed_signs(self.names[i], self.shapes[i]), i) for i in self.checked
             )
-            placed = [
-                s if s is None else jax.device_put(s, sharding_of(leaves[i])) for s, i in found
-            ]
+            placed = {
+                i: jax.device_put(s, sharding_of(leaves[i])) for s, i in found if s is not None
+            }
             self._signs = checker.allowed_infinities, placed
         return self._signs[1]
 
-    def squares(self, leaves: Sequence[Leaf], loss: Leaf = None, signs: Any = None) -> Squares:
-        """`sums_of_squares` of the checked leaves. Under a trace, give their `allowed_signs`."""
-        chosen = pick(leaves, self.checked)
-        if int in map(type, chosen):
-            chosen = [0.0 if type(leaf) is int else leaf for leaf in chosen]
-        return sums_of_squares(chosen, signs or self.allowed_signs(leaves), loss)
+    def squares(self, leaves: Sequence[Leaf]) -> Squares:
+        """`sums_of_squares` of the checked leaves."""
+        return sums_of_squares(*self._chosen(leaves, self.checked, self.allowed_signs(leaves)))
 
     def check(
         self,
@@ -240,12 +249,23 @@ class StateLayout:
         new: Sequence[Leaf],
         loss: Leaf,
         scales: Sequence[LossScale],
-        signs: Any = None,
+        positions: list[int],
+        signs: Signs | None = None,
     ) -> DeviceCheck:
-        """Starts the check of a step from `old` to `new`, and does not wait for it."""
+        """Starts the check of a step from `old` to `new`, and does not wait for it.
+
+        Args:
+            positions: The leaves to read: the `checked` ones, or those that no hook has checked.
+            signs: The `allowed_signs`, which must be given under a trace.
+        """
         collapsed = [scale.collapsed(old, new) for scale in scales] if scales else []
-        skipped = self.records.any_skipped(old, new) if self.records else None
-        return DeviceCheck(collapsed, skipped, self.squares(new, loss, signs))
+        chosen = self._chosen(new, positions, self.allowed_signs(new) if signs is None else signs)
+        counts = self.records.counts(old, new)
+        try:
+            return DeviceCheck(collapsed, _check(*chosen, loss, counts))
+        except ValueError:  # they are on different devices
+            parts = sums_of_squares(*chosen, loss), _check([], {}, None, counts)
+            return DeviceCheck(collapsed, np.concatenate(parts))
 
     def read(
         self,
@@ -256,29 +276,41 @@ class StateLayout:
         scales: Sequence[LossScale],
     ) -> Reading:
         """Waits once for that check. Only if it has found something is more read."""
-        require_untraced([check.squares])
-        if check.collapsed or check.skipped is not None:
+        require_untraced([check.found])
+        if check.collapsed:
             check = jax.device_get(check)
-        squares = np.asarray(check.squares)
-        skips = self.records.read(old, new) if check.skipped else None
+        found = np.asarray(check.found)
+        squares = found[:-1]
+        *sums, skipped = found.tolist()
+        skips = self.records.read(old, new) if skipped else None
         overflowed = bool(skips) and any(np.any(scale.overflowed(old, new)) for scale in scales)
         collapsed = any(map(np.any, check.collapsed))
         reading = Reading(
             squares, False, (), (), None if overflowed else skips, collapsed, overflowed
         )
-        if not math.isnan(sum(squares.tolist())):
+        if not math.isnan(sum(sums)):
             return reading
         loss_is_bad = loss is not None and np.isnan(squares[-1])
+        is_whole = len(sums) == len(self.checked) + (loss is not None)
         return reading._replace(
             flagged=True,
             bad_loss=self._checker.find_bad(local_suspects("loss", loss) if loss_is_bad else []),
-            bad_leaves=self._checker.find_bad(self.suspects(new, squares)),
+            bad_leaves=self._checker.find_bad(self.suspects(new, squares if is_whole else None)),
         )
 
     def suspects(self, leaves: Sequence[Leaf], squares: Squares | None = None) -> list[Suspect]:
         flags = np.isnan(np.asarray(self.squares(leaves) if squares is None else squares))
         flagged = (i for i, flag in zip(self.checked, flags, strict=False) if flag)
         return [part for i in flagged for part in local_suspects(self.names[i], leaves[i])]
+
+    def _chosen(
+        self, leaves: Sequence[Leaf], positions: list[int], signs: Signs
+    ) -> tuple[list[Leaf], Signs]:
+        """The leaves at these positions, and the signs by their places among those."""
+        chosen = pick(leaves, positions)
+        if int in map(type, chosen):
+            chosen = [0.0 if type(leaf) is int else leaf for leaf in chosen]
+        return chosen, signs and {at: signs[i] for at, i in enumerate(positions) if i in signs}
 
     def arrange(self, other: "StateLayout", leaves: list[Leaf], rest: list[Leaf]) -> list[Leaf]:
         """The `leaves` of another layout in this one's order, with `rest`'s for those it lacks."""
@@ -299,7 +331,7 @@ class StateLayout:
 
 
 def sums_of_squares(
-    leaves: Sequence[Leaf], allowed_signs: Any = None, loss: Leaf = None
+    leaves: Sequence[Leaf], allowed_signs: Signs | None = None, loss: Leaf = None
 ) -> Squares:
     """Each leaf's sum of squares, and then the loss's mean if there is one.
 
@@ -307,31 +339,41 @@ def sums_of_squares(
     """
     if not leaves and loss is None:
         return np.zeros(0, np.float32)
-    allowed_signs = allowed_signs or [None] * len(leaves)
+    signs = allowed_signs or {}
     try:
-        return _squares(leaves, allowed_signs, loss)
+        return _squares(leaves, signs, loss)
     except ValueError:
         # One call cannot take arrays that are pinned to different sets of devices.
-        pairs = zip(leaves, allowed_signs, strict=True)
-        apart = [_squares([leaf], [signs], None) for leaf, signs in pairs]
-        return np.concatenate(apart + ([] if loss is None else [_squares([], [], loss)]))
+        apart = [_squares([leaf], {0: signs.get(i)}, None) for i, leaf in enumerate(leaves)]
+        return np.concatenate(apart + ([] if loss is None else [_squares([], {}, loss)]))
 
 
 @jax.jit
-def _squares(leaves: Sequence[Leaf], allowed_signs: Sequence[Any], loss: Leaf) -> jax.Array:
-    found: list[Any] = []
-    for leaf, signs in zip(map(widened, leaves), allowed_signs, strict=True):
-        if signs is not None:
-            leaf = jnp.where(
-                jnp.isinf(leaf) & (jnp.sign(leaf) == signs.astype(leaf.dtype)), 0, leaf
-            )
-        # An overflow gives Inf, and only an infinity times zero gives NaN. `max` can drop a NaN.
-        parts = (leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,)
-        found.append(sum(jnp.sum(part * part + part * 0) for part in parts))
+def _squares(leaves: Sequence[Leaf], allowed_signs: dict[int, Leaf], loss: Leaf) -> jax.Array:
+    return jnp.stack(_each_square(leaves, allowed_signs, loss))
+
+
+@jax.jit
+def _check(
+    leaves: Sequence[Leaf], allowed_signs: Signs, loss: Leaf, counts: list[tuple[Leaf, Leaf]]
+) -> jax.Array:
+    """As in `DeviceCheck.found`."""
+    skipped = jnp.array([jnp.any(on_device(new) > on_device(old)) for old, new in counts]).any()
+    return jnp.stack([*_each_square(leaves, allowed_signs, loss), skipped.astype(jnp.float32)])
+
+
+def _each_square(leaves: Sequence[Leaf], allowed_signs: Signs, loss: Leaf) -> list[jax.Array]:
+    found = []
+    for position, leaf in enumerate(map(widened, leaves)):
+        if (signs := allowed_signs.get(position)) is not None:
+            is_allowed = jnp.isinf(leaf) & (jnp.sign(leaf) == on_device(signs).astype(leaf.dtype))
+            leaf = jnp.where(is_allowed, 0, leaf)
+        found.append(sum_of_squares(leaf))
     if loss is not None:
         loss = widened(loss)
-        found.append(jnp.where(jnp.isfinite(loss).all(), jnp.nan_to_num(loss.real.mean()), jnp.nan))
-    return jnp.stack([value.astype(jnp.float32) for value in found])
+        mean = jnp.where(jnp.isfinite(loss).all(), jnp.nan_to_num(loss.real.mean()), jnp.nan)
+        found.append(mean.astype(jnp.float32))
+    return found
 
 
 def suspects_in(tree: PyTree) -> list[Suspect]:
@@ -351,18 +393,22 @@ class StatsReader:
 
     The hook records the gradients' norm. Without it, a huge gradient shows only in the weights or
     in the optimizer's state, which is any other leaf with a weight's shape.
+
+    Args:
+        positions: Those of the leaves whose squares it is given.
     """
 
-    def __init__(self, layout: StateLayout, weights: Sequence[int]) -> None:
-        self.checked = layout.checked
+    def __init__(self, layout: StateLayout, weights: Sequence[int], positions: list[int]) -> None:
+        self.checked = positions
         self._layout = layout
         self.weight_positions = list(weights)
         weight_set = set(weights)
         weight_shapes = {layout.shapes[i] for i in weights} - {()}
         norms = {hook.gradient_norm for hook in layout.records.hooks}
         replicas = max((math.prod(layout.shapes[i]) for i in norms), default=1)
-        checked = list(enumerate(layout.checked))
-        self._weights = [at for at, i in checked if i in weight_set]
+        checked = list(enumerate(positions))
+        has_weights = weight_set.intersection(layout.checked).issubset(positions)
+        self._weights = [at for at, i in checked if i in weight_set and has_weights]
         gradients = [at for at, i in checked if i in norms]
         moments = [
             at for at, i in checked if i not in weight_set and layout.shapes[i] in weight_shapes

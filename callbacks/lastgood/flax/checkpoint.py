@@ -25,6 +25,8 @@ from lastgood.flax.hook.transformation import INNER_STATE
 from lastgood.flax.inventory import JaxInventory, Snapshot, step_count
 from lastgood.flax.leaves import Leaf, dtype_of, is_array, is_global, is_key, shape_of, sharding_of
 from lastgood.flax.pytree import PyTree
+from lastgood.flax.replicas import Replicas, replicated_on_host
+from lastgood.flax.transfers import transfers_allowed
 from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.cursor import DataCursor
@@ -57,12 +59,14 @@ class FlaxCheckpointIO:
         state: JaxInventory,
         cursor: DataCursor,
         extra: Extra,
+        replicas: Replicas,
         comm: Communicator,
         loop_is_unfinished: Callable[[], bool],
     ) -> None:
         self._state = state
         self._cursor = cursor
         self._extra = extra
+        self._replicas = replicas
         self._comm = comm
         self._loop_is_unfinished = loop_is_unfinished
 
@@ -96,12 +100,15 @@ class FlaxCheckpointIO:
             source: A checkpoint, or the notes on a save from which the loop has loaded `like`.
         """
         comm = self._comm
+        replicas = 0
         if isinstance(source, str):
             notes: FlaxNotes = json.loads(source)
             leaves = like
         else:
             notes = _read_notes(source)
-            leaves = _read(source, state_layout, like, notes)
+            replicas = _replicas_to_drop(notes, state_layout)
+            target = replicated_on_host(like, replicas) if replicas else like
+            leaves = _read(source, state_layout, target, notes)
             stored_at = pytree.named(_positions_as_stored(state_layout, notes["leaves"]))
             names = {name: state_layout.names[position] for name, position in stored_at}
             infinities = notes["guard"]["infinities"].items()
@@ -110,6 +117,8 @@ class FlaxCheckpointIO:
             if given > stored:
                 comm.warn(text.REPLACES_LATER_STATE, given, stored)
         run.load_state_dict(notes["guard"])
+        if replicas:
+            leaves = self._replicas.first_of(leaves, like)
         used = notes["used"]
         passes = notes.get("passes") or [[]]
         self._cursor.resume(
@@ -135,6 +144,8 @@ class FlaxCheckpointIO:
             "used": [used for used, _ in positions],
             "passes": [passes for _, passes in positions],
         }
+        if self._replicas.count:
+            notes["replicas"] = self._replicas.count
         if self._loop_is_unfinished():
             notes["loop"] = "interrupted"
         extra = self._comm.on_all_ranks(self._extra.dump)
@@ -189,6 +200,16 @@ def _read_notes(entry: Path) -> FlaxNotes:
     notes: FlaxNotes = json.loads(path.read_bytes())
     check_format(notes.get("format"), FORMAT, path)
     return notes
+
+
+def _replicas_to_drop(notes: FlaxNotes, state_layout: StateLayout) -> int:
+    """How many a checkpoint holds, if the state to fill is yet to be replicated. Otherwise 0."""
+    saved = notes["leaves"]
+    pairs = zip(state_layout.names, state_layout.shapes, strict=True)
+    lacks_axis = any(
+        len(saved[name]["shape"]) > len(shape) for name, shape in pairs if name in saved
+    )
+    return notes.get("replicas", 0) if lacks_axis else 0
 
 
 # The trial of a resume.
@@ -272,7 +293,7 @@ def _read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxN
 @contextmanager
 def _orbax_in(folder: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
     """A checkpointer, and a path of `folder` that it can take: a link, if the name is unusual."""
-    with _compat.without_mesh(), ExitStack() as stack:
+    with _compat.without_mesh(), transfers_allowed(), ExitStack() as stack:
         if not _PLAIN_PATH.fullmatch(str(folder)):
             link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
             link.symlink_to(folder, target_is_directory=True)

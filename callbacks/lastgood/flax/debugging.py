@@ -32,6 +32,7 @@ from lastgood.storage import failed_batch
 from lastgood.storage.failed_batch import FailureSource
 
 
+@jax.transfer_guard("allow")
 def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | None:
     """Finds where a NaN or Inf in the results of a JAX function is made.
 
@@ -92,6 +93,7 @@ def _find_origin(attempt: JaxAttempt, state: JaxInventory, bad: Sequence[BadTens
         return Origin("forward", hint=f"Diagnosis is limited: {why}.")
 
 
+@jax.transfer_guard("allow")
 def rerun(fn: Callable[..., Any], failure: FailureSource, *states: PyTree) -> Any:
     """Runs a failed step again on its saved batch and random keys, op by op, as for a debugger.
 

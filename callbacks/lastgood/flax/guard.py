@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import jax
+
 from lastgood.core.loss_argument import Default, Loss
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
@@ -14,7 +16,6 @@ from lastgood.flax.extra import Extra
 from lastgood.flax.inventory import digest, step_count
 from lastgood.flax.judge import JaxJudge
 from lastgood.flax.late import LateStep, PendingStep
-from lastgood.flax.low_memory import LowMemoryStep
 from lastgood.flax.protect import protect
 from lastgood.flax.roles import Params, validate_step_options
 from lastgood.flax.scan import ScanRunner
@@ -86,13 +87,14 @@ class Guard(LoopGuard):
         options = validate_options(
             policy, diagnose, ignore, every_n_train_steps, keep, on_incident, low_memory, late
         )
-        self._judge = JaxJudge(runs.locate(dirpath), options, Extra(extra))
+        with jax.transfer_guard("allow"):
+            self._judge = JaxJudge(runs.locate(dirpath), options, Extra(extra))
         if late and (low_memory or self._judge.comm.world_size > 1):
             raise ValueError(
                 "`late=True` works neither with `low_memory` nor in several processes."
             )
         self._pending: list[PendingStep] = []  # at most one
-        self._step_kind: Callable[..., WrappedStep] = LowMemoryStep if low_memory else WrappedStep
+        self._step_kind: Callable[..., WrappedStep] = WrappedStep
         if late:
             self._step_kind = functools.partial(LateStep, self._pending)
         self._must_save = False
@@ -105,6 +107,7 @@ class Guard(LoopGuard):
         """The index of the next attempt. Rejected ones count."""
         return self._run.state.step + len(self._pending)
 
+    @jax.transfer_guard("allow")
     def restore(self, *states: Any) -> Any:
         """The newest checkpoint in the shape of `states`, or `states` unchanged on a first run.
 
@@ -180,7 +183,8 @@ class Guard(LoopGuard):
         """
         if not callable(fn):
             raise TypeError(f"`wrap` takes the training step, a function, not {fn!r}.")
-        signature = StepSignature(fn, state_argnums, state_outnums)
+        restored = self._judge.state.objects.values()
+        signature = StepSignature(fn, state_argnums, state_outnums, restored)
         options = validate_step_options(loss, params, advance)
         step = self._step_kind(fn, signature, options, self._judge)
 
@@ -193,6 +197,7 @@ class Guard(LoopGuard):
 
         return guarded
 
+    @jax.transfer_guard("allow")
     def scan(
         self,
         fn: Callable[[T, Any], tuple[T, Any]],
@@ -273,6 +278,10 @@ class Guard(LoopGuard):
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
         return self._judge.loop_work.follow(batches)
+
+    @jax.transfer_guard("allow")
+    def _close(self, error: BaseException | None) -> None:
+        super()._close(error)
 
     def _end_open_step(self, error: BaseException | None) -> bool:
         self._catch_up()

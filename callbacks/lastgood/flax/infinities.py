@@ -99,7 +99,7 @@ class KeptInfinities:
         evaluator = _SpoiltOverflows(
             Deadline(_TIME_LIMIT_S, lambda late: any(self._comm.all_gather(late)))
         )
-        with attempt.window.rerun() as step:
+        with attempt.window.retrace() as step:
             closed = jax.make_jaxpr(lambda arrays: pick(step(*rebuild(arrays))[0], positions))(
                 arrays
             )

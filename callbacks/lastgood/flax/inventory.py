@@ -30,6 +30,7 @@ from lastgood.flax.leaves import (
     to_numpy,
 )
 from lastgood.flax.pytree import KeyPath, PyTree
+from lastgood.flax.redo import RedoLog
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.runtime.capture import Capture, Entry, Values
 from lastgood.runtime.inventory import Inventory
@@ -55,6 +56,7 @@ class JaxInventory(Inventory):
         held: The leaves as the user's loop last got them.
         edited: The positions of the leaves that the loop has replaced since the last step.
         objects: The NNX objects that `Guard.restore` was given, by their paths.
+        redo: The steps since the last snapshot, if they have kept no copy of what they donated.
     """
 
     layout: StateLayout
@@ -69,10 +71,11 @@ class JaxInventory(Inventory):
         self.held: list[Leaf] = []
         self.edited: set[int] = set()
         self.objects: dict[KeyPath, nnx.Pytree] = {}
+        self.redo = RedoLog()
         self._folder = folder
         self._extra = extra
         self._weight_names: set[str] = set()
-        self._stats_reader: StatsReader | None = None
+        self._stats_readers: dict[int, StatsReader] = {}  # by the id of their positions
         self._last_check: tuple[list[int], Squares] = [], np.zeros(0)
         self._frozen: tuple[list[str], dict[int, HostArray]] = [], {}  # by position among the names
 
@@ -95,9 +98,9 @@ class JaxInventory(Inventory):
         for path, node in self.objects.items():
             nnx.update(node, pytree.at(tree, path))
 
-    def note_accepted(self, squares: Squares) -> None:
-        """Takes the check of a healthy step, whose result the live leaves are."""
-        self._last_check = self.layout.checked, squares
+    def note_accepted(self, checked: list[int], squares: Squares) -> None:
+        """Takes the check of a step that is kept, and whose result the live leaves are."""
+        self._last_check = checked, squares
         self.edited = set()
 
     def last_squares(self) -> dict[int, float]:
@@ -110,13 +113,17 @@ class JaxInventory(Inventory):
     def add_weights(self, positions: Sequence[int]) -> None:
         """Takes these leaves as weights, besides those that another step trains."""
         self._weight_names.update(self.layout.names[i] for i in positions)
-        self._stats_reader = None
+        self._stats_readers = {}
 
-    def stats_reader(self, layout: StateLayout) -> StatsReader:
-        if self._stats_reader is None or self._stats_reader.checked is not layout.checked:
+    def stats_reader(self, layout: StateLayout, checked: list[int] | None = None) -> StatsReader:
+        """For the squares of all the leaves that are checked, or of only these."""
+        positions = checked or layout.checked
+        if id(positions) not in self._stats_readers:
+            if len(self._stats_readers) > _MAX_FUNCTIONS:
+                self._stats_readers = {}
             weights = [i for i, name in enumerate(layout.names) if name in self._weight_names]
-            self._stats_reader = StatsReader(layout, weights)
-        return self._stats_reader
+            self._stats_readers[id(positions)] = StatsReader(layout, weights, positions)
+        return self._stats_readers[id(positions)]
 
     def is_trained(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether a leaf is a weight, or has a weight's shape and is named as a moment would be."""
@@ -175,26 +182,32 @@ class JaxInventory(Inventory):
         A step returns new arrays even for those, so each snapshot compares their bytes. A leaf that
         has changed once goes into every snapshot from then on.
         """
+        self.redo.clear()
+        with _compat.without_mesh():
+            copies = self._host_copies(file)
+        self.redo.start(copies, self.nbytes())
+        return self.layout, copies
+
+    def _host_copies(self, file: SnapshotFile | None) -> list[object]:
         leaves = self.leaves
         names, frozen = self._frozen
-        with _compat.without_mesh():
-            if names != self.layout.names:
-                copies = [to_host(leaf, file) for leaf in leaves]
-                large = {i: copies[i] for i, leaf in enumerate(leaves) if _may_be_frozen(leaf)}
-                self._frozen = self.layout.names, large
-                return self.layout, copies
-            frozen = {
-                i: c for i, c in frozen.items() if _may_be_frozen(leaves[i]) and c.holds(leaves[i])
-            }
-            if sum(local_nbytes(leaves[i]) for i in frozen) <= _FEW_FROZEN:
-                frozen = {}
-            self._frozen = names, frozen
-            with suppress(OSError):  # host memory stands in for a full disk
-                move_to_disk(frozen.values(), self._folder)
-            return self.layout, [
-                frozen[i].placed_like(leaf) if i in frozen else to_host(leaf, file)
-                for i, leaf in enumerate(leaves)
-            ]
+        if names != self.layout.names:
+            copies = [to_host(leaf, file) for leaf in leaves]
+            large = {i: copies[i] for i, leaf in enumerate(leaves) if _may_be_frozen(leaf)}
+            self._frozen = self.layout.names, large
+            return copies
+        frozen = {
+            i: c for i, c in frozen.items() if _may_be_frozen(leaves[i]) and c.holds(leaves[i])
+        }
+        if sum(local_nbytes(leaves[i]) for i in frozen) <= _FEW_FROZEN:
+            frozen = {}
+        self._frozen = names, frozen
+        with suppress(OSError):  # host memory stands in for a full disk
+            move_to_disk(frozen.values(), self._folder)
+        return [
+            frozen[i].placed_like(leaf) if i in frozen else to_host(leaf, file)
+            for i, leaf in enumerate(leaves)
+        ]
 
     def restore(self, snapshot: Snapshot) -> None:
         self.layout, copies = snapshot
@@ -204,6 +217,7 @@ class JaxInventory(Inventory):
 
     def release(self) -> None:
         self._frozen = [], {}
+        self.redo.clear()
         self.forget_moving()
 
     # The Python around a step.
@@ -230,9 +244,19 @@ class JaxInventory(Inventory):
 
 
 class JaxWalk(Walk):
-    """JAX's own objects lead nowhere, but for the function that a transformation has wrapped."""
+    """JAX's own objects lead nowhere, but for the function that a transformation has wrapped.
+
+    Attributes:
+        arrays: JAX's and NumPy's, each with its name.
+    """
+
+    def __init__(self, roots: Roots, shared: set[int]) -> None:
+        self.arrays: list[tuple[str, Leaf]] = []
+        super().__init__(roots, shared)
 
     def enter(self, name: str, value: Any) -> None:
+        if issubclass(type(value), np.ndarray | jax.Array):
+            self.arrays.append((name, value))
         if issubclass(type(value), jax.Ref):
             self.entries[id(value)] = _RefValues(name, value)
         elif _belongs_to_jax(value):

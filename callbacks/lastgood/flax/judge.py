@@ -16,7 +16,7 @@ import jax
 from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
-from lastgood.core.stats import StepStats
+from lastgood.core.stats import LOSS, StepStats
 from lastgood.detection import loss_scale
 from lastgood.detection.finite import FiniteChecker, merge_ranks
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
@@ -33,9 +33,11 @@ from lastgood.flax.loop import LoopWork, RivalStates, UnseenParts
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.replay import raised
 from lastgood.flax.replay.runner import JaxReplay
+from lastgood.flax.replicas import Replicas
 from lastgood.flax.rerun import JaxAttempt, JaxProbe, name_of_function, slope_along_update
 from lastgood.flax.roles import LeafRoles, StepOptions, find_roles
 from lastgood.flax.skips import PartialStep, SkipLedger, describe_skips, gradient_tensors, salvage
+from lastgood.flax.undo import Undo
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.run import Run
 from lastgood.runtime.run_state import RunStatus
@@ -45,6 +47,11 @@ from lastgood.storage.folder import Folder
 Outcome = Literal["kept", "rejected", "raised"]
 
 _MAX_REPLAYED_UPDATES = 100
+_NO_LOSS = (
+    "%s returns no loss, so a divergence is noticed only by the size of its weights and gradients, "
+    "which misses a slow or a quiet one. Return the loss from the step, and if need be say where "
+    "it is with `loss=`."
+)
 
 log = logging.getLogger("lastgood")
 
@@ -67,21 +74,24 @@ class JaxJudge:
         state = self.state = JaxInventory(checker, root.path, extra.entries)
         self.cursor = DataCursor()
         self.extra = extra
+        self._replicas = Replicas(checker)
         self._checkpoint_io = FlaxCheckpointIO(
-            state, self.cursor, extra, comm, lambda: self.loop_work.is_unfinished
+            state, self.cursor, extra, self._replicas, comm, lambda: self.loop_work.is_unfinished
         )
         run = self.run = Run(root, options, checker, comm, state, self._checkpoint_io)
         state.on_trace = run.journal.record_trace
         self.loop_work: LoopWork = LoopWork(run, self.cursor, extra, comm)
         self.skips = SkipLedger(run, state, options.policy)
         self.unseen = UnseenParts(state, comm, run.close)
+        self.undo = Undo(state, comm, options.low_memory)
         self._options = options
         self._warn_once = functools.cache(log.warning)
+        self._inform_once = functools.cache(log.info)
         self._rivals = RivalStates(self._warn_once)
         self._infinities = KeptInfinities(state, comm)
         self._updaters: set[str] = set()
         self._step_names: Counter[str] = Counter()
-        self._slopes: dict[str, float] = {}  # of guessed losses, by updater
+        self._slopes: dict[str, float | None] = {}  # of guessed losses, by updater
 
     def name_step(self, fn: Callable[..., Any]) -> str:
         """A name that no other step of this guard has."""
@@ -113,6 +123,19 @@ class JaxJudge:
         state.first_dtypes = dtypes
         self.run.start()
         self.loop_work.start()
+
+    def adopt_replicas(self, tree: PyTree) -> bool:
+        """Takes a run's first state for the live one, if it is the restored one replicated."""
+        state = self.state
+        if self.run.state.status is not RunStatus.STARTED:
+            return False
+        layout = StateLayout(tree, state.checker)
+        leaves = self._replicas.adopt(state.layout, layout, jax.tree.leaves(tree))
+        if leaves:
+            state.layout = layout
+            state.leaves = state.held = leaves
+            self.skips.replicate(self._replicas.count)
+        return bool(leaves)
 
     def begin(self, tree: PyTree, first_call: bool) -> StepPlan:
         """Takes the state that a step is about to be given as the live one.
@@ -159,6 +182,17 @@ class JaxJudge:
             self.run.snapshots.note_first_norms()
         return found
 
+    def note_no_loss(self, step: str, options: StepOptions) -> None:
+        """Says, once, what the guard cannot see of a step that gives it no loss."""
+        if self._options.policy.spikes and not self.state.checker.ignores("loss"):
+            say = self._warn_once if options.loss is not None else self._inform_once
+            say(_NO_LOSS, step)
+
+    def with_check_planned(self, attempt: JaxAttempt) -> JaxAttempt:
+        """All leaves are read if the loop has replaced some, or if the weights' norms are due."""
+        reads_all = self.state.edited or self.run.state.monitor.wants_weight_norms
+        return attempt._replace(checked=None) if reads_all and attempt.checked else attempt
+
     def judge(self, attempt: JaxAttempt, check: DeviceCheck | None = None) -> Outcome:
         """Leaves the state to go on with as the live one.
 
@@ -176,10 +210,23 @@ class JaxJudge:
                 error = on_the_device
             else:
                 return self._judge_result(attempt, reading)
+        if attempt.recover and self.comm.world_size == 1:  # others may be waiting inside the step
+            _compat.forget_failed_effects()
+            self._recover(attempt._replace(error=error))
         if not self._reject_error(attempt, error):
             raise error
         error.__traceback__ = None  # whose frames would keep the states alive until a collection
         return "raised"
+
+    def judge_remade(self, attempt: JaxAttempt) -> Outcome:
+        """`judge`, for a late attempt whose results the next call has donated."""
+        attempt = self.undo.remake_last(attempt)
+        if attempt.leaves:
+            return self.judge(attempt)
+        lost = attempt._replace(
+            leaves=self.state.leaves, roles=attempt.roles._replace(advancing=[])
+        )
+        return self._reject(lost, Verdict({}, "nonfinite", remark="as the device has flagged it"))
 
     def accept(
         self, attempt: JaxAttempt, squares: Squares, stats: StepStats, probes: bool = True
@@ -187,20 +234,28 @@ class JaxJudge:
         """Reports a healthy step. If it `probes`, the live leaves must be its result."""
         state = self.state
         self._updaters.add(attempt.updater)
-        state.note_accepted(squares)
+        reader = state.stats_reader(state.layout, attempt.checked)
+        state.note_accepted(reader.checked, squares)
         self.run.accept(
             Verdict(stats, updaters=(attempt.updater,)),
             attempt.batch,
-            partial(self._probe, attempt, state.leaves, squares) if probes else None,
-            partial(state.stats_reader(state.layout).weight_norms, squares),
+            partial(self._probe, attempt, state.leaves, stats) if probes else None,
+            partial(reader.weight_norms, squares),
         )
 
-    def end_step(self, sources: dict[str, Any] | None = None) -> None:
-        """`sources` are the states of `extra` at that step, if the loop has moved on since."""
+    def end_step(self, sources: dict[str, Any] | None = None, has_state: bool = True) -> None:
+        """Ends a step, perhaps after the loop has moved on.
+
+        Args:
+            sources: The states of `extra` at that step.
+            has_state: False if the next step has donated its result. What is due then waits.
+        """
+        self.state.redo.end_step()
         self.cursor.end_attempt()
         self.loop_work.after_step()
         self.extra.sources = sources or self.extra.capture()
-        self.run.end_step()
+        if has_state:
+            self.run.end_step()
 
     def note_own_save(self) -> None:
         """Lets a loop that loads this state by itself resume from here, in a single process."""
@@ -236,9 +291,12 @@ class JaxJudge:
         layout = attempt.layout
         old = layout.arrange(state.layout, state.leaves, attempt.leaves)
         scales = attempt.roles.loss_scales
-        if scales and not (state.intact and layout.names == state.layout.names):
+        if scales and not (
+            (attempt.recover or state.intact) and layout.names == state.layout.names
+        ):
             scales = []
-        check = check or layout.check(old, attempt.leaves, attempt.loss, scales)
+        positions = attempt.checked or layout.checked
+        check = check or layout.check(old, attempt.leaves, attempt.loss, scales, positions)
         return layout.read(check, old, attempt.leaves, attempt.loss, scales)
 
     def _judge_result(self, attempt: JaxAttempt, reading: Reading) -> Outcome:
@@ -247,6 +305,10 @@ class JaxJudge:
         if reading.skips and not reading.flagged and self.skips.is_a_habit(reading.skips, layout):
             reading = reading._replace(skips=None)
         verdict, part = self._agree(attempt, reading)
+        if (verdict.cause or verdict.on_trial) and attempt.recover and not self.undo.low_memory:
+            self._recover(attempt)
+            attempt = attempt._replace(recover=None)
+            verdict, part = self._agree(attempt, reading)
         if (verdict.cause or verdict.on_trial) and self._infinities.may_explain(reading):
             attempt = self._infinities.allow(attempt, self._obstacle(attempt))
             reading = self._read(attempt)
@@ -260,13 +322,14 @@ class JaxJudge:
             )
             self.run.reject(rejection, True, *self._replay(attempt, rejection), in_part=True)
             state.leaves = part.leaves if part else attempt.leaves
+            state.note_accepted(layout.checked, layout.squares(state.leaves))
             self.skips.settle(layout, state.leaves)
             return "kept"
         alarm = self.run.judge(
-            verdict, partial(self._probe, attempt, attempt.leaves, reading.squares)
+            verdict, partial(self._probe, attempt, attempt.leaves, verdict.stats)
         )
         if alarm.cause and self._stands(alarm, attempt):
-            return self._reject(attempt, alarm, reading.squares)
+            return self._reject(attempt, alarm)
         has_grown = layout is not state.layout and layout.names != state.layout.names
         state.layout = layout
         state.leaves = attempt.leaves
@@ -281,7 +344,7 @@ class JaxJudge:
         """The verdict of all ranks. It is `on_trial` if some rank can keep a part of a bad step."""
         failed = reading.bad_loss or reading.bad_leaves or reading.skips or reading.scale_collapsed
         part = salvage(attempt, reading, self.state) if failed else None
-        reader = self.state.stats_reader(attempt.layout)
+        reader = self.state.stats_reader(attempt.layout, attempt.checked)
         stats = reader.stats(reading.squares)
         own = Verdict(stats, "nonfinite" if failed and not part else None, on_trial=bool(part))
         if self.comm.world_size == 1:
@@ -301,15 +364,14 @@ class JaxJudge:
             is_global(leaf) for leaf in checked if leaf is not None and type(leaf) is not int
         )
 
-    def _probe(self, attempt: JaxAttempt, leaves: list[Leaf], squares: Squares) -> JaxProbe | None:
+    def _probe(self, attempt: JaxAttempt, leaves: list[Leaf], stats: StepStats) -> JaxProbe | None:
         """None unless one step lowers one loss, and there is room to run it again."""
         layout = self.state.layout
-        if self._options.low_memory or len(self._updaters) > 1 or layout.has_several_optimizers:
+        if self.undo.low_memory or len(self._updaters) > 1 or layout.has_several_optimizers:
             return None
-        has_loss = len(squares) > len(layout.checked)
-        if not (has_loss and attempt.roles.weights and attempt.layout.names == layout.names):
+        if not (LOSS in stats and attempt.roles.weights and attempt.layout.names == layout.names):
             return None
-        return JaxProbe(attempt, leaves, float(squares[-1]))
+        return JaxProbe(attempt, leaves, stats[LOSS])
 
     def _stands(self, alarm: Verdict, attempt: JaxAttempt) -> bool:
         """Whether a spike or a collapse is to be acted on."""
@@ -332,14 +394,17 @@ class JaxJudge:
     def _is_a_loss(self, attempt: JaxAttempt) -> bool:
         """An accuracy or a reward rises in a healthy run, just as the loss does in a collapse.
 
-        A loss has fallen, or the update goes down its slope in the weights. An accuracy has none.
+        The update goes down a loss's slope in the weights, and an accuracy has none. Where the
+        slope is unknown, a loss is a number that has fallen before.
         """
-        if self.run.state.monitor.loss_has_fallen:
+        monitor = self.run.state.monitor
+        if monitor.loss_has_fallen and not monitor.loss_is_far_above_start:
             return True
-        if attempt.updater not in self._slopes:
-            slope = slope_along_update(attempt, self.state.leaves)
-            self._slopes[attempt.updater] = sum(self.comm.all_gather(slope))
-        return self._slopes[attempt.updater] < 0
+        if self._slopes.get(attempt.updater) is None:
+            slopes = self.comm.all_gather(slope_along_update(attempt, attempt.leaves))
+            self._slopes[attempt.updater] = None if None in slopes else sum(filter(None, slopes))
+        slope = self._slopes[attempt.updater]
+        return monitor.loss_has_fallen if slope is None else slope < 0
 
     def _rejection(self, attempt: JaxAttempt, reading: Reading) -> Verdict:
         gradients: tuple[BadTensor, ...] = ()
@@ -355,12 +420,9 @@ class JaxJudge:
     def _reject_error(self, attempt: JaxAttempt, error: BaseException) -> bool:
         """Makes this a bad step, if NaN or Inf has caused `error`."""
         state = self.state
-        # The other processes may be waiting for this one, inside the step.
         if self.comm.world_size > 1 or not raised.is_worth_testing(error, attempt.batch):
             return False
         _compat.forget_failed_effects()
-        if not state.intact and attempt.recover:
-            attempt.recover(attempt)
         if not state.intact:
             return False
         new = None
@@ -375,19 +437,18 @@ class JaxJudge:
         self._reject(attempt, Verdict({}, "nonfinite", remark=describe_error(error).summary))
         return True
 
-    def _reject(
-        self, attempt: JaxAttempt, rejection: Verdict, squares: Squares | None = None
-    ) -> Outcome:
+    def _recover(self, attempt: JaxAttempt) -> None:
+        if attempt.recover and not self.state.intact:
+            attempt.recover(attempt)
+
+    def _reject(self, attempt: JaxAttempt, rejection: Verdict) -> Outcome:
         state = self.state
         bad = {tensor.name for tensor in merge_ranks(self.comm.all_gather(rejection.tensors))}
         advancing = {state.layout.names[i] for i in attempt.roles.advancing} - bad
-        if not state.intact and attempt.recover:
-            attempt.recover(attempt)
+        self._recover(attempt)
         batch, replay = self._replay(attempt, rejection)
         rejection = rejection._replace(updaters=(attempt.updater,))
-        get_probe = (
-            None if squares is None else partial(self._probe, attempt, state.leaves, squares)
-        )
+        get_probe = partial(self._probe, attempt, state.leaves, rejection.stats)
         self.run.reject(rejection, state.intact, batch, replay, get_probe)
 
         # Random streams move on, or the same bad draw would repeat for ever.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
@@ -15,10 +14,9 @@ from lastgood.flax.arguments import CallInputs
 from lastgood.flax.capture import copy_at_risk, old_if_bad
 from lastgood.flax.check import DeviceCheck, limits_of, looks_bad
 from lastgood.flax.judge import Outcome
-from lastgood.flax.leaves import Leaf, array_positions, pick, replaced
+from lastgood.flax.leaves import Leaf, any_deleted, array_positions, pick, replaced
 from lastgood.flax.results import with_values_kept
 from lastgood.flax.step import Call, WrappedStep
-from lastgood.runtime.verdict import StepPlan
 
 _CALLS_IN_TIME = 2  # the first calls may still change the state's types
 
@@ -58,20 +56,31 @@ class LateStep(WrappedStep):
         self._pending = pending
         self._calls_in_time: float = _CALLS_IN_TIME
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs, plan = self._begin(args, kwargs)
-        with ExitStack() as held_signals:
-            call = self._call(inputs, plan, held_signals)
-            error = call.attempt.error
-            is_interrupted = error and not isinstance(error, Exception)
-            if self._pending and not is_interrupted:
-                earlier = self._pending.pop()
-                if not earlier.step.settle(earlier, partial(self._take_back, inputs)):
-                    return self._finish(self._repeat(call))
-            in_time = self._calls < self._calls_in_time or self._unguarded.any_carried
-            if error or in_time or call.attempt.layout is not self._state.layout:
-                return self._finish(call)
-            return self._leave_pending(call, plan)
+    def _before_step(self) -> None:
+        """The step before is yet to be judged, so no save can wait for the loop's work on it."""
+
+    def _end(self, call: Call) -> Any:
+        error = call.attempt.error
+        is_interrupted = error and not isinstance(error, Exception)
+        if self._pending and (not is_interrupted or self._pending[0].call.spared):
+            earlier = self._pending.pop()
+            stands = earlier.step.settle(earlier, partial(self._take_back, call.inputs))
+            if is_interrupted and not stands:
+                raise error  # type: ignore[misc]
+            if not stands:
+                return self._finish(self._repeat(call))
+        in_time = self._calls < self._calls_in_time or self._unguarded.any_carried
+        if error or in_time or call.attempt.layout is not self._state.layout:
+            return self._finish(call)
+        if call.spared and not self._may_lose_result(call):
+            return self._finish(call)
+        return self._leave_pending(call)
+
+    def _may_lose_result(self, call: Call) -> bool:
+        """Whether the next step may donate it, since the hook has checked it and nothing is due."""
+        run = self._judge.run
+        is_needed = run.collapses.is_due or run.due.is_anything_due(steps_ahead=1)
+        return not is_needed and self._judge.with_check_planned(call.attempt).checked is not None
 
     def settle(self, pending: PendingStep, take_back: Callable[[], None] = lambda: None) -> bool:
         """Judges and ends a pending step. Says whether the state stands as the device chose it.
@@ -89,7 +98,7 @@ class LateStep(WrappedStep):
                     self._refill_objects(inputs)
                     if outcome != "kept":
                         self._put_back(inputs, None)
-                judge.end_step(pending.sources)
+                judge.end_step(pending.sources, self._state.intact)
             except BaseException:
                 take_back()
                 raise
@@ -107,9 +116,17 @@ class LateStep(WrappedStep):
         chosen = replaced(attempt.leaves, undone, pick(pending.before, undone))
         layout, live, edited = state.layout, state.leaves, state.edited
         state.layout, state.leaves, state.edited = attempt.layout, pending.before, pending.edited
-        outcome = self._judge.judge(attempt, None if is_flagged else check)
+        if not any_deleted(attempt.leaves):
+            outcome = self._judge.judge(attempt, None if is_flagged else check)
+        elif is_flagged or self._judge.run.state.monitor.collapsed:
+            outcome = self._judge.judge_remade(attempt)
+        else:
+            state.leaves = attempt.leaves
+            stats = state.stats_reader(state.layout, attempt.checked).stats(check.squares)
+            self._judge.accept(attempt, check.squares, stats, probes=False)
+            outcome = "kept"
         is_whole = outcome == "kept" or (
-            outcome == "rejected" and not pending.call.inputs.unguarded
+            outcome == "rejected" and not (pending.call.inputs.unguarded or any_deleted(live))
         )
         stands = is_whole and all(map(is_, state.leaves, chosen))
         if not stands:
@@ -128,28 +145,36 @@ class LateStep(WrappedStep):
         self._refill_objects(inputs)
         pytree.fill(inputs.unguarded, inputs.unguarded_values)
 
-    def _leave_pending(self, call: Call, plan: StepPlan) -> Any:
+    def _leave_pending(self, call: Call) -> Any:
         """Starts the check, and hands out the leaves that the device chooses by it."""
         judge = self._judge
         state = self._state
-        attempt = call.attempt
+        attempt = judge.with_check_planned(call.attempt)
+        call = call._replace(attempt=attempt)
         old, new = state.leaves, attempt.leaves
-        check = state.layout.check(old, new, attempt.loss, attempt.roles.loss_scales)
-        bad = looks_bad(state.stats_reader(state.layout), check, limits_of(plan))
-        arrays = array_positions(new)
+        reader = state.stats_reader(state.layout, attempt.checked)
+        check = state.layout.check(
+            old, new, attempt.loss, attempt.roles.loss_scales, reader.checked
+        )
+        bad = looks_bad(reader, check, limits_of(call.plan))
+        arrays = sorted(set(array_positions(new)).difference(call.spared))
         undone = sorted(set(arrays).difference(attempt.roles.advancing))
         position = judge.cursor.position, judge.extra.capture()
         pending = PendingStep(self, call, old, state.edited, undone, bad, check, *position)
         self._pending.append(pending)
-        # Every array is a new one, so the next step cannot donate those that are yet to be judged.
+        # These arrays are new ones, so the next step cannot donate those that are yet to be judged.
         state.leaves = old_if_bad(bad, replaced(new, undone, pick(old, undone)), new, arrays)
         state.edited = set()
+        if call.spared:
+            state.redo.leads_to(state.leaves)
         return self._hand_out(call, "kept")
 
     def _repeat(self, call: Call) -> Call:
         """Makes a call again from the live leaves. Its Python has had its effect the first time."""
         state = self._state
         inputs = with_values_kept(call.inputs)
+        state.redo.clear()
+        call = call._replace(attempt=call.attempt._replace(recover=None, checked=None))
         attempt = call.attempt._replace(layout=state.layout, leaves=[], loss=None, error=None)
         try:
             with attempt.window.rerun():
@@ -160,7 +185,7 @@ class LateStep(WrappedStep):
         except Exception as error:
             if call.outputs:  # it may have donated its batch, or an array in its closure
                 return self._without_update(call, f"running it again has raised {error!r:.200}")
-            return Call(inputs, None, attempt._replace(error=error))
+            return call._replace(inputs=inputs, attempt=attempt._replace(error=error))
         if self._signature.has_nnx:
             pytree.fill(inputs.unguarded, pytree.plain(clones.unguarded))
             # The loop goes on with its own objects, which are yet to get these leaves.
@@ -169,7 +194,8 @@ class LateStep(WrappedStep):
                 states=[own if new is clone else new for new, clone, own in pairs]
             )
         attempt = self._with_outputs(attempt, outputs, self._judge.run.plan())
-        return Call(inputs, outputs, attempt._replace(leaves=list(attempt.leaves)))
+        attempt = attempt._replace(leaves=list(attempt.leaves))
+        return call._replace(inputs=inputs, outputs=outputs, attempt=attempt)
 
     def _without_update(self, call: Call, why: str) -> Call:
         """A call that began from a state that has not stood, and that cannot be made again."""

@@ -16,6 +16,7 @@ from lastgood.detection.finite import ShardRegion, Suspect
 Leaf = Any  # an array, a Python number, or anything else that JAX does not flatten
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_IS_DELETED = methodcaller("is_deleted")
 
 
 def dtype_of(leaf: Leaf) -> Any:
@@ -58,8 +59,26 @@ def is_stream(name: str, leaf: Leaf) -> bool:
 
 
 def widened(leaf: jax.Array) -> jax.Array:
-    """In float32 at least, since a sum in half precision overflows."""
+    """On the device, and in float32 at least, since a sum in half precision overflows."""
+    leaf = on_device(leaf)
     return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
+
+
+def on_device(leaf: jax.Array) -> jax.Array:
+    """JAX does no arithmetic between an array in host memory and one in a device's."""
+    return jax.device_put(leaf, jax.memory.Space.Device) if is_offloaded(leaf) else leaf
+
+
+def is_offloaded(array: jax.Array) -> bool:
+    return bool(jax.typeof(array).memory_space != jax.memory.Space.Device)
+
+
+def sum_of_squares(array: jax.Array) -> jax.Array:
+    """In float32. It is NaN if the array holds NaN or Inf, and Inf if only the sum overflows."""
+    array = widened(array)
+    parts = (array.real, array.imag) if jnp.iscomplexobj(array) else (array,)
+    # Only an infinity times zero gives NaN. `max` would not do, since it can drop a NaN.
+    return jnp.asarray(sum(jnp.sum(part * part + part * 0) for part in parts), jnp.float32)
 
 
 def is_deleted(leaf: Leaf) -> bool:
@@ -67,7 +86,14 @@ def is_deleted(leaf: Leaf) -> bool:
 
 
 def any_deleted(leaves: Sequence[Leaf]) -> bool:
-    return any(map(methodcaller("is_deleted"), pick(leaves, _positions(leaves, _is_concrete))))
+    try:
+        return any(map(_IS_DELETED, leaves))
+    except (AttributeError, TypeError):  # not all are concrete arrays
+        return any(map(_IS_DELETED, pick(leaves, _positions(leaves, _is_concrete))))
+
+
+def is_on_gpu(leaf: Leaf) -> bool:
+    return _is_concrete(leaf) and any(d.platform == "gpu" for d in leaf.sharding.device_set)
 
 
 def array_positions(leaves: Sequence[Leaf]) -> list[int]:
@@ -82,8 +108,10 @@ def pick(leaves: Sequence[Leaf], positions: Sequence[int]) -> list[Leaf]:
 def replaced(
     leaves: Sequence[Leaf], positions: Sequence[int], values: Sequence[Leaf]
 ) -> list[Leaf]:
-    new = dict(zip(positions, values, strict=True))
-    return [*map(new.get, range(len(leaves)), leaves)]
+    new = list(leaves)
+    for position, value in zip(positions, values, strict=True):
+        new[position] = value
+    return new
 
 
 def _positions(leaves: Sequence[Leaf], test: Callable[[Leaf], bool]) -> list[int]:

@@ -121,6 +121,7 @@ class _SaveCheck:
         # A skip holds the step counter back, and then this state is saved already.
         return not (refused or (repeated and self._abandoned.has_skipped))
 
+    @jax.transfer_guard("allow")
     def _refuses(
         self,
         values: list[object],

@@ -1,6 +1,7 @@
 """One call of a step, and the one way to make it again. A probe of its loss is such a rerun."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 from lastgood.core.errors import CannotRerun
 from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.capture import copy_at_risk, from_host
+from lastgood.flax.capture import copy_at_risk, from_host, scale_update
 from lastgood.flax.check import StateLayout
-from lastgood.flax.inventory import JaxInventory, Snapshot, wait_for_callbacks
+from lastgood.flax.compiled import tracing_into_compiled
+from lastgood.flax.inventory import JaxInventory, JaxWalk, Snapshot, wait_for_callbacks
 from lastgood.flax.leaves import (
     Leaf,
     any_deleted,
@@ -38,6 +40,8 @@ PureStep = Callable[[list[Leaf], PyTree], tuple[list[Leaf], Leaf]]
 
 _USES = "the step uses `{}`, an iterator or the like, which could not be put back after a rerun"
 
+_MAX_ACCUMULATED = 256  # calls in one update
+
 log = logging.getLogger("lastgood")
 
 
@@ -57,6 +61,17 @@ class JaxWindow(Window):
         self._batch = batch
         self.before_call(id(fn), partial(roots_of, fn, batch))
 
+    def captured_arrays(self) -> list[tuple[str, Leaf]]:
+        """The arrays that the step reaches other than through its arguments, with their names."""
+        walk = self.find_reach()
+        return walk.arrays if isinstance(walk, JaxWalk) else []
+
+    @contextmanager
+    def retrace(self) -> Iterator[PureStep]:
+        """A `rerun` in which the step is only traced, even if it was compiled ahead of time."""
+        with self.rerun() as step, tracing_into_compiled(self.find_reach().objects.values()):
+            yield step
+
     @contextmanager
     def rerun(self) -> Iterator[PureStep]:
         """A block for one run or trace of the step, and for the evaluation of that trace.
@@ -71,8 +86,7 @@ class JaxWindow(Window):
             for name, value in _objects_in(self._batch).items():
                 if walk.is_fenced(value):
                     raise CannotRerun(_USES.format(name))
-            arrays = [v for v in walk.objects.values() if issubclass(type(v), jax.Array)]
-            live = [array for array in arrays if not is_deleted(array)]
+            live = [array for _, array in self.captured_arrays() if not is_deleted(array)]
             try:
                 yield self._step
                 jax.effects_barrier()
@@ -106,11 +120,13 @@ class JaxAttempt(NamedTuple):
         updater: The name under which its failures are counted.
         states: Its state as the user passed it, with any NNX objects.
         layout, leaves: Those of the new state, which may have gained leaves.
+        checked: The leaves to read after it, if a hook has checked the others. None for all.
+        donates: Whether the step has been seen to donate its state.
         loss_is_guessed: Nothing says that the number taken for its loss is one.
         error: What it has raised. It has no leaves then.
         has_returned: An earlier call has shown what the step returns.
-        recover: Given the attempt, brings back the old leaves that it has donated, and deletes its
-            own to make room.
+        recover: Given the attempt, brings back the old leaves that it has donated. Under
+            `low_memory` it may delete the attempt's own to make room.
     """
 
     updater: str
@@ -121,6 +137,8 @@ class JaxAttempt(NamedTuple):
     layout: StateLayout
     leaves: list[Leaf]
     loss: Leaf = None
+    checked: list[int] | None = None
+    donates: bool = True
     loss_is_guessed: bool = False
     error: BaseException | None = None
     has_returned: bool = True
@@ -136,6 +154,7 @@ class JaxProbe:
         self._window = attempt.window
         self._weights = {i: attempt.layout.names[i] for i in attempt.roles.weights}
         self._leaves = leaves
+        self._donates = attempt.donates
         self._slope: Callable[..., jax.Array] | None = None
 
     def loss_of(self, snapshot: Snapshot, share: float = 0.0) -> float:
@@ -149,7 +168,7 @@ class JaxProbe:
             return jnp.mean(step(_between(old, leaves, share), batch)[1])
 
         try:
-            with self._window.rerun() as step:
+            with self._window.retrace() as step:
                 self._slope = self._slope or jax.jit(jax.grad(partial(loss_at, step)))
                 return float(to_numpy(self._slope(share, self._weights_of(snapshot), arrays)))
         except CannotRerun:
@@ -171,20 +190,22 @@ class JaxProbe:
 
     def _run(self, leaves: list[Leaf], batch: JaxBatch) -> float:
         with self._window.rerun() as step:
-            _, loss = step(copy_at_risk(leaves), batch.with_substitutes({}, copied=True))
+            _, loss = step(
+                copy_at_risk(leaves, self._donates), batch.with_substitutes({}, copied=True)
+            )
             return float(to_numpy(loss).astype(float).mean())
 
 
 def _between(old: dict[int, Leaf], leaves: list[Leaf], share: Leaf) -> list[Leaf]:
     """`leaves`, with the weights that share of the way from the `old` ones."""
-    return [
-        (old[i] + share * (now - old[i])).astype(now.dtype) if i in old else now
-        for i, now in enumerate(leaves)
-    ]
+    return scale_update(replaced(leaves, [*old], [*old.values()]), leaves, [*old], share)
 
 
-def slope_along_update(attempt: JaxAttempt, old: list[Leaf]) -> float:
-    """Of the loss, in a step with no momentum, which follows its own gradient. 0 if unknown."""
+def slope_along_update(attempt: JaxAttempt, old: list[Leaf]) -> float | None:
+    """Of the loss, in a step with no momentum, which follows its own gradient. None if unknown.
+
+    Where gradients are accumulated, the step is repeated until it makes an update.
+    """
     positions = attempt.roles.weights
     shapes = {shape_of(old[i]) for i in positions} - {()}
     at_rest = [
@@ -195,21 +216,30 @@ def slope_along_update(attempt: JaxAttempt, old: list[Leaf]) -> float:
     ]
     arrays, rebuild = pytree.partition((at_rest, attempt.batch.get()))
 
-    def rise(step: PureStep, arrays: list[Leaf]) -> jax.Array:
+    def rise(step: PureStep, arrays: list[Leaf]) -> tuple[jax.Array, jax.Array, list[Leaf]]:
         leaves, batch = rebuild(arrays)
 
-        def run(weights: list[Leaf]) -> tuple[Leaf, list[Leaf]]:
+        def run(weights: list[Leaf]) -> tuple[Leaf, tuple[list[Leaf], list[Leaf]]]:
             new, loss = step(replaced(leaves, positions, weights), batch)
-            return jnp.mean(loss), pick(new, positions)
+            pairs = zip(new, leaves, strict=False)
+            carried = [now for now, own in pairs if isinstance(own, jax.Array)]
+            return jnp.mean(loss), (pick(new, positions), carried)
 
         before = pick(leaves, positions)
-        gradients, after = jax.grad(run, has_aux=True)(before)
-        update = map(jnp.subtract, after, before)
-        return sum(map(jnp.vdot, gradients, update), jnp.zeros(())).real
+        gradients, (after, carried) = jax.grad(run, has_aux=True)(before)
+        updates = [*map(jnp.subtract, after, before)]
+        slope = sum(jnp.sum(g * update) for g, update in zip(gradients, updates, strict=True))
+        has_moved = jnp.array([update.any() for update in updates]).any()
+        return jnp.real(slope), has_moved, [*carried, *arrays[len(carried) :]]
 
     try:
-        with attempt.window.rerun() as step:
-            return float(to_numpy(jax.jit(partial(rise, step))(arrays)))
+        with attempt.window.retrace() as step:
+            compiled = jax.jit(partial(rise, step))
+            for _ in range(_MAX_ACCUMULATED):
+                slope, has_moved, arrays = compiled(arrays)
+                if to_numpy(has_moved):
+                    found = float(to_numpy(slope))
+                    return found if math.isfinite(found) else None
     except Exception as error:
         log.info("The slope of what %s returns is unknown: %s.", attempt.updater, error)
-        return 0.0
+    return None

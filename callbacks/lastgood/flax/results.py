@@ -264,8 +264,15 @@ def is_guessed(where: Loss, others: Sequence[Any]) -> bool:
     return unnamed and _default(others) is not None
 
 
+def is_nothing(others: Sequence[Any]) -> bool:
+    """Whether a step returns nothing besides its state."""
+    return all(other is None for other in others)
+
+
 def _default(others: Sequence[Any]) -> Any:
-    if len(others) == 1 and (others[0] is None or is_float(others[0])):
+    if is_nothing(others):
+        return None
+    if len(others) == 1 and is_float(others[0]):
         return others[0]
     loss = _entry(others, "loss")
     if is_float(loss):
@@ -275,8 +282,7 @@ def _default(others: Sequence[Any]) -> Any:
         return scalars[0]
     kinds = [sorted(map(str, o)) if isinstance(o, Mapping) else type(o).__name__ for o in others]
     raise ValueError(
-        f"Cannot tell which result is the loss: beside its state the step returns "
-        f"{kinds or 'nothing'}. {ADVICE}"
+        f"Cannot tell which result is the loss: beside its state the step returns {kinds}. {ADVICE}"
     )
 
 

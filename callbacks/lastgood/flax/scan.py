@@ -18,7 +18,7 @@ from lastgood.core.errors import TrainingHalted
 from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import scale_update
-from lastgood.flax.check import StateLayout, limits_of, looks_bad
+from lastgood.flax.check import Signs, StateLayout, limits_of, looks_bad
 from lastgood.flax.judge import JaxJudge
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, pick, replaced, require_untraced
 from lastgood.flax.pytree import PyTree
@@ -84,6 +84,8 @@ class CompiledLoop:
         if any(jax.typeof(leaf).dtype != wanted.dtype for leaf, wanted in pairs):
             self._jaxpr, shapes = trace(self._promote(carry), x)
         _, self._y_types, self._loss_type = shapes
+        if self._loss_type is None:
+            judge.note_no_loss(self._name, options)
         self._output_structure = jax.tree.structure(shapes)
         self._single_step = jax.jit(step)
         self._chunk = jax.jit(self._run_chunk)
@@ -104,6 +106,7 @@ class CompiledLoop:
         singly_until = 0  # a chunk that has raised is made again a step at a time
         while start < length:
             plan = run.plan()
+            state.redo.clear()
             most = run.due.steps_on_one_plan(run.collapses.steps_until_probe)
             stop = min(length, start + (1 if start < singly_until else most))
             carry = self._promote(pick(state.leaves, self._carried))
@@ -210,7 +213,7 @@ class CompiledLoop:
         stop: jax.Array,
         limits: jax.Array,
         lr_scale: jax.Array | None,
-        signs: list[jax.Array | None],
+        signs: Signs,
     ) -> _LoopState:
         def body(loop: _LoopState) -> _LoopState:
             index = loop.next_step
@@ -222,7 +225,9 @@ class CompiledLoop:
             new = self._leaves_of(after)
             if lr_scale is not None:
                 new = scale_update(old, new, self._roles.weights, lr_scale)
-            check = self._layout.check(old, new, loss, self._roles.loss_scales, signs)
+            check = self._layout.check(
+                old, new, loss, self._roles.loss_scales, self._reader.checked, signs
+            )
             return _LoopState(
                 next_step=index + 1,
                 bad=looks_bad(self._reader, check, limits),

@@ -35,6 +35,9 @@ class SkipLedger:
         for hook in layout.records.hooks:
             self._journaled[hook.prefix] = to_numpy(leaves[hook.skipped]).copy()
 
+    def replicate(self, count: int) -> None:
+        self._journaled = {hook: np.stack([n] * count) for hook, n in self._journaled.items()}
+
     def journal(self, layout: StateLayout, leaves: Sequence[Leaf]) -> None:
         """Journals the skips that a hook has made in these leaves, out of the guard's sight."""
         before = list(leaves)

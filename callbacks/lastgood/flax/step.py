@@ -8,15 +8,18 @@ from operator import is_
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from lastgood.flax import pytree
 from lastgood.flax.arguments import CallInputs, Placement, StepSignature
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.capture import copy_at_risk, scale_update
+from lastgood.flax.capture import scale_update
 from lastgood.flax.check import StateLayout
+from lastgood.flax.cover import Cover, StepCovers
 from lastgood.flax.judge import JaxJudge, Outcome
-from lastgood.flax.leaves import Leaf, any_deleted, shape_of
+from lastgood.flax.leaves import Leaf, any_deleted, shape_of, to_numpy
+from lastgood.flax.loss_metric import LossMetric, Totals, find_loss_metric, mean_added
 from lastgood.flax.pytree import KeyPath, PyTree
 from lastgood.flax.rerun import JaxAttempt, JaxWindow
 from lastgood.flax.results import (
@@ -25,14 +28,20 @@ from lastgood.flax.results import (
     copy_of,
     find_loss,
     is_guessed,
+    is_nothing,
     with_values_kept,
 )
 from lastgood.flax.roles import LeafRoles, StepOptions
+from lastgood.flax.transfers import transfers_allowed
 from lastgood.runtime.verdict import StepPlan
 
 # Donation shows only in what a call deletes. The first call may get NumPy arrays or other
 # dtypes, which cannot be donated, so it takes a few to be sure.
 _CALLS_IN_DOUBT = 3
+_FROM_METRIC = (
+    "The loss of %s is read from its metric, which rounds it more the longer it goes without a "
+    "reset. Return the loss from the step to give it exactly."
+)
 
 log = logging.getLogger("lastgood")
 
@@ -57,11 +66,22 @@ class CallOutputs(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One call of the user's function. It has no `outputs` if it has raised."""
+    """One call of the user's function. It has no `outputs` until it has returned.
+
+    Attributes:
+        given: The leaves that it is given.
+        spared: The positions of those that it may donate, and of which there is no copy.
+        totals: Those of the loss's metric, ahead of the call.
+    """
 
     inputs: CallInputs
     outputs: CallOutputs | None
     attempt: JaxAttempt
+    plan: StepPlan
+    given: list[Leaf]
+    cover: Cover
+    spared: list[int]
+    totals: Totals | None
 
 
 class WrappedStep:
@@ -85,15 +105,34 @@ class WrappedStep:
         self._unguarded = UnguardedArguments(signature, self._results)
         self._calls = 0
         self._donates = False
+        self._donated_batch: list[str] = []  # the names of such arguments
         self._loss_is_guessed = False
-        self._roles: dict[str, tuple[StateLayout, LeafRoles]] = {}  # by the placement's label
+        self._loss_metric: LossMetric | None = None
+        self._objects: list[PyTree] = []  # the latest states, if they hold NNX objects to clone
+        self._known: dict[str, tuple[LeafRoles, StepCovers]] = {}  # by the placement's label
         judge.unseen.idle_steps += 1
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs, plan = self._begin(args, kwargs)
-        self._judge.loop_work.before_step(bool(self._state.edited))
+        bound = self._signature.bound
+        signals = self._judge.run.signals
+        with transfers_allowed():
+            call = self._prepare(*self._begin((*bound, *args), kwargs))
         with ExitStack() as held_signals:
-            return self._finish(self._call(inputs, plan, held_signals))
+            if call.spared and self._state.redo:
+                held_signals.enter_context(signals)  # or a last save would have to redo those steps
+            try:
+                try:
+                    returned = self._fn(*call.inputs.args[len(bound) :], **call.inputs.kwargs)
+                finally:
+                    held_signals.enter_context(signals)
+                    self._note_donation(call)
+                    self._state.after_call()
+                with transfers_allowed():
+                    call = self._with_results(call, returned)
+            except BaseException as error:
+                call = call._replace(attempt=call.attempt._replace(error=error))
+            with transfers_allowed():
+                return self._end(self._logged(call))
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CallInputs, StepPlan]:
         """Makes the call's state the live one."""
@@ -109,46 +148,81 @@ class WrappedStep:
         inputs = placement.follow(self._signature.split(args, kwargs))
         if unseen:
             unseen.note_call(placement.positions())
-        plan = self._judge.begin(placement.merge(inputs.states), first_call=not self._calls)
+        tree = placement.merge(inputs.states)
+        if not self._calls:
+            self._loss_metric = find_loss_metric([*inputs.states, *inputs.unguarded])
+            if self._judge.adopt_replicas(tree):
+                tree = state.tree()
+                inputs = self._signature.join(inputs._replace(states=placement.split(tree)))
+        plan = self._judge.begin(tree, first_call=not self._calls)
         if self._calls == 1:
             state.layout.plan_check(state.leaves)  # a Python 0 has become an array by now
+        self._before_step()
         return with_values_kept(inputs), plan
 
-    def _call(self, inputs: CallInputs, plan: StepPlan, held_signals: ExitStack) -> Call:
-        """Calls the user's function. From when that ends, `held_signals` holds the signals."""
+    def _before_step(self) -> None:
+        self._judge.loop_work.before_step(bool(self._state.edited))
+
+    def _prepare(self, inputs: CallInputs, plan: StepPlan) -> Call:
+        """Sees to it that the live leaves and the batch outlast the call."""
         state = self._state
         given = state.leaves
-        roles = self._find_roles()
-        self._keep_old_leaves(plan)
-        window = JaxWindow(state, self._fn, partial(self._step_again, inputs), inputs.batch)
+        batch = inputs.batch
+        if donated := [name for name in self._donated_batch if name in batch]:
+            batch = batch | dict(zip(donated, copy_of([batch[n] for n in donated]), strict=True))
+        roles, covers = self._find_roles()
+        cover = covers.for_call(batch)
+        may_donate = self._donates or self._calls < _CALLS_IN_DOUBT
+        spared = self._judge.undo.keep(cover, roles, may_donate, plan.lr_scale != 1)
+        if self._signature.has_nnx:
+            self._objects = inputs.states
+        again = partial(self._step_again, self._signature.without_states(inputs))
         attempt = JaxAttempt(
             self._name + self._placement.label,
             roles,
-            window,
-            JaxBatch(inputs.batch.copy),
+            JaxWindow(state, self._signature.fn, again, batch),
+            JaxBatch(batch.copy),
             inputs.states,
             state.layout,
             leaves=[],
+            checked=cover.checked,
             has_returned=self._calls > 0,
         )
-        try:
-            try:
-                returned = self._fn(*inputs.args, **inputs.kwargs)
-            finally:
-                held_signals.enter_context(self._judge.run.signals)
-                self._donates = self._donates or any_deleted(given)
-                state.after_call()
-            outputs = self._read_outputs(inputs, state.leaves, returned)
-            if not self._calls:
-                self._review_first_call(given, outputs)
-            return Call(inputs, outputs, self._with_outputs(attempt, outputs, plan))
-        except BaseException as error:
-            return Call(inputs, None, attempt._replace(error=error))
+        return Call(inputs, None, attempt, plan, given, cover, spared, self._totals(inputs))
+
+    def _note_donation(self, call: Call) -> None:
+        self._donates = self._donates or any_deleted(call.given)
+        if self._calls < _CALLS_IN_DOUBT:
+            batch = call.inputs.batch
+            self._donated_batch = [n for n in batch if any_deleted(jax.tree.leaves(batch[n]))]
+
+    def _with_results(self, call: Call, returned: Any) -> Call:
+        outputs = self._read_outputs(call.inputs, self._state.leaves, returned, call.totals)
+        if not self._calls:
+            outputs = self._review_first_call(call, outputs)
+        attempt = self._with_outputs(call.attempt, outputs, call.plan)
+        if self._calls and outputs.layout is self._state.layout:
+            self._find_roles()[1].trace_if_new(attempt)
+        return call._replace(outputs=outputs, attempt=attempt)
+
+    def _logged(self, call: Call) -> Call:
+        """With the way to bring back the leaves that it has donated, and that were not copied."""
+        attempt = call.attempt
+        if not self._donates:
+            self._state.redo.close()
+            return call._replace(attempt=attempt._replace(donates=False), spared=[])
+        if not call.spared:
+            return call
+        others = call.outputs and call.outputs.others
+        return call._replace(attempt=self._judge.undo.log(attempt, call.cover, others))
+
+    def _end(self, call: Call) -> Any:
+        return self._finish(call)
 
     def _finish(self, call: Call) -> Any:
         """Judges a call and ends its step. Returns what the loop is to go on with."""
         try:
-            outcome = self._judge.judge(call.attempt)
+            outcome = self._judge.judge(self._judge.with_check_planned(call.attempt))
         except BaseException:
             self._refill_objects(call.inputs)
             raise
@@ -156,58 +230,76 @@ class WrappedStep:
         self._judge.end_step()
         return result
 
-    def _find_roles(self) -> LeafRoles:
+    def _find_roles(self) -> tuple[LeafRoles, StepCovers]:
         label = self._placement.label
-        if label not in self._roles or self._roles[label][0] is not self._state.layout:
+        state = self._state
+        if label not in self._known or self._known[label][1].layout is not state.layout:
             names = [self._signature.name(slot) for slot in self._signature.slots]
-            found = self._judge.find_roles(self._options, self._placement.split, names)
-            self._roles[label] = self._state.layout, found
-        return self._roles[label][1]
+            roles = self._judge.find_roles(self._options, self._placement.split, names)
+            taken = self._placement.positions()
+            self._known[label] = roles, StepCovers(self._signature.fn, state, taken, roles.weights)
+        return self._known[label]
 
-    @property
-    def _may_donate(self) -> bool:
-        return self._donates or self._calls < _CALLS_IN_DOUBT
-
-    def _keep_old_leaves(self, plan: StepPlan) -> None:
-        """Makes the live leaves outlast the call."""
-        self._state.leaves = copy_at_risk(self._state.leaves, self._may_donate)
+    def _totals(self, inputs: CallInputs) -> Totals | None:
+        return self._loss_metric and self._loss_metric.read([*inputs.states, *inputs.unguarded])
 
     def _with_outputs(
         self, attempt: JaxAttempt, outputs: CallOutputs, plan: StepPlan
     ) -> JaxAttempt:
         leaves = outputs.leaves
+        is_alike = outputs.layout is attempt.layout
         if plan.lr_scale != 1 and attempt.roles.weights:
             leaves = self._backed_off(outputs, attempt.roles.weights, plan.lr_scale)
         return attempt._replace(
             layout=outputs.layout,
             leaves=leaves,
             loss=outputs.loss,
+            checked=attempt.checked if leaves is outputs.leaves and is_alike else None,
             loss_is_guessed=self._loss_is_guessed,
         )
 
     def _backed_off(self, outputs: CallOutputs, weights: list[int], scale: float) -> list[Leaf]:
         """The new leaves, with the weights moved only `scale` of the way."""
         state = self._state
-        if not state.intact:
-            return outputs.leaves
         layout = outputs.layout
+        if not state.intact:
+            has_copy = layout is state.layout and state.redo.base and self._judge.undo.low_memory
+            new = outputs.leaves
+            return self._judge.undo.backed_off(new, weights, scale) if has_copy else new
         if layout is not state.layout:
             weights = [layout.names.index(state.layout.names[i]) for i in weights]
         old = layout.arrange(state.layout, state.leaves, outputs.leaves)
         return scale_update(old, outputs.leaves, weights, scale)
 
-    def _review_first_call(self, given: list[Leaf], outputs: CallOutputs) -> None:
+    def _review_first_call(self, call: Call, outputs: CallOutputs) -> CallOutputs:
+        """Says what the guard makes of the step's results. A metric that it leaves alone is no loss."""
         self._loss_is_guessed = is_guessed(self._options.loss, outputs.others)
         if self._loss_is_guessed:
             log.info("The number that %s returns is taken for its loss (`loss=`).", self._name)
-        if all(map(is_, outputs.leaves, given)) and not self._results.states:
+        now = self._totals(call.inputs._replace(states=outputs.states))
+        if now and call.totals and self._uses_metric(outputs.others):
+            if np.any(to_numpy(now.count) > to_numpy(call.totals.count)):
+                log.info(_FROM_METRIC, self._name)
+            else:
+                outputs = outputs._replace(loss=None)
+        if outputs.loss is None or not is_nothing(outputs.others):
+            self._loss_metric = None
+        if outputs.loss is None:
+            self._judge.note_no_loss(self._name, self._options)
+        if all(map(is_, outputs.leaves, call.given)) and not self._results.states:
             log.warning(
                 "%s neither changes its NNX objects nor returns their state, so the guard sees no "
                 "update to check. Wrap the function that makes the update, and use nnx.jit.",
                 self._name,
             )
+        return outputs
 
-    def _read_outputs(self, inputs: CallInputs, old: list[Leaf], returned: Any) -> CallOutputs:
+    def _uses_metric(self, others: list[Any]) -> bool:
+        return is_nothing(others) and not self._state.checker.ignores("loss")
+
+    def _read_outputs(
+        self, inputs: CallInputs, old: list[Leaf], returned: Any, totals: Totals | None
+    ) -> CallOutputs:
         found = self._results
         placement = self._placement
         if not found.settled:
@@ -219,6 +311,8 @@ class WrappedStep:
         layout, leaves = self._flatten_new_state(placement.merge(states, old))
         others = found.others(results)
         loss = find_loss(self._options.loss, results, others, self._state.checker)
+        if totals and self._uses_metric(others):
+            loss = mean_added(totals, self._totals(inputs._replace(states=states)))
         return CallOutputs(returned, results, states, others, layout, leaves, loss)
 
     def _flatten_new_state(self, tree: PyTree) -> tuple[StateLayout, list[Leaf]]:
@@ -250,6 +344,8 @@ class WrappedStep:
             states = self._with_live_leaves((outputs or inputs).states)
             result = self._results.pack(results, states, carried)
         self._placement.hand_out(self._results.states, states)
+        if self._objects:
+            self._objects = states
         if not self._calls:
             self._unguarded.note_returned(result)
             self._judge.unseen.idle_steps -= 1
@@ -279,10 +375,12 @@ class WrappedStep:
         states = self._placement.split(self._state.tree(leaves))
         others = copy_of(inputs.unguarded_values)
         if self._signature.has_nnx:
-            clones = nnx.clone((inputs.states, inputs.unguarded))
+            clones = nnx.clone((self._objects, inputs.unguarded))
             states, others = pytree.fill(clones, (states, others))
         inputs = self._signature.join(inputs._replace(states=states, unguarded=others, batch=batch))
-        return inputs, self._read_outputs(inputs, leaves, self._fn(*inputs.args, **inputs.kwargs))
+        totals = self._totals(inputs)
+        returned = self._signature.fn(*inputs.args, **inputs.kwargs)
+        return inputs, self._read_outputs(inputs, leaves, returned, totals)
 
     def _step_again(
         self, inputs: CallInputs, leaves: list[Leaf], batch: PyTree

@@ -192,7 +192,7 @@ class Walk:
         if kind in CONTAINERS:
             return False
         known = kind_of(kind)
-        is_shared = not known.is_users and fence.holds_a_lock(_attributes(value).values())
+        is_shared = not known.is_users and fence.holds_a_lock(attributes_of(value).values())
         return known.is_left_alone or is_shared
 
     def is_fenced(self, value: object) -> bool:
@@ -203,7 +203,7 @@ class Walk:
         if kind in CONTAINERS or id(value) in self.shared:
             return id(value) in self.shared
         known = kind_of(kind)
-        attributes = _attributes(value).values()
+        attributes = attributes_of(value).values()
         return not known.is_left_alone and (
             fence.is_consumed(value)
             or fence.owns_a_worker(attributes)
@@ -268,7 +268,7 @@ class Walk:
             self._pending += ((name, value.args), (name, value.keywords))
         else:
             self._pending += ((name, part) for part in fence.parts_of(value))
-        attributes = _attributes(value)
+        attributes = attributes_of(value)
         if attributes is not _NO_ATTRIBUTES and id(attributes) not in self.objects:
             self.objects[id(attributes)] = attributes
             self.add(Bindings(name, attributes), attributes)
@@ -335,7 +335,7 @@ class Walk:
 _NO_ATTRIBUTES: dict[str, Any] = {}
 
 
-def _attributes(value: object) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     """Its `__dict__`. None of its own code runs, which for a proxy may do anything."""
     base: Any = threading.local if issubclass(type(value), threading.local) else object
     try:

@@ -318,6 +318,7 @@ class FlaxNotes(TypedDict):
     texts: NotRequired[dict[str, str]]  # the leaves that are strings
     passes: NotRequired[list[list[list[int]]]]  # for each process, as in `TorchRank`
     loop: NotRequired[LoopStage]
+    replicas: NotRequired[int]  # that the loop has made of the state, along each leaf's first axis
 
 
 # Hugging Face's Trainer.

@@ -97,6 +97,7 @@ class Health:
         return f"Health(skipped={self.skipped!r}, bad_gradients={self.bad_gradients!r})"
 
 
+@jax.transfer_guard("allow")
 def health(state: Any) -> Health:
     """Reads what the hook has recorded in a state.
 

@@ -1,5 +1,6 @@
 """The hook as an Optax transformation, and `checked`, which leaves the skip to a guard."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from flax import struct
 
 from lastgood.flax.hook.record import HookRecord, new_record, register_serialization
 from lastgood.flax.hook.update import (
+    ADDS_NOTHING,
     AxisName,
     changed_leaves,
     check_update,
@@ -71,7 +73,10 @@ def skip_nonfinite(
             changes.append((weight, optax.apply_updates(weight, step)) if known else (None, step))
         found = check_update(state.lastgood, grads, [changes], axis_name)
         bad = found.has_bad_gradient | found.bad_results[0]
-        return jax.tree.map(lambda step: _nothing_if(bad, step), updates), SkipNonfiniteState(
+        # Without the weights, nothing shows that their sums with the updates are finite.
+        with nullcontext() if params is None else jax.named_scope(ADDS_NOTHING):
+            updates = jax.tree.map(lambda step: _nothing_if(bad, step), updates)
+        return updates, SkipNonfiniteState(
             keep_old_if(bad, state.inner_state, inner_state),
             updated_record(state.lastgood, found, bad, ~bad),
         )

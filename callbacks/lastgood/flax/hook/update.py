@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,25 @@ from jax import lax
 
 from lastgood.flax import _compat, pytree
 from lastgood.flax.hook.record import HookRecord
-from lastgood.flax.leaves import Leaf, dtype_of, is_float, is_stream, shape_of, widened
+from lastgood.flax.leaves import (
+    Leaf,
+    dtype_of,
+    is_float,
+    is_stream,
+    shape_of,
+    sum_of_squares,
+    widened,
+)
 from lastgood.flax.pytree import PyTree
 
 AxisName = Hashable | tuple[Hashable, ...] | None
 
 _SMALL = 2**13  # values in an array that is cheaper to join with others than to reduce alone
 _LARGEST_NORM = 1e19  # its square still fits float32
+
+# The named scopes by which a guard knows the hook's choices in a traced step.
+KEEPS_OLD = "lastgood_keeps_old"
+ADDS_NOTHING = "lastgood_adds_nothing"
 
 # A leaf before the update, or None if it had no value then, and after it.
 Change = tuple[Leaf, Leaf]
@@ -26,12 +38,13 @@ class HookCheck(NamedTuple):
     """What an update's check has found, alike on all devices that share the weights.
 
     Attributes:
-        bad_gradients: By name, counted as in `HookRecord`.
+        axes: The mapped axes along which they do.
         bad_results: For each group of changes, whether it holds a new NaN or Inf.
     """
 
+    gradients: dict[str, jax.Array]
+    axes: tuple[Hashable, ...]
     gradient_norm: jax.Array
-    bad_gradients: dict[str, jax.Array]
     has_bad_gradient: jax.Array
     bad_results: list[jax.Array]
 
@@ -49,14 +62,13 @@ def changed_leaves(old: PyTree, new: PyTree) -> list[Change]:
 def check_update(
     record: HookRecord, grads: PyTree, groups: Sequence[list[Change]], axis_name: AxisName
 ) -> HookCheck:
-    named = {name: leaf for name, leaf in pytree.named(grads) if is_float(leaf)}
-    gradients = lax.stop_gradient(list(named.values()))
+    named = lax.stop_gradient({name: leaf for name, leaf in pytree.named(grads) if is_float(leaf)})
+    gradients = list(named.values())
     floats = [
         [(old, new) for old, new in group if is_float(new) and new is not old] for group in groups
     ]
     axes = _shared_axes(record, gradients, axis_name)
-    norm, counts, has_bad_gradient, bad_results = _check(gradients, lax.stop_gradient(floats), axes)
-    return HookCheck(norm, dict(zip(named, counts, strict=True)), has_bad_gradient, bad_results)
+    return HookCheck(named, axes, *_check(gradients, lax.stop_gradient(floats), axes))
 
 
 def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
@@ -66,7 +78,8 @@ def keep_old_if(bad: jax.Array, old: PyTree, new: PyTree) -> PyTree:
         if before is after or dtype_of(after) is None or is_stream(name, after):
             leaves.append(after)
             continue
-        chosen = jnp.where(bad, jnp.zeros_like(after) if before is None else before, after)
+        with jax.named_scope(KEEPS_OLD):
+            chosen = jnp.where(bad, jnp.zeros_like(after) if before is None else before, after)
         dtype = jax.typeof(after).dtype
         leaves.append(chosen if chosen.dtype == dtype else chosen.astype(dtype))
     return jax.tree.structure(new).unflatten(leaves)
@@ -77,12 +90,7 @@ def updated_record(
 ) -> HookRecord:
     bad_gradients = record.bad_gradients
     if isinstance(bad_gradients, dict):
-        found = check.bad_gradients
-        bad_gradients = {
-            # Lookahead's weights are `fast.kernel` and `slow.kernel`, and their gradient `kernel`.
-            name: jnp.where(skipped, found.get(name, found.get(name.partition(".")[2], 0)), count)
-            for name, count in bad_gradients.items()
-        }
+        bad_gradients = _counted_if(skipped, check.gradients, bad_gradients, check.axes)
     return HookRecord(
         record.skipped + skipped,
         record.applied + applied,
@@ -108,42 +116,66 @@ def _shared_axes(
 @partial(jax.jit, static_argnums=2)
 def _check(
     gradients: list[jax.Array], groups: list[list[Change]], axes: tuple[Hashable, ...]
-) -> tuple[jax.Array, list[jax.Array], jax.Array, list[jax.Array]]:
-    results = [new for group in groups for _, new in group]
-    on_a_mesh = any(map(_compat.is_on_a_mesh, (*gradients, *results)))
-    if jax.default_backend() == "cpu" and not (axes or on_a_mesh):
-        # A CPU fuses no reductions, so a quick sum spares it the exact check. On an accelerator
-        # the branch would cost more, since the host has to take it. Without the branch, a CPU's
-        # compiler fuses the check into the update, which changes the last bit of the weights.
-        squares = _pooled_squares(gradients)
-        nothing = jnp.zeros((2, len(gradients)), jnp.int32), jnp.zeros(len(groups), jnp.int32)
-        counts, bad_results = lax.cond(
-            jnp.isfinite(squares + _pooled_squares(results)),
-            lambda: nothing,
-            lambda: _count_bad(gradients, groups),
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    if _is_on_one_cpu([*gradients, *(new for group in groups for _, new in group)], axes):
+        # A quick sum spares it the exact check.
+        gradients = _pooled(gradients)
+        groups = [_pooled_changes(group) for group in groups]
+        squares = _quick_squares(gradients)
+        flags = lax.cond(
+            jnp.isfinite(squares + _quick_squares([new for group in groups for _, new in group])),
+            lambda: jnp.zeros(1 + len(groups), jnp.int32),
+            lambda: _find_bad(gradients, groups),
         )
     else:
         squares = jnp.zeros((), jnp.float32)
         for gradient in gradients:
             split = tuple(axis for axis in axes if axis in _compat.varying_axes(gradient))
-            squares += lax.psum(_squares(gradient), split) if split else _squares(gradient)
-        counts, bad_results = _count_bad(gradients, groups)
+            own = sum_of_squares(gradient)
+            squares += lax.psum(own, split) if split else own
+        flags = _find_bad(gradients, groups)
         if axes:
-            squares, counts, bad_results = lax.pmax((squares, counts, bad_results), axes)
-    bad_values, nans = counts
-    signed = jnp.where(nans > 0, bad_values, -bad_values)
-    norm = jnp.minimum(jnp.sqrt(squares), _LARGEST_NORM)
-    return norm, list(signed), bad_values.any(), list(bad_results > 0)
+            squares, flags = lax.pmax((squares, flags), axes)
+    has_bad_gradient, *bad_results = flags > 0
+    return jnp.minimum(jnp.sqrt(squares), _LARGEST_NORM), has_bad_gradient, bad_results
 
 
-def _count_bad(
-    gradients: list[jax.Array], groups: list[list[Change]]
-) -> tuple[jax.Array, jax.Array]:
-    """Each gradient's bad values and whether it has a NaN, and whether each group is bad."""
-    bad_values = [jnp.sum(~jnp.isfinite(gradient), dtype=jnp.int32) for gradient in gradients]
-    nans = [jnp.isnan(gradient).any() for gradient in gradients]
-    bad = [jnp.array([_is_newly_bad(*change) for change in group]).any() for group in groups]
-    return jnp.array([bad_values, nans], jnp.int32), jnp.array(bad, jnp.int32)
+@partial(jax.jit, static_argnums=3)
+def _counted_if(
+    skipped: jax.Array,
+    gradients: dict[str, jax.Array],
+    old: dict[str, jax.Array],
+    axes: tuple[Hashable, ...],
+) -> dict[str, jax.Array]:
+    """The record's counts of bad gradients: the `old` ones, unless this update was skipped."""
+
+    def count() -> dict[str, jax.Array]:
+        bad_values = [jnp.sum(~jnp.isfinite(g), dtype=jnp.int32) for g in gradients.values()]
+        nans = [jnp.isnan(gradient).any() for gradient in gradients.values()]
+        counts = jnp.array([bad_values, nans], jnp.int32)
+        counts = lax.pmax(counts, axes) if axes else counts
+        found = dict(zip(gradients, jnp.where(counts[1] > 0, counts[0], -counts[0]), strict=True))
+        # Lookahead's weights are `fast.kernel` and `slow.kernel`, and their gradient `kernel`.
+        return {
+            name: jnp.where(skipped, found.get(name, found.get(name.partition(".")[2], 0)), before)
+            for name, before in old.items()
+        }
+
+    if _is_on_one_cpu([skipped, *gradients.values(), *old.values()], axes):
+        return dict(lax.cond(skipped, count, lambda: old))
+    return count()
+
+
+def _is_on_one_cpu(arrays: list[jax.Array], axes: tuple[Hashable, ...]) -> bool:
+    """A CPU fuses no reductions, and takes a branch for nothing. An accelerator is the reverse."""
+    return jax.default_backend() == "cpu" and not (axes or any(map(_compat.is_on_a_mesh, arrays)))
+
+
+def _find_bad(gradients: list[jax.Array], groups: list[list[Change]]) -> jax.Array:
+    """Whether a gradient is bad, and then whether each group is."""
+    every = [[(None, gradient) for gradient in gradients], *groups]
+    bad = [jnp.array([_is_newly_bad(*change) for change in group]).any() for group in every]
+    return jnp.array(bad, jnp.int32)
 
 
 def _is_newly_bad(old: Leaf, new: Leaf) -> jax.Array:
@@ -154,13 +186,16 @@ def _is_newly_bad(old: Leaf, new: Leaf) -> jax.Array:
     return bad.any()
 
 
-def _squares(array: jax.Array) -> jax.Array:
-    wide = widened(array)
-    return jnp.sum((wide * wide.conj()).real).astype(jnp.float32)
+def _quick_squares(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.asarray(sum(jnp.vdot(a, a).real for a in map(widened, arrays)), jnp.float32)
 
 
-def _pooled_squares(arrays: list[jax.Array]) -> Any:
-    total = sum(_squares(array) for array in arrays if array.size > _SMALL)
+def _pooled(arrays: list[jax.Array]) -> list[jax.Array]:
+    """The large arrays, and one with the values of all the small ones."""
     small = [widened(array).ravel() for array in arrays if array.size <= _SMALL]
-    joined = jnp.concatenate(small or [jnp.zeros(0)])
-    return total + jnp.vdot(joined, joined).real.astype(jnp.float32)
+    return [*(a for a in arrays if a.size > _SMALL), jnp.concatenate(small or [jnp.zeros(0)])]
+
+
+def _pooled_changes(group: list[Change]) -> list[Change]:
+    olds = [jnp.zeros_like(new) if old is None else old for old, new in group]
+    return list(zip(_pooled(olds), _pooled([new for _, new in group]), strict=True))

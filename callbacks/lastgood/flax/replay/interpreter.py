@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -15,7 +16,7 @@ from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
 from lastgood.diagnosis.provenance import HARMLESS, Array, Cause, Deadline, Operation, Provenance
 from lastgood.flax import _compat
-from lastgood.flax.leaves import Leaf, as_suspect, is_float
+from lastgood.flax.leaves import Leaf, as_suspect, is_deleted, is_float
 from lastgood.flax.replay.evaluator import Bind, Evaluator, LabelledValue
 from lastgood.flax.replay.locations import EquationLocator, Scope
 
@@ -25,7 +26,11 @@ _PASS = re.compile(r"(jvp|transpose)\(")
 class Interpreter(Evaluator):
     """Runs one replay, and passes each operation with a bad result to a `Provenance`.
 
+    Args:
+        captured: The arrays that the step closes over, with their names.
+
     Attributes:
+        refused: The cause of the bad values in the operands of a callback that has raised.
         hidden_by_optimizer: The cause of the first bad value that the hook or Optax has tested for.
         last_tested: That of the last one that any code has tested for.
         bad_losses: If `finds_losses`, those of the scalars that a forward pass has ended in.
@@ -37,9 +42,11 @@ class Interpreter(Evaluator):
         provenance: Provenance,
         locator: EquationLocator,
         deadline: Deadline,
-        finds_losses: bool = False,
+        captured: Sequence[tuple[str, Leaf]],
+        finds_losses: bool,
     ) -> None:
         super().__init__(deadline)
+        self.refused: Cause | None = None
         self.bad_losses: list[Cause] = []
         self.narrow = False
         self._losses: dict[Jaxpr, set[int]] | None = {} if finds_losses else None
@@ -49,6 +56,8 @@ class Interpreter(Evaluator):
         self._locator = locator
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._tested: dict[Any, Cause | None] = {}
+        self._captured = [(name, a) for name, a in captured if is_float(a) and not is_deleted(a)]
+        self._constants: dict[int, LabelledValue] = {}  # by the array's id
 
     def find_cause(self, results: Sequence[LabelledValue]) -> Cause | None:
         """A line that tests for NaN and writes its own, as `checked` does, only passes it on."""
@@ -72,7 +81,11 @@ class Interpreter(Evaluator):
         self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
     ) -> list[LabelledValue]:
         arrays = [value.array for value in inputs]
-        results = bind(arrays)
+        try:
+            results = jax.block_until_ready(bind(arrays))
+        except (RuntimeError, ValueError):
+            self.refused = self.find_cause(inputs)
+            raise
         if equation.primitive.name in ("is_finite", "ne") and inputs[0].labels is not None:
             frame = self._locator.locate(equation, scope).frame
             cause = self._provenance.find_cause([(host_values(arrays[0]), inputs[0].labels)])
@@ -105,6 +118,26 @@ class Interpreter(Evaluator):
         )
         labels = dict(zip(floats, self._provenance.label_results(operation), strict=True))
         return [LabelledValue(result, labels.get(i)) for i, result in enumerate(results)]
+
+    def _constant(self, array: Leaf) -> LabelledValue:
+        """Bad values in an array that the step closes over are data, unless they look like a mask."""
+        if not (np.ndim(array) and is_float(array)):
+            return LabelledValue(array)
+        if id(array) not in self._constants:
+            values = host_values(array)
+            is_bad = np.isnan(values).any() or np.isposinf(values.real).any()
+            name = self._name_of(values) if is_bad and values[np.isfinite(values)].any() else None
+            labels = self._provenance.label_input(name, values, captured=True) if name else None
+            self._constants[id(array)] = LabelledValue(array, labels)
+        return self._constants[id(array)]
+
+    def _name_of(self, values: Array) -> str | None:
+        """JAX holds a NumPy array as a copy, perhaps in another dtype."""
+        bad = ~np.isfinite(values)
+        alike = ((name, array) for name, array in self._captured if array.shape == values.shape)
+        return next(
+            (n for n, a in alike if np.array_equal(~np.isfinite(host_values(a)), bad)), None
+        )
 
 
 def host_values(array: Leaf) -> Array:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import copy_at_risk
 from lastgood.flax.leaves import Leaf, is_float
 from lastgood.flax.replay.evaluator import traced
-from lastgood.flax.rerun import JaxAttempt, JaxWindow, PureStep
+from lastgood.flax.rerun import JaxAttempt, PureStep
 
 _ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
 _NEVER = (RecursionError, NotImplementedError, TrainingHalted)
@@ -56,18 +56,20 @@ def finite_outcome(
         arrays = {name: values for name, values in batch.arrays().items() if name in bad_parts}
     except RuntimeError:
         return None  # it was donated
-    outcome = partial(_outcome, attempt.window)
+    outcome = partial(_outcome, attempt.window.rerun)
     if type(outcome(partial(run, {}))) is not type(error):
         return None
     finite = partial(
         run, {name: np.asarray(_finite((), values)) for name, values in arrays.items()}
     )
+
+    def op_by_op(keep: Filter) -> list[Leaf] | Exception:
+        return _outcome(attempt.window.retrace, partial(_interpret, keep, finite))
+
     new = outcome(finite) if arrays else None
     # Op by op, the step has to raise with its bad values and to pass with none.
-    if not isinstance(new, list) and not isinstance(
-        outcome(partial(_interpret, _as_it_is, finite)), list
-    ):
-        new = outcome(partial(_interpret, _finite, finite))
+    if not isinstance(new, list) and not isinstance(op_by_op(_as_it_is), list):
+        new = op_by_op(_finite)
     return new if isinstance(new, list) else None
 
 
@@ -92,10 +94,12 @@ def _has_bad_values(tree: Any) -> bool:
     return False
 
 
-def _outcome(window: JaxWindow, run: Callable[[PureStep], list[Leaf]]) -> list[Leaf] | Exception:
+def _outcome(
+    rerun: Callable[[], AbstractContextManager[PureStep]], run: Callable[[PureStep], list[Leaf]]
+) -> list[Leaf] | Exception:
     """What a rerun returns once the device has done its work, or what it raises."""
     try:
-        with window.rerun() as step:
+        with rerun() as step:
             return list(jax.block_until_ready(run(step)))
     except CannotRerun:
         raise

@@ -110,7 +110,7 @@ class JaxReplay(Replay):
             return None  # tracing has rounded the step's constants to float32
         loss_only = isinstance(change, FillNaN) and self._loss_is_bad
         with locations.naming_sample_sites() if self._saw_numpyro else nullcontext():
-            failed = self._raises_or(partial(self._evaluate, evaluator, loss_only))
+            failed = self._raises_or(partial(self._evaluate, evaluator, loss_only), traces=True)
         return failed if evaluator.applied and not (failed and evaluator.inexact) else None
 
     def weight_peaks(self) -> list[WeightPeak]:
@@ -141,7 +141,7 @@ class JaxReplay(Replay):
 
     def trace_compiled(self, deadline: Deadline) -> Cause | None:
         """The first operation that is bad when compiled and not otherwise, if flags keep it so."""
-        with self._window.rerun() as step:
+        with self._window.retrace() as step:
             program, inputs = self._program(step, self._sinks_are_loss)
             if not program.eqns:
                 return None
@@ -188,7 +188,7 @@ class JaxReplay(Replay):
         return bool(self._loss_is_bad or self._error)
 
     def _fails_from(self, leaves: list[Leaf], substitutes: Substitutes) -> bool:
-        old = copy_at_risk(leaves)
+        old = copy_at_risk(leaves, self._attempt.donates)
         batch = self._batch.with_substitutes(substitutes, copied=True)
 
         def run(step: PureStep) -> bool:
@@ -203,10 +203,10 @@ class JaxReplay(Replay):
             )
         return failed
 
-    def _raises_or(self, fails: Callable[[PureStep], bool]) -> bool:
+    def _raises_or(self, fails: Callable[[PureStep], bool], traces: bool = False) -> bool:
         """Whether a rerun raises the step's own error again, or else what it returns."""
         try:
-            with self._window.rerun() as step:
+            with self._window.retrace() if traces else self._window.rerun() as step:
                 return fails(step)
         except CannotRerun:
             raise
@@ -219,7 +219,7 @@ class JaxReplay(Replay):
         lost = [] if loss is None else local_suspects("loss", loss)
         checked = self._layout.suspects(new) if new and self._layout.names else []
         records = self._layout.records
-        skipped = records and len(new) == len(old) and records.any_skipped(old, new)
+        skipped = records and len(new) == len(old) and records.read(old, new)
         return bool(self._state.checker.find_bad(lost + checked) or skipped)
 
     def _changed_leaves(self, change: FromSnapshot | ResetWeights) -> list[Leaf] | None:
@@ -268,22 +268,29 @@ class JaxReplay(Replay):
     def _interpret(self, deadline: Deadline, loss: bool) -> Cause | None:
         provenance = Provenance()
         locator = self._locator()
-        interpreter = Interpreter(provenance, locator, deadline, finds_losses=not self._has_loss)
+        captured = self._window.captured_arrays()
+        interpreter = Interpreter(provenance, locator, deadline, captured, not self._has_loss)
         cause = None
-        with self._window.rerun() as step:
+        with self._window.retrace() as step:
             program, inputs = self._program(step, loss)
             values = [
                 LabelledValue(jnp.asarray(array), provenance.label_input(name, host_values(array)))
                 for name, array in inputs.items()
             ]
             try:
-                cause = interpreter.find_cause(interpreter.run(program, values, Scope()))
+                results = interpreter.run(program, values, Scope())
+                cause = interpreter.find_cause(results)
             except (RuntimeError, ValueError):
                 if not self._error:
                     raise
                 _compat.forget_failed_effects()
+            else:
+                if not (cause or self._error) and _were_not_traced(program, results):
+                    raise CannotRerun(
+                        "the step computes outside of JAX's tracing, so it cannot be replayed op by op"
+                    )
         if self._error:
-            cause = cause or interpreter.last_tested
+            cause = cause or interpreter.refused or interpreter.last_tested
         elif not loss:
             cause = interpreter.hidden_by_optimizer or cause
         self._saw_numpyro |= locator.saw_numpyro
@@ -321,8 +328,16 @@ class JaxReplay(Replay):
 
     def _run(self, step: PureStep, substitutes: dict[str, Any]) -> tuple[list[Leaf], Leaf]:
         """Under a trace. Its frame marks where the step begins."""
-        old = copy_at_risk(self._state.leaves, donated=False)
+        # What the trace does not catch runs at once, and may donate them.
+        with jax.ensure_compile_time_eval():
+            old = copy_at_risk(self._state.leaves, self._attempt.donates)
         return step(old, self._batch.with_substitutes(substitutes))
+
+
+def _were_not_traced(program: ClosedJaxpr, results: Sequence[LabelledValue]) -> bool:
+    """Whether the results came into the jaxpr as constants, though no operation made them bad."""
+    floats = (host_values(result.array) for result in results if is_float(result.array))
+    return not (program.eqns and all(np.isfinite(values).all() for values in floats))
 
 
 def _share_a_source(cause: Cause, other: Cause) -> bool:

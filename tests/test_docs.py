@@ -1,6 +1,7 @@
 """Every Python block of the manual runs, and every link in it leads somewhere."""
 
 import doctest
+import os
 import re
 import runpy
 from contextlib import closing
@@ -114,6 +115,10 @@ def for_flax(code):
     if "NNX" in code:
         given |= dict(zip(("model", "optimizer", "metrics"), flax.nnx_state(), strict=True))
         given["train_step"] = flax.nnx_step
+    if "make_mesh" in code:
+        given |= {"jax": jax, "nnx": nnx, "optax": optax, "ocp": ocp, "os": os, "Model": flax.Model}
+        given |= {"skip_nonfinite": lastgood.flax.skip_nonfinite, "train_step": nnx_loss_step}
+        given["batches"] = [jax.tree.map(lambda rows: rows[:4], b) for b in given["batches"]]
     if "Equinox" in code:
         model = eqx.nn.Linear(4, 1, key=jax.random.key(0))
         given |= {"model": model, "opt_state": flax.ADAM.init(model), "make_step": equinox_step}
@@ -127,6 +132,12 @@ def dense_step(state, batch):
     loss_and_grads = jax.value_and_grad(lambda p: (state.apply_fn(p, batch[0]) ** 2).mean())
     loss, grads = loss_and_grads(state.params)
     return state.apply_gradients(grads=grads), loss
+
+
+def nnx_loss_step(model, optimizer, batch):
+    loss, grads = nnx.value_and_grad(lambda m: ((m(batch[0]) - batch[1]) ** 2).mean())(model)
+    optimizer.update(model, grads)
+    return loss
 
 
 def equinox_step(model, opt_state, x, y):

@@ -163,3 +163,21 @@ def test_the_other_jax_examples_run_on_an_installed_copy(tmp_path, stock_compile
     assert re.findall(r"skipped (\d)", sweep) == ["0", "0", "1", "0"]
     assert all(float(found) > 0.9 for found in re.findall(r"accuracy ([\d.]+)", sweep))
     assert all(float(found) < 1e-3 for found in re.findall(r"within (\S+)", sweep))
+
+
+def test_the_sharded_example_resumes_and_its_own_checkpoints_open_without_the_guard(tmp_path):
+    def launch(folder, *steps):
+        command = [sys.executable, ROOT / "examples/nnx_sharded.py", folder, *steps]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    launch(tmp_path, "100")
+    printed = launch(tmp_path)
+    assert "from step 100" in printed and "on 4 devices" in printed
+    assert float(printed.split()[-1]) > 0.9
+    assert actions(tmp_path / "guard") == [(CORRUPT, "skip")]
+    with ocp.CheckpointManager(tmp_path / "own") as manager:
+        assert manager.all_steps() == [150, 200]
+        saved = manager.restore(200, args=ocp.args.StandardRestore())
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(saved))

@@ -20,6 +20,7 @@ VARIANTS = [
     "lastgood, hook",
     "lastgood, low_memory",
     "lastgood, late",
+    "lastgood, hook, late",
     "waiting for the loss",
     "bare check",
     "the hook alone",
@@ -29,6 +30,7 @@ VARIANTS = [
 ]
 WRAPPERS = {
     "lastgood, hook": skip_nonfinite,
+    "lastgood, hook, late": skip_nonfinite,
     "the hook alone": skip_nonfinite,
     "apply_if_finite": partial(optax.apply_if_finite, max_consecutive_errors=5),
 }
@@ -104,6 +106,19 @@ def wait(result):
     jax.block_until_ready(result or jax.live_arrays())
 
 
+class Timed:
+    """A jitted step under the stopwatch. A guard still knows it for one, by its `lower`."""
+
+    def __init__(self, step):
+        self._step, self._timed = step, passes.timed(step, wait)
+
+    def __call__(self, *args):
+        return self._timed(*args)
+
+    def lower(self, *args):
+        return self._step.lower(*args)
+
+
 def device_peak():
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
@@ -147,7 +162,7 @@ def bare_check(leaves):
 def flax(variant, make, donate=()):
     begin, update, step, batch = compiled(make, WRAPPERS.get(variant), donate)
     state, folder = begin(), tempfile.TemporaryDirectory()
-    step = passes.timed(step, wait)
+    step = Timed(step) if passes.enabled else step
     if variant.startswith("lastgood"):
         modes = set(variant.split(", ")) & {"low_memory", "late"}
         step = Guard(folder.name, **dict.fromkeys(modes, True)).wrap(step)

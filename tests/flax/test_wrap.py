@@ -66,7 +66,6 @@ def test_a_bad_loss_alone_rejects_a_step_and_is_returned(others, loss, tmp_path)
         (lambda s, x: ({"params": s["params"][:1]}, x), {}, "state_outnums"),
         (lambda s, x: (s, x), {"state_outnums": 2}, "state_outnums"),
         (lambda s, x: (s, x), {"state_argnums": 2}, "state_argnums"),
-        (lambda s, x: s, {}, "loss="),
         (lambda s, x: (s, x, x), {}, "loss="),
         (lambda s, x: (s, {"nll": x}), {}, "loss="),
         (lambda s, x: (s, {"nll": x}), {"loss": "mse"}, "loss="),

@@ -1,4 +1,4 @@
-"""Flax loops on four devices, drawn from seeds. Each has a skip, a rollback, a kill and a resume."""
+"""Flax loops on four devices, from seeds. Each has a skip, a rollback, a kill and a resume."""
 
 import os
 import shutil

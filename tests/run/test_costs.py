@@ -319,9 +319,9 @@ def test_flax_waits_once_a_step_and_if_late_only_after_starting_the_next(
             for push in range(2, 32):
                 state, _ = step(state, push / 32)
     assert len(events) == 30
-    assert all(array.size <= 3 for arrays in events for array in arrays)
-    # The last entry of what was read is that step's loss.
-    assert events[-1][-1][-1] == (30 if late else 31) / 32
+    assert all(array.size <= 4 for arrays in events for array in arrays)
+    # The last entry but one of what was read is that step's loss.
+    assert events[-1][-1][-2] == (30 if late else 31) / 32
 
 
 @pytest.mark.parametrize(("low_memory", "copies"), [(False, 2), (True, 1)])

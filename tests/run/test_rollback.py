@@ -115,7 +115,7 @@ def test_a_snapshot_keeps_every_dtype_and_layout(kept, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kept", ["in memory", "on disk"])
 def test_a_jax_snapshot_keeps_every_dtype_and_placement(kept, tmp_path):
-    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
 
     def placed(values, *axes):
         return jax.device_put(values, jax.NamedSharding(mesh, jax.P(*axes)))

@@ -25,6 +25,7 @@ _FLAT = 5  # over which a dead model's loss is flat
 _RECENT = 30  # within which the weights must grow
 _PATIENCE = 25  # in doubt, after which the loss has a new normal if the weights are still
 _HORIZON = 200  # the same, whatever the weights do
+_SUDDEN = 5  # over which the weights are steady, and then swell
 _LEAD = 2  # by which the weights move before the loss's median does
 
 
@@ -64,7 +65,7 @@ class CollapseDetector:
         `wary` is for a run that has diverged before, where a relapse needs less evidence.
         """
         if not losses:
-            self.weight_norms = [*self.weight_norms[-_LEAD:], weight_norm]
+            self.weight_norms = [*self.weight_norms[-2 * _SUDDEN :], weight_norm]
             return
         self.losses += losses
         self.weight_norms.append(weight_norm)
@@ -89,6 +90,17 @@ class CollapseDetector:
             del self.losses[: -_FLAT * BLOCK]
             del self.levels[: -_LEAD - 1]
             del self.weight_norms[: -_LEAD - 1]
+
+    def take_sudden_growth(self) -> float | None:
+        """With no loss to go by: the factor by which steady weights have just doubled or more."""
+        norms = self.weight_norms
+        if self.levels or len(norms) <= 2 * _SUDDEN or not norms[0]:
+            return None
+        first, middle, last = norms[::_SUDDEN]
+        if middle > 1.2 * first or last < 2 * middle or not middle:
+            return None
+        del norms[:-1]
+        return last / middle
 
     @property
     def has_learnt(self) -> bool:

@@ -170,6 +170,16 @@ class DivergenceMonitor:
         state.block_losses = []
         state.block_steps = 0
 
+    def take_warning(self) -> str | None:
+        """What looks like a divergence, in a run that shows no loss by which to be sure."""
+        growth = self._state.collapse.take_sudden_growth()
+        if not (growth and self._mode):
+            return None
+        return (
+            f"the weights were steady, and have suddenly grown {growth:.3g}-fold. The run may be "
+            "diverging, but without its loss that cannot be shown, so it is not rolled back"
+        )
+
     def could_be_new_data(self, spike: Spike, norms: Sequence[WeightNorm]) -> bool:
         """Whether the spike is within reason, and the weights are much as they were."""
         return not spike.absurd and self._state.collapse.growth(self.size_of(norms)) < _GROWN

@@ -35,7 +35,7 @@ class SpikeDetector:
 
     The recent level would not do: in many a healthy run, a loss near zero is followed by a hard
     example or by new data. A level is the third largest value of a block, so one or two outliers
-    do not raise it.
+    do not raise it. Of a statistic that is seldom read, it is the largest.
 
     Attributes:
         usual: Each statistic's highest level.
@@ -64,7 +64,7 @@ class SpikeDetector:
         for name in _FACTORS:
             values = sorted(abs(step[name]) for step in self.block if name in step)
             if values:
-                self.usual[name] = max(self.usual.get(name, 0.0), values[-3:][0])
+                self.usual[name] = max(self.usual.get(name, 0.0), values[-1 - len(values) // 5])
         self.block = []
         self._set_limits()
 

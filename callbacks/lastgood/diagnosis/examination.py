@@ -16,7 +16,7 @@ from lastgood.diagnosis.experiments import Change, FromSnapshot, Nudge, Outcomes
 from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.origin import Trail
 from lastgood.diagnosis.provenance import Array, Deadline, OutOfTime
-from lastgood.diagnosis.replay import Diagnosis, Replay
+from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
 from lastgood.diagnosis.rows import Rows
 
 _TIME_LIMIT_S = 25.0  # for one diagnosis, or as long as `_STEPS` replays take if that is more
@@ -125,7 +125,8 @@ class Examination:
         except CannotRerun:
             raise
         except Exception as error:
-            diagnosis.note = f"The step could not be replayed op by op: {error!r:.300}"
+            why = f"{error}." if isinstance(error, CannotTrace) else f"{error!r:.300}"
+            diagnosis.note = f"The step could not be replayed op by op: {why}"
             return True
         self._operations += _LONGER * self._deadline.checks
         if traced and replay.if_clean and traced[0].constant and not traced[0].nan:

@@ -67,7 +67,8 @@ class Trail:
         sequel = hints.for_lost_nan(symptom.op + _line(symptom)) if symptom else ""
         if evidence := self.evidence:
             return hints.for_operation(evidence, outcomes, updates, diverged, sequel)
-        return f"{hints.for_input(culprit.input or '', culprit.nan, culprit.captured)} {sequel}".rstrip()
+        found = hints.for_input(culprit.input or "", culprit.nan, culprit.captured)
+        return f"{found} {sequel}".rstrip()
 
     def origin(self) -> Origin:
         """With no rows, and a hint that no experiment has tested."""

@@ -10,6 +10,10 @@ from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import Cause, Deadline
 
 
+class CannotTrace(Exception):
+    """Why a step that can be run again cannot be run op by op."""
+
+
 @dataclass
 class Diagnosis:
     """What one rank found out about a bad step.

@@ -216,6 +216,11 @@ def without_mesh() -> AbstractContextManager[object]:
     return jax.sharding.set_mesh(empty_concrete_mesh)
 
 
+def shards_of(array: Any) -> Sequence[jax.Array]:
+    """`addressable_shards` fails once one of them is deleted."""
+    return list(getattr(array, "_base_array", array)._arrays)  # a typed key wraps its data
+
+
 def is_on_a_mesh(array: Any) -> bool:
     return not jax.typeof(array).sharding.mesh.empty
 

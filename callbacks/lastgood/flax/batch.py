@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from lastgood.core.batch import SMALL_BYTES, Arrays, Batch
+from lastgood.core.errors import CannotRerun
 from lastgood.diagnosis.layout import SampleOrder
 from lastgood.flax import pytree
 from lastgood.flax.capture import copy_at_risk
 from lastgood.flax.check import suspects_in
 from lastgood.flax.leaves import (
     Leaf,
+    any_deleted,
     as_suspect,
     dtype_of,
     is_float,
@@ -87,6 +89,8 @@ class JaxBatch(Batch):
 
         If `copied`, a step is free to donate it.
         """
+        if any_deleted(jax.tree.leaves(self.get())):
+            raise CannotRerun("the step has donated its batch")
         orders = {n: order for n, order in substitutes.items() if isinstance(order, SampleOrder)}
         batch = self.get()
         for path, node in pytree.subtrees(batch) if orders else ():

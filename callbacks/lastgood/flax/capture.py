@@ -213,7 +213,7 @@ def _copies(leaves: Sequence[jax.Array]) -> list[jax.Array]:
 
 @jax.jit
 def _chosen(bad: jax.Array, old: list[jax.Array], new: list[jax.Array]) -> list[jax.Array]:
-    chosen = [jnp.where(bad, *map(on_device, pair)) for pair in zip(old, new, strict=True)]
+    chosen = [jnp.where(bad, on_device(a), on_device(b)) for a, b in zip(old, new, strict=True)]
     return _placed_like(chosen, new)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.stages import Compiled
 
-from lastgood.core.errors import CannotRerun
+from lastgood.diagnosis.replay import CannotTrace
 from lastgood.flax import _compat, pytree
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.walk import attributes_of
@@ -32,7 +32,7 @@ def unbind(
     return _compat.cached_partial_parts(fn) or (fn, ())
 
 
-def is_jitted(fn: Callable[..., Any]) -> bool:
+def is_jitted(fn: object) -> bool:
     """Whether a call runs a traced program, and no Python of the user's around it."""
     if isinstance(fn, functools.partial):
         return is_jitted(fn.func)
@@ -43,11 +43,11 @@ def is_jitted(fn: Callable[..., Any]) -> bool:
 def tracing_into_compiled(near: Iterable[object]) -> Iterator[None]:
     """A block in which a function that was compiled ahead of time is traced, and not run.
 
-    JAX keeps no jaxpr of it, only where its source is. So the function itself is looked for among
-    the objects that are `near` the step, in the frames that have called the guard, and in its module.
+    JAX keeps no jaxpr of it, only where its source is. So the function is looked for among the
+    objects that are `near` the step, in the frames that have called the guard, and in its module.
 
     Raises:
-        CannotRerun: It is called, and none of those is its source.
+        CannotTrace: It is called, and none of those is its source.
     """
     run = Compiled.__call__
     thread = threading.get_ident()
@@ -60,9 +60,8 @@ def tracing_into_compiled(near: Iterable[object]) -> Iterator[None]:
                 results = source(*args, **kwargs)
                 if jax.tree.structure(results) == compiled.out_tree:
                     return results
-        raise CannotRerun(
-            "the step was compiled ahead of time, and cannot be replayed op by op unless the "
-            "jitted function is still in a variable"
+        raise CannotTrace(
+            "it was compiled ahead of time, and its jitted function is no longer in any variable"
         )
 
     with Patches() as patches:
@@ -84,7 +83,7 @@ def _sources(compiled: Compiled, near: Iterable[object]) -> list[Callable[..., A
         if inspect.ismodule(module) and vars(module).get("__file__") == place[0]:
             values += vars(module).values()
     found = {id(value): value for value in values if _place_of(value) == place}
-    functions: list[Any] = sorted(found.values(), key=lambda fn: not is_jitted(fn))  # type: ignore[arg-type]
+    functions: list[Any] = sorted(found.values(), key=lambda fn: not is_jitted(fn))
     return [fn if is_jitted(fn) else jax.jit(fn) for fn in functions]
 
 

@@ -1,6 +1,7 @@
 """Which leaves of a state the hook covers: it checks their new values, and keeps them in a skip."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,9 @@ from lastgood.flax.rerun import JaxAttempt, roots_of
 
 _NUMBERS = (np.ndarray, jax.Array, np.generic, int, float)
 _MAX_FORMS = 8  # of its batch, for which one step is traced
+# The smallest weights are read all the same. An update that is finite but huge shows in them.
+_SAMPLED = 3
+_MAX_SAMPLED_SIZE = 2**14
 
 log = logging.getLogger("lastgood")
 
@@ -46,6 +50,9 @@ class StepCovers:
 
     Args:
         taken, weights: The positions of the leaves that it is given, and of the weights.
+
+    Attributes:
+        none: The cover of a step that leaves nothing to a hook.
     """
 
     def __init__(
@@ -56,7 +63,7 @@ class StepCovers:
         has_hook = bool(state.layout.records.hooks)
         self._is_traceable = has_hook and is_jitted(fn)
         self._traced: dict[Hashable, Cover | None] = {}  # by the form of the batch
-        self._likely = Cover([], taken)
+        self.none = self._likely = Cover([], taken)
         if self._is_traceable or (has_hook and _can_run_again(fn, state)):
             self._likely = _likely_cover(state.layout, state.leaves, taken, weights)
 
@@ -118,10 +125,12 @@ def _traced_cover(attempt: JaxAttempt, taken: list[int]) -> Cover | None:
     sources: list[_Source | None] = [_Source(i, dtype_of(attempt.leaves[i])) for i in positions]
     found = _follow(program, sources, "")
     covered = {i for i, old, new in zip(positions, sources, found, strict=True) if old == new}
-    checked = [i for i in layout.checked if i in taken and i not in covered]
-    return _sparing(covered.intersection(taken), layout, taken)._replace(
-        checked=sorted({*checked, *(hook.gradient_norm for hook in layout.records.hooks)})
-    )
+    checked = set(layout.checked).intersection(taken) - covered
+    checked.update(hook.gradient_norm for hook in layout.records.hooks)
+    sizes = sorted((math.prod(layout.shapes[i]), i) for i in attempt.roles.weights)
+    checked.update(i for size, i in sizes[:_SAMPLED] if size <= _MAX_SAMPLED_SIZE)
+    cover = _sparing(covered, layout, taken)
+    return cover._replace(checked=sorted(checked.intersection(layout.checked)))
 
 
 def _sparing(covered: set[int], layout: StateLayout, taken: list[int]) -> Cover:

@@ -19,6 +19,7 @@ from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import _compat, pytree
 from lastgood.flax.capture import HostArray, from_host, local_bytes, move_to_disk, to_host
 from lastgood.flax.check import Squares, StateLayout, StatsReader, sums_of_squares, suspects_in
+from lastgood.flax.compiled import is_jitted
 from lastgood.flax.leaves import (
     Leaf,
     any_deleted,
@@ -236,6 +237,9 @@ class JaxInventory(Inventory):
         if kind not in self._roots and len(self._roots) >= _MAX_FUNCTIONS:
             del self._roots[next(iter(self._roots))]
         return super().before_call(kind, roots)
+
+    def _runs_python(self) -> bool:
+        return not all(is_jitted(roots[0][1]) for roots in self._roots.values())
 
     def after_call(self) -> None:
         if self._under_way:

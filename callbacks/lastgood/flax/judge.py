@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -47,10 +48,11 @@ from lastgood.storage.folder import Folder
 Outcome = Literal["kept", "rejected", "raised"]
 
 _MAX_REPLAYED_UPDATES = 100
+_JUMP = 4  # times a leaf's norm, in one step
 _NO_LOSS = (
-    "%s returns no loss, so a divergence is noticed only by the size of its weights and gradients, "
-    "which misses a slow or a quiet one. Return the loss from the step, and if need be say where "
-    "it is with `loss=`."
+    "%s returns no loss, so only the size of its weights and gradients can show a divergence, and "
+    "only a violent one is rolled back. Return the loss from the step, and if need be say where it "
+    "is with `loss=`."
 )
 
 log = logging.getLogger("lastgood")
@@ -302,6 +304,9 @@ class JaxJudge:
     def _judge_result(self, attempt: JaxAttempt, reading: Reading) -> Outcome:
         state = self.state
         layout = attempt.layout
+        if attempt.checked and self._has_jumped(attempt, reading.squares):
+            attempt = attempt._replace(checked=None)
+            reading = self._read(attempt)
         if reading.skips and not reading.flagged and self.skips.is_a_habit(reading.skips, layout):
             reading = reading._replace(skips=None)
         verdict, part = self._agree(attempt, reading)
@@ -339,6 +344,13 @@ class JaxJudge:
         if has_grown:
             self.run.snapshots.reset()
         return "kept"
+
+    def _has_jumped(self, attempt: JaxAttempt, squares: Squares) -> bool:
+        """Whether one of the few weights that were read has grown so much that all should be."""
+        before = self.state.last_squares()
+        found = zip(attempt.checked or (), squares.tolist(), strict=False)
+        jumped = (i for i, now in found if now > _JUMP**2 * before.get(i, math.inf))
+        return any(i in attempt.roles.weights for i in jumped)
 
     def _agree(self, attempt: JaxAttempt, reading: Reading) -> tuple[Verdict, PartialStep | None]:
         """The verdict of all ranks. It is `on_trial` if some rank can keep a part of a bad step."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import compress
 from operator import methodcaller
 from typing import Any
@@ -12,11 +13,11 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from lastgood.detection.finite import ShardRegion, Suspect
+from lastgood.flax import _compat
 
 Leaf = Any  # an array, a Python number, or anything else that JAX does not flatten
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-_IS_DELETED = methodcaller("is_deleted")
 
 
 def dtype_of(leaf: Leaf) -> Any:
@@ -82,14 +83,27 @@ def sum_of_squares(array: jax.Array) -> jax.Array:
 
 
 def is_deleted(leaf: Leaf) -> bool:
-    return _is_concrete(leaf) and leaf.is_deleted()
+    """Whether any shard of it is. To use such an array ends the process.
+
+    JAX asks only the first shard, which a CPU does not donate while NumPy has a view of it.
+    """
+    if not _is_concrete(leaf):
+        return False
+    if leaf.is_deleted() or not _has_several_cpus():
+        return bool(leaf.is_deleted())
+    return any(shard.is_deleted() for shard in _compat.shards_of(leaf))
 
 
 def any_deleted(leaves: Sequence[Leaf]) -> bool:
-    try:
-        return any(map(_IS_DELETED, leaves))
-    except (AttributeError, TypeError):  # not all are concrete arrays
-        return any(map(_IS_DELETED, pick(leaves, _positions(leaves, _is_concrete))))
+    if not _has_several_cpus():
+        with suppress(AttributeError, TypeError):  # unless all are concrete arrays
+            return any(map(methodcaller("is_deleted"), leaves))
+    return any(map(is_deleted, pick(leaves, _positions(leaves, _is_concrete))))
+
+
+@functools.cache
+def _has_several_cpus() -> bool:
+    return jax.default_backend() == "cpu" and jax.local_device_count() > 1
 
 
 def is_on_gpu(leaf: Leaf) -> bool:

@@ -51,7 +51,7 @@ class Replicas:
         return leaves
 
     def first_of(self, stored: Sequence[Leaf], like: Sequence[Leaf]) -> list[Leaf]:
-        """One replica of a checkpoint's leaves, placed as `like`. The guard's part must be loaded."""
+        """One replica of a checkpoint's leaves, placed as `like`. Load the guard's part first."""
         allowed = self._checker.allowed_infinities or {}
         self._checker.allowed_infinities = {name: signs[0] for name, signs in allowed.items()}
         leaves = list(stored)
@@ -66,7 +66,7 @@ class Replicas:
 
 
 def replicated_on_host(leaves: Sequence[Leaf], count: int) -> list[Leaf]:
-    """What tells a checkpoint how to restore that many replicas, for which no one device has room."""
+    """A target for restoring that many replicas, for which no one device may have room."""
     host = jax.local_devices(backend="cpu")[0]
 
     def replicated(leaf: Leaf) -> Leaf:

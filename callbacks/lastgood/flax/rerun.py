@@ -31,7 +31,7 @@ from lastgood.flax.leaves import (
 )
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.roles import LeafRoles
-from lastgood.runtime.capture import Capture
+from lastgood.runtime.capture import Bindings, Capture
 from lastgood.runtime.walk import Roots
 from lastgood.runtime.window import Window
 
@@ -51,15 +51,30 @@ class JaxWindow(Window):
     Args:
         step: Makes that call again.
         batch: The call's other arguments, which may hold a generator or a helper.
+
+    Attributes:
+        obstacle: Why the step is known not to bear a rerun, if it is.
     """
 
     def __init__(
         self, state: JaxInventory, fn: Callable[..., Any], step: PureStep, batch: PyTree = None
     ) -> None:
         super().__init__(state)
+        self.obstacle: str | None = None
         self._step = step
         self._batch = batch
         self.before_call(id(fn), partial(roots_of, fn, batch))
+
+    def find_obstacle(self) -> str | None:
+        """Call just behind one of the first calls. A rerun would be given what that has deleted."""
+        for capture in self.starts:
+            for entry, before in capture.of(capture.differences()).saved:
+                if isinstance(entry, Bindings):
+                    now = entry.read()
+                    replaced_values = [v for key, v in before.items() if now.get(key) is not v]
+                    if any_deleted(jax.tree.leaves(replaced_values)):
+                        return f"the step donates `{entry.describe_change(before)}`, which it keeps"
+        return None
 
     def captured_arrays(self) -> list[tuple[str, Leaf]]:
         """The arrays that the step reaches other than through its arguments, with their names."""
@@ -81,6 +96,8 @@ class JaxWindow(Window):
         Raises:
             CannotRerun: The step was not run to its end, or has left a trace.
         """
+        if self.obstacle:
+            raise CannotRerun(self.obstacle)
         wait_for_callbacks()
         with self.rewound(Capture()) as walk, _compat.quiet_callbacks():
             for name, value in _objects_in(self._batch).items():

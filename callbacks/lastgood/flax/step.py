@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
@@ -106,6 +106,7 @@ class WrappedStep:
         self._calls = 0
         self._donates = False
         self._donated_batch: list[str] = []  # the names of such arguments
+        self._obstacle: str | None = None  # to a rerun
         self._loss_is_guessed = False
         self._loss_metric: LossMetric | None = None
         self._objects: list[PyTree] = []  # the latest states, if they hold NNX objects to clone
@@ -171,7 +172,7 @@ class WrappedStep:
         if donated := [name for name in self._donated_batch if name in batch]:
             batch = batch | dict(zip(donated, copy_of([batch[n] for n in donated]), strict=True))
         roles, covers = self._find_roles()
-        cover = covers.for_call(batch)
+        cover = covers.none if self._obstacle else covers.for_call(batch)
         may_donate = self._donates or self._calls < _CALLS_IN_DOUBT
         spared = self._judge.undo.keep(cover, roles, may_donate, plan.lr_scale != 1)
         if self._signature.has_nnx:
@@ -195,6 +196,9 @@ class WrappedStep:
         if self._calls < _CALLS_IN_DOUBT:
             batch = call.inputs.batch
             self._donated_batch = [n for n in batch if any_deleted(jax.tree.leaves(batch[n]))]
+            with suppress(Exception):  # the walk may have met any object
+                self._obstacle = self._obstacle or call.attempt.window.find_obstacle()
+        call.attempt.window.obstacle = self._obstacle
 
     def _with_results(self, call: Call, returned: Any) -> Call:
         outputs = self._read_outputs(call.inputs, self._state.leaves, returned, call.totals)
@@ -272,7 +276,7 @@ class WrappedStep:
         return scale_update(old, outputs.leaves, weights, scale)
 
     def _review_first_call(self, call: Call, outputs: CallOutputs) -> CallOutputs:
-        """Says what the guard makes of the step's results. A metric that it leaves alone is no loss."""
+        """Says what the guard makes of the results. A metric that has not moved is no loss."""
         self._loss_is_guessed = is_guessed(self._options.loss, outputs.others)
         if self._loss_is_guessed:
             log.info("The number that %s returns is taken for its loss (`loss=`).", self._name)

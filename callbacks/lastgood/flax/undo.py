@@ -100,9 +100,9 @@ class Undo:
 
         It has no leaves if they could not be made again.
         """
-        assert attempt.recover is not None
         attempt = attempt._replace(leaves=[])
-        attempt.recover(attempt)
+        if attempt.recover:
+            attempt.recover(attempt)
         self._redo.clear()
         if not self._state.intact:
             return attempt._replace(recover=None)

@@ -134,10 +134,16 @@ class Inventory:
             place: bound for place, bound in self._rebound.items() if place[0] in reached
         }
         self._moving = {id(entry.owner): entry for entry in walk.nearest if _is_cheap(entry)}
+        may_draw = self._runs_python()
         for entry in found.entries:
-            if isinstance(entry, RandomStream) or id(entry.owner) in self._seen_to_change:
+            is_stream = may_draw and isinstance(entry, RandomStream)
+            if is_stream or id(entry.owner) in self._seen_to_change:
                 self._watch(entry)
         return found
+
+    def _runs_python(self) -> bool:
+        """Whether a step may draw from a generator at any call, though it has not been seen to."""
+        return True
 
     def _watch(self, entry: Entry) -> None:
         if _is_cheap(entry):

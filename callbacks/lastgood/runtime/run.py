@@ -434,6 +434,7 @@ class Run:
         # Lesser evidence may start another rollback, but never a halt.
         wary = state.escalation.lr_scale < 1 and state.escalation.rollbacks < policy.max_rollbacks
         state.monitor.end_block(state.step, norms, self.due.weight_norm, wary)
+        self._warning = self._warning or state.monitor.take_warning()
         if policy.spikes:
             self.collapses.end_block()
 

@@ -120,7 +120,7 @@ class Interpreter(Evaluator):
         return [LabelledValue(result, labels.get(i)) for i, result in enumerate(results)]
 
     def _constant(self, array: Leaf) -> LabelledValue:
-        """Bad values in an array that the step closes over are data, unless they look like a mask."""
+        """Bad values in an array that the step closes over are data, unless they are a mask."""
         if not (np.ndim(array) and is_float(array)):
             return LabelledValue(array)
         if id(array) not in self._constants:

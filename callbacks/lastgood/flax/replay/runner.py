@@ -29,7 +29,7 @@ from lastgood.diagnosis.experiments import (
 from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
 from lastgood.diagnosis.raised import describe as describe_error
-from lastgood.diagnosis.replay import Diagnosis, Replay
+from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
 from lastgood.flax import _compat, pytree
 from lastgood.flax.capture import copy_at_risk, from_host
 from lastgood.flax.inventory import JaxInventory
@@ -286,9 +286,7 @@ class JaxReplay(Replay):
                 _compat.forget_failed_effects()
             else:
                 if not (cause or self._error) and _were_not_traced(program, results):
-                    raise CannotRerun(
-                        "the step computes outside of JAX's tracing, so it cannot be replayed op by op"
-                    )
+                    raise CannotTrace("it computes outside of JAX's tracing")
         if self._error:
             cause = cause or interpreter.refused or interpreter.last_tested
         elif not loss:

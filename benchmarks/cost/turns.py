@@ -17,7 +17,7 @@ def warmed(make):
     """Compiled, and with all snapshots held: their memory is allocated only once in a run."""
     with mock.patch.multiple(snapshots, INTERVAL=1, CONFIRM_STEPS=2, FALLBACK_GAP=4):
         run = make()
-        run(7)
+        run(10)  # to the end of a block
     run(1)
     return run
 

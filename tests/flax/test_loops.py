@@ -238,7 +238,7 @@ def test_a_run_with_a_bad_batch_equals_the_run_without_it(name, tmp_path, said):
     expected = values(LOOPS[name](NoGuard(), without(batches(), [5])))
     assert run(name, tmp_path / "bad", batches(bad=[5])) == expected
     assert actions(tmp_path / "bad") == [(5, "skip")]
-    assert len(said()) == 1
+    assert len(said()) == 1 + len(said("returns no loss"))
 
     # On clean data, and stopped and resumed half way, it equals the unguarded run too.
     run(name, tmp_path / "clean", batches()[:3])

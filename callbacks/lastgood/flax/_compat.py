@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import chain, repeat
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -216,9 +217,9 @@ def without_mesh() -> AbstractContextManager[object]:
     return jax.sharding.set_mesh(empty_concrete_mesh)
 
 
-def shards_of(array: Any) -> Sequence[jax.Array]:
-    """`addressable_shards` fails once one of them is deleted."""
-    return list(getattr(array, "_base_array", array)._arrays)  # a typed key wraps its data
+def shards_of(arrays: Sequence[Any]) -> Iterator[jax.Array]:
+    """`addressable_shards` fails once one of them is deleted. Typed keys give none."""
+    return chain.from_iterable(map(getattr, arrays, repeat("_arrays"), repeat(())))
 
 
 def is_on_a_mesh(array: Any) -> bool:

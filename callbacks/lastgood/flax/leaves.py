@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import compress
 from operator import methodcaller
 from typing import Any
@@ -83,22 +82,16 @@ def sum_of_squares(array: jax.Array) -> jax.Array:
 
 
 def is_deleted(leaf: Leaf) -> bool:
-    """Whether any shard of it is. To use such an array ends the process.
-
-    JAX asks only the first shard, which a CPU does not donate while NumPy has a view of it.
-    """
-    if not _is_concrete(leaf):
-        return False
-    if leaf.is_deleted() or not _has_several_cpus():
-        return bool(leaf.is_deleted())
-    return any(shard.is_deleted() for shard in _compat.shards_of(leaf))
+    return any_deleted([leaf])
 
 
 def any_deleted(leaves: Sequence[Leaf]) -> bool:
-    if not _has_several_cpus():
-        with suppress(AttributeError, TypeError):  # unless all are concrete arrays
-            return any(map(methodcaller("is_deleted"), leaves))
-    return any(map(is_deleted, pick(leaves, _positions(leaves, _is_concrete))))
+    """Whether any shard of them is. On a mesh, to use such an array ends the process."""
+    arrays = pick(leaves, _positions(leaves, _is_concrete))
+    if any(map(methodcaller("is_deleted"), arrays)):
+        return True
+    # That asks only the first shard, which a CPU does not donate while NumPy has a view of it.
+    return _has_several_cpus() and any(map(methodcaller("is_deleted"), _compat.shards_of(arrays)))
 
 
 @functools.cache

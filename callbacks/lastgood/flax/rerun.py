@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from lastgood.core.errors import CannotRerun
 from lastgood.flax import _compat, pytree
@@ -32,7 +33,7 @@ from lastgood.flax.leaves import (
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.roles import LeafRoles
 from lastgood.runtime.capture import Bindings, Capture
-from lastgood.runtime.walk import Roots
+from lastgood.runtime.walk import Roots, attributes_of
 from lastgood.runtime.window import Window
 
 # The step as a function of the state's leaves and a batch. It gives the new leaves and the loss.
@@ -65,11 +66,16 @@ class JaxWindow(Window):
         self._batch = batch
         self.before_call(id(fn), partial(roots_of, fn, batch))
 
-    def find_obstacle(self) -> str | None:
-        """Call just behind one of the first calls. A rerun would be given what that has deleted."""
+    def find_obstacle(self, arguments: PyTree) -> str | None:
+        """Call just behind one of the first calls. A rerun would be given what that has deleted.
+
+        That is so for an array that the step keeps, but not in the NNX objects of its `arguments`.
+        """
+        variables = pytree.nodes(pytree.plain(arguments), nnx.Variable)
+        given = {id(owner) for own in variables for owner in (own, attributes_of(own))}
         for capture in self.starts:
             for entry, before in capture.of(capture.differences()).saved:
-                if isinstance(entry, Bindings):
+                if isinstance(entry, Bindings) and id(entry.owner) not in given:
                     now = entry.read()
                     replaced_values = [v for key, v in before.items() if now.get(key) is not v]
                     if any_deleted(jax.tree.leaves(replaced_values)):

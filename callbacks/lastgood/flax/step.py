@@ -197,7 +197,8 @@ class WrappedStep:
             batch = call.inputs.batch
             self._donated_batch = [n for n in batch if any_deleted(jax.tree.leaves(batch[n]))]
             with suppress(Exception):  # the walk may have met any object
-                self._obstacle = self._obstacle or call.attempt.window.find_obstacle()
+                given = call.inputs.states, call.inputs.unguarded
+                self._obstacle = self._obstacle or call.attempt.window.find_obstacle(given)
         call.attempt.window.obstacle = self._obstacle
 
     def _with_results(self, call: Call, returned: Any) -> Call:

@@ -3,6 +3,8 @@
 A state is the tuple of the attempts that have gone into it. A kill is a copy of the folder as it is
 at that moment, from which the next life goes on. `benchmarks/soak.py` makes real ones.
 
+In some sequences NaN kills the process, as it does in some of a GPU's kernels.
+
 The user makes saves of their own and leaves notes in the guard's folders, and none may be lost.
 """
 
@@ -11,6 +13,7 @@ import json
 import random
 import shutil
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -74,6 +77,9 @@ class Director:
             "keep": self.random.choice([1, 2, 3]),
             "diagnose": False,
         }
+        # Behind a lease the record of a death stays on the machine, and a copy would lack it.
+        self.nan_kills = not self.has_lease and self.random.random() < 0.5
+        self.deaths = Counter()  # by attempt
         self.saves_fail = False
         self.syncs_to_kill = None
         self.read = {}
@@ -84,7 +90,7 @@ class Director:
             stack.enter_context(mock.patch.object(atomic, "sync", lambda p: self.sync(real, p)))
             if self.has_lease:
                 stack.enter_context(mock.patch.object(runs, "_renames_folders", lambda _: False))
-            for life in range(LIVES):
+            for life in range(LIVES + 3 * self.nan_kills):
                 self.live(front_end, life)
 
     def live(self, front_end, life):
@@ -111,10 +117,13 @@ class Director:
             self.remains = self.folder
         elif isinstance(error, OSError | lastgood.FolderInUse):
             assert self.saves_fail and "last state could not be saved" in str(error)
+        assert max(self.deaths.values(), default=0) <= 2, "every restart dies on one step"
         if self.remains:
             self.folder = self.remains
         elif error is None or not self.saves_fail:
             self.run.durable = len(self.run.states) - 1
+        if not (self.remains or error):
+            self.deaths.clear()  # as a run that finishes does
         self.check(is_live=False)
 
     # The front end's calls.
@@ -152,6 +161,7 @@ class Director:
             assert (step, state_of(weights)) == (0, ())
             self.run = Run()
             self.runs.append(self.run)
+        self.deaths = Counter({at: count for at, count in self.deaths.items() if at >= step})
         self.next_event = step + self.stretch()
 
     def before(self, index):
@@ -203,6 +213,14 @@ class Director:
         if self.signal_due:
             self.signal_due = False
             signal.raise_signal(signal.SIGTERM)
+
+    def kernel(self, value):
+        """Is handed the number that a bad attempt makes NaN."""
+        if self.nan_kills and np.isnan(value) and not self.remains:
+            self.deaths[self.index] += 1
+            self.log[-1] += (f"killed by NaN at {self.index}",)
+            self.leave_remains()
+        return value
 
     def after(self, weights, incident):
         run = self.run

@@ -31,6 +31,12 @@ def batches(director):
     return [(index, -1.0 - index if index in director.bad else 1.0) for index in range(SIZE)]
 
 
+def root(director, gain):
+    value = torch.tensor(gain).sqrt()
+    director.kernel(value.item())
+    return value
+
+
 def in_torch(director, folder, resume, options):
     model = torch.nn.ParameterDict({"weight": torch.zeros(SIZE)})
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
@@ -38,7 +44,7 @@ def in_torch(director, folder, resume, options):
 
     def step(index, gain):
         optimizer.zero_grad()
-        (-model["weight"][index] * torch.tensor(gain).sqrt()).backward()
+        (-model["weight"][index] * root(director, gain)).backward()
         director.inside()
         optimizer.step()
 
@@ -87,7 +93,7 @@ def in_lightning(director, folder, resume, options):
             if not director.before(index):
                 self.trainer.should_stop = True
             director.inside()
-            return -self.weight[index] * torch.tensor(gain).sqrt()
+            return -self.weight[index] * root(director, gain)
 
         def on_train_batch_end(self, *args):
             director.after(self.weight.detach().numpy(), guard.last_incident)
@@ -105,12 +111,14 @@ def in_lightning(director, folder, resume, options):
     fit(Module(), batches(director), guard, accelerator="cpu", max_steps=SIZE + len(director.log))
 
 
-@jax.jit
-def flax_step(state, index, gain):
-    return {"params": state["params"].at[index].add(jnp.sqrt(gain))}, jnp.sqrt(gain)
-
-
 def in_flax(director, folder, resume, options):
+    @jax.jit
+    def flax_step(state, index, gain):
+        value = jnp.sqrt(gain)
+        if director.nan_kills:
+            value = jax.pure_callback(director.kernel, jax.typeof(value), value)
+        return {"params": state["params"].at[index].add(value)}, value
+
     state = {"params": jnp.zeros(SIZE)}
     counts = {"attempts": 0}
 

@@ -82,6 +82,20 @@ class DivergenceMonitor:
         return collapse.doubtful_blocks * BLOCK if growing or collapse.bad_blocks else 0
 
     @property
+    def is_diverging(self) -> bool:
+        """Whether the loss has given back most of its gain, while the weights were growing."""
+        return bool(self._state.collapse.bad_blocks and self._mode) and (
+            self._state.collapse.growth(self.size) > _GROWING
+        )
+
+    def has_swollen(self, norms: Sequence[WeightNorm]) -> bool:
+        """Whether the weights have jumped in size since the last block, from a steady one."""
+        collapse = self._state.collapse
+        is_known = bool(self._mode and self.size) and len(collapse.weight_norms) > 1
+        was_steady = is_known and collapse.growth(self.size, blocks=2) < _GROWN
+        return was_steady and self.size_of(norms) > _GROWN * self.size
+
+    @property
     def steps_until_limits(self) -> int | None:
         """The healthy steps until there are spike limits, if there are none yet."""
         waiting = self._mode and not self._state.collapse.weight_norms

@@ -127,6 +127,7 @@ class Examination:
         except Exception as error:
             why = f"{error}." if isinstance(error, CannotTrace) else f"{error!r:.300}"
             diagnosis.note = f"The step could not be replayed op by op: {why}"
+            diagnosis.origin = replay.origin or diagnosis.origin
             return True
         self._operations += _LONGER * self._deadline.checks
         if traced and replay.if_clean and traced[0].constant and not traced[0].nan:

@@ -26,11 +26,18 @@ class RaisedError(NamedTuple):
 
     Attributes:
         origin: Where the bad value was met, for a step that cannot be replayed.
+        diverged: The cause was no bad value, but finite weights that have diverged.
     """
 
     site: ErrorSite
     summary: str
     origin: Origin
+    diverged: bool = False
+
+    def from_divergence(self, sound_step: int) -> "RaisedError":
+        """For one that does not come with the weights from before `sound_step`."""
+        summary = f"{self.summary}; with the weights from before step {sound_step} it does not"
+        return self._replace(summary=summary, diverged=True)
 
 
 def describe(error: BaseException) -> RaisedError:

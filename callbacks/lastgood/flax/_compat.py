@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
-from jax._src import dispatch, distributed
+from jax._src import callback, debugging, dispatch, distributed
 from jax._src.core import jaxprs_in_params
 from jax._src.mesh import empty_concrete_mesh, get_concrete_mesh
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
@@ -34,6 +34,15 @@ SAVE = PatchPoint("Saver", "save*")
 SHOULD_SAVE = PatchPoint("Saver", "should_save")
 # While a step is traced for a rerun.
 COMPILED_CALL = PatchPoint("Compiled", "__call__")
+# In a step that is run with care: the ways from a compiled program to a Python callback.
+PURE_CALLBACK = PatchPoint("jax._src.callback", "pure_callback_impl")
+IO_CALLBACK = PatchPoint("jax._src.callback", "io_callback_impl")
+DEBUG_CALLBACK = PatchPoint("debug_callback_p", "impl")
+CALLBACK_OWNERS = {
+    PURE_CALLBACK: callback,
+    IO_CALLBACK: callback,
+    DEBUG_CALLBACK: debugging.debug_callback_p,
+}
 
 # Jaxprs.
 
@@ -150,6 +159,12 @@ def traced_frames(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
     """The code and instruction of each frame that an equation was traced in, innermost first."""
     recorded = equation.source_info.traceback
     return list(zip(*recorded.raw_frames(), strict=True)) if recorded else []
+
+
+def callback_results(params: Mapping[str, Any]) -> Sequence[Any]:
+    """The shape and dtype of each result of a callback that is called with these parameters."""
+    results: Sequence[Any] = params["result_avals"]
+    return results
 
 
 def forget_failed_effects() -> None:

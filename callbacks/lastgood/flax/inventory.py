@@ -216,6 +216,14 @@ class JaxInventory(Inventory):
         with _compat.without_mesh():
             self.leaves = [from_host(copy) for copy in copies]
 
+    def floats_from(self, snapshot: Snapshot) -> list[Leaf] | None:
+        """A snapshot's leaves, with the live counters and random keys. None if it has others."""
+        layout, copies = snapshot
+        if layout.names != self.layout.names:
+            return None
+        pairs = zip(self.leaves, copies, strict=True)
+        return [from_host(old) if is_float(now) else now for now, old in pairs]
+
     def release(self) -> None:
         self._frozen = [], {}
         self.redo.clear()

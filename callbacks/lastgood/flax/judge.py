@@ -14,14 +14,12 @@ from typing import Any, Literal
 
 import jax
 
-from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
 from lastgood.core.stats import LOSS, StepStats
 from lastgood.detection import loss_scale
 from lastgood.detection.finite import FiniteChecker, merge_ranks
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
-from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.flax import _compat, distributed
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.check import DeviceCheck, Reading, Squares, StateLayout
@@ -39,6 +37,7 @@ from lastgood.flax.rerun import JaxAttempt, JaxProbe, name_of_function, slope_al
 from lastgood.flax.roles import LeafRoles, StepOptions, find_roles
 from lastgood.flax.skips import PartialStep, SkipLedger, describe_skips, gradient_tensors, salvage
 from lastgood.flax.undo import Undo
+from lastgood.recovery.escalation import FailureKind
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.run import Run
 from lastgood.runtime.run_state import RunStatus
@@ -430,24 +429,18 @@ class JaxJudge:
         return Verdict({}, "nonfinite", tensors, remark, local_loss=not is_global(attempt.loss))
 
     def _reject_error(self, attempt: JaxAttempt, error: BaseException) -> bool:
-        """Makes this a bad step, if NaN or Inf has caused `error`."""
-        state = self.state
-        if self.comm.world_size > 1 or not raised.is_worth_testing(error, attempt.batch):
-            return False
-        _compat.forget_failed_effects()
-        if not state.intact:
-            return False
-        new = None
-        try:
-            new = raised.finite_outcome(error, attempt, state.leaves)
-        except CannotRerun as why:
-            log.warning("The step is not run again to test its error, since %s.", why)
-        if new is None and not (attempt.has_returned and raised.tests_a_bad_value(error)):
-            return False
-        leaves = new if new and len(new) == len(state.leaves) else state.leaves
-        attempt = attempt._replace(layout=state.layout, leaves=leaves, loss=None, error=error)
-        self._reject(attempt, Verdict({}, "nonfinite", remark=describe_error(error).summary))
-        return True
+        """Makes this a bad step, if NaN, Inf or a divergence has caused `error`."""
+        found = self.comm.world_size == 1 and raised.test(
+            error, attempt, self.state, self.run.deaths
+        )
+        if found:
+            described, leaves = found
+            cause: FailureKind = "collapse" if described.diverged else "nonfinite"
+            attempt = attempt._replace(
+                layout=self.state.layout, leaves=leaves, loss=None, error=error
+            )
+            self._reject(attempt, Verdict({}, cause, remark=described.summary))
+        return bool(found)
 
     def _recover(self, attempt: JaxAttempt) -> None:
         if attempt.recover and not self.state.intact:

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from lastgood.core.errors import CannotRerun
 from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import copy_at_risk, from_host, scale_update
+from lastgood.flax.care import stopping_nan
 from lastgood.flax.check import StateLayout
-from lastgood.flax.compiled import tracing_into_compiled
+from lastgood.flax.compiled import is_jitted, tracing_into_compiled
 from lastgood.flax.inventory import JaxInventory, JaxWalk, Snapshot, wait_for_callbacks
 from lastgood.flax.leaves import (
     Leaf,
@@ -33,6 +34,7 @@ from lastgood.flax.leaves import (
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.roles import LeafRoles
 from lastgood.runtime.capture import Bindings, Capture
+from lastgood.runtime.deaths import Care
 from lastgood.runtime.walk import Roots, attributes_of
 from lastgood.runtime.window import Window
 
@@ -55,6 +57,8 @@ class JaxWindow(Window):
 
     Attributes:
         obstacle: Why the step is known not to bear a rerun, if it is.
+        care: That with which the call is made, and made again.
+        is_compiled: Says whether the call runs no Python around its compiled program.
     """
 
     def __init__(
@@ -62,6 +66,8 @@ class JaxWindow(Window):
     ) -> None:
         super().__init__(state)
         self.obstacle: str | None = None
+        self.care: Care | None = None
+        self.is_compiled = lambda: is_jitted(fn)
         self._step = step
         self._batch = batch
         self.before_call(id(fn), partial(roots_of, fn, batch))
@@ -87,14 +93,20 @@ class JaxWindow(Window):
         walk = self.find_reach()
         return walk.arrays if isinstance(walk, JaxWalk) else []
 
+    def taking_care(self, traced: bool = False) -> AbstractContextManager[None]:
+        return stopping_nan(self.care, in_python=not (traced or self.is_compiled()))
+
     @contextmanager
     def retrace(self) -> Iterator[PureStep]:
         """A `rerun` in which the step is only traced, even if it was compiled ahead of time."""
-        with self.rerun() as step, tracing_into_compiled(self.find_reach().objects.values()):
+        with (
+            self.rerun(traced=True) as step,
+            tracing_into_compiled(self.find_reach().objects.values()),
+        ):
             yield step
 
     @contextmanager
-    def rerun(self) -> Iterator[PureStep]:
+    def rerun(self, traced: bool = False) -> Iterator[PureStep]:
         """A block for one run or trace of the step, and for the evaluation of that trace.
 
         It begins with the Python state from before the call, and leaves that state as it is now.
@@ -111,8 +123,9 @@ class JaxWindow(Window):
                     raise CannotRerun(_USES.format(name))
             live = [array for _, array in self.captured_arrays() if not is_deleted(array)]
             try:
-                yield self._step
-                jax.effects_barrier()
+                with self.taking_care(traced):
+                    yield self._step
+                    jax.effects_barrier()
             except Exception as error:
                 _compat.forget_failed_effects()
                 # Of what a callback has raised, JAX keeps only the text.

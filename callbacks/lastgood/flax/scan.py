@@ -112,11 +112,14 @@ class CompiledLoop:
             carry = self._promote(pick(state.leaves, self._carried))
             scale = None if plan.lr_scale == 1 else plan.lr_scale
             terms = limits_of(plan), scale, self._layout.allowed_signs(state.leaves)
+            if start >= singly_until:
+                window.care = run.deaths.care()
             python_state = state.before_call(id(self._fn), partial(roots_of, self._fn))
             with ExitStack() as held_signals:
                 try:
-                    end = self._chunk(self._jaxpr.consts, carry, xs, start, stop, *terms)
-                    index, bad, squares = jax.device_get((end.next_step, end.bad, end.squares))
+                    with window.taking_care():
+                        end = self._chunk(self._jaxpr.consts, carry, xs, start, stop, *terms)
+                        index, bad, squares = jax.device_get((end.next_step, end.bad, end.squares))
                 except (RuntimeError, ValueError) as error:
                     _compat.forget_failed_effects()
                     state.after_call()
@@ -272,6 +275,7 @@ class ScanRunner:
         loop = next((loop for known, loop in self._recent if known == key), None)
         # From ahead of the trace, since a rerun may have to trace the step again.
         window = JaxWindow(state, fn, lambda *given: compiled.step_again(*given))
+        window.is_compiled = lambda: True
         compiled = loop or CompiledLoop(fn, options, self._judge, init, xs)
         state.after_call()
         if loop is None:

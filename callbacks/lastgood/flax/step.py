@@ -123,7 +123,10 @@ class WrappedStep:
                 held_signals.enter_context(signals)  # or a last save would have to redo those steps
             try:
                 try:
-                    returned = self._fn(*call.inputs.args[len(bound) :], **call.inputs.kwargs)
+                    if call.attempt.window.care:
+                        returned = self._call_with_care(call)
+                    else:
+                        returned = self._fn(*call.inputs.args[len(bound) :], **call.inputs.kwargs)
                 finally:
                     held_signals.enter_context(signals)
                     self._note_donation(call)
@@ -134,6 +137,14 @@ class WrappedStep:
                 call = call._replace(attempt=call.attempt._replace(error=error))
             with transfers_allowed():
                 return self._end(self._logged(call))
+
+    def _call_with_care(self, call: Call) -> Any:
+        inputs = call.inputs
+        with call.attempt.window.taking_care():
+            returned = self._fn(*inputs.args[len(self._signature.bound) :], **inputs.kwargs)
+            jax.block_until_ready(pytree.plain((returned, inputs.states)))
+            jax.effects_barrier()
+        return returned
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CallInputs, StepPlan]:
         """Makes the call's state the live one."""
@@ -189,6 +200,7 @@ class WrappedStep:
             checked=cover.checked,
             has_returned=self._calls > 0,
         )
+        attempt.window.care = self._judge.run.deaths.care()
         return Call(inputs, None, attempt, plan, given, cover, spared, self._totals(inputs))
 
     def _note_donation(self, call: Call) -> None:
@@ -231,6 +243,11 @@ class WrappedStep:
         except BaseException:
             self._refill_objects(call.inputs)
             raise
+        if outcome == "raised" and call.attempt.error and not self._results.settled:
+            # Nothing shows what the call would have returned. A resume goes on after it.
+            self._refill_objects(call.inputs)
+            self._judge.end_step()
+            raise call.attempt.error
         result = self._hand_out(call, outcome)
         self._judge.end_step()
         return result

@@ -10,6 +10,7 @@ LASTING_PROGRESS = 300  # healthy steps after a rollback that refill the budget 
 RECOVERY_STEPS = 1000  # healthy steps after which a lowered step size doubles
 _RELAPSE_FACTOR = 4  # on that wait, each time that a doubling is followed by a rollback
 _SEVERAL_SPIKES = 3
+_LATELY = 20  # attempts
 
 FailureKind = Literal["nonfinite", "spike", "collapse"]
 SnapshotChoice = Literal["newest", "confirmed", "best"]
@@ -146,6 +147,12 @@ def spikes_have_lasted(state: EscalationState, step: int, policy: Policy) -> boo
     earlier_spikes = sum(failure.kind == "spike" for failure in _in_window(state, step))
     _, decision = after_failure(state, Failure(step, kind="spike"), policy)
     return earlier_spikes >= _SEVERAL_SPIKES and decision.action != "skip"
+
+
+def are_piling_up(state: EscalationState, step: int) -> bool:
+    """Whether several of the last few steps have failed, a spike among them, on sound data."""
+    failures = [f for f in state.recent_failures if f.step >= step - _LATELY and not f.bad_data]
+    return len(failures) > 1 and any(failure.kind == "spike" for failure in failures)
 
 
 def _in_window(state: EscalationState, step: int) -> list[Failure]:

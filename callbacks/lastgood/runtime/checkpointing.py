@@ -198,10 +198,21 @@ class CheckpointManager:
             saved += f", finite {quality}: {checkpoint}"
         return HaltSave(saved, checkpoint)
 
-    def save_last(self, reason: str, intact: bool, force: bool, mend: Mend | None) -> bool:
+    def save_last(
+        self,
+        reason: str,
+        intact: bool,
+        force: bool,
+        mend: Mend | None,
+        is_doomed: Callable[[], bool],
+    ) -> bool:
         """Saves the live state, mended if need be, or if that is not sound the newest snapshot.
 
         Returns False if some rank did not come to save with the others.
+
+        Args:
+            is_doomed: Is asked once the ranks have met. If the live state may be, the confirmed
+                one is saved first, as a way back.
 
         Raises:
             SaveFailed: No try at it has succeeded.
@@ -216,6 +227,10 @@ class CheckpointManager:
             )
             return met
         *_, saved_step = ranks[0]
+        if is_doomed() and self._snapshots.newest and saved_step != step:
+            with self._snapshots.at_confirmed_state() as snapshot:
+                if snapshot:
+                    self.save("confirmed", confirmed=True)
         if reason == "interrupt" and self.has_reserve:
             self._require_saved(self._insist(self._writer.commit_reserve, reason))
         elif saved_step != step or any(force for _, _, force, _ in ranks):

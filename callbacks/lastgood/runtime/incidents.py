@@ -85,7 +85,8 @@ class IncidentBuilder:
         self._diagnoser.forget_steps()
 
     def gather(self, step: int, verdict: Verdict, undone: bool, batch: Batch) -> FailureReport:
-        at_fault = self._bad_data.is_at_fault(batch)
+        # NaN in the batch of a step that has come out finite has done no harm.
+        at_fault = verdict.cause == "nonfinite" and self._bad_data.is_at_fault(batch)
         is_repeat = at_fault and self._bad_data.is_repeat(batch)
         reports = self._comm.all_gather((verdict, undone, at_fault, is_repeat))
         verdicts, each_undone, each_at_fault, repeats = zip(*reports, strict=True)

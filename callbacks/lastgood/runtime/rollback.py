@@ -79,6 +79,13 @@ class SnapshotManager:
         """Whether a save after that many steps would do better to share the next snapshot."""
         return self._is_large and not self.any_on_disk and healthy_steps < self._next_snapshot
 
+    def before_divergence(self) -> Snapshot | None:
+        """The one with which to test an error, if this process holds it and there is no other."""
+        found = self.best or self.newest
+        is_older = found and found.healthy_steps < self._run.healthy_steps
+        is_held = found and not isinstance(found.state, Checkpoint)
+        return found if is_older and is_held and self._comm.world_size == 1 else None
+
     def past(self) -> RunPast:
         """For a diagnosis. It tries a snapshot only from memory, and only in a single process."""
         updates = self._run.healthy_steps

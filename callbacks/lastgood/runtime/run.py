@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lastgood.core.batch import Batch
@@ -23,6 +24,7 @@ from lastgood.runtime import state_dict
 from lastgood.runtime.checkpoint_writer import CheckpointWriter
 from lastgood.runtime.checkpointing import CheckpointManager
 from lastgood.runtime.collapse_review import CollapseReview
+from lastgood.runtime.deaths import Deaths
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.gate import Gate
 from lastgood.runtime.history_writer import HistoryWriter
@@ -63,6 +65,7 @@ class Run:
         gate: For the user's own saves.
         signals: Holds them back while the state is in flux.
         saves, snapshots, due: Its own checkpoints and snapshots, and when the next falls due.
+        deaths: What has ended its earlier processes.
         collapses, journal: For what a front end learns between two steps.
     """
 
@@ -96,6 +99,7 @@ class Run:
             comm,
         )
         self.gate = Gate(state, directory, self.journal, comm, (backend, self.signals, writer))
+        self.deaths = Deaths(state, directory, comm, backend, self.snapshots, options)
         self._history = HistoryWriter(directory, comm)
         self.due = DueWork(state, comm, self.signals, writer, self.snapshots, self._history)
         probes = ProbeRunner(state, comm)
@@ -157,6 +161,7 @@ class Run:
             if not self.directory.choose_run(self._resumed_run):
                 state.lineage = []
             self._writer.start()
+            self.deaths.start()
         state.status = RunStatus.STARTED
         state.pid = os.getpid()
         state.last_incident = None
@@ -240,6 +245,7 @@ class Run:
         state.last_incident = None
         state.step += 1
         state.healthy_steps += 1
+        self.deaths.note_step()
         if self._warning:
             warning, self._warning = self._warning, None
             self.journal.record_warning(warning)
@@ -281,6 +287,7 @@ class Run:
         if verdict.cause == "spike":
             probe = get_probe() if get_probe and undone else None
             verdict = verdict.with_remark(self._spikes.explain(probe))
+        verdict = verdict.with_remark(self.deaths.finding)
         report = self._incidents.gather(state.step, verdict, undone, batch)
         failure, finding = self.collapses.qualify(report.failure())
         if in_part:
@@ -305,6 +312,7 @@ class Run:
         if finding and decision.action == "rollback":
             incident = replace(incident, reason=f"{incident.reason}; {finding}")
         self.journal.record(incident)
+        self.deaths.note_step()
         state.last_incident = incident
         self._unfinished = incident, decision
         return failure.undone
@@ -376,7 +384,9 @@ class Run:
         if self.signals.cut_short:
             self.saves.warn_of_no_save("A repeated signal left no time for a last save")
             return True
-        return self.saves.save_last(reason, intact, force, mend)
+        by_error = reason == "interrupt" and not self.signals.has_delivered
+        is_doomed = partial(self.deaths.note_ending, by_error, finished=reason == "end")
+        return self.saves.save_last(reason, intact, force, mend, is_doomed)
 
     def close(self, finished: bool = False) -> None:
         """Frees the run's memory and its folder. A run that never started stays new.
@@ -408,7 +418,8 @@ class Run:
             if self.state.status is RunStatus.STARTED:
                 # Checked again, since users load weights and add masks after the start.
                 self._check_starting_state()
-                self.snapshots.reset(resumed=not self._fresh_start)
+                if not self.deaths.has_gone_back:
+                    self.snapshots.reset(resumed=not self._fresh_start)
         self.state.status = RunStatus.RUNNING
 
     def _check_starting_state(self) -> None:
@@ -479,6 +490,7 @@ class Run:
     def _halt(self, incident: Incident, decision: Decision) -> TrainingHalted:
         saved, checkpoint = self.saves.save_at_halt(incident, decision, self._proof.has_passed)
         self.state.status = RunStatus.HALTED
+        self.deaths.end_in_good_order()
         # A loop with no `with` block never closes its guard, and its successor must not be refused.
         self._release_folder()
         root = str(self.directory.root)
@@ -496,5 +508,6 @@ class Run:
             self._writer.wait()
             self.journal.flush(wait=True)
             self._history.flush()
+            self.deaths.close()
         finally:
             self.directory.unlock()

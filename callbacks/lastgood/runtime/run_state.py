@@ -11,7 +11,7 @@ from lastgood.core.settings import Settings
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.detection.setbacks import SetbackWatch
-from lastgood.recovery.escalation import EscalationState, Failure, after_failure
+from lastgood.recovery.escalation import EscalationState, Failure, after_failure, are_piling_up
 from lastgood.recovery.retention import Ancestor
 
 
@@ -63,6 +63,13 @@ class RunState:
     def in_forked_child(self) -> bool:
         """Whether this is a copy of the process that trains, which must leave the run alone."""
         return self.pid != os.getpid()
+
+    @property
+    def is_diverging(self) -> bool:
+        """Whether it looks so. That alone is no cause for a rollback."""
+        failures = self.escalation.recent_failures
+        piling_up = len(failures) > 1 and are_piling_up(self.escalation, self.step)
+        return piling_up or self.monitor.is_diverging
 
     def would_skip(self, policy: Policy) -> bool:
         """Whether the policy would do no more than skip the next step, if that gave NaN."""

@@ -6,6 +6,7 @@ import secrets
 
 # In `dirpath`.
 LOCK = ".lock"
+UNDER_WAY = ".under-way"  # the step that the live process, and any that have died, have come to
 LOGGER_TAG = ".logger"  # in Lightning's default folder: the logger version that it belongs to
 # The random part tells a checkpoint's own run from the first run in some other folder.
 RUN = re.compile(r"run-(\d+)-[0-9a-f]{8}")
@@ -52,7 +53,8 @@ def is_hidden(name: str) -> bool:
 
 def is_mark(name: str) -> bool:
     """Whether it is a file by which the guard keeps its own books."""
-    return name in (LOCK, MANIFEST, RETIRED, UNFINISHED) or name.startswith(lock_takeover(""))
+    marks = (LOCK, UNDER_WAY, MANIFEST, RETIRED, UNFINISHED)
+    return name in marks or name.startswith(lock_takeover(""))
 
 
 def lock_takeover(token: str) -> str:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lastgood.core.batch import Draw
 from lastgood.core.errors import CannotRerun
 from lastgood.runtime.capture import Capture, Entry
+from lastgood.runtime.deaths import Care
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.walk import Roots
 from lastgood.runtime.window import Window
@@ -26,6 +27,7 @@ from lastgood.torch.checks.fused import Launched
 from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.optimizers import inner_optimizers
 from lastgood.torch.replay import isolation
+from lastgood.torch.replay.finite_ops import StopNaN
 from lastgood.torch.rng import RngState
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.walk import TorchWalk
@@ -99,6 +101,9 @@ class Observer:
                 closure()
         raise StopRerun
 
+    def on_stopped_nan(self, tensor: Tensor) -> None:
+        """In a step that was run with care, is given what would have gone on to a kernel."""
+
     def on_result(self, position: int, result: Any) -> None:
         pass
 
@@ -119,6 +124,7 @@ class TorchWindow(Window):
         weight_norms: From then too, if the step is begun only after its forward pass.
         obstacle: Why the calls cannot be made again, if so.
         if_clean: If they are only the model's part of the step, what it means that they pass.
+        care: That with which the calls were made, and are made again.
         position: That of the call which a rerun has come to.
         may_bypass: The step may change the weights without passing the patch on `optimizer.step`.
         has_moved_weights: A rerun has changed trained weights of which it had no copy.
@@ -136,6 +142,7 @@ class TorchWindow(Window):
         self.before = Capture()
         self.weight_norms: Launched | None = None
         self.obstacle: str | None = None
+        self.care: Care | None = None
         self.position = 0
         self.has_moved_weights = False
         self.may_bypass = False
@@ -175,12 +182,13 @@ class TorchWindow(Window):
         try:
             with ExitStack() as undo:
                 self._isolate(index, undo, observer)
-                if observer.mode:
+                care = self.care and StopNaN(self.care, observer.on_stopped_nan)
+                if observer.mode or care:
                     undo.enter_context(torch.compiler.set_stance("force_eager"))
                 batch = observer.begin(index, undo) or self.batch.copy({})
                 error = None
                 try:
-                    with suppress(StopRerun), observer.mode or nullcontext():
+                    with suppress(StopRerun), observer.mode or nullcontext(), care or nullcontext():
                         copy_context().run(self.run_calls, observer, batch.micro_batches)
                 except Exception as raised:
                     error = raised

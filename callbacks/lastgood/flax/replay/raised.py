@@ -1,5 +1,6 @@
-"""Decides whether NaN or Inf has made a step raise. An error's text is never evidence of that."""
+"""Decides whether its numbers have made a step raise. An error's text is no evidence of that."""
 
+import logging
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -14,13 +15,16 @@ from jax.extend.core import JaxprEqn, Literal
 
 from lastgood.core.errors import CannotRerun, TrainingHalted
 from lastgood.diagnosis import raised
+from lastgood.diagnosis.raised import RaisedError
 from lastgood.flax import _compat
 from lastgood.flax._compat import AnyJaxpr
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import copy_at_risk
+from lastgood.flax.inventory import JaxInventory, Snapshot
 from lastgood.flax.leaves import Leaf, is_float
 from lastgood.flax.replay.evaluator import traced
 from lastgood.flax.rerun import JaxAttempt, PureStep
+from lastgood.runtime.deaths import Deaths
 
 _ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
 _NEVER = (RecursionError, NotImplementedError, TrainingHalted)
@@ -29,22 +33,52 @@ _LARGE = 1e4  # stands in for an infinity, and fits float16
 # Takes an operation's operands and one of its results, and gives the result to go on with.
 Filter = Callable[[Sequence[Any], Any], Any]
 
+log = logging.getLogger("lastgood")
 
-def is_worth_testing(error: BaseException, batch: JaxBatch) -> bool:
-    """Whether there is cause to run the step again, which repeats its side effects."""
+
+def test(
+    error: BaseException, attempt: JaxAttempt, state: JaxInventory, deaths: Deaths
+) -> tuple[RaisedError, list[Leaf]] | None:
+    """None unless NaN, Inf or diverged weights are shown to have caused `error`.
+
+    Of the leaves that it gives, only the random streams are of use.
+    """
     if not isinstance(error, Exception) or isinstance(error, _NEVER):
-        return False
+        return None
+    _compat.forget_failed_effects()
+    if not state.intact:
+        return None
+    described = raised.describe(error)
+    care = attempt.window.care
+    was_stopped = bool(care and care.found)
+    is_suspect = _is_worth_testing(error, attempt.batch)
+    new = None
+    try:
+        if is_suspect or was_stopped:
+            new = _finite_outcome(error, attempt, state.leaves)
+        if not (new or was_stopped) and (snapshot := deaths.weights_to_try()):
+            new = _outcome_with(snapshot.state, error, attempt, state)
+            described = described.from_divergence(snapshot.step) if new else described
+    except CannotRerun as why:
+        log.warning("The step is not run again to test its error, since %s.", why)
+    if new or was_stopped or (is_suspect and attempt.has_returned and _tests_a_bad_value(error)):
+        return described, new if new and len(new) == len(state.leaves) else state.leaves
+    return None
+
+
+def _is_worth_testing(error: BaseException, batch: JaxBatch) -> bool:
+    """Whether there is cause to run the step again, which repeats its side effects."""
     if _has_bad_values(batch.get()) or _has_bad_values(raised.operands(error, depth=2)):
         return True
     return isinstance(error, _ABOUT_VALUES) and not _is_the_users_own(error)
 
 
-def finite_outcome(
+def _finite_outcome(
     error: BaseException, attempt: JaxAttempt, leaves: list[Leaf]
 ) -> list[Leaf] | None:
     """The new leaves of a step that raises `error` again as it is, and not with finite values.
 
-    None if that is not so. Only their random streams are of use.
+    None if that is not so.
     """
     batch = attempt.batch
 
@@ -73,7 +107,23 @@ def finite_outcome(
     return new if isinstance(new, list) else None
 
 
-def tests_a_bad_value(error: BaseException) -> bool:
+def _outcome_with(
+    snapshot: Snapshot, error: BaseException, attempt: JaxAttempt, state: JaxInventory
+) -> list[Leaf] | None:
+    """The new leaves of a step that raises `error` again as it is, and not from a snapshot."""
+
+    def run(leaves: list[Leaf], step: PureStep) -> list[Leaf]:
+        return step(copy_at_risk(leaves), attempt.batch.with_substitutes({}, copied=True))[0]
+
+    outcome = partial(_outcome, attempt.window.rerun)
+    older = state.floats_from(snapshot)
+    if older is None or type(outcome(partial(run, state.leaves))) is not type(error):
+        return None
+    new = outcome(partial(run, older))
+    return new if isinstance(new, list) else None
+
+
+def _tests_a_bad_value(error: BaseException) -> bool:
     """Whether the user's own `raise`, or the test that leads to it, names a NaN or Inf.
 
     That is all the evidence there is for Python code, which no jaxpr shows.

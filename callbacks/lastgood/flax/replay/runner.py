@@ -31,7 +31,7 @@ from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
 from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
 from lastgood.flax import _compat, pytree
-from lastgood.flax.capture import copy_at_risk, from_host
+from lastgood.flax.capture import copy_at_risk
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import (
     Leaf,
@@ -80,6 +80,8 @@ class JaxReplay(Replay):
         self._batch = attempt.batch
         self._bad = [i for i, name in enumerate(attempt.layout.names) if name in names]
         self._error = describe_error(attempt.error) if attempt.error else None
+        if self._error and isinstance(attempt.error, FloatingPointError):
+            self.origin = self._error.origin  # JAX raises that at the very operation
         self._gradient_is_bad = any(name.endswith(".grad") for name in names)
         self._saw_numpyro = False
         self._is_update = update
@@ -223,15 +225,10 @@ class JaxReplay(Replay):
         return bool(self._state.checker.find_bad(lost + checked) or skipped)
 
     def _changed_leaves(self, change: FromSnapshot | ResetWeights) -> list[Leaf] | None:
-        """Counters and random keys stay as they are."""
         state = self._state
-        leaves = list(state.leaves)
         if isinstance(change, FromSnapshot):
-            layout, copies = change.state
-            if layout.names != state.layout.names:
-                return None
-            pairs = zip(leaves, copies, strict=True)
-            return [from_host(old) if is_float(now) else now for now, old in pairs]
+            return state.floats_from(change.state)
+        leaves = list(state.leaves)
         for position in map(state.layout.names.index, change.names):
             leaf = leaves[position]
             dtype = jnp.result_type(leaf)

@@ -25,6 +25,8 @@ from lastgood.torch.optimizers import gradients_of, weights_of
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.tree import NamedTensor
 
+STOPPED = "activation"  # the name of a bad value that was kept from going on to the loss
+
 _BASE_READ_INTERVAL = 10  # attempts between checks of a large frozen base
 
 
@@ -114,7 +116,7 @@ class StepChecks:
     @property
     def failed_phase(self) -> Phase:
         """The first part of the step that was seen to be bad."""
-        if "loss" in self.bad:
+        if "loss" in self.bad or STOPPED in self.bad:
             return "forward"
         return "backward" if any(name.endswith(".grad") for name in self.bad) else "update"
 

@@ -166,6 +166,8 @@ class LoopEvents(FrontEnd):
     def end_open_step(self, error: BaseException | None) -> bool:
         """Call ahead of the last save. Says whether the live state is whole."""
         guard = self.guard
+        if self._watcher:
+            self._watcher.end_care()
         guard.settle(after_error=error is not None)
         guard.rewind_schedulers()
         if error and self._watcher:

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from lastgood.core.batch import Draw
 from lastgood.torch import _compat, rng, tree
 from lastgood.torch.inventory import TorchInventory
-from lastgood.torch.replay import finite_values
+from lastgood.torch.replay.finite_ops import varied
 from lastgood.torch.rng import RngState
 from lastgood.torch.window import RecordedCall, TorchWindow, is_rerunning
 
@@ -75,7 +75,7 @@ class ModelWindow(TorchWindow):
     def differentiate(self, outputs: list[Tensor]) -> list[Tensor]:
         """The loss is not known, so the outputs get made-up gradients."""
         roots = [output for output in outputs if output.requires_grad]
-        gradients = [(finite_values.varied(root) / max(root.numel(), 1)).to(root) for root in roots]
+        gradients = [(varied(root) / max(root.numel(), 1)).to(root) for root in roots]
         if roots:
             torch.autograd.backward(roots, gradients)
         weights = (weight for model in self._models for weight in model.parameters())

@@ -1,6 +1,7 @@
 """Marks out the steps of a loop that has no step function."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -60,6 +61,7 @@ class Watcher:
         }
         self._expected = set(range(len(self._state.optimizers)))
         self._calls: ModelCalls | None = None
+        self._care = ExitStack()
         self.capture_before_forward()
 
     def record_model_calls(self, draw: Callable[[], Draw | None]) -> None:
@@ -85,9 +87,18 @@ class Watcher:
         self._starts: list[Capture] = []
         watches = not self._awaits_first_step
         self._before_forward = inventory.capture_carried(self._indices[""], watches) + others
+        self._care.close()
+        if self._guard.run.deaths.has_suspects:
+            self._care = self._guard.taking_care()
+            self._guard.patches.defer(self.end_care)
+
+    def end_care(self) -> None:
+        """With no step function, care lasts from the end of one step to the end of the next."""
+        self._care.close()
 
     def stop(self) -> None:
         """Call when the loop turns out to have a step function."""
+        self.end_care()
         self._guard.discard()
         if self._calls:
             self._calls.stop()
@@ -122,6 +133,7 @@ class Watcher:
     @torch.compiler.disable
     def end_step(self) -> None:
         attempt = self._guard.attempt
+        self.end_care()
         try:
             if self._calls and attempt and isinstance(attempt.window, ModelWindow):
                 self._calls.move_into(attempt.window)

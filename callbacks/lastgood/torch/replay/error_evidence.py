@@ -16,9 +16,14 @@ _ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
 _NEVER = (torch.OutOfMemoryError, MemoryError, RecursionError, NotImplementedError, TrainingHalted)
 
 
+def may_be_tested(error: BaseException) -> bool:
+    """False for an interrupt, and for the errors that no number is the cause of."""
+    return isinstance(error, Exception) and not isinstance(error, _NEVER)
+
+
 def is_worth_testing(error: BaseException, saw_bad_values: bool) -> bool:
     """Whether there is cause to run the step again, which repeats its side effects."""
-    if not isinstance(error, Exception) or isinstance(error, _NEVER):
+    if not may_be_tested(error):
         return False
     if saw_bad_values or (
         isinstance(error, RuntimeError | ValueError) and raised.came_from_a_call(error)

@@ -26,6 +26,7 @@ from lastgood.torch import _compat, dtensor, ragged, rng, tree
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files
+from lastgood.torch.checks.step_checks import STOPPED
 from lastgood.torch.replay import changes
 from lastgood.torch.replay.locations import OpLocator
 from lastgood.torch.replay.tracer import Tracer
@@ -158,6 +159,9 @@ class Trial(UndoneUpdates):
         if stop_here:
             raise StopRerun
         return result
+
+    def on_stopped_nan(self, tensor: Tensor) -> None:
+        self._check([(STOPPED, tensor)])
 
     def on_result(self, position: int, result: object) -> None:
         """Of a model by itself, only the pass that failed counts: a loss may mask the other."""

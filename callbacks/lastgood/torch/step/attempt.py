@@ -362,6 +362,8 @@ class Attempt:
             verdict = verdict._replace(
                 tensors=tuple(checks.bad.values()), remark=remark or verdict.remark
             )
+        if self.error and self.error.diverged:
+            verdict = verdict._replace(cause="collapse")
         positions = self._failed_optimizers() if verdict.cause else self.called
         if len(self.index.state.optimizers) == 1:
             return verdict

@@ -11,7 +11,10 @@ from lastgood.core.errors import CannotRerun
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis import raised
 from lastgood.diagnosis.diagnoser import NoReplay
+from lastgood.diagnosis.experiments import FromSnapshot
 from lastgood.diagnosis.raised import RaisedError
+from lastgood.recovery.snapshots import Snapshot
+from lastgood.runtime.deaths import Deaths
 from lastgood.torch.replay import error_evidence, finite_values
 from lastgood.torch.replay.runner import FailedStep, TorchReplay
 from lastgood.torch.results import UNKNOWN
@@ -21,7 +24,7 @@ log = logging.getLogger("lastgood")
 
 
 class Absorbed(NamedTuple):
-    """An error that a bad value caused. Its step is now a bad one.
+    """An error that a bad value or a divergence has caused. Its step is now a bad one.
 
     Attributes:
         reaches_update: Whether the call would have gone on to an update. None if that is not known.
@@ -33,14 +36,21 @@ class Absorbed(NamedTuple):
 
 
 def test_error(
-    attempt: Attempt, error: BaseException, wants_result: bool, update_stands: bool
+    attempt: Attempt, error: BaseException, wants_result: bool, update_stands: bool, deaths: Deaths
 ) -> Absorbed | None:
-    """None unless the evidence shows that NaN or Inf caused `error`. It never raises."""
+    """None unless NaN, Inf or diverged weights are shown to be its cause. It never raises."""
     try:
-        return _test_error(attempt, error, wants_result, update_stands)
+        found = _test_error(attempt, error, wants_result, update_stands)
+        may_blame_weights = not (found or attempt.irreversible) and error_evidence.may_be_tested(
+            error
+        )
+        if may_blame_weights and (snapshot := deaths.weights_to_try()):
+            return _test_with_older_weights(attempt, error, wants_result, snapshot)
+        return found
     except Exception as failure:
         # As after an assert on a GPU, when no tensor can be read any more.
         log.warning("Could not test whether NaN caused %r: %r", type(error).__name__, failure)
+        deaths.suspect_nan()
         return None
 
 
@@ -116,6 +126,25 @@ def _test_by_rerun(
         return Absorbed(trial.reaches_update, trial.result)
     # One rank's replay lacks the other ranks' gradients, which may be the bad ones.
     return by_operands if several_ranks and not raises_again else None
+
+
+def _test_with_older_weights(
+    attempt: Attempt, error: BaseException, wants_result: bool, snapshot: Snapshot
+) -> Absorbed | None:
+    """The error must go away with the snapshot's weights, and come back with the live ones."""
+    attempt.undo()
+    attempt.reset_interrupted_step()
+    described = raised.describe(error)
+    failed = _failed_step(attempt, described)
+    trial = finite_values.ErrorTrial(failed, None, wants_result, FromSnapshot(snapshot.state))
+    try:
+        attempt.window.rerun(trial)
+        if trial.raised_again or not finite_values.raises_again(failed):
+            return None
+    except CannotRerun:
+        return None
+    attempt.error = described.from_divergence(snapshot.step)
+    return Absorbed(trial.reaches_update, trial.result)
 
 
 def _failed_step(attempt: Attempt, error: RaisedError | None) -> FailedStep:

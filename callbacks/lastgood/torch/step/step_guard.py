@@ -1,7 +1,7 @@
 """`StepGuard`: what a PyTorch front end tells about each step, and all that follows from it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.core.errors import TrainingHalted
-from lastgood.core.incident import Incident
+from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import FiniteChecker
 from lastgood.runtime.capture import Capture
@@ -22,10 +22,12 @@ from lastgood.runtime.run_state import RunStatus
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, distributed, unsupported
 from lastgood.torch.capture.schedulers import SchedulerHold
-from lastgood.torch.checks.step_checks import StepChecks
+from lastgood.torch.checks.exact import as_suspect
+from lastgood.torch.checks.step_checks import STOPPED, StepChecks
 from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.optimizers import inner_optimizers
 from lastgood.torch.replay import isolation
+from lastgood.torch.replay.finite_ops import StopNaN
 from lastgood.torch.results import UNKNOWN, ResultTemplate
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.step import failures
@@ -101,6 +103,7 @@ class StepGuard:
         self._takes_losses: bool | None = None  # None while no backward pass is observed
         self._unsettled: Attempt | None = None
         self._late_incident: Incident | None = None
+        self._stopped: tuple[BadTensor, ...] = ()  # ahead of the next step's `begin`
         self._writes: int | None = None  # to the trained weights, as the last step left them
 
     # The run.
@@ -178,13 +181,18 @@ class StepGuard:
             self._take_on(index)
         late_limits = None
         if self._late and self._late.allows_step(index.state, inventory.doubts_updates):
-            late_limits = None if plan.collapsed or incident else plan.spike_limits
+            in_time = plan.collapsed or incident or run.deaths.has_suspects
+            late_limits = None if in_time else plan.spike_limits
         self.schedulers.save(index.state, verdict_is_late=late_limits is not None)
         self._judge.before_step(index)
         watches = not window.before.saved  # or that has begun ahead of the forward pass
         window.before = inventory.capture_carried(index, watches) + window.before
         checks = StepChecks(inventory, index, run.state.step, window.weight_norms)
         checks.bad.update(self._judge.unreported)
+        if run.deaths.has_suspects:
+            window.care = run.deaths.care()
+            checks.add_bad(self._stopped)
+            self._stopped = ()
         attempt = Attempt(
             run, inventory, index, checks, window, self._enter, plan.lr_scale, late_limits
         )
@@ -207,7 +215,11 @@ class StepGuard:
         assert self.attempt is not None
         self.attempt.window.record(call)
         try:
-            result = make()
+            if self.attempt.window.care:
+                with self.taking_care():
+                    result = make()
+            else:
+                result = make()
         except Exception as error:
             self.inventory.after_call()
             absorbed = self.absorb(error, wants_result=template is not None and not template.known)
@@ -220,6 +232,14 @@ class StepGuard:
         if template:
             template.note(result)
         return result, None
+
+    def taking_care(self) -> ExitStack:
+        """Until it is closed NaN reaches no kernel, if a process has died on this step."""
+        modes = ExitStack()
+        if care := self.run.deaths.care():
+            modes.enter_context(torch.compiler.set_stance("force_eager"))
+            modes.enter_context(StopNaN(care, self._on_stopped_nan))
+        return modes
 
     def observe_backward(self, losses: bool = True) -> None:
         """Takes the gradients from each backward pass until this micro-batch ends, and its loss."""
@@ -250,7 +270,9 @@ class StepGuard:
         """
         update_stands = self.update_stands
         with self._set_aside() as attempt:
-            absorbed = failures.test_error(attempt, error, wants_result, update_stands)
+            absorbed = failures.test_error(
+                attempt, error, wants_result, update_stands, self.run.deaths
+            )
         if absorbed is None or attempt.error is None:
             return None
         self._front_end.after_error()
@@ -457,6 +479,13 @@ class StepGuard:
             self._late.note_update(optimizer)
         self._front_end.after_update()
         return result
+
+    def _on_stopped_nan(self, tensor: Tensor) -> None:
+        found = FiniteChecker().find_bad([as_suspect(STOPPED, tensor)])
+        if self.attempt:
+            self.attempt.checks.add_bad(found)
+        else:
+            self._stopped = self._stopped or found
 
     def _on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
         if self.attempt:

@@ -468,7 +468,7 @@ def test_a_guard_that_cannot_copy_or_read_says_so_and_the_run_goes_on(tmp_path, 
         for batch in batches():
             guard.wrap(loop.step)(batch)
     assert_same(loop.model.state_dict(), Loop().run(batches())[0])
-    assert (len(said("Could not copy")), len(said("goes unchecked"))) == (1, 1)
+    assert (len(said("low_memory=True")), len(said("goes unchecked"))) == (1, 1)
 
 
 @pytest.mark.parametrize("module", ["deepspeed.runtime.engine", "torch_xla.amp.syncfree"])

@@ -1,7 +1,7 @@
 """Runs a JAX step so that NaN reaches no code outside of XLA, which might die of it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,17 +22,18 @@ def stopping_nan(care: Care | None, in_python: bool = False) -> Iterator[None]:
     Args:
         in_python: The step has Python around its compiled parts, so those raise if they return NaN.
     """
-    with Patches() as patches, ExitStack() as modes:
-        for point, owner in _compat.CALLBACK_OWNERS.items() if care else ():
+    if care is None:
+        yield
+        return
+    # JAX's own check cannot go on past a NaN, and so cannot let a usual one through.
+    in_python = in_python and not (care.learns or care.usual or care.follows_on)
+    with Patches() as patches, jax.debug_nans(True) if in_python else nullcontext():
+        for point, owner in _compat.CALLBACK_OWNERS.items():
             patches.wrap(owner, point, partial(_call_back, care, point is _compat.DEBUG_CALLBACK))
-        # That cannot go on past a NaN, and so cannot let a usual one through.
-        in_python = bool(care and in_python and not (care.learns or care.usual or care.follows_on))
-        if in_python:
-            modes.enter_context(jax.debug_nans(True))
         try:
             yield
         except FloatingPointError:
-            if care and in_python:
+            if in_python:
                 care.stops("python", "the operation that made it")
             raise
 

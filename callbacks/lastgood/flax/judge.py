@@ -324,7 +324,7 @@ class JaxJudge:
             rejection = self._rejection(attempt, reading)._replace(
                 remark=part.remark if part else ""
             )
-            self.run.reject(rejection, True, *self._replay(attempt, rejection), in_part=True)
+            self.run.reject(rejection, True, *self._replay(attempt, rejection, True), in_part=True)
             state.leaves = part.leaves if part else attempt.leaves
             state.note_accepted(layout.checked, layout.squares(state.leaves))
             self.skips.settle(layout, state.leaves)
@@ -378,7 +378,7 @@ class JaxJudge:
     def _probe(self, attempt: JaxAttempt, leaves: list[Leaf], stats: StepStats) -> JaxProbe | None:
         """None unless one step lowers one loss, and there is room to run it again."""
         layout = self.state.layout
-        if self.undo.low_memory or len(self._updaters) > 1 or layout.has_several_optimizers:
+        if not self.undo.has_room or len(self._updaters) > 1 or layout.has_several_optimizers:
             return None
         if not (LOSS in stats and attempt.roles.weights and attempt.layout.names == layout.names):
             return None
@@ -470,12 +470,13 @@ class JaxJudge:
         return "several processes can replay a step only if its state and batch are global arrays"
 
     def _replay(
-        self, attempt: JaxAttempt, rejection: Verdict
+        self, attempt: JaxAttempt, rejection: Verdict, in_part: bool = False
     ) -> tuple[JaxBatch, Replay | NoReplay]:
         state = self.state
         batch = attempt.batch
         bad = merge_ranks(self.comm.all_gather(rejection.tensors))
         replay = JaxReplay(attempt, state, self.comm, bad)
+        replay.lends_state = attempt.donates and not self.undo.has_room and not in_part
         if rejection.remark == loss_scale.COLLAPSED and not bad:
             return batch, NoReplay("the step drops its own bad gradients", "backward")
         if not state.intact:

@@ -70,7 +70,7 @@ class LateStep(WrappedStep):
             if not stands:
                 return self._finish(self._repeat(call))
         in_time = self._calls < self._calls_in_time or self._unguarded.any_carried
-        in_time |= self._judge.run.deaths.has_suspects
+        in_time |= self._judge.run.deaths.has_suspects or self._judge.undo.low_memory
         if error or in_time or call.attempt.layout is not self._state.layout:
             return self._finish(call)
         if call.spared and not self._may_lose_result(call):

@@ -18,7 +18,7 @@ from lastgood.flax.capture import scale_update
 from lastgood.flax.check import StateLayout
 from lastgood.flax.cover import Cover, StepCovers
 from lastgood.flax.judge import JaxJudge, Outcome
-from lastgood.flax.leaves import Leaf, any_deleted, shape_of, to_numpy
+from lastgood.flax.leaves import Leaf, any_deleted, is_deleted, shape_of, to_numpy
 from lastgood.flax.loss_metric import LossMetric, Totals, find_loss_metric, mean_added
 from lastgood.flax.pytree import KeyPath, PyTree
 from lastgood.flax.rerun import JaxAttempt, JaxWindow
@@ -72,6 +72,7 @@ class Call(NamedTuple):
         given: The leaves that it is given.
         spared: The positions of those that it may donate, and of which there is no copy.
         totals: Those of the loss's metric, ahead of the call.
+        step: The run's count of attempts, as the call begins.
     """
 
     inputs: CallInputs
@@ -82,6 +83,7 @@ class Call(NamedTuple):
     cover: Cover
     spared: list[int]
     totals: Totals | None
+    step: int
 
 
 class WrappedStep:
@@ -114,10 +116,34 @@ class WrappedStep:
         judge.unseen.idle_steps += 1
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with transfers_allowed():
+            call = self._prepare(*self._begin((*self._signature.bound, *args), kwargs))
+        has_copy = self._donates or self._calls < _CALLS_IN_DOUBT
+        try:
+            return self._make(call)
+        except Exception as error:
+            may_repeat = self._state.intact and not (call.spared or self._obstacle)
+            may_repeat &= has_copy and call.step == self._judge.run.state.step
+            if not (may_repeat and self._judge.undo.gives_way(error)):
+                raise
+        with transfers_allowed():
+            call = self._prepare(self._inputs_again(call), call.plan)
+        return self._make(call)
+
+    def _inputs_again(self, call: Call) -> CallInputs:
+        """For a call that has run out of memory beside the copy, which it may now be given."""
+        state = self._state
+        pairs = zip(call.given, state.leaves, strict=True)
+        state.leaves = [copy if is_deleted(own) else own for own, copy in pairs]
+        call.attempt.window.starts[0].restore()
+        inputs = call.inputs
+        pytree.fill(inputs.unguarded, inputs.unguarded_values)
+        states = self._with_live_leaves(inputs.states)
+        return self._signature.join(inputs._replace(states=states, batch=call.attempt.batch.get()))
+
+    def _make(self, call: Call) -> Any:
         bound = self._signature.bound
         signals = self._judge.run.signals
-        with transfers_allowed():
-            call = self._prepare(*self._begin((*bound, *args), kwargs))
         with ExitStack() as held_signals:
             if call.spared and self._state.redo:
                 held_signals.enter_context(signals)  # or a last save would have to redo those steps
@@ -201,7 +227,8 @@ class WrappedStep:
             has_returned=self._calls > 0,
         )
         attempt.window.care = self._judge.run.deaths.care()
-        return Call(inputs, None, attempt, plan, given, cover, spared, self._totals(inputs))
+        step = self._judge.run.state.step
+        return Call(inputs, None, attempt, plan, given, cover, spared, self._totals(inputs), step)
 
     def _note_donation(self, call: Call) -> None:
         self._donates = self._donates or any_deleted(call.given)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from lastgood.core.errors import CannotRerun
+from lastgood.flax import _compat, room
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import copy_at_risk, from_host, scale_update, to_host
 from lastgood.flax.cover import Cover
@@ -22,9 +23,11 @@ from lastgood.flax.pytree import PyTree
 from lastgood.flax.redo import Redo
 from lastgood.flax.rerun import JaxAttempt, JaxWindow
 from lastgood.flax.roles import LeafRoles
+from lastgood.report import text
 from lastgood.runtime.distributed import Communicator
 
 _MAX_REDONE = 50  # steps between copies on the host, under `low_memory`
+_FIRST_CALLS = 2  # after which a step has been compiled for good, and has peaked
 _COPIED_CALLS = 500  # after steps were made again, since such bad steps tend to recur
 # Of a sum of squares that steps have given again. A GPU's kernels add in any order.
 _ROUNDING = 1e-5
@@ -37,11 +40,15 @@ class Undo:
     """One guard's. Each wrapped step calls `keep` ahead of the user's function, and then `log`.
 
     Attributes:
-        low_memory: No copy of the state is made on the device, and two are never there at once.
+        low_memory: No copy of the state is made on the device, and two are never there at once. It
+            is set when one is needed and there is no room, and until a step's peak is known.
+        has_room: For such a copy, as far as is known.
     """
 
     def __init__(self, state: JaxInventory, comm: Communicator, low_memory: bool) -> None:
         self.low_memory = low_memory
+        self.has_room = not low_memory
+        self._calls_to_measure = 0 if low_memory else _FIRST_CALLS
         self._state = state
         self._comm = comm
         self._redo = state.redo
@@ -50,9 +57,20 @@ class Undo:
 
     def keep(self, cover: Cover, roles: LeafRoles, may_donate: bool, backs_off: bool) -> list[int]:
         """Replaces the live leaves that the call may spoil by copies, but for those it returns."""
+        self._calls_to_copy -= 1
+        if self._calls_to_measure >= 0 and self.has_room:
+            self._measure()
+        try:
+            return self._keep(cover, roles, may_donate, backs_off)
+        except Exception as error:
+            if not (self.gives_way(error) or (self.low_memory and room.is_out_of_memory(error))):
+                raise
+        self._redo.clear()
+        return self._keep(cover, roles, may_donate, backs_off)
+
+    def _keep(self, cover: Cover, roles: LeafRoles, may_donate: bool, backs_off: bool) -> list[int]:
         state = self._state
         given = state.leaves
-        self._calls_to_copy -= 1
         if not may_donate:
             self._redo.close()
             state.leaves = copy_at_risk(given, donated=False)
@@ -67,6 +85,9 @@ class Undo:
                 self._redo.clear()  # first, so that there are never two
                 self._redo.start([to_host(leaf) for leaf in given], state.nbytes())
         elif not (spared and self._may_spare(backs_off) and self._redo.follow(given)):
+            if not self.has_room:
+                self.do_without_copies("the device has no room for a copy beside the step")
+                return self._keep(cover, roles, may_donate, backs_off)
             self._redo.close()
             spared, copied = [], [*cover.spared, *cover.copied]
         elif state.edited:
@@ -74,6 +95,30 @@ class Undo:
         leaves = copy_at_risk(given, donated=False)
         state.leaves = replaced(leaves, copied, copy_at_risk(pick(given, copied)))
         return spared
+
+    def gives_way(self, error: BaseException | None) -> bool:
+        """Whether a copy may be why `error` came, in which case no more are made.
+
+        One of several processes could not change its ways alone.
+        """
+        may = room.is_out_of_memory(error) and not self.low_memory and self._comm.world_size == 1
+        if may:
+            _compat.forget_failed_effects()
+            self.do_without_copies("the device has run out of memory")
+        return may
+
+    def do_without_copies(self, why: str) -> None:
+        self.low_memory = True
+        self.has_room = False
+        self._comm.warn(text.LOW_MEMORY, why)
+
+    def _measure(self) -> None:
+        """Makes the first calls with no copy on a device that might lack the room, then looks."""
+        has_room = self._comm.all_gather(room.has_room_for(self._state.leaves))
+        is_unknown = all(own is None for own in has_room)
+        self._calls_to_measure = -1 if is_unknown else self._calls_to_measure - 1
+        self.low_memory = self._calls_to_measure >= 0
+        self.has_room = self.low_memory or False not in has_room
 
     def _may_spare(self, backs_off: bool) -> bool:
         """A back-off needs the old weights."""

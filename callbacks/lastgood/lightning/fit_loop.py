@@ -161,8 +161,9 @@ class GuardedFit(FrontEnd):
         if self.trainer.state.fn == "fit":
             if self.guard.attempt:  # within a window, a micro-batch may have spoilt the buffers
                 self.guard.attempt.check_so_far()
-            buffered = self.guard.inventory.index().buffered
-            self._before_validation = Capture([entries.Buffers(buffered, "device")])
+            inventory = self.guard.inventory
+            buffers = partial(entries.Buffers, inventory.index().buffered)
+            self._before_validation = inventory.copy_or_not(lambda to: [buffers(to)], "device")
 
     def on_validation_end(self) -> None:
         saved = self._before_validation
@@ -352,7 +353,7 @@ class GuardedFit(FrontEnd):
         """Runs `training_step`, the backward pass and the update. NaN may make any raise."""
         guard = self.guard
         window = guard.attempt and guard.attempt.window
-        if not isinstance(window, LightningWindow):
+        if not isinstance(window, LightningWindow) or window.is_making_again:
             return optimize(*args)
         if not self.module.automatic_optimization:
             guard.observe_backward()

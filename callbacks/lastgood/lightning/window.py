@@ -60,6 +60,9 @@ class LightningWindow(TorchWindow):
             batch.source = TorchBatch([x.batch for x in self._loaded if x], batch.draws)
         return batch
 
+    def before_last_call_again(self) -> None:
+        self._counters[-1]()
+
     def include_callbacks(self) -> bool:
         self._included = user_hooks.callbacks_with(self._trainer, user_hooks.IN_STEP)
         return bool(self._included)

@@ -28,6 +28,10 @@ REPLACES_LATER_STATE = (
     "loaded a save of your own to go on from, make such saves through `guard.protect`, or use "
     "another `dirpath`."
 )
+LOW_MEMORY = (
+    "Since %s, the guard goes on as with `low_memory=True`. Every step is still checked, but one "
+    "that only a copy could have undone costs more."
+)
 FINISHED = (
     "The run in %s was resumed after %d steps, and made no more: it had already finished. For a "
     "new run, such as the next trial of a sweep, use another `dirpath`."

@@ -173,7 +173,7 @@ class Deaths:
             self.note_step()
 
     def note_ending(self, by_error: bool, finished: bool) -> bool:
-        """Call on all ranks, once they have met to end the run. Says if an error ends a divergence."""
+        """Call once the ranks have met to end the run. Says whether it errs in a divergence."""
         is_diverging = self._is_diverging() if by_error else False
         ranks = self._comm.all_gather((by_error, is_diverging))
         answers = [answer for _, answer in ranks]

@@ -12,7 +12,7 @@ class StepFlags(NamedTuple):
     """One rank's flags and statistics. After the all-reduce, a flag counts the ranks that set it.
 
     Attributes:
-        bad, on_trial: As the rank's `Verdict` says.
+        bad, on_trial, short_of_memory: As the rank's `Verdict` says.
         save_due: A timed checkpoint is due.
         sigterm, sigint, requeue: That signal has come.
         snapshots_on_disk: They are too large for memory.
@@ -21,6 +21,7 @@ class StepFlags(NamedTuple):
 
     bad: float = 0
     on_trial: float = 0
+    short_of_memory: float = 0
     save_due: float = 0
     sigterm: float = 0
     sigint: float = 0
@@ -39,6 +40,7 @@ class StepFlags(NamedTuple):
         return self._replace(
             bad=verdict.cause is not None,
             on_trial=verdict.on_trial,
+            short_of_memory=verdict.short_of_memory,
             has_loss=LOSS in stats,
             loss=stats.get(LOSS, 0.0),
             has_gradient=GRADIENT_NORM in stats,
@@ -65,5 +67,6 @@ class StepFlags(NamedTuple):
             stats=stats,
             cause="nonfinite" if self.bad else None,
             on_trial=bool(self.on_trial),
+            short_of_memory=bool(self.short_of_memory),
             weight_norm=self.weight_norm,
         )

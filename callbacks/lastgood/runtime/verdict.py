@@ -18,6 +18,7 @@ class Verdict(NamedTuple):
         remark: Evidence besides `tensors`, for the incident's reason.
         on_trial: Its update is still to come, and may have to be undone.
         weight_norm: The weights' `mean_norm`, or 0 if it was not read.
+        short_of_memory: The device has no room for copies of the state.
         local_loss: The loss is this rank's own, and not one value for all.
         updaters: Where a run has several optimizers, the names of those that have stepped, or in a
             bad step of those whose update has failed.
@@ -31,6 +32,7 @@ class Verdict(NamedTuple):
     weight_norm: float = 0.0
     local_loss: bool = True
     updaters: tuple[str, ...] = ()
+    short_of_memory: bool = False
 
     def with_remark(self, remark: str) -> "Verdict":
         return self._replace(remark="; ".join(filter(None, (self.remark, remark))))

@@ -2,31 +2,35 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.recovery.snapshot_file import SnapshotFile
+from lastgood.report import text
 from lastgood.runtime.capture import Capture, Entry
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.inventory import Inventory
 from lastgood.runtime.walk import Roots
-from lastgood.torch import _compat, digest
+from lastgood.torch import _compat, digest, tree
 from lastgood.torch.capture import entries
 from lastgood.torch.capture.copies import CopyTarget
 from lastgood.torch.capture.entries import Buffers, Metric, Nested, Weights
 from lastgood.torch.capture.frozen import FrozenWeights, SteadyTensors
 from lastgood.torch.capture.pinned import Transfer
+from lastgood.torch.capture.room import Room, is_out_of_memory
 from lastgood.torch.capture.snapshot_memory import SnapshotMemory
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.fused import FusedCheck, Launched, Readings
-from lastgood.torch.optimizers import inner_optimizers
+from lastgood.torch.optimizers import inner_optimizers, weights_of
 from lastgood.torch.state import SMALL_FROZEN, TensorIndex, TrainingState, nbytes, smallest_within
 from lastgood.torch.tree import NamedTensor
 from lastgood.torch.walk import TorchWalk
@@ -91,7 +95,8 @@ class TorchInventory(Inventory):
         folder: Where the one copy of the frozen weights goes. None for the temp folder.
 
     Attributes:
-        spare_memory: Where a copy of the trained entries goes.
+        low_memory: No copy is made that can be done without. It is set once `room` runs short.
+        lacks_carried: There was no memory for this step's copy of what it carries.
         steady: The large tensors of which a step has no copy.
         updates: The healthy ones so far.
         doubts_updates: Every update is copied first, even one that is foreseen to be safe.
@@ -114,7 +119,8 @@ class TorchInventory(Inventory):
         self.low_memory = low_memory
         self.comm = comm or Communicator()
         self.several_ranks = self.comm.world_size > 1
-        self.spare_memory: CopyTarget = "host" if low_memory else "device"
+        self.room = Room()
+        self.lacks_carried = False
         self.updates = 0
         self.doubts_updates = False
         self.carries_trained = False
@@ -174,23 +180,62 @@ class TorchInventory(Inventory):
             self.doubts_updates = True
             self.carries_trained = carry_trained
 
+    def do_without_copies(self) -> None:
+        """Call on all ranks at one step, once any has no room."""
+        if not self.low_memory:
+            self.low_memory = True
+            self.doubts_updates = self.carries_trained = False
+            self.comm.warn(text.LOW_MEMORY, self.room.shortage or "another rank has no room")
+
     def capture_carried(self, index: TensorIndex, watches: bool = False) -> Capture:
         """All that a step may change outside of the optimizers.
 
         With `watches`, a step begins here for the tensors that are too large to copy.
         """
-        attributes = Capture([index.plain_attributes])
+        self.lacks_carried = False
+        attributes = self.copy_or_not(lambda to: [index.plain_attributes], "device")
         weights, large = self._frozen_weights(index)
         large += index.plain_attributes.large
         budget = 0 if self.low_memory else _MAX_CARRIED + index.trained_nbytes
         if watches and (large or self.steady.is_watching):
             weights += self.steady.begin_step(large, budget, self.is_thorough)
-        return attributes + Capture(self._carried(index, weights))
+        place = self._place_for_carried(index, weights)
+        return attributes + self.copy_or_not(partial(self._carried, index, weights), place)
 
-    def carried(self, index: TensorIndex) -> list[Entry]:
+    def carried(self, index: TensorIndex, to: CopyTarget) -> list[Entry]:
         """What `capture_carried` copies, but for the plain attributes."""
         weights, large = self._frozen_weights(index)
-        return self._carried(index, weights + self.steady.carried_among(large))
+        return self._carried(index, weights + self.steady.carried_among(large), to)
+
+    def copy(self, entries: Callable[[CopyTarget], Sequence[Entry]], to: CopyTarget) -> Capture:
+        """A capture of the entries that are made for `to`, or for the host if that has no room."""
+        try:
+            return Capture(entries(to))
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        self.room.shortage = self.room.shortage or "a copy of the state has run out of memory"
+        return Capture(entries("host"))
+
+    def copy_or_not(
+        self, entries: Callable[[CopyTarget], Sequence[Entry]], to: CopyTarget
+    ) -> Capture:
+        """`copy`, or an empty capture if the host has no room either."""
+        try:
+            return self.copy(entries, to)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        self.lacks_carried = True
+        return Capture()
+
+    def place_for_trained(self, optimizer: Optimizer) -> CopyTarget:
+        def tensors() -> Iterator[Tensor]:
+            state = (value for own in optimizer.state.values() for value in (own or {}).values())
+            yield from (t for t in (*weights_of(optimizer), *state) if isinstance(t, Tensor))
+
+        place = self.room.place_for(id(optimizer), self.updates, tensors)
+        return "host" if self.low_memory else place
 
     def trained(self, to: CopyTarget) -> list[Entry]:
         return [entry for o in self.index().state.optimizers for entry in entries.trained(o, to)]
@@ -296,12 +341,24 @@ class TorchInventory(Inventory):
         chosen = set(map(id, small))
         return small, [(index.name_of(w), w) for w in frozen if id(w) not in chosen]
 
-    def _carried(self, index: TensorIndex, weights: list[Tensor]) -> list[Entry]:
+    def _place_for_carried(self, index: TensorIndex, weights: list[Tensor]) -> CopyTarget:
+        """Buffers and a few weights stay on the device, where their copies need no wait."""
+        averages = [getattr(owner, name) for owner, name in index.state.ema]
+        if not (averages or (weights and sum(map(nbytes, weights)) > SMALL_FROZEN)):
+            return "device"
+
+        def tensors() -> list[Tensor]:
+            states = [a.state_dict() if isinstance(a, nn.Module) else a for a in averages]
+            return [*weights, *(tensor for _, tensor in tree.leaves(states, tree.is_tensor))]
+
+        return self.room.place_for("carried", self.updates, tensors)
+
+    def _carried(self, index: TensorIndex, weights: list[Tensor], to: CopyTarget) -> list[Entry]:
         state = index.state
         if not (weights or index.buffered or index.metrics or state.scalers or state.ema):
             return []
         unnamed = [("", weight) for weight in weights]
-        return [*_model_state(index, unnamed, "device"), *(Metric("", m) for m in index.metrics)]
+        return [*_model_state(index, unnamed, to), *(Metric("", m) for m in index.metrics)]
 
 
 _requires_grad = attrgetter("requires_grad")

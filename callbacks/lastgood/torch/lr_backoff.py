@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -15,10 +15,10 @@ _StateKey = tuple[int, str]  # an optimizer's id, and a key in its state
 
 
 @contextmanager
-def scaled_update(optimizer: Optimizer, scale: float) -> Iterator[None]:
+def scaled_update(optimizer: Optimizer, scale: float, on_host: bool) -> Iterator[None]:
     """Multiplies the update made in this block by `scale`."""
     if not is_predictable(optimizer):
-        before = UpdateStart(optimizer)
+        before = UpdateStart(optimizer, on_host)
         yield
         before.scale_update(scale)
         return
@@ -37,13 +37,16 @@ class UpdateStart:
 
     Some optimizers keep weights of their own, and set the model's from them: a schedule-free one's
     iterate, a master copy in float32. Those move less too, or the next step would catch up.
+
+    Args:
+        on_host: The device has no room for the copies.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, on_host: bool) -> None:
         self._optimizer = optimizer
-        self._weights = {id(w): w.detach().clone() for w in weights_of(optimizer)}
+        self._weights = {id(w): _copy(w, on_host) for w in weights_of(optimizer)}
         self._state = {
-            (key, id(weight)): value.detach().clone()
+            (key, id(weight)): _copy(value, on_host)
             for key, pairs in _iterates(optimizer).items()
             for weight, value in pairs
         }
@@ -61,9 +64,18 @@ class UpdateStart:
             _move_back(weight, self._weights[id(weight)], scale)
 
 
+def _copy(tensor: Tensor, on_host: bool) -> Tensor:
+    value = dtensor.local(tensor).detach()
+    with suppress(torch.OutOfMemoryError):
+        if not on_host:
+            return value.clone()
+    return value.to("cpu", copy=True)
+
+
 def _move_back(tensor: Tensor, before: Tensor, scale: float) -> None:
     # An allowed infinity stays as it is, where the difference would be NaN.
-    now = tensor.data
+    now = dtensor.local(tensor).data
+    before = before.to(now.device)
     now.copy_(torch.where(before.isfinite(), before + scale * (now - before), now))
 
 

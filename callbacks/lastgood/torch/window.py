@@ -125,6 +125,7 @@ class TorchWindow(Window):
         obstacle: Why the calls cannot be made again, if so.
         if_clean: If they are only the model's part of the step, what it means that they pass.
         care: That with which the calls were made, and are made again.
+        is_making_again: A call that is recorded already is being made again, for good.
         position: That of the call which a rerun has come to.
         may_bypass: The step may change the weights without passing the patch on `optimizer.step`.
         has_moved_weights: A rerun has changed trained weights of which it had no copy.
@@ -142,6 +143,7 @@ class TorchWindow(Window):
         self.before = Capture()
         self.weight_norms: Launched | None = None
         self.obstacle: str | None = None
+        self.is_making_again = False
         self.care: Care | None = None
         self.position = 0
         self.has_moved_weights = False
@@ -218,7 +220,23 @@ class TorchWindow(Window):
             observer.on_result(position, call.run(batch))
         observer.on_last_result()
 
+    def make_again(self, last: Callable[[], Any]) -> Any:
+        """Makes the calls again for good, once the carried entries are back. `last` makes that."""
+        self.starts[0].restore()
+        for position, call in enumerate(self.calls):
+            self.go_to_call(position)
+            rng.restore(self.rng_states[position], self.device)
+            if position < len(self.calls) - 1:
+                self.is_making_again = True
+                call.run(call.batch)
+                self.is_making_again = False
+        self.before_last_call_again()
+        return last()
+
     # What a front end may add.
+
+    def before_last_call_again(self) -> None:
+        """Puts back what the loop has counted within that call."""
 
     def quiet(self) -> AbstractContextManager[object]:
         """A block that keeps the framework's own logs and counters out of a rerun."""
@@ -258,7 +276,7 @@ class TorchWindow(Window):
         # A GPU's backward pass would have a thread of its own, which numbers nodes anew.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
         undo.callback(rng.restore, rng.capture(self.device), self.device)
-        also: list[Entry] = [*inventory.carried(index), *self.before.entries]
+        also: list[Entry] = [*inventory.carried(index, "host"), *self.before.entries]
         also += inventory.trained("host") if self.may_bypass else ()
         extra = state.extra.items()
         last = [OwnStateDict(name, value) for name, value in extra if hasattr(value, "state_dict")]

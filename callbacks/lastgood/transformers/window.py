@@ -59,6 +59,9 @@ class TrainerWindow(TorchWindow):
         if given is not None and torch.as_tensor(given != recorded).any():
             self._recounted = given
 
+    def before_last_call_again(self) -> None:
+        _compat.set_sync_gradients(self._trainer, len(self.calls) == self._length)
+
     @contextmanager
     def quiet(self) -> Iterator[None]:
         with Patches() as patches:

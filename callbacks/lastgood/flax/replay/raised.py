@@ -24,6 +24,7 @@ from lastgood.flax.inventory import JaxInventory, Snapshot
 from lastgood.flax.leaves import Leaf, is_float
 from lastgood.flax.replay.evaluator import traced
 from lastgood.flax.rerun import JaxAttempt, PureStep
+from lastgood.flax.room import is_out_of_memory
 from lastgood.runtime.deaths import Deaths
 
 _ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
@@ -43,7 +44,7 @@ def test(
 
     Of the leaves that it gives, only the random streams are of use.
     """
-    if not isinstance(error, Exception) or isinstance(error, _NEVER):
+    if not _may_be_tested(error):
         return None
     _compat.forget_failed_effects()
     if not state.intact:
@@ -51,11 +52,11 @@ def test(
     described = raised.describe(error)
     care = attempt.window.care
     was_stopped = bool(care and care.found)
-    is_suspect = _is_worth_testing(error, attempt.batch)
+    is_suspect = is_worth_testing(error, attempt.batch)
     new = None
     try:
         if is_suspect or was_stopped:
-            new = _finite_outcome(error, attempt, state.leaves)
+            new = finite_outcome(error, attempt, state.leaves)
         if not (new or was_stopped) and (snapshot := deaths.weights_to_try()):
             new = _outcome_with(snapshot.state, error, attempt, state)
             described = described.from_divergence(snapshot.step) if new else described
@@ -66,14 +67,16 @@ def test(
     return None
 
 
-def _is_worth_testing(error: BaseException, batch: JaxBatch) -> bool:
+def is_worth_testing(error: BaseException, batch: JaxBatch) -> bool:
     """Whether there is cause to run the step again, which repeats its side effects."""
+    if not _may_be_tested(error):
+        return False
     if _has_bad_values(batch.get()) or _has_bad_values(raised.operands(error, depth=2)):
         return True
     return isinstance(error, _ABOUT_VALUES) and not _is_the_users_own(error)
 
 
-def _finite_outcome(
+def finite_outcome(
     error: BaseException, attempt: JaxAttempt, leaves: list[Leaf]
 ) -> list[Leaf] | None:
     """The new leaves of a step that raises `error` again as it is, and not with finite values.
@@ -129,6 +132,11 @@ def _tests_a_bad_value(error: BaseException) -> bool:
     That is all the evidence there is for Python code, which no jaxpr shows.
     """
     return _is_the_users_own(error) and _has_bad_values(raised.operands(error, depth=1))
+
+
+def _may_be_tested(error: BaseException) -> bool:
+    is_never = isinstance(error, _NEVER) or is_out_of_memory(error)
+    return isinstance(error, Exception) and not is_never
 
 
 def _is_the_users_own(error: BaseException) -> bool:

@@ -1,8 +1,8 @@
 """Runs a failed JAX step again: whole, op by op, or compiled with a flag on every operation."""
 
 import io
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
@@ -31,15 +31,18 @@ from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
 from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
 from lastgood.flax import _compat, pytree
-from lastgood.flax.capture import copy_at_risk
+from lastgood.flax.capture import copy_at_risk, from_host, to_host
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import (
     Leaf,
+    is_deleted,
     is_float,
     is_key,
+    local_nbytes,
     local_part,
     local_suspects,
     pick,
+    replaced,
     shape_of,
     sharding_of,
 )
@@ -53,11 +56,17 @@ from lastgood.storage.schema import FORMAT
 
 SAVED_CALL = "pickled"  # in a saved batch: all of it, with its structure, for `rerun`
 
+_MIN_LENT = 2**16  # bytes of one leaf
+
 
 class JaxReplay(Replay):
     """A failed JAX step. With several processes, all of them replay it together.
 
     If the attempt is no `update`, but any function's, its results take the place of the new state.
+
+    Attributes:
+        lends_state: There is no room for a copy, so a run is given the large live leaves to donate.
+            They come back from the host.
     """
 
     def __init__(
@@ -71,6 +80,7 @@ class JaxReplay(Replay):
         names = {tensor.name for tensor in bad}
         self.collective = comm.world_size > 1
         self.trace_only = False
+        self.lends_state = False
         self._loss_is_bad = "loss" in names
         self._comm = comm
         self._attempt = attempt
@@ -190,7 +200,6 @@ class JaxReplay(Replay):
         return bool(self._loss_is_bad or self._error)
 
     def _fails_from(self, leaves: list[Leaf], substitutes: Substitutes) -> bool:
-        old = copy_at_risk(leaves, self._attempt.donates)
         batch = self._batch.with_substitutes(substitutes, copied=True)
 
         def run(step: PureStep) -> bool:
@@ -198,12 +207,27 @@ class JaxReplay(Replay):
             self._has_loss = loss is not None
             return any(self._comm.all_gather(self._is_bad(leaves, new, loss)))
 
-        failed = self._raises_or(run)
+        with self._donatable(leaves) as old:
+            failed = self._raises_or(run)
         if not failed and self._window.not_rewound:
             self.inexact = (
                 f"{listed(self._window.not_rewound)} could not be put back to before the step"
             )
         return failed
+
+    @contextmanager
+    def _donatable(self, leaves: list[Leaf]) -> Iterator[list[Leaf]]:
+        state = self._state
+        large = [i for i, leaf in enumerate(leaves) if self.lends_state and _is_large(leaf)]
+        on_host = {i: to_host(leaves[i]) for i in large if leaves[i] is state.leaves[i]}
+        copies = copy_at_risk(replaced(leaves, large, [None] * len(large)), self._attempt.donates)
+        try:
+            yield replaced(copies, large, pick(leaves, large))
+        finally:
+            lent = [i for i in on_host if is_deleted(state.leaves[i])]
+            if lent:
+                state.redo.clear()
+                state.leaves = replaced(state.leaves, lent, [from_host(on_host[i]) for i in lent])
 
     def _raises_or(self, fails: Callable[[PureStep], bool], traces: bool = False) -> bool:
         """Whether a rerun raises the step's own error again, or else what it returns."""
@@ -325,8 +349,13 @@ class JaxReplay(Replay):
         """Under a trace. Its frame marks where the step begins."""
         # What the trace does not catch runs at once, and may donate them.
         with jax.ensure_compile_time_eval():
-            old = copy_at_risk(self._state.leaves, self._attempt.donates)
+            is_safe = self.lends_state and self._window.is_compiled()
+            old = copy_at_risk(self._state.leaves, self._attempt.donates and not is_safe)
         return step(old, self._batch.with_substitutes(substitutes))
+
+
+def _is_large(leaf: Leaf) -> bool:
+    return isinstance(leaf, jax.Array) and is_float(leaf) and local_nbytes(leaf) >= _MIN_LENT
 
 
 def _were_not_traced(program: ClosedJaxpr, results: Sequence[LabelledValue]) -> bool:

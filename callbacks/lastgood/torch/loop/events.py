@@ -257,6 +257,8 @@ class LoopEvents(FrontEnd):
         result, absorbed = guard.call(call, partial(wrapped.fn, *args, **kwargs), wrapped.template)
         if absorbed:
             return result, self._ends_window_anyway(absorbed, len(window.calls))
+        if checks is not attempt.checks:  # the calls were made again
+            checks, losses_before = attempt.checks, 0
         saw_loss = checks.losses_seen > losses_before
         loss = wrapped.find_loss(result, saw_loss)
         if loss is not None:

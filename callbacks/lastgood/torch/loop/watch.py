@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
@@ -153,7 +154,9 @@ class Watcher:
             self._starts = [inventory.before_call(None, tuple)]
             self._weight_norms = inventory.launch_weight_norms(index)
             if inventory.copies_trained_early():
-                self._before_forward += Capture([Weights(index.trainable, "device")])
+                place = inventory.room.place_for("watch", inventory.updates, index.trainable.copy)
+                weights = partial(Weights, index.trainable)
+                self._before_forward += inventory.copy_or_not(lambda to: [weights(to)], place)
 
     def _bad_gradients_were_dropped(self) -> bool:
         """Whether the recorded gradients were bad, and the live ones no longer are."""
@@ -187,7 +190,10 @@ class Watcher:
         """Starts the run from the state before the forward pass that has just been made."""
         guard = self._guard
         after_forward = guard.inventory.capture_carried(TensorIndex(self._state))
-        after_forward += Capture(e for e in self._before_forward.entries if isinstance(e, Weights))
+        copied = [
+            w for e in self._before_forward.entries if isinstance(e, Weights) for w in e.owner
+        ]
+        after_forward += Capture([Weights(copied, "host")])
         self._before_forward.restore()
         if guard.run.state.status is RunStatus.NEW:
             guard.start()

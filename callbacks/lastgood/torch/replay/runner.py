@@ -74,9 +74,8 @@ class UndoneUpdates(Observer):
 
     @torch.compiler.disable
     def _copy(self, optimizer: Optimizer) -> None:
-        to = self.failed.window.inventory.spare_memory
         with self.unobserved():
-            self._undo.callback(Capture(entries.trained(optimizer, to)).restore)
+            self._undo.callback(Capture(entries.trained(optimizer, "host")).restore)
 
 
 class Trial(UndoneUpdates):

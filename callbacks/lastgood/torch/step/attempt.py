@@ -20,6 +20,7 @@ from lastgood.runtime.verdict import Verdict
 from lastgood.torch import _compat, dtensor, lr_backoff, optimizers
 from lastgood.torch.capture import entries
 from lastgood.torch.capture.attributes import PlainAttributes
+from lastgood.torch.capture.room import is_out_of_memory
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.fused import Launched, Readings
 from lastgood.torch.checks.step_checks import StepChecks
@@ -68,7 +69,6 @@ class Attempt:
         unreported: What was found too late to tell the other ranks. The next attempt does.
         norms_at_backward: The weights' ahead of this call's first backward pass, where in doubt.
         uncopied: The names of large tensors that `undo` has found changed.
-        copy_error: Why a copy that was needed could not be made.
     """
 
     def __init__(
@@ -95,7 +95,6 @@ class Attempt:
         self.loss_came_late = False
         self.unreported: dict[str, BadTensor] = {}
         self.uncopied: list[str] = []
-        self.copy_error: str | None = None
         self.norms_at_backward: Launched | None = None
         self.late: LateUpdate | None = None
         self.writes_before = _compat.total_version(index.trainable)
@@ -120,7 +119,9 @@ class Attempt:
         # An update that passes the patch by can only be shortened once the step is over.
         self._update_starts = []
         if lr_scale != 1 and self.copied_early:
-            self._update_starts = [lr_backoff.UpdateStart(o) for o in index.state.optimizers]
+            self._update_starts = [
+                lr_backoff.UpdateStart(o, self._lacks_room(o)) for o in index.state.optimizers
+            ]
 
     @property
     def is_bad(self) -> bool:
@@ -175,7 +176,7 @@ class Attempt:
             try:
                 if closure is None:
                     self._check_and_begin_update(optimizer, None, during_update, step)
-                    result = step()
+                    result = self._step_with_room(optimizer, step)
                 elif optimizers.is_predictable(optimizer):
                     checked = partial(self._closure, optimizer, closure, during_update, step)
                     result = step(closure=checked)
@@ -189,6 +190,44 @@ class Attempt:
                 return veto.loss
         self._end_update(completed=True)
         return result
+
+    @torch.compiler.disable(recursive=False)
+    def _step_with_room(self, optimizer: Optimizer, step: Closure) -> Any:
+        """An update that runs out of memory beside its copy is made again without that."""
+        try:
+            return step()
+        except (MemoryError, RuntimeError) as error:
+            if not (_identity(optimizer) in self._trained and self.may_give_way(error)):
+                raise
+        self._trained[_identity(optimizer)].restore()
+        self._trained.clear()
+        self.copied_early = False
+        self.irreversible = True
+        return step()
+
+    def may_give_way(self, error: BaseException) -> bool:
+        """Whether the copies may be why `error` came. If so there is no room for them from now on.
+
+        One of several ranks could not make its step again alone.
+        """
+        inventory = self._inventory
+        has_copies = bool(self._trained or self.window.before.saved[1:])
+        if not (has_copies and is_out_of_memory(error)) or inventory.several_ranks:
+            return False
+        is_new = not (inventory.low_memory and inventory.room.shortage)
+        inventory.room.shortage = "a step has run out of memory"
+        return is_new
+
+    def start_over(self, checks: StepChecks) -> None:
+        """After `undo`, for calls that are to be made again with no copy of the trained entries."""
+        self.checks = checks
+        self.called = []
+        self.losses_before_update = 0
+        self.updated = self.copied_early = self._is_undone = self._update_is_safe = False
+        self._trained = {}
+        self._update_starts = []
+        self._verdict = self._norms = self.norms_at_backward = self.late = None
+        self.disown_later_writes()
 
     @torch.compiler.disable
     def read_late_verdict(self) -> None:
@@ -290,7 +329,10 @@ class Attempt:
         if not (is_copied or (on_trial and affordable and self._copy(optimizer))):
             self.irreversible = True
         if self._lr_scale != 1:
-            during_update.enter_context(lr_backoff.scaled_update(optimizer, self._lr_scale))
+            on_host = self._lacks_room(optimizer)
+            during_update.enter_context(
+                lr_backoff.scaled_update(optimizer, self._lr_scale, on_host)
+            )
 
     @torch.compiler.disable
     def _end_update(self, completed: bool) -> None:
@@ -311,13 +353,22 @@ class Attempt:
         )
 
     def _copy(self, optimizer: Optimizer) -> bool:
+        inventory = self._inventory
         try:
-            to = self._inventory.spare_memory
-            self._trained[_identity(optimizer)] = Capture(entries.trained(optimizer, to))
+            place = inventory.place_for_trained(optimizer)
+            copy = inventory.copy(partial(entries.trained, optimizer), place)
         except (MemoryError, RuntimeError) as error:
-            self.copy_error = type(error).__name__
+            inventory.room.shortage = f"the state could not be copied ({type(error).__name__})"
             return False
+        self._trained[_identity(optimizer)] = copy
         return True
+
+    def _lacks_room(self, optimizer: Optimizer) -> bool:
+        """For the back-off's copies, which come on top of any other."""
+        inventory = self._inventory
+        weights = partial(optimizers.weights_of, optimizer)
+        place = inventory.room.place_for(("back-off", id(optimizer)), inventory.updates, weights)
+        return inventory.low_memory or place == "host"
 
     # The verdict.
 
@@ -378,6 +429,7 @@ class Attempt:
         # With no copies at all, a write that may have changed nothing is taken for harmless.
         is_covered = self.copied_early or self._inventory.low_memory
         lost = self.irreversible or (self._written_outside and not is_covered)
+        lost |= self._inventory.lacks_carried
         self.uncopied += self._inventory.steady.find_changed(by_value=True)
         if not lost and self.checks.weights_that_moved():
             lost = self._written_outside = True
@@ -414,6 +466,8 @@ class Attempt:
                 else earlier
             )
         verdict = Verdict(checks.stats, "nonfinite" if is_bad else None, on_trial=on_trial)
+        if self._inventory.room.shortage:
+            verdict = verdict._replace(short_of_memory=True)
         if self._inventory.several_ranks:
             assert checks.weights is not None
             size = (

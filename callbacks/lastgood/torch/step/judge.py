@@ -87,6 +87,8 @@ class StepJudge:
             self._reject(attempt, verdict, get_probe)
         else:
             self._accept(attempt, verdict, get_probe)
+        if verdict.short_of_memory:
+            self._inventory.do_without_copies()
         return not verdict.cause
 
     def _settle_infinities(self, attempt: Attempt, is_bad: bool) -> None:
@@ -102,11 +104,6 @@ class StepJudge:
 
     def _learn_from(self, attempt: Attempt) -> None:
         inventory = self._inventory
-        if attempt.copy_error:
-            self._warn_once(
-                f"Could not copy the state ahead of an update ({attempt.copy_error}). If such an "
-                "update fails, the run goes back to the newest snapshot."
-            )
         if attempt.bypassed:
             attempt.window.may_bypass = inventory.has_been_bypassed = True
             remedy = "The state is copied ahead of each step, so that a bad one can be undone."

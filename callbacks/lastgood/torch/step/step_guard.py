@@ -215,11 +215,7 @@ class StepGuard:
         assert self.attempt is not None
         self.attempt.window.record(call)
         try:
-            if self.attempt.window.care:
-                with self.taking_care():
-                    result = make()
-            else:
-                result = make()
+            result = self._make(self.attempt, make)
         except Exception as error:
             self.inventory.after_call()
             absorbed = self.absorb(error, wants_result=template is not None and not template.known)
@@ -359,7 +355,9 @@ class StepGuard:
 
     def hold_side_state(self) -> Callable[[], None]:
         """Returns a function that undoes what hooks move after this: averages and schedulers."""
-        carried = Capture(self.inventory.carried(self.inventory.index()))
+        carried = self.inventory.copy_or_not(
+            partial(self.inventory.carried, self.inventory.index()), "host"
+        )
 
         def undo() -> None:
             carried.restore()
@@ -371,6 +369,34 @@ class StepGuard:
         """Takes back the scheduler steps that the loop has made since a rejected step."""
         if self.run.state.last_incident:
             self.schedulers.restore()
+
+    def _make(self, attempt: Attempt, make: Callable[[], Any]) -> Any:
+        """A step that runs out of memory beside the guard's copies is made again without them."""
+        try:
+            if attempt.window.care:
+                with self.taking_care():
+                    return make()
+            return make()
+        except (MemoryError, RuntimeError) as error:
+            is_free = attempt.window.obstacle is None and not attempt.irreversible
+            if not (is_free and attempt.may_give_way(error)):
+                raise
+            if self.phase is StepPhase.UPDATING:
+                attempt.disown_later_writes()  # they are that update's
+            if not attempt.undo():
+                raise
+        inventory = self.inventory
+        window = attempt.window
+        inventory.after_call()
+        attempt.reset_interrupted_step()
+        self.schedulers.restore()
+        inventory.do_without_copies()
+        for weight in attempt.index.optimized:
+            weight.grad = None
+        window.before = Capture()
+        window.before = inventory.capture_carried(attempt.index)
+        attempt.start_over(StepChecks(inventory, attempt.index, self.run.state.step, None))
+        return window.make_again(make)
 
     def _conclude(self, attempt: Attempt) -> bool:
         if attempt.late:

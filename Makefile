@@ -52,15 +52,33 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Uses $(PYTHON)'s own frameworks, which must be built for CUDA. Each result is written as it comes.
+# Uses $(PYTHON)'s own frameworks, which must be built for CUDA. The most telling part comes first.
+# Each is stopped after eight minutes, and writes its results as they come.
 gpu:
-	mkdir -p $(RESULTS)
-	for setting in plain lightning flax; do \
-		PYTHONPATH=callbacks $(PYTHON) -u -m benchmarks.cost $$setting --models GPU --seconds 8 2>&1; \
-	done | tee $(RESULTS)/cost.txt
-	TEST_DEVICE=cuda PYTHONPATH=$(abspath callbacks) $(PYTHON) -u -m pytest --verbose \
-		tests/run tests/torch tests/lightning tests/flax tests/ranks 2>&1 | tee $(RESULTS)/tests.txt
-	@! grep --quiet --extended-regexp '(FAILED|ERROR) ' $(RESULTS)/tests.txt
+	$(MAKE) --keep-going $(GPU_PARTS)
+
+GPU_PARTS = gpu-promises gpu-cost gpu-more-cost gpu-run gpu-torch gpu-lightning gpu-transformers gpu-flax gpu-ranks
+GPU_PYTHON = TEST_DEVICE=cuda PYTHONPATH=$(abspath callbacks) $(PYTHON) -u
+GPU_COST = $(GPU_PYTHON) -m benchmarks.cost
+GPU_VARIANTS = --seconds 6 --variants lastgood,late,norms,hook,apply_if_finite
+GPU_PART = mkdir -p $(RESULTS) && timeout 470 bash -c 'status=0; $(1); exit $$status' 2>&1 | tee $(RESULTS)/$@.txt; \
+	exit $${PIPESTATUS[0]}
+gpu-%: SHELL = bash
+
+gpu-promises:
+	$(call GPU_PART,$(GPU_PYTHON) -m pytest --verbose tests/gpu || status=1)
+
+gpu-cost:
+	$(call GPU_PART,for run in "plain --models 124M" "donating --models 87M" "lightning --models optimizer"; \
+		do $(GPU_COST) $$run $(GPU_VARIANTS) || status=1; done)
+
+gpu-more-cost:
+	$(call GPU_PART,for model in 1B compiled scaler MLP; \
+		do $(GPU_COST) plain --models $$model $(GPU_VARIANTS) || status=1; done; \
+		$(GPU_PYTHON) -m benchmarks.lora || status=1)
+
+gpu-%:
+	$(call GPU_PART,$(GPU_PYTHON) -m pytest --verbose --numprocesses 4 tests/$* || status=1)
 
 # An hour or more on two cores. In 50 turns, a snapshot falls due.
 bench: $(VENV)/bench.installed

@@ -30,6 +30,8 @@ def load(setting):
 
 
 def applies(variant, setting, model):
+    if model.endswith("scaler"):
+        return variant in ("unguarded", "the same again", "lastgood")
     if variant.endswith("late") and setting in ("plain", "lightning"):
         return "fused" in model or model == "150 tensors"
     return variant != "stabilityguard" or setting == "plain"

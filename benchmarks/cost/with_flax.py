@@ -97,7 +97,7 @@ MODELS = {
     "tiny MLP": mlp,
     "150 tensors": narrow,
     "transformer 10 times larger": lambda: transformer(16, 512),
-    "transformer for a GPU": lambda: transformer(12, 768, jnp.bfloat16, shape=(64, 512)),
+    "transformer of 87M": lambda: transformer(12, 768, jnp.bfloat16, shape=(32, 512)),
 }
 
 

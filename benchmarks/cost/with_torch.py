@@ -7,6 +7,7 @@ import queue
 import tempfile
 import threading
 from contextlib import redirect_stdout
+from functools import partial
 from importlib.util import find_spec
 
 import lightning.pytorch as pl
@@ -31,6 +32,7 @@ VARIANTS = [
 VARIANTS += ["arc-training"] * bool(find_spec("arc"))
 VARIANTS += ["stabilityguard"] * bool(find_spec("stabilityguard"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SCALED = "ResNet-18 in float16 with a scaler"
 
 
 class InBfloat16(nn.Sequential):
@@ -39,13 +41,22 @@ class InBfloat16(nn.Sequential):
             return super().forward(x).float()
 
 
-def transformer(layers=6, width=256, shape=(8, 128), kind=nn.Sequential, fused=None):
+def transformer(layers=6, width=256, shape=(8, 128), kind=nn.Sequential, fused=None, words=1024):
     layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
     body = nn.TransformerEncoder(layer, layers)
-    model = kind(nn.Embedding(1024, width), body, nn.Linear(width, 1024), nn.Flatten(0, 1))
-    tokens = torch.randint(1024, (2, *shape))
+    model = kind(nn.Embedding(words, width), body, nn.Linear(width, words), nn.Flatten(0, 1))
+    tokens = torch.randint(words, (2, *shape))
     optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), 1e-4, fused=fused)
     return model, optimizer, (tokens[0], tokens[1].flatten())
+
+
+def gpt(layers=12, width=768, rows=16, fused=True, compiled=False):
+    """By default 124M parameters and 16,384 tokens a step. Without a GPU it is tiny, as a check."""
+    size = (layers, width, (rows, 1024)) if DEVICE == "cuda" else (1, 64, (2, 8))
+    model, optimizer, batch = transformer(*size, InBfloat16, fused, 25152 if size[0] > 1 else 64)
+    if compiled:
+        model.compile()
+    return model, optimizer, batch
 
 
 def convolution(inputs, outputs, size, stride):
@@ -67,13 +78,13 @@ class Block(nn.Module):
         return (self.second(self.first(x).relu()) + self.around(x)).relu()
 
 
-def resnet():
+def resnet(rows=32, side=32):
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
     model = nn.Sequential(
         convolution(3, 64, 3, 1), nn.ReLU(), *map(Block, widths, widths[1:]), *head
     )
-    batch = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+    batch = torch.randn(rows, 3, side, side), torch.randint(10, (rows,))
     return model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), batch
 
 
@@ -98,9 +109,12 @@ MODELS = {
     "tiny MLP": mlp,
     "150 tensors": narrow,
     "transformer 10 times larger": lambda: transformer(16, 512),
-    "transformer for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16),
     "transformer with a fused AdamW": lambda: transformer(fused=True),
-    "fused transformer for a GPU": lambda: transformer(12, 768, (64, 512), InBfloat16, True),
+    "fused 124M": gpt,
+    "fused and compiled": partial(gpt, compiled=True),
+    "124M with the default optimizer": partial(gpt, fused=None),
+    "fused 1B": partial(gpt, 18, 2048, 8),
+    SCALED: partial(resnet, *((128, 96) if DEVICE == "cuda" else (2, 8))),
 }
 
 
@@ -140,6 +154,7 @@ def bare_norms(optimizer, loss=None):
 def plain(variant, make):
     model, optimizer, batch = built(make)
     folder = tempfile.TemporaryDirectory()
+    scaler = torch.GradScaler(DEVICE) if make is MODELS[SCALED] else None
     if variant == "stabilityguard":
         from stabilityguard import GuardedOptimizer
 
@@ -150,8 +165,18 @@ def plain(variant, make):
         with redirect_stdout(None):
             controller = arc.Controller(model, optimizer)
 
+    def scaled_step(batch):
+        with torch.autocast(DEVICE, torch.float16):
+            loss = cross_entropy(model(batch[0]), batch[1])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
     def step(batch):
         optimizer.zero_grad()
+        if scaler:
+            return scaled_step(batch)
         loss = cross_entropy(model(batch[0]), batch[1])
         loss.backward()
         if variant == "isfinite loop":
@@ -166,7 +191,8 @@ def plain(variant, make):
         return loss
 
     if variant.startswith("lastgood"):
-        step = Guard(folder.name, model, optimizer, late=variant.endswith("late")).wrap(step)
+        options = {"extra": scaler and {"scaler": scaler}, "late": variant.endswith("late")}
+        step = Guard(folder.name, model, optimizer, **options).wrap(step)
 
     def run(steps, folder=folder):
         with torch.autograd.set_detect_anomaly(variant == "detect_anomaly"), redirect_stdout(None):

@@ -7,8 +7,10 @@ import faulthandler
 import importlib
 import json
 import logging
+import math
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import time
@@ -219,6 +221,39 @@ def raising(folder):
 
 def past_the_error(folder):
     return train(ROOT / "raising", "..n.."), train(folder, "..-..")
+
+
+def deaths(folder):
+    """Rank 1's kernel dies of NaN. A death is a copy of the folder, from which all start again."""
+    from tests.ranks.in_torch import Net
+
+    forward, remains = Net.forward, Path(f"{folder}-remains")
+
+    def deadly(net, x, gain, y):
+        loss = forward(net, x, gain, y)
+        if math.isnan(loss.item()) and not remains.exists():
+            shutil.copytree(folder, remains)
+        return loss
+
+    for start in range(1, 9):
+        with mock.patch.object(Net, "forward", deadly):
+            weights = train(folder, "....n..")
+        barrier()
+        if not remains.exists():
+            return start, weights, train(f"{folder}-clean", "....-..")
+        barrier()
+        if RANK == 0:
+            shutil.rmtree(folder)
+            remains.rename(folder)
+        barrier()
+
+
+def no_interface(folder):
+    with mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "absent0"}):
+        try:
+            train(folder, ".")
+        except RuntimeError as error:
+            return str(error)
 
 
 def forked_child(folder):

@@ -218,13 +218,19 @@ def test_nan_that_raises_is_skipped_by_all_ranks_or_stepped_over_by_a_resume(eng
     (incident,) = lastgood.incidents(tmp_path / "raising")
     assert (incident.step, incident.ranks, incident.origin.rows) == (2, (1,), (2,))
 
-    assert launch(engine, tmp_path, ["past_the_error"]) == 0
+    assert launch(engine, tmp_path, ["past_the_error", "deaths"]) == 0
+    starts, guarded, clean = agreed(tmp_path, "deaths")
+    assert (starts, guarded) == (3, clean)
+    (incident,) = lastgood.incidents(tmp_path / "deaths")
+    assert (incident.step, incident.ranks, incident.origin.rows) == (4, (1,), (2,))
     resumed, clean = agreed(tmp_path, "past_the_error")
     assert resumed == clean
 
 
 def test_a_join_a_fork_and_a_late_death_hang_no_rank(tmp_path):
-    assert launch("ddp", tmp_path, ["forked_child", "join", "timeout", "late_death"]) == 0
+    scenes = ["no_interface", "forked_child", "join", "timeout", "late_death"]
+    assert launch("ddp", tmp_path, scenes) == 0
+    assert "Set GLOO_SOCKET_IFNAME" in agreed(tmp_path, "no_interface")
     assert agreed(tmp_path, "forked_child")[1] == [-signal.SIGTERM] * 2
     even, uneven = agreed(tmp_path, "join")
     assert (even, "uneven inputs under DDP's join()" in uneven) == ("ended", True)

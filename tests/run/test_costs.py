@@ -1,8 +1,10 @@
 """What a healthy step costs, by counting: waits for the device, copies, and what piles up."""
 
 import gc
+import math
 import sys
 import tracemalloc
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -74,6 +76,34 @@ def test_lightning_waits_once_a_step(clip, window, tmp_path):
         )
     del calls.marks[0]  # the trial of a resume follows it
     assert calls.per_step(WAITS) == 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_with_a_loss_scaler_the_guard_still_waits_once(fused, tmp_path):
+    def waits(guarded):
+        model, scaler = network(), torch.GradScaler(DEVICE)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3, fused=fused)
+
+        def step(batch):
+            optimizer.zero_grad()
+            scaler.scale((model(batch[0]) - batch[1]).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        with (
+            Guard(tmp_path, model, optimizer, extra={"scaler": scaler})
+            if guarded
+            else nullcontext() as guard,
+            Calls() as calls,
+        ):
+            run = guard.wrap(step) if guarded else step
+            for index, batch in enumerate(batches(20)):
+                run(batch)
+                if index >= 2:
+                    calls.mark()
+        return calls.per_step(WAITS)
+
+    assert waits(guarded=True) == waits(guarded=False) + 1
 
 
 def wide(layers):
@@ -377,3 +407,17 @@ def test_memory_does_not_grow_with_steps_or_incidents(tmp_path, monkeypatch):
             used.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert used[2] - used[1] < 50_000
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_many_small_tensors_are_read_as_exactly_as_a_few(value, tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(20))).to(DEVICE)
+
+    def spoil(gradient):
+        return gradient.index_fill(0, torch.tensor(1, device=DEVICE), value) if at == 15 else None
+
+    model[7].bias.register_hook(spoil)
+    for at, step in loop_with(tmp_path, model, lambda _: model[7].bias.grad.nan_to_num_()):  # noqa: B007
+        step()
+    (incident,) = lastgood.incidents(tmp_path)
+    assert (incident.step, names(incident)) == (15, ["7.bias.grad"])

@@ -4,6 +4,7 @@ import errno
 import fnmatch
 import json
 import signal
+import threading
 import uuid
 from pathlib import Path
 from unittest import mock
@@ -281,3 +282,31 @@ def test_the_hub_gets_no_corrupt_model_and_nothing_of_the_guards(uploads, tmp_pa
         with pytest.raises(ValueError, match="Refused to save"):
             push()
     assert len(uploads) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": True}, {"scaler": True}], ids=str)
+def test_a_periodic_save_is_written_while_training_goes_on(options, tmp_path, monkeypatch):
+    """It ends up with the tensors of a save that blocks, from a run that has stopped there."""
+    has_moved_on, real = threading.Event(), torch.save
+
+    def save(content, path, *args, **kwargs):
+        if threading.current_thread() is not threading.main_thread():
+            assert has_moved_on.wait(30)
+            in_background.append(Path(path).name)
+        return real(content, path, *args, **kwargs)
+
+    in_background = []
+    monkeypatch.setattr(torch, "save", save)
+    moving_on = At("on_step_end", 6, lambda model: has_moved_on.set())
+    trained(guarded(tmp_path / "on", None, moving_on, guard={"every_n_train_steps": 4}, **options))
+    with pytest.raises(Crash):
+        trained(guarded(tmp_path / "off", None, At("on_step_begin", 4, crash), **options))
+    assert in_background == ["optimizer.pt"]
+    (deferred,), (blocking,) = (
+        (tmp_path / run).glob("run/run-*/checkpoint-*/checkpoint-4") for run in ("on", "off")
+    )
+    assert {path.name for path in deferred.iterdir()} == {path.name for path in blocking.iterdir()}
+    for path in blocking.iterdir():
+        load = {".safetensors": safetensors.torch.load_file, ".pt": torch.load}.get(path.suffix)
+        if load:
+            assert_same(load(deferred / path.name), load(path))

@@ -168,12 +168,17 @@ class StoredGuard(TypedDict):
 
 
 class StoredRng(TypedDict):
-    """An accelerator's generator goes under the device's type, such as "cuda"."""
+    """An accelerator's generator goes under the device's type, such as "cuda".
+
+    Attributes:
+        other_devices: The generators of the further devices of that type, counting on from it.
+    """
 
     python: Any
     numpy: Any
     torch: Any
     generators: list[Any]
+    other_devices: NotRequired[list[Any]]
 
 
 # What a loop had done of its own work after the last step: all of it up to the next batch, all

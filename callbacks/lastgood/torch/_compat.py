@@ -85,6 +85,11 @@ def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
     return copies
 
 
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """Their elements in one vector, with one call."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
 def versions(values: Sequence[object]) -> list[int | None]:
     """How often each tensor has been changed in place, other than through `data`."""
     return [*map(getattr, values, repeat("_version"), repeat(None))]
@@ -451,12 +456,17 @@ def default_store() -> "Store":
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def default_timeout() -> timedelta | None:
-    """The one given to `init_process_group`. None if the backend does not tell."""
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """For a group's later collectives."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def default_timeout() -> timedelta:
+    """The one given to `init_process_group`. Gloo's default if the backend does not tell."""
     world: Any = torch.distributed.group.WORLD
     backends = (world._get_backend(device) for device in world._device_types)
     timeouts = (getattr(getattr(b, "options", None), "_timeout", None) for b in backends)
-    return max(filter(None, timeouts), default=None)
+    return max(filter(None, timeouts), default=timedelta(minutes=30))
 
 
 def stop_when_a_rank_joins(ddp: Any) -> bool:

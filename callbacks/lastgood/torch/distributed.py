@@ -4,6 +4,8 @@ import itertools
 import os
 import time
 from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
@@ -15,6 +17,7 @@ from lastgood.torch import _compat
 
 T = TypeVar("T")
 
+_CONNECT_TIMEOUT = timedelta(seconds=60)  # from when all processes have come
 _POLLS_PER_PROBE = 50
 _PROBE_TAG = 1  # of a message that is never sent
 
@@ -36,10 +39,22 @@ class _GlooCommunicator(Communicator):
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
         self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", min(self.world_size, 8)))
+        self._barriers: Counter[str] = Counter()
+        self._group: Callable[[], Any] = lambda: None
+        self.barrier("connect", _compat.default_timeout().total_seconds())
+        try:
+            group = dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "lastgood's processes agree on each step over a gloo group, which could not "
+                "connect. Set GLOO_SOCKET_IFNAME to a network interface by which all nodes reach "
+                f"each other, such as that in NCCL_SOCKET_IFNAME. Gloo says: {error}"
+            ) from error
+        _compat.set_timeout(group, _compat.default_timeout())
         # Weakly, so that `destroy_process_group` ends its threads. One that frees a tensor while
         # Python exits aborts the process.
-        self._group = ref(dist.new_group(backend="gloo", timeout=_compat.default_timeout()))
-        self._barriers: Counter[str] = Counter()
+        self._group = ref(group)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Communicator, ()
@@ -83,7 +98,7 @@ class _GlooCommunicator(Communicator):
             for poll in itertools.count(1):
                 if is_last or store.check([f"{key}/met"]) or time.monotonic() > deadline:
                     break
-                if poll % _POLLS_PER_PROBE == 0 and self._neighbour_has_died():
+                if poll % _POLLS_PER_PROBE == 0 and self._group() and self._neighbour_has_died():
                     break
                 time.sleep(0.02)
             # The first to decide does so for all, so that none goes on alone at the last moment.

@@ -42,7 +42,9 @@ def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) ->
         "generators": [generator.get_state() for generator in generators],
     }
     if device.type not in ("cpu", "meta"):
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+        module = torch.get_device_module(device)
+        state[device.type] = module.get_rng_state(device)
+        state["other_devices"] = [module.get_rng_state(other) for other in _others(device)]
     return cast(RngState, state)
 
 
@@ -73,7 +75,17 @@ def restore(
         generator.set_state(saved.cpu())
     on_device: Any = state.get(device.type)
     if on_device is not None:
-        torch.get_device_module(device).set_rng_state(on_device.cpu(), device)
+        module = torch.get_device_module(device)
+        module.set_rng_state(on_device.cpu(), device)
+        for other, saved in zip(_others(device), state.get("other_devices", ()), strict=False):
+            module.set_rng_state(saved.cpu(), other)
+
+
+def _others(device: torch.device) -> list[torch.device]:
+    """The devices of its type, over which a model may be spread, counting on from this one."""
+    count = torch.get_device_module(device).device_count()
+    own = device.index or 0
+    return [torch.device(device.type, (own + offset) % count) for offset in range(1, count)]
 
 
 def _numpy_state() -> Any:

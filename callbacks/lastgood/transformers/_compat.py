@@ -54,6 +54,7 @@ OPTIMIZER_FILE = "optimizer.pt"
 SCHEDULER_FILE = "scheduler.pt"
 ARGUMENTS_FILE = "training_args.bin"
 MODEL_CARD = "README.md"
+WHOLE_WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 _RNG_FILE = re.compile(r"rng_state_(\d+)\.pth")

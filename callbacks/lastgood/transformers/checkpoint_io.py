@@ -4,11 +4,14 @@ import copy
 import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from transformers import PreTrainedModel, Trainer, TrainerState
 
 from lastgood.core.errors import CannotResume, check_format
@@ -25,9 +28,13 @@ from lastgood.torch import _compat as torch_compat
 from lastgood.torch import rng
 from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files, own_parts, plain_classes, trial
+from lastgood.torch.inventory import StateSnapshot
 from lastgood.torch.rng import RngState
 from lastgood.transformers import _compat, weights
+from lastgood.transformers.deferred import DeferredFolder
 from lastgood.transformers.visible_folder import VisibleFolder
+
+Around = Callable[[], AbstractContextManager[object]]
 
 _SAVE_PRETRAINED = PreTrainedModel.save_pretrained
 
@@ -51,6 +58,7 @@ class TrainerCheckpointIO:
     ) -> None:
         self.is_writing = False
         self.rng_to_resume: RngState | None = None
+        self._has_failed_to_defer = False
         self._early_stop = early_stop
         self._trainer = trainer
         self._search_trial = search_trial
@@ -61,29 +69,23 @@ class TrainerCheckpointIO:
         return vars(self) | {"_early_stop": type(None)}
 
     def prepare_save(
-        self, guard_state: StoredGuard, background: bool, snapshot: object
+        self, guard_state: StoredGuard, background: bool, snapshot: StateSnapshot | None
     ) -> PreparedSave:
-        trainer = self._trainer
-
-        def write(parent: Path) -> None:
-            fields = vars(trainer.state)
-            # The Trainer adds to the list of a callback that it has twice, at each save.
-            before = fields | {"stateful_callbacks": copy.deepcopy(fields["stateful_callbacks"])}
+        entry = layout.trainer_entry(self._trainer.state.global_step)
+        if background and self._may_defer():
             try:
-                self.write(parent, guard_state, self._comm, is_guards_own=True)
-            finally:
-                fields.update(before)
-
-        entry = layout.trainer_entry(trainer.state.global_step)
-        return PreparedSave(entry, write, owner=_compat.writer_rank)
+                deferred = self._deferred_folder(entry, guard_state, snapshot)
+                return PreparedSave(entry, lambda parent: deferred.write(parent / entry), True)
+            except Exception as error:
+                self._has_failed_to_defer = True
+                self._comm.warn("Saves block training, since the state cannot be copied: %r", error)
+        return PreparedSave(entry, partial(self._write_own, guard_state), owner=_compat.writer_rank)
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
-        assert self._trainer.optimizer is not None
-        optimizer = torch_compat.unwrap_optimizer(self._trainer.optimizer)
         save = self.prepare_save(guard_state, background=False, snapshot=None)
 
         def state() -> AbstractContextManager[None]:
-            return weights.abridged(self._model, optimizer) if abridged else nullcontext()
+            return weights.abridged(self._model, self._optimizer) if abridged else nullcontext()
 
         def write(parent: Path) -> None:
             with state():
@@ -96,11 +98,17 @@ class TrainerCheckpointIO:
         return TrialSave(save._replace(write=write), read_back)
 
     def write(
-        self, parent: Path, guard_state: StoredGuard | None, comm: Communicator, is_guards_own: bool
+        self,
+        parent: Path,
+        guard_state: StoredGuard | None,
+        comm: Communicator,
+        is_guards_own: bool,
+        around: Around = nullcontext,
     ) -> None:
         """Puts this rank's files of the current step's folder in `parent`.
 
-        Nothing is rotated or pushed. All ranks of `comm` make this call.
+        Nothing is rotated or pushed. All ranks of `comm` make this call. `around` gives a block
+        for the Trainer's own part.
         """
         trainer = self._trainer
         folder = parent / layout.trainer_entry(trainer.state.global_step)
@@ -119,7 +127,8 @@ class TrainerCheckpointIO:
 
             if not comm.on_each_rank(link):
                 patches.wrap(trainer, _compat.RUN_FOLDER, lambda *args, **kwargs: str(parent))
-            comm.on_all_ranks(lambda: _compat.save_checkpoint(trainer, self._search_trial))
+            with around():
+                comm.on_all_ranks(lambda: _compat.save_checkpoint(trainer, self._search_trial))
         weights.write_own(folder, comm.rank, own)
         if not is_writer:
             return
@@ -172,6 +181,45 @@ class TrainerCheckpointIO:
     def _model(self) -> nn.Module:
         assert self._trainer.model is not None
         return torch_compat.unwrap_model(self._trainer.model)
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        assert self._trainer.optimizer is not None
+        return torch_compat.unwrap_optimizer(self._trainer.optimizer)
+
+    def _may_defer(self) -> bool:
+        """Only if no code of the user's would meet the numbers that stand for the weights."""
+        saver = getattr(type(self._model), "save_pretrained", _SAVE_PRETRAINED)
+        is_stock = saver is _SAVE_PRETRAINED or weights.has_adapters(self._model)
+        is_stock &= type(self._optimizer).state_dict is Optimizer.state_dict
+        return is_stock and not (self._has_failed_to_defer or _compat.has_own_saving(self._trainer))
+
+    def _deferred_folder(
+        self, entry: str, guard_state: StoredGuard, snapshot: StateSnapshot | None
+    ) -> DeferredFolder:
+        """Rank 0's has the other ranks' files too."""
+        comm = self._comm
+        model = None if weights.has_adapters(self._model) else self._model
+        deferred = DeferredFolder(model, self._optimizer)
+        with TemporaryDirectory(prefix="lastgood-") as temp:
+            self._write_own(guard_state, Path(temp), deferred.holding_back)
+            comm.on_all_ranks(
+                lambda: deferred.take(Path(temp, entry), snapshot and snapshot.memory)
+            )
+        for files_of_rank in comm.gather({} if comm.is_rank_zero else deferred.files):
+            deferred.files |= files_of_rank
+        return deferred
+
+    def _write_own(
+        self, guard_state: StoredGuard, parent: Path, around: Around = nullcontext
+    ) -> None:
+        fields = vars(self._trainer.state)
+        # The Trainer adds to the list of a callback that it has twice, at each save.
+        before = fields | {"stateful_callbacks": copy.deepcopy(fields["stateful_callbacks"])}
+        try:
+            self.write(parent, guard_state, self._comm, is_guards_own=True, around=around)
+        finally:
+            fields.update(before)
 
     def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
         has_own = notes and notes["processes"] == self._comm.world_size

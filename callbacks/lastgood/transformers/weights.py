@@ -115,6 +115,11 @@ def abridged(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[Non
         yield
 
 
+def has_adapters(model: nn.Module) -> bool:
+    """Whether it is a PEFT model, of which the Trainer saves only those."""
+    return bool(getattr(model, "peft_config", ()))
+
+
 def _adapter_tensors(model: nn.Module) -> list[Tensor]:
     adapters = getattr(model, "peft_config", ())
     if not adapters:

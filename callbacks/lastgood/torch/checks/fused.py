@@ -21,6 +21,8 @@ from lastgood.torch.tree import NamedTensor
 GetNames = Callable[[], Iterable[NamedTensor]]
 
 _FUSED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_MANY = 16  # tensors
+_SMALL = 1024  # elements, on average
 
 
 class Launched(NamedTuple):
@@ -161,6 +163,10 @@ _NO_READINGS = Readings([])
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
+    if joined := _joined(tensors):
+        values, lengths = joined
+        squares = torch.segment_reduce(values.double().square_(), "sum", lengths=lengths)
+        return squares.sqrt_().to(torch.promote_types(values.dtype, torch.float32))
     return torch.stack(_compat.foreach_norm(tensors))
 
 
@@ -168,8 +174,20 @@ def _extremes(tensors: list[Tensor]) -> Tensor:
     """Each one's greatest magnitude. A CPU takes ten times as long over that norm as over this."""
     if not tensors[0].is_cpu:
         return torch.stack(_compat.foreach_norm(tensors, math.inf))
+    if joined := _joined(tensors):
+        return torch.segment_reduce(joined[0].abs(), "max", lengths=joined[1])
     bounds = torch.stack([*chain.from_iterable(map(torch.aminmax, tensors))])
     return bounds.abs_().view(-1, 2).amax(1)
+
+
+def _joined(tensors: list[Tensor]) -> tuple[Tensor, Tensor] | None:
+    """Many small tensors of a CPU as one, and their lengths. It would take a call for each."""
+    if len(tensors) < _MANY or not tensors[0].is_cpu:
+        return None
+    lengths = [*map(Tensor.numel, tensors)]
+    if sum(lengths) > _SMALL * len(tensors):
+        return None
+    return _compat.flattened(tensors), torch.from_numpy(np.array(lengths))
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -104,6 +104,7 @@ class StepChecks:
         self._state_was_read = False  # ahead of the last update
         self._moments_are_known = False  # to be finite, ahead of that
         self._finite_marks: object = None  # of a state that is known to be finite
+        self._has_overflowed = False  # under a loss scaler, whose scale then falls
         self._scales_before = [(s, _compat.loss_scale(s)) for s in index.state.scalers]
         self._loss_sums: dict[bool, float] = {}  # by `from_backward`
         self._gradient_norms: dict[int, float] = {}  # by optimizer
@@ -212,6 +213,7 @@ class StepChecks:
             # What has overflowed under a scaler is that scaler's to leave out, and is no incident.
             overflowed = bool(bad) and _compat.skips_overflow_itself(optimizer)
             self.add_bad(() if overflowed else bad)
+            self._has_overflowed |= overflowed
         if not overflowed:
             sizes = [size / scale.values[0] for size in sizes] if scale.values else sizes
             self._gradient_norms.setdefault(id(optimizer), math.hypot(*sizes))
@@ -232,7 +234,7 @@ class StepChecks:
         was_safe = self._finite_marks is not None
         is_known = was_safe and self._state_was_read and not weights_were_written
         is_known = is_known and self._finite_marks == self._state_marks()
-        if self.bad or (is_known and not self._scales_before):
+        if self.bad or (is_known and not self._has_overflowed):
             if self._losses or self.weights is None:
                 self._read([])
             return

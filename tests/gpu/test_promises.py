@@ -1,6 +1,6 @@
 """The promises where a GPU differs from a CPU, the most telling first.
 
-`make gpu` runs them on one. Those that a CPU can run do so in the slow tier, which keeps them sound.
+`make gpu` runs them on one. The slow tier runs those that a CPU can, to keep them sound.
 """
 
 import gc

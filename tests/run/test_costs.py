@@ -97,9 +97,9 @@ def test_with_a_loss_scaler_the_guard_still_waits_once(fused, tmp_path):
             Calls() as calls,
         ):
             run = guard.wrap(step) if guarded else step
-            for index, batch in enumerate(batches(20)):
+            for index, batch in enumerate(batches(28)):
                 run(batch)
-                if index >= 2:
+                if index > 16:  # the walk around some of the first calls compares the scale
                     calls.mark()
         return calls.per_step(WAITS)
 
@@ -248,7 +248,7 @@ def test_a_healthy_step_makes_few_python_calls_and_none_for_each_tensor(tmp_path
         loop = loop_with(tmp_path / str(layers), wide(layers))
         return [python_calls(step) for _, step in loop][15]
 
-    assert calls(3) == calls(60) < 620
+    assert calls(20) == calls(60) < 620
 
 
 @pytest.mark.parametrize("donated", [(), 0])

@@ -17,10 +17,9 @@ from lastgood.storage import layout, owned
 from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.schema import FORMAT
 
-_LINE = (
-    b'{"format": %d, "step": %12d, "before": %12d, "rollbacks": %6d, "diverging": %d, '
-    b'"fatal_nan": %d, "survived": %d}\n'
-)
+_KEYS = ("step", "before", "rollbacks", "diverging", "fatal_nan", "survived")  # as in `Progress`
+# Of one length whatever the numbers, so that it can be written over.
+_LINE = ('{"format": %d' + "".join(f', "{key}": %12d' for key in _KEYS) + "}\n").encode()
 
 
 class Progress(NamedTuple):
@@ -70,7 +69,7 @@ class UnderWay:
         for line in content.splitlines():
             with suppress(KeyError, OverflowError, TypeError, ValueError):
                 record = json.loads(line)
-                step, before, rollbacks, *flags = (int(record[key]) for key in Progress._fields)
+                step, before, rollbacks, *flags = (int(record[key]) for key in _KEYS)
                 if record["format"] == FORMAT:
                     found.append(Progress(step, before, rollbacks, *map(bool, flags)))
         return found

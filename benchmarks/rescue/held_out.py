@@ -1,72 +1,153 @@
 """Runs that were written after the thresholds were fixed, and that no threshold was tuned on."""
 
-from dataclasses import replace
+import math
 from functools import partial
 
+import numpy as np
+
 from benchmarks.rescue import models
-from benchmarks.rescue.models import cross_entropy, log_softmax, mlp, mlp_weights, relu
-from benchmarks.rescue.workloads import (
-    changed,
-    classifier,
-    constant,
-    digits,
-    restarts,
-    transformer,
-    warm_up,
-)
+from benchmarks.rescue.models import cross_entropy, dense, layer, mlp, mlp_weights, relu
+from benchmarks.rescue.workloads import changed, classifier, constant, digits, transformer, warm_up
 
 
-def with_mixup_later(rng, step):
-    x, y = digits(rng, step)
-    share = rng.beta(1, 1, (len(x), 1)) if step >= 500 else 1
-    return share * x + (1 - share) * x[::-1], share * y + (1 - share) * y[::-1]
+def sigmoid(xp, x):
+    return (1 + xp.tanh(x / 2)) / 2
 
 
-def partly_labelled(rng, step):
-    """100 labelled digits, and two views of others, whose term is ramped up."""
-    unlabelled, _ = digits(rng, step)
-    views = (unlabelled + rng.normal(0, noise, unlabelled.shape) for noise in (0.05, 0.4))
-    return *digits(rng, step, among=100), *views, 2 * min(1, step / 600)
+def gated_weights(rng):
+    sizes = {
+        "value": (64, 96),
+        "gate": (64, 96),
+        "value2": (96, 96),
+        "gate2": (96, 96),
+        "out": (96, 10),
+    }
+    return {key: w for name, size in sizes.items() for key, w in dense(rng, name, *size).items()}
 
 
-def self_training(xp, w, batch):
-    x, y, weak, strong, weight = batch
-    guess = models.stop_gradient(xp, xp.exp(log_softmax(xp, 2 * mlp(xp, w, weak))))
-    unlabelled = cross_entropy(xp, mlp(xp, w, strong), guess)
-    return cross_entropy(xp, mlp(xp, w, x), y) + weight * unlabelled
+def gated(xp, w, x):
+    for suffix in ("", "2"):
+        x = layer(w, "value" + suffix, x) * (1 + relu(xp, layer(w, "gate" + suffix, x)))
+    return layer(w, "out", x)
 
 
-_adam = classifier("adam", constant(0.002), steps=1200)
+def residual_weights(rng):
+    blocks = (mlp_weights(rng, (48, 48, 48), f"block{i}_") for i in range(5))
+    inner = {key: w for block in blocks for key, w in block.items()}
+    return dense(rng, "in", 64, 48) | inner | dense(rng, "out", 48, 10)
+
+
+def residual(xp, w, x):
+    """With no normalization."""
+    x = layer(w, "in", x)
+    for i in range(5):
+        x = x + mlp(xp, w, x, relu, f"block{i}_")
+    return layer(w, "out", x)
+
+
+def squared_hinge(xp, outputs, one_hot):
+    return (relu(xp, 1 - (2 * one_hot - 1) * outputs) ** 2).sum(-1).mean()
+
+
+def two_heads(rng):
+    heads = mlp_weights(rng, (64, 32, 10), "helper") | dense(rng, "out", 64, 10)
+    return mlp_weights(rng, (64, 64, 64)) | heads
+
+
+def with_helper(xp, w, batch):
+    x, y, weight = batch
+    features = relu(xp, mlp(xp, w, x))
+    helper = cross_entropy(xp, mlp(xp, w, features, name="helper"), y)
+    return cross_entropy(xp, layer(w, "out", features), y) + weight * helper
+
+
+def head_alone_later(xp, w, batch):
+    x, y, trains_all = batch
+    features = relu(xp, mlp(xp, w, x))
+    features = trains_all * features + (1 - trains_all) * models.stop_gradient(xp, features)
+    return cross_entropy(xp, layer(w, "out", features), y)
+
+
+def until(last, change=lambda rng, x, y: (x, y)):
+    """Batches with a weight that is 1 up to that step and then 0. `change` acts from then on."""
+    batch = changed(range(last, 10**6), change)
+    return lambda rng, step: (*batch(rng, step), step < last)
+
+
+def classes_in_turn(rng, step):
+    x, y = digits(rng, step, 160)
+    known = np.flatnonzero(y.argmax(-1) < 4 + 3 * (step // 300))[:24]
+    return x[known], y[known]
+
+
+def one_cycle(peak, steps):
+    up = 0.3 * steps
+
+    def rate(step):
+        angle = step / up if step < up else 1 + (step - up) / (steps - up)
+        return peak * (1 - math.cos(math.pi * angle)) / 2
+
+    return rate
+
+
+def own_loss(loss, batch):
+    workload = classifier("adam", constant(0.003), weights=two_heads, batch=batch, steps=1000)
+    workload.losses[""] = loss
+    return workload
+
+
+_relu = partial(mlp, activation=relu)
+_ADAM = {"rate": warm_up(0.002, 100)}
 
 DIVERGING = {
-    "slow decay, RNN under Adam": classifier(
+    "saturating sigmoids, Adam": classifier(
         "adam",
-        warm_up(0.06, 1000),
-        {"rate": warm_up(0.002, 100)},
-        model=models.rnn,
-        weights=models.rnn_weights,
-        steps=1500,
-    ),
-    "hot start, deep MLP under Adam": classifier(
-        "adam",
-        constant(0.08),
-        {"rate": constant(0.002)},
-        model=partial(mlp, activation=relu),
-        weights=partial(mlp_weights, sizes=(64, 96, 96, 96, 96, 10)),
+        warm_up(0.5, 700),
+        {"rate": warm_up(0.01, 100)},
+        model=partial(mlp, activation=sigmoid),
         steps=1200,
     ),
-    "three batches of raw bytes, SGD": classifier(
+    "15 steps at a huge rate, Adam": classifier(
+        "adam", lambda step: 0.5 if 350 <= step < 365 else 0.002, _ADAM, model=_relu, steps=1000
+    ),
+    "deep and narrow, Adam": classifier(
+        "adam",
+        warm_up(0.1, 700),
+        {"rate": warm_up(0.004, 100)},
+        model=_relu,
+        weights=partial(mlp_weights, sizes=(64, *[32] * 5, 10)),
+        steps=1200,
+    ),
+    "gated units, SGD": classifier(
         "sgd",
-        constant(0.1),
-        {"batch": digits},
-        model=partial(mlp, activation=relu),
-        batch=changed(range(420, 423), lambda rng, x, y: (255 * x, y[::-1])),
-        steps=900,
+        warm_up(0.6, 700),
+        {"rate": warm_up(0.01)},
+        model=gated,
+        weights=gated_weights,
+        steps=1200,
+    ),
+    "residual blocks with no norm, Adam": classifier(
+        "adam", warm_up(0.08, 700), _ADAM, model=residual, weights=residual_weights, steps=1200
+    ),
+    "squared hinge, SGD": classifier(
+        "sgd", warm_up(0.3, 600), {"rate": warm_up(0.02)}, squared_hinge, _relu, steps=1000
     ),
 }
 
 HEALTHY = {
-    "warm restarts, transformer": transformer(restarts(0.01, 300), steps=1200),
-    "mixup from step 500": replace(_adam, batch=with_mixup_later, rate=constant(0.005)),
-    "self-training": replace(_adam, batch=partly_labelled, losses={"": self_training}),
+    "triangular cycles, SGD": classifier(
+        "sgd", lambda step: 0.01 + 0.25 * (1 - abs(step % 400 / 200 - 1)), steps=1200
+    ),
+    "one cycle, transformer": transformer(one_cycle(0.02, 1000), steps=1000),
+    "label smoothing from step 500": classifier(
+        "adam",
+        constant(0.004),
+        batch=changed(range(500, 1000), lambda rng, x, y: (x, 0.7 * y + 0.03)),
+        steps=1000,
+    ),
+    "classes come in turn": classifier("adam", constant(0.005), batch=classes_in_turn, steps=900),
+    "a helper's head is retired": own_loss(with_helper, until(400)),
+    "the head alone, on noisy inputs": own_loss(
+        head_alone_later, until(400, lambda rng, x, y: (x + rng.normal(0, 0.6, x.shape), y))
+    ),
 }

@@ -9,7 +9,14 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from benchmarks.rescue import models
-from benchmarks.rescue.models import cross_entropy, mlp, mlp_weights, relu, squared_error
+from benchmarks.rescue.models import (
+    cross_entropy,
+    log_softmax,
+    mlp,
+    mlp_weights,
+    relu,
+    squared_error,
+)
 
 _X, _Y = load_digits(return_X_y=True)
 _X, _Y, _TRAIN = _X / 16, np.eye(10)[_Y], 1440
@@ -184,6 +191,26 @@ def with_a_rare_task(xp, w, batch):
     return rare * pixels + (1 - rare) * cross_entropy(xp, outputs, y)
 
 
+def with_mixup_later(rng, step):
+    x, y = digits(rng, step)
+    share = rng.beta(1, 1, (len(x), 1)) if step >= 500 else 1
+    return share * x + (1 - share) * x[::-1], share * y + (1 - share) * y[::-1]
+
+
+def partly_labelled(rng, step):
+    """100 labelled digits, and two views of others, whose term is ramped up."""
+    unlabelled, _ = digits(rng, step)
+    views = (unlabelled + rng.normal(0, noise, unlabelled.shape) for noise in (0.05, 0.4))
+    return *digits(rng, step, among=100), *views, 2 * min(1, step / 600)
+
+
+def self_training(xp, w, batch):
+    x, y, weak, strong, weight = batch
+    guess = models.stop_gradient(xp, xp.exp(log_softmax(xp, 2 * mlp(xp, w, weak))))
+    unlabelled = cross_entropy(xp, mlp(xp, w, strong), guess)
+    return cross_entropy(xp, mlp(xp, w, x), y) + weight * unlabelled
+
+
 def constant(rate):
     return lambda step: rate
 
@@ -227,6 +254,30 @@ DIVERGING = {
         warm_up(0.05),
         {"batch": digits},
         batch=changed([500], lambda rng, x, y: (x * 1e4, y[::-1])),
+    ),
+    "slow decay, RNN under Adam": classifier(
+        "adam",
+        warm_up(0.06, 1000),
+        {"rate": warm_up(0.002, 100)},
+        model=models.rnn,
+        weights=models.rnn_weights,
+        steps=1500,
+    ),
+    "hot start, deep MLP under Adam": classifier(
+        "adam",
+        constant(0.08),
+        {"rate": constant(0.002)},
+        model=partial(mlp, activation=relu),
+        weights=partial(mlp_weights, sizes=(64, 96, 96, 96, 96, 10)),
+        steps=1200,
+    ),
+    "three batches of raw bytes, SGD": classifier(
+        "sgd",
+        constant(0.1),
+        {"batch": digits},
+        model=partial(mlp, activation=relu),
+        batch=changed(range(420, 423), lambda rng, x, y: (255 * x, y[::-1])),
+        steps=900,
     ),
 }
 
@@ -275,6 +326,9 @@ HEALTHY = {
         batch=lambda rng, step: (*digits(rng, step), step % 20 == 19),
         losses={"": with_a_rare_task},
     ),
+    "warm restarts, transformer": transformer(restarts(0.01, 300), steps=1200),
+    "mixup from step 500": replace(_adam, steps=1200, batch=with_mixup_later, rate=constant(0.005)),
+    "self-training": replace(_adam, steps=1200, batch=partly_labelled, losses={"": self_training}),
 }
 
 # Two rollbacks that the rate did not cause, and rates that stay too high for good.

@@ -17,11 +17,12 @@ StepStats = Mapping[str, float]
 
 
 class WeightNorm(NamedTuple):
-    """The norm of one trained weight."""
+    """The norm of one trained weight, and that of its latest gradient if that is known."""
 
     name: str
     ndim: int
     value: float
+    gradient: float | None = None
 
 
 def mean_norm(norms: Sequence[WeightNorm]) -> float:

@@ -7,7 +7,7 @@ in a GAN. What sets a divergence apart is that the weights grow while the loss g
 import math
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import median, quantiles
+from statistics import median
 
 from lastgood.detection.spikes import BLOCK
 
@@ -21,7 +21,6 @@ _WARY_BAD = 0.08
 
 # Counts of blocks.
 _HOLD = 3  # bad ones in a row before a collapse
-_FLAT = 5  # over which a dead model's loss is flat
 _RECENT = 30  # within which the weights must grow
 _PATIENCE = 25  # in doubt, after which the loss has a new normal if the weights are still
 _HORIZON = 200  # the same, whatever the weights do
@@ -87,7 +86,7 @@ class CollapseDetector:
         if (still or self.doubtful_blocks > _HORIZON) and not (self.suspicion or self.evidence):
             self._take_as_normal()
         if not self.doubtful_blocks:
-            del self.losses[: -_FLAT * BLOCK]
+            del self.losses[: -(_LEAD + 1) * BLOCK]
             del self.levels[: -_LEAD - 1]
             del self.weight_norms[: -_LEAD - 1]
 
@@ -140,9 +139,6 @@ class CollapseDetector:
         if self.eager and stuck:
             return True
         untrained = stuck and max(latest) <= self.start_level + gain / 2
-        lost_much = untrained and gain >= 0.7 * abs(self.start_level)
-        if lost_much and self.growth(self.weight_norms[-1], _HORIZON) >= 1.5 and self._is_dead():
-            return True
         growth = self.growth(self.weight_norms[-1])
         if self._came_with_the_data():
             return untrained and growth >= 10
@@ -155,11 +151,3 @@ class CollapseDetector:
         since = self.losses[-(self.doubtful_blocks + _LEAD) * BLOCK :]
         first = next((a for a, b in pairwise(since) if min(a, b) >= bad_level), -math.inf)
         return first >= self.start_level + self._gain and first >= max(since) / 4
-
-    def _is_dead(self) -> bool:
-        """A model that ignores its input has an untrained one's loss, on every batch."""
-        if len(self.losses) < _FLAT * BLOCK:
-            return False
-        low, middle, high = quantiles(self.losses[-_FLAT * BLOCK :])
-        gain = self._gain
-        return -0.15 * gain < middle - self.start_level < 0.5 * gain and high - low <= 0.04 * gain

@@ -1,5 +1,6 @@
 """Follows the loss and the weights of healthy steps, and reports a divergence that stays finite."""
 
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -118,6 +119,16 @@ class DivergenceMonitor:
     def loss_has_fallen(self) -> bool:
         """Whether it has been far below its start."""
         return self._state.collapse.has_learnt
+
+    @property
+    def is_poor(self) -> bool:
+        """Whether the loss has not halved, or is well above its lowest level."""
+        collapse = self._state.collapse
+        level = collapse.levels[-1] if collapse.levels else -math.inf
+        best = collapse.best_level
+        return level > min(
+            collapse.start_level - abs(collapse.start_level) / 2, best + 0.3 * abs(best)
+        )
 
     @property
     def loss_is_far_above_start(self) -> bool:

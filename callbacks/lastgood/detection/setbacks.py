@@ -8,7 +8,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from statistics import fmean, median
-from typing import Literal
+from typing import Any, Literal
 
 from lastgood.detection.spikes import BLOCK
 
@@ -16,12 +16,12 @@ from lastgood.detection.spikes import BLOCK
 _AS_GOOD = 0.02
 SLIGHT = 0.03
 CLEAR = 0.1
-_GRAVE = 0.3
+SETTLING = 0.15  # what a falling rate may yet make good, in the mean of the weights
+GRAVE = 0.3
 
 # The more the weights have grown, the smaller the setback that is worth a probe.
-_SWOLLEN = 1.5
-_SHARE_BY_GROWTH = ((_SWOLLEN, SLIGHT), (1.2, 0.06))
-_CUT = 0.97  # in a block. Pruning does that, and too large a step does not
+GROWN = 1.2
+_SHARE_BY_GROWTH = ((1.5, SLIGHT), (GROWN, 0.06))
 _FAST_GROWTH = 1.015  # in a block
 _GAIN_FOR_GROWTH = 0.1  # the share by which the loss should fall while they grow e-fold
 
@@ -33,6 +33,8 @@ _HOT_SHARE = -0.3
 # Counts of blocks.
 _START = range(6, 21)  # at which a hot start is looked for
 _TREND = 4  # over which a recovery is measured
+_FEWEST = 4  # batches, on which a baseline may be found no better than the live weights
+_AVERAGED = 3  # the last batches of an inquiry, on which the mean of the weights is tried too
 _HORIZON = 500  # after which a baseline that nothing has matched is given up
 
 
@@ -70,7 +72,6 @@ class SetbackWatch:
         self._levels: list[float] = []
         self._highest = -math.inf
         self._distrusted_steps = 0
-        self._size = 0.0
 
     def add_loss(self, loss: float) -> None:
         self._losses.append(loss)
@@ -79,17 +80,14 @@ class SetbackWatch:
         if self.baseline and self.baseline.level is None:
             self.baseline.level = self._lowest = loss
 
-    def end_block(self, size: float) -> None:
-        swollen = self.baseline is not None and self.baseline.growth(self._size) >= _SWOLLEN
-        shrunk = size < _CUT * self._size and not swollen
-        self._size = size
+    def end_block(self) -> None:
         if self._losses and self.baseline:
             self._levels.append(median(self._losses))
-        if shrunk or len(self._levels) > _HORIZON:
+        if len(self._levels) > _HORIZON:
             self.start_afresh()
 
     def distrust_next_steps(self) -> None:
-        """After an odd batch, whose damage the level would not show yet."""
+        """After an odd batch or a sign of death, whose damage the level may not show."""
         self._distrusted_steps = 3 * BLOCK
 
     def describe(self, usual_loss: float, size: float, is_untrained: bool) -> Baseline:
@@ -117,7 +115,6 @@ class SetbackWatch:
         """Forgets the losses so far. With no `baseline`, the next snapshot gives one."""
         self.baseline = None
         self._lowest = math.inf
-        self._size = 0.0
         self._highest = -math.inf
         self._losses.clear()
         self._levels = []
@@ -143,9 +140,9 @@ class SetbackWatch:
             return None
         if self.is_hot_start(size):
             return _HOT_SHARE
-        if after_odd_batch and self.excess >= _GRAVE:
-            return _GRAVE  # to go back is quicker than to recover
-        share = CLEAR if after_odd_batch else _GRAVE
+        if after_odd_batch and self.excess >= GRAVE:
+            return GRAVE  # to go back is quicker than to recover
+        share = CLEAR if after_odd_batch else GRAVE
         if not self._has_made_up(0.4, self._levels):
             growth = self.baseline.growth(size)
             share = next((own for least, own in _SHARE_BY_GROWTH if growth >= least), share)
@@ -178,30 +175,61 @@ class Inquiry:
         share: Of the baseline's scale, by which the live weights must be worse.
         batches: How many it takes to show that. Fewer can refute it.
         interval: The steps between probes, since steps in a row may share their data.
+        mean_share: If it is given, that by which the mean of the live weights must be worse too. At
+            a high rate they may only jump about a good place, and settle there when it falls.
+        mean: That mean, over the probes so far.
+        averaged: By how much its loss is above the baseline's, on the last few batches.
     """
 
     baseline: Baseline
     share: float
     batches: int
     interval: int
+    mean_share: float = -math.inf
+    mean: Any = None
+    averaged: list[float] = field(default_factory=list)
     live: list[float] = field(default_factory=list)
     old: list[float] = field(default_factory=list)
+
+    @property
+    def averages(self) -> bool:
+        return self.mean_share > -math.inf
+
+    @property
+    def tries_mean(self) -> bool:
+        """Whether the last batch is one of those."""
+        return self.averages and len(self.live) > self.batches - _AVERAGED
+
+    @property
+    def mean_excess(self) -> float:
+        """By how much the mean of the weights is worse, as a share. Inf if it was not tried."""
+        scale = self.baseline.scale(median(self.old))
+        return median(self.averaged) / scale if self.averaged and scale > 0 else math.inf
+
+    @property
+    def is_ruinous(self) -> bool:
+        """Whether even the last batch has lost all that was gained, however fast that mends."""
+        return self.gaps[-1] > self.baseline.scale(median(self.old))
 
     @property
     def gaps(self) -> list[float]:
         return [live - old for live, old in zip(self.live, self.old, strict=True)]
 
     @property
-    def outcome(self) -> Literal["worse", "a little worse", "no worse"] | None:
+    def outcome(self) -> Literal["worse", "only noisy", "a little worse", "no worse"] | None:
         """What the live weights are. None while that is open."""
         gaps = self.gaps
         scale = self.baseline.scale(median(self.old))
         needed = self.share * scale
         clearly_better = fmean(gaps) < min(needed, 0) - CLEAR * scale
         if clearly_better or sum(gap <= min(needed, 0) for gap in gaps) > self.batches // 8:
-            return "no worse" if fmean(gaps) <= 0 else "a little worse"
+            if fmean(gaps) > 0:
+                return "a little worse"
+            return "no worse" if len(gaps) >= _FEWEST else None
         if len(gaps) >= self.batches:
-            return "worse" if scale > 0 and median(gaps) > needed else "a little worse"
+            if not (scale > 0 and median(gaps) > needed):
+                return "a little worse"
+            return "worse" if self.mean_excess > self.mean_share else "only noisy"
         return "a little worse" if gaps[2:] and median(gaps) < min(needed, needed / 2) else None
 
     def evidence(self, step: int) -> str:

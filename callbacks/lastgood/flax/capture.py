@@ -127,12 +127,16 @@ def from_host(leaf: Leaf) -> Any:
     return jax.device_put(values, leaf.sharding) if local else values
 
 
-def local_bytes(leaf: Leaf) -> list[bytes]:
-    """Those of each of this process's parts of it."""
+def local_parts(leaf: Leaf) -> list[np.ndarray]:
+    """Copies of this process's parts of it."""
     with _compat.without_mesh():
         copy = to_host(leaf)
     parts = copy.parts.values() if isinstance(copy, HostArray) else [copy]
-    return [np.asarray(part).tobytes() for part in parts]
+    return [np.asarray(part) for part in parts]
+
+
+def local_bytes(leaf: Leaf) -> list[bytes]:
+    return [part.tobytes() for part in local_parts(leaf)]
 
 
 def move_to_disk(copies: Iterable[HostArray], folder: Path | None) -> None:

@@ -413,6 +413,7 @@ class StatsReader:
         moments = [
             at for at, i in checked if i not in weight_set and layout.shapes[i] in weight_shapes
         ]
+        self._first_moments = _first_moments([layout.names[i] for i in positions], self._weights)
         # Each statistic's entries among the squares, and the divisor of their sum.
         self._groups = {
             WEIGHT_NORM: (self._weights, 1),
@@ -441,11 +442,30 @@ class StatsReader:
     def weight_norms(self, squares: Squares) -> list[WeightNorm]:
         layout = self._layout
         values = squares.tolist()
+        # A step returns no gradients, but their running mean shows as well where they reach.
+        moments = {at: math.sqrt(values[own]) for at, own in self._first_moments.items()}
         positions = ((at, self.checked[at]) for at in self._weights)
         return [
-            WeightNorm(layout.names[i], len(layout.shapes[i]), math.sqrt(values[at]))
+            WeightNorm(
+                layout.names[i], len(layout.shapes[i]), math.sqrt(values[at]), moments.get(at)
+            )
             for at, i in positions
         ]
+
+
+def _first_moments(names: Sequence[str], weights: Sequence[int]) -> dict[int, int]:
+    """For each of the weights among `names`, the place of Optax's `mu` or `trace` for it."""
+    by_ending = {}
+    for at, name in enumerate(names):
+        if found := re.search(r"\.(?:mu|trace)(\..+)", name):
+            by_ending[found[1]] = at
+    moments = {}
+    for at in weights:
+        name = f".{names[at]}"
+        endings = (name[dot.start() :] for dot in re.finditer(r"\.", name))
+        if ending := next(filter(by_ending.__contains__, endings), None):
+            moments[at] = by_ending[ending]
+    return moments
 
 
 def limits_of(plan: StepPlan) -> ArrayLike:

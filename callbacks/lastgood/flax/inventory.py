@@ -17,7 +17,14 @@ from flax import nnx
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.flax import _compat, pytree
-from lastgood.flax.capture import HostArray, from_host, local_bytes, move_to_disk, to_host
+from lastgood.flax.capture import (
+    HostArray,
+    from_host,
+    local_bytes,
+    local_parts,
+    move_to_disk,
+    to_host,
+)
 from lastgood.flax.check import Squares, StateLayout, StatsReader, sums_of_squares, suspects_in
 from lastgood.flax.compiled import is_jitted
 from lastgood.flax.leaves import (
@@ -32,6 +39,7 @@ from lastgood.flax.leaves import (
 )
 from lastgood.flax.pytree import KeyPath, PyTree
 from lastgood.flax.redo import RedoLog
+from lastgood.recovery import causes
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.runtime.capture import Capture, Entry, Values
 from lastgood.runtime.inventory import Inventory
@@ -137,6 +145,20 @@ class JaxInventory(Inventory):
             return []
         squares = np.asarray(self.layout.squares(self.leaves))
         return self.stats_reader(self.layout).weight_norms(squares)
+
+    def rate(self) -> None:
+        """A schedule is a function within the step."""
+
+    def defect(self) -> str | None:
+        leaves = dict(zip(self.layout.names, self.leaves, strict=True))
+        for name, second in leaves.items() if self.intact else ():
+            first = leaves.get(name.replace(".nu.", ".mu."))
+            is_pair = (
+                first is not second and is_float(first) and shape_of(first) == shape_of(second)
+            )
+            if is_pair and (count := _impossible_moments(first, second)):
+                return causes.impossible_moments(name, count)
+        return None
 
     # The whole state.
 
@@ -313,6 +335,12 @@ def wait_for_callbacks() -> None:
     """Lets a compiled step's Python finish. An error in it comes out where the step is read."""
     with suppress(Exception):
         jax.effects_barrier()
+
+
+def _impossible_moments(first: Leaf, second: Leaf) -> int:
+    """As far as this process has them. It works on the host, since a mesh would need them all."""
+    parts = zip(*(local_parts(leaf) for leaf in (first, second)), strict=False)
+    return sum(int(((v.real <= 0) & (abs(m) > causes.LEAST_MOMENT)).sum()) for m, v in parts)
 
 
 def _may_be_frozen(leaf: Leaf) -> bool:

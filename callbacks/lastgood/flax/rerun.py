@@ -212,6 +212,14 @@ class JaxProbe:
         except Exception:
             return None  # not every step can be traced, or differentiated twice
 
+    def blend(self, mean: dict[int, Leaf] | None, share: float) -> dict[int, Leaf]:
+        positions = [*self._weights]
+        leaves = _between(mean, self._leaves, share) if mean else self._leaves
+        return dict(zip(positions, copy_at_risk(pick(leaves, positions), not mean), strict=True))
+
+    def loss_with(self, mean: dict[int, Leaf]) -> float:
+        return self._run(replaced(self._leaves, [*mean], [*mean.values()]), self.batch)
+
     def keep(self) -> JaxBatch:
         values = self.batch.with_substitutes({}, copied=True)
         return JaxBatch(lambda: values)

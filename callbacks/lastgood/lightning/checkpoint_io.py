@@ -31,7 +31,7 @@ from lastgood.storage.schema import (
     OwnParts,
     StoredGuard,
 )
-from lastgood.torch import averages
+from lastgood.torch import averages, derived
 from lastgood.torch.checkpoint import own_parts, sharded, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
@@ -167,11 +167,16 @@ class LightningCheckpointIO:
         if precision_state:
             trainer.precision_plugin.load_state_dict(precision_state)
         callbacks = _compat.callbacks(trainer)
-        for callback in averages.callbacks_with_average(trainer.lightning_module, callbacks):
-            callback.on_load_checkpoint(trainer, trainer.lightning_module, saved)
-            callback_state = saved["callbacks"].get(callback.state_key)
-            if callback_state:
-                callback.load_state_dict(callback_state)
+        module = trainer.lightning_module
+        with_average = averages.callbacks_with_average(module, callbacks)
+        for callback in callbacks:
+            state = saved["callbacks"].get(callback.state_key)
+            load = partial(callback.load_state_dict, state) if state else lambda: None
+            if callback in with_average:
+                callback.on_load_checkpoint(trainer, module, saved)
+                load()
+            else:
+                derived.take_back(callback, load, list(module.parameters()))
         notes: LightningNotes = saved["callbacks"][LIGHTNING_STATE_KEY]
         self._note_unfinished_loading(notes)
         self.finish_loading()

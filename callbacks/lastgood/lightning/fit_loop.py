@@ -365,6 +365,9 @@ class GuardedFit(FrontEnd):
         call = window.describe_call(batch, index, draw, loaded)
         return guard.call(call, partial(optimize, *args), self._outputs)[0]
 
+    def after_rollback(self) -> None:
+        setups.forget_removed_checkpoints(self.trainer)
+
     def after_error(self) -> None:
         self._internals.finish_optimization()
 

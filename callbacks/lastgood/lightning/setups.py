@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -10,7 +10,7 @@ from lastgood.lightning import _compat
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.folder import Folder
-from lastgood.torch import averages, unsupported
+from lastgood.torch import averages, derived, unsupported
 from lastgood.torch.capture import entries
 from lastgood.torch.optimizers import weights_of
 from lastgood.torch.state import Stateful, TrainingState
@@ -49,8 +49,23 @@ def training_state(trainer: "Trainer", module: "LightningModule") -> TrainingSta
         hand_stepped=own if module.automatic_optimization else configured + own,
         scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
         ema=averages.find(module, _compat.callbacks(trainer)),
+        helpers=_compat.callbacks(trainer),
         wrappers=[module if trainer.model is None else trainer.model],
     )
+
+
+def forget_removed_checkpoints(trainer: "Trainer") -> None:
+    """After a rollback. One from the abandoned steps may have taken the place of an older best."""
+    saver: Any
+    for saver in filter(derived.has_scores, trainer.checkpoint_callbacks):
+        known = getattr(saver, "best_k_models", {})
+        kept = {path: score for path, score in known.items() if saver.file_exists(path, trainer)}
+        if len(kept) < len(known):
+            ranked = sorted(kept, key=kept.__getitem__, reverse=saver.mode == "max") or [""]
+            saver.best_k_models = kept
+            saver.best_model_path, saver.kth_best_model_path = ranked[0], ranked[-1]
+            saver.best_model_score = kept.get(ranked[0])
+            saver.kth_value = kept.get(ranked[-1], saver.kth_value)
 
 
 def sharded_model_key(strategy: "Strategy") -> str | None:

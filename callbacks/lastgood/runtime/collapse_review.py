@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from lastgood.core.stats import LOSS, StepStats
 from lastgood.detection import setbacks
-from lastgood.detection.setbacks import Inquiry
+from lastgood.detection.setbacks import Baseline, Inquiry
 from lastgood.detection.spikes import BLOCK
+from lastgood.detection.starvation import StarvationWatch
 from lastgood.recovery.escalation import Failure
 from lastgood.recovery.snapshots import Snapshot
 from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.incident_log import IncidentLog
 from lastgood.runtime.probes import ProbeRunner
 from lastgood.runtime.protocols import StepProbe
 from lastgood.runtime.rollback import SnapshotManager
@@ -18,6 +20,8 @@ from lastgood.runtime.run_state import RunState
 
 # Counts of healthy steps.
 _AFTERMATH = 80  # within which a setback is put down to an odd batch
+_YOUNG = 200  # within which a run that dies is taken never to have learnt
+_MAY_RISE = 300  # for which a loss that does not follow its gradient is left to rise
 _PAUSE = 40  # after an inquiry that settles nothing
 
 
@@ -44,15 +48,22 @@ class CollapseReview:
     """
 
     def __init__(
-        self, run: RunState, snapshots: SnapshotManager, probes: ProbeRunner, comm: Communicator
+        self,
+        run: RunState,
+        snapshots: SnapshotManager,
+        probes: ProbeRunner,
+        comm: Communicator,
+        journal: IncidentLog,
     ) -> None:
+        self._journal = journal
         self._run = run
         self._snapshots = snapshots
         self._probes = probes
         self._comm = comm
         self._last_collapse: _Collapse | None = None
         self._forgave_a_batch = False
-        self._may_rise = False
+        self._may_rise_until = 0  # an attempt
+        self._warned_of_death = False
         self._warned_of_start = False
         self._last_edit = -2
         self._forget()
@@ -60,6 +71,7 @@ class CollapseReview:
     def _forget(self) -> None:
         self._inquiry: Inquiry | None = None
         self._next_probe = 0  # a count of healthy steps
+        self._mean_was_worse_than: Baseline | None = None  # a little, in the last inquiry
         self._block_has_ended = False
         self._odd_step: int | None = None  # the attempt just made, if its loss was odd
         self._odd_batch: tuple[int, int] | None = None  # the attempt, and the healthy steps
@@ -85,9 +97,13 @@ class CollapseReview:
                 self._odd_step = run.step
                 run.setbacks.distrust_next_steps()
 
-    def end_block(self) -> None:
+    def end_block(self, is_starved: bool) -> None:
         """Call once the monitor has the weights' size."""
-        self._run.setbacks.end_block(self._run.monitor.size)
+        run = self._run
+        run.setbacks.end_block()
+        run.starvation.end_block(is_starved and run.monitor.is_poor)
+        if run.starvation.is_suspected:
+            run.setbacks.distrust_next_steps()
         self._block_has_ended = True
 
     def review(self, probe: StepProbe | None) -> None:
@@ -96,6 +112,8 @@ class CollapseReview:
         best = self._snapshots.best
         probe = probe if self._probes.works else None
         block_has_ended, self._block_has_ended = self._block_has_ended, False
+        if block_has_ended and best and run.starvation.has_lasted:
+            self._look_at_death(best, can_probe=probe is not None)
         if best is None or probe is None:
             self._go_by_the_curve()
             return
@@ -111,6 +129,7 @@ class CollapseReview:
     def start_afresh(self) -> None:
         """Stops comparing with the snapshots so far, as when the loop has edited the weights."""
         self._forget()
+        self._run.starvation = StarvationWatch()
         self._run.setbacks.start_afresh()
         self._run.monitor.take_as_normal()
 
@@ -138,6 +157,7 @@ class CollapseReview:
     def after_rollback(self) -> None:
         self._forgave_a_batch = self._recent_odd_batch is not None
         self._probes.refill()
+        self._run.starvation.end_block(False)
         self._forget()
 
     @property
@@ -163,6 +183,28 @@ class CollapseReview:
                 watch.level,
             )
 
+    def _look_at_death(self, best: Snapshot, can_probe: bool) -> None:
+        """Layers may also idle rightly, so the run must be new, or worse than its best snapshot."""
+        run = self._run
+        baseline = best.baseline
+        assert baseline is not None
+        has_grown = baseline.growth(run.monitor.size) >= setbacks.GROWN
+        is_stillborn = baseline.is_untrained and run.healthy_steps <= _YOUNG
+        if has_grown and (
+            is_stillborn or (run.setbacks.excess >= setbacks.GRAVE and not can_probe)
+        ):
+            self._is_shown = True
+            run.monitor.confirm_collapse(f"the loss is stuck at {run.setbacks.level:.3g}")
+        elif can_probe and run.setbacks.excess >= setbacks.CLEAR:
+            if not self._inquiry and run.healthy_steps >= self._next_probe:
+                self._inquiry = Inquiry(baseline, setbacks.CLEAR, 8, interval=1)
+        elif has_grown and not self._warned_of_death:
+            self._warned_of_death = True
+            self._journal.record_warning(
+                f"{run.starvation.finding}, and the loss is stuck. The network may be dead, but no "
+                "snapshot is clearly better, so it is not rolled back"
+            )
+
     def _look_at_odd_step(self, probe: StepProbe, best: Snapshot) -> None:
         """If sound weights are about as bad on its batch, the batch was odd and not the model."""
         step, self._odd_step = self._odd_step, None
@@ -182,11 +224,14 @@ class CollapseReview:
                 self._inquiry = Inquiry(best.baseline, setbacks.CLEAR, 4, interval=1)
                 self._next_probe = 0
             return
-        if self._inquiry or run.healthy_steps < self._next_probe or self._may_rise:
+        if self._inquiry or run.healthy_steps < self._next_probe or run.step < self._may_rise_until:
             return
         share = self._share_in_doubt()
         if share is not None and self._probes.can_afford(8):
             self._inquiry = Inquiry(best.baseline, share, 8, interval=4)
+            if share > 0:
+                is_second = self._mean_was_worse_than is best.baseline
+                self._inquiry.mean_share = setbacks.SLIGHT if is_second else setbacks.SETTLING
 
     def _share_in_doubt(self) -> float | None:
         run = self._run
@@ -202,16 +247,23 @@ class CollapseReview:
             return
         inquiry.live.append(pair[0])
         inquiry.old.append(pair[1])
+        if inquiry.averages:
+            self._probes.add_to_mean(probe, inquiry)
         self._next_probe = run.healthy_steps + inquiry.interval
         outcome = inquiry.outcome
         if outcome is None:
             return
         self._inquiry = None
-        lasts = run.monitor.suspicion or self._share_in_doubt() is not None
+        is_worse = outcome == "only noisy" and inquiry.mean_excess > setbacks.SLIGHT
+        self._mean_was_worse_than = inquiry.baseline if is_worse else None
+        is_evident = run.monitor.suspicion or run.starvation.has_lasted
+        lasts = is_evident or inquiry.is_ruinous or self._share_in_doubt() is not None
         if outcome == "worse" and lasts:
-            if run.monitor.suspicion or self._is_the_objective(probe, best):
+            if is_evident or self._is_the_objective(probe, best):
                 self._confirm(inquiry, best)
             return
+        if outcome == "only noisy":
+            self._probes.refill(inquiry.batches)
         self._next_probe = run.healthy_steps + _PAUSE
         if run.monitor.suspicion:
             run.monitor.take_as_normal()
@@ -219,15 +271,17 @@ class CollapseReview:
             run.setbacks.start_afresh()  # the data has changed
 
     def _is_the_objective(self, probe: StepProbe, best: Snapshot) -> bool:
-        self._may_rise = not self._probes.follows_its_gradient(probe, best)
-        if self._may_rise and self._probes.works:
+        if self._probes.follows_its_gradient(probe, best):
+            return True
+        is_first, self._may_rise_until = not self._may_rise_until, self._run.step + _MAY_RISE
+        if is_first and self._probes.works:
             self._comm.warn(
                 "The loss has risen since step %d. It does not change as its gradient says, as "
-                "where a gradient is stopped, so that may be healthy. From now on only an "
+                "where a gradient is stopped, so that may be healthy. While it is so, only an "
                 "unmistakable collapse is acted on.",
                 best.step,
             )
-        return not self._may_rise
+        return False
 
     def _confirm(self, inquiry: Inquiry, best: Snapshot) -> None:
         run = self._run

@@ -9,6 +9,7 @@ from typing import TypeVar
 from lastgood.core.batch import Batch
 from lastgood.core.errors import CannotRerun
 from lastgood.core.stats import ROUNDING
+from lastgood.detection.setbacks import Inquiry
 from lastgood.recovery.snapshots import Snapshot
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import StepProbe
@@ -46,9 +47,9 @@ class ProbeRunner:
         self._allowance = min(self._allowance + earned, _FIRST_PROBES)
         return self._allowance >= probes
 
-    def refill(self) -> None:
-        """For a run that has been shown not to be healthy."""
-        self._allowance = _FIRST_PROBES
+    def refill(self, probes: int = _FIRST_PROBES) -> None:
+        """For a run that has been shown not to be healthy, or that must stay under watch."""
+        self._allowance = min(self._allowance + probes, _FIRST_PROBES)
 
     def compare(self, probe: StepProbe | None, snapshot: Snapshot) -> tuple[float, float] | None:
         """The loss on the step's batch, and that of the snapshot's weights on it."""
@@ -61,6 +62,18 @@ class ProbeRunner:
             return None
         live, old = map(fmean, zip(*pairs, strict=True))
         return live, old if math.isfinite(old) else math.inf
+
+    def add_to_mean(self, probe: StepProbe, inquiry: Inquiry) -> None:
+        """Call after each of its comparisons. This takes nothing of the allowance."""
+
+        def blend() -> float:
+            inquiry.mean = probe.blend(inquiry.mean, 1 / len(inquiry.live))
+            return probe.loss_with(inquiry.mean) if inquiry.tries_mean else 0.0
+
+        losses = self._on_all_ranks(blend)
+        if losses and inquiry.tries_mean:
+            loss = fmean(losses)
+            inquiry.averaged.append((loss if math.isfinite(loss) else math.inf) - inquiry.old[-1])
 
     def follows_its_gradient(self, probe: StepProbe, snapshot: Snapshot) -> bool:
         """Whether the loss changes as its gradient says, between the snapshot's weights and now.

@@ -57,6 +57,12 @@ class StateBackend(Protocol):
     def weight_norms(self) -> list[WeightNorm]:
         """The norms of the weights that are trained."""
 
+    def rate(self) -> float | None:
+        """The greatest learning rate, if that can be seen."""
+
+    def defect(self) -> str | None:
+        """What is finite in the optimizer's state, and yet cannot be right."""
+
     def nbytes(self) -> int:
         """The bytes that a snapshot takes."""
 
@@ -91,6 +97,12 @@ class StepProbe(Protocol):
 
     def slope_at(self, snapshot: Any, share: float) -> float | None:
         """The derivative of `loss_of` in `share` by the step's own gradients, if it can be had."""
+
+    def blend(self, mean: Any, share: float) -> Any:
+        """`mean`, moved that share of the way to the trained weights. For None, a copy of those."""
+
+    def loss_with(self, mean: Any) -> float:
+        """With the trained weights that `blend` has given."""
 
     def keep(self) -> Batch:
         """A copy of the step's batch, for a later step's `loss_on`."""

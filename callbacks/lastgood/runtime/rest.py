@@ -68,6 +68,13 @@ class DueWork:
         """The weights' mean norm over the ranks, if this step's all-reduce carried it."""
         return self._totals.weight_norm if self._totals else None
 
+    @property
+    def is_starved(self) -> bool:
+        """Whether layers starve on every rank, as of their last all-reduce if steps make one."""
+        if self._totals:
+            return self._totals.starved == self._comm.world_size
+        return bool(self._run.starvation.starved)
+
     def all_reduce(self, verdict: Verdict) -> Verdict:
         comm = self._comm
         if comm.world_size == 1:
@@ -78,6 +85,7 @@ class DueWork:
             sigint=self._signals.is_waiting(signal.SIGINT),
             requeue=self._signals.is_waiting(self._signals.requeue_signal),
             snapshots_on_disk=self._snapshots.on_disk,
+            starved=bool(self._run.starvation.starved),
         )
         totals = own.with_verdict(verdict).all_reduce(comm)
         if self._totals and self._totals.save_due:

@@ -17,7 +17,8 @@ from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
-from lastgood.recovery import escalation
+from lastgood.recovery import causes, escalation
+from lastgood.recovery.causes import Vitals
 from lastgood.recovery.escalation import Decision
 from lastgood.report import publish, resume, text
 from lastgood.runtime import state_dict
@@ -103,7 +104,7 @@ class Run:
         self._history = HistoryWriter(directory, comm)
         self.due = DueWork(state, comm, self.signals, writer, self.snapshots, self._history)
         probes = ProbeRunner(state, comm)
-        self.collapses = CollapseReview(state, self.snapshots, probes, comm)
+        self.collapses = CollapseReview(state, self.snapshots, probes, comm, self.journal)
         self._spikes = SpikeReview(state, self.snapshots, probes, comm)
         self._incidents = IncidentBuilder(self.journal, comm, options.diagnose)
         self._proof = ResumeProof(
@@ -121,6 +122,7 @@ class Run:
         self._resumed_step: int | None = None
         self._fresh_start = False
         self._warning: str | None = None  # for a step that is accepted all the same
+        self._defect: str | None = None  # of the optimizer's state, as it was loaded
         self._agreed_signal: int | None = None
         self._unfinished: tuple[Incident, Decision] | None = None  # until `end_step`
 
@@ -238,8 +240,11 @@ class Run:
         if policy.spikes:
             self.collapses.add_step(stats)
         state.monitor.add_step(stats)
-        if ends_block:
-            self._end_block((weight_norms or self._backend.weight_norms)())
+        if ends_block or not state.healthy_steps:
+            norms = (weight_norms or self._backend.weight_norms)()
+            state.starvation.look(norms)
+            if ends_block:
+                self._end_block(norms)
         self._history.add_step(state.step, stats)
         self._incidents.add_healthy(batch, stats)
         state.last_incident = None
@@ -301,16 +306,21 @@ class Run:
         if any(self._comm.all_gather(not isinstance(replay, NoReplay) and replay.changed_state)):
             failure = failure._replace(undone=False)
             after, decision = escalation.after_failure(state.escalation, failure, policy)
-        if decision.action != "skip":
-            now = (state.step, self._backend.weight_norms())
+        findings = [state.starvation.finding, finding]
+        vitals = None if decision.action == "skip" else self._vitals()
+        if vitals:
+            now = (state.step, vitals.norms)
             self._history.add_norms(state.step, [*state.monitor.recent_norms, now])
         state.escalation = after
         state.step += 1
         decision, restored_step = self._roll_back(decision)
         state.monitor.forget_collapse()
         incident = report.incident(decision, restored_step, after.lr_scale)
-        if finding and decision.action == "rollback":
-            incident = replace(incident, reason=f"{incident.reason}; {finding}")
+        if vitals and decision.action == "rollback":
+            findings += [*causes.of_rollback(vitals, self._vitals()), self._defect or ""]
+            incident = replace(
+                incident, reason="; ".join(filter(None, [incident.reason, *findings]))
+            )
         self.journal.record(incident)
         self.deaths.note_step()
         state.last_incident = incident
@@ -418,6 +428,7 @@ class Run:
             if self.state.status is RunStatus.STARTED:
                 # Checked again, since users load weights and add masks after the start.
                 self._check_starting_state()
+                self._warning = self._defect = self._find_defect()
                 if not self.deaths.has_gone_back:
                     self.snapshots.reset(resumed=not self._fresh_start)
         self.state.status = RunStatus.RUNNING
@@ -447,7 +458,7 @@ class Run:
         state.monitor.end_block(state.step, norms, self.due.weight_norm, wary)
         self._warning = self._warning or state.monitor.take_warning()
         if policy.spikes:
-            self.collapses.end_block()
+            self.collapses.end_block(self.due.is_starved)
 
     def _roll_back(self, decision: Decision) -> tuple[Decision, int | None]:
         """Does so if `decision` asks for it. Returns what came of that, and the restored step."""
@@ -459,7 +470,17 @@ class Run:
             return Decision("halt", f"{decision.reason}, and there is no snapshot to go to"), None
         self._incidents.after_rollback()
         self.collapses.after_rollback()
+        self._defect = self._defect and self._find_defect()
+        if self._defect and self.state.escalation.rollbacks > 1:
+            why = f"the state that it goes back to is the cause: {self._defect}"
+            return Decision("halt", f"{decision.reason}, and {why}"), restored.step
         return decision, restored.step
+
+    def _vitals(self) -> Vitals:
+        return Vitals(self._backend.rate(), self._backend.weight_norms())
+
+    def _find_defect(self) -> str | None:
+        return next(filter(None, self._comm.all_gather(self._backend.defect())), None)
 
     def _deliver_agreed_signal(self) -> None:
         number, self._agreed_signal = self._agreed_signal, None

@@ -11,6 +11,7 @@ from lastgood.core.settings import Settings
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.detection.setbacks import SetbackWatch
+from lastgood.detection.starvation import StarvationWatch
 from lastgood.recovery.escalation import EscalationState, Failure, after_failure, are_piling_up
 from lastgood.recovery.retention import Ancestor
 
@@ -37,6 +38,7 @@ class RunState:
         way_back: The numbers of those that stand in for snapshots, after a resume.
         settings: The hyper-parameters in force, as plain values by name.
         setbacks: The loss since the best snapshot. Like the snapshots, it is in no checkpoint.
+        starvation: How far the gradient reaches. It is in no checkpoint either.
         last_incident: That of the last attempt, or None if that was healthy.
         pid: The process that trains.
     """
@@ -51,6 +53,7 @@ class RunState:
     way_back: list[int] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
     setbacks: SetbackWatch = field(default_factory=SetbackWatch)
+    starvation: StarvationWatch = field(default_factory=StarvationWatch)
     status: RunStatus = RunStatus.NEW
     last_incident: Incident | None = None
     pid: int = field(default_factory=os.getpid)

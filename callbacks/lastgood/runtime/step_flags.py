@@ -16,6 +16,7 @@ class StepFlags(NamedTuple):
         save_due: A timed checkpoint is due.
         sigterm, sigint, requeue: That signal has come.
         snapshots_on_disk: They are too large for memory.
+        starved: The gradient does not reach most layers.
         has_loss, has_gradient, has_weights: Whether the value that follows it was measured.
     """
 
@@ -27,6 +28,7 @@ class StepFlags(NamedTuple):
     sigint: float = 0
     requeue: float = 0
     snapshots_on_disk: float = 0
+    starved: float = 0
     has_loss: float = 0
     loss: float = 0
     has_gradient: float = 0

@@ -23,13 +23,13 @@ def find(module: nn.Module, callbacks: Iterable[object]) -> list[tuple[object, s
     found = list(_averages_in(module, module, is_average=False))
     for callback in callbacks:
         found += _averages_in(
-            callback, module, is_average=_has_word(type(callback).__name__, _AVERAGE)
+            callback, module, is_average=has_word(type(callback).__name__, _AVERAGE)
         )
     return found
 
 
 def callbacks_with_average(module: nn.Module, callbacks: Iterable[T]) -> list[T]:
-    named = ((c, _has_word(type(c).__name__, _AVERAGE)) for c in callbacks)
+    named = ((c, has_word(type(c).__name__, _AVERAGE)) for c in callbacks)
     return [
         callback
         for callback, is_average in named
@@ -48,7 +48,7 @@ def _averages_in(
         value = attributes[name]
         if value is module:
             continue
-        if _holds_tensors(value) or (type(value) is int and _has_word(name, _COUNT)):
+        if _holds_tensors(value) or (type(value) is int and has_word(name, _COUNT)):
             yield owner, name
         elif outermost and named and hasattr(value, "__dict__") and not callable(value):
             yield from _averages_in(value, module, is_average=True, outermost=False)
@@ -60,7 +60,7 @@ def _candidates(
 ) -> list[tuple[str, bool]]:
     """The attributes that may be part of an average, and whether each is named as one."""
     pairs = zip(names, kinds, strict=True)
-    named = ((n, _has_word(n, _AVERAGE) or _has_word(kind.__name__, _AVERAGE)) for n, kind in pairs)
+    named = ((n, has_word(n, _AVERAGE) or has_word(kind.__name__, _AVERAGE)) for n, kind in pairs)
     return [(name, says) for name, says in named if says or is_average]
 
 
@@ -72,5 +72,5 @@ def _holds_tensors(value: object) -> bool:
 
 
 @functools.cache
-def _has_word(name: str, words: frozenset[str]) -> bool:
+def has_word(name: str, words: frozenset[str]) -> bool:
     return any(w.lower() in words for w in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))

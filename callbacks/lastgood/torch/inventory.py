@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 
 from lastgood.core.stats import WeightNorm
 from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.recovery import causes
 from lastgood.recovery.snapshot_file import SnapshotFile
 from lastgood.report import text
 from lastgood.runtime.capture import Capture, Entry
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.inventory import Inventory
 from lastgood.runtime.walk import Roots
-from lastgood.torch import _compat, digest, tree
+from lastgood.torch import _compat, derived, digest, tree
 from lastgood.torch.capture import entries
 from lastgood.torch.capture.copies import CopyTarget
 from lastgood.torch.capture.entries import Buffers, Metric, Nested, Weights
@@ -30,7 +31,7 @@ from lastgood.torch.capture.room import Room, is_out_of_memory
 from lastgood.torch.capture.snapshot_memory import SnapshotMemory
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.fused import FusedCheck, Launched, Readings
-from lastgood.torch.optimizers import inner_optimizers, weights_of
+from lastgood.torch.optimizers import impossible_moments, inner_optimizers, weights_of
 from lastgood.torch.state import SMALL_FROZEN, TensorIndex, TrainingState, nbytes, smallest_within
 from lastgood.torch.tree import NamedTensor
 from lastgood.torch.walk import TorchWalk
@@ -282,7 +283,19 @@ class TorchInventory(Inventory):
 
     def weight_norms(self) -> list[WeightNorm]:
         index = self.index()
-        return weight_norms(index, *fused.read([self.launch_weight_norms(index)]))
+        return weight_norms(index, fused.read([self.launch_weight_norms(index)])[0])
+
+    def rate(self) -> float | None:
+        groups = (group for o in self.index().state.optimizers for group in o.param_groups)
+        return max((float(group["lr"]) for group in groups if group.get("lr")), default=None)
+
+    def defect(self) -> str | None:
+        index = self.index()
+        for optimizer in index.state.optimizers:
+            for weight, state in optimizer.state.items():
+                if count := impossible_moments(state or {}):
+                    return causes.impossible_moments(f"{index.name_of(weight)}.exp_avg_sq", count)
+        return None
 
     def nbytes(self) -> int:
         return self.total_nbytes() - self._frozen.nbytes(self.index())
@@ -308,12 +321,18 @@ class TorchInventory(Inventory):
         elsewhere = trained.keys() | self._frozen.owner.keys()
         others = [named for named in index.weights() if id(named[1]) not in elsewhere]
         optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
+        schedulers = [
+            s for s in state.schedulers if state.rewinds_schedule or derived.has_scores(s)
+        ]
+        rewinds_rates = state.rewinds_schedule or bool(schedulers)
         rest = [
             self._frozen,
             *_model_state(index, others, to),
             *(entries.moments(optimizer, to) for optimizer in optimizers),
-            *(entries.state_dict(s, to) for s in state.schedulers if state.rewinds_schedule),
-            *(entries.group_options(o, to, state.rewinds_schedule) for o in optimizers),
+            *(entries.state_dict(s, to) for s in schedulers),
+            *(entries.group_options(o, to, rewinds_rates) for o in optimizers),
+            *(entries.state_dict(own, to) for own in derived.averages(state, index.trainable)),
+            *(entries.attribute(owner, name, to) for owner, name in derived.scores(state)),
         ]
         weights = Capture([Weights(trained.values(), to)])
         snapshot = StateSnapshot(weights, Capture(rest), None if file else memory)
@@ -364,11 +383,18 @@ class TorchInventory(Inventory):
 _requires_grad = attrgetter("requires_grad")
 
 
-def weight_norms(index: TensorIndex, readings: Readings) -> list[WeightNorm]:
+def weight_norms(
+    index: TensorIndex, readings: Readings, gradients: Sequence[Readings] = ()
+) -> list[WeightNorm]:
     """Those of the trained weights, from what `launch_weight_norms` has measured."""
     norms = readings.by_name()
     trained = dict(index.trained_weights())
-    return [WeightNorm(name, w.dim(), norms[name]) for name, w in trained.items() if name in norms]
+    sizes = {name: size for own in gradients for name, size in own.by_name().items()}
+    return [
+        WeightNorm(name, w.dim(), norms[name], sizes.get(f"{name}.grad"))
+        for name, w in trained.items()
+        if name in norms
+    ]
 
 
 def _shapes(index: TensorIndex) -> list[tuple[str, tuple[int, ...]]]:

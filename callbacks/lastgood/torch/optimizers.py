@@ -1,12 +1,16 @@
 """What can be foreseen about an optimizer's update."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from operator import attrgetter, itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
+
+from lastgood.recovery.causes import LEAST_MOMENT
+from lastgood.torch import dtensor, raw
 
 _PREDICTABLE = frozenset(
     [
@@ -72,3 +76,14 @@ def may_fail(optimizer: Optimizer) -> bool:
         if not _HALF.isdisjoint(map(_dtype_of, group["params"])):
             return True
     return False
+
+
+def impossible_moments(state: Mapping[str, Any]) -> int:
+    """The count of second moments that are not positive, beside first moments that are not zero."""
+    first, second = (state.get(key) for key in ("exp_avg", "exp_avg_sq"))
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return 0
+    first, second = dtensor.local(first), dtensor.local(second)
+    if not (raw.is_dense(first) and first.is_floating_point() and first.shape == second.shape):
+        return 0
+    return int(((second <= 0) & (first.abs() > LEAST_MOMENT)).sum())

@@ -39,6 +39,7 @@ class TrainingState:
         ema: Averages of the weights that live outside `modules`, as (owner, attribute).
         wrappers: The modules as the step calls them, within DDP.
         extra: Other objects and dicts whose tensors a step may change, by name.
+        helpers: Callbacks and the like, which may keep averages of the weights or their scores.
         rewinds_schedule: Whether a rollback takes the schedulers and the rates back too.
     """
 
@@ -50,6 +51,7 @@ class TrainingState:
     ema: Sequence[tuple[object, str]] = ()
     wrappers: Sequence[nn.Module] = ()
     extra: Mapping[str, object] = field(default_factory=dict)
+    helpers: Sequence[object] = ()
     rewinds_schedule: bool = True
 
 

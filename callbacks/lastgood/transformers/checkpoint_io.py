@@ -25,7 +25,7 @@ from lastgood.runtime.run import Run
 from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, EarlyStop, StoredGuard, TrainerNotes
 from lastgood.torch import _compat as torch_compat
-from lastgood.torch import rng
+from lastgood.torch import derived, rng
 from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files, own_parts, plain_classes, trial
 from lastgood.torch.inventory import StateSnapshot
@@ -146,20 +146,22 @@ class TrainerCheckpointIO:
             (folder / layout.TRAINER_NOTES).write_text(json.dumps(notes))
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
-        """The schedule stays where it is, as it does when a snapshot comes back."""
+        """A schedule stays where it is, as for a snapshot, unless it looks for a plateau."""
         trainer = self._trainer
         assert trainer.optimizer is not None
         assert trainer.lr_scheduler is not None
         notes = _read_notes(entry)
         assert notes is not None
-        scheduler = Capture([entries.state_dict(trainer.lr_scheduler, "device")])
+        moves_on = not derived.has_scores(trainer.lr_scheduler)
+        scheduler = Capture([entries.state_dict(trainer.lr_scheduler, "device")] * moves_on)
         rates = [
-            {key: value for key, value in group.items() if key.endswith("lr")}
+            {key: value for key, value in group.items() if moves_on and key.endswith("lr")}
             for group in trainer.optimizer.param_groups
         ]
         try:
             _compat.load_training_state(trainer, entry)
             self._load_rest(entry, notes)
+            self._load_scores(TrainerState.load_from_json(str(entry / _compat.STATE_FILE)))
         finally:
             scheduler.restore()
             for group, own in zip(trainer.optimizer.param_groups, rates, strict=True):
@@ -220,6 +222,16 @@ class TrainerCheckpointIO:
             self.write(parent, guard_state, self._comm, is_guards_own=True, around=around)
         finally:
             fields.update(before)
+
+    def _load_scores(self, saved: TrainerState) -> None:
+        state = self._trainer.state
+        derived.take_back(state, partial(vars(state).update, vars(saved)), ())
+        for callback in _compat.callbacks(self._trainer):
+            stored = vars(saved)["stateful_callbacks"].get(type(callback).__name__)
+            if isinstance(stored, dict):
+                derived.take_back(
+                    callback, partial(vars(callback).update, stored["attributes"]), ()
+                )
 
     def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
         has_own = notes and notes["processes"] == self._comm.world_size

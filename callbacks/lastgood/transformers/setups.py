@@ -45,6 +45,7 @@ def training_state(trainer: Trainer, started: bool) -> TrainingState:
         schedulers=[trainer.lr_scheduler] if trainer.lr_scheduler else [],
         scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
         ema=averages.find(model, _compat.callbacks(trainer)),
+        helpers=[*_compat.callbacks(trainer), trainer.state],
         wrappers=[trainer.model_wrapped or model],
         # `global_step` ends the run and never goes back, so a rewound schedule would not finish.
         rewinds_schedule=False,

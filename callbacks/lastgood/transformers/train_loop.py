@@ -279,6 +279,13 @@ class GuardedTraining(FrontEnd):
                 self._trainer.accelerator.scaler.scale(loss)  # or clipping would find it unused
         return cast(Tensor, loss)
 
+    def after_rollback(self) -> None:
+        """A best checkpoint from the abandoned steps may have let rotation take the older one."""
+        state = self._trainer.state
+        best = state.best_model_checkpoint
+        if best and not self._comm.on_rank_zero(Path(best).exists):
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
     def on_late_rejection(self) -> None:
         _compat.leave_step_out_of_mean_loss(self._trainer, self._loss_before_step)
 

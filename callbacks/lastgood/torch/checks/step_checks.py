@@ -71,6 +71,7 @@ class StepChecks:
         bad: The bad tensors so far, by name.
         new_infinities: Untrained tensors that have gained infinities, perhaps on purpose.
         weights: The norms of the optimized weights as the step began, once they are read.
+        gradients: The norms of each optimizer's, if they are finite.
         largest_norm: The greatest among the trained weights, their state and their gradients.
         loss_scales: Each loss scaler's scale before and after the attempt, once that is over.
         only_overflowed: The step raised with nothing bad but gradients under a loss scaler.
@@ -88,6 +89,7 @@ class StepChecks:
         self.bad: dict[str, BadTensor] = {}
         self.new_infinities: dict[str, Suspect] = {}
         self.weights: Readings | None = None
+        self.gradients: list[Readings] = []
         self.largest_norm = math.inf
         self.loss_scales: list[list[float]] = []
         self.losses_seen = 0
@@ -215,6 +217,7 @@ class StepChecks:
             self.add_bad(() if overflowed else bad)
             self._has_overflowed |= overflowed
         if not overflowed:
+            self.gradients.append(gradients)
             sizes = [size / scale.values[0] for size in sizes] if scale.values else sizes
             self._gradient_norms.setdefault(id(optimizer), math.hypot(*sizes))
         assert self.weights is not None

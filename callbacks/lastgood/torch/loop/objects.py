@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 from lastgood.core.errors import CannotResume
 from lastgood.detection.finite import Suspect
 from lastgood.storage.schema import TorchCheckpoint
-from lastgood.torch import _compat, tree, unsupported
+from lastgood.torch import _compat, derived, tree, unsupported
 from lastgood.torch.accelerated import Accumulation
 from lastgood.torch.checkpoint import files, plain_classes, trial
 from lastgood.torch.optimizers import shards_its_state, weights_of
@@ -81,6 +82,7 @@ class LoopObjects:
             scalers=[v for v in values if isinstance(v, GradScaler) and v.is_enabled()],
             wrappers=[model, *(v for v in extra.values() if isinstance(v, nn.Module))],
             extra={name: value for name, value in self.extra.items() if _is_plain_state(value)},
+            helpers=[v for v in values if _is_plain_state(v) and not isinstance(v, dict)],
         )
         self._first_weight = next(self.model.parameters(), torch.empty(0))
         self._data_sources = {name: v for name, v in self.extra.items() if _is_data_source(v)}
@@ -236,10 +238,15 @@ class LoopObjects:
             optimizer.load_state_dict(state)
         for weight, value in zip(TensorIndex(self.state).loose, saved["params"], strict=True):
             weight.detach().copy_(value)
-        for name, value in self.extra.items():
+        weights = [weight for own in self.optimizers for weight in weights_of(own)]
+        for name in (name for name in self.extra if name in saved["extra"]):
+            value = self.extra[name]
+            load = partial(_load, value, saved["extra"][name])
             rewinds = isinstance(value, nn.Module | Optimizer | GradScaler) or _is_scheduler(value)
-            if name in saved["extra"] and (rewinds or not rolling_back):
-                _load(value, saved["extra"][name])
+            if rewinds or not rolling_back:
+                load()
+            elif any(value is helper for helper in self.state.helpers):
+                derived.take_back(value, load, weights)
 
 
 def _as_list(value: object) -> list[Any]:

@@ -24,6 +24,7 @@ from lastgood.torch.replay.runner import TorchReplay
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.step import failures
 from lastgood.torch.step.attempt import Attempt, kept_attributes
+from lastgood.torch.step.edits import EditWatch
 from lastgood.torch.step.probe import probe_of
 
 _MAX_IDLE = 100  # attempts with a loss but no update, after which something must be wrong
@@ -58,6 +59,7 @@ class StepJudge:
 
     def forget(self) -> None:
         """Lets go of the buffers and attributes from before earlier steps."""
+        self._edits = EditWatch()
         self._healthy: list[tuple[int, Capture]] = []  # the last such step's, and the first one's
         self._rejected: list[Capture] = []  # the last two steps', if they were
         self._sound_start: Capture | None = None  # the Python state ahead of bad steps in a row
@@ -140,7 +142,9 @@ class StepJudge:
                 _MAX_IDLE,
             )
         assert checks.weights is not None
-        norms = partial(weight_norms, attempt.index, checks.weights)
+        norms = partial(weight_norms, attempt.index, checks.weights, checks.gradients)
+        if self._edits.shows_edit(attempt, verdict.stats, inventory.comm):
+            self._run.collapses.note_edit()
         self._run.accept(verdict, attempt.window.batch, get_probe, norms)
 
     def _reject(self, attempt: Attempt, verdict: Verdict, get_probe: GetProbe) -> None:
@@ -149,6 +153,7 @@ class StepJudge:
         undone = attempt.undo()
         attempt.drop_gradients()
         self._schedulers.restore()
+        self._edits = EditWatch()
         inventory.moments.forget()
         self._rejected = [_without_weights(window.before), *self._rejected[:1]]
         replay = failures.replay_of(attempt)

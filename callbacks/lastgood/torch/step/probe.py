@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import Tensor
 
 from lastgood.core.errors import CannotRerun
@@ -92,6 +93,26 @@ class TorchProbe:
             return None  # each rank's gradients would be those of all ranks' losses
         with self._moved_to(snapshot, share) as live:
             return self._rerun(self.batch, slope) / (1 - share)
+
+    def blend(self, mean: list[Tensor] | None, share: float) -> list[Tensor]:
+        """The mean is on the host, in at least float32."""
+        weights = [dtensor.local(w).detach() for w in self._window.inventory.index().trainable]
+        live = (
+            w.to("cpu", torch.promote_types(w.dtype, torch.float32), copy=True) for w in weights
+        )
+        if mean is None:
+            return list(live)
+        return [own.lerp_(weight, share) for own, weight in zip(mean, live, strict=True)]
+
+    def loss_with(self, mean: list[Tensor]) -> float:
+        weights = self._window.inventory.index().trainable
+        live = Capture([Weights(weights, "host")])
+        try:
+            for weight, value in zip(weights, mean, strict=True):
+                dtensor.local(weight).data.copy_(value)
+            return self.loss_on(self.batch)
+        finally:
+            live.restore()
 
     def keep(self) -> TorchBatch:
         return self.batch.copy({})

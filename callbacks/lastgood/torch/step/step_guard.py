@@ -52,6 +52,9 @@ class FrontEnd:
     def on_late_rejection(self) -> None:
         """`settle` has rejected a step that `finish` had called healthy."""
 
+    def after_rollback(self) -> None:
+        """A snapshot or a checkpoint has come back, with the scores that helpers had kept."""
+
     def after_error(self) -> None:
         """A call has raised because of a bad value, and the loop will go on as if it had not."""
 
@@ -403,6 +406,9 @@ class StepGuard:
             attempt.read_late_verdict()
             self._enter(StepPhase.JUDGED)
         healthy = self._judge.judge(attempt)
+        incident = self.run.state.last_incident
+        if incident and incident.restored_step is not None:
+            self._front_end.after_rollback()
         if self._late and not healthy:
             self._late.note_rejection()
         self._writes = _compat.total_version(attempt.index.trainable)

@@ -1,0 +1,79 @@
+"""What a run's helpers derive from the weights, and a rollback must take back with them.
+
+Whatever else they hold moves on, such as a place in the data, a log or a clock.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from lastgood.torch import tree
+from lastgood.torch.averages import has_word
+from lastgood.torch.state import TrainingState
+
+# In the names of attributes: those that show that their owner judges scores, and the rest of that.
+_JUDGES = frozenset(["best", "patience"])
+_SCORES = _JUDGES | {"kth", "wait", "counter", "bad", "stale", "improvement", "min", "max", "stop"}
+_PLACES = frozenset(["step", "steps", "batch", "batches", "epoch", "epochs"])
+
+
+def averages(state: TrainingState, weights: Sequence[Tensor]) -> list[Any]:
+    """The helpers whose state dict holds a tensor for most of the weights, such as an EMA."""
+    known = {id(owner) for owner, _ in state.ema}
+    return [own for own in state.helpers if id(own) not in known and is_average(own, weights)]
+
+
+def is_average(helper: Any, weights: Sequence[Tensor]) -> bool:
+    held: Counter[object] = Counter()
+    with suppress(Exception):  # it has no state dict, or none yet
+        held.update(tensor.shape for _, tensor in tree.leaves(helper.state_dict(), tree.is_tensor))
+    return 2 * (held & Counter(weight.shape for weight in weights)).total() > len(weights)
+
+
+def scores(state: TrainingState) -> list[tuple[object, str]]:
+    """Each best score, count of patience or best checkpoint, as its owner and its attribute."""
+    return [(helper, name) for helper in state.helpers for name in score_attributes(helper)]
+
+
+def take_back(helper: object, load: Callable[[], object], weights: Sequence[Tensor]) -> None:
+    """For a rollback to a checkpoint. `load` gives the helper all of its state from there."""
+    if is_average(helper, weights):
+        load()
+    elif names := score_attributes(helper):
+        others = {name: value for name, value in vars(helper).items() if name not in names}
+        load()
+        vars(helper).update(others)
+
+
+def has_scores(helper: object) -> bool:
+    return bool(score_attributes(helper))
+
+
+def score_attributes(helper: object) -> Sequence[str]:
+    attributes = getattr(helper, "__dict__", {})
+    if attributes.get("monitor", "") is None:
+        return ()  # a `ModelCheckpoint` that calls its newest file the best
+    return [name for name in _score_names(tuple(attributes)) if _is_small(attributes[name])]
+
+
+@functools.lru_cache(64)
+def _score_names(names: tuple[str, ...]) -> list[str]:
+    judges = any(has_word(name, _JUDGES) for name in names)
+    return [
+        name for name in names if judges and has_word(name, _SCORES) and not _counts_steps(name)
+    ]
+
+
+def _counts_steps(name: str) -> bool:
+    return has_word(name, _PLACES) and not has_word(name, _JUDGES | {"bad"})
+
+
+def _is_small(value: object) -> bool:
+    """Whether it is made of scalars, as a table of scores is, and no kept model."""
+    leaves = tree.leaves(value, lambda node: not isinstance(node, dict | list | tuple))
+    plain = int | float | str | None
+    return all(isinstance(leaf, plain) or getattr(leaf, "ndim", None) == 0 for _, leaf in leaves)

@@ -22,6 +22,8 @@ GRAVE = 0.3
 # The more the weights have grown, the smaller the setback that is worth a probe.
 GROWN = 1.2
 _SHARE_BY_GROWTH = ((1.5, SLIGHT), (GROWN, 0.06))
+_RESTART = 2  # the factor by which a rate has risen again
+_RATE_MARGIN = 1.25  # since rates are seen only at snapshots
 _FAST_GROWTH = 1.015  # in a block
 _GAIN_FOR_GROWTH = 0.1  # the share by which the loss should fall while they grow e-fold
 
@@ -47,12 +49,20 @@ class Baseline:
         gain: How far that is below the highest level that the loss has held.
         size: The weights' mean norm, or 0 if it is not known.
         is_untrained: It is the run's starting state.
+        rate: The learning rate, or 0 if it is not known.
+        highest_rate: Of those that the run had come through by then.
     """
 
     level: float | None
     gain: float
     size: float
     is_untrained: bool = False
+    rate: float = 0.0
+    highest_rate: float = 0.0
+
+    def is_restarted_by(self, rate: float) -> bool:
+        """Whether a schedule has gone back up to a rate which the run has borne before."""
+        return 0 < _RESTART * self.rate <= rate <= _RATE_MARGIN * self.highest_rate
 
     def scale(self, loss: float) -> float:
         """What a setback is measured in. A pretrained model has no gain, so its loss stands in."""
@@ -72,6 +82,7 @@ class SetbackWatch:
         self._levels: list[float] = []
         self._highest = -math.inf
         self._distrusted_steps = 0
+        self._highest_rate = 0.0
 
     def add_loss(self, loss: float) -> None:
         self._losses.append(loss)
@@ -90,10 +101,12 @@ class SetbackWatch:
         """After an odd batch or a sign of death, whose damage the level may not show."""
         self._distrusted_steps = 3 * BLOCK
 
-    def describe(self, usual_loss: float, size: float, is_untrained: bool) -> Baseline:
+    def describe(self, usual_loss: float, size: float, is_untrained: bool, rate: float) -> Baseline:
         """The live state's baseline."""
         level = median(self._losses) if len(self._losses) >= BLOCK else None
-        return Baseline(level, 0.0 if level is None else usual_loss - level, size, is_untrained)
+        gain = 0.0 if level is None else usual_loss - level
+        self._highest_rate = max(self._highest_rate, rate)
+        return Baseline(level, gain, size, is_untrained, rate, self._highest_rate)
 
     def offer(self, new: Baseline) -> bool:
         """Goes by `new` from now on if it is as good as any so far, and says whether it does."""
@@ -119,6 +132,7 @@ class SetbackWatch:
         self._losses.clear()
         self._levels = []
         if baseline:
+            self._highest_rate = baseline.highest_rate
             self.offer(baseline)
 
     @property
@@ -159,6 +173,12 @@ class SetbackWatch:
     def is_recovering(self) -> bool:
         """Whether the loss has lately made up a good part of its setback."""
         return self._has_made_up(0.4, self._levels[-_TREND - 1 :])
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the level has all but ceased to fall."""
+        lately = self._levels[-_TREND:]
+        return bool(lately) and lately[0] - lately[-1] < SLIGHT * abs(lately[0])
 
     def _has_made_up(self, share: float, levels: list[float]) -> bool:
         best = self.baseline.level if self.baseline else None

@@ -39,19 +39,17 @@ class StarvationWatch:
         if not (self.starved and self.is_suspected):
             return ""
         more = len(self.starved) - 1
-        return f"the gradient no longer reaches {self.starved[0]}" + f" and {more} more" * bool(
-            more
-        )
+        others = f" and {more} more" if more else ""
+        return f"the gradient no longer reaches {self.starved[0]}{others}"
 
     def look(self, norms: Sequence[WeightNorm]) -> None:
         """Call after each block, and after the first step, since a network may die at once."""
-        flows = {
-            n.name: n.value * n.gradient for n in norms if n.ndim > 1 and n.gradient is not None
-        }
+        every = {n: n.value * n.gradient for n in norms if n.gradient is not None}
+        flows = {n.name: flow for n, flow in every.items() if n.ndim > 1}
         self.starved = []
-        if not (flows and math.isfinite(sum(flows.values()))):
+        if not (flows and math.isfinite(sum(every.values()))):
             return
-        greatest = max(flows.values())
+        greatest = max(every.values())  # in a dead network, that of the last bias
         for name, flow in flows.items():
             share = flow / greatest if greatest else 0.0
             peak = self._peaks[name] = max(self._peaks.get(name, 0.0), share)

@@ -18,6 +18,8 @@ from lastgood.runtime.protocols import StepProbe
 from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.run_state import RunState
 
+_SWOLLEN = 2  # the growth of weights that are taken for dead with no snapshot to show it
+
 # Counts of healthy steps.
 _AFTERMATH = 80  # within which a setback is put down to an odd batch
 _YOUNG = 200  # within which a run that dies is taken never to have learnt
@@ -188,17 +190,17 @@ class CollapseReview:
         run = self._run
         baseline = best.baseline
         assert baseline is not None
-        has_grown = baseline.growth(run.monitor.size) >= setbacks.GROWN
-        is_stillborn = baseline.is_untrained and run.healthy_steps <= _YOUNG
-        if has_grown and (
-            is_stillborn or (run.setbacks.excess >= setbacks.GRAVE and not can_probe)
-        ):
+        growth = baseline.growth(run.monitor.size)
+        looks_dead = growth >= _SWOLLEN and run.setbacks.is_stuck
+        is_stillborn = looks_dead and baseline.is_untrained and run.healthy_steps <= _YOUNG
+        is_grave = growth >= setbacks.GROWN and run.setbacks.excess >= setbacks.GRAVE
+        if is_stillborn or (is_grave and not can_probe):
             self._is_shown = True
             run.monitor.confirm_collapse(f"the loss is stuck at {run.setbacks.level:.3g}")
         elif can_probe and run.setbacks.excess >= setbacks.CLEAR:
             if not self._inquiry and run.healthy_steps >= self._next_probe:
                 self._inquiry = Inquiry(baseline, setbacks.CLEAR, 8, interval=1)
-        elif has_grown and not self._warned_of_death:
+        elif looks_dead and not self._warned_of_death:
             self._warned_of_death = True
             self._journal.record_warning(
                 f"{run.starvation.finding}, and the loss is stuck. The network may be dead, but no "
@@ -257,8 +259,9 @@ class CollapseReview:
         is_worse = outcome == "only noisy" and inquiry.mean_excess > setbacks.SLIGHT
         self._mean_was_worse_than = inquiry.baseline if is_worse else None
         is_evident = run.monitor.suspicion or run.starvation.has_lasted
-        lasts = is_evident or inquiry.is_ruinous or self._share_in_doubt() is not None
-        if outcome == "worse" and lasts:
+        is_restart = inquiry.baseline.is_restarted_by(self._snapshots.rate())
+        lasts = not any(self._comm.all_gather(is_restart)) and self._share_in_doubt() is not None
+        if outcome == "worse" and (is_evident or inquiry.is_ruinous or lasts):
             if is_evident or self._is_the_objective(probe, best):
                 self._confirm(inquiry, best)
             return

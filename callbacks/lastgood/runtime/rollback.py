@@ -222,7 +222,8 @@ class SnapshotManager:
             self.any_on_disk = self.on_disk
             if snapshot.state is None:
                 return
-        baseline = run.setbacks.describe(run.monitor.usual_loss, size, not run.healthy_steps)
+        usual_loss = run.monitor.usual_loss
+        baseline = run.setbacks.describe(usual_loss, size, not run.healthy_steps, self.rate())
         snapshot = snapshot._replace(baseline=baseline)
         if self._pool:
             self._pool.add(snapshot)
@@ -230,6 +231,10 @@ class SnapshotManager:
             self._pool = SnapshotPool([snapshot])
         if run.setbacks.offer(baseline):
             self._pool.best = snapshot
+
+    def rate(self) -> float:
+        """The live state's greatest learning rate, or 0 if it is not known. Ranks may differ."""
+        return self._backend.rate() or 0.0
 
     def _measure_weights(self) -> float:
         """Their size, alike on all ranks. At the start it also notes those that are zero."""

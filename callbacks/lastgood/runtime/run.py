@@ -177,11 +177,14 @@ class Run:
 
     # One step.
 
-    def plan(self) -> StepPlan:
+    def plan(self, after_load: bool = False) -> StepPlan:
+        """`after_load` says that the loop has given the optimizer another state."""
         state = self.state
         first = state.status is not RunStatus.RUNNING or not self.directory.locked
         if first:
             self._begin_first_step()
+        elif after_load and self._comm.world_size == 1:  # other ranks may have loaded nothing
+            self._warning = self._defect = self._find_defect()
         monitor = state.monitor
         return StepPlan(first, state.escalation.lr_scale, monitor.spike_limits, monitor.collapsed)
 

@@ -1,5 +1,6 @@
 """`StepGuard`: what a PyTorch front end tells about each step, and all that follows from it."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -38,6 +39,8 @@ from lastgood.torch.step.late import LateMode
 from lastgood.torch.window import RecordedCall, TorchWindow
 
 _ERROR_TIMEOUT_S = 10.0  # for the other ranks to raise too
+
+_moments_of = operator.attrgetter("state")
 
 
 class FrontEnd:
@@ -108,6 +111,7 @@ class StepGuard:
         self._late_incident: Incident | None = None
         self._stopped: tuple[BadTensor, ...] = ()  # ahead of the next step's `begin`
         self._writes: int | None = None  # to the trained weights, as the last step left them
+        self._moments: list[object] = []  # each optimizer's `state` then, which a load replaces
 
     # The run.
 
@@ -142,6 +146,7 @@ class StepGuard:
             self.run.close(finished)
         finally:
             self._unsettled = self._index = None
+            self._moments = []
             self._judge.forget()
             self.discard()
 
@@ -179,7 +184,8 @@ class StepGuard:
         incident = run.state.last_incident
         if incident is not self._late_incident:
             self._late_incident = None
-        plan = run.plan()
+        moments = map(_moments_of, index.state.optimizers)
+        plan = run.plan(after_load=any(map(operator.is_not, moments, self._moments)))
         if plan.first or index is not self._index:
             self._take_on(index)
         late_limits = None
@@ -412,6 +418,7 @@ class StepGuard:
         if self._late and not healthy:
             self._late.note_rejection()
         self._writes = _compat.total_version(attempt.index.trainable)
+        self._moments = list(map(_moments_of, attempt.index.state.optimizers))
         attempt.window.calls.clear()  # a call may refer to its window, and so wait for a collection
         return healthy
 

@@ -60,12 +60,6 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def unhurried_diagnosis(monkeypatch):
-    """What a diagnosis finds must not depend on how busy the machine is."""
-    monkeypatch.setattr("lastgood.diagnosis.examination._TIME_LIMIT_S", 300.0)
-
-
-@pytest.fixture(autouse=True)
 def brisk_retries(monkeypatch):
     """A first or last save that fails is tried as often as ever, with no wait."""
     monkeypatch.setattr("lastgood.runtime.save_schedule.RETRY_PAUSES_S", (0.0,) * 5)

@@ -46,6 +46,6 @@ def check(name, train, folder):
             )
     assert expect["rows"] is None or list(origin.rows) == expect["rows"]
     assert expect.get("library", "") in (origin.library_file or "")
-    for field in {"iteration", "site", "module"} & expect.keys():
+    for field in {"iteration", "site", "module", "blame"} & expect.keys():
         assert getattr(origin, field) == expect[field]
     assert re.search(expect.get("hint", "."), origin.hint)

@@ -114,15 +114,15 @@ def test_a_margin_that_tracing_has_rounded_away_is_not_said_to_fail_in_float32()
         half = x.astype(jnp.float16)
         return (half / (half.sum(1, keepdims=True) + 1e-8)).sum()
 
-    hint = diagnose(normalised, rows(1, 0)).hint
-    assert "float16" in hint and "fails in float32" not in hint and "Add an epsilon" not in hint
+    hint = str(diagnose(normalised, rows(1, 0)))
+    assert "float16" in hint and "fails in float32" not in hint and "add an epsilon" not in hint
 
 
 def test_an_overflow_that_training_has_caused_is_tested_from_the_snapshot(tmp_path):
     step = descending(lambda w, x: jnp.sum(0 * jnp.exp(w * x) - w), optax.sgd(20.0))
     with pytest.raises(lastgood.TrainingHalted) as halt:
         train(tmp_path, line(), jax.jit(step), [rows(1)] * 9, policy=Policy.halt())
-    hint = halt.value.incident.origin.hint
+    hint = str(halt.value.incident.origin)
     assert "learning rate" in hint and "finite from the weights of step 0" in hint
 
 

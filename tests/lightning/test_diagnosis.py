@@ -102,9 +102,11 @@ def test_the_halt_message(tmp_path):
     ]
     assert "  rows     1, 4" in lines
     assert (
-        "  hint     sqrt has an infinite slope at 0. Add a small epsilon to its argument. Tested: "
-        "the step is finite with the argument kept 1e-06 off that point, or without the rows "
-        "named; it still fails from the weights of step 0."
+        "  hint     sqrt has an infinite slope at 0: add a small epsilon to its argument." in lines
+    )
+    assert (
+        "  tested   The step is finite with the argument kept 1e-06 off that point, or without the "
+        "rows named; it still fails from the weights of step 0."
     ) in lines
 
 

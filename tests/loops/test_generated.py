@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lastgood
-from lastgood.diagnosis.provenance import Deadline
+from lastgood.diagnosis.budget import Budget
 from lastgood.torch.replay.runner import TorchReplay
 from lastgood.torch.step import failures
 from lastgood.torch.step.judge import StepJudge
@@ -39,7 +39,7 @@ def rerun_every_step(monkeypatch):
         # A scaler's overflow is no incident, and a rerun would fail just as the step did.
         if isinstance(replay, TorchReplay) and attempt.updated:
             assert not replay.fails({})
-            assert replay.trace(Deadline(math.inf)) is None
+            assert replay.trace(Budget()) is None
 
     monkeypatch.setattr(StepJudge, "_accept", accept_and_rerun)
 

@@ -1,6 +1,5 @@
 """JAX loops drawn from seeds, each held to an unguarded twin that leaves the bad update out."""
 
-import math
 import os
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import lastgood
 from lastgood.core.incident import BadTensor
-from lastgood.diagnosis.provenance import Deadline
+from lastgood.diagnosis.budget import Budget
 from lastgood.flax.judge import JaxJudge
 from lastgood.flax.replay.runner import JaxReplay
 from lastgood.flax.rerun import JaxProbe
@@ -33,7 +32,7 @@ def rerun_every_step(monkeypatch):
         state = judge.state
         replay = JaxReplay(attempt, state, judge.comm, [BadTensor("loss", (), "float32", 1, 0)])
         replay.reproduce()
-        replay.trace(Deadline(math.inf))
+        replay.trace(Budget())
         if attempt.loss is not None:
             probe = JaxProbe(attempt, state.leaves, 0.0)
             assert probe.loss_of(state.snapshot(None), 1.0) == probe.loss_on(probe.keep())

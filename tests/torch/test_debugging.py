@@ -212,7 +212,7 @@ def test_watch_replays_under_the_loops_autocast(tmp_path):
     model = nn.Linear(2, 1)
     nn.init.constant_(model.weight, 10)
     (incident,), *_ = watched(tmp_path, [inputs(), inputs(6e4)], loss_of, model)
-    assert "finite in float32" in incident.origin.hint
+    assert "finite in float32" in incident.origin.tested
     assert rerun(model, incident).isinf().any()
 
 

@@ -176,7 +176,7 @@ def test_a_diagnosis_that_crashes_costs_only_itself(tmp_path):
     assert "IndexError" in incident.diagnosis
 
 
-def test_a_diagnosis_that_runs_out_of_time_keeps_what_it_has(tmp_path, monkeypatch):
+def test_a_diagnosis_that_hangs_keeps_what_it_has(tmp_path, monkeypatch):
     clock = unseen(now=0.0)
     monkeypatch.setattr("time.monotonic", lambda: getattr(clock, "now", 0.0))
 
@@ -186,10 +186,10 @@ def test_a_diagnosis_that_runs_out_of_time_keeps_what_it_has(tmp_path, monkeypat
 
     (incident,) = incidents(tmp_path, loss_fn, [column(*[9.0] * 8), column(*[-1.0] * 8)])
     assert (incident.origin.op, incident.origin.rows) == ("log", None)
-    assert "out of time" in incident.diagnosis
+    assert "limit of its work" in incident.diagnosis
 
 
-def test_a_trace_that_runs_out_of_time_still_names_the_rows_that_hold_nan(tmp_path, monkeypatch):
+def test_a_trace_that_hangs_still_names_the_rows_that_hold_nan(tmp_path, monkeypatch):
     clock = unseen(now=0.0)
     monkeypatch.setattr("time.monotonic", lambda: getattr(clock, "now", 0.0))
     clock.seconds = iter([0, 0, 0, 1000])  # two steps, the replay, and the trace
@@ -200,7 +200,7 @@ def test_a_trace_that_runs_out_of_time_still_names_the_rows_that_hold_nan(tmp_pa
 
     (incident,) = incidents(tmp_path, loss_fn, [column(1.0, 2.0), column(1.0, math.nan)])
     assert (incident.origin.phase, incident.origin.rows) == ("input", (1,))
-    assert "out of time" in incident.diagnosis
+    assert "limit of its work" in incident.diagnosis
 
 
 def test_a_step_that_draws_its_own_data_is_not_replayed(tmp_path):

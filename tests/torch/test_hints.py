@@ -31,7 +31,7 @@ def clamped_too_finely(x):
 def hint_for(folder, loss_of, *values, **options):
     data = [column(1.0, value) for value in values]
     (incident,) = incidents(folder, lambda model, x: loss_of(model(x)), data, **options)
-    return incident.origin.hint
+    return f"{incident.origin.hint} {incident.origin.tested}"
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,8 @@ def hint_for(folder, loss_of, *values, **options):
 )
 def test_a_margin_that_rounds_away_is_not_asked_for_again(loss_of, narrow, wide, tmp_path):
     hint = hint_for(tmp_path, loss_of, 0.1, 15.0)
-    assert f"Rounding to {narrow} loses" in hint and f"the step is finite in {wide}" in hint
-    assert "Clamp" not in hint and "epsilon" not in hint
+    assert f"Rounding to {narrow} loses" in hint and f"The step is finite in {wide}" in hint
+    assert "clamp" not in hint and "epsilon" not in hint
 
 
 def test_a_division_by_a_count_of_zero_is_no_overflow(tmp_path):
@@ -55,7 +55,7 @@ def test_a_division_by_a_count_of_zero_is_no_overflow(tmp_path):
 
 def test_float32_is_not_advised_where_it_does_not_help(tmp_path):
     hint = hint_for(tmp_path, lambda x: x.bfloat16().log().sum(), 1.0, -1.0)
-    assert "still fails in float32" in hint and "Compute this part" not in hint
+    assert "still fails in float32" in hint and "compute this part" not in hint
 
 
 def test_narrow_weights_can_be_tried_in_float32(tmp_path):
@@ -63,7 +63,7 @@ def test_narrow_weights_can_be_tried_in_float32(tmp_path):
     nn.init.constant_(model.weight, 300)
     data = [column(1.0, 400).half()]
     (incident,) = incidents(tmp_path, lambda m, x: m(x).float().log().mean(), data, model=model)
-    assert "the step is finite in float32" in incident.origin.hint
+    assert "The step is finite in float32" in incident.origin.tested
     assert model.weight.dtype == torch.float16
 
 
@@ -79,7 +79,7 @@ def test_a_margin_is_not_advised_where_it_only_moves_the_fault(tmp_path):
         return (first + x.log()).sum()
 
     hint = hint_for(tmp_path, loss_of, 1.0, -1.0)
-    assert "still fails with the argument kept" in hint and "Clamp" not in hint
+    assert "still fails with the argument kept" in hint and "clamp" not in hint
 
 
 def test_a_function_that_divides_inside_has_no_denominator_to_mend():
@@ -132,14 +132,16 @@ def test_a_lower_rate_is_advised_only_if_the_updates_are_at_fault(trained, tmp_p
 
     data = [column(1.0, 1)] * 9 if trained else [column(100.0, 100)]
     (incident,) = incidents(tmp_path, loss_fn, data, lr=20.0, policy=Policy.halt())
-    hint = incident.origin.hint
-    assert ("learning rate" in hint, "finite from the weights of step 0" in hint) == (trained,) * 2
+    hint, tested = incident.origin.hint, incident.origin.tested
+    assert ("learning rate" in hint, "finite from the weights of step 0" in tested) == (
+        trained,
+    ) * 2
 
 
 def test_a_repeat_says_on_which_step_its_hint_was_tested(tmp_path):
     data = [column(1.0, value) for value in (1, -1, 1, -2)]
     _, again = incidents(tmp_path, lambda model, x: model(x).log().sum(), data)
-    assert "The log of -2" in again.origin.hint and "Tested at step 1" in again.origin.hint
+    assert "The log of -2" in again.origin.hint and "At step 1," in again.origin.tested
 
 
 def test_a_limited_diagnosis_is_said_once(tmp_path):

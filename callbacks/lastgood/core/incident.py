@@ -9,6 +9,7 @@ from lastgood.core import display
 
 Action = Literal["skip", "rollback", "halt", "refuse_save", "warn"]
 Phase = Literal["input", "forward", "backward", "update"]
+Blame = Literal["batch", "state", "draw", "memory", "optimizer", "precision"]
 
 _SHOWN_NUMBERS = 12
 
@@ -57,14 +58,16 @@ class Origin:
         iteration: The iteration of a loop or scan, from 0.
         rows: The rows of the batch that cause it.
         site: The NumPyro sample site.
-        hint: The likely cause, the fix, and the experiments that were made to test them.
+        hint: What happened, and the fix if one is known.
         chain: Each place where the value was made or turned from Inf into NaN, in order.
-        blame: "batch" if other data passes on the same state, "state" if it fails too.
+        blame: What the step is finite without: its "batch", its random "draw", unwritten "memory",
+            the "optimizer" or its "precision". It is the "state" if other data fails too.
         growth: How the loss or the gradients grew over the steps before.
         samples: The data set's own indices of `rows`, where the loader tells them.
         library_file: If `line` calls a library that made the value, the innermost file in that.
         library_line: The line in it.
         library_source: The text of that line.
+        tested: The experiments that were made, and what came of each.
 
     Example:
         >>> import torch
@@ -85,12 +88,13 @@ class Origin:
     site: str | None = None
     hint: str | None = None
     chain: tuple[str, ...] = ()
-    blame: Literal["batch", "state"] | None = None
+    blame: Blame | None = None
     growth: str | None = None
     samples: tuple[int, ...] | None = None
     library_file: str | None = None
     library_line: int | None = None
     library_source: str | None = None
+    tested: str | None = None
 
     def __str__(self) -> str:
         return as_table(origin_facts(self))
@@ -152,6 +156,7 @@ def origin_facts(origin: Origin) -> dict[str, str | None]:
         "samples": listed(origin.samples or ()) or None,
         "growth": origin.growth,
         "hint": origin.hint,
+        "tested": origin.tested,
     }
 
 
@@ -165,7 +170,8 @@ def origin_place(origin: Origin) -> str:
         "iteration {}": origin.iteration,
     }
     action = {"backward": f"backward of {origin.op}", "update": f"{origin.op} in the update"}
-    parts = [action.get(origin.phase, origin.op)]
+    done = action.get(origin.phase, origin.op)
+    parts = [f"memory from {origin.op}" if origin.blame == "memory" else done]
     parts += [form.format(value) for form, value in details.items() if value is not None]
     where = f" ({os.path.basename(origin.file)}:{origin.line})" if origin.file else ""
     return display.line(", ".join(parts) + where)

@@ -11,9 +11,9 @@ from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import BadTensor, Origin
 from lastgood.core.stats import StepStats
 from lastgood.diagnosis import origin, samples
-from lastgood.diagnosis.examination import OUT_OF_TIME, Examination, same_place
+from lastgood.diagnosis.budget import OverBudget
+from lastgood.diagnosis.examination import OVER_BUDGET, Examination, same_place
 from lastgood.diagnosis.experiments import Outcomes, RunPast
-from lastgood.diagnosis.provenance import OutOfTime
 from lastgood.diagnosis.replay import Diagnosis, NoReplay, Replay
 from lastgood.diagnosis.rows import Rows
 
@@ -92,11 +92,11 @@ class Diagnoser:
             with suppress(Exception):
                 limit = NoReplay(str(why), replay.phase, diagnosis.origin or replay.origin)
                 _make_do(diagnosis, limit, batch if bad_data else None)
-        except OutOfTime:
-            diagnosis.note = OUT_OF_TIME
+        except OverBudget:
+            diagnosis.note = OVER_BUDGET
             if bad_data and not (diagnosis.origin and diagnosis.origin.chain):
                 with suppress(Exception):
-                    marked = _marked(batch, Origin("input", hint=OUT_OF_TIME))
+                    marked = _marked(batch, Origin("input", hint=OVER_BUDGET))
                     diagnosis.origin = marked or diagnosis.origin
         except Exception as error:
             diagnosis.note = f"The diagnosis failed, and is incomplete: {error!r:.300}"
@@ -131,9 +131,8 @@ class Diagnoser:
             return None
         diagnosis.note = f"Not replayed: it looks like the failure at step {kind.step}."
         if kind.origin and not kind.mixed:
-            same = replace(
-                kind.origin, rows=None, samples=blamed_before or None, iteration=None, blame=None
-            )
+            same = replace(kind.origin, rows=None, samples=blamed_before or None, iteration=None)
+            same = replace(same, blame=None) if same.blame in ("batch", "state") else same
             readable = same.phase == "input" and drawn and not replay.collective
             diagnosis.origin = (readable and _marked(batch, same)) or same
         return None

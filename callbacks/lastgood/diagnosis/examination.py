@@ -11,21 +11,25 @@ import numpy as np
 from lastgood.core.batch import Arrays, Batch
 from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import Origin
-from lastgood.diagnosis import experiments, faults, hints, samples
-from lastgood.diagnosis.experiments import Change, FromSnapshot, Nudge, Outcomes, RunPast, Widen
+from lastgood.diagnosis import candidates, experiments, hints, samples
+from lastgood.diagnosis.budget import HANG_S, OPERATIONS, Budget, OverBudget
+from lastgood.diagnosis.candidates import Candidates
+from lastgood.diagnosis.experiments import Change, Outcomes, RunPast, ScaleInputs
 from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.origin import Trail
-from lastgood.diagnosis.provenance import Array, Deadline, OutOfTime
+from lastgood.diagnosis.provenance import Array
 from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
 from lastgood.diagnosis.rows import Rows
 
-_TIME_LIMIT_S = 25.0  # for one diagnosis, or as long as `_STEPS` replays take if that is more
-_STEPS = 30
+# A diagnosis may make as many replays as give this many elements, within these bounds.
+_ELEMENTS = 2**32
+_FEWEST_REPLAYS = 64
+_MOST_REPLAYS = 2000
 # A changed step may loop for ever. It gets so many operations, and this multiple of the trace's.
 _OPERATIONS = 5000
 _LONGER = 10
 
-OUT_OF_TIME = "The diagnosis ran out of time, and is incomplete."
+OVER_BUDGET = "The diagnosis came to the limit of its work, and is incomplete."
 _NO_REPEAT = (
     "The failure did not repeat with the same state, batch and random numbers. That points to "
     "faulty hardware or a nondeterministic kernel, or to code outside of the step."
@@ -41,7 +45,7 @@ _MADE_IN_HOOK = (
 
 
 class Examination:
-    """Replays one bad step. It fills in `diagnosis` as it goes, so what is found in time is kept.
+    """Replays one bad step. It fills in `diagnosis` as it goes, so what it has found is kept.
 
     Args:
         healthy: The batch of the last healthy step.
@@ -70,8 +74,9 @@ class Examination:
         self._healthy = healthy
         self._growth = growth
         self._agree = agree if replay.collective else bool
-        self._deadline = Deadline(math.inf)
+        self._budget = Budget()
         self._operations = _OPERATIONS
+        self._replays = 0
         self._trail: Trail | None = None
 
     def run(self, known: Origin | None = None, tested: Outcomes | None = None) -> None:
@@ -86,31 +91,52 @@ class Examination:
         try:
             self._look_for_lost_nan()
             diagnosis.new |= not same_place(known, diagnosis.origin)
-            self._find_rows()
-            if diagnosis.new:
-                with suppress(OutOfTime):
-                    self._experiment()
-            elif tested:
+            if tested and not diagnosis.new:
                 self.outcomes = tested
+            elif self._trail and not (self._growth or self._replay.collective):
+                self._candidates.try_optimizer()
+            if not self.outcomes.overshoot:
+                self._find_rows()
+                if diagnosis.new:
+                    with suppress(OverBudget):
+                        self._experiment()
         finally:
-            self._word_hint()
+            self._conclude()
 
     def _reproduce(self) -> bool:
         replay = self._replay
         began = time.monotonic()
-        if not replay.reproduce():
+        has_failed = replay.reproduce()
+        seconds = max(HANG_S, _MOST_REPLAYS * (time.monotonic() - began))
+        self._budget = Budget(OPERATIONS, seconds, self._agree)
+        if not has_failed:
+            if self._reads_unwritten_memory(is_clean=False):
+                return False
             self._diagnosis.note = replay.if_clean or self._why_it_did_not_repeat()
             if replay.if_clean:
                 self._diagnosis.origin = Origin(replay.phase, hint=replay.if_clean)
             return False
-        seconds = max(_TIME_LIMIT_S, _STEPS * (time.monotonic() - began))
-        self._deadline = Deadline(seconds, self._agree)
         self._diagnosis.origin = Origin(replay.phase)
         self._diagnosis.began_here = True
         if replay.from_source and self._batch.source:
             self._batch = self._batch.source
             self._healthy = self._healthy and self._healthy.source
         return True
+
+    def _reads_unwritten_memory(self, is_clean: bool) -> bool:
+        """Whether the step fails with NaN in all new memory, and `is_clean` with a number there."""
+        replay = self._replay
+        if replay.collective or (replay.if_clean and replay.phase == "update"):
+            return False
+        with suppress(Exception):
+            traced = replay.trace(self._budget, unwritten=math.nan)
+            is_read = traced and Trail(*traced).culprit.unwritten
+            if traced and is_read and (is_clean or not replay.trace(self._budget)):
+                self._follow(Trail(*traced))
+                self._diagnosis.began_here = True
+                self._conclude()
+                return True
+        return False
 
     def _why_it_did_not_repeat(self) -> str:
         inexact = self._replay.inexact
@@ -121,7 +147,7 @@ class Examination:
         diagnosis = self._diagnosis
         replay = self._replay
         try:
-            traced = replay.trace(self._deadline)
+            traced = replay.trace(self._budget)
         except CannotRerun:
             raise
         except Exception as error:
@@ -129,7 +155,7 @@ class Examination:
             diagnosis.note = f"The step could not be replayed op by op: {why}"
             diagnosis.origin = replay.origin or diagnosis.origin
             return True
-        self._operations += _LONGER * self._deadline.checks
+        self._operations += _LONGER * self._budget.checks
         if traced and replay.if_clean and traced[0].constant and not traced[0].nan:
             # A mask in the model's outputs does no harm by itself.
             diagnosis.origin = Origin(replay.phase, hint=replay.if_clean)
@@ -137,20 +163,22 @@ class Examination:
             return False
         if traced:
             self._follow(Trail(*traced))
+        elif self._reads_unwritten_memory(is_clean=True):
+            return False
         elif not replay.fails({}):
             diagnosis.origin = None
             diagnosis.note = self._why_it_did_not_repeat()
             return False
         else:
             diagnosis.origin = Origin(replay.phase, hint=_ONLY_COMPILED)
-            if cause := replay.trace_compiled(self._deadline):
+            if cause := replay.trace_compiled(self._budget):
                 found = Trail(cause, replay.phase).origin()
                 diagnosis.origin = replace(found, hint=_ONLY_COMPILED, chain=())
         return True
 
     def _trace_once(self) -> None:
         diagnosis = self._diagnosis
-        traced = self._replay.trace(self._deadline)
+        traced = self._replay.trace(self._budget)
         diagnosis.origin = Origin(self._replay.phase)
         # What arrived from another process looks like a constant here.
         if traced and not all(link.constant for link in traced[0].chain()):
@@ -214,33 +242,30 @@ class Examination:
         seen = trail and trail.evidence
         if not (trail and seen and trail.culprit.location) or self._replay.collective:
             return
-        outcomes = self.outcomes
-        past = self._past
-        singular = faults.explain(seen).kind == "singular"
-        if not self._has_diverged:
-            zeros = singular and not past.updates and not self._origin.rows
-            peaks = self._replay.weight_peaks()
-            outcomes.weight = experiments.suspect_weight(peaks, zeros, self._cures)
-            if outcomes.weight:
-                return
-            if self._replay.narrow:
-                outcomes.wider = self._cures(Widen("float32"))
-            elif singular and seen.dtype == "float32" and hints.has_margin(seen.source):
-                outcomes.wide_dtype = "float64"
-                outcomes.wider = self._cures(Widen("float64"))
-            if singular:
-                outcomes.nudged = self._cures(Nudge(trail.culprit.location.call))
-        if past.snapshot is not None:
-            outcomes.snapshot_step = past.snapshot_step
-            outcomes.from_snapshot = self._cures(FromSnapshot(past.snapshot))
+        if self._has_diverged:
+            self._candidates.try_snapshot()
+        else:
+            self._candidates.try_all(self._origin, seen, trail.culprit.location.call)
 
-    def _word_hint(self) -> None:
+    def _conclude(self) -> None:
+        outcomes = self.outcomes
         source = self._batch.source
+        trail = self._trail
         if self._origin.phase == "input" and source and not source.nonfinite():
             self._amend(hint=_MADE_IN_HOOK)
-        elif self._trail:
-            hint = self._trail.hint(self.outcomes, self._past.updates, self._has_diverged)
-            self._amend(hint=hint)
+        elif trail:
+            trail = replace(trail, may_be_in_loop=not outcomes.overshoot)
+            seen = trail.evidence
+            self._amend(
+                hint=trail.hint(outcomes, self._past.updates, self._has_diverged),
+                tested=seen and hints.tested(seen, outcomes),
+                blame=candidates.blame(self._origin, outcomes),
+                iteration=None if outcomes.overshoot else self._origin.iteration,
+            )
+
+    @property
+    def _candidates(self) -> Candidates:
+        return Candidates(self._replay, self._cures, self._past, self.outcomes)
 
     @property
     def _has_diverged(self) -> bool:
@@ -261,7 +286,7 @@ class Examination:
 
     def _fails(self, substitutes: Substitutes) -> bool | None:
         """None if the step does not take a batch that is made up in this way."""
-        self._deadline.check()
+        self._count_replay()
         try:
             return self._replay.fails(substitutes)
         except Exception:
@@ -270,12 +295,23 @@ class Examination:
             return None
 
     def _cures(self, change: Change) -> bool | None:
-        self._deadline.check()
-        try:
-            failed = self._replay.fails_with(change, self._deadline.limited(self._operations))
-        except (Exception, OutOfTime):
-            return None
+        if isinstance(change, ScaleInputs):
+            scaled = experiments.scaled(self._batch.arrays())
+            failed = self._fails(scaled) if scaled else None
+        else:
+            self._count_replay()
+            try:
+                failed = self._replay.fails_with(change, self._budget.part(self._operations))
+            except (Exception, OverBudget):
+                return None
         return None if failed is None else not failed
+
+    def _count_replay(self) -> None:
+        self._budget.check()
+        self._replays += 1
+        affordable = _ELEMENTS // max(self._replay.elements, 1)
+        if self._agree(self._replays > min(max(affordable, _FEWEST_REPLAYS), _MOST_REPLAYS)):
+            raise OverBudget
 
 
 def find_origin(replay: Replay, batch: Batch) -> Origin:
@@ -283,8 +319,8 @@ def find_origin(replay: Replay, batch: Batch) -> Origin:
     diagnosis = Diagnosis()
     try:
         Examination(diagnosis, replay, batch, RunPast()).run()
-    except OutOfTime:
-        diagnosis.note = OUT_OF_TIME
+    except OverBudget:
+        diagnosis.note = OVER_BUDGET
     found = diagnosis.origin or Origin(replay.phase)
     return replace(found, hint=" ".join(filter(None, (found.hint, diagnosis.note))))
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lastgood.core.batch import Arrays
 from lastgood.diagnosis.provenance import HARMLESS, Array, CallSite, Cause
+from lastgood.diagnosis.searches import DrawAtFault, FillZeroRows, Redraw, Sighting
 
 NARROW = ("float16", "bfloat16")
 
@@ -16,6 +18,7 @@ _FILLS = (HARMLESS, 0.0, 1e3)
 _MAX_LOST = 3  # NaNs that are tested for having acted through a comparison
 _HUGE = {"float16": 1e4}  # no weight is initialised so large
 _HUGE_OTHERWISE = 1e6
+_LARGE_INPUT = 10
 _MARGINS = {"float16": 1e-3, "bfloat16": 1e-2}
 _MARGIN_OTHERWISE = 1e-6
 
@@ -58,7 +61,35 @@ class ResetWeights(NamedTuple):
     names: tuple[str, ...]
 
 
-Change = Widen | Nudge | FillNaN | FromSnapshot | ResetWeights
+class HalveWeights:
+    """Starts with half of each trained weight."""
+
+
+class ZeroMoments:
+    """Starts with zeros in the optimizer's state for each weight."""
+
+
+class ShortenStep(NamedTuple):
+    """Multiplies the learning rate of the updates within the step."""
+
+    factor: float
+
+
+class LiftRate:
+    """Puts a tiny learning rate in place of one that is zero."""
+
+
+class LineSearch:
+    """Turns on the optimizer's line search."""
+
+
+class ScaleInputs:
+    """Scales each of the batch's large arrays to a greatest magnitude of 1."""
+
+
+StateChange = FromSnapshot | ResetWeights | HalveWeights | ZeroMoments
+OptionChange = ShortenStep | LiftRate | LineSearch
+Change = StateChange | OptionChange | ScaleInputs | Widen | Nudge | FillNaN | Redraw | FillZeroRows
 
 # Whether the step is finite after a change. None if that could not be tried.
 Cures = Callable[[Change], bool | None]
@@ -70,6 +101,14 @@ class WeightPeak(NamedTuple):
     name: str
     dtype: str
     value: float
+
+
+class Overshoot(NamedTuple):
+    """An optimizer whose updates within the step make it fail, and whether each change cures it."""
+
+    optimizer: str
+    with_line_search: bool | None
+    with_shorter_step: bool | None
 
 
 class RunPast(NamedTuple):
@@ -93,6 +132,9 @@ class Outcomes:
         step: The step that they were made on, if that is an earlier one.
         wider: For the dtype `wide_dtype`.
         weight: One whose values alone make the step fail.
+        zero_row: Where the vector of zeros that does so is made.
+        idle_weight: One that the update has spoilt, although its gradient is all zeros.
+        draw: Which one it is, if the step is finite when `redrawn`.
     """
 
     step: int | None = None
@@ -103,6 +145,19 @@ class Outcomes:
     from_snapshot: bool | None = None
     snapshot_step: int = 0
     weight: WeightPeak | None = None
+    zero_row: Sighting | None = None
+    zero_moments: bool | None = None
+    lifted_rate: bool | None = None
+    idle_weight: str | None = None
+    overshoot: Overshoot | None = None
+    scaled_inputs: bool | None = None
+    halved_weights: bool | None = None
+    redrawn: bool | None = None
+    draw: DrawAtFault | None = None
+
+    @property
+    def blames_optimizer(self) -> bool:
+        return bool(self.overshoot or self.lifted_rate or self.zero_moments)
 
 
 def lost_nan(
@@ -149,6 +204,13 @@ def reset(values: Array, dtype: str) -> Array:
     """A weight's values, as `ResetWeights` leaves them."""
     small = 0.02 * np.random.default_rng(0).standard_normal(values.shape)
     return np.where(np.abs(values) >= huge_value(dtype) if values.any() else True, small, values)
+
+
+def scaled(arrays: Arrays) -> Arrays:
+    """Those of a batch's arrays that `ScaleInputs` changes, as it leaves them."""
+    floats = {name: values for name, values in arrays.items() if values.dtype.kind in "fc"}
+    peaks = {name: np.abs(v[np.isfinite(v)]).max(initial=0) for name, v in floats.items()}
+    return {name: floats[name] / peak for name, peak in peaks.items() if peak > _LARGE_INPUT}
 
 
 def margin(dtype: str) -> float:

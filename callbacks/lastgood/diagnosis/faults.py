@@ -25,6 +25,8 @@ class Evidence:
         empty: It is a maximum or the like over nothing.
         hidden: The value has reached only the gradients, through the backward pass.
         source: The text of its line, in the library if it is in one.
+        unwritten: The operation only allocates, and the step reads that memory before any write.
+        in_optimizer: It is a part of a framework's optimizer, which the user cannot change.
     """
 
     phase: Phase
@@ -41,6 +43,8 @@ class Evidence:
     hidden: bool = False
     growth: str | None = None
     source: str = ""
+    unwritten: bool = False
+    in_optimizer: bool = False
 
     @property
     def name(self) -> str:
@@ -52,7 +56,7 @@ class Evidence:
 
 
 class Fault(NamedTuple):
-    """What happened, and the usual fix.
+    """What happened, and the fix if that follows from it.
 
     Attributes:
         kind: "singular" if an argument is at a point that it should be kept from, and "overflow"
@@ -60,12 +64,17 @@ class Fault(NamedTuple):
     """
 
     what: str
-    fix: str
+    fix: str = ""
     kind: Literal["singular", "overflow", "other"] = "other"
     remark: str = ""
 
 
 def explain(seen: Evidence) -> Fault:
+    if seen.unwritten:
+        return Fault(
+            f"{seen.name} allocates memory here, and the step reads a part that is unwritten.",
+            "Allocate it with zeros, or write all of it first.",
+        )
     # A library function answers a bad argument with a NaN constant, which is no mask.
     if seen.constant and not (seen.nan and _in_function(seen)):
         value = "NaN" if seen.nan else "an infinity"
@@ -80,11 +89,7 @@ def explain(seen: Evidence) -> Fault:
             "Leave out empty groups, or start the reduction from a finite value.",
         )
     if seen.growth:
-        return Fault(
-            f"{seen.growth}, and then overflowed {seen.dtype}.",
-            "Shorten the sequence, normalise the recurrent state or the input, or start from "
-            "smaller weights.",
-        )
+        return Fault(f"{seen.growth}, and then overflowed {seen.dtype}.", kind="overflow")
     if fault := _in_update(seen) or _in_derivative(seen):
         return fault
     fault = _in_function(seen) or _in_arithmetic(seen)
@@ -107,8 +112,12 @@ def _in_update(seen: Evidence) -> Fault | None:
         return Fault(
             f"A finite value of {seen.largest:.2g} overflowed {seen.dtype} in the update, as a "
             "huge gradient does when it is squared.",
-            "Clip the gradients, or scale the inputs.",
+            "Clip the gradients.",
+            "overflow",
         )
+    if seen.in_optimizer:
+        fault = _in_function(seen) or _in_arithmetic(seen)
+        return Fault(f"{fault.what.removesuffix('.')}, within the optimizer.", kind=fault.kind)
     return None
 
 
@@ -169,7 +178,7 @@ def _in_function(seen: Evidence) -> Fault | None:
     if primitive.startswith("nll_loss") and seen.nan:
         return Fault(
             "Every label is ignored or has no weight, so the mean is 0/0.",
-            "Drop such batches, or sum the loss and divide by a count clamped to 1.",
+            "Sum the loss and divide by a count clamped to 1, or leave out such steps.",
         )
     if seen.named("ctc"):
         return Fault(
@@ -234,9 +243,6 @@ def _in_arithmetic(seen: Evidence) -> Fault:
         what = "The gradient" if seen.derivative else "The result"
         return Fault(
             f"{what} overflowed {seen.dtype}, from operands up to {seen.largest:.3g}.",
-            "Scale the inputs down, or normalise them.",
-            "overflow",
+            kind="overflow",
         )
-    return Fault(
-        f"{subject} gave NaN.", "Check that its operands are in its domain, and not empty."
-    )
+    return Fault(f"{subject} gave NaN.")

@@ -1,29 +1,32 @@
-"""Puts a hint together: what happened, the fix, and the experiments that bear it out."""
+"""Puts a hint together from what was seen, and from the advice that an experiment bears out.
+
+A hint's first sentence is the one to act on. The list of the experiments is kept apart from it.
+"""
 
 import math
 import re
 
 from lastgood.diagnosis import experiments, faults
-from lastgood.diagnosis.experiments import Outcomes, WeightPeak
+from lastgood.diagnosis.experiments import Outcomes, Overshoot, WeightPeak
 from lastgood.diagnosis.faults import Evidence, Fault
+from lastgood.diagnosis.searches import DrawAtFault, Sighting
 
-_DIVERGED = Fault(
-    "The run has diverged: its values grew from step to step until they overflowed.",
-    "Lower the learning rate, lengthen the warm-up, or clip the gradients.",
-)
+_DIVERGED = "The run has diverged, as its values grew from step to step until they overflowed."
+_SLOWER = "Lower the learning rate, lengthen the warm-up, or clip the gradients."
 _MARGIN = re.compile(r"\d\.?e-\d|0\.0{3}|0\.9{3}|(?i:\b_?eps|_eps|clamp|clip|tiny)")
+_CAP = re.compile(r"(clamp|clip)\(max=[1-9][\d.]*\)")  # keeps no margin
 
 
 def has_margin(source: str) -> bool:
     """Whether a line of code has an epsilon or a clamp."""
-    return bool(_MARGIN.search(source.partition("#")[0]))
+    return bool(_MARGIN.search(_CAP.sub("", source.partition("#")[0])))
 
 
 def for_input(name: str, nan: bool, captured: bool) -> str:
     data = "The data that the step closes over" if captured else "The batch"
     return (
-        f"{data} already holds {'NaN' if nan else 'Inf'}, in {name}. Mend or drop these rows; "
-        "if it marks missing values, replace it before any arithmetic, as 0 * NaN is still NaN."
+        f"{data} already holds {'NaN' if nan else 'Inf'}, in {name}: mend or drop these rows. "
+        "If it marks missing values, replace it before any arithmetic, as 0 * NaN is still NaN."
     )
 
 
@@ -41,25 +44,114 @@ def for_operation(
     fault = faults.explain(seen)
     weight = outcomes.weight
     if diverged:
-        sentences = [_DIVERGED.what, _DIVERGED.fix]
+        sentences = [_advice(_DIVERGED, _SLOWER)]
+    elif outcomes.overshoot:
+        sentences = [_of_overshoot(outcomes.overshoot), fault.what]
+    elif outcomes.zero_row:
+        sentences = [_of_zero_row(outcomes.zero_row), fault.what]
+    elif outcomes.lifted_rate:
+        cause = "The learning rate is exactly zero, which this optimizer cannot take."
+        sentences = [_advice(cause, "Start the warm-up just above it."), fault.what]
+    elif outcomes.zero_moments:
+        cause = "The optimizer's own state makes the update fail."
+        sentences = [_advice(cause, "Start it afresh, or load a sound one."), fault.what]
     elif weight and weight.value == -math.inf and not seen.constant:
-        sentences = [fault.what, fault.fix, f"The -Inf comes from the weight {weight.name}."]
+        sentences = [_advice(*fault[:2]), f"The -Inf comes from the weight {weight.name}."]
     elif weight:
-        sentences = [fault.what] * (weight.value == 0) + [_blame(weight, updates)]
+        sentences = [_of_weight(weight, updates), *[fault.what] * (weight.value == 0)]
     else:
-        sentences = [fault.what, _fix(fault, seen, outcomes)]
-    return " ".join(filter(None, [*sentences, fault.remark, sequel, _tests(seen, outcomes)]))
+        sentences = [_advice(fault.what, _fix(fault, seen, outcomes))]
+        if outcomes.idle_weight:
+            sentences.append(f"The gradient of {outcomes.idle_weight} is all zeros.")
+    if outcomes.draw and outcomes.without_rows:
+        sentences.append(f"It also takes {_draw(outcomes.draw)}.")
+    elif outcomes.draw:
+        sentences[0] = f"After {_draw(outcomes.draw)}, {_in_lower_case(sentences[0])}"
+    return " ".join(filter(None, [*sentences, fault.remark, sequel]))
 
 
-def _blame(weight: WeightPeak, updates: int | None) -> str:
+def tested(seen: Evidence, outcomes: Outcomes) -> str | None:
+    """The experiments' results, as one sentence."""
+    gap = experiments.margin(seen.dtype)
+    overshoot = outcomes.overshoot
+    results = {
+        "with a number in that memory": seen.unwritten or None,
+        "with NaN in it": False if seen.unwritten else None,
+        "with small values in that weight": outcomes.weight and True,
+        "with values in that vector": outcomes.zero_row and True,
+        "with the optimizer's moments at zero": outcomes.zero_moments,
+        "with a rate just above zero": outcomes.lifted_rate,
+        "with a line search": overshoot and overshoot.with_line_search,
+        "with a tenth of the step size": overshoot and overshoot.with_shorter_step,
+        "with a step size of zero": overshoot and True,
+        "with other random numbers": outcomes.redrawn,
+        f"in {outcomes.wide_dtype}": outcomes.wider,
+        f"with the argument kept {gap:g} off that point": outcomes.nudged,
+        "without the rows named": outcomes.without_rows,
+        "with the inputs scaled to 1": outcomes.scaled_inputs,
+        "with half the weights": outcomes.halved_weights,
+        f"from the weights of step {outcomes.snapshot_step}": outcomes.from_snapshot,
+    }
+    clauses = []
+    for verb, wanted in (("is finite", True), ("still fails", False)):
+        changes = [change for change, cured in results.items() if cured is wanted]
+        if changes:
+            clauses.append(f"{verb} {(', or ' if wanted else ', and ').join(changes)}")
+    subject = "The step" if outcomes.step is None else f"At step {outcomes.step}, the step"
+    return f"{subject} {'; it '.join(clauses)}." if clauses else None
+
+
+def _advice(what: str, fix: str) -> str:
+    """Both in one sentence."""
+    if not fix:
+        return what
+    return f"{what.removesuffix('.')}{';' if ': ' in what else ':'} {_in_lower_case(fix)}"
+
+
+def _in_lower_case(sentence: str) -> str:
+    """Unless it begins with a name, such as NaN or LayerNorm."""
+    return re.sub(r"^(?!Inf)[A-Z](?=[a-z]* )", lambda letter: letter[0].lower(), sentence)
+
+
+def _draw(draw: DrawAtFault) -> str:
+    found = draw.sighting
+    if found is None:
+        return "a random draw from a generator of Python's or NumPy's"
+    value = f" of {found.value:.6g}" if draw.is_alone else ""
+    return f"the random draw{value} by {found.location.place}"
+
+
+def _of_overshoot(overshoot: Overshoot) -> str:
+    fixes = {
+        'pass line_search_fn="strong_wolfe" for a line search': overshoot.with_line_search,
+        "lower its learning rate": overshoot.with_shorter_step,
+    }
+    what = f"The step began finite, and {overshoot.optimizer} overshot in its inner iterations."
+    fix = ", or ".join(fix for fix, cured in fixes.items() if cured)
+    return _advice(what, fix and f"{fix}.")
+
+
+def _of_zero_row(found: Sighting) -> str:
+    location = found.location
+    module = f", in {location.module}," if location.module else ""
+    is_padding = location.primitive in ("embedding", "gather")
+    fix = "Give that embedding, such as the padding's," if is_padding else "Give it"
+    lead = _advice(
+        f"{location.place}{module} gives a vector of zeros at {list(found.position)}.",
+        f"{fix} ordinary values, or keep its position out of the loss.",
+    )
+    return f"{lead} Each norm multiplies a zero vector's gradient by 1/sqrt(eps)."
+
+
+def _of_weight(weight: WeightPeak, updates: int | None) -> str:
     if weight.value == 0:
-        return f"The weight {weight.name} is all zeros. Start it from small random values."
+        return f"The weight {weight.name} is all zeros: start it from small random values."
     value = f"{weight.value:.3g}".replace("inf", "Inf")
     # An infinity that an update had made would have been refused.
     if updates and math.isfinite(weight.value):
-        return f"The weight {weight.name} holds {value}. Check how it is initialised and updated."
+        return f"The weight {weight.name} holds {value}: check how it is initialised and updated."
     held = f"holds {value}" if updates is None else f"has held {value} from the start"
-    return f"The weight {weight.name} {held}. Initialise it: memory left empty holds any number."
+    return f"The weight {weight.name} {held}: initialise it, as memory left empty holds any number."
 
 
 def _fix(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
@@ -71,8 +163,10 @@ def _fix(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
         wider = "bfloat16 or float32" if seen.dtype == "float16" else outcomes.wide_dtype
         return f"Compute this part in {wider}."
     if outcomes.from_snapshot and not outcomes.without_rows:
-        return "Training has made the values this large. Lower the learning rate, or add decay."
-    return fault.fix
+        return "Lower the learning rate, or add decay, since training has made the values so large."
+    if outcomes.scaled_inputs:
+        return "Scale the inputs down, or normalise them."
+    return "Start from smaller weights." if outcomes.halved_weights else fault.fix
 
 
 def _fix_singular(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
@@ -80,32 +174,16 @@ def _fix_singular(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
     if outcomes.wider:
         lost = "the margin that this line keeps" if guarded else "small values and margins"
         narrow = seen.dtype if seen.dtype != outcomes.wide_dtype else "a narrower dtype"
-        return f"Rounding to {narrow} loses {lost}. Compute this part in {outcomes.wide_dtype}."
+        return f"Compute this part in {outcomes.wide_dtype}. Rounding to {narrow} loses {lost}."
+    if not fault.fix:
+        return ""
     if outcomes.nudged is False:
         return "Find out why the argument gets there, since a margin here is not enough."
     if guarded:
         return (
-            "The margin that this line keeps does not help: it must act on the argument of "
-            f"{seen.name} itself, and survive rounding to {seen.dtype}."
+            f"The margin that this line keeps must act on the argument of {seen.name} itself, and "
+            f"survive rounding to {seen.dtype}."
         )
     if seen.dtype in experiments.NARROW:
         return f"{fault.fix} In {seen.dtype} the margin must be large, or it rounds away."
     return fault.fix
-
-
-def _tests(seen: Evidence, outcomes: Outcomes) -> str:
-    gap = experiments.margin(seen.dtype)
-    results = {
-        "with small values in that weight": outcomes.weight and True,
-        f"in {outcomes.wide_dtype}": outcomes.wider,
-        f"with the argument kept {gap:g} off that point": outcomes.nudged,
-        "without the rows named": outcomes.without_rows,
-        f"from the weights of step {outcomes.snapshot_step}": outcomes.from_snapshot,
-    }
-    clauses = []
-    for verb, wanted in (("is finite", True), ("still fails", False)):
-        changes = [change for change, cured in results.items() if cured is wanted]
-        if changes:
-            clauses.append(f"{verb} {(', or ' if wanted else ', and ').join(changes)}")
-    when = "" if outcomes.step is None else f" at step {outcomes.step}"
-    return f"Tested{when}: the step {'; it '.join(clauses)}." if clauses else ""

@@ -1,7 +1,6 @@
 """Turns the cause behind a bad step into an `Origin`."""
 
 import math
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from lastgood.core.incident import Origin, Phase
 from lastgood.diagnosis import hints
 from lastgood.diagnosis.experiments import Outcomes
 from lastgood.diagnosis.faults import Evidence
-from lastgood.diagnosis.provenance import Cause, OpLocation
+from lastgood.diagnosis.provenance import Cause
 
 _TAKES_MASKS = re.compile("softmax|logsumexp|attention|cross_entropy")
 
@@ -22,11 +21,13 @@ class Trail:
     Attributes:
         cause: That of the bad loss, gradient or state.
         lost: An earlier NaN that brought `cause` about through a comparison.
+        may_be_in_loop: False if what looks like a loop is the optimizer's iterations.
     """
 
     cause: Cause
     phase: Phase
     lost: Cause | None = None
+    may_be_in_loop: bool = True
 
     @property
     def culprit(self) -> Cause:
@@ -40,7 +41,8 @@ class Trail:
         location = culprit.location
         if location is None:
             return None
-        grown = None if culprit.constant or culprit.parent else growth(location.history)
+        is_grown = self.may_be_in_loop and not (culprit.constant or culprit.parent)
+        grown = growth(location.history) if is_grown else None
         what = "Gradients" if location.derivative else "Values"
         frame = location.library or location.frame
         backward = any(link.backward for link in self.cause.chain())
@@ -59,12 +61,14 @@ class Trail:
             self.phase == "backward" and backward and not (location.derivative or self.lost),
             None if not grown or 0 in culprit.operands else f"{what} here {grown} iterations",
             (frame and frame.source) or "",
+            culprit.unwritten,
+            self.phase == "update" and location.function is not None,
         )
 
     def hint(self, outcomes: Outcomes, updates: int | None, diverged: bool = False) -> str:
         culprit = self.culprit
         symptom = Trail(self.cause, self.phase).culprit.location if self.lost else None
-        sequel = hints.for_lost_nan(symptom.op + _line(symptom)) if symptom else ""
+        sequel = hints.for_lost_nan(symptom.place) if symptom else ""
         if evidence := self.evidence:
             return hints.for_operation(evidence, outcomes, updates, diverged, sequel)
         found = hints.for_input(culprit.input or "", culprit.nan, culprit.captured)
@@ -90,6 +94,7 @@ class Trail:
             site=location.site,
             hint=hint,
             chain=links,
+            blame="memory" if self.culprit.unwritten else None,
             library_file=library.code.co_filename if library else None,
             library_line=library.line if library else None,
             library_source=library.source if library else None,
@@ -120,7 +125,8 @@ def _is_mask(chain: list[Cause]) -> bool:
         # A softmax takes the maximum of its masked scores only to subtract it from them.
         shifts = last.primitive == "sub" and chain[-1].operands[:2] == (-math.inf, -math.inf)
         return shifts or first.location.call == last.call
-    return first.value == -math.inf and not last.derivative and bool(_TAKES_MASKS.search(last.op))
+    is_still_low = first.value == -math.inf and math.inf not in chain[-1].operands
+    return is_still_low and not last.derivative and bool(_TAKES_MASKS.search(last.op))
 
 
 def _link(cause: Cause) -> str:
@@ -132,9 +138,4 @@ def _link(cause: Cause) -> str:
     text = f"{value} {how} {'backward of ' * location.derivative}{location.op}"
     if cause.operands and not (cause.constant or cause.empty):
         text += " on " + " and ".join(f"{operand:.3g}" for operand in cause.operands[:3])
-    return text + _line(location)
-
-
-def _line(location: OpLocation) -> str:
-    frame = location.library or location.frame
-    return f" ({os.path.basename(frame.code.co_filename)}:{frame.line})" if frame else ""
+    return text + location.place.removeprefix(location.op)

@@ -6,8 +6,8 @@ again on harmless operands, with NaN in just that cause's elements.
 """
 
 import math
+import os
 import re
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,35 +26,6 @@ _EXTREME = re.compile(r"(?<![a-z])a?(max|min)(?![a-z])|logsumexp")
 Array = NDArray[Any]
 Labels = Array | int  # a cause's number for each element, or one for all that are bad
 Probe = Callable[[list[Array]], Sequence[Array]]
-
-
-class OutOfTime(BaseException):
-    """Not an `Exception`, which the user's step might catch."""
-
-
-class Deadline:
-    """Processes that replay together pass `agree`, so that all give up at one point.
-
-    Attributes:
-        checks: How often it has been checked. A replay does so once for each operation.
-    """
-
-    def __init__(
-        self, seconds: float, agree: Callable[[bool], bool] = bool, max_checks: float = math.inf
-    ) -> None:
-        self.checks = 0
-        self._end = time.monotonic() + seconds
-        self._agree = agree
-        self._max_checks = max_checks
-
-    def check(self) -> None:
-        self.checks += 1
-        if self._agree(time.monotonic() > self._end) or self.checks > self._max_checks:
-            raise OutOfTime
-
-    def limited(self, checks: int) -> "Deadline":
-        """One that ends with this one, or sooner after so many checks."""
-        return Deadline(self._end - time.monotonic(), self._agree, checks)
 
 
 class CallSite(NamedTuple):
@@ -98,6 +69,13 @@ class OpLocation(NamedTuple):
         same = not function or function.lower().strip("_") == primitive.lower()
         return primitive if same else f"{function} ({primitive})"
 
+    @property
+    def place(self) -> str:
+        """The operation, with its file and line."""
+        frame = self.library or self.frame
+        line = f" ({os.path.basename(frame.code.co_filename)}:{frame.line})" if frame else ""
+        return self.op + line
+
 
 @dataclass(eq=False)
 class Cause:
@@ -107,6 +85,7 @@ class Cause:
         parent: For NaN that was made from an infinity, that infinity's cause.
         captured: Its input is data that the step closes over, and no part of the batch.
         constant: It was written on purpose, as a mask is.
+        unwritten: It is what a replay has put into memory that the operation only allocates.
         backward: It has passed through a backward operation.
         empty: It is the infinity that a maximum or a minimum starts from, with nothing to beat it.
         expected: The step tests for it, as for a missing label.
@@ -120,6 +99,7 @@ class Cause:
     input: str | None = None
     captured: bool = False
     constant: bool = False
+    unwritten: bool = False
     operands: tuple[float, ...] = ()
     largest: float = 0.0
     count: int = 1
@@ -162,6 +142,9 @@ class Provenance:
 
     def label_input(self, name: str, values: Array, captured: bool = False) -> Labels | None:
         return self._fresh(values, None, str(values.dtype), input=name, captured=captured)
+
+    def label_unwritten(self, location: OpLocation, dtype: str) -> Labels:
+        return self._add(Cause(location, math.nan, dtype, unwritten=True))
 
     def label_results(self, operation: Operation) -> list[Labels | None]:
         """The labels of the operation's results."""

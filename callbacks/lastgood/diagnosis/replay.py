@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple, Protocol
 
 from lastgood.core.incident import Origin, Phase
+from lastgood.diagnosis.budget import Budget
 from lastgood.diagnosis.experiments import Change, WeightPeak
 from lastgood.diagnosis.layout import Substitutes
-from lastgood.diagnosis.provenance import Cause, Deadline
+from lastgood.diagnosis.provenance import HARMLESS, Cause
 
 
 class CannotTrace(Exception):
@@ -43,6 +44,9 @@ class Replay(Protocol):
         from_source: After `reproduce`, it starts from the batch's `source`.
         failed_micro_batch: After `reproduce`, its position. None if none stands out.
         narrow: After `trace`, the step computes something in a 16-bit dtype.
+        elements: After `trace`, how many its operations have given.
+        idle_weight: After `trace`, one that is bad although its gradient is all zeros.
+        moved_by: After `trace`, the optimizer that had moved the weights when the step failed.
         device_axis: After `trace`, the batch has an axis of devices ahead of its rows.
     """
 
@@ -55,6 +59,9 @@ class Replay(Protocol):
     from_source: bool = False
     failed_micro_batch: int | None = 0
     narrow: bool = False
+    elements: int = 0
+    idle_weight: str | None = None
+    moved_by: str | None = None
     device_axis: bool = False
 
     @property
@@ -68,17 +75,17 @@ class Replay(Protocol):
     def fails(self, substitutes: Substitutes) -> bool:
         """Runs the step as it ran before, but with these parts in the batch."""
 
-    def fails_with(self, change: Change, deadline: Deadline) -> bool | None:
+    def fails_with(self, change: Change, budget: Budget) -> bool | None:
         """Runs the step with a change. None if that change cannot be made."""
         return None
 
     def weight_peaks(self) -> Sequence[WeightPeak]:
         return ()
 
-    def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
-        """Runs it op by op. None if it is clean that way."""
+    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
+        """Runs it op by op, with that value in all new memory. None if it is clean that way."""
 
-    def trace_compiled(self, deadline: Deadline) -> Cause | None:
+    def trace_compiled(self, budget: Budget) -> Cause | None:
         """Looks for the cause inside the compiled step, where a framework can."""
         return None
 

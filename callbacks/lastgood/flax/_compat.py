@@ -84,6 +84,14 @@ def called_body(equation: JaxprEqn) -> AnyJaxpr | None:
     return equation.params[key] if key else None
 
 
+def is_draw(equation: JaxprEqn) -> bool:
+    """Whether it is a whole sampler of `jax.random`, such as `_normal`, or draws bare bits."""
+    name = equation.params.get("name", "") if called_body(equation) is not None else ""
+    is_sampler = name.startswith("_") and (name == "_shuffle" or hasattr(jax.random, name[1:]))
+    inner = inner_equations(equation) if is_sampler else [equation]
+    return any(own.primitive.name in ("random_bits", "random_gamma") for own in inner)
+
+
 def cond_branches(equation: JaxprEqn) -> Sequence[AnyJaxpr] | None:
     return equation.params["branches"] if equation.primitive.name == "cond" else None
 

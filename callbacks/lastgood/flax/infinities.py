@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import listed
 from lastgood.detection.finite import Suspect
-from lastgood.diagnosis.provenance import Deadline, OutOfTime
+from lastgood.diagnosis.budget import HANG_S, OPERATIONS, Budget, OverBudget
 from lastgood.flax import _compat, pytree
 from lastgood.flax.capture import from_host, to_host
 from lastgood.flax.check import Reading
@@ -23,7 +23,6 @@ from lastgood.flax.replay.locations import Scope
 from lastgood.flax.rerun import JaxAttempt
 from lastgood.runtime.distributed import Communicator
 
-_TIME_LIMIT_S = 25.0
 _TRACED = 8  # times that one leaf's are traced. A mask may move at every step
 _FROM_DATA = 0  # the label of a value that the state or the batch has gone into
 
@@ -81,7 +80,7 @@ class KeptInfinities:
             if obstacle or not state.intact:
                 raise CannotRerun(obstacle or "the step has donated its state")
             deliberate = self._come_from_constants(attempt, names)
-        except (Exception, OutOfTime) as error:
+        except (Exception, OverBudget) as error:
             why = error if isinstance(error, CannotRerun) else f"{error!r:.200}"
             log.info("The infinities in %s are judged by their look: %s.", listed(names), why)
             deliberate = all(map(checker.looks_deliberate, suspects))
@@ -97,7 +96,7 @@ class KeptInfinities:
         given = self._state.leaves, jax.tree.map(_with_nan_for_infinity, batch)
         arrays, rebuild = pytree.partition(given, lambda leaf: is_array(leaf) or is_float(leaf))
         evaluator = _SpoiltOverflows(
-            Deadline(_TIME_LIMIT_S, lambda late: any(self._comm.all_gather(late)))
+            Budget(OPERATIONS, HANG_S, lambda late: any(self._comm.all_gather(late)))
         )
         with attempt.window.retrace() as step:
             closed = jax.make_jaxpr(lambda arrays: pick(step(*rebuild(arrays))[0], positions))(

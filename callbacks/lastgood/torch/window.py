@@ -89,6 +89,9 @@ class Observer:
         """A block for the guard's own operations."""
         return nullcontext()
 
+    def before_call(self, position: int) -> None:
+        """Is called once the random state is set for it."""
+
     def on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
         run_backward()
 
@@ -217,6 +220,7 @@ class TorchWindow(Window):
                 batch = observer.prepare(position, batch)
             with observer.unobserved():
                 rng.restore(self.rng_states[position], self.device)
+            observer.before_call(position)
             observer.on_result(position, call.run(batch))
         observer.on_last_result()
 

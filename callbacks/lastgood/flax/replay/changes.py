@@ -1,6 +1,5 @@
 """The changes that a diagnosis tries on the operations of a JAX step."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,13 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from lastgood.diagnosis import experiments
-from lastgood.diagnosis.experiments import NARROW, FillNaN, Nudge
-from lastgood.diagnosis.provenance import Deadline
+from lastgood.diagnosis.budget import Budget
+from lastgood.diagnosis.experiments import NARROW, FillNaN, Nudge, ShortenStep
+from lastgood.diagnosis.provenance import OpLocation
+from lastgood.diagnosis.searches import FillZeroRows, Redraw
 from lastgood.flax import _compat
-from lastgood.flax.leaves import dtype_of, is_float
+from lastgood.flax.leaves import Leaf, dtype_of, is_float, is_key
+from lastgood.flax.replay import locations
 from lastgood.flax.replay.evaluator import Bind, Evaluator, LabelledValue
 from lastgood.flax.replay.interpreter import host_values
 from lastgood.flax.replay.locations import EquationLocator, Scope
@@ -69,10 +71,8 @@ class WidenedEquations(ChangedEquations):
 class ChangedCallEquations(ChangedEquations):
     """Changes the equations of one call in the step, and those of its derivative."""
 
-    def __init__(
-        self, deadline: Deadline, locator: EquationLocator, change: Nudge | FillNaN
-    ) -> None:
-        super().__init__(deadline)
+    def __init__(self, budget: Budget, locator: EquationLocator, change: Nudge | FillNaN) -> None:
+        super().__init__(budget)
         self._locator = locator
         self._change = change
 
@@ -102,6 +102,83 @@ class ChangedCallEquations(ChangedEquations):
         return [*arrays[:position], moved.astype(dtype), *arrays[position + 1 :]]
 
 
+class RedrawnEquations(ChangedEquations):
+    """Replaces drawn numbers with those that another key gives."""
+
+    def __init__(self, budget: Budget, locator: EquationLocator, change: Redraw) -> None:
+        super().__init__(budget)
+        self._locator = locator
+        self._change = change
+        self._is_drawing = False
+
+    def evaluate(
+        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
+        if self._is_drawing or not _compat.is_draw(equation):
+            return super().evaluate(equation, inputs, scope)
+        self._is_drawing = True
+        first, *rest = super().evaluate(equation, inputs, scope)
+        drawn = first.array
+
+        def locate() -> OpLocation:
+            location = self._locator.locate(equation, scope)
+            return location._replace(primitive=location.op.split()[0])  # in place of "jit"
+
+        chosen = self._change.choose(np.shape(drawn), lambda: np.asarray(drawn), locate)
+        if chosen.any():
+            self.applied = True
+            others = [self._other(value) if is_key(value.array) else value for value in inputs]
+            drawn = jnp.where(chosen, super().evaluate(equation, others, scope)[0].array, drawn)
+        self._is_drawing = False
+        return [LabelledValue(drawn), *rest]
+
+    def _other(self, key: LabelledValue) -> LabelledValue:
+        words = jax.random.key_data(key.array) ^ np.uint32(0x9E3779B9 + self._change.seed)
+        return LabelledValue(jax.random.wrap_key_data(words, impl=jax.random.key_impl(key.array)))
+
+
+class FilledZeroRowEquations(ChangedEquations):
+    """Fills the zero vectors among the results of a forward pass."""
+
+    def __init__(self, budget: Budget, locator: EquationLocator, change: FillZeroRows) -> None:
+        super().__init__(budget)
+        self._locator = locator
+        self._change = change
+
+    def compute(
+        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
+    ) -> list[LabelledValue]:
+        rows, *rest = bind([value.array for value in inputs])
+        if _is_activation(rows) and any(_is_activation(value.array) for value in inputs):
+            values = host_values(rows)
+            is_zero = np.asarray(~values.any(-1))
+            locate = partial(self._locator.locate, equation, scope)
+            if is_zero.any() and self._locator.is_in_forward_pass(equation, scope):
+                size = float(np.sqrt(np.square(values, dtype=float).mean()))
+                vector = self._change.filling(is_zero, values.shape[-1], size, locate)
+                if vector is not None:
+                    self.applied = True
+                    rows = jnp.where(is_zero[..., None], vector.astype(rows.dtype), rows)
+        return list(map(LabelledValue, (rows, *rest)))
+
+
+class ShortenedEquations(ChangedEquations):
+    """Multiplies what `optax.apply_updates` adds to a weight."""
+
+    def __init__(self, budget: Budget, change: ShortenStep) -> None:
+        super().__init__(budget)
+        self._factor = change.factor
+
+    def compute(
+        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
+    ) -> list[LabelledValue]:
+        arrays = [value.array for value in inputs]
+        if locations.applies_update(equation):
+            self.applied = True
+            arrays[1] = arrays[1] * self._factor
+        return list(map(LabelledValue, bind(arrays)))
+
+
 class FlaggedEquations(Evaluator):
     """Adds a flag to each operation, and can be compiled. A loop or a branch is one operation.
 
@@ -110,7 +187,7 @@ class FlaggedEquations(Evaluator):
     """
 
     def __init__(self) -> None:
-        super().__init__(Deadline(math.inf))
+        super().__init__(Budget())
         self.order: list[tuple[JaxprEqn, Scope]] = []
         self._flags: list[jax.Array] = []
 
@@ -135,6 +212,11 @@ class FlaggedEquations(Evaluator):
             self.order.append((equation, scope))
             self._flags.append(~jnp.isfinite(result).all())
         return list(map(LabelledValue, results))
+
+
+def _is_activation(array: Leaf) -> bool:
+    is_real = is_float(array) and not jnp.iscomplexobj(array)
+    return is_real and np.ndim(array) > 1 and array.shape[-1] > 1
 
 
 def _may_have_lost_a_margin(equation: JaxprEqn) -> bool:

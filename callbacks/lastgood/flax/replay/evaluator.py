@@ -12,7 +12,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lastgood.diagnosis.provenance import Array, Deadline, Labels
+from lastgood.diagnosis.budget import Budget
+from lastgood.diagnosis.provenance import Array, Labels
 from lastgood.flax import _compat, pytree
 from lastgood.flax._compat import AnyJaxpr, ScanLoop, ShardMap, WhileLoop
 from lastgood.flax.leaves import Leaf, is_key, to_numpy
@@ -37,8 +38,8 @@ PerDevice = list[LabelledValue]
 class _ControlFlow(ABC, Generic[V]):
     """Follows a jaxpr's structure, for values of any kind."""
 
-    def __init__(self, deadline: Deadline) -> None:
-        self.deadline = deadline
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
 
     def run(self, body: AnyJaxpr, arguments: Sequence[V], scope: Scope) -> list[V]:
         jaxpr, constants = _compat.open_jaxpr(body)
@@ -54,7 +55,7 @@ class _ControlFlow(ABC, Generic[V]):
         last_use.update(dict.fromkeys(map(id, jaxpr.outvars)))
         # One with no results is there for its effect, such as a print, which must not repeat.
         for equation in (eqn for eqn in jaxpr.eqns if eqn.outvars):
-            self.deadline.check()
+            self.budget.check()
             results = self.evaluate(equation, [read(atom) for atom in equation.invars], scope)
             values.update(zip(equation.outvars, results, strict=True))
             self.observe(jaxpr, equation, results)
@@ -126,8 +127,8 @@ class Evaluator(_ControlFlow[LabelledValue]):
         pmap_shapes: Those of the arrays that a `pmap` has split over its devices.
     """
 
-    def __init__(self, deadline: Deadline) -> None:
-        super().__init__(deadline)
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget)
         self.pmap_shapes: set[tuple[int, ...]] = set()
 
     def compute(
@@ -165,7 +166,7 @@ class _Lockstep(_ControlFlow[PerDevice]):
     """Runs the body of a `shard_map` for each device in turn, and its collectives under `vmap`."""
 
     def __init__(self, single: Evaluator, mapped: ShardMap) -> None:
-        super().__init__(single.deadline)
+        super().__init__(single.budget)
         self._single = single
         self._mapped = mapped
         self._sizes = {axis: mapped.mesh.shape[axis] for axis in mapped.axes}

@@ -13,12 +13,21 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from lastgood.diagnosis import frames
+from lastgood.diagnosis.budget import Budget
 from lastgood.diagnosis.frames import Frame
-from lastgood.diagnosis.provenance import HARMLESS, Array, Cause, Deadline, Operation, Provenance
+from lastgood.diagnosis.provenance import (
+    HARMLESS,
+    Array,
+    CallSite,
+    Cause,
+    Operation,
+    OpLocation,
+    Provenance,
+)
 from lastgood.flax import _compat
 from lastgood.flax.leaves import Leaf, as_suspect, is_deleted, is_float
 from lastgood.flax.replay.evaluator import Bind, Evaluator, LabelledValue
-from lastgood.flax.replay.locations import EquationLocator, Scope
+from lastgood.flax.replay.locations import EquationLocator, Scope, applies_update
 
 _PASS = re.compile(r"(jvp|transpose)\(")
 
@@ -28,6 +37,7 @@ class Interpreter(Evaluator):
 
     Args:
         captured: The arrays that the step closes over, with their names.
+        unwritten: The value for new memory.
 
     Attributes:
         refused: The cause of the bad values in the operands of a callback that has raised.
@@ -35,17 +45,26 @@ class Interpreter(Evaluator):
         last_tested: That of the last one that any code has tested for.
         bad_losses: If `finds_losses`, those of the scalars that a forward pass has ended in.
         narrow: Some result has had 16 bits.
+        elements: How many all results have had.
+        draws: It has drawn random numbers.
+        after_update: The calls in which a bad value was met after an update of the weights.
     """
 
     def __init__(
         self,
         provenance: Provenance,
         locator: EquationLocator,
-        deadline: Deadline,
+        budget: Budget,
         captured: Sequence[tuple[str, Leaf]],
         finds_losses: bool,
+        unwritten: float,
     ) -> None:
-        super().__init__(deadline)
+        super().__init__(budget)
+        self.elements = 0
+        self.draws = False
+        self.after_update: set[CallSite] = set()
+        self._has_updated = False
+        self._unwritten = unwritten
         self.refused: Cause | None = None
         self.bad_losses: list[Cause] = []
         self.narrow = False
@@ -96,14 +115,19 @@ class Interpreter(Evaluator):
             if not self.hidden_by_optimizer and self._locator.is_in_optimizer(equation, scope):
                 self.hidden_by_optimizer = cause
         floats = [i for i, result in enumerate(results) if is_float(result)]
-        if not floats or equation.primitive.name.startswith("empty"):
+        self.draws |= _compat.is_draw(equation)
+        if not floats:
             return [LabelledValue(result) for result in results]
+        if equation.primitive.name.startswith("empty"):
+            return [self._filled(results[0], self._locator.locate(equation, scope))]
         seen = [host_values(results[i]) for i in floats]
+        self.elements += sum(values.size for values in seen)
         self.narrow |= any(results[i].dtype.itemsize == 2 for i in floats)
         key = self._locator.key(equation, scope)
         peak = max(map(_peak, seen))
         if peak < math.inf:
             self._peaks[key].append(peak)
+            self._has_updated = self._has_updated or applies_update(equation)
             return [LabelledValue(result) for result in results]
 
         positions = [i for i, atom in enumerate(equation.invars) if is_inexact(atom)]
@@ -116,8 +140,15 @@ class Interpreter(Evaluator):
             dtypes=[str(results[i].dtype) for i in floats],
             probe=partial(_probe, equation, bind, arrays, positions, floats),
         )
+        if self._has_updated and not self._locator.is_in_optimizer(equation, scope):
+            self.after_update.add(operation.location.call)
         labels = dict(zip(floats, self._provenance.label_results(operation), strict=True))
         return [LabelledValue(result, labels.get(i)) for i, result in enumerate(results)]
+
+    def _filled(self, new: Leaf, location: OpLocation) -> LabelledValue:
+        is_bad = math.isnan(self._unwritten)
+        labels = self._provenance.label_unwritten(location, str(new.dtype)) if is_bad else None
+        return LabelledValue(jnp.full_like(new, self._unwritten), labels)
 
     def _constant(self, array: Leaf) -> LabelledValue:
         """Bad values in an array that the step closes over are data, unless they are a mask."""

@@ -96,6 +96,10 @@ class EquationLocator:
             for code in codes
         )
 
+    def is_in_forward_pass(self, equation: JaxprEqn, scope: Scope) -> bool:
+        names = "/".join(map(_compat.name_stack, (*scope.equations, equation)))
+        return "jvp(" in names and "transpose(" not in names
+
     def key(self, equation: JaxprEqn, scope: Scope) -> int:
         """The same each time that a loop, compiled or unrolled, passes through one place."""
         outer = tuple(map(id, scope.equations))
@@ -120,6 +124,15 @@ class EquationLocator:
         for name in (stack[i + 1].callee for i in calls if i + 1 < len(stack)):
             paths = [path for path in paths if name in path.split(".")] or paths
         return paths[0] or None if len(paths) == 1 else None
+
+
+def applies_update(equation: JaxprEqn) -> bool:
+    """Whether it is the addition in `optax.apply_updates`."""
+    codes = (code for code, _ in _compat.traced_frames(equation))
+    return equation.primitive.name == "add" and any(
+        code.co_name == "apply_updates" and frames.package_of(code.co_filename) == "optax"
+        for code in codes
+    )
 
 
 @contextmanager

@@ -17,19 +17,24 @@ from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import BadTensor, Phase, listed
 from lastgood.core.pickling import Pickler
 from lastgood.diagnosis import experiments
+from lastgood.diagnosis.budget import Budget
 from lastgood.diagnosis.experiments import (
     Change,
     FillNaN,
     FromSnapshot,
+    HalveWeights,
     Nudge,
-    ResetWeights,
+    ShortenStep,
+    StateChange,
     WeightPeak,
     Widen,
+    ZeroMoments,
 )
 from lastgood.diagnosis.layout import Substitutes
-from lastgood.diagnosis.provenance import Cause, Deadline, Provenance
+from lastgood.diagnosis.provenance import HARMLESS, Cause, Provenance
 from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
+from lastgood.diagnosis.searches import FillZeroRows, Redraw
 from lastgood.flax import _compat, pytree
 from lastgood.flax.capture import copy_at_risk, from_host, to_host
 from lastgood.flax.inventory import JaxInventory
@@ -94,6 +99,7 @@ class JaxReplay(Replay):
             self.origin = self._error.origin  # JAX raises that at the very operation
         self._gradient_is_bad = any(name.endswith(".grad") for name in names)
         self._saw_numpyro = False
+        self._draws = False
         self._is_update = update
         self._has_loss = True
         self._found_loss = False
@@ -109,17 +115,23 @@ class JaxReplay(Replay):
     def fails(self, substitutes: Substitutes) -> bool:
         return self._fails_from(self._state.leaves, substitutes)
 
-    def fails_with(self, change: Change, deadline: Deadline) -> bool | None:
-        if isinstance(change, FromSnapshot | ResetWeights):
+    def fails_with(self, change: Change, budget: Budget) -> bool | None:
+        if isinstance(change, StateChange):
             leaves = self._changed_leaves(change)
             return None if leaves is None else self._fails_from(leaves, {})
         evaluator: changes.ChangedEquations
         if isinstance(change, Nudge | FillNaN):
-            evaluator = changes.ChangedCallEquations(deadline, self._locator(), change)
+            evaluator = changes.ChangedCallEquations(budget, self._locator(), change)
+        elif isinstance(change, Redraw) and self._draws:
+            evaluator = changes.RedrawnEquations(budget, self._locator(), change)
+        elif isinstance(change, FillZeroRows):
+            evaluator = changes.FilledZeroRowEquations(budget, self._locator(), change)
+        elif isinstance(change, ShortenStep):
+            evaluator = changes.ShortenedEquations(budget, change)
         elif change == Widen("float32"):
-            evaluator = changes.WidenedEquations(deadline)
+            evaluator = changes.WidenedEquations(budget)
         else:
-            return None  # tracing has rounded the step's constants to float32
+            return None  # as for float64, since tracing has rounded the constants to float32
         loss_only = isinstance(change, FillNaN) and self._loss_is_bad
         with locations.naming_sample_sites() if self._saw_numpyro else nullcontext():
             failed = self._raises_or(partial(self._evaluate, evaluator, loss_only), traces=True)
@@ -136,11 +148,11 @@ class JaxReplay(Replay):
                 peaks.append(WeightPeak(name, str(jnp.result_type(leaf)), peak))
         return peaks
 
-    def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
-        cause = self._cause(deadline)
+    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
+        cause = self._cause(budget, unwritten)
         if cause and self._saw_numpyro:
             with locations.naming_sample_sites():
-                cause = self._cause(deadline) or cause
+                cause = self._cause(budget, unwritten) or cause
         shapes = map(shape_of, jax.tree.leaves(self._batch.get()))
         self.device_axis = not self._pmap_shapes.isdisjoint(shapes)
         if cause is None:
@@ -151,7 +163,7 @@ class JaxReplay(Replay):
             return cause, "backward"
         return cause, "update" if self._is_update else "forward"
 
-    def trace_compiled(self, deadline: Deadline) -> Cause | None:
+    def trace_compiled(self, budget: Budget) -> Cause | None:
         """The first operation that is bad when compiled and not otherwise, if flags keep it so."""
         with self._window.retrace() as step:
             program, inputs = self._program(step, self._sinks_are_loss)
@@ -161,7 +173,7 @@ class JaxReplay(Replay):
             # The constants become arguments, or XLA would fold the whole step away.
             operands = program.consts, [jnp.asarray(array) for array in inputs.values()]
             compiled, failed = jax.jit(partial(evaluator.flags, program))(*operands)
-            deadline.check()
+            budget.check()
             op_by_op, _ = evaluator.flags(program, *operands)
         differing = np.flatnonzero(np.asarray(compiled) & ~np.asarray(op_by_op))
         if not failed or not len(differing):
@@ -248,11 +260,21 @@ class JaxReplay(Replay):
         skipped = records and len(new) == len(old) and records.read(old, new)
         return bool(self._state.checker.find_bad(lost + checked) or skipped)
 
-    def _changed_leaves(self, change: FromSnapshot | ResetWeights) -> list[Leaf] | None:
+    def _changed_leaves(self, change: StateChange) -> list[Leaf] | None:
         state = self._state
         if isinstance(change, FromSnapshot):
             return state.floats_from(change.state)
         leaves = list(state.leaves)
+        weights = state.stats_reader(state.layout).weight_positions
+        if isinstance(change, HalveWeights):
+            return replaced(leaves, weights, [leaf / 2 for leaf in pick(leaves, weights)])
+        if isinstance(change, ZeroMoments):
+            shapes = {shape_of(leaves[i]) for i in weights}
+            alike = (
+                i for i, leaf in enumerate(leaves) if is_float(leaf) and shape_of(leaf) in shapes
+            )
+            moments = [i for i in alike if "opt" in state.layout.names[i] and i not in weights]
+            return replaced(leaves, moments, [*map(jnp.zeros_like, pick(leaves, moments))])
         for position in map(state.layout.names.index, change.names):
             leaf = leaves[position]
             dtype = jnp.result_type(leaf)
@@ -278,19 +300,21 @@ class JaxReplay(Replay):
         hidden = not self._sinks_are_loss
         return EquationLocator(self._run.__code__, pytree.nnx_objects(self._attempt.states), hidden)
 
-    def _cause(self, deadline: Deadline) -> Cause | None:
-        cause = self._interpret(deadline, loss=self._sinks_are_loss)
+    def _cause(self, budget: Budget, unwritten: float) -> Cause | None:
+        cause = self._interpret(budget, unwritten, loss=self._sinks_are_loss)
         if cause and cause.constant and self._sinks_are_loss and self._bad:
             # A check of the support writes -Inf over the NaN, which then shows in the gradient.
-            hidden = self._interpret(deadline, loss=False)
+            hidden = self._interpret(budget, unwritten, loss=False)
             return hidden if hidden and not hidden.chain()[0].constant else cause
         return cause
 
-    def _interpret(self, deadline: Deadline, loss: bool) -> Cause | None:
+    def _interpret(self, budget: Budget, unwritten: float, loss: bool) -> Cause | None:
         provenance = Provenance()
         locator = self._locator()
         captured = self._window.captured_arrays()
-        interpreter = Interpreter(provenance, locator, deadline, captured, not self._has_loss)
+        interpreter = Interpreter(
+            provenance, locator, budget, captured, not self._has_loss, unwritten
+        )
         cause = None
         with self._window.retrace() as step:
             program, inputs = self._program(step, loss)
@@ -314,6 +338,10 @@ class JaxReplay(Replay):
             cause = interpreter.hidden_by_optimizer or cause
         self._saw_numpyro |= locator.saw_numpyro
         self.narrow = interpreter.narrow
+        self.elements = interpreter.elements
+        self._draws = interpreter.draws
+        made = cause and cause.chain()[0].location
+        self.moved_by = "the optimizer" if made and made.call in interpreter.after_update else None
         self._pmap_shapes = interpreter.pmap_shapes
         # A metric beside the loss may be NaN for a reason of its own.
         for in_loss in interpreter.bad_losses:

@@ -1,5 +1,6 @@
 """The changes that a diagnosis tries on a PyTorch step: to its operations, or to its weights."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -8,8 +9,19 @@ import torch
 from torch import Tensor
 
 from lastgood.diagnosis import experiments
-from lastgood.diagnosis.experiments import FillNaN, FromSnapshot, Nudge, ResetWeights, WeightPeak
-from lastgood.diagnosis.provenance import Deadline
+from lastgood.diagnosis.budget import Budget
+from lastgood.diagnosis.experiments import (
+    FillNaN,
+    FromSnapshot,
+    HalveWeights,
+    LiftRate,
+    Nudge,
+    OptionChange,
+    ShortenStep,
+    StateChange,
+    WeightPeak,
+    ZeroMoments,
+)
 from lastgood.runtime.capture import Capture
 from lastgood.torch import _compat
 from lastgood.torch._compat import OpOverload, TorchDispatchMode
@@ -19,21 +31,28 @@ from lastgood.torch.replay.locations import OpLocator
 from lastgood.torch.state import TensorIndex
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_TINY_RATE = 1e-8
 
 
 class ChangedOps(TorchDispatchMode):
     """A dispatch mode that changes some operations. `applied` says whether it has met any."""
 
-    def __init__(self, deadline: Deadline) -> None:
+    def __init__(self, budget: Budget) -> None:
         super().__init__()
         self.applied = False
-        self._deadline = deadline
+        self._budget = budget
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self._deadline.check()
+        self._budget.check()
         return self._run(op, args, kwargs or {})
+
+    def before_call(self, position: int) -> None:
+        """Is called ahead of each of the step's calls, once its random state is set."""
+
+    def after_calls(self) -> None:
+        """Is called however they have ended."""
 
     def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
@@ -42,8 +61,8 @@ class ChangedOps(TorchDispatchMode):
 class WidenedOps(ChangedOps):
     """Computes in `dtype` where the step, or autocast, asks for a narrower one."""
 
-    def __init__(self, deadline: Deadline, dtype: torch.dtype) -> None:
-        super().__init__(deadline)
+    def __init__(self, budget: Budget, dtype: torch.dtype) -> None:
+        super().__init__(budget)
         self._dtype = dtype
         self.narrower = [other for other in _FLOATS if other.itemsize < dtype.itemsize]
 
@@ -54,10 +73,10 @@ class WidenedOps(ChangedOps):
             return op(*args, **kwargs)
         flat, structure = _compat.flatten_arguments((args, kwargs))
         args, kwargs = _compat.unflatten_arguments(list(map(self._wide, flat)), structure)
-        if not _writes(op, args, kwargs):
+        if not writes(op, args, kwargs):
             return op(*args, **kwargs)
         # What is written in place keeps its dtype.
-        written = _writes(op, args, kwargs)
+        written = writes(op, args, kwargs)
         widened = _compat.flatten_arguments((args, kwargs))[0]
         result = op(*args, **kwargs)
         for original, wide in zip(flat, widened, strict=True):
@@ -77,8 +96,8 @@ class WidenedOps(ChangedOps):
 class ChangedCall(ChangedOps):
     """Changes the operations of one call in the step, and those of its derivative."""
 
-    def __init__(self, deadline: Deadline, locator: OpLocator, change: Nudge | FillNaN) -> None:
-        super().__init__(deadline)
+    def __init__(self, budget: Budget, locator: OpLocator, change: Nudge | FillNaN) -> None:
+        super().__init__(budget)
         self._locator = locator
         self._change = change
 
@@ -90,8 +109,8 @@ class ChangedCall(ChangedOps):
         if isinstance(self._change, Nudge):
             return op(*self._nudged(op, primitive, list(args), kwargs), **kwargs)
         result = op(*args, **kwargs)
-        for tensor in _compat.flatten_arguments([result, _writes(op, args, kwargs)])[0]:
-            if _is_real(tensor) and tensor.isnan().any():
+        for tensor in _compat.flatten_arguments([result, writes(op, args, kwargs)])[0]:
+            if is_real(tensor) and tensor.isnan().any():
                 self.applied = True
                 tensor.masked_fill_(tensor.isnan(), self._change.value)
         return result
@@ -105,10 +124,10 @@ class ChangedCall(ChangedOps):
         )
         if position is None or whole_power:
             return args
-        written = _writes(op, args, kwargs)
+        written = writes(op, args, kwargs)
 
         def nudge(operand: Any) -> Any:
-            if not _is_real(operand):
+            if not is_real(operand):
                 return operand
             suspect = as_suspect("", operand)
             values = experiments.nudged(primitive, suspect.values, suspect.dtype)
@@ -122,35 +141,74 @@ class ChangedCall(ChangedOps):
 
 
 def weight_peaks(index: TensorIndex) -> list[WeightPeak]:
+    """Of an untrained tensor, an infinity or a huge negative value may be a mask."""
     peaks = []
-    for name, weight in index.weights():
-        if weight.requires_grad and _is_real(weight) and weight.numel():
+    for name, weight in (*index.weights(), *index.buffers()):
+        if is_real(weight) and weight.numel():
             bounds = [bound.item() for bound in torch.aminmax(weight.detach())]
-            peaks.append(WeightPeak(name, _dtype_name(weight), max(bounds, key=abs)))
+            if weight.requires_grad or 0 < bounds[1] < math.inf:
+                peak = max(bounds, key=abs) if weight.requires_grad else bounds[1]
+                peaks.append(WeightPeak(name, _dtype_name(weight), peak))
     return peaks
 
 
-def change_weights(
-    change: FromSnapshot | ResetWeights, index: TensorIndex, undo: ExitStack
-) -> None:
-    """Changes the live weights until `undo` is closed."""
+def change_state(change: StateChange, index: TensorIndex, undo: ExitStack) -> None:
+    """Changes the live weights or moments until `undo` is closed."""
+
+    def saved(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        undo.callback(Capture([Weights(tensors, "host")]).restore)
+        return tensors
+
     if isinstance(change, FromSnapshot):
-        undo.callback(Capture([Weights(index.trainable, "host")]).restore)
+        saved(index.trainable)
         change.state.trained.restore()
-        return
-    weights = [weight for name, weight in index.weights() if name in change.names]
-    undo.callback(Capture([Weights(weights, "host")]).restore)
-    for weight in weights:
-        values = experiments.reset(as_suspect("", weight).values, _dtype_name(weight))
-        weight.data.copy_(torch.tensor(values))
+    elif isinstance(change, HalveWeights):
+        for weight in saved(index.trainable):
+            weight.data.div_(2)
+    elif isinstance(change, ZeroMoments):
+        for moment in saved(_moments(index)):
+            moment.data.zero_()
+    else:
+        named = (*index.weights(), *index.buffers())
+        for weight in saved([weight for name, weight in named if name in change.names]):
+            values = experiments.reset(as_suspect("", weight).values, _dtype_name(weight))
+            weight.data.copy_(torch.tensor(values))
 
 
-def _writes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def new_options(change: OptionChange, index: TensorIndex) -> list[tuple[dict[str, Any], str, Any]]:
+    """Each of the optimizers' groups that a change applies to, with its key and its new value."""
+    groups = [group for own in index.state.optimizers for group in own.param_groups]
+    if isinstance(change, ShortenStep):
+        return [(group, "lr", group["lr"] * change.factor) for group in groups]
+    if isinstance(change, LiftRate):
+        return [(group, "lr", group["lr"] + _TINY_RATE) for group in groups if group["lr"] == 0]
+    key = "line_search_fn"
+    return [(group, key, "strong_wolfe") for group in groups if group.get(key, "") is None]
+
+
+def change_options(change: OptionChange, index: TensorIndex, undo: ExitStack) -> None:
+    """Changes the optimizers' groups until `undo` is closed."""
+    for group, key, value in new_options(change, index):
+        undo.callback(group.__setitem__, key, group[key])
+        group[key] = value
+
+
+def _moments(index: TensorIndex) -> list[Tensor]:
+    states = (pair for optimizer in index.state.optimizers for pair in optimizer.state.items())
+    return [
+        value
+        for weight, state in states
+        for key, value in (state or {}).items()
+        if key != "step" and is_real(value) and value.shape == weight.shape
+    ]
+
+
+def writes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     written = _compat.flatten_arguments(_compat.written_by(op, args, kwargs))[0]
     return [tensor for tensor in written if tensor is not None]
 
 
-def _is_real(value: object) -> bool:
+def is_real(value: object) -> bool:
     """Whether it is an ordinary tensor of real floating-point numbers."""
     if type(value) not in (Tensor, torch.nn.Parameter) or not isinstance(value, Tensor):
         return False

@@ -54,7 +54,7 @@ class ErrorTrial(UndoneUpdates):
     def begin(self, index: TensorIndex, undo: ExitStack) -> TorchBatch | None:
         super().begin(index, undo)
         if self._weights:
-            changes.change_weights(self._weights, index, undo)
+            changes.change_state(self._weights, index, undo)
         self._norms = self._weight_norms()
         if self.finite_values is None:
             return None

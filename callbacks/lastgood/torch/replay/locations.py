@@ -52,6 +52,10 @@ class OpLocator:
         location = location._replace(primitive=primitive, forward=forward, derivative=True)
         return location._replace(function=name) if custom else location, (key, primitive)
 
+    def here(self, primitive: str) -> OpLocation:
+        """The line that is running, even within a backward pass."""
+        return self._locate_in(self._stack(), primitive)[0]
+
     def with_iteration(self, location: OpLocation, key: Any) -> OpLocation:
         """Call once the replay is over: `location`, with no iteration unless it is in a loop."""
         forward = key[0] if location.forward else key

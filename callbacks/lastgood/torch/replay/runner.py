@@ -15,11 +15,21 @@ from lastgood.core import pickling
 from lastgood.core.incident import Phase
 from lastgood.core.stats import ROUNDING
 from lastgood.diagnosis import raised
-from lastgood.diagnosis.experiments import Change, FillNaN, Nudge, WeightPeak, Widen
+from lastgood.diagnosis.budget import Budget
+from lastgood.diagnosis.experiments import (
+    Change,
+    FillNaN,
+    Nudge,
+    OptionChange,
+    StateChange,
+    WeightPeak,
+    Widen,
+)
 from lastgood.diagnosis.layout import Substitutes
-from lastgood.diagnosis.provenance import Cause, Deadline
+from lastgood.diagnosis.provenance import HARMLESS, Cause
 from lastgood.diagnosis.raised import ErrorSite
 from lastgood.diagnosis.replay import Replay
+from lastgood.diagnosis.searches import FillZeroRows, Redraw
 from lastgood.runtime.capture import Capture
 from lastgood.storage.schema import FORMAT, TorchFailedBatch
 from lastgood.torch import _compat, dtensor, ragged, rng, tree
@@ -27,7 +37,7 @@ from lastgood.torch.batch import TorchBatch
 from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files
 from lastgood.torch.checks.step_checks import STOPPED
-from lastgood.torch.replay import changes
+from lastgood.torch.replay import changes, counted
 from lastgood.torch.replay.locations import OpLocator
 from lastgood.torch.replay.tracer import Tracer
 from lastgood.torch.state import TensorIndex
@@ -83,11 +93,13 @@ class Trial(UndoneUpdates):
 
     Args:
         get_batch: Gives the batch, once the state is rewound.
-        change: Changes the weights until the `ExitStack` is closed.
+        change: Changes the state until the `ExitStack` is closed.
 
     Attributes:
         cause: Under a `Tracer`, that of the failure.
+        idle_weight: Under a `Tracer`, one that is bad although its gradient is all zeros.
         losses: Those that went into a backward pass.
+        moved_by: The optimizer that had moved the weights ahead of the last of those.
     """
 
     def __init__(
@@ -102,7 +114,10 @@ class Trial(UndoneUpdates):
         self.has_failed = False
         self.position = 0
         self.cause: Cause | None = None
+        self.idle_weight: str | None = None
         self.losses: list[Tensor] = []
+        self.moved_by: str | None = None
+        self._mover: str | None = None  # the optimizer that has moved them so far
         self._window = failed.window
         self._phase = failed.phase or "update"
         self._is_collective = failed.window.is_collective
@@ -125,7 +140,12 @@ class Trial(UndoneUpdates):
     def unobserved(self) -> AbstractContextManager[object]:
         return self._tracer.paused() if self._tracer else nullcontext()
 
+    def before_call(self, position: int) -> None:
+        if isinstance(self.mode, changes.ChangedOps):
+            self.mode.before_call(position)
+
     def on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
+        self.moved_by = self._mover
         with self.unobserved():
             self.losses += [dtensor.local(loss).detach() for loss in losses]
         self._check([("loss", loss) for loss in losses])
@@ -152,7 +172,10 @@ class Trial(UndoneUpdates):
             raise StopRerun
         if self._tracer:
             self._tracer.locator.optimizer = type(optimizer).__name__
-        result = self.update(optimizer, step, closure)
+        result = self.update(
+            optimizer, step, closure and partial(self._evaluate, optimizer, closure)
+        )
+        self._mover = type(optimizer).__name__
         if not failed.loss_came_late:
             self.on_last_result()
         if stop_here:
@@ -181,6 +204,8 @@ class Trial(UndoneUpdates):
         self._check(list(self.index.all_tensors()), may_be_infinite=untrained)
 
     def end(self, error: Exception | None) -> None:
+        if isinstance(self.mode, changes.ChangedOps):
+            self.mode.after_calls()
         if not self.has_failed:
             self.position = self._window.position
         if error is None:
@@ -190,6 +215,13 @@ class Trial(UndoneUpdates):
         self.has_failed = True
         if self._tracer:
             self.cause = _cause_of_error(error, self._tracer, self._batch)
+
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """An optimizer that calls its closure again has moved the weights."""
+        self.moved_by = self._mover
+        loss = closure()
+        self._mover = type(optimizer).__name__
+        return loss
 
     @torch.compiler.disable
     def _check(self, tensors: list[NamedTensor], may_be_infinite: Container[str] = ()) -> None:
@@ -205,9 +237,15 @@ class Trial(UndoneUpdates):
             if self._tracer:
                 sinks = [dtensor.local(tensor) for name, tensor in tensors if name in bad]
                 self.cause = self._tracer.find_cause(sinks)
+                spoilt = (named for named in self.index.trained_weights() if named[0] in bad)
+                self.idle_weight = next((name for name, own in spoilt if _is_idle(own)), None)
         # The other ranks would wait for ever in their next collective.
         if not self._is_collective:
             raise StopRerun
+
+
+def _is_idle(weight: Tensor) -> bool:
+    return changes.is_real(weight.grad) and weight.grad is not None and not weight.grad.any()
 
 
 def _label_inputs(tracer: Tracer, batch: TorchBatch) -> None:
@@ -268,29 +306,40 @@ class TorchReplay(Replay):
             self.inexact = f"the replay did not begin with `{moved[0]}` as the step had found it"
         return trial.has_failed
 
-    def fails_with(self, change: Change, deadline: Deadline) -> bool | None:
-        mode: changes.ChangedOps
-        weights_change = None
+    def fails_with(self, change: Change, budget: Budget) -> bool | None:
+        mode = changes.ChangedOps(budget)
+        state_change = None
         if isinstance(change, Widen):
-            mode = changes.WidenedOps(deadline, getattr(torch, change.dtype))
+            mode = changes.WidenedOps(budget, getattr(torch, change.dtype))
             weights = self._window.inventory.index().optimized
             if self.phase == "update" and any(w.dtype in mode.narrower for w in weights):
                 return None  # an update in place stays as narrow as the weights
         elif isinstance(change, Nudge | FillNaN):
-            mode = changes.ChangedCall(deadline, self._locator(), change)
-        else:
-            mode = changes.ChangedOps(deadline)
-            weights_change = partial(changes.change_weights, change)
-        trial = self._try({}, mode, weights_change)
-        return trial.has_failed if mode.applied or weights_change else None
+            mode = changes.ChangedCall(budget, self._locator(), change)
+        elif isinstance(change, Redraw):
+            reach = self._window.find_reach().objects.values()
+            mode = counted.RedrawnOps(budget, self._locator(), change, reach)
+        elif isinstance(change, FillZeroRows):
+            mode = counted.FilledZeroRows(budget, self._locator(), change)
+        elif isinstance(change, OptionChange):
+            if not changes.new_options(change, self._window.inventory.index()):
+                return None
+            state_change = partial(changes.change_options, change)
+        elif isinstance(change, StateChange):
+            state_change = partial(changes.change_state, change)
+        trial = self._try({}, mode, state_change)
+        return trial.has_failed if mode.applied or state_change else None
 
     def weight_peaks(self) -> list[WeightPeak]:
         return changes.weight_peaks(self._window.inventory.index())
 
-    def trace(self, deadline: Deadline) -> tuple[Cause, Phase] | None:
-        tracer = Tracer(self._locator(), deadline, self.collective)
+    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
+        tracer = Tracer(self._locator(), budget, self.collective, unwritten)
         trial = self._try({}, tracer)
         self.narrow = tracer.narrow
+        self.elements = tracer.elements
+        self.moved_by = trial.moved_by
+        self.idle_weight = trial.idle_weight
         if trial.has_failed and self.trace_only:
             self._note_failed_position(trial)
         if self.collective and self.phase != "forward" and tracer.escaped:

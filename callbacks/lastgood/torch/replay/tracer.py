@@ -11,15 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lastgood.diagnosis.provenance import (
-    HARMLESS,
-    Array,
-    Cause,
-    Deadline,
-    Labels,
-    Operation,
-    Provenance,
-)
+from lastgood.diagnosis.budget import Budget
+from lastgood.diagnosis.provenance import HARMLESS, Array, Cause, Labels, Operation, Provenance
 from lastgood.torch import _compat, dtensor
 from lastgood.torch._compat import OpOverload, TorchDispatchMode, TreeSpec
 from lastgood.torch.checks.exact import as_suspect
@@ -32,17 +25,22 @@ class Tracer(TorchDispatchMode):
     Labels belong to storages, so views need no handling, and they go when the storage does.
     If `collective`, other ranks are replaying too, so no failure of its own may end the step.
     `escaped` is then the cause of the first bad value that this rank sent them. `narrow` says
-    whether any result has had 16 bits.
+    whether any result has had 16 bits, and `elements` counts those of all results. New memory is
+    filled with `unwritten`.
     """
 
-    def __init__(self, locator: OpLocator, deadline: Deadline, collective: bool) -> None:
+    def __init__(
+        self, locator: OpLocator, budget: Budget, collective: bool, unwritten: float
+    ) -> None:
         super().__init__()
+        self.elements = 0
+        self._unwritten = unwritten
         self.narrow = False
         self.escaped: Cause | None = None
         self.last_bad_results: list[Tensor] = []
         self._collective = collective
         self.locator = locator
-        self._deadline = deadline
+        self._budget = budget
         self._provenance = Provenance()
         self._labels: dict[Any, Tensor | int] = {}  # by storage
         self._peaks: dict[Any, list[float]] = defaultdict(list)
@@ -71,7 +69,7 @@ class Tracer(TorchDispatchMode):
         dense = map(_dense, sinks)
         cause = self._provenance.find_cause([(_host(sink), self._load(sink)) for sink in dense])
         for link in cause.chain() if cause else ():
-            if link.location:
+            if link.location and not link.unwritten:
                 link.location = self.locator.with_iteration(*self._keys[id(link.location)])
         return cause
 
@@ -97,13 +95,15 @@ class Tracer(TorchDispatchMode):
 
     def _trace_op(self, op: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         primitive = _compat.op_name(op)
-        if self._paused or "empty" in primitive:
+        if self._paused:
             return run()
+        if "empty" in primitive:
+            return self._fill(primitive, run())
         if _compat.is_collective(op):
             cause = self.find_cause(_floats(_compat.sent_by(op, args)))
             self.escaped = self.escaped or (cause if cause and not cause.constant else None)
             return run()
-        self._deadline.check()
+        self._budget.check()
         location, key = self.locator.locate(primitive)
         if self._inputs and primitive in ("lift_fresh", "scalar_tensor"):
             return self._label_new_input(run())
@@ -118,6 +118,7 @@ class Tracer(TorchDispatchMode):
         result = run()
         results = _results(result, written)
         self.narrow |= any(tensor.element_size() == 2 for tensor in results)
+        self.elements += sum(tensor.numel() for tensor in results)
         peak = max(map(_peak, results), default=0.0)
         if peak < math.inf:
             self._peaks[key].append(peak)
@@ -139,6 +140,15 @@ class Tracer(TorchDispatchMode):
             self._store(_dense(tensor), labels)
         self.last_bad_results = results
         return result
+
+    def _fill(self, primitive: str, new: Tensor) -> Tensor:
+        if _is_float(new) and new.layout is torch.strided:
+            new.fill_(self._unwritten)
+            if math.isnan(self._unwritten):
+                location = self.locator.here(primitive)
+                dtype = str(new.dtype).removeprefix("torch.")
+                self._store(new, self._provenance.label_unwritten(location, dtype))
+        return new
 
     def _label_new_input(self, tensor: Tensor) -> Tensor:
         if _is_float(tensor) and _peak(tensor) == math.inf:

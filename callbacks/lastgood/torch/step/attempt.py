@@ -186,7 +186,7 @@ class Attempt:
                     during_update.callback(setattr, self.checks, "in_line_search", False)
                     result = step(closure=partial(self._line_search_closure, optimizer, closure))
             except _Veto as veto:
-                self._end_update(completed=False)
+                self._end_update(completed=False, has_begun=self.checks.in_line_search)
                 return veto.loss
         self._end_update(completed=True)
         return result
@@ -335,12 +335,14 @@ class Attempt:
             )
 
     @torch.compiler.disable
-    def _end_update(self, completed: bool) -> None:
+    def _end_update(self, completed: bool, has_begun: bool = False) -> None:
+        """One that `has_begun` has made its own writes, although it was stopped."""
         if completed or self.irreversible or self._trained:
             self._enter(StepPhase.UPDATED)
+        if completed or has_begun:
+            self._writes = _compat.total_version(self.index.trainable)
         if completed:
             self.updated = True
-            self._writes = _compat.total_version(self.index.trainable)
             if self._update_is_safe:
                 self.checks.after_safe_update()
         if self._inventory.is_thorough:

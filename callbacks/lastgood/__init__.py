@@ -12,7 +12,7 @@ from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.core.policy import Policy
 from lastgood.storage.runs import incidents, latest
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 logging.getLogger("lastgood").addFilter(display.clean_record)
 

@@ -1,7 +1,9 @@
 """Loops that update past the guard, keep state in odd places, or step at their own rhythm."""
 
+import copy
 import gc
 import math
+import pickle
 from contextlib import suppress
 
 import pytest
@@ -315,3 +317,25 @@ def test_a_dropped_guard_frees_its_folder(model, tmp_path, caplog):
     assert "step" not in vars(optimizer)
     Guard(tmp_path, model, optimizer).close()
     assert "earlier guard" not in caplog.text
+
+
+class Agent:
+    def __init__(self):
+        self.net = torch.nn.Linear(2, 1)
+        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1)
+
+    def train(self, x):
+        self.optimizer.zero_grad()
+        self.net(x).sum().backward()
+        self.optimizer.step()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])
+def test_an_object_with_a_wrapped_method_still_saves(duplicate, tmp_path):
+    agent = Agent()
+    with Guard(tmp_path, agent.net, agent.optimizer) as guard:
+        agent.train = guard.wrap(agent.train)
+        agent.train(torch.ones(2))
+        twin = duplicate(agent)
+        twin.train(torch.ones(2))
+    assert guard.step == 1 and (twin.net.bias - agent.net.bias).item() == pytest.approx(-0.1)

@@ -90,7 +90,7 @@ SETUPS = {
     "bf16": {"bf16": True},
     "scaler": {"scaler": True, "optim": "adamw_torch"},
     "fused scaler": {"scaler": True},
-    "checkpointing": {"activation_checkpointing": True},
+    "checkpointing": {"gradient_checkpointing": True},
     "lora": {"lora": True},
     "seq2seq": {"kind": Seq2SeqTrainer},
     "own loss": {"kind": OwnLoss},
@@ -109,7 +109,6 @@ def trainer(
         "learning_rate": 0.01,
         "logging_steps": 1,
         "save_strategy": "no",
-        "train_sampling_strategy": "sequential",
         "remove_unused_columns": False,
         "label_names": ["labels"],
         "report_to": "none",
@@ -117,6 +116,7 @@ def trainer(
         "use_cpu": DEVICE == "cpu",
     }
     given = {key: options.pop(key) for key in ("data_collator", "model_init") if key in options}
+    shuffles = options.pop("shuffles", False)
     arguments = Seq2SeqTrainingArguments if kind is Seq2SeqTrainer else TrainingArguments
     args = arguments(str(folder / "out"), **defaults | options)
     model = None if "model_init" in given else model or tiny()
@@ -128,6 +128,8 @@ def trainer(
         callbacks=list(callbacks),
         **given,
     )
+    if not shuffles:
+        made._get_train_sampler = torch.utils.data.SequentialSampler
     made.remove_callback(PrinterCallback)
     if scaler:
         use_scaler(made.accelerator)

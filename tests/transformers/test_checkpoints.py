@@ -13,8 +13,8 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import transformers.trainer
 from transformers import TrainerCallback
-from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 import lastgood
 from lastgood.cli.main import main
@@ -37,6 +37,7 @@ from tests.transformers.support import (
     trained,
     trainer,
 )
+from tests.versions import needs
 
 pytestmark = pytest.mark.slow
 
@@ -66,7 +67,7 @@ def weights_in(folder):
 
 @pytest.mark.parametrize("options", [{}, {"save_only_model": True}])
 def test_a_trainer_with_no_guard_resumes_one_exactly(options, tmp_path):
-    options = options | {"train_sampling_strategy": "random"}
+    options = options | {"shuffles": True}
     whole = trained(trainer(tmp_path, **options))
     with pytest.raises(Crash):
         guarded(tmp_path, None, At("on_step_begin", 4, crash), **options).train()
@@ -218,9 +219,10 @@ def test_what_a_kill_left_of_one_is_passed_over_and_cleared(tmp_path):
     assert own_folders(tmp_path) == ["checkpoint-4"]
 
 
+@needs("transformers>=5")
 def test_one_saved_just_in_time_within_a_step_resumes_exactly(tmp_path):
     def request(model):
-        (jit,) = (c for c in made.callback_handler.callbacks if type(c) is JITCheckpointCallback)
+        (jit,) = (c for c in made.callback_handler.callbacks if hasattr(c, "jit_manager"))
         jit.jit_manager.is_checkpoint_requested = True
 
     options = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": BATCH // 2}
@@ -263,7 +265,10 @@ def uploads(monkeypatch):
 
     client = mock.Mock(upload_folder=upload_folder)
     client.create_repo.return_value.repo_id = "someone/tiny"
-    monkeypatch.setattr("transformers.trainer.hf_api", lambda: client)
+    stand_ins = {"hf_api": lambda: client, "upload_folder": upload_folder}
+    for name, stand_in in (stand_ins | {"create_repo": client.create_repo}).items():
+        if hasattr(transformers.trainer, name):
+            monkeypatch.setattr(transformers.trainer, name, stand_in)
     return found
 
 

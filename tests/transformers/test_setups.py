@@ -1,9 +1,12 @@
 """Each set-up of the Trainer: untouched when healthy, one skip for a bad batch, an exact resume."""
 
+import sys
+
 import pytest
 import transformers
 
 import lastgood
+from lastgood.transformers import LastGood
 from tests.support import actions
 from tests.torch.support import assert_same, is_finite
 from tests.transformers.support import (
@@ -25,7 +28,7 @@ every_setup = pytest.mark.parametrize(
         for name, options in SETUPS.items()
     ],
 )
-SHUFFLED = {"train_sampling_strategy": "random", "num_train_epochs": 2}
+SHUFFLED = {"shuffles": True, "num_train_epochs": 2}
 
 
 @every_setup
@@ -88,6 +91,15 @@ def test_a_rollback_goes_back_and_backs_off(options, tmp_path):
 
 
 def test_a_version_that_lacks_a_patched_method_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.delattr(transformers.Trainer, "_finalize_training")
-    with pytest.raises(NotImplementedError, match=r"transformers \S+, which lacks .*_finalize"):
+    monkeypatch.delattr(transformers.Trainer, "get_batch_samples")
+    with pytest.raises(NotImplementedError, match=r"transformers \S+, which lacks .*get_batch"):
         guarded(tmp_path)
+
+
+def test_a_version_that_is_too_old_is_called_that(tmp_path, monkeypatch):
+    made = trainer(tmp_path)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.45.2")
+    with pytest.raises(
+        NotImplementedError, match=r"4\.45\.2 is too old for lastgood\. Install 4\.57"
+    ):
+        LastGood(made)

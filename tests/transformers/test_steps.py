@@ -33,7 +33,7 @@ from tests.transformers.support import (
 pytestmark = pytest.mark.slow
 
 ACCUMULATION = SETUPS["accumulation"]
-SHUFFLED = {"train_sampling_strategy": "random", "num_train_epochs": 2}
+SHUFFLED = {"shuffles": True, "num_train_epochs": 2}
 
 
 # The logs.

@@ -62,9 +62,12 @@ def _parser() -> argparse.ArgumentParser:
 
     folder = "a guard's dirpath, or the folder of one run; a path or a URL"
 
-    status = command("status", "show what happened, and where to resume")
+    status = command("status", "show whether runs are alive, what happened, and where to resume")
     status.epilog = "Exit status: 1 if anything is damaged, 2 if no run can be read, else 0."
-    status.add_argument("folder", metavar="DIR", help=folder)
+    status.add_argument("folder", metavar="DIR", help=f"{folder}. Or a folder of many runs")
+    status.add_argument(
+        "--check", action="store_true", help="exit with status 3 if a run has halted or died"
+    )
     status.add_argument(
         "--no-verify", action="store_true", help="read the checkpoints' manifests, not their files"
     )

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from lastgood.cli import terminal
 from lastgood.core import display
@@ -22,9 +23,18 @@ class Refusal(Exception):
 
 
 def read(text: str) -> Summary:
+    root = locate(text)
+    return read_run(own_run(root) or refuse(root))
+
+
+def read_run(run: Folder) -> Summary:
     """Quick: of the checkpoints, it reads only the manifests."""
-    run = _find(text)
-    return summary.read(run, inventory.take(run, "none"))
+    known = summary.read(run, inventory.take(run, "none"))
+    known = summary.with_signs_of_life(known)
+    if known.state == "open" and known.alive is False:
+        # It may have ended in good order between the two looks.
+        return summary.with_signs_of_life(summary.read(run, inventory.take(run, "none")))
+    return known
 
 
 def verified(known: Summary, depth: Depth) -> Summary:
@@ -34,6 +44,14 @@ def verified(known: Summary, depth: Depth) -> Summary:
 
 def fail(error: Exception, folder: str, as_json: bool) -> int:
     """Prints the cause, and gives the exit status."""
+    cause = cause_of(error, folder)
+    if as_json:
+        terminal.say_json({"format": FORMAT, "error": cause})
+    terminal.complain(cause)
+    return _UNREADABLE
+
+
+def cause_of(error: Exception, folder: str) -> str:
     folder = display.url_without_credentials(folder)
     if isinstance(error, Refusal | NewerFormat):
         cause = str(error)
@@ -43,14 +61,10 @@ def fail(error: Exception, folder: str, as_json: bool) -> int:
         cause = f"{error.filename or folder} cannot be read: {error.strerror or error}"
     else:
         cause = f"{folder} cannot be read: {error}"
-    cause = " ".join(cause.splitlines())
-    if as_json:
-        terminal.say_json({"format": FORMAT, "error": cause})
-    terminal.complain(cause)
-    return _UNREADABLE
+    return " ".join(cause.splitlines())
 
 
-def _find(text: str) -> Folder:
+def locate(text: str) -> Folder:
     if not text:
         raise Refusal("the path is empty")
     root = runs.locate(text)
@@ -60,11 +74,17 @@ def _find(text: str) -> Folder:
             raise Refusal(f"{root} is a file, not a run's folder. `lastgood scan` checks a file.")
         if not root.path.exists():
             raise Refusal(f"{root} does not exist")
+    return root
+
+
+def own_run(root: Folder) -> Folder | None:
+    """The newest of a `dirpath`, or of the default one in a Trainer's folder."""
     if run := runs.newest(root):
         return run
-    names = root.entries()
-    if names.get("lastgood") and (run := runs.newest(root / "lastgood")):
-        return run
-    if not names:
+    return runs.newest(root / "lastgood") if root.entries().get("lastgood") else None
+
+
+def refuse(root: Folder) -> NoReturn:
+    if not root.entries():
         raise Refusal(f"{root} is empty" + ("" if root.path else ", or does not exist"))
     raise Refusal(f"{root} holds no run. Name the guard's dirpath, once it has made a step.")

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from lastgood.cli import reading, terminal
+from lastgood.cli import reading, sweep, terminal
+from lastgood.cli.sweep import Row
 from lastgood.report import groups
 from lastgood.report.groups import Group
 from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.summary import Summary
-from lastgood.report.text import counted, moment, size
+from lastgood.report.text import ago, counted, moment, size
 
+_NEEDS_ATTENTION = 3
 _GROUPS = 20
 _OTHERS = 5
 _DAMAGE = 5
@@ -20,27 +22,51 @@ _DAMAGE = 5
 
 def run(arguments: Namespace) -> int:
     try:
-        summary = reading.read(arguments.folder)
-        if not arguments.json:
-            # Ahead of the verification, which takes minutes for a large model.
-            terminal.say(*_opening(summary))
-        if not arguments.no_verify:
-            summary = reading.verified(summary, "all")
-        if arguments.json:
-            terminal.say_json(_document(summary))
-        else:
-            terminal.say(*_findings(summary))
+        rows = _show(arguments)
     except BrokenPipeError:
         raise
     # Each of fsspec's filesystems has errors of its own.
     except Exception as error:
         return reading.fail(error, arguments.folder, arguments.json)
-    return int(summary.damaged)
+    if arguments.check and any(row.summary and row.summary.needs_attention for row in rows):
+        return _NEEDS_ATTENTION
+    return int(any(row.summary is None or row.summary.damaged for row in rows))
+
+
+def _show(arguments: Namespace) -> list[Row]:
+    """The folder's own run in full, and a row for each if there are others below it."""
+    top = reading.locate(arguments.folder)
+    document: dict[str, Any] = {"format": reading.FORMAT}
+    own = []
+    if run := reading.own_run(top):
+        summary = reading.read_run(run)
+        if not arguments.json:
+            # Ahead of the verification, which takes minutes for a large model.
+            terminal.say(*_opening(summary))
+        if not arguments.no_verify:
+            summary = reading.verified(summary, "all")
+        if not arguments.json:
+            terminal.say(*_findings(summary))
+        document |= _document(summary)
+        own = [Row(top, summary)]
+        # A Trainer's folder may hold data sets too.
+        top = summary.root if summary.root and run != top else top
+    found = sweep.dirpaths(top)
+    rows = sweep.read(found) if len(found) > len(own) else []
+    if not (own or rows):
+        reading.refuse(top)
+    if arguments.json:
+        terminal.say_json(document | ({"runs": [*map(sweep.entry, rows)]} if rows else {}))
+    elif rows:
+        terminal.say(*[""] * len(own), *sweep.table(top, rows))
+    return own + rows
 
 
 def _opening(summary: Summary) -> Iterator[str]:
     yield f"run          {summary.run}"
     yield f"state        {summary.headline}"
+    yield f"heard of     {ago(summary.heard_at)}"
+    yield f"last saved   {ago(summary.saved_at)}"
     if others := [other.name for other in summary.others]:
         more = f"{len(others) - _OTHERS} more, then " if others[_OTHERS:] else ""
         yield f"other runs   {more}{', '.join(others[-_OTHERS:])}"
@@ -92,15 +118,10 @@ def _group(group: Group) -> Iterator[str]:
 def _document(summary: Summary) -> dict[str, Any]:
     point = summary.resume_point
     return {
-        "format": reading.FORMAT,
-        "run": str(summary.run),
+        **sweep.vital_signs(summary),
         "other_runs": list(map(str, summary.others)),
-        "state": summary.state,
-        "steps": summary.attempts,
-        "damaged": summary.damaged,
         "problems": list(map(str, summary.damage)),
         "checkpoints": list(map(asdict, summary.checkpoints)),
-        "counts": Counter(incident.action for incident in summary.incidents),
         "incidents": [
             {
                 "title": group.title,

@@ -13,8 +13,8 @@ OLDEST = {
     "torch": "2.6",
     "lightning": "2.2",
     "pytorch_lightning": "2.2",
-    "transformers": "5.27",
-    "accelerate": "1.16",
+    "transformers": "4.57",
+    "accelerate": "1.10",
     "jax": "0.8",
     "flax": "0.12",
     "optax": "0.2.6",
@@ -54,14 +54,26 @@ def missing_extra(extra: str, cause: ImportError) -> ImportError:
 
 def warn_if_too_old(module: str) -> None:
     """`module` is one that has been imported."""
-    found = release(module)
-    if module in OLDEST and found and found < Version(OLDEST[module]).release:
+    if _is_too_old(module):
         log.warning(
             "lastgood supports %s %s and later. With %s it may not protect the run.",
             module,
             OLDEST[module],
             installed([module]),
         )
+
+
+def require_recent(module: str) -> None:
+    """For one that is known not to work below its oldest supported version."""
+    if _is_too_old(module):
+        raise NotImplementedError(
+            f"{installed([module])} is too old for lastgood. Install {OLDEST[module]} or later."
+        )
+
+
+def _is_too_old(module: str) -> bool:
+    found = release(module)
+    return bool(module in OLDEST and found and found < Version(OLDEST[module]).release)
 
 
 def installed(modules: Iterable[str]) -> str:

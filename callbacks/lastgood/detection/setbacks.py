@@ -254,8 +254,9 @@ class Inquiry:
 
     def evidence(self, step: int) -> str:
         """`step` is the baseline's."""
-        return (
-            f"on {len(self.old)} recent batches the weights of step {step} have a median loss of "
-            f"{median(self.old):.3g}, against {median(self.live):.3g} now, and are better on "
-            f"{sum(gap > 0 for gap in self.gaps)} of them"
-        )
+        better = sum(gap > 0 for gap in self.gaps)
+        compared = f"on {len(self.old)} recent batches the weights of step {step}"
+        losses = f"{median(self.old):.3g}, against {median(self.live):.3g} now"
+        if 2 * better <= len(self.old):
+            return f"little has been learnt: {compared} have a median loss of {losses}"
+        return f"{compared} have a median loss of {losses}, and are better on {better} of them"

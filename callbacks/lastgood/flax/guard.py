@@ -20,6 +20,7 @@ from lastgood.flax.protect import protect
 from lastgood.flax.roles import Params, validate_step_options
 from lastgood.flax.scan import ScanRunner
 from lastgood.flax.step import WrappedStep
+from lastgood.runtime.guarded_method import in_place_of
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
 
@@ -195,7 +196,7 @@ class Guard(LoopGuard):
             result: T = step(args, kwargs)
             return result
 
-        return guarded
+        return in_place_of(fn, guarded)
 
     @jax.transfer_guard("allow")
     def scan(

@@ -25,6 +25,7 @@ from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import SaveGate
 from lastgood.lightning.user_hooks import BatchSources
 from lastgood.lightning.window import LightningWindow
+from lastgood.report import text
 from lastgood.report.resume import line_with_rate
 from lastgood.runtime import early_stop
 from lastgood.runtime.capture import Capture
@@ -97,6 +98,7 @@ class GuardedFit(FrontEnd):
         self._weights_before_validation: int | None = None  # a digest
         self._outputs = ResultTemplate({"loss": torch.tensor(math.nan)})
         self._logged_counters: dict[str, float] = {}
+        self._logged_step = 0
 
     @property
     def _active(self) -> bool:
@@ -246,8 +248,8 @@ class GuardedFit(FrontEnd):
         elif not self.run.saves.is_saved():
             self._resume.stage = None
             log.warning(
-                "The run stopped where it cannot be saved. Its newest checkpoint is %s.",
-                self.run.directory.latest_checkpoint() or "none at all",
+                "The run stopped where it cannot be saved. %s.",
+                text.newest_checkpoint(self.run.directory.latest_checkpoint()),
             )
 
     def _digest_of_weights(self) -> int:
@@ -447,16 +449,20 @@ class GuardedFit(FrontEnd):
         self._after_rejection = None
 
     def _log_counters(self) -> None:
-        """They are logged at the start, so that a dashboard has them, and whenever they change."""
-        metrics = self.run.state.metrics
-        if metrics == self._logged_counters:
+        """They are logged at the start, whenever a count changes, and at the Trainer's interval."""
+        state = self.run.state
+        counters = state.counters
+        interval = self.trainer.log_every_n_steps
+        is_due = interval and self.trainer.loggers and state.step % interval == 0
+        if counters == self._logged_counters and (not is_due or state.step == self._logged_step):
             return
-        self._logged_counters = metrics
+        self._logged_counters = counters
+        self._logged_step = state.step
         skips = self.run.state.counts["skip"]
         if skips:
             self.trainer.progress_bar_metrics["skips"] = skips
         for logger in self.trainer.loggers:
-            logger.log_metrics(dict(metrics), step=self._internals.logger_step)
+            logger.log_metrics(state.metrics, step=self._internals.logger_step)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a run's folder says: how the run stands, whether to trust it, and where to resume."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -9,9 +10,10 @@ from lastgood.report import groups, resume
 from lastgood.report.groups import Group
 from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.text import counted
-from lastgood.storage import ending, history, journal, runs
+from lastgood.storage import ending, history, journal, layout, lock, runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Damage
+from lastgood.storage.under_way import UnderWay
 
 State = Literal["halted", "ended", "stopped", "open"]
 
@@ -30,6 +32,8 @@ class Summary:
         checkpoints: Newest first.
         attempts: How many there have been, as far as the files show.
         ending: Why the run ended, if its newest checkpoint was saved for another reason.
+        alive: A process is at work on it. None if that has not been, or cannot be, told.
+        heard_at: When it last wrote anything, in seconds since the epoch.
     """
 
     run: Folder
@@ -40,6 +44,8 @@ class Summary:
     attempts: int
     damage: list[Damage]
     ending: str | None = None
+    alive: bool | None = None
+    heard_at: float | None = None
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -84,11 +90,26 @@ class Summary:
         if halt := self.halt:
             return f"Halted at step {halt.step}: {halt.reason}."
         steps = counted(self.attempts, "step")
+        if self.state == "open" and self.alive is not None:
+            return (
+                f"Alive, after {steps}."
+                if self.alive
+                else f"Dead after {steps}, with no end recorded."
+            )
         return {
             "ended": f"Ended after {steps}.",
             "stopped": f"Stopped early, and saved, after {steps}.",
             "open": f"No end is recorded after {steps}: it is still running, or was killed.",
         }[self.state]
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether it has halted, or has died."""
+        return self.state == "halted" or (self.state == "open" and self.alive is False)
+
+    @property
+    def saved_at(self) -> float | None:
+        return self.resume_point.time if self.resume_point else None
 
     @property
     def assessment(self) -> str:
@@ -155,6 +176,27 @@ def read(run: Folder, checkpoints: list[CheckpointInfo]) -> Summary:
     attempts = max(reached)
     reason = ending.reason(run, attempts)
     return Summary(run, root, others, checkpoints, incidents, attempts, damage, reason)
+
+
+def with_signs_of_life(known: Summary) -> Summary:
+    """Only the newest run in a `dirpath` can be alive."""
+    root = known.root
+    alive, renewed = lock.holder_of(root) if root else (False, None)
+    times = [renewed, known.saved_at, *(incident.time for incident in known.incidents[-1:])]
+    times.append(_modified(known.run, layout.HISTORY))
+    attempts = known.attempts
+    if root and known.state == "open":
+        times.append(_modified(root, layout.UNDER_WAY))
+        with suppress(OSError):
+            attempts = max([attempts, *(own.step for own in UnderWay(root).read()[-1:])])
+    heard_at = max(filter(None, times), default=None)
+    return replace(known, alive=alive, heard_at=heard_at, attempts=attempts)
+
+
+def _modified(folder: Folder, name: str) -> float | None:
+    with suppress(OSError):
+        return (folder.path / name).stat().st_mtime if folder.path else None
+    return None
 
 
 def _listed(indices: list[int]) -> str:

@@ -37,6 +37,7 @@ FINISHED = (
     "new run, such as the next trial of a sweep, use another `dirpath`."
 )
 
+_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
 _SHOWN = 3
 _SHOWN_SETTINGS = 6
 
@@ -135,6 +136,18 @@ def size(count: int | None) -> str:
         return ""
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} B"
+
+
+def ago(seconds: float | None) -> str:
+    if not seconds:
+        return "never"
+    age = max(time.time() - seconds, 0)
+    unit, length = next(((u, n) for u, n in _UNITS if age >= 2 * n), ("s", 1))
+    return f"{age / length:.0f} {unit} ago"
+
+
+def newest_checkpoint(path: str | None) -> str:
+    return f"The newest checkpoint is {path}" if path else "There is no checkpoint"
 
 
 def moment(seconds: float | None) -> str:

@@ -240,6 +240,7 @@ class CheckpointWriter:
             if not isinstance(error, Exception) and job.thread is None:
                 raise
         else:
+            self._run.saved_step = job.target.step
             self._directory.last_commit = (job.target.folder / save.entry).address
             # Only the real rank 0 knows which checkpoints a rollback needs.
             if writers.is_rank_zero and not self._comm.lone_rank:

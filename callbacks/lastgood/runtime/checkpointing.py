@@ -11,6 +11,7 @@ from lastgood.core.errors import SaveFailed
 from lastgood.core.incident import Incident
 from lastgood.detection.finite import merge_ranks
 from lastgood.recovery.escalation import Decision
+from lastgood.report import text
 from lastgood.runtime import save_schedule
 from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
 from lastgood.runtime.distributed import Communicator
@@ -192,7 +193,7 @@ class CheckpointManager:
                     )
         checkpoint = self._comm.on_rank_zero(self._directory.latest_checkpoint)
         if failure:
-            saved = f"nothing: {failure}. The newest checkpoint is {checkpoint or 'none at all'}"
+            saved = f"nothing: {failure}. {text.newest_checkpoint(checkpoint)}"
         else:
             quality = "and verified" if proven else "but perhaps of no use to a resume"
             saved += f", finite {quality}: {checkpoint}"
@@ -243,10 +244,10 @@ class CheckpointManager:
         return True
 
     def warn_of_no_save(self, cause: str) -> None:
-        newest = "the one that rank 0 names"
+        newest: str | None = "the one that rank 0 names"
         if self._comm.is_rank_zero:
-            newest = self._directory.latest_checkpoint() or "none at all"
-        log.warning("%s. The newest checkpoint is %s.", cause, newest)
+            newest = self._directory.latest_checkpoint()
+        log.warning("%s. %s.", cause, text.newest_checkpoint(newest))
 
     def _save_sound_state(
         self, reason: str, intact: bool, saved_step: int, mend: Mend | None
@@ -285,6 +286,6 @@ class CheckpointManager:
             raise SaveFailed(
                 display.line(
                     f"The run's last state could not be saved in {self._directory.root}: "
-                    f"{failure}. The newest checkpoint is {newest or 'none at all'}."
+                    f"{failure}. {text.newest_checkpoint(newest)}."
                 )
             )

@@ -97,4 +97,5 @@ class Gate:
         """
         if self._live and self._run.status is RunStatus.RUNNING:
             *_, writer = self._live
+            self._run.saved_step = self._run.step
             self._directory.record_passed(self._run.step, writer.last_number, save)

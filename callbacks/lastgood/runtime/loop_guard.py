@@ -58,11 +58,14 @@ class LoopGuard(ABC):
 
     @property
     def counters(self) -> dict[str, float]:
-        """The run's skips, rollbacks, refused saves and back-off, for TensorBoard or W&B.
+        """The run's figures for TensorBoard or W&B, under names that begin with `lastgood/`.
+
+        They are `skips`, `rollbacks`, `refused_saves`, `lr_scale` and `steps_since_checkpoint`, and
+        once they are measured `gradient_norm`, ahead of any clipping, and `weight_size`.
 
         Example:
-            >>> sorted(guard.counters)
-            ['lastgood/lr_scale', 'lastgood/refused_saves', 'lastgood/rollbacks', 'lastgood/skips']
+            >>> guard.counters["lastgood/rollbacks"]
+            0
         """
         return self._run.state.metrics
 

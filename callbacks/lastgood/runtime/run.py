@@ -22,6 +22,7 @@ from lastgood.recovery.causes import Vitals
 from lastgood.recovery.escalation import Decision
 from lastgood.report import publish, resume, text
 from lastgood.runtime import state_dict
+from lastgood.runtime.announcement import announce
 from lastgood.runtime.checkpoint_writer import CheckpointWriter
 from lastgood.runtime.checkpointing import CheckpointManager
 from lastgood.runtime.collapse_review import CollapseReview
@@ -121,6 +122,7 @@ class Run:
         self._resumed_run: str | None = None
         self._resumed_step: int | None = None
         self._fresh_start = False
+        self._is_announced = False
         self._warning: str | None = None  # for a step that is accepted all the same
         self._defect: str | None = None  # of the optimizer's state, as it was loaded
         self._agreed_signal: int | None = None
@@ -152,7 +154,7 @@ class Run:
         self._writer.wait()
         state_dict.load(self.state, stored)
         self._resumed_run = stored["run"]
-        self._resumed_step = self._writer.saved_step = self.state.step
+        self._resumed_step = self.state.saved_step = self._writer.saved_step = self.state.step
 
     def start(self) -> None:
         """Begins the run from the live state. Raises `CorruptState` if that is not finite."""
@@ -167,7 +169,10 @@ class Run:
         state.status = RunStatus.STARTED
         state.pid = os.getpid()
         state.last_incident = None
+        if self._resumed_run:
+            self._history.due_at = 0.0  # so that a reader soon sees that the run has gone on
         self._resumed_run = None
+        self._is_announced = False
         self._proof.reset()
         self.due.start()
         self.journal.start()
@@ -237,6 +242,9 @@ class Run:
         state = self.state
         stats = verdict.stats
         policy = self._options.policy
+        if not self._is_announced:
+            self._announce(can_probe=get_probe is None or get_probe() is not None)
+        state.last_stats = stats
         old_scale = state.escalation.lr_scale
         state.escalation = escalation.after_success(state.escalation, updaters=verdict.updaters)
         ends_block = state.monitor.wants_weight_norms
@@ -246,6 +254,7 @@ class Run:
         if ends_block or not state.healthy_steps:
             norms = (weight_norms or self._backend.weight_norms)()
             state.starvation.look(norms)
+            state.weight_size = state.monitor.size_of(norms) or None
             if ends_block:
                 self._end_block(norms)
         self._history.add_step(state.step, stats)
@@ -291,6 +300,8 @@ class Run:
         self._require(RunStatus.RUNNING)
         state = self.state
         policy = self._options.policy
+        if not self._is_announced:
+            self._announce(can_probe=True)
         undone = undone and (in_part or not state.checker.find_bad(self._backend.suspects()))
         if verdict.cause == "spike":
             probe = get_probe() if get_probe and undone else None
@@ -435,6 +446,11 @@ class Run:
                 if not self.deaths.has_gone_back:
                     self.snapshots.reset(resumed=not self._fresh_start)
         self.state.status = RunStatus.RUNNING
+
+    def _announce(self, can_probe: bool) -> None:
+        self._is_announced = True
+        if self._comm.is_rank_zero:
+            announce(self._backend, self.directory.root, self.state.step, self._options, can_probe)
 
     def _check_starting_state(self) -> None:
         checker = self.state.checker

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lastgood.core.errors import FolderInUse, LeaseLost
 from lastgood.storage import atomic, layout
@@ -27,6 +27,8 @@ BEAT = 8.0  # seconds between renewals
 _MISSED = 2.5  # beats of silence, after which the holder is dead
 _OVERDUE = 2.0  # beats of its own silence, after which the holder may be about to be taken for dead
 _STALE = 600.0  # seconds: more than any two clocks differ
+
+_GLANCE = 0.2  # seconds: far longer than `holder_of` keeps a lock that it has found free
 
 _NO_LOCK = "%s cannot be locked (%s), so keep other runs out of it."
 
@@ -72,6 +74,44 @@ class Lock:
         return lease.end
 
 
+class Holder(NamedTuple):
+    """Whether a live process has a folder's lock, and for a lease when it was last renewed."""
+
+    alive: bool | None
+    renewed: float | None = None
+
+
+def holder_of(root: Folder) -> Holder:
+    """For a reader, which changes nothing. `alive` is None where it cannot be told."""
+    if key_of(root) in _held:
+        return Holder(True)
+    try:
+        content = root.read(LOCK)
+        if root.path and not content.startswith(b"{"):
+            return Holder(_is_locked(root.path / LOCK))
+        lease = json.loads(content)
+        age = time.time() - lease["time"]
+    except FileNotFoundError:
+        return Holder(False)
+    except (ImportError, KeyError, OSError, TypeError, ValueError):
+        return Holder(None)
+    if _is_gone(lease) or age > _MISSED * BEAT:
+        return Holder(False, lease["time"])
+    return Holder(True if age > -_MISSED * BEAT else None, lease["time"])  # or the clocks differ
+
+
+def _is_locked(path: Path) -> bool:
+    """`filelock` would need the right to write."""
+    import fcntl  # Windows has none
+
+    with open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def key_of(root: Folder) -> tuple[int, str]:
     """The same for every path to one folder, within one process."""
     return os.getpid(), os.path.realpath(root.path) if root.path else root.address
@@ -89,7 +129,7 @@ def _lock_file(root: Folder) -> Callable[[], None]:
     path = os.path.realpath(str(root / LOCK))
     lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=_GLANCE, poll_interval=_GLANCE / 10)
     except filelock.Timeout:
         raise FolderInUse(root, "another live run") from None
     except OSError as error:

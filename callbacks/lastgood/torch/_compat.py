@@ -1,4 +1,4 @@
-"""All that this package uses of the internals of PyTorch, torchmetrics, Fabric and Accelerate.
+"""All that this package uses of the internals of PyTorch and of the libraries on top of it.
 
 That is whatever they do not document, whether or not its name begins with an underscore.
 """
@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from itertools import repeat
 from operator import attrgetter
 from pathlib import Path
@@ -31,7 +32,8 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lastgood.runtime.patching import MethodWrapper, PatchPoint, require_patch_points
+from lastgood.runtime.guarded_method import GuardedMethod
+from lastgood.runtime.patching import MethodWrapper, Patches, PatchPoint, require_patch_points
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -50,6 +52,7 @@ LOADER_ITERATOR = PatchPoint("DataLoader", "_get_iterator")
 AUTOGRAD_BACKWARD = PatchPoint("torch.autograd", "backward")
 DDP_FORWARD = PatchPoint("DistributedDataParallel", "forward")
 DDP_JOIN_HOOK = PatchPoint("DistributedDataParallel", "join_hook")
+UNSAVED_ATTRIBUTES = PatchPoint("BaseAlgorithm", "_excluded_save_params")
 JOIN_MAIN_HOOK = PatchPoint("JoinHook", "main_hook")
 
 require_patch_points(
@@ -257,6 +260,20 @@ def batches_in_flight(iterator: object) -> int:
     return getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
 
 
+# Stable-Baselines3.
+
+
+def keep_out_of_saves(owner: object) -> None:
+    """It pickles each attribute by itself, so a loaded method would belong to a copy of `owner`."""
+    if hasattr(owner, UNSAVED_ATTRIBUTES.attribute):
+        Patches(lasting=True).wrap(owner, UNSAVED_ATTRIBUTES, partial(_with_guarded, owner))
+
+
+def _with_guarded(owner: object, unsaved: Callable[[], list[str]]) -> list[str]:
+    ours = GuardedMethod | MethodWrapper
+    return [*unsaved(), *(name for name, value in vars(owner).items() if isinstance(value, ours))]
+
+
 # Accelerate.
 
 _STEP_COPIES = ("_optimizer_original_step_method", "_optimizer_patched_step_method")
@@ -364,6 +381,10 @@ def mark_updated(metric: nn.Module) -> None:
 MODULE_CALL = nn.Module._call_impl.__code__
 FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
+
+
+def has_gradient_hook(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def running_node() -> Node | None:

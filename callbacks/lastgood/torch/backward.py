@@ -6,6 +6,7 @@ while any step runs. A listener hears only of the passes in its own thread.
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,21 @@ def stop(listener: Listener) -> None:
             _patches.remove()
 
 
+def is_cached(loss: Tensor) -> bool:
+    """Whether the loss is a detached number with a hook that does the real backward pass.
+
+    Such a loss is the sum of chunks that have each gone into backward already.
+    """
+    nodes = deque([loss.grad_fn] if loss.grad_fn else ())
+    leaf = None if nodes else loss
+    while nodes and leaf is None:
+        node = nodes.popleft()
+        leaf = getattr(node, "variable", None)
+        nodes.extend({before for before, _ in node.next_functions if before} - {*nodes})
+    is_number = leaf is not None and leaf.ndim == 0 and not isinstance(leaf, torch.nn.Parameter)
+    return is_number and not nodes and _compat.has_gradient_hook(leaf)
+
+
 @torch.compiler.disable
 def _on_backward(
     original: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
@@ -46,8 +62,9 @@ def _on_backward(
     def run() -> None:
         original(tensors, grad_tensors, *args, **kwargs)
 
-    # With gradients given, this is the inside of a larger pass, as in activation checkpointing.
-    listener = _listeners.get(threading.get_ident()) if grad_tensors is None else None
+    # The inside of a larger pass, as in activation checkpointing or a cached loss, has no loss.
+    is_whole = grad_tensors is None and _compat.running_node() is None
+    listener = _listeners.get(threading.get_ident()) if is_whole else None
     if listener is None:
         run()
     else:

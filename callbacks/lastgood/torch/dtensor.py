@@ -45,3 +45,14 @@ def from_local_like(tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
         shape=tensor.shape,
         stride=tensor.stride(),
     )
+
+
+def part_of(whole: Tensor, live: Tensor) -> Tensor:
+    """`whole`, sharded as `live` is. It takes no collective, since every rank has all of it."""
+    if not is_sharded(live) or is_sharded(whole):
+        return whole
+    from torch.distributed.tensor import DTensor
+
+    mesh = live.device_mesh
+    replicated = DTensor.from_local(whole.to(live.device), mesh, run_check=False)
+    return replicated.redistribute(mesh, live.placements)

@@ -13,6 +13,7 @@ from lastgood.core.incident import Incident
 from lastgood.core.loss_argument import Default, Loss, check_loss_argument
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
+from lastgood.runtime.guarded_method import in_place_of
 from lastgood.runtime.loop_guard import LoopGuard
 from lastgood.storage import runs
 from lastgood.torch import _compat
@@ -166,7 +167,8 @@ class Guard(LoopGuard):
             result: T = self._events.call(wrapped, args, kwargs)
             return result
 
-        return guarded
+        _compat.keep_out_of_saves(getattr(fn, "__self__", None))
+        return in_place_of(fn, guarded)
 
     def watch(self, loss: Tensor) -> Tensor:
         """Guards a loop that has no step function. Call it before each backward pass.

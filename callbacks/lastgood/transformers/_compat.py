@@ -4,16 +4,16 @@ That is whatever it does not document, whether or not its name begins with an un
 """
 
 import copy
+import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import transformers.trainer
-from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
-from transformers.trainer_utils import rotate_checkpoints
 
 from lastgood.runtime.patching import Patches, PatchPoint, require_patch_points
 from lastgood.storage import layout
@@ -28,10 +28,8 @@ PUSH = PatchPoint("Trainer", "push_to_hub")
 # For the run.
 LOAD_OPTIMIZER = PatchPoint("Trainer", "_load_optimizer_and_scheduler")
 FETCH_WINDOW = PatchPoint("Trainer", "get_batch_samples")
-RESUMED_LOADER = PatchPoint("Trainer", "get_resumed_dataloader")
 TRAINING_STEP = PatchPoint("Trainer", "training_step")
 AFTER_STEP = PatchPoint("Trainer", "_maybe_log_save_evaluate")
-FINALIZE = PatchPoint("Trainer", "_finalize_training")
 LOG = PatchPoint("Trainer", "log")
 
 # While a checkpoint is written, or a rerun counts its labels.
@@ -45,25 +43,28 @@ PROCESS_INDEX = PatchPoint("PartialState", "process_index")
 SAVES_HERE = PatchPoint("PreTrainedModel", "should_save_on_this_rank")
 SAVE_PRETRAINED = PatchPoint("PreTrainedModel", "save_pretrained")
 
-# While the Trainer pushes to the Hub.
+# While the Trainer pushes to the Hub. Each version has one of these.
+UPLOAD = PatchPoint("transformers.trainer", "upload_folder")
 HUB_CLIENT = PatchPoint("transformers.trainer", "hf_api")
 
 TRAINER_MODULE: ModuleType = transformers.trainer
 STATE_FILE = "trainer_state.json"
 OPTIMIZER_FILE = "optimizer.pt"
 SCHEDULER_FILE = "scheduler.pt"
+FSDP_MODEL = "pytorch_model_fsdp"  # each begins the name of a file, or of a folder of shards
+FSDP_OPTIMIZER = "optimizer"
 ARGUMENTS_FILE = "training_args.bin"
 MODEL_CARD = "README.md"
 WHOLE_WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
-_RNG_FILE = re.compile(r"rng_state_(\d+)\.pth")
+_FILE_OF_RANK = re.compile(r"(?:rng_state_|__|.*_rank)(\d+)(?:\.pth|_\d+\.distcp|\.bin)")
 _SAVING = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler")
 
 
 def require_patchable(trainer: Trainer) -> None:
     """Raises if this version of `transformers` lacks any of the above."""
-    require_patch_points(globals(), (trainer, trainer.state, TRAINER_MODULE))
+    require_patch_points(globals(), (trainer, trainer.state))
 
 
 def override_arguments(trainer: Trainer, patches: Patches, **values: object) -> None:
@@ -98,26 +99,18 @@ def set_sync_gradients(trainer: Trainer, sync: bool) -> None:
     trainer.accelerator.gradient_state._set_sync_gradients(sync)
 
 
-def clip_gradients(trainer: Trainer, model: nn.Module) -> None:
-    if trainer.args.max_grad_norm > 0:
-        trainer._clip_grad_norm(model)
+def loader_behind(batches: Iterator[Any]) -> object:
+    """That of Accelerate's iterator. A resume makes one that no callback is shown."""
+    return inspect.getgeneratorlocals(batches).get("self") if inspect.isgenerator(batches) else None
 
 
-def unlogged_loss(trainer: Trainer) -> Tensor:
-    """The sum of the losses since the last log."""
-    return trainer._tr_loss
+def is_sharded_on_load(trainer: Trainer) -> bool:
+    """Whether `from_pretrained` has spread the model over the ranks."""
+    return bool(getattr(trainer, "is_distributed_loading_by_transformers", False))
 
 
-def leave_step_out_of_mean_loss(trainer: Trainer, unlogged_before: Tensor) -> None:
-    """The Trainer would put a guess in the place of a loss that is not finite."""
-    trainer._tr_loss.copy_(unlogged_before)
-    # Both the logged and the final loss are divided by the steps since these counts.
-    trainer._globalstep_last_logged += 1
-    trainer._initial_global_step += 1
-
-
-def shards_state(trainer: Trainer) -> bool:
-    return bool(trainer.is_fsdp_enabled or trainer.is_distributed_loading_by_transformers)
+def is_sharded(trainer: Trainer) -> bool:
+    return bool(trainer.is_fsdp_enabled or is_sharded_on_load(trainer))
 
 
 # Checkpoints.
@@ -157,7 +150,7 @@ def under_live_names(save_pretrained: Callable[..., Any], *args: Any, **kwargs: 
 def writer_rank(name: str) -> int:
     """The rank that writes a file of a checkpoint."""
     file = name.rpartition("/")[2]
-    match = _RNG_FILE.fullmatch(file) or layout.TRAINER_OWN.fullmatch(file)
+    match = _FILE_OF_RANK.fullmatch(file) or layout.TRAINER_OWN.fullmatch(file)
     return int(match[1]) if match else 0
 
 
@@ -166,8 +159,12 @@ def push_checkpoint(trainer: Trainer, folder: Path) -> None:
 
 
 def rotate(trainer: Trainer, folder: Path) -> None:
+    """Version 5 has made a function of the method."""
     best = trainer.state.best_model_checkpoint
-    rotate_checkpoints(str(folder), trainer.args.save_total_limit, best, use_mtime=True)
+    function = getattr(TRAINER_MODULE, "rotate_checkpoints", None)
+    limits = {"save_total_limit": trainer.args.save_total_limit, "best_model_checkpoint": best}
+    call = partial(function, **limits) if function else getattr(trainer, "_rotate_checkpoints")  # noqa: B009
+    call(output_dir=str(folder), use_mtime=True)
 
 
 def load_training_state(trainer: Trainer, checkpoint: Path) -> None:

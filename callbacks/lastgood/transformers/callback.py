@@ -1,13 +1,16 @@
 """The public callback. It runs each call to `Trainer.train` as a `GuardedTraining`."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import HPSearchBackend, TrainOutput
 
 from lastgood.core import arguments, settings
+from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import Incident
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
@@ -123,6 +126,11 @@ class LastGood(TrainerCallback):
             training.path_was_given = earlier.path_was_given
         training.start()
 
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        """A run that has made no epoch, or has been pruned, has not yet been finished."""
+        if self._training:
+            self._training.finish()
+
     def _renew(self) -> GuardedTraining:
         trainer = self._trainer
         setups.require_supported(trainer)
@@ -146,6 +154,7 @@ class LastGood(TrainerCallback):
         try:
             training.open()
             with ExitStack() as stack:
+                stack.enter_context(Patches()).wrap(self._trainer, _compat.LOG, self._around_log)
                 # A search numbers its trials from 0 each time, with other hyper-parameters.
                 if self._resume and not checkpoint and self._trial is None:
                     found = training.run.directory.resume_point()
@@ -157,9 +166,32 @@ class LastGood(TrainerCallback):
                     args = (checkpoint, *args[1:])
                 elif checkpoint:
                     kwargs[_CHECKPOINT] = checkpoint
-                return train(*args, **kwargs)
+                output = train(*args, **kwargs)
         except BaseException as error:
             (self._training or training).on_exception(error)
+            if isinstance(error, TrainingHalted) and self._is_in_optuna_search:
+                return self._fail_trial()
             raise
         finally:
             (self._training or training).close()
+        if failure := (self._training or training).failed_save:
+            raise failure
+        if isinstance(output, TrainOutput) and "train_loss" in output.metrics:
+            return output._replace(training_loss=output.metrics["train_loss"])
+        return output
+
+    def _around_log(self, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        assert self._training is not None
+        self._training.around_log(log, *args, **kwargs)
+
+    @property
+    def _is_in_optuna_search(self) -> bool:
+        """The other backends go on by themselves after a trial that raises."""
+        return self._trial is not None and self._trainer.hp_search_backend == HPSearchBackend.OPTUNA
+
+    def _fail_trial(self) -> TrainOutput:
+        """Optuna counts a trial as failed if its objective is NaN, and goes on to the next."""
+        trainer = self._trainer
+        trainer.objective = math.nan
+        trainer.is_in_train = False
+        return TrainOutput(trainer.state.global_step, math.nan, {})

@@ -30,7 +30,7 @@ from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files, own_parts, plain_classes, trial
 from lastgood.torch.inventory import StateSnapshot
 from lastgood.torch.rng import RngState
-from lastgood.transformers import _compat, weights
+from lastgood.transformers import _compat, shards, weights
 from lastgood.transformers.deferred import DeferredFolder
 from lastgood.transformers.visible_folder import VisibleFolder
 
@@ -84,6 +84,8 @@ class TrainerCheckpointIO:
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
         save = self.prepare_save(guard_state, background=False, snapshot=None)
 
+        abridged &= not _compat.is_sharded(self._trainer)
+
         def state() -> AbstractContextManager[None]:
             return weights.abridged(self._model, self._optimizer) if abridged else nullcontext()
 
@@ -127,7 +129,7 @@ class TrainerCheckpointIO:
 
             if not comm.on_each_rank(link):
                 patches.wrap(trainer, _compat.RUN_FOLDER, lambda *args, **kwargs: str(parent))
-            with around():
+            with around(), self._saving_shards(comm):
                 comm.on_all_ranks(lambda: _compat.save_checkpoint(trainer, self._search_trial))
         weights.write_own(folder, comm.rank, own)
         if not is_writer:
@@ -136,7 +138,9 @@ class TrainerCheckpointIO:
         trainer.state.save_to_json(str(folder / _compat.STATE_FILE))
         if (folder / _compat.ARGUMENTS_FILE).exists():
             torch.save(trainer.args, folder / _compat.ARGUMENTS_FILE)
-        if guard_state and not _compat.has_own_model_loader(trainer):
+        if guard_state and not (
+            _compat.has_own_model_loader(trainer) or _compat.is_sharded(trainer)
+        ):
             weights.write_own(folder, 0, weights.left_out(self._model, folder))
         if guard_state:
             processes = trainer.args.world_size
@@ -179,6 +183,18 @@ class TrainerCheckpointIO:
             self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
         return notes
 
+    @contextmanager
+    def loading(self, checkpoint: Path) -> Iterator[None]:
+        """A block in which the Trainer can load the optimizer and the scheduler from there."""
+        names = []
+        for name in (_compat.OPTIMIZER_FILE, _compat.SCHEDULER_FILE):
+            with suppress(OSError, RuntimeError, ValueError):  # the Trainer reports such a file
+                names += files.unsafe_classes(checkpoint / name)
+        with plain_classes.admitting(names), ExitStack() as hooks:
+            if _compat.is_sharded_on_load(self._trainer):
+                hooks.enter_context(shards.taking_whole_moments(self._optimizer))
+            yield
+
     @property
     def _model(self) -> nn.Module:
         assert self._trainer.model is not None
@@ -189,11 +205,20 @@ class TrainerCheckpointIO:
         assert self._trainer.optimizer is not None
         return torch_compat.unwrap_optimizer(self._trainer.optimizer)
 
+    def _saving_shards(self, comm: Communicator) -> AbstractContextManager[None]:
+        trainer = self._trainer
+        if trainer.args.save_only_model or not _compat.is_sharded(trainer):
+            return nullcontext()
+        if trainer.is_fsdp_enabled:
+            return shards.left_without_state(self._optimizer)
+        return shards.gathered(self._optimizer, comm)
+
     def _may_defer(self) -> bool:
         """Only if no code of the user's would meet the numbers that stand for the weights."""
         saver = getattr(type(self._model), "save_pretrained", _SAVE_PRETRAINED)
         is_stock = saver is _SAVE_PRETRAINED or weights.has_adapters(self._model)
         is_stock &= type(self._optimizer).state_dict is Optimizer.state_dict
+        is_stock &= not _compat.is_sharded(self._trainer)
         return is_stock and not (self._has_failed_to_defer or _compat.has_own_saving(self._trainer))
 
     def _deferred_folder(
@@ -236,7 +261,7 @@ class TrainerCheckpointIO:
     def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
         has_own = notes and notes["processes"] == self._comm.world_size
         rank = self._comm.rank if has_own else 0
-        if _compat.has_own_model_loader(self._trainer):
+        if _compat.has_own_model_loader(self._trainer) or self._trainer.is_fsdp_enabled:
             own_parts.put_into_module(self._model, weights.read_own(entry, rank))
         else:
             weights.load_rest(self._model, entry, rank)
@@ -256,7 +281,7 @@ class TrainerCheckpointIO:
         if self._comm.lone_rank:
             patches.replace(trainer.args.distributed_state, _compat.PROCESS_INDEX, 0)
             for module in self._model.modules():
-                if isinstance(module, PreTrainedModel):
+                if hasattr(module, _compat.SAVES_HERE.attribute):
                     patches.wrap(module, _compat.SAVES_HERE, lambda *args: True)
 
     def _compare_with(self, entry: Path) -> None:
@@ -268,6 +293,9 @@ class TrainerCheckpointIO:
             _compat.OPTIMIZER_FILE: trainer.optimizer,
             _compat.SCHEDULER_FILE: trainer.lr_scheduler,
         }
+        if trainer.is_fsdp_enabled:
+            shards.require_loadable(self._model, entry)
+            del owners[_compat.OPTIMIZER_FILE]
         for name, owner in {} if _compat.has_own_optimizer_loader(trainer) else owners.items():
             if not (entry / name).exists():
                 raise CannotResume(
@@ -277,8 +305,10 @@ class TrainerCheckpointIO:
             with trial.loading(entry / name):
                 saved = files.read(entry / name)
             if self._comm.is_rank_zero:
-                trial.require_same(owner.state_dict(), saved, (name,))
-        if self._comm.is_rank_zero and not _compat.has_own_model_loader(trainer):
+                live = owner.state_dict()
+                trial.require_same(live, shards.split_like(live, saved), (name,))
+        has_other_files = _compat.has_own_model_loader(trainer) or trainer.is_fsdp_enabled
+        if self._comm.is_rank_zero and not has_other_files:
             weights.require_same(self._model, entry)
 
     @contextmanager
@@ -292,15 +322,6 @@ class TrainerCheckpointIO:
         finally:
             self.is_writing = False
             rng.restore(live, device)
-
-
-def admitting_plain_classes(checkpoint: Path) -> AbstractContextManager[None]:
-    """A block in which the Trainer loads an optimizer and a scheduler that hold such classes."""
-    names = []
-    for name in (_compat.OPTIMIZER_FILE, _compat.SCHEDULER_FILE):
-        with suppress(OSError, RuntimeError, ValueError):  # the Trainer reports such a file
-            names += files.unsafe_classes(checkpoint / name)
-    return plain_classes.admitting(names)
 
 
 def _read_notes(entry: Path) -> TrainerNotes | None:

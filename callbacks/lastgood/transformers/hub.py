@@ -4,8 +4,9 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,37 +21,39 @@ log = logging.getLogger("lastgood")
 
 
 class _FilteringClient:
-    """A Hub client whose uploads leave out `private`, and saves that are under way."""
+    """A Hub client whose uploads are those of `_upload`."""
 
-    def __init__(self, client: Any, private: Path | None) -> None:
-        self._client = client
-        self._private = private
+    def __init__(self, private: Path | None, make_client: Callable[[], Any]) -> None:
+        self._client = make_client()
+        self.upload_folder = partial(_upload, private, self._client.upload_folder)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
-    def upload_folder(self, *, folder_path: str, **options: Any) -> Any:
-        patterns = [*options.pop("ignore_patterns", ()), f"*{layout.TEMP_SUFFIX}/*"]
-        uploaded = Path(folder_path).resolve()
-        private = self._private and self._private.resolve()
-        if private == uploaded:
-            patterns += [layout.LOCK, f"{_RUNS}/*"]
-        elif private and private.is_relative_to(uploaded):
-            patterns.append(f"{glob.escape(private.relative_to(uploaded).as_posix())}/*")
-        return self._client.upload_folder(
-            folder_path=folder_path, ignore_patterns=patterns, **options
-        )
+
+def _upload(
+    private: Path | None, upload: Callable[..., Any], *, folder_path: str, **options: Any
+) -> Any:
+    """Leaves out `private`, and saves that are under way."""
+    patterns = [*options.pop("ignore_patterns", ()), f"*{layout.TEMP_SUFFIX}/*"]
+    uploaded = Path(folder_path).resolve()
+    private = private and private.resolve()
+    if private == uploaded:
+        patterns += [layout.LOCK, f"{_RUNS}/*"]
+    elif private and private.is_relative_to(uploaded):
+        patterns.append(f"{glob.escape(private.relative_to(uploaded).as_posix())}/*")
+    return upload(folder_path=folder_path, ignore_patterns=patterns, **options)
 
 
 @contextmanager
 def leaving_out(private: Path | None) -> Iterator[None]:
     """A block for a push. The folder `private` has optimizer states, and batches of the data."""
+    module = _compat.TRAINER_MODULE
     with Patches() as patches:
-        patches.wrap(
-            _compat.TRAINER_MODULE,
-            _compat.HUB_CLIENT,
-            lambda make_client: _FilteringClient(make_client(), private),
-        )
+        if hasattr(module, _compat.UPLOAD.attribute):
+            patches.wrap(module, _compat.UPLOAD, partial(_upload, private))
+        else:
+            patches.wrap(module, _compat.HUB_CLIENT, partial(_FilteringClient, private))
         yield
 
 

@@ -89,7 +89,8 @@ class TrainerGate:
         best = parent / layout.trainer_entry(state.best_global_step or 0)
         if state.best_global_step and (best == target or best.exists()):
             state.best_model_checkpoint = str(best)
-        self._commit(target, self._comm if self._all_ranks_save else Communicator())
+        is_collective = self._all_ranks_save or _compat.is_sharded(trainer)
+        self._commit(target, self._comm if is_collective else Communicator())
         # Elsewhere, the Trainer may be within a step, or its other ranks may not be saving.
         if self._all_ranks_save and not trainer.args.save_only_model:
             self._run.gate.note_passed(target)
@@ -100,13 +101,17 @@ class TrainerGate:
             _compat.rotate(trainer, parent)
 
     def _commit(self, target: Path, comm: Communicator) -> None:
-        """Each rank writes to a hidden folder. The writer takes in the others' random states."""
-        is_writer = self._trainer.args.should_save or comm.world_size == 1
+        """Each rank writes to a hidden folder. The writer takes in the others' random states.
+
+        Shards are too large for that, so with those all ranks write to rank 0's.
+        """
+        is_shared = self._trainer.is_fsdp_enabled
+        is_writer = comm.is_rank_zero or (self._trainer.args.should_save and not is_shared)
         guard_state = self._run.state_dict() if self._run.state.is_training else None
 
         def write(folder: Path) -> dict[Path, bytes]:
             self._checkpoint_io.write(folder.parent, guard_state, comm, is_guards_own=False)
-            own = [] if is_writer else filter(Path.is_file, folder.rglob("*"))
+            own = [] if is_writer or is_shared else filter(Path.is_file, folder.rglob("*"))
             return {path.relative_to(folder): path.read_bytes() for path in own}
 
         def publish(twin: Twin, shares: list[dict[Path, bytes]]) -> None:
@@ -118,7 +123,8 @@ class TrainerGate:
 
         with ExitStack() as stack:
             twin = comm.on_each_rank(lambda: stack.enter_context(Twin(target)))
-            shares = comm.on_all_ranks(lambda: write(twin.path))
+            folder = comm.all_gather(twin.path)[0] if is_shared else twin.path
+            shares = comm.on_all_ranks(lambda: write(folder))
             comm.on_all_ranks(lambda: publish(twin, shares) if is_writer else None)
 
     # The model alone.
@@ -154,6 +160,7 @@ class TrainerGate:
         """In a run, an error would end what a rollback can still save, so it raises only after."""
         trainer = self._trainer
         state = self._run.state
+        together |= _compat.is_sharded(trainer)
         suspects = suspects_in(trainer.model, state.checker)
         if with_optimizer and not trainer.args.save_only_model:
             suspects += suspects_in({"optimizer": trainer.optimizer}, state.checker)

@@ -5,6 +5,7 @@ from typing import NoReturn
 from transformers import Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
+from lastgood.core import extras
 from lastgood.torch import _compat as torch_compat
 from lastgood.torch import averages, unsupported
 from lastgood.torch.state import TrainingState
@@ -16,6 +17,7 @@ _UPDATES_IN_BACKWARD = ("lomo", "layerwise")
 
 def require_supported(trainer: Trainer) -> None:
     """Call before `train`, and again once the optimizer exists."""
+    extras.require_recent("transformers")
     _compat.require_patchable(trainer)
     optimizer = trainer.optimizer and torch_compat.unwrap_optimizer(trainer.optimizer)
     chosen = trainer.args.optim
@@ -23,11 +25,13 @@ def require_supported(trainer: Trainer) -> None:
     if any(word in name.lower() for word in _UPDATES_IN_BACKWARD):
         _refuse(f"the optimizer {name}, which updates the weights during the backward pass")
     if trainer.is_deepspeed_enabled:
-        _refuse("DeepSpeed, which makes the update out of its sight")
+        _refuse("DeepSpeed, which makes the update out of its sight", "FSDP2")
     if trainer.args.device.type == "xla" or is_sagemaker_mp_enabled():
         _refuse("XLA or SageMaker's model parallelism, which make the update out of its sight")
-    if _compat.shards_state(trainer):
-        _refuse("a Trainer whose model is sharded, as by FSDP or tensor parallelism")
+    if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+        _refuse("the first version of FSDP under the Trainer", "FSDP2")
+    if (getattr(trainer.model, "tp_size", None) or 1) > 1:
+        _refuse("tensor parallelism under the Trainer", "FSDP2")
     unsupported.require_visible_update([trainer.model, optimizer])
 
 
@@ -52,7 +56,7 @@ def training_state(trainer: Trainer, started: bool) -> TrainingState:
     )
 
 
-def _refuse(what: str) -> NoReturn:
+def _refuse(what: str, instead: str = "another set-up") -> NoReturn:
     raise NotImplementedError(
-        f"lastgood cannot guard {what}. Use another set-up, or train without LastGood."
+        f"lastgood cannot guard {what}. Use {instead}, or train without LastGood."
     )

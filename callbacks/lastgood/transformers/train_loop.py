@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,19 +28,18 @@ from lastgood.torch.samples import SampleTracker
 from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
-from lastgood.transformers import _compat, hub, setups
-from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, admitting_plain_classes
+from lastgood.transformers import _compat, hub, setups, shards
+from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
+from lastgood.transformers.logged_loss import LoggedLoss
 from lastgood.transformers.save_gate import TrainerGate
 from lastgood.transformers.window import TrainerWindow
-
-T = TypeVar("T")
 
 
 class _EpochListener(TrainerCallback):
     """Is added behind the user's callbacks, which may draw random numbers as an epoch begins."""
 
-    def __init__(self, on_epoch_begin: Callable[..., None]) -> None:
-        vars(self)["on_epoch_begin"] = on_epoch_begin
+    def __init__(self, begin: Callable[..., None], end: Callable[..., None]) -> None:
+        vars(self).update(on_epoch_begin=begin, on_epoch_end=end)
 
     def __getstate__(self) -> None:
         """A copy, in a pickled Trainer, does nothing."""
@@ -56,6 +55,7 @@ class GuardedTraining(FrontEnd):
     Attributes:
         resumed_from: The checkpoint that the Trainer has loaded.
         path_was_given: The user has named that one.
+        failed_save: The last one's error, which is raised once the Trainer's own work is done.
     """
 
     def __init__(
@@ -69,6 +69,7 @@ class GuardedTraining(FrontEnd):
         self.is_open = False
         self.resumed_from: Path | None = None
         self.path_was_given = True
+        self.failed_save: SaveFailed | None = None
         self._root = root
         self._trainer = trainer
         self._trial = trial
@@ -88,7 +89,8 @@ class GuardedTraining(FrontEnd):
         self._fetched: tuple[list[tuple[object, Draw | None]], int] = [], 0  # for the next window
         self._signal_handlers = ExitStack()
         self._after_rejection: Callable[[], None] | None = None
-        self._loss_before_step = torch.zeros(())  # the Trainer's sum since its last log
+        self._logged_loss = LoggedLoss(self._comm)
+        self._has_ended_epoch = False
         self._first_step = 0
         self._is_finished = False  # when it was resumed
         self._stopped_in_step = False
@@ -106,12 +108,12 @@ class GuardedTraining(FrontEnd):
         trainer = self._trainer
         self._comm.on_rank_zero(self._tidy_output_dir)
         patches.wrap(trainer, _compat.LOAD_OPTIMIZER, self._around_load_optimizer)
-        patches.wrap(trainer, _compat.RESUMED_LOADER, self._around_resumed_loader)
         patches.wrap(trainer, _compat.FETCH_WINDOW, self._around_fetch)
         patches.wrap(trainer, _compat.TRAINING_STEP, self._around_training_step)
         patches.wrap(trainer, _compat.AFTER_STEP, self._around_log_save_evaluate)
-        patches.wrap(trainer, _compat.FINALIZE, self._around_finalize)
-        patches.wrap(trainer, _compat.LOG, self._around_log)
+        if _compat.is_sharded_on_load(trainer):
+            assert trainer.model is not None
+            patches.defer(shards.taking_whole_weights(trainer.model).remove)
 
     def start(self) -> None:
         """Call once the optimizer is prepared, and any checkpoint loaded."""
@@ -137,7 +139,7 @@ class GuardedTraining(FrontEnd):
         run.state.step = self._first_step
         run.await_rest(True)
         self.guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
-        trainer.add_callback(_EpochListener(self._on_epoch_begin))
+        trainer.add_callback(_EpochListener(self._on_epoch_begin, self._on_epoch_end))
         self.guard.patches.defer(partial(trainer.remove_callback, _EpochListener))
         numbers = (signal.SIGTERM, signal.SIGINT)
         self._signal_handlers.enter_context(run.signals.installed(numbers))
@@ -178,7 +180,7 @@ class GuardedTraining(FrontEnd):
             self.resumed_from = Path(checkpoint)
             self._has_optimizer = True
             self._hyperparameters.note_given()
-        with nullcontext() if checkpoint is None else admitting_plain_classes(Path(checkpoint)):
+        with nullcontext() if checkpoint is None else self._checkpoint_io.loading(Path(checkpoint)):
             load(checkpoint)
 
     def _tidy_output_dir(self) -> None:
@@ -187,33 +189,26 @@ class GuardedTraining(FrontEnd):
         hub.ignore_for_good(Path(str(self._trainer.args.output_dir)), self._root.path)
 
     def _on_epoch_begin(self, *args: Any, train_dataloader: object, **kwargs: Any) -> None:
+        self._has_ended_epoch = False
         self._rest()
         # A resume at the start of an epoch loads the random state before the loader is started.
         self._checkpoint_io.rng_to_resume = rng.capture(self._trainer.args.device)
         self._samples.follow(train_dataloader)
 
-    def _around_resumed_loader(self, make: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        loader = make(*args, **kwargs)
-        self._samples.follow(loader)
-        return loader
+    def _on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._has_ended_epoch = True
 
-    def _around_finalize(self, finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The Trainer goes on to load its best model, which the last optimizer would not fit.
-
-        A failed save is raised after that, so that the Trainer's own work is done.
-        """
+    def finish(self) -> None:
+        """Makes the last save, ahead of the Trainer's own ending, which may load its best model."""
+        if not self.is_open:
+            return
         self._rest()
-        failure = None
         with self.run.signals:
             try:
                 self.guard.save_last("end", force=self._early_stop() is not None)
             except SaveFailed as error:
-                failure = error
+                self.failed_save = error
         self.close(finished=True)
-        output = finalize(*args, **kwargs)
-        if failure:
-            raise failure
-        return output
 
     def _early_stop(self) -> EarlyStop | None:
         """At the end of each step, the Trainer asks for a stop too if that was the last."""
@@ -235,6 +230,8 @@ class GuardedTraining(FrontEnd):
         trainer = self._trainer
         checkpoint_io = self._checkpoint_io
         self._rest()
+        if (loader := _compat.loader_behind(batches)) is not None:
+            self._samples.follow(loader)
         if self._is_finished:
             # The Trainer would train on each time that a finished run is resumed.
             trainer.control.should_training_stop = True
@@ -264,7 +261,7 @@ class GuardedTraining(FrontEnd):
         if guard.attempt:
             guard.end_micro_batch()
         else:
-            self._loss_before_step = _compat.unlogged_loss(self._trainer).clone()
+            self._logged_loss.begin_step()
             guard.begin(TrainerWindow(guard.inventory, self._trainer, *self._fetched))
             self._fetched = [], 0
             self.run.signals.hold_handlers(True)
@@ -277,6 +274,7 @@ class GuardedTraining(FrontEnd):
             loss = torch.tensor(math.nan, device=self._trainer.args.device)
             if self._trainer.accelerator.scaler:
                 self._trainer.accelerator.scaler.scale(loss)  # or clipping would find it unused
+        self._logged_loss.add(loss)
         return cast(Tensor, loss)
 
     def after_rollback(self) -> None:
@@ -287,7 +285,7 @@ class GuardedTraining(FrontEnd):
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def on_late_rejection(self) -> None:
-        _compat.leave_step_out_of_mean_loss(self._trainer, self._loss_before_step)
+        self._logged_loss.reject_step()
 
     def _on_update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """The Trainer holds its scheduler for a step that Accelerate says was skipped."""
@@ -307,15 +305,24 @@ class GuardedTraining(FrontEnd):
         self._checkpoint_io.rng_to_resume = None
         healthy = self.guard.finish(may_wait)
         if not healthy:
-            _compat.leave_step_out_of_mean_loss(self._trainer, self._loss_before_step)
+            self._logged_loss.reject_step()
             self._after_rejection = self.guard.hold_side_state()
         return healthy
 
     def _around_log_save_evaluate(
-        self, run: Callable[..., None], loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
+        self,
+        run: Callable[..., None],
+        loss: Tensor,
+        grad_norm: Any,
+        model: nn.Module,
+        trial: Any,
+        epoch: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         """The Trainer calls this after each step, and once more after each epoch."""
-        control = self._trainer.control
+        trainer = self._trainer
+        control = trainer.control
         if self.guard.phase is StepPhase.JUDGED:
             self._stopped_in_step = control.should_training_stop
         if control.should_log or control.should_evaluate or control.should_save:
@@ -325,16 +332,19 @@ class GuardedTraining(FrontEnd):
         if self.guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
             self.guard.end_step()
         with self._gate.loops_own_saves():
-            run(loss, None if incident else grad_norm, *args, **kwargs)
-        if incident and self._trainer.control.should_log:
-            # With no accepted step since its last log, the Trainer has left this one out.
-            self._trainer.log(self.run.state.metrics)
+            run(loss, None if incident else grad_norm, model, trial, epoch, *args, **kwargs)
+        is_last_epoch = epoch + 1 >= trainer.state.num_train_epochs
+        if self._has_ended_epoch and (is_last_epoch or trainer.control.should_training_stop):
+            self.finish()
 
-    def _around_log(
+    def around_log(
         self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
     ) -> None:
         """`on_log` would come too late for the reporters, and for `log_history`."""
-        if "loss" in logs:
+        is_of_steps = "loss" in logs and not self.guard.attempt
+        if is_of_steps or "train_loss" in logs:
+            self._logged_loss.correct(logs)
+        if is_of_steps:
             logs.update(self.run.state.metrics)
         log(logs, *args, **kwargs)
 

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from lastgood.core.errors import CannotResume, check_format
 from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, OwnParts, TrainerOwn
+from lastgood.torch import dtensor
 from lastgood.torch.checkpoint import files, own_parts, trial
 from lastgood.torch.state import smallest_within
 from lastgood.transformers import _compat
@@ -94,7 +95,8 @@ def require_same(model: nn.Module, folder: Path) -> None:
     for name, path in stored(folder).items():
         if name in live:
             with safe_open(path, "pt") as file:
-                trial.require_same(live[name], file.get_tensor(name), (name,))
+                saved = dtensor.part_of(file.get_tensor(name), live[name])
+                trial.require_same(live[name], saved, (name,))
     for (name,), tensor in read_own(folder, 0):
         trial.require_same(live[name], tensor, (name,))
 

@@ -82,7 +82,8 @@ class TrainerWindow(TorchWindow):
         given = kind(inputs) if isinstance(inputs, Mapping) else inputs
         loss = training_step(model, given, items if self._recounted is None else self._recounted)
         if is_last:
-            _compat.clip_gradients(trainer, model)
+            if (trainer.args.max_grad_norm or 0) > 0:
+                trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
             assert trainer.optimizer is not None
             trainer.optimizer.step()
         return loss

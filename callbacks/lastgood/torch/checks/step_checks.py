@@ -17,6 +17,7 @@ from lastgood.core.incident import BadTensor, Phase
 from lastgood.core.stats import GRADIENT_NORM, LOSS
 from lastgood.detection.finite import Suspect, is_partly_masked
 from lastgood.torch import _compat, dtensor
+from lastgood.torch.backward import is_cached
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.checks.fused import Launched, Readings
@@ -31,11 +32,16 @@ _BASE_READ_INTERVAL = 10  # attempts between checks of a large frozen base
 
 
 class _UnreadLoss(NamedTuple):
-    """A loss that is still on the device. `counts` is False for a trial point of a line search."""
+    """A loss that is still on the device.
+
+    Attributes:
+        place: Its index among the losses that went into backward, if it is one.
+        counts: False for a trial point of a line search.
+    """
 
     tensor: Tensor
     mean: Tensor
-    from_backward: bool
+    place: int | None
     counts: bool
 
 
@@ -73,6 +79,8 @@ class StepChecks:
         weights: The norms of the optimized weights as the step began, once they are read.
         gradients: The norms of each optimizer's, if they are finite.
         largest_norm: The greatest among the trained weights, their state and their gradients.
+        chunks: The places, among the losses that went into backward, of those that a later
+            cached loss sums up.
         loss_scales: Each loss scaler's scale before and after the attempt, once that is over.
         only_overflowed: The step raised with nothing bad but gradients under a loss scaler.
         in_line_search: Set while LBFGS tries points, whose losses are not the step's.
@@ -94,6 +102,7 @@ class StepChecks:
         self.loss_scales: list[list[float]] = []
         self.losses_seen = 0
         self.backward_losses = 0
+        self.chunks: set[int] = set()
         self.saw_backward = False
         self.only_overflowed = False
         self.in_line_search = False
@@ -108,7 +117,8 @@ class StepChecks:
         self._finite_marks: object = None  # of a state that is known to be finite
         self._has_overflowed = False  # under a loss scaler, whose scale then falls
         self._scales_before = [(s, _compat.loss_scale(s)) for s in index.state.scalers]
-        self._loss_sums: dict[bool, float] = {}  # by `from_backward`
+        self._loss_sums: dict[int | None, float] = {}  # by place
+        self._first_chunk = 0  # the place of the first loss that a cached one could sum up
         self._gradient_norms: dict[int, float] = {}  # by optimizer
         self._bad_before_clipping: tuple[BadTensor, ...] = ()
         self._losses: list[_UnreadLoss] = []
@@ -126,9 +136,10 @@ class StepChecks:
     @property
     def stats(self) -> dict[str, float]:
         stats = {}
-        if self._loss_sums:
-            # A step may also return or watch its loss. The one from backward goes first.
-            stats[LOSS] = self._loss_sums[max(self._loss_sums)]
+        if sums := self._loss_sums:
+            # A step may also return or watch its loss. Those from backward go first.
+            places = [place for place in sums if place is not None and place not in self.chunks]
+            stats[LOSS] = sum(sums[place] for place in places) if places else sums.get(None, 0.0)
         if self._gradient_norms:
             stats[GRADIENT_NORM] = math.hypot(*self._gradient_norms.values())
         return stats
@@ -136,7 +147,7 @@ class StepChecks:
     def add_loss(self, loss: Tensor, from_backward: bool = False) -> None:
         """`from_backward` is set for a loss as a backward pass gets it, and so as it was scaled."""
         self.losses_seen += 1
-        self.backward_losses += from_backward
+        place = self._place_of(loss) if from_backward else None
         loss = (loss if type(loss) is Tensor else dtensor.local(loss)).detach()
         if self._scales_before and loss.dtype is torch.float16:
             # Scaling it may overflow in a step whose gradients are sound.
@@ -148,7 +159,10 @@ class StepChecks:
             scaler, scale = self._scales_before[0]
             scale = _compat.loss_scale(scaler) if scale is None else scale
             mean = mean if scale is None else mean.float() / scale.to(mean.device)
-        self._losses.append(_UnreadLoss(loss, mean, from_backward, not self.in_line_search))
+        self._losses.append(_UnreadLoss(loss, mean, place, not self.in_line_search))
+
+    def end_micro_batch(self) -> None:
+        self._first_chunk = self.backward_losses
 
     def note_older_gradients(self) -> None:
         gradients = gradients_of(self._index.optimized)
@@ -270,6 +284,15 @@ class StepChecks:
         for tensor in tensors:
             self.bad.setdefault(tensor.name, tensor)
 
+    def _place_of(self, loss: Tensor) -> int:
+        """Counts a loss that goes into backward."""
+        place = self.backward_losses
+        self.backward_losses += 1
+        if place > self._first_chunk and is_cached(loss):
+            self.chunks.update(range(self._first_chunk, place))
+            self._first_chunk = self.backward_losses
+        return place
+
     def _judge_state(
         self, weights: Readings, moments: Readings, untrained: list[Readings], with_moments: bool
     ) -> float:
@@ -347,8 +370,7 @@ class StepChecks:
             if not math.isfinite(mean):
                 self.add_bad(checker.find_bad([as_suspect("loss", loss.tensor)]))
             elif loss.counts:
-                total = self._loss_sums.get(loss.from_backward, 0.0)
-                self._loss_sums[loss.from_backward] = total + mean
+                self._loss_sums[loss.place] = self._loss_sums.get(loss.place, 0.0) + mean
         if unread.peaks.pieces:
             self._bad_before_clipping = () if peaks.finite else self._find_bad_peaks(peaks)
             if self._peaks is unread.peaks:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -39,10 +40,12 @@ class _UpToLoss(Observer):
         value: The sum of the losses, or what `measure` has made of the gradients.
     """
 
-    def __init__(self, batch: TorchBatch, count: int, measure: Callable[[], float] | None) -> None:
+    def __init__(
+        self, batch: TorchBatch, counted: list[bool], measure: Callable[[], float] | None
+    ) -> None:
         self.value = 0.0
         self._batch = batch
-        self._count = count
+        self._counted = counted
         self._measure = measure
         self._losses: list[float] = []
 
@@ -52,7 +55,7 @@ class _UpToLoss(Observer):
 
     def on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
         self._losses += [float(dtensor.local(loss).detach().float().mean()) for loss in losses]
-        is_last = len(self._losses) >= self._count
+        is_last = len(self._losses) >= len(self._counted)
         if self._measure or not is_last:
             run_backward()
         if is_last:
@@ -64,7 +67,8 @@ class _UpToLoss(Observer):
             raise CannotRerun("the step made no backward pass")
         scales = [_compat.loss_scale(scaler) for scaler in self._scalers[:1]]
         scale = next((float(scale) for scale in scales if scale is not None), 1.0)
-        self.value = (self._measure() if self._measure else sum(self._losses)) / scale
+        total = self._measure() if self._measure else sum(compress(self._losses, self._counted))
+        self.value = total / scale
 
 
 class TorchProbe:
@@ -74,7 +78,8 @@ class TorchProbe:
         self.loss = attempt.checks.stats[LOSS]
         self.batch = attempt.window.batch
         self._window = attempt.window
-        self._count = attempt.losses_before_update
+        places = range(attempt.losses_before_update)
+        self._counted = [place not in attempt.checks.chunks for place in places]
 
     def loss_of(self, snapshot: StateSnapshot, share: float = 0.0) -> float:
         with self._moved_to(snapshot, share):
@@ -121,7 +126,7 @@ class TorchProbe:
         return self._rerun(batch, None)
 
     def _rerun(self, batch: TorchBatch, measure: Callable[[], float] | None) -> float:
-        observer = _UpToLoss(batch, self._count, measure)
+        observer = _UpToLoss(batch, self._counted, measure)
         self._window.rerun(observer)
         return observer.value
 

@@ -256,6 +256,7 @@ class StepGuard:
         self._stop_observing()
         if self.attempt:
             self.attempt.micro_batches_done += 1
+            self.attempt.checks.end_micro_batch()
             self.attempt.norms_at_backward = None
 
     def would_reach_update(self) -> bool | None:

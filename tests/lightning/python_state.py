@@ -39,8 +39,16 @@ class Mover:
         return {call: found[0] for call, found in self.log.found.items()}
 
     def rerun_calls(self):
-        """Those that were made again. Each time, they must have found the same state."""
-        assert all(again == found[0] for found in self.log.found.values() for again in found)
+        """Those that were made again. Each time, they must have found the same state.
+
+        Only the experiments that draw again may have found other random numbers.
+        """
+        for first, *reruns in self.log.found.values():
+            redrawn = [again for again in reruns if again != first]
+            assert reruns[:1] in ([], [first]) and len(redrawn) <= len(reruns) / 2
+            assert all(
+                [own[:2] for own in again] == [own[:2] for own in first] for again in redrawn
+            )
         return [call for call, found in self.log.found.items() if len(found) > 1]
 
 

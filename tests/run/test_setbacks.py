@@ -125,7 +125,7 @@ def dying_in_flax(folder):
         {"w": jnp.array(m.weight.detach().numpy().T), "b": 0 * m.bias.detach().numpy()}
         for m in model
     ]
-    tx = optax.adam(lambda step: jnp.where(step < 3, 0.3, 0.002))
+    tx = optax.adam(0.5, b1=0.5)  # whose first moment soon shows that the gradient is gone
 
     def loss_of(params, x, y):
         for layer in params[:-1]:

@@ -64,7 +64,9 @@ def test_the_counters_reach_a_reporter_that_comes_first(tmp_path):
 
     guarded(tmp_path, samples(bad=in_steps(4)), Reporter(), logging_steps=3).train()
     start = {"skips": 0, "rollbacks": 0, "refused_saves": 0, "lr_scale": 1.0}
-    assert reported[0] == {f"lastgood/{name}": value for name, value in start.items()}
+    start |= {"steps_since_checkpoint": 3}
+    assert reported[0].items() >= {f"lastgood/{name}": v for name, v in start.items()}.items()
+    assert reported[0]["lastgood/gradient_norm"] > 0 and reported[0]["lastgood/weight_size"] > 0
     assert reported[1]["lastgood/skips"] == 1
 
 

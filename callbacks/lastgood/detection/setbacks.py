@@ -21,6 +21,7 @@ GRAVE = 0.3
 
 # The more the weights have grown, the smaller the setback that is worth a probe.
 GROWN = 1.2
+BLOWN_UP = 20  # which no falling rate takes back
 _SHARE_BY_GROWTH = ((1.5, SLIGHT), (GROWN, 0.06))
 _RESTART = 2  # the factor by which a rate has risen again
 _RATE_MARGIN = 1.25  # since rates are seen only at snapshots

@@ -20,12 +20,11 @@ def announce(
     backend: StateBackend, root: Folder | None, step: int, options: GuardOptions, can_probe: bool
 ) -> None:
     """It is information, but a program that has set up no logging would show only warnings."""
-    state = f"{text.counted(len(backend.shapes()), 'tensor')} ({text.size(backend.nbytes())})"
     off = "; ".join(_protections_off(root, options, can_probe))
     log.log(
         logging.INFO if log.hasHandlers() or log.level else logging.WARNING,
         "lastgood guards %s, %s, and has %s. %s",
-        state,
+        text.counted(len(backend.shapes()), "tensor"),
         f"saves in {root}" if root else "saves nothing",
         f"resumed at step {step:,}" if step else "started afresh",
         f"Off: {off}." if off else "All protections are on.",

@@ -233,7 +233,9 @@ class CollapseReview:
             self._inquiry = Inquiry(best.baseline, share, 8, interval=4)
             if share > 0:
                 is_second = self._mean_was_worse_than is best.baseline
-                self._inquiry.mean_share = setbacks.SLIGHT if is_second else setbacks.SETTLING
+                is_blown_up = best.baseline.growth(run.monitor.size) >= setbacks.BLOWN_UP
+                may_settle = not (is_second or is_blown_up)
+                self._inquiry.mean_share = setbacks.SETTLING if may_settle else setbacks.SLIGHT
 
     def _share_in_doubt(self) -> float | None:
         run = self._run

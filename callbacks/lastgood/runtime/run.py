@@ -13,7 +13,7 @@ from lastgood.core.errors import CannotResume, CorruptState, SaveFailed, Trainin
 from lastgood.core.incident import Incident
 from lastgood.core.options import GuardOptions
 from lastgood.core.settings import LR
-from lastgood.core.stats import WeightNorm
+from lastgood.core.stats import GRADIENT_NORM, WeightNorm
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
@@ -244,7 +244,8 @@ class Run:
         policy = self._options.policy
         if not self._is_announced:
             self._announce(can_probe=get_probe is None or get_probe() is not None)
-        state.last_stats = stats
+        if GRADIENT_NORM in stats:
+            state.gradient_norm = stats[GRADIENT_NORM] * verdict.clipped_by
         old_scale = state.escalation.lr_scale
         state.escalation = escalation.after_success(state.escalation, updaters=verdict.updaters)
         ends_block = state.monitor.wants_weight_norms

@@ -8,7 +8,6 @@ from enum import Enum, auto
 from lastgood.core.incident import Action, Incident
 from lastgood.core.policy import Policy
 from lastgood.core.settings import Settings
-from lastgood.core.stats import GRADIENT_NORM, StepStats
 from lastgood.detection.finite import FiniteChecker
 from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.detection.setbacks import SetbackWatch
@@ -41,7 +40,7 @@ class RunState:
         setbacks: The loss since the best snapshot. Like the snapshots, it is in no checkpoint.
         starvation: How far the gradient reaches. It is in no checkpoint either.
         last_incident: That of the last attempt, or None if that was healthy.
-        last_stats: Those of the last healthy step.
+        gradient_norm: That of the last healthy step, ahead of any clipping.
         weight_size: The mean of the weights' norms, as it was last measured.
         saved_step: That of the newest resume point. Of a background save, only rank 0 learns.
         pid: The process that trains.
@@ -60,7 +59,7 @@ class RunState:
     starvation: StarvationWatch = field(default_factory=StarvationWatch)
     status: RunStatus = RunStatus.NEW
     last_incident: Incident | None = None
-    last_stats: StepStats = field(default_factory=dict)
+    gradient_norm: float | None = None
     weight_size: float | None = None
     saved_step: int = 0
     pid: int = field(default_factory=os.getpid)
@@ -90,7 +89,7 @@ class RunState:
     def metrics(self) -> dict[str, float]:
         """The run's figures for a dashboard. All are on the host already."""
         gauges = {
-            "lastgood/gradient_norm": self.last_stats.get(GRADIENT_NORM),
+            "lastgood/gradient_norm": self.gradient_norm,
             "lastgood/weight_size": self.weight_size,
             "lastgood/steps_since_checkpoint": max(self.step - self.saved_step, 0),
         }

@@ -19,6 +19,7 @@ class Verdict(NamedTuple):
         on_trial: Its update is still to come, and may have to be undone.
         weight_norm: The weights' `mean_norm`, or 0 if it was not read.
         short_of_memory: The device has no room for copies of the state.
+        clipped_by: The factor by which the gradients' norm was larger ahead of clipping.
         local_loss: The loss is this rank's own, and not one value for all.
         updaters: Where a run has several optimizers, the names of those that have stepped, or in a
             bad step of those whose update has failed.
@@ -33,6 +34,7 @@ class Verdict(NamedTuple):
     local_loss: bool = True
     updaters: tuple[str, ...] = ()
     short_of_memory: bool = False
+    clipped_by: float = 1.0
 
     def with_remark(self, remark: str) -> "Verdict":
         return self._replace(remark="; ".join(filter(None, (self.remark, remark))))

@@ -100,6 +100,7 @@ class TorchInventory(Inventory):
         lacks_carried: There was no memory for this step's copy of what it carries.
         steady: The large tensors of which a step has no copy.
         updates: The healthy ones so far.
+        clips: The loop writes to the gradients ahead of the update, as far as is known.
         doubts_updates: Every update is copied first, even one that is foreseen to be safe.
         carries_trained: The weights change outside of an update, so are copied as a step begins.
         has_been_bypassed: They have moved with no call to the guarded `optimizer.step`.
@@ -126,6 +127,7 @@ class TorchInventory(Inventory):
         self.doubts_updates = False
         self.carries_trained = False
         self.has_been_bypassed = False
+        self.clips = True
         self.moments = MomentsRecord()
         self.held_state: TrainingState | None = None
         self._get_state = get_state

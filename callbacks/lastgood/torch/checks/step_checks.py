@@ -19,6 +19,7 @@ from lastgood.detection.finite import Suspect, is_partly_masked
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.backward import is_cached
 from lastgood.torch.checks import fused
+from lastgood.torch.checks.clipping import Clipping
 from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.checks.fused import Launched, Readings
 from lastgood.torch.inventory import TorchInventory
@@ -62,7 +63,8 @@ class Unread(NamedTuple):
 class UpdateCheck(NamedTuple):
     """The check ahead of one optimizer's update.
 
-    Its `others` are the gradients' norms, their scale, the moments, and then what is untrained.
+    Its `others` are the gradients' norms, their scale, the moments, the gradients' norms ahead of
+    clipping, and then what is untrained.
     """
 
     optimizer: Optimizer
@@ -124,6 +126,7 @@ class StepChecks:
         self._losses: list[_UnreadLoss] = []
         self._peaks = Launched()
         self._peaked: list[Tensor | None] = []
+        self.clipping = Clipping(inventory, index, step)
         self._weights = weight_norms or inventory.launch_weight_norms(index)
 
     @property
@@ -173,6 +176,7 @@ class StepChecks:
         self.saw_backward = True
         self._peaked = gradients_of(self._index.optimized)
         self._peaks = self._check.launch("peaks", self._peaked, self._index.gradients, True)
+        self.clipping.after_backward(self._peaked)
         if not self._peaks.pieces:
             self._bad_before_clipping = ()
 
@@ -214,13 +218,14 @@ class StepChecks:
             moments = inventory.launch_moments(index)
             self._moments.largest = self._moments.unread_steps = 0
         untrained = inventory.launch_untrained(index, with_state and self._reads_base)
-        others = [gradients, Launched(() if scale is None else [scale]), moments, *untrained]
+        scales = Launched(() if scale is None else [scale])
+        others = [gradients, scales, moments, self.clipping.before_update(), *untrained]
         self._finite_marks = None
         return UpdateCheck(optimizer, with_state, self._unread(others))
 
     def take_update_check(self, check: UpdateCheck, readings: list[Readings]) -> None:
         """Takes what `fused.read` has made of the check's groups."""
-        gradients, scale, moments, *untrained = self._take(check.unread, readings)
+        gradients, scale, moments, unclipped, *untrained = self._take(check.unread, readings)
         optimizer = check.optimizer
         sizes = gradients.values
         overflowed = False
@@ -233,7 +238,10 @@ class StepChecks:
         if not overflowed:
             self.gradients.append(gradients)
             sizes = [size / scale.values[0] for size in sizes] if scale.values else sizes
-            self._gradient_norms.setdefault(id(optimizer), math.hypot(*sizes))
+            if id(optimizer) not in self._gradient_norms:
+                norm = self._gradient_norms[id(optimizer)] = math.hypot(*sizes)
+                if unclipped.values:
+                    self.clipping.add(unclipped, gradients.names, norm)
         assert self.weights is not None
         largest = self._judge_state(self.weights, moments, untrained, bool(moments.values))
         self._state_was_read = check.with_state

@@ -145,6 +145,8 @@ class StepJudge:
         norms = partial(weight_norms, attempt.index, checks.weights, checks.gradients)
         if self._edits.shows_edit(attempt, verdict.stats, inventory.comm):
             self._run.collapses.note_edit()
+        if checks.clipping.factor != 1:
+            verdict = verdict._replace(clipped_by=checks.clipping.factor)
         self._run.accept(verdict, attempt.window.batch, get_probe, norms)
 
     def _reject(self, attempt: Attempt, verdict: Verdict, get_probe: GetProbe) -> None:

@@ -164,6 +164,6 @@ def _looks_bad(check: UpdateCheck, limits: Mapping[str, float]) -> Tensor:
     losses = unread.losses
     if LOSS in limits and losses:
         # As in the step's statistics, the losses that went into a backward pass go first.
-        means = [loss.mean for loss in losses if loss.from_backward] or [x.mean for x in losses]
+        means = [x.mean for x in losses if x.place is not None] or [x.mean for x in losses]
         good &= torch.hstack(means).float().sum().abs() < _MARGIN * limits[LOSS]
     return (~good).float()

@@ -39,6 +39,11 @@ OPTIONS = {
 }
 BAD = samples(bad=[9], gain=-1.0)  # rank 1's first micro-batch of step 2
 
+# Older Trainers load their optimizer to "cpu:0", a device that `torch.load` does not know.
+torch.serialization.register_package(
+    99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+)
+
 
 def digest(made, resume=None):
     content = b"".join(t.numpy().tobytes() for _, t in named_tensors(trained(made, resume)))

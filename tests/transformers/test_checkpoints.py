@@ -37,7 +37,7 @@ from tests.transformers.support import (
     trained,
     trainer,
 )
-from tests.versions import needs
+from tests.versions import has, needs
 
 pytestmark = pytest.mark.slow
 
@@ -192,7 +192,9 @@ def test_a_corrupt_one_is_refused_and_costs_no_good_one(strategy, tmp_path):
     )
     made.train()
     assert (own_folders(tmp_path), saves) == (["checkpoint-6"], [6])
-    assert (made.state.best_global_step, made.state.best_metric) == (6, -6)
+    assert made.state.best_metric == -6
+    # Under "best", transformers 4 notes no step.
+    assert made.state.best_global_step == 6 or (strategy == "best" and has("transformers<5"))
     assert actions(tmp_path / "run")[0] == (11, "refuse_save")
     assert is_finite(made.model.state_dict())
 

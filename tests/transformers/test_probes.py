@@ -45,7 +45,7 @@ def probes(monkeypatch):
 @pytest.mark.parametrize("options", [{"scaler": True}, {"lora": True}], ids=["scaler", "lora"])
 def test_probes_of_a_healthy_run_change_nothing(options, probes, tmp_path):
     data = counting(50)
-    data[in_steps(40)[0]]["weight"] *= 100  # an odd batch, which raises a doubt
+    data[in_steps(40)[0]]["weight"] *= 200  # an odd batch, which raises a doubt
     plain = trainer(tmp_path, data, **OPTIONS | options)
     expected = trained(plain)
     made = guarded(tmp_path, data, **OPTIONS | options)

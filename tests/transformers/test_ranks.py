@@ -13,6 +13,7 @@ import lastgood
 from tests.support import ROOT, actions, saved_steps
 from tests.torch.support import is_finite
 from tests.transformers.support import Tiny
+from tests.versions import needs
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +62,7 @@ def test_two_ranks_act_as_one(tmp_path):
     assert is_finite(Tiny.from_pretrained(lastgood.latest(tmp_path / "alone" / "run")).state_dict())
 
 
+@needs("torch>=2.7")  # for FSDP2 on a CPU
 def test_fsdp2_is_guarded_however_the_model_was_sharded(tmp_path):
     done, results = launch("sharded_ranks", tmp_path)
     assert done.returncode == 0 and {"SHARDED_STATE_DICT", "FULL_STATE_DICT"} < results.keys()

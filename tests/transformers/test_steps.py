@@ -51,7 +51,7 @@ def test_a_skipped_step_is_left_out_of_the_logged_loss(tmp_path):
     pairs = guarded(tmp_path / "pairs", data, logging_steps=2, **ACCUMULATION)
     pairs.train()
     expected = {2: losses[1], 4: (losses[3] + losses[4]) / 2, 6: (losses[5] + losses[6]) / 2}
-    assert logged(pairs) == pytest.approx(expected)
+    assert logged(pairs) == pytest.approx(expected, abs=1e-4)  # transformers 4 rounds
     assert all(math.isfinite(v) for entry in pairs.state.log_history for v in entry.values())
 
 

@@ -15,6 +15,7 @@ from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, is_finite
 from tests.transformers import support
 from tests.transformers.support import At, Crash, crash, trained
+from tests.versions import needs
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +108,11 @@ def embeddings(common, bad):
     return library.SentenceTransformerTrainer(model, args, data, loss=loss)
 
 
-@pytest.fixture(params=[sft, dpo, grpo, embeddings])
+# TRL's losses cannot be imported with an older one.
+TRL = [pytest.param(kind, marks=needs("torch>=2.7")) for kind in (sft, dpo, grpo)]
+
+
+@pytest.fixture(params=[*TRL, embeddings])
 def make(request, tmp_path):
     def make(name, *callbacks, bad=False, guard=None):
         common = {"output_dir": str(tmp_path / name / "out"), "per_device_train_batch_size": 2}

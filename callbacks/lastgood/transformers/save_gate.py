@@ -45,6 +45,7 @@ class TrainerGate:
         self._private = private
         self._all_ranks_save = False
         self._earlier_best: tuple[Any, Any] = (None, None)  # ahead of this step's evaluation
+        self._best_noted_at: tuple[int, int] | None = None
         patches = Patches(lasting=True)
         patches.wrap(trainer, _compat.SAVE_CHECKPOINT, self._around_save_checkpoint)
         patches.wrap(trainer, _compat.SAVE_MODEL, self._around_save_model)
@@ -57,7 +58,8 @@ class TrainerGate:
     def loops_own_saves(self) -> Iterator[None]:
         """A block in which the Trainer's loop evaluates and saves, as every rank does."""
         state = self._trainer.state
-        if state.best_global_step != state.global_step:
+        if self._best_noted_at != (id(state), state.global_step):
+            self._best_noted_at = id(state), state.global_step
             self._earlier_best = state.best_metric, state.best_global_step
         self._all_ranks_save = True
         try:
@@ -79,7 +81,7 @@ class TrainerGate:
         target = parent / layout.trainer_entry(state.global_step)
         if self._refuses(str(target), self._all_ranks_save, with_optimizer=True):
             # The Trainer ranks a step before it saves it.
-            if self._all_ranks_save and state.best_global_step == state.global_step:
+            if self._all_ranks_save:
                 state.best_metric, state.best_global_step = self._earlier_best
             if self._all_ranks_save and trainer.control.should_save:
                 raise _CheckpointRefused

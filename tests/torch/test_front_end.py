@@ -1,4 +1,4 @@
-"""A whole PyTorch front end, as docs/architecture.md describes one: events and checkpoint IO."""
+"""A whole PyTorch front end, as `step_guard.py` describes one: events and checkpoint IO."""
 
 import signal
 from functools import partial

@@ -108,7 +108,7 @@ def embeddings(common, bad):
     return library.SentenceTransformerTrainer(model, args, data, loss=loss)
 
 
-# TRL's losses cannot be imported with an older one.
+# The TRL that installs beside torch 2.6 needs Triton.
 TRL = [pytest.param(kind, marks=needs("torch>=2.7")) for kind in (sft, dpo, grpo)]
 
 

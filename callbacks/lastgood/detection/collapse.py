@@ -2,6 +2,14 @@
 
 The loss alone cannot show that: it also climbs back for good on new data, under a curriculum and
 in a GAN. What sets a divergence apart is that the weights grow while the loss gets worse.
+
+These signs suffice where there are no probes. The gain is the loss's fall from its start.
+
+- The loss has given back most of its gain, and the weights have doubled or fallen to a quarter.
+- It has exceeded its start by three times its gain, and they have grown fivefold.
+- During a back-off, it has given back a little, and they have grown by a fifth.
+
+A jump whose first loss is its worst is put down to the data, and takes tenfold growth.
 """
 
 import math

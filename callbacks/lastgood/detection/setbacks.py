@@ -2,6 +2,9 @@
 
 A loss curve cannot tell a worse model from harder data. The loss of older weights on the same
 batches can, but each such probe costs a forward pass.
+
+The level is the loss's median over two blocks, and a setback is measured from the best snapshot's.
+It is a collapse if that snapshot's weights are better on 7 of 8 batches, by the share in doubt.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Tells a huge but finite step from the ordinary ones."""
+"""Tells a huge but finite step from the ordinary ones.
+
+A statistic's usual size is the highest that the run has held, taking the third largest value of
+each block. The first block is not judged.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

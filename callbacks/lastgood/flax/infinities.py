@@ -1,4 +1,9 @@
-"""Tells the infinities that a step keeps on purpose, as in a mask, from those of an overflow."""
+"""Tells the infinities that a step keeps on purpose, as in a mask, from those of an overflow.
+
+In a step, one is deliberate if a rerun traces it to constants alone. Where there can be no rerun,
+and between steps, its look decides: a leaf that is new, or holds only 0 and -Inf, is deliberate. So
+is one that the loop fills with one infinity, unless its last values were about to overflow.
+"""
 
 import logging
 from collections import Counter

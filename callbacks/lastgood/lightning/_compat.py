@@ -26,17 +26,24 @@ if TYPE_CHECKING:
     from lightning.pytorch.strategies import Strategy
 
 # What is patched during `fit`.
+# Lightning has chosen its checkpoint before the first hook.
 RESTORE = PatchPoint("_CheckpointConnector", "_restore_modules_and_callbacks")
+# No hook runs as the loaders start, behind `on_train_start`, or before a batch is drawn.
 LOADERS_MADE = PatchPoint("_FitLoop", "_load_combined_loader_states")
 EPOCH_START = PatchPoint("_FitLoop", "on_advance_start")
 EPOCH_RESET = PatchPoint("_TrainingEpochLoop", "reset")
 FIRST_BATCH = PatchPoint("_TrainingEpochLoop", "on_run_start")
 BATCH = PatchPoint("_TrainingEpochLoop", "advance")
+# No hook lies between the update and the schedulers.
 SCHEDULERS = PatchPoint("_TrainingEpochLoop", "update_lr_schedulers")
+# `on_exception` cannot go on with the run.
 AUTOMATIC_STEP = PatchPoint("_AutomaticOptimization", "run")
 MANUAL_STEP = PatchPoint("_ManualOptimization", "run")
+# An epoch's logged sum exists only from its first `self.log`.
 UPDATE_RESULTS = PatchPoint("_ResultCollection", "update_metrics")
+# Sharded strategies load with no `CheckpointIO`.
 STRATEGY_LOAD = PatchPoint("Strategy", "load_checkpoint")
+# Callbacks see a batch only after the transfer hooks.
 CONVERT_INPUT = PatchPoint("Precision", "convert_input")
 
 # During a rerun.
@@ -50,9 +57,12 @@ SAVES_SHARDS = PatchPoint("ModelParallelStrategy", "_save_distributed_checkpoint
 STATE_DICT_TYPE = PatchPoint("FSDPStrategy", "_state_dict_type")
 
 # For good, since a Trainer also saves after `fit`.
+# `on_save_checkpoint` misses weights-only saves, and a `CheckpointIO` runs on rank 0 alone.
 STRATEGY_SAVE = PatchPoint("Strategy", "save_checkpoint")
 STRATEGY_REMOVE = PatchPoint("Strategy", "remove_checkpoint")
+# The plugin inside an `AsyncCheckpointIO` cannot be exchanged.
 IO_SAVE = PatchPoint("TorchCheckpointIO", "save_checkpoint")
+# A hook cannot tell whether all ranks are saving.
 CALLBACK_SAVE = PatchPoint("ModelCheckpoint", "_save_checkpoint")
 # These change the callback's fields, save, and then delete an older file.
 SAVE_TOP_K = PatchPoint("ModelCheckpoint", "_save_topk_checkpoint")

@@ -2,6 +2,9 @@
 
 It is `lastgood` in the Trainer's `default_root_dir`, until that belongs to another version of the
 logger or to another trial. Then it is a folder in there, named for that.
+
+A logger that numbers its versions takes a new one at every restart. Such a fit uses the folder of
+the last version with its `hparams` and seed, unless that is in use or holds a finished run.
 """
 
 import json

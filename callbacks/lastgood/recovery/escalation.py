@@ -7,7 +7,9 @@ from lastgood.core.policy import Policy
 
 SKIP_RATE_WINDOW = 100  # attempts over which the skip rate is taken
 LASTING_PROGRESS = 300  # healthy steps after a rollback that refill the budget of rollbacks
-RECOVERY_STEPS = 1000  # healthy steps after which a lowered step size doubles
+# Healthy steps after which a lowered step size doubles. Never to recover ruins a run whose rate was
+# not at fault, and a shorter wait brings more rollbacks: see `benchmarks.rescue recovery`.
+RECOVERY_STEPS = 1000
 _RELAPSE_FACTOR = 4  # on that wait, each time that a doubling is followed by a rollback
 _SEVERAL_SPIKES = 3
 _LATELY = 20  # attempts

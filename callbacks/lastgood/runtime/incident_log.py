@@ -53,7 +53,7 @@ class IncidentLog:
         level = logging.ERROR if incident.action in ("halt", "refuse_save") else logging.WARNING
         # Any one rank may be refused a save. Everything else happens to all alike.
         if self._comm.is_rank_zero or incident.action == "refuse_save":
-            log.log(level, text.line(incident))
+            log.log(level, text.line(incident), extra={"action": incident.action})
         if self._comm.is_rank_zero and self._directory.run:
             if not self._directory.io.stalled:
                 del self._unjournaled[:-_MAX_UNJOURNALED]

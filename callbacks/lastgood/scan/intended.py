@@ -2,6 +2,11 @@
 
 A guard's checkpoint records the infinities that its run began with. Elsewhere, names and values
 decide.
+
+Healthy are -Inf in a tensor that is named as a mask, that has only a few other values, or that it
+fills as a triangle; an infinite best, minimum, maximum or bound; a scalar of a scheduler, a
+callback or a line search; and plain Python numbers outside of `params` and an optimizer's state.
+Any infinity in a weight, a kernel, a 1-D bias or a moment is damage, and so is NaN in a tensor.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Picks the newest finite checkpoint in a folder."""
+"""Picks the newest finite checkpoint in a folder.
+
+In a guard's folder that is the last commit. Elsewhere it goes by the training step, then by another
+number in otherwise equal names, and then by modification time. The files in one step's folder count
+as one checkpoint. A Trainer's folder with no whole `trainer_state.json` is unfinished.
+"""
 
 import re
 from collections.abc import Collection, Sequence

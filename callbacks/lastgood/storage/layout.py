@@ -1,4 +1,37 @@
-"""The name of every file and folder that a run writes, and the patterns that find them again."""
+"""The name of every file and folder that a run writes, and the patterns that find them again.
+
+The manifest is written last, and commits a checkpoint. On a filesystem the files go to a hidden
+folder, which is synced and renamed. An object store renames nothing: there `unfinished` goes first
+and is deleted after the manifest. A removal first turns the manifest into `retired.json`. The next
+run clears what a crash has left of these.
+
+Each of the guard's own formats has its version in a field, `format`. `schema.py` has every key.
+
+manifest.json     `step`, `reason`, `time`; `entry`, the file to open; each file's size and SHA-256;
+                  and `sha256`, of the other fields as JSON with sorted keys.
+incidents.jsonl   An incident on each line, whose `batch` is a path from the run's folder. If a
+                  resume repeats one, the later line stands.
+history.ndjson    Lines of `first` and `columns`, the statistics of healthy attempts in a row; or of
+                  `step`, `steps` and `norms`, the weights' on the way to a rollback or a halt. In
+                  an object store, both files of lines go on in `NAME.2.SUFFIX` every 256 KiB.
+failed-step-*     From `torch.save` or `numpy.savez`. A run keeps 20, and those of its halts.
+passed.json       For the user's last four saves: the step, and either the path and checksums, or
+                  the state's digest and the guard's part.
+left-pass.json    `place`: the attempts, the pass and the batches drawn where a loop last broke off.
+state.ckpt        Lightning's, with the guard's part in `["callbacks"]["LastGood"]`.
+checkpoint-N/     A Trainer's folder, with the guard's part in `lastgood.json`.
+state.pt          `model`, `optimizer`, `extra`; `params`, the optimized weights outside of any
+                  module; and the guard's part, `lastgood`.
+shards/           From `torch.distributed.checkpoint`, with dotted names. So is a sharded
+                  `state.ckpt/`. All else is in `meta.pt`.
+state/            From Orbax's `StandardSave`. A bare array is under "state". If dots in keys make
+                  two names alike, it is one flat dict, and the second is `name#2`.
+guard.json        The guard's part, each leaf's shape and type, and any count of `replicas`.
+local-N.npz       The leaves that JAX process N has by itself, and that differ from process 0's.
+
+The guard's part has each rank's place in the data, what of its state differs from rank 0's, the
+count of attempts, the ladder, the spike statistics, the exempt infinities and the hyper-parameters.
+"""
 
 import hashlib
 import re

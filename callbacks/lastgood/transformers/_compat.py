@@ -19,6 +19,7 @@ from lastgood.runtime.patching import Patches, PatchPoint, require_patch_points
 from lastgood.storage import layout
 
 # For good.
+# No hook runs ahead of a resume or a save, or after an exception.
 TRAIN = PatchPoint("Trainer", "train")
 SAVE_CHECKPOINT = PatchPoint("Trainer", "_save_checkpoint")
 SAVE_MODEL = PatchPoint("Trainer", "save_model")
@@ -26,16 +27,20 @@ WRITE_MODEL = PatchPoint("Trainer", "_save")
 PUSH = PatchPoint("Trainer", "push_to_hub")
 
 # For the run.
+# `on_train_begin` comes after the loading.
 LOAD_OPTIMIZER = PatchPoint("Trainer", "_load_optimizer_and_scheduler")
+# Callbacks get neither batches nor losses, and cannot veto a save that an evaluation asks for.
 FETCH_WINDOW = PatchPoint("Trainer", "get_batch_samples")
 TRAINING_STEP = PatchPoint("Trainer", "training_step")
 AFTER_STEP = PatchPoint("Trainer", "_maybe_log_save_evaluate")
+# `on_log` comes after the reporters', and after `log_history`.
 LOG = PatchPoint("Trainer", "log")
 
 # While a checkpoint is written, or a rerun counts its labels.
 ARGUMENTS = PatchPoint("Trainer", "args")
 
 # While a checkpoint is written.
+# The Trainer's writer takes no path and no options, and waits for the other ranks.
 RUN_FOLDER = PatchPoint("Trainer", "_get_output_dir")
 STORE_FLOS = PatchPoint("Trainer", "store_flos")
 BEST_STEP = PatchPoint("TrainerState", "best_global_step")

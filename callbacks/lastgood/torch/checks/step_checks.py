@@ -2,6 +2,9 @@
 
 An update that cannot fail leaves a finite state finite. So the weights are measured as the step
 begins and read with the gradients, and again only if something else writes to them.
+
+PyTorch counts no write through `data`, so a NaN that comes that way is found within two steps, and
+an infinity within ten. No checkpoint or snapshot takes either.
 """
 
 import math

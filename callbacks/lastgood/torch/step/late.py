@@ -2,6 +2,9 @@
 
 The device's flag is set for every update that the host might refuse. The host then offers that
 update again, with the same gradients, and judges it in the usual way.
+
+The verdict is read at once after an incident, where a step carries a state to the next, and ahead
+of a snapshot, a save, a Trainer's validation or the end of a pass.
 """
 
 import math

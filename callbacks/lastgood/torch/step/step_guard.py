@@ -1,4 +1,18 @@
-"""`StepGuard`: what a PyTorch front end tells about each step, and all that follows from it."""
+"""`StepGuard`: what a PyTorch front end tells about each step, and all that follows from it.
+
+A front end has a `CheckpointIO` and owns one of these. It calls
+
+    at set-up                            `open`, and then patches through `patches`
+    for a resume                         `run.directory.resume_point`, `run.load_state_dict`
+    as training starts                   `start`
+    before a step's first forward pass   `begin`, with a `TorchWindow`
+    for each micro-batch                 `observe_backward`, `call`, `end_micro_batch`
+    after the update, before schedulers  `finish`
+    where a resume would be exact        `end_step`
+    after an exception                   `abort`
+    for the framework's own save         `run.gate.allows`, `run.gate.note_passed`
+    at the end                           `save_last`, `close`
+"""
 
 import operator
 from collections.abc import Callable, Iterator

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -26,6 +27,17 @@ def saved_steps(folder):
     """The attempt counts of the checkpoints on disk, in the order of their commits."""
     manifests = sorted(Path(folder).glob("run-*/checkpoint-*/manifest.json"))
     return [json.loads(path.read_text())["step"] for path in manifests]
+
+
+def copy_live(folder, target):
+    """What a kill would leave of a folder in which a background save may be moving files."""
+    while True:
+        try:
+            return shutil.copytree(folder, target, ignore_dangling_symlinks=True)
+        except shutil.Error as error:
+            if not all("No such file" in cause for *_, cause in error.args[0]):
+                raise
+            shutil.rmtree(target)
 
 
 def flip_a_bit(path):

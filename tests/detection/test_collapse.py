@@ -47,7 +47,7 @@ def test_a_worse_loss_with_still_weights_becomes_the_new_normal():
 
 def test_a_healthy_run_keeps_only_a_few_blocks():
     detector = follow(LEARNS + [(0.2, 1.0)] * 500)
-    assert (len(detector.losses), len(detector.levels), len(detector.weight_norms)) == (50, 3, 3)
+    assert (len(detector.losses), len(detector.levels), len(detector.weight_norms)) == (30, 3, 3)
 
 
 def feed(monitor, curve):

@@ -113,7 +113,7 @@ def test_other_callbacks_see_the_flag_and_the_real_loss(tmp_path):
 )
 def test_counters_reach_the_loggers_and_the_progress_bar(bar, tmp_path):
     logger, bar = L.loggers.CSVLogger(tmp_path), bar()
-    options = {"logger": logger, "enable_progress_bar": True, "log_every_n_steps": 1}
+    options = {"logger": logger, "enable_progress_bar": True, "log_every_n_steps": 50}
     made = fit(Module(), batches(bad=[2, 5]), LastGood(tmp_path), bar, **options)
     with open(f"{logger.log_dir}/metrics.csv") as file:
         rows = [(row["step"], row["lastgood/skips"]) for row in csv.DictReader(file)]

@@ -163,14 +163,14 @@ class Net(nn.Module):
         else:
             self.mean = np.zeros(4, np.float32) if recipe.state == "array" else torch.zeros(4)
         self.find_side = place_side(self)
-        self.seen = unseen(draws=set())  # by real passes and by reruns
+        self.seen = unseen(draws=[])  # by real passes and by reruns
 
     def forward(self, batch):
         side = self.find_side()
         for _ in range(batch["left_out"] if side else 0):
             side.advance()
         draw = side.advance() if side else 0
-        self.seen.draws.add((batch["number"], draw))
+        self.seen.draws.append((batch["number"], side.count if side else 0, draw))
         if self.recipe.decays:
             self.last.bias.data.mul_(0.99)
         hidden = torch.sqrt((1 + self.first(batch["x"]) ** 2) * batch["gain"])

@@ -84,4 +84,8 @@ def test_one_bad_batch_costs_its_own_update_and_nothing_else(seed, tmp_path, mon
         assert (side.log, side.queue) == (twin_side.log, twin_side.queue)
         assert side.advance() == twin_side.advance()
     if side and recipe.front_end != "watch":
-        assert len(net.seen.draws) == len(dict(net.seen.draws)), "a rerun met other state"
+        for number in {number for number, *_ in net.seen.draws}:
+            first, *reruns = [found for own, *found in net.seen.draws if own == number]
+            assert all(count == first[0] for count, _ in reruns), "a rerun met other state"
+            # A diagnosis also tries other random numbers, but never in its first rerun.
+            assert reruns[:1] in ([], [first]), "a rerun met other random numbers"

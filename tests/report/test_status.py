@@ -140,11 +140,12 @@ def test_a_damaged_or_unfinished_journal_line(line, expected, copy, capsys):
 @pytest.mark.parametrize("name", ["status", "report"])
 def test_what_cannot_be_read_gets_one_line(name, copy, tmp_path, capsys):
     (tmp_path / "empty").mkdir()
+    (tmp_path / "other" / "data").mkdir(parents=True)
     (only_run(copy) / "incidents.jsonl").write_text('{"format": 99}\n')
     causes = {
         tmp_path / "absent": "does not exist",
         tmp_path / "empty": "is empty",
-        tmp_path: "holds no run",
+        tmp_path / "other": "holds no run",
         only_run(copy) / "report.html": "is a file",
         copy: "Upgrade lastgood",
         "nonesuch://a": "nonesuch",

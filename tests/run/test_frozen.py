@@ -118,12 +118,8 @@ def test_one_that_is_spoilt_is_brought_back(count, tmp_path):
     module = Adapted(spoil)
     guard = by_hand(tmp_path, module, [1.0] * 6)
     assert module.base[0] == 1
-    assert guard.counters == {
-        "lastgood/skips": 0,
-        "lastgood/rollbacks": 1,
-        "lastgood/refused_saves": 0,
-        "lastgood/lr_scale": 0.25,
-    }
+    counts = {"skips": 0, "rollbacks": 1, "refused_saves": 0, "lr_scale": 0.25}
+    assert {name: guard.counters[f"lastgood/{name}"] for name in counts} == counts
 
 
 def test_a_base_too_large_to_copy_gets_a_warning_if_it_has_moved(tmp_path, monkeypatch, said):

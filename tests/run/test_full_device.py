@@ -58,8 +58,12 @@ class Device(TorchFunctionMode):
         return result
 
     def need_it_all(self):
-        gc.collect()
-        if any(tensor() is not None for tensor in self._live.copies):
+        def is_taken():
+            return any(tensor() is not None for tensor in self._live.copies)
+
+        if is_taken():
+            gc.collect()
+        if is_taken():
             raise torch.OutOfMemoryError("the device is full")
 
 

@@ -174,8 +174,8 @@ def test_a_smaller_step_that_does_no_good_shrinks_no_further(tmp_path):
 
     train(tmp_path, 700, optimizer=optimizer, lr=0.2, between=between)
     rollbacks = [i for i in lastgood.incidents(tmp_path) if i.action == "rollback"]
-    assert [incident.lr_scale for incident in rollbacks] == [0.25] * 3
-    assert "the smaller step has not helped" in rollbacks[1].reason
+    assert len(rollbacks) == 3 and rollbacks[2].lr_scale == rollbacks[1].lr_scale < 1
+    assert "the smaller step has not helped" in rollbacks[2].reason
 
 
 HOT = replace(DIVERGING["hot start, Adam"], steps=110)

@@ -24,7 +24,7 @@ from lastgood import lightning as with_lightning
 from lastgood import transformers as with_transformers
 from lastgood.torch import Guard
 from tests.lightning.support import fit
-from tests.support import actions, python
+from tests.support import actions, copy_live, python
 from tests.transformers.support import trainer
 
 RATES = np.full(220, 0.05)  # by step
@@ -43,7 +43,7 @@ class Job:
 
     def kernel(self, index, prediction):
         if not os.path.exists(self.remains) and self.dies(int(index), float(prediction)):
-            shutil.copytree(self.folder, self.remains)
+            copy_live(self.folder, self.remains)
         return prediction
 
 

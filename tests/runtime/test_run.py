@@ -46,6 +46,12 @@ class Sum:
     def weight_norms(self):
         return [WeightNorm("weight", 0, abs(self.weight))]
 
+    def defect(self):
+        return None
+
+    def rate(self):
+        return 0.0
+
     def nbytes(self):
         return 8
 

@@ -163,6 +163,6 @@ def test_control_characters_in_names_stay_text(tmp_path, caplog):
 
 @pytest.mark.parametrize("command", ["status", "report"])
 def test_the_command_says_so_when_it_runs_out_of_memory(command, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(reading, "read", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr(reading, "locate", mock.Mock(side_effect=MemoryError))
     assert main([command, str(tmp_path)]) == 2
     assert "more memory than there is" in capsys.readouterr().err

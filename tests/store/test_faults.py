@@ -9,7 +9,7 @@ import pytest
 
 import lastgood
 from tests.run.support import in_flax, in_lightning, in_torch
-from tests.support import ROOT, actions, flip_a_bit, python, saved_steps
+from tests.support import ROOT, actions, copy_live, flip_a_bit, python, saved_steps
 
 CALLS = ("mkdir", "fsync", "replace", "rename", "unlink", "rmdir")
 OFTEN = {"every_n_train_steps": 1, "keep": 1}
@@ -22,14 +22,15 @@ def run(request):
 
 def intercept(monkeypatch, before):
     """Calls `before()` ahead of each call that changes the filesystem, but not of its own."""
-    inside = threading.local()
+    inside, one_at_a_time = threading.local(), threading.Lock()
 
     def spy(real):
         def call(*args, **kwargs):
             if not getattr(inside, "now", False):
                 inside.now = True
                 try:
-                    before()
+                    with one_at_a_time:
+                        before()
                 finally:
                     inside.now = False
             return real(*args, **kwargs)
@@ -51,7 +52,7 @@ def test_a_kill_ahead_of_any_call_of_a_save_loses_nothing(run, tmp_path, monkeyp
     run(live, [1.0] * 2, **OFTEN)
 
     def keep_what_a_kill_would_leave():
-        left.append(shutil.copytree(live, tmp_path / str(len(left)), ignore_dangling_symlinks=True))
+        left.append(copy_live(live, tmp_path / str(len(left))))
 
     with monkeypatch.context() as patched:
         intercept(patched, keep_what_a_kill_would_leave)

@@ -21,6 +21,7 @@ NOTES = {"torch": schema.TorchNotes, "lightning": schema.LightningNotes, "flax":
 # The keys that have been added within the format. A reader does without them.
 OPTIONAL = (
     "/journal/origin/samples",
+    "/journal/origin/tested",
     "/journal/origin/library_",
     "/batch/batch_idx",
     "/batch/pickled",

@@ -105,6 +105,8 @@ def test_a_frozen_garbage_collector_hides_nothing(tmp_path):
         assert_same(train(tmp_path, Freezing(data)), train(None, data[:3] + data[6:]))
     finally:
         gc.unfreeze()
+        gc.collect()
+        gc.freeze()  # as conftest.py has left it
 
 
 @scalers

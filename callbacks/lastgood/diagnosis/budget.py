@@ -17,6 +17,7 @@ class Budget:
 
     Args:
         agree: For processes that replay together, so that all give up at one point.
+        whole: The budget that this one draws on.
 
     Attributes:
         checks: How often it has been checked. A replay does so once for each operation.
@@ -27,12 +28,13 @@ class Budget:
         operations: float = math.inf,
         seconds: float = math.inf,
         agree: Callable[[bool], bool] = bool,
+        whole: "Budget | None" = None,
     ) -> None:
         self.checks = 0
         self._operations = operations
         self._end = time.monotonic() + seconds
         self._agree = agree
-        self._whole: Budget | None = None
+        self._whole = whole
 
     def check(self) -> None:
         self.checks += 1
@@ -43,6 +45,4 @@ class Budget:
 
     def part(self, operations: int) -> "Budget":
         """One that draws on this one, and ends after so many operations at the latest."""
-        part = Budget(operations)
-        part._whole = self
-        return part
+        return Budget(operations, whole=self)

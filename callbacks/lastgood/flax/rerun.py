@@ -15,7 +15,7 @@ from flax import nnx
 from lastgood.core.errors import CannotRerun
 from lastgood.flax import _compat, pytree
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.capture import copy_at_risk, from_host, scale_update
+from lastgood.flax.capture import copy_at_risk, from_host, scale_update, to_host
 from lastgood.flax.care import stopping_nan
 from lastgood.flax.check import StateLayout
 from lastgood.flax.compiled import is_jitted, tracing_into_compiled
@@ -212,13 +212,14 @@ class JaxProbe:
         except Exception:
             return None  # not every step can be traced, or differentiated twice
 
-    def blend(self, mean: dict[int, Leaf] | None, share: float) -> dict[int, Leaf]:
-        positions = [*self._weights]
-        leaves = _between(mean, self._leaves, share) if mean else self._leaves
-        return dict(zip(positions, copy_at_risk(pick(leaves, positions), not mean), strict=True))
+    def blend(self, mean: dict[int, Any] | None, share: float) -> dict[int, Any]:
+        """The mean is on the host."""
+        leaves = _between(_on_device(mean), self._leaves, share) if mean else self._leaves
+        return {i: to_host(leaves[i]) for i in self._weights}
 
-    def loss_with(self, mean: dict[int, Leaf]) -> float:
-        return self._run(replaced(self._leaves, [*mean], [*mean.values()]), self.batch)
+    def loss_with(self, mean: dict[int, Any]) -> float:
+        weights = _on_device(mean)
+        return self._run(replaced(self._leaves, [*weights], [*weights.values()]), self.batch)
 
     def keep(self) -> JaxBatch:
         values = self.batch.with_substitutes({}, copied=True)
@@ -230,7 +231,7 @@ class JaxProbe:
     def _weights_of(self, snapshot: Snapshot) -> dict[int, Leaf]:
         layout, copies = snapshot
         old = dict(zip(layout.names, copies, strict=True))
-        return {i: from_host(old[name]) for i, name in self._weights.items()}
+        return _on_device({i: old[name] for i, name in self._weights.items()})
 
     def _run(self, leaves: list[Leaf], batch: JaxBatch) -> float:
         with self._window.rerun() as step:
@@ -238,6 +239,10 @@ class JaxProbe:
                 copy_at_risk(leaves, self._donates), batch.with_substitutes({}, copied=True)
             )
             return float(to_numpy(loss).astype(float).mean())
+
+
+def _on_device(copies: dict[int, Any]) -> dict[int, Leaf]:
+    return {i: from_host(copy) for i, copy in copies.items()}
 
 
 def _between(old: dict[int, Leaf], leaves: list[Leaf], share: Leaf) -> list[Leaf]:

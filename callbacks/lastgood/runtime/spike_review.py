@@ -84,6 +84,8 @@ class SpikeReview:
             if not self._is_harmless(get_probe()):
                 return False
             why = "Its update does an ordinary batch no harm, so it is taken for a rare task"
+            if run.step >= _YOUNG:
+                run.setbacks.start_afresh()  # the other tasks may now have to give way
         elif escalation.spikes_have_lasted(run.escalation, run.step, policy):
             plausible = run.monitor.could_be_new_data(spike, weight_norms())
             if not all(self._comm.all_gather(plausible)) or self.was_the_datas is False:

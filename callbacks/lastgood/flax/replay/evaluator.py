@@ -47,7 +47,7 @@ class _ControlFlow(ABC, Generic[V]):
         values.update(zip(jaxpr.invars, arguments, strict=True))
 
         def read(atom: Var | Literal) -> V:
-            return self._constant(atom.val) if isinstance(atom, Literal) else values[atom]
+            return self._constant(_value_of(atom)) if isinstance(atom, Literal) else values[atom]
 
         last_use: dict[int, JaxprEqn | None] = {
             id(atom): eqn for eqn in jaxpr.eqns for atom in eqn.invars
@@ -160,6 +160,12 @@ class Evaluator(_ControlFlow[LabelledValue]):
 
     def _each(self, change: Callable[..., LabelledValue], *values: LabelledValue) -> LabelledValue:
         return change(*values)
+
+
+def _value_of(literal: Literal) -> Any:
+    """One that keeps its mesh would leave that in JAX's caches, for a replay on another to meet."""
+    has_mesh = _compat.is_on_a_mesh(literal.val)
+    return np.asarray(literal.val, jax.typeof(literal.val).dtype) if has_mesh else literal.val
 
 
 class _Lockstep(_ControlFlow[PerDevice]):

@@ -153,3 +153,14 @@ def test_rerun_takes_a_batch_of_any_type_and_the_steps_own_key(tmp_path):
         after, result = guard.wrap(step, state_argnums=1)(graph, state, scale=2.0)
     _, again = rerun(step, guard.last_incident, after)
     assert (again["loss"], again["draw"]) == (-np.inf, pytest.approx(result["draw"]))
+
+
+@pytest.mark.slow
+def test_a_replay_on_one_mesh_leaves_nothing_in_the_way_of_one_on_another():
+    def local(x):
+        return lax.cond(lax.axis_index("d") == 1, jnp.sqrt, jnp.abs, jnp.where(x < 9, x, 0.0))
+
+    for count in (2, 4):
+        mesh = Mesh(jax.devices()[:count], ("d",))
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+        assert "sqrt" in diagnose(jax.jit(mapped), rows(*[-1] * count)).op

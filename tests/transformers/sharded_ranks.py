@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 
 import lastgood.transformers
 from lastgood.torch import Guard
@@ -46,6 +46,7 @@ def use_fsdp2(accelerator, kind):
 
 def forget_fsdp2():
     AcceleratorState._reset_state()
+    GradientState._reset_state()
     PartialState().distributed_type = DistributedType.MULTI_CPU
 
 
@@ -82,7 +83,9 @@ def with_trainer(way):
     run("restart", BAD, guard=AT_ONCE | {"resume": True})
     run("crashed", None, At("on_step_begin", 4, crash), guard={})
     if way != "on load":
-        found["no guard"] = run("bare", resume=lastgood.latest(ROOT / way / "crashed" / "run"))
+        bare = run("bare", resume=lastgood.latest(ROOT / way / "crashed" / "run"))
+        if way == "FULL_STATE_DICT" or has("accelerate>=1.14"):  # or that drops the moments
+            found["no guard"] = bare
         own = str(ROOT / way / "skip" / "out" / "checkpoint-3")
         found["from the Trainer's"] = run("again", BAD, guard={}, resume=own)
     found["crashed"] = run("crashed", guard={"resume": True})

@@ -193,10 +193,9 @@ def test_a_corrupt_one_is_refused_and_costs_no_good_one(strategy, tmp_path):
     made.train()
     assert (own_folders(tmp_path), saves) == (["checkpoint-6"], [6])
     assert made.state.best_metric == -6
-    # Under "best", transformers 4 notes no step.
-    assert made.state.best_global_step == 6 or (strategy == "best" and has("transformers<5"))
     assert actions(tmp_path / "run")[0] == (11, "refuse_save")
-    assert is_finite(made.model.state_dict())
+    if strategy != "best" or has("transformers>=5"):  # or it notes and loads no best model
+        assert made.state.best_global_step == 6 and is_finite(made.model.state_dict())
 
 
 def test_one_that_fails_half_way_leaves_nothing(tmp_path):

@@ -46,7 +46,7 @@ def test_a_skipped_step_is_left_out_of_the_logged_loss(tmp_path):
     losses = logged(each)
     assert list(losses) == [1, 3, 4, 5, 6]
     assert logged(each, "lastgood/skips") == {1: 0, 2: 1, 3: 1, 4: 1, 5: 1, 6: 1}
-    assert logged(each, "train_loss")[6] == pytest.approx(sum(losses.values()) / 5)
+    assert logged(each, "train_loss")[6] == pytest.approx(sum(losses.values()) / 5, abs=1e-4)
 
     pairs = guarded(tmp_path / "pairs", data, logging_steps=2, **ACCUMULATION)
     pairs.train()

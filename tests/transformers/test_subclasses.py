@@ -28,7 +28,11 @@ def tokenizer():
     inner = tokenizers.Tokenizer(words)
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>", model_max_length=32
+        tokenizer_object=inner,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        model_max_length=32,
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 

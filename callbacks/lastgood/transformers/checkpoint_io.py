@@ -193,6 +193,10 @@ class TrainerCheckpointIO:
         with plain_classes.admitting(names), ExitStack() as hooks:
             if _compat.is_sharded_on_load(self._trainer):
                 hooks.enter_context(shards.taking_whole_moments(self._optimizer))
+            elif self._trainer.is_fsdp_enabled:
+                hooks.enter_context(
+                    shards.loading_moments(self._model, self._optimizer, checkpoint)
+                )
             yield
 
     @property

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lastgood.core import extras
 from lastgood.core.errors import CannotResume
 from lastgood.runtime.distributed import Communicator
 from lastgood.torch import dtensor, tree
@@ -69,6 +70,24 @@ def taking_whole_moments(optimizer: Optimizer) -> Iterator[None]:
 
     with optimizer.register_load_state_dict_pre_hook(split):
         yield
+
+
+@contextmanager
+def loading_moments(model: nn.Module, optimizer: Optimizer, checkpoint: Path) -> Iterator[None]:
+    """A block for Accelerate's load of sharded optimizer state, which older ones silently drop."""
+    folder = checkpoint / f"{_compat.FSDP_OPTIMIZER}_0"
+    if extras.release("accelerate") >= (1, 14) or not folder.is_dir():
+        yield
+        return
+    from torch.distributed.checkpoint import load, state_dict  # slow to import
+
+    optimizer.state.clear()  # or they would look for it under other names than they have saved
+    yield
+    optimizer.state.clear()
+    optimizer.zero_grad()
+    saved = {"optimizer": state_dict.get_optimizer_state_dict(model, optimizer)}
+    load(saved, checkpoint_id=folder)
+    state_dict.set_optimizer_state_dict(model, optimizer, saved["optimizer"])
 
 
 def split_like(live: Any, whole: Any) -> Any:

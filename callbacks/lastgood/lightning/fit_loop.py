@@ -452,7 +452,7 @@ class GuardedFit(FrontEnd):
         """They are logged at the start, whenever a count changes, and at the Trainer's interval."""
         state = self.run.state
         counters = state.counters
-        interval = self.trainer.log_every_n_steps
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_due = interval and self.trainer.loggers and state.step % interval == 0
         if counters == self._logged_counters and (not is_due or state.step == self._logged_step):
             return

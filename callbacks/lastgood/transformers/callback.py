@@ -191,7 +191,7 @@ class LastGood(TrainerCallback):
 
     def _fail_trial(self) -> TrainOutput:
         """Optuna counts a trial as failed if its objective is NaN, and goes on to the next."""
-        trainer = self._trainer
+        trainer: Any = self._trainer
         trainer.objective = math.nan
         trainer.is_in_train = False
         return TrainOutput(trainer.state.global_step, math.nan, {})

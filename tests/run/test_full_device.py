@@ -329,3 +329,28 @@ def test_a_jax_device_is_looked_at_ahead_of_the_first_copy(free, most, tmp_path,
     assert in_flax(tmp_path, step, [1] * 6 + [-1], diagnose=False) == 6
     assert (seen[:2], max(seen)) == ([1, 1], most)
     assert len(said(FALLBACK)) == (most == 1)
+
+
+def test_no_replay_meets_the_activations_of_the_one_before(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    seen = unseen(activations=[], alive=[])
+
+    def step(x):
+        seen.alive.append(sum(hidden() is not None for hidden in seen.activations))
+        optimizer.zero_grad()
+        hidden = model[0](x)
+        seen.activations.append(weakref.ref(hidden))
+        (model[1](hidden) / x.norm(dim=1, keepdim=True)).sum().backward()
+        optimizer.step()
+
+    batches = data()[:3]
+    batches[2][1] = 0
+    gc.disable()
+    try:
+        with Guard(tmp_path, model, optimizer) as guard:
+            list(map(guard.wrap(step), batches))
+    finally:
+        gc.enable()
+    assert lastgood.incidents(tmp_path)[0].origin.rows == (1,)
+    assert len(seen.alive) > 6 and not any(seen.alive)

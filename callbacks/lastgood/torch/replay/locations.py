@@ -83,8 +83,13 @@ class OpLocator:
         self._forward[number] = location, key
 
     def _stack(self) -> list[FrameType]:
+        """It leaves out this frame and its caller's, which would hold the list in a cycle.
+
+        Until the next collection, that would keep all of the step's activations alive.
+        """
         stack = []
         frame: FrameType | None = inspect.currentframe()
+        frame = frame and frame.f_back and frame.f_back.f_back
         while frame and frame.f_code not in (self._entry, _compat.BACKWARD_ENTRY):
             stack.append(frame)
             frame = frame.f_back

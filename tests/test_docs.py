@@ -29,6 +29,7 @@ from tests.lightning import support as lightning
 from tests.support import DEVICE, ROOT
 from tests.torch.support import batches, network
 from tests.transformers import support as hugging_face
+from tests.versions import needs
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # These pages have whole programs. The others have fragments, whose names the tests supply.
@@ -48,10 +49,11 @@ FRAGMENTS = [
     if page.stem not in WHOLE
     for number, code in enumerate(blocks(page.read_text()))
 ]
+NEW_TORCH = needs("torch>=2.7")  # the TRL that installs beside an older one needs Triton
 PROGRAMS = [
     pytest.param(WHOLE["tutorial"] + WHOLE["troubleshooting"], id="tutorial"),
     *(
-        pytest.param(section, id=section.splitlines()[0])
+        pytest.param(section, id=section.splitlines()[0], marks=[NEW_TORCH] * ("trl" in section))
         for section in WHOLE["recipes"].split("\n## ")
         if blocks(section)
     ),

@@ -21,6 +21,7 @@ from lastgood.flax import Guard, TrainState, check, skip_nonfinite
 from lastgood.storage import runs
 from tests.flax.support import trained, values
 from tests.support import actions, unseen
+from tests.versions import needs
 
 SIZE = 20_011  # of the large weight, by which its copies are known
 HEALTHY = {"x": 1.0, "toll": 1.0, "seen": 1.0, "rate": 1.0}
@@ -234,6 +235,7 @@ class Counting:
 
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("hooked_by", ["state", "optimizer"])
+@needs("jax>=0.10")  # older ones list each array twice
 def test_the_state_is_never_copied_and_seldom_read(hooked_by, late, tmp_path, monkeypatch):
     read, real = [], check._check
 

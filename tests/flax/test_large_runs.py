@@ -15,6 +15,7 @@ import lastgood
 from lastgood.flax import Guard, TrainState, diagnose, health
 from tests.flax.support import line, line_step, train, values
 from tests.support import actions, unseen
+from tests.versions import needs
 
 
 def replicate(tree, count=2):
@@ -109,7 +110,7 @@ def test_the_origin_lies_ahead_of_a_callback_that_raises_on_nan(tmp_path):
     assert (incident.action, incident.origin.op, incident.origin.rows) == ("skip", "sqrt", (1,))
 
 
-@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("kind", [pytest.param(np.asarray, marks=needs("jax>=0.10")), jnp.asarray])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_data_that_the_step_closes_over_is_named_as_data(kind, value, tmp_path):
     features = np.arange(1.0, 13).reshape(6, 2)

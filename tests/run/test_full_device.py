@@ -28,6 +28,7 @@ from tests.lightning.support import fit
 from tests.support import ROOT, actions, unseen
 from tests.torch.support import assert_same
 from tests.transformers import support as transformers
+from tests.versions import needs
 
 FALLBACK = "goes on as with `low_memory=True`"
 
@@ -282,6 +283,7 @@ def test_a_copy_of_a_donated_state_may_fail(full_from, late, tmp_path, monkeypat
 
 @pytest.mark.parametrize("has_donated", [False, True])
 @pytest.mark.parametrize("first", [0, 5])
+@needs("jax>=0.10")  # older ones list each array twice
 def test_a_jax_step_that_needs_the_room_of_the_copy_gets_it(first, has_donated, tmp_path, said):
     others, count = large_arrays(), itertools.count()
 
@@ -317,6 +319,7 @@ def test_nnx_objects_get_the_copy_if_their_arrays_are_gone(tmp_path):
 
 
 @pytest.mark.parametrize(("free", "most"), [(8 * SIZE, 2), (SIZE, 1)])
+@needs("jax>=0.10")  # older ones list each array twice
 def test_a_jax_device_is_looked_at_ahead_of_the_first_copy(free, most, tmp_path, monkeypatch, said):
     monkeypatch.setattr(room, "free_bytes", lambda device: free)
     others, seen = large_arrays(), []

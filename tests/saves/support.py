@@ -28,7 +28,6 @@ def pushing_trainer(output_dir, pushes, *callbacks, kind=Trainer, model=None, **
         "learning_rate": 1.0,
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0.0,
-        "train_sampling_strategy": "sequential",
         "save_strategy": "no",
         "logging_strategy": "no",
         "report_to": "none",
@@ -38,6 +37,7 @@ def pushing_trainer(output_dir, pushes, *callbacks, kind=Trainer, model=None, **
     data = [{"push": torch.tensor(push)} for push in pushes + [1.0] * 999]
     args = TrainingArguments(str(output_dir), **defaults | options)
     made = kind(model or Pushed(), args, train_dataset=data, callbacks=list(callbacks))
+    made._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(data)
     made.remove_callback(PrinterCallback)
     return made
 

@@ -242,7 +242,8 @@ class Run:
         state = self.state
         stats = verdict.stats
         policy = self._options.policy
-        if not self._is_announced:
+        is_first = not self._is_announced
+        if is_first:
             self._announce(can_probe=get_probe is None or get_probe() is not None)
         if GRADIENT_NORM in stats:
             state.gradient_norm = stats[GRADIENT_NORM] * verdict.clipped_by
@@ -252,7 +253,7 @@ class Run:
         if policy.spikes:
             self.collapses.add_step(stats)
         state.monitor.add_step(stats)
-        if ends_block or not state.healthy_steps:
+        if ends_block or is_first or not state.healthy_steps:
             norms = (weight_norms or self._backend.weight_norms)()
             state.starvation.look(norms)
             state.weight_size = state.monitor.size_of(norms) or None

@@ -4,7 +4,9 @@ import copy
 import itertools
 import shutil
 import signal
+from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import lastgood
 from lastgood.torch import Guard
-from tests.torch.support import assert_same, batches, network
+from tests.torch.support import assert_same, batches, linear_guard, network
 
 EPOCHS = 3
 LENGTH = 4
@@ -185,6 +187,26 @@ def test_work_on_the_model_itself_is_noticed(tmp_path):
     for how in ("signal", "kill"):
         folder = stopped(loop, tmp_path / how, ("after the step", 1, 2), how)
         assert_same(loop.run(folder), whole)
+
+
+@pytest.mark.parametrize("kind", [dict, Counter, partial(defaultdict, int)])
+def test_any_kind_of_dict_resumes_with_each_thing_counted_once(kind, tmp_path):
+    def train(stop):
+        counts = kind(draws=10, epochs=10)
+        guard, step = linear_guard(tmp_path, extra={"counts": counts})
+        with suppress(Crash), guard:
+            guard.restore()
+            for epoch in range(EPOCHS):
+                for index, _ in guard.steps(range(LENGTH)):
+                    counts["draws"] += 1
+                    if (epoch, index) == stop:
+                        raise Crash
+                    step()
+                counts["epochs"] += 1
+        return counts
+
+    train(stop=(1, 2))
+    assert train(stop=None) == {"draws": 10 + EPOCHS * LENGTH, "epochs": 10 + EPOCHS}
 
 
 @pytest.mark.parametrize("cut", ["break", "islice"])

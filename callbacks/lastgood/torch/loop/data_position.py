@@ -65,11 +65,7 @@ class DataPosition:
             (self.cursor.passes - 1, self.cursor.drawn),
             rng.capture(objects.device),
             objects.data_source_states(),
-            {
-                name: dict(value)
-                for name, value in objects.loop_state.items()
-                if type(value) is dict
-            },
+            {name: dict(value) for name, value in objects.dicts.items()},
         )
 
     def move_to(self, mark: PositionMark) -> None:

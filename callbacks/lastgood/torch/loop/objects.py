@@ -34,6 +34,7 @@ class LoopObjects:
     Attributes:
         state: Those of them that a step changes, and a rollback rewinds.
         loop_state: What the loop itself may bring up to date in `extra`, between two steps.
+        dicts: Those of that which are dicts, of any class that has no `state_dict` of its own.
     """
 
     def __init__(
@@ -90,6 +91,11 @@ class LoopObjects:
             name: value
             for name, value in self.extra.items()
             if name not in self._data_sources and not isinstance(value, GradScaler)
+        }
+        self.dicts = {
+            name: value
+            for name, value in self.extra.items()
+            if isinstance(value, dict) and not hasattr(value, "state_dict")
         }
         at_start = self.states_of(self.state.extra)
         self._nan_at_start = {suspect.name for suspect in nan_suspects(at_start, scalars=True)}
@@ -307,7 +313,8 @@ def _load(value: Any, state: Any) -> None:
     elif hasattr(value, "load_state_dict"):
         value.load_state_dict(state)
     else:
-        value.update(state)
+        for key, item in state.items():  # a `Counter` would add them in its `update`
+            value[key] = item
 
 
 def _require_storable(name: object, value: object) -> None:

@@ -62,7 +62,7 @@ class RepeatedWork:
         objects = self._objects
         parts: dict[_Part, Any] = {}
         for name, state in objects.states_of(objects.loop_state).items():
-            if type(objects.extra[name]) is dict:
+            if name in objects.dicts:
                 parts |= {(name, key): value for key, value in state.items()}
             else:
                 parts[name, _WHOLE] = state

@@ -14,6 +14,7 @@ import flax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
+import torch
 from flax.errors import InvalidCheckpointError
 from flax.training import checkpoints
 
@@ -82,6 +83,16 @@ def test_a_kill_at_any_point_leaves_the_old_folder_or_the_new(protect, model, mo
         protect(save_new)(model)
     assert (seen[0], seen[-1]) == (OLD, NEW)
     assert all(found in (OLD, NEW) for found in seen)
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_text_that_torch_saves_is_not_taken_for_a_path(by_keyword, tmp_path):
+    path = tmp_path / "name.pt"
+    with linear_guard(tmp_path / "run")[0] as guard:
+        save = guard.protect(torch.save)
+        for text in (str(tmp_path / "baseline"), str(tmp_path / "run")):
+            save(obj=text, f=path) if by_keyword else save(text, path)
+            assert torch.load(path) == text
 
 
 def test_a_saver_that_fails_half_way_changes_nothing(protect, model):

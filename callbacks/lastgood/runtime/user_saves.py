@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path, PurePath
@@ -32,19 +32,20 @@ def save_atomically(
     comm: Communicator,
     together: bool,
     state_bytes: Callable[[], int],
-    only_writes: bool = False,
+    only_writes: Collection[int | str] = (),
 ) -> Any:
     """Calls `save`, so that each file or folder that it is given ends up whole or as it was.
 
     Args:
         together: All ranks make this call, and so can share one twin of each path.
-        only_writes: The saver is known to write its path and to do nothing else. Any other is sent
-            elsewhere only if the path exists, since a string need not be one.
+        only_writes: The position and the name of its path, if the saver is known to write that and
+            to do nothing else. Any other is sent elsewhere only if the path exists, since a string
+            need not be one.
     """
     savers = comm if together else Communicator()
     is_alone = together or comm.world_size == 1
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    paths = {key: Path(value) for key, value in given.items() if _is_local_path(value)}
+    paths = {k: Path(given[k]) for k in only_writes or given if _is_local_path(given.get(k))}
     token = savers.on_rank_zero(lambda: secrets.token_hex(8))
     twins: dict[Any, Twin] = {}
     made: list[Owned] = []

@@ -39,7 +39,7 @@ def protect(
         if accelerated.is_save_state(save):
             return accelerated.save_state_atomically(save, *args, **kwargs)
         comm = distributed.current()
-        only_writes = save is torch.save
+        only_writes = (1, "f") if save is torch.save else ()
         return save_atomically(
             save, args, kwargs, comm, together, guard.inventory.total_nbytes, only_writes
         )

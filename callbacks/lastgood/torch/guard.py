@@ -225,13 +225,15 @@ class Guard(LoopGuard):
         return attempt.micro_batches_done if attempt else 0
 
     def _end_open_step(self, error: BaseException | None) -> bool:
-        return self._events.end_open_step(error)
+        intact = self._events.end_open_step(error)
+        self._must_save = self._events.between.end(error)
+        return intact
 
     def _save_last(self, reason: str, intact: bool) -> None:
-        self._events.save_last(reason, intact)
+        self._events.guard.save_last(reason, intact, force=self._must_save)
 
     def _begin_pass(self) -> None:
-        self._events.begin_pass()
+        self._events.between.begin_pass()
 
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
         # A loader's shuffling is put back from the checkpoint, with no need to read its epochs.
@@ -247,4 +249,4 @@ class Guard(LoopGuard):
         return samples.draws(self._events.position.begin_pass(data, start, skip_to_start))
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
-        return self._events.follow(data, batches, start)
+        return self._events.between.follow(data, batches, start)

@@ -5,7 +5,8 @@ done when it comes back for a batch, so there is where such a loop is saved.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -13,9 +14,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.run_state import RunStatus
+from lastgood.storage.schema import TorchRank
 from lastgood.torch import digest
-from lastgood.torch.loop.data_position import DataPosition, PositionMark
+from lastgood.torch.loop.data_position import DataPosition
 from lastgood.torch.loop.objects import LoopObjects
+from lastgood.torch.loop.repeated_work import RepeatedWork
 from lastgood.torch.step.step_guard import StepGuard
 
 T = TypeVar("T")
@@ -50,10 +53,15 @@ class BetweenSteps:
         self._comm = comm
         self._step_thread = threading.get_ident()
         self._draw_thread: int | None = None  # while a pass is open
-        self._window_length = 1
         self._seen_to_work = False
-        self._defers = False
+        self._repeated: RepeatedWork | None = None  # from a resume to its first step
         self.start()
+
+    def resume(self, saved: TorchRank) -> None:
+        """Call once a checkpoint with this position is loaded, ahead of `start`."""
+        ended = saved.get("loop") == "ended"
+        repeats = saved["used"] and (saved["used"][0] or ended) and self._objects.loop_state
+        self._repeated = RepeatedWork(self._objects, ended) if repeats else None
 
     def start(self) -> None:
         """Call when the run starts or resumes."""
@@ -71,6 +79,7 @@ class BetweenSteps:
 
         Without `Guard.steps`, a wrapped call stands for the loop's next batch.
         """
+        self._repeated = None
         self._step_thread = threading.get_ident()
         in_pass = self._draw_thread == self._step_thread
         if self._steps == 0:
@@ -82,10 +91,9 @@ class BetweenSteps:
         if not in_pass and wrapped and not self._works_ahead and self._is_at_rest():
             self._rest(None, has_left=False, is_last=False)
 
-    def after_step(self, window_length: int) -> None:
+    def after_step(self) -> None:
         """Call after the step's checkpoint boundary."""
         self._steps += 1
-        self._window_length = max(window_length, 1)
         saved = self._run.saves.is_current and not self._guard.is_unsettled
         saved_early = saved and not self._defers
         is_watched = self._steps <= _FIRST_STEPS or saved_early
@@ -95,15 +103,26 @@ class BetweenSteps:
         """Call ahead of starting the loader, which draws random numbers."""
         if self._probe:
             self._probe.rng_moved |= self._position.rng_has_moved()
+        if self._repeated:
+            self._repeated.begin_pass()
 
-    def follow(self, batches: Iterator[T], start: int, length: int | None) -> Iterator[T]:
-        """The batches of a pass from index `start` on, with what is due done ahead of each."""
+    def follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
+        """Those of `data` from index `start` on, with what is due done ahead of each."""
+        position = self._position
+        previous = position.cursor.previous_pass
+        length = previous.batches if previous else 0
+        if isinstance(data, Sized) and not (previous and previous.cut_short):
+            # A loader over a stream has the method, but no length.
+            with suppress(TypeError, NotImplementedError):
+                length = len(data)
+        if self._repeated:
+            batches = self._repeated.follow(batches)
         index = start
         try:
             while True:
                 self._draw_thread = threading.get_ident()
                 if (self._works or self._probe) and self._is_at_rest():
-                    is_last = length is not None and 0 < length - index <= self._window_length
+                    is_last = 0 < length - index <= position.batches_in_attempt
                     batch = self._draw(batches, is_first=index == start, is_last=is_last)
                 else:
                     batch = next(batches, _END)
@@ -132,11 +151,11 @@ class BetweenSteps:
     def _draw(self, batches: Iterator[T], is_first: bool, is_last: bool) -> T:
         if self._probe and not is_first:
             self._probe.rng_moved |= self._position.rng_has_moved()
-        mark = self._position.mark()
+        move_to_draw = self._position.mark()
         try:
             batch = next(batches, _END)
         except Exception:
-            self._position.move_to(mark)
+            move_to_draw()
             raise
         # At the end of a pass, the loop's work for the epoch is still to come.
         has_batch = batch is not _END
@@ -145,17 +164,17 @@ class BetweenSteps:
         if has_batch:
             previous = self._position.cursor.previous_pass
             # A resume cannot know that the loop would have left its pass just there.
-            self._rest(mark, is_first and bool(previous and previous.cut_short), is_last)
+            self._rest(move_to_draw, is_first and bool(previous and previous.cut_short), is_last)
         return cast(T, batch)
 
-    def _rest(self, mark: PositionMark | None, has_left: bool, is_last: bool) -> None:
-        """Call at the loop's next batch. `mark` is the position from before its draw."""
+    def _rest(self, move_to_draw: Callable[[], None] | None, has_left: bool, is_last: bool) -> None:
+        """Call at the loop's next batch. `move_to_draw` goes to the position before its draw."""
         too_early = self._probe is not None and self._review(self._probe, has_left)
         self._set_deferral(possible=True)
         if not self._defers:
             return
-        if mark:
-            self._position.move_to(mark)
+        if move_to_draw:
+            move_to_draw()
         self._position.stage = "next batch"
         if is_last:
             self._guard.settle()

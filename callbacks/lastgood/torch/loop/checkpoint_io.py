@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lastgood.core.errors import check_format
-from lastgood.report import text
-from lastgood.report.resume import Framework
+from lastgood.report import resume, text
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave, TrialSave
 from lastgood.runtime.run import Run
 from lastgood.storage import layout
+from lastgood.storage.folder import Folder
 from lastgood.storage.schema import (
     FORMAT,
     ShardedTensorMark,
@@ -44,21 +44,23 @@ _MAX_NOTES = 2**20  # bytes that are written at each save of the user's
 class LoopCheckpointIO:
     """Saves and loads a hand-written loop's objects, and each rank's position in its data."""
 
-    framework: Framework = "torch"
+    framework: resume.Framework = "torch"
 
     def __init__(
         self,
+        root: Folder,
         objects: LoopObjects,
         position: DataPosition,
         comm: Communicator,
         overdue_schedulers: Callable[[], list[Stateful]],
-        hyperparameters: Hyperparameters,
     ) -> None:
         self._objects = objects
         self._position = position
         self._comm = comm
         self._overdue_schedulers = overdue_schedulers
-        self._hyperparameters = hyperparameters
+        advice = partial(resume.line_with_rate, self.framework, str(root))
+        self.hyperparameters = Hyperparameters(lambda: objects.state, comm, advice)
+        self.hyperparameters.note_given()
         self._preparer = SavePreparer(comm)
 
     def prepare_save(
@@ -106,7 +108,7 @@ class LoopCheckpointIO:
         saved = self._read(entry)
         self._objects.load_state_dict(saved, rolling_back=True)
         self._step_overdue_schedulers(saved)
-        self._hyperparameters.after_rollback(saved["lastgood"]["guard"].get("settings"))
+        self.hyperparameters.after_rollback(saved["lastgood"]["guard"].get("settings"))
         return saved["lastgood"]["guard"]
 
     def load_for_resume(self, source: Path | str, run: Run, lr: float | None) -> TorchRank:
@@ -130,7 +132,8 @@ class LoopCheckpointIO:
             self._warn_of_later_state(saved)
             self._objects.load_state_dict(saved, rolling_back=False)
         self._step_overdue_schedulers(saved)
-        self._hyperparameters.after_resume(saved["lastgood"]["guard"].get("settings"), lr)
+        self.hyperparameters.after_resume(saved["lastgood"]["guard"].get("settings"), lr)
+        run.state.settings = self.hyperparameters.in_force
         if position.get("loop") == "interrupted":
             comm.warn(text.INTERRUPTED_LOOP, run.state.step - 1)
         if len(ranks) != comm.world_size:

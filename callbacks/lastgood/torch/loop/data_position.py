@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from lastgood.runtime.cursor import DataCursor
 from lastgood.storage.schema import LoopStage, TorchRank
@@ -15,22 +15,13 @@ T = TypeVar("T")
 log = logging.getLogger("lastgood")
 
 
-class PositionMark(NamedTuple):
-    """The position just before a batch is drawn, and the dicts in `extra` as they are then."""
-
-    used: tuple[int, int]
-    rng: RngState
-    source_states: dict[str, Any]
-    dicts: dict[str, Any]
-
-
 class DataPosition:
     """This rank's position at the end of the last attempt, or at the draw of the next batch.
 
     Attributes:
         source_states: Those of the loaders and generators in `extra`.
         stage: How far the loop has come with its own work. None at the end of an attempt.
-        batches_in_attempt: Those that were drawn for the last one.
+        batches_in_attempt: Those that were drawn for the last one, and at least 1.
     """
 
     def __init__(self, objects: LoopObjects) -> None:
@@ -50,7 +41,8 @@ class DataPosition:
         self._rng_at_resume = None
         self.source_states = self._objects.data_source_states()
         passes, used = self.cursor.used or (0, 0)
-        self.batches_in_attempt = self.cursor.drawn - used * (passes == self.cursor.passes - 1)
+        earlier = used if passes == self.cursor.passes - 1 else 0
+        self.batches_in_attempt = max(self.cursor.drawn - earlier, 1)
         self.cursor.end_attempt()
         self.stage = None
         self._dicts_at_draw = {}
@@ -59,21 +51,21 @@ class DataPosition:
         """Whether random numbers have been drawn since this position was taken."""
         return not rng.equal(self._rng, rng.capture(self._objects.device))
 
-    def mark(self) -> PositionMark:
-        objects = self._objects
-        return PositionMark(
-            (self.cursor.passes - 1, self.cursor.drawn),
-            rng.capture(objects.device),
-            objects.data_source_states(),
-            {name: dict(value) for name, value in objects.dicts.items()},
-        )
+    def mark(self) -> Callable[[], None]:
+        """Call just before a batch is drawn. Returns a function that moves the position there."""
+        used = self.cursor.passes - 1, self.cursor.drawn
+        rng_state = rng.capture(self._objects.device)
+        source_states = self._objects.data_source_states()
+        dicts = {name: dict(value) for name, value in self._objects.dicts.items()}
 
-    def move_to(self, mark: PositionMark) -> None:
-        self.cursor.used = mark.used
-        self._rng = mark.rng
-        self.source_states = mark.source_states
-        self._dicts_at_draw = mark.dicts
-        self.stage = "next batch"
+        def move_to_draw() -> None:
+            self.cursor.used = used
+            self._rng = rng_state
+            self.source_states = source_states
+            self._dicts_at_draw = dicts
+            self.stage = "next batch"
+
+        return move_to_draw
 
     def undo_work_ahead(self) -> None:
         """Leaves out of a checkpoint what the loop has counted for a step that was never made."""

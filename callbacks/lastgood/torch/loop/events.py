@@ -1,27 +1,23 @@
 """Maps a hand-written loop to guarded steps: its wrapped calls, or as `watch` marks them out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lastgood.core.loss_argument import Default
 from lastgood.core.options import GuardOptions
-from lastgood.report import resume
 from lastgood.runtime.run_state import RunStatus
 from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, distributed
-from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.loop.between_steps import BetweenSteps
 from lastgood.torch.loop.checkpoint_io import LoopCheckpointIO
 from lastgood.torch.loop.data_position import DataPosition
 from lastgood.torch.loop.objects import LoopObjects
-from lastgood.torch.loop.repeated_work import RepeatedWork
 from lastgood.torch.loop.watch import Watcher
 from lastgood.torch.loop.wrapped import WrappedFunction
 from lastgood.torch.replay import error_evidence
@@ -31,8 +27,6 @@ from lastgood.torch.step.attempt import Attempt, StepPhase
 from lastgood.torch.step.failures import Absorbed
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.torch.window import TorchWindow
-
-T = TypeVar("T")
 
 _MAX_WINDOW = 1024  # calls with no update
 
@@ -48,27 +42,17 @@ class LoopEvents(FrontEnd):
         self.position = DataPosition(objects)
         self._objects = objects
         self._comm = distributed.current()
-        self._hyperparameters = Hyperparameters(
-            lambda: objects.state, self._comm, partial(resume.line_with_rate, "torch", str(root))
-        )
-        self._hyperparameters.note_given()
         self._checkpoint_io = LoopCheckpointIO(
-            objects,
-            self.position,
-            self._comm,
-            lambda: self.guard.schedulers.overdue(),
-            self._hyperparameters,
+            root, objects, self.position, self._comm, lambda: self.guard.schedulers.overdue()
         )
         self.guard: StepGuard = StepGuard(
             root, options, self._comm, lambda: objects.state, self._checkpoint_io, self
         )
         self.samples = SampleTracker(self.guard.patches, options.diagnose)
         self._run = self.guard.run
-        self._run.state.settings = self._hyperparameters.in_force
+        self._run.state.settings = self._checkpoint_io.hyperparameters.in_force
         self._watcher: Watcher | None = Watcher(self.guard, objects, self._end_step)
-        self._between = BetweenSteps(self.guard, objects, self.position, self._comm)
-        self._repeated: RepeatedWork | None = None
-        self._changed_since_step = False
+        self.between = BetweenSteps(self.guard, objects, self.position, self._comm)
         self._late = options.late
         self._last_window_length: int | None = None
         self._in_call = False
@@ -83,26 +67,9 @@ class LoopEvents(FrontEnd):
         if source:
             self._comm.on_all_ranks(lambda: self._resume(source, lr))
         self.guard.start()
-        self._between.start()
+        self.between.start()
         if self._watcher:
             self._watcher.capture_before_forward()
-
-    def begin_pass(self) -> None:
-        self._between.begin_pass()
-        if self._repeated:
-            self._repeated.begin_pass()
-
-    def follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
-        """`batches`, which are those of `data` from index `start` on."""
-        previous = self.position.cursor.previous_pass
-        length = previous.batches if previous else None
-        if isinstance(data, Sized) and not (previous and previous.cut_short):
-            # A loader over a stream has the method, but no length.
-            with suppress(TypeError, NotImplementedError):
-                length = len(data)
-        if self._repeated:
-            batches = self._after_repeated_work(self._repeated, batches)
-        return self._between.follow(batches, start, length)
 
     def note_own_save(self) -> None:
         """Lets a loop that loads this state by itself resume from here, in a single process."""
@@ -114,9 +81,6 @@ class LoopEvents(FrontEnd):
         with suppress(Exception):  # the guard's own saves report a state that cannot be read
             if notes := self._checkpoint_io.notes_for_own_save(run.state_dict()):
                 run.gate.note_passed({"digest": guard.inventory.digest(), "notes": notes})
-
-    def save_last(self, reason: str, intact: bool) -> None:
-        self.guard.save_last(reason, intact, force=self._changed_since_step)
 
     def call(self, wrapped: WrappedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs one wrapped call."""
@@ -176,7 +140,6 @@ class LoopEvents(FrontEnd):
             # The data ended within a window, and what its calls did to the buffers stands.
             self._end_window()
         self._cut_short()
-        self._changed_since_step = self._between.end(error)
         return self._intact
 
     @torch.compiler.disable
@@ -206,21 +169,8 @@ class LoopEvents(FrontEnd):
 
     def _resume(self, source: Path | str, lr: float | None) -> None:
         position = self._checkpoint_io.load_for_resume(source, self._run, lr)
-        self._run.state.settings = self._hyperparameters.in_force
         self._objects.accumulation.restart_window()
-        ended = position.get("loop") == "ended"
-        used = position["used"]
-        self._repeated = None
-        if used and (used[0] or ended) and self._objects.loop_state:
-            self._repeated = RepeatedWork(self._objects, ended)
-
-    def _after_repeated_work(self, repeated: RepeatedWork, batches: Iterator[T]) -> Iterator[T]:
-        first = list(islice(batches, 1))
-        if repeated.arrive(has_batch=bool(first)):
-            self._repeated = None
-        if first:
-            yield first.pop()
-            yield from batches
+        self.between.resume(position)
 
     def _begin_window(self) -> Attempt:
         guard = self.guard
@@ -228,7 +178,7 @@ class LoopEvents(FrontEnd):
             guard.start()
         if self._late:
             guard.settle()
-        self._between.before_step(wrapped=True)
+        self.between.before_step(wrapped=True)
         guard.rewind_schedulers()
         attempt = guard.begin(TorchWindow(guard.inventory, self._objects.device))
         if self._objects.state.scalers:
@@ -339,11 +289,10 @@ class LoopEvents(FrontEnd):
         except BaseException:
             self.guard.discard()
             raise
-        self._repeated = None
         if self._watcher:
-            self._between.before_step(wrapped=False)
+            self.between.before_step(wrapped=False)
         self.guard.end_step(reason)
-        self._between.after_step(self.position.batches_in_attempt)
+        self.between.after_step()
 
     def _finish(self, may_wait: bool = False) -> None:
         self.guard.finish(may_wait)

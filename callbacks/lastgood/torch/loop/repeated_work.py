@@ -2,11 +2,15 @@
 
 import copy
 import logging
-from typing import Any
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TypeVar
 
 from lastgood.torch import digest
 from lastgood.torch.checkpoint.host_copy import HostCopy
 from lastgood.torch.loop.objects import LoopObjects
+
+T = TypeVar("T")
 
 _Part = tuple[str, Any]  # a name in `extra`, and for a dict one of its keys
 _WHOLE = object()
@@ -35,8 +39,15 @@ class RepeatedWork:
         if self._at_first_pass is None:
             self._at_first_pass = self._digests()
 
-    def arrive(self, has_batch: bool) -> bool:
-        """Call at the first draw of each pass from the resumed one on. Says whether it is done."""
+    def follow(self, batches: Iterator[T]) -> Iterator[T]:
+        """The batches of a pass from the resumed one on. Its first draw takes the work back."""
+        first = list(islice(batches, 1))
+        self._take_back(for_good=bool(first) or not self._run_had_ended)
+        if first:
+            yield first.pop()
+            yield from batches
+
+    def _take_back(self, for_good: bool) -> None:
         objects = self._objects
         now = self._digests()
         before = self._at_first_pass or {}
@@ -53,10 +64,9 @@ class RepeatedWork:
         self._resumed = {
             part: state
             for part, state in self._resumed.items()
-            if id(objects.extra[part[0]]) in schedulers
+            if id(objects.extra[part[0]]) in schedulers and not for_good
         }
         self._at_first_pass = self._digests()
-        return has_batch or not self._run_had_ended
 
     def _parts(self) -> dict[_Part, Any]:
         objects = self._objects

@@ -51,7 +51,9 @@ class LoopEvents(FrontEnd):
         self.samples = SampleTracker(self.guard.patches, options.diagnose)
         self._run = self.guard.run
         self._run.state.settings = self._checkpoint_io.hyperparameters.in_force
-        self._watcher: Watcher | None = Watcher(self.guard, objects, self._end_step)
+        self._watcher: Watcher | None = Watcher(
+            self.guard, objects, self._end_step, lambda: self.samples.current, options.diagnose
+        )
         self.between = BetweenSteps(self.guard, objects, self.position, self._comm)
         self._late = options.late
         self._last_window_length: int | None = None
@@ -59,8 +61,7 @@ class LoopEvents(FrontEnd):
         self._scaler_updated = False
         self._intact = True  # False once a step was cut short in mid-update
         self.guard.open()
-        if options.diagnose:
-            self._watcher.record_model_calls(lambda: self.samples.current)
+        self._watcher.calls.start()
 
     def start(self, source: Path | str | None, lr: float | None) -> None:
         """Starts the run, or resumes it at the rate `lr` from a checkpoint or from notes."""

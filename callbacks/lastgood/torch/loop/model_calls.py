@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lastgood.core.batch import Draw
+from lastgood.runtime.patching import Patches
 from lastgood.torch import _compat, rng, tree
-from lastgood.torch.inventory import TorchInventory
+from lastgood.torch.loop.wrapped import as_one_batch
 from lastgood.torch.replay.finite_ops import varied
 from lastgood.torch.rng import RngState
 from lastgood.torch.window import RecordedCall, TorchWindow, is_rerunning
 
 _MAX_CALLS = 256  # in one step; earlier ones are dropped
 
-_NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
+NO_REPLAY = "a loop under `watch` has no step function to replay; use `wrap` to find the origin"
 _REFILLED = "the loop has overwritten the model's inputs since its forward pass"
 _OUTSIDE = (
     "Diagnosis is limited: under `watch` only the model is replayed, and that is clean on its "
@@ -31,20 +32,14 @@ _compiled_hooks: set[int] = set()  # the ids of those that `torch.compile` has t
 
 
 class _ModelCall(NamedTuple):
-    """One forward pass. `versions` counts the in-place changes of its arguments until then."""
+    """One forward pass. `versions` counts the in-place changes of its `inputs` until then."""
 
-    module: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    versions: list[int | None]
-    training: bool
-    autocast: torch.dtype | None
+    recorded: RecordedCall
     rng_state: RngState
-    draw: Draw | None
-
-    @property
-    def single(self) -> bool:
-        return len(self.args) == 1 and not self.kwargs
+    module: nn.Module
+    training: bool
+    inputs: list[Tensor]
+    versions: list[int | None]
 
 
 class ModelWindow(TorchWindow):
@@ -53,21 +48,7 @@ class ModelWindow(TorchWindow):
     if_clean = _OUTSIDE
     makes_backward_pass = False
 
-    def __init__(self, inventory: TorchInventory, device: torch.device) -> None:
-        super().__init__(inventory, device)
-        self.obstacle = _NO_REPLAY
-        self._models: Sequence[nn.Module] = ()
-
-    def take(self, calls: Sequence[_ModelCall], models: Sequence[nn.Module]) -> None:
-        self.obstacle = None
-        self._models = models
-        self.rng_states = [call.rng_state for call in calls]
-        for call in calls:
-            batch = call.args[0] if call.single else {"args": call.args, "kwargs": call.kwargs}
-            run = partial(_run, call, self.device)
-            self.calls.append(
-                RecordedCall(run, batch, None, tuple, call.draw, list, None, call.autocast)
-            )
+    models: Sequence[nn.Module] = ()
 
     def quiet(self) -> contextlib.AbstractContextManager[object]:
         return torch.enable_grad()
@@ -78,14 +59,15 @@ class ModelWindow(TorchWindow):
         gradients = [(varied(root) / max(root.numel(), 1)).to(root) for root in roots]
         if roots:
             torch.autograd.backward(roots, gradients)
-        weights = (weight for model in self._models for weight in model.parameters())
+        weights = (weight for model in self.models for weight in model.parameters())
         return [weight.grad for weight in weights if weight.grad is not None]
 
 
-def _run(call: _ModelCall, device: torch.device, batch: Any) -> list[Tensor]:
-    with torch.autocast(device.type, call.autocast, call.autocast is not None):
-        module = call.module
-        outputs = module(batch) if call.single else module(*batch["args"], **batch["kwargs"])
+def _run(
+    forward: Callable[[Any], Any], device: torch.device, autocast: torch.dtype | None, batch: Any
+) -> list[Tensor]:
+    with torch.autocast(device.type, autocast, autocast is not None):
+        outputs = forward(batch)
     found = tree.leaves(outputs, tree.is_tensor, plain_objects=False)
     return [tensor for _, tensor in found if tensor.is_floating_point()]
 
@@ -96,7 +78,8 @@ class ModelCalls:
     If a step never calls the model itself, the hooks move to its children.
 
     Args:
-        models: As the loop calls them.
+        models: As the loop calls them. With none, nothing is recorded.
+        patches: The run's. The hooks come off with them, as at a halt.
         device: Gives the device that they are on.
         draw: Gives what the loop's present batch was made of.
         before_training_call: Is called ahead of each forward pass in training mode.
@@ -105,12 +88,14 @@ class ModelCalls:
     def __init__(
         self,
         models: Sequence[nn.Module],
+        patches: Patches,
         device: Callable[[], torch.device],
         draw: Callable[[], Draw | None],
         before_training_call: Callable[[], None],
     ) -> None:
         self._before_training_call = before_training_call
         self._models = [module for model in models for module in _callable_parts(model)]
+        self._patches = patches
         self._device = device
         self._draw = draw
         self._hook = _Hook(self._note)
@@ -120,12 +105,13 @@ class ModelCalls:
         self._ever_called = False
 
     def start(self) -> None:
-        if not self._handles:
+        if self._models and not self._handles:
             self._handles = [
                 module.register_forward_pre_hook(self._hook, prepend=True, with_kwargs=True)
                 for module in self._models
                 if not isinstance(module, torch.jit.ScriptModule)
             ]
+            self._patches.defer(self.stop)
 
     def stop(self) -> None:
         while self._handles:
@@ -141,10 +127,13 @@ class ModelCalls:
             window.obstacle = _COMPILED
         elif not calls:
             self._move_to_children()
-        elif any(call.versions != _versions(call.args, call.kwargs) for call in calls):
+        elif any(call.versions != _compat.versions(call.inputs) for call in calls):
             window.obstacle = _REFILLED
         else:
-            window.take(calls, self._models)
+            window.obstacle = None
+            window.models = self._models
+            window.calls += [call.recorded for call in calls]
+            window.rng_states += [call.rng_state for call in calls]
         self._ever_called |= bool(calls)
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -155,17 +144,16 @@ class ModelCalls:
             self._before_training_call()
         device = self._device()
         mixed = device.type != "meta" and torch.is_autocast_enabled(device.type)
-        call = _ModelCall(
-            module,
-            args,
-            dict(kwargs),
-            _versions(args, kwargs),
-            module.training,
-            torch.get_autocast_dtype(device.type) if mixed else None,
-            rng.capture(device),
-            self._draw(),
+        autocast = torch.get_autocast_dtype(device.type) if mixed else None
+        forward, batch = as_one_batch(module, args, dict(kwargs))
+        run = partial(_run, forward, device, autocast)
+        recorded = RecordedCall(run, batch, None, tuple, self._draw(), list, None, autocast)
+        given = (*args, *kwargs.values())
+        inputs = [v for v in given if isinstance(v, Tensor) and not v.is_inference()]
+        versions = _compat.versions(inputs)
+        self._calls.append(
+            _ModelCall(recorded, rng.capture(device), module, module.training, inputs, versions)
         )
-        self._calls.append(call)
 
     def _move_to_children(self) -> None:
         if self._handles and not self._ever_called:
@@ -204,8 +192,3 @@ def _callable_parts(module: nn.Module) -> list[nn.Module]:
     if type(module).forward is not nn.Module.forward or "forward" in vars(module):
         return [module]
     return [part for child in module.children() for part in _callable_parts(child)]
-
-
-def _versions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int | None]:
-    given = (*args, *kwargs.values())
-    return _compat.versions([v for v in given if isinstance(v, Tensor) and not v.is_inference()])

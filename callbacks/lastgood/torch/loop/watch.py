@@ -12,7 +12,7 @@ from lastgood.runtime.capture import Capture
 from lastgood.runtime.run_state import RunStatus
 from lastgood.torch.capture.entries import StateEntry, Weights
 from lastgood.torch.checks.fused import Launched
-from lastgood.torch.loop.model_calls import ModelCalls, ModelWindow
+from lastgood.torch.loop.model_calls import NO_REPLAY, ModelCalls, ModelWindow
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.replay.isolation import binds_ranks
 from lastgood.torch.state import TensorIndex, TrainingState
@@ -47,10 +47,19 @@ class Watcher:
     """Begins a step at the first `watch`, and ends it once every optimizer has stepped.
 
     With a loss scaler it ends at the scaler's update. `end_step` then judges it.
+
+    Args:
+        draw: Gives what the loop's present batch was made of.
+        diagnose: Whether to record the model's calls, for a diagnosis of what happens inside it.
     """
 
     def __init__(
-        self, guard: StepGuard, objects: LoopObjects, end_step: Callable[[], None]
+        self,
+        guard: StepGuard,
+        objects: LoopObjects,
+        end_step: Callable[[], None],
+        draw: Callable[[], Draw | None],
+        diagnose: bool,
     ) -> None:
         self._guard = guard
         self._objects = objects
@@ -61,19 +70,15 @@ class Watcher:
             for name, module in self._state.modules.items()
         }
         self._expected = set(range(len(self._state.optimizers)))
-        self._calls: ModelCalls | None = None
+        # The ranks' replays of a sharded model would have to agree on every call.
+        inventory = guard.inventory
+        records = diagnose and not (inventory.several_ranks and binds_ranks(inventory.index()))
+        models = self._state.wrappers if records else ()
+        self.calls = ModelCalls(
+            models, guard.patches, lambda: objects.device, draw, self._note_weights
+        )
         self._care = ExitStack()
         self.capture_before_forward()
-
-    def record_model_calls(self, draw: Callable[[], Draw | None]) -> None:
-        """Call once the guard is open, for a diagnosis of what happens inside the model."""
-        inventory = self._guard.inventory
-        # The ranks' replays of a sharded model would have to agree on every call.
-        if not (inventory.several_ranks and binds_ranks(inventory.index())):
-            self._calls = ModelCalls(
-                self._state.wrappers, lambda: self._objects.device, draw, self._note_weights
-            )
-            self._hook_models()
 
     def capture_before_forward(self) -> None:
         """Copies what a forward pass may change. `watch` comes after that, so this is earlier."""
@@ -101,8 +106,7 @@ class Watcher:
         """Call when the loop turns out to have a step function."""
         self.end_care()
         self._guard.discard()
-        if self._calls:
-            self._calls.stop()
+        self.calls.stop()
 
     def ensure_step(self) -> None:
         """Begins the step that a loss or an update belongs to, if that is not yet open."""
@@ -136,8 +140,8 @@ class Watcher:
         attempt = self._guard.attempt
         self.end_care()
         try:
-            if self._calls and attempt and isinstance(attempt.window, ModelWindow):
-                self._calls.move_into(attempt.window)
+            if attempt and isinstance(attempt.window, ModelWindow):
+                self.calls.move_into(attempt.window)
             self._end_step()
         finally:
             self.capture_before_forward()
@@ -173,18 +177,13 @@ class Watcher:
         guard.rewind_schedulers()
         window = ModelWindow(guard.inventory, self._objects.device)
         guard.inventory.after_call()
+        window.obstacle = NO_REPLAY
         window.starts = self._starts
         window.before = self._before_forward
         window.weight_norms = self._weight_norms
         guard.begin(window)
         guard.observe_backward()
-        self._hook_models()
-
-    def _hook_models(self) -> None:
-        """A halt takes the hooks off."""
-        if self._calls:
-            self._calls.start()
-            self._guard.patches.defer(self._calls.stop)
+        self.calls.start()
 
     def _start_before_forward(self) -> None:
         """Starts the run from the state before the forward pass that has just been made."""

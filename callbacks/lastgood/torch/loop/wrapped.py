@@ -38,14 +38,8 @@ class WrappedFunction:
             window.obstacle = "the step is not passed its batch, so a replay might draw more data"
         roots = partial(self._roots, given, self._last_arguments)
         self._last_arguments = [*map(id, given)]
-        if len(args) == 1 and not kwargs:
-            return RecordedCall(self.fn, args[0], self._kind, roots, draw)
-        return RecordedCall(
-            self._unpacking, {"args": args, "kwargs": kwargs}, self._kind, roots, draw
-        )
-
-    def _unpacking(self, batch: dict[str, Any]) -> Any:
-        return self.fn(*batch["args"], **batch["kwargs"])
+        run, batch = as_one_batch(self.fn, args, kwargs)
+        return RecordedCall(run, batch, self._kind, roots, draw)
 
     def _roots(self, given: list[Any], earlier: list[int]) -> Roots:
         """An argument that the call before had too is no batch, but something like a meter."""
@@ -76,6 +70,15 @@ class WrappedFunction:
         if not (result is None or isinstance(found, Tensor | float)):
             raise ValueError(f"`loss={where!r}` found no tensor in the step's results. {ADVICE}")
         return _as_tensor(found)
+
+
+def as_one_batch(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[[Any], Any], Any]:
+    """A call, as a function of one batch and that batch."""
+    if len(args) == 1 and not kwargs:
+        return fn, args[0]
+    return lambda batch: fn(*batch["args"], **batch["kwargs"]), {"args": args, "kwargs": kwargs}
 
 
 def _evident_loss(result: object) -> Tensor | None:

@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from itertools import repeat
@@ -65,13 +65,12 @@ skip_code(MethodWrapper.__call__.__code__)
 
 # Tensors.
 
+_version_of = attrgetter("_version")
+
 # For the types that need a wider norm: float16 overflows at 65,504, and bfloat16 has three digits.
 NORM_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
 set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # a tenth of `no_grad`'s cost
-
-
-_version_of = attrgetter("_version")
 
 
 def foreach_norm(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
@@ -316,11 +315,6 @@ def restart_accumulation(accelerated: Any, objects: Iterable[object]) -> None:
                 accelerator._do_sync()
 
 
-def without_modes() -> AbstractContextManager[object]:
-    """A block whose operations no dispatch mode sees."""
-    return _disable_current_modes()
-
-
 def count_pass(loader: Any) -> None:
     """Accelerate's loader seeds its shuffling by the count of its passes."""
     if "iteration" in getattr(loader, "__dict__", ()) and hasattr(loader, "gradient_state"):
@@ -409,13 +403,9 @@ def newest_node_number() -> int:
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional")
 
-
-def flatten_arguments(arguments: object) -> tuple[list[Any], TreeSpec]:
-    return tree_flatten(arguments)
-
-
-def unflatten_arguments(leaves: list[Any], structure: TreeSpec) -> Any:
-    return tree_unflatten(leaves, structure)
+flatten_arguments = tree_flatten
+unflatten_arguments = tree_unflatten
+without_modes = _disable_current_modes  # gives a block whose operations no dispatch mode sees
 
 
 def op_name(op: OpOverload) -> str:
@@ -490,33 +480,30 @@ def default_timeout() -> timedelta:
     return max(filter(None, timeouts), default=timedelta(minutes=30))
 
 
-def stop_when_a_rank_joins(ddp: Any) -> bool:
-    """Makes DDP's forward pass raise once a rank has joined. Says whether that is a change."""
+def forward_until_a_rank_joins(
+    ddp: Any, message: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Makes DDP's forward pass, which raises with `message` once a rank has joined."""
     config = ddp._join_config
     if not config.enable or config.throw_on_early_termination:
-        return False
+        return forward(*args, **kwargs)
     ddp._join_config = config._replace(throw_on_early_termination=True)
-    return True
-
-
-def go_on_when_a_rank_joins(ddp: Any) -> None:
-    ddp._join_config = ddp._join_config._replace(throw_on_early_termination=False)
+    try:
+        return forward(*args, **kwargs)
+    except RuntimeError as error:
+        *_, innermost = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+        if innermost.co_name == "notify_join_context":
+            raise RuntimeError(message) from None
+        raise
+    finally:
+        ddp._join_config = ddp._join_config._replace(throw_on_early_termination=False)
 
 
 def announce_joined(ddp: Any) -> None:
-    """The joined rank's part in `stop_when_a_rank_joins`."""
+    """The joined rank's part in `forward_until_a_rank_joins`."""
     torch.distributed.all_reduce(
         torch.ones(1, device=ddp.join_device), group=ddp.join_process_group
     )
-
-
-def is_from_join(error: BaseException) -> bool:
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return frame.f_code.co_name == "notify_join_context"
-
-
-def is_dcp_folder(path: Path) -> bool:
-    return (path / _DCP_INDEX).exists()
 
 
 def dcp_writer_rank(name: str) -> int:
@@ -527,6 +514,8 @@ def dcp_writer_rank(name: str) -> int:
 
 def dcp_pickled_items(path: Path) -> Iterator[io.BytesIO]:
     """The folder's items that are not tensors. Its index is read without running foreign code."""
+    if not (path / _DCP_INDEX).exists():
+        return
     with open(path / _DCP_INDEX, "rb") as file:
         index = _DcpIndexUnpickler(file).load()
     for key, stored in index.storage_data.items():

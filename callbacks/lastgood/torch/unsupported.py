@@ -40,44 +40,23 @@ def refuse_uneven_inputs(
 
     `before_join` is called on all ranks as such a block begins.
     """
+
+    def join_hook(ddp: nn.Module, make_hook: Callable[..., Any], **options: Any) -> Any:
+        before_join()
+        forward = partial(_compat.forward_until_a_rank_joins, ddp, _UNEVEN)
+        patches.wrap(ddp, _compat.DDP_FORWARD, forward)
+        hook = make_hook(**options)
+        # It lasts only as long as the block, so its patch need not come off.
+        Patches().wrap(hook, _compat.JOIN_MAIN_HOOK, partial(_out_of_data, ddp))
+        return hook
+
     for root in wrappers:
         for module in root.modules():
             if isinstance(module, DistributedDataParallel):
-                around = partial(_around_join_hook, module, patches, before_join)
-                patches.wrap(module, _compat.DDP_JOIN_HOOK, around)
+                patches.wrap(module, _compat.DDP_JOIN_HOOK, partial(join_hook, module))
 
 
-def _around_join_hook(
-    ddp: DistributedDataParallel,
-    patches: Patches,
-    before_join: Callable[[], None],
-    make_hook: Callable[..., Any],
-    **options: Any,
-) -> Any:
-    before_join()
-    patches.wrap(ddp, _compat.DDP_FORWARD, partial(_around_forward, ddp))
-    hook = make_hook(**options)
-    patches_of_hook = Patches()  # it lasts only as long as the block
-    patches_of_hook.wrap(hook, _compat.JOIN_MAIN_HOOK, partial(_out_of_data, ddp))
-    return hook
-
-
-def _around_forward(
-    ddp: DistributedDataParallel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    if not _compat.stop_when_a_rank_joins(ddp):
-        return forward(*args, **kwargs)
-    try:
-        return forward(*args, **kwargs)
-    except RuntimeError as error:
-        if _compat.is_from_join(error):
-            raise RuntimeError(_UNEVEN) from None
-        raise
-    finally:
-        _compat.go_on_when_a_rank_joins(ddp)
-
-
-def _out_of_data(ddp: DistributedDataParallel, shadow_step: Callable[[], None]) -> NoReturn:
+def _out_of_data(ddp: nn.Module, shadow_step: Callable[[], None]) -> NoReturn:
     _compat.announce_joined(ddp)
     raise RuntimeError(_UNEVEN)
 

@@ -53,9 +53,8 @@ def require_same(shards: dict[str, Any], path: Path) -> None:
 
 def require_safe(path: Path) -> None:
     """Raises if loading would run pickled code: the library unpickles all but the tensors."""
-    if _compat.is_dcp_folder(path):
-        for item in _compat.dcp_pickled_items(path):
-            torch.load(item, weights_only=True)
+    for item in _compat.dcp_pickled_items(path):
+        torch.load(item, weights_only=True)
 
 
 def _causes(error: "CheckpointException") -> str:

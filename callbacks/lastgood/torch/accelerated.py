@@ -90,34 +90,34 @@ def save_state_atomically(save_state: Any, *args: Any, **kwargs: Any) -> Path:
     """Accelerate writes in place, and deletes its oldest folders before it does."""
     accelerator = save_state.__self__
     project = accelerator.project_configuration
-    automatic = names_its_folders(save_state)
     call = inspect.signature(save_state).bind(*args, **kwargs)
-    if automatic:
-        target = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
-    else:
-        target = call.arguments.get("output_dir")  # type: ignore[assignment]
-    if automatic:
-        accelerator.wait_for_everyone()
-    expired = _expired(target.parent, project.total_limit) if automatic else []
-    with Patches() as patches:
-        patches.replace(project, _compat.TOTAL_LIMIT, None)
-        if target is None or (automatic and target.exists() and target not in expired):
-            return save_state(*args, **kwargs)  # which raises
-        if automatic:
-            accelerator.wait_for_everyone()
-        # Accelerate takes every entry of `checkpoints` for one, so the twin is not in there.
-        beside = Path(os.path.realpath(target)).parent.parent if automatic else None
-        patches.replace(project, _compat.AUTOMATIC_NAMING, False)
-        with Twin(Path(target), beside=beside) as twin:
+
+    def write(target: Path, beside: Path | None = None) -> Path:
+        with Patches() as patches, Twin(target, beside=beside) as twin:
+            patches.replace(project, _compat.AUTOMATIC_NAMING, False)
             call.arguments["output_dir"] = str(twin.path)
             save_state(*call.args, **call.kwargs)
             twin.publish(alone=accelerator.num_processes == 1)
-    if automatic:
-        accelerator.wait_for_everyone()
-        for old in set(expired) - {target} if accelerator.is_main_process else ():
-            with Owned.temporary(old.parent.parent) as dropped:
-                dropped.take_in(old)
-    return Path(target)
+        return target
+
+    if not names_its_folders(save_state):
+        given = call.arguments.get("output_dir")
+        return save_state(*args, **kwargs) if given is None else write(Path(given))
+    target = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+    accelerator.wait_for_everyone()
+    expired = _expired(target.parent, project.total_limit)
+    if target.exists() and target not in expired:
+        with Patches() as patches:
+            patches.replace(project, _compat.TOTAL_LIMIT, None)
+            return save_state(*args, **kwargs)  # which raises
+    accelerator.wait_for_everyone()
+    # Accelerate takes every entry of `checkpoints` for one, so the twin is not in there.
+    write(target, beside=Path(os.path.realpath(target)).parent.parent)
+    accelerator.wait_for_everyone()
+    for old in set(expired) - {target} if accelerator.is_main_process else ():
+        with Owned.temporary(old.parent.parent) as dropped:
+            dropped.take_in(old)
+    return target
 
 
 def _expired(folder: Path, limit: int | None) -> list[Path]:

@@ -11,7 +11,6 @@ from lastgood.torch import accelerated, distributed, dtensor
 from lastgood.torch.checks.exact import ExactCheck
 from lastgood.torch.protect import saved_tensors
 from lastgood.torch.step.step_guard import StepGuard
-from lastgood.torch.tree import NamedTensor
 
 # Any other saver may be called on one rank alone, where a collective would hang.
 _COLLECTIVE_SAVERS = ("lightning.fabric", "lightning_fabric")
@@ -23,6 +22,8 @@ def protect(
     if not callable(save):
         raise TypeError(f"`protect` takes a save function, such as torch.save, not {save!r}.")
     name = getattr(save, "__name__", "the saver")
+    is_save_state = accelerated.is_save_state(save)
+    is_fabrics = str(getattr(save, "__module__", "")).startswith(_COLLECTIVE_SAVERS)
 
     @functools.wraps(save)
     def protected(*args: Any, **kwargs: Any) -> Any:
@@ -30,13 +31,14 @@ def protect(
         # A saver that is given only a path finds the live state by itself.
         check = ExactCheck(guard.inventory.checker).check
         suspects = check(tensors).suspects if tensors else guard.inventory.suspects()
-        together = _is_collective(save) or (
-            _takes_shards(save, tensors) and guard.run.gate.all_ranks_come()
-        )
+        together = is_fabrics or (is_save_state and accelerated.names_its_folders(save))
+        if not together and save is not torch.save:
+            takes_shards = any(dtensor.is_sharded(tensor) for _, tensor in tensors)
+            together = takes_shards and guard.run.gate.all_ranks_come()
         if not guard.run.gate.allows(suspects, f"the checkpoint from {name}", together):
             return False
         note_own_save()
-        if accelerated.is_save_state(save):
+        if is_save_state:
             return accelerated.save_state_atomically(save, *args, **kwargs)
         comm = distributed.current()
         only_writes = (1, "f") if save is torch.save else ()
@@ -45,13 +47,3 @@ def protect(
         )
 
     return protected
-
-
-def _is_collective(save: Callable[..., Any]) -> bool:
-    if str(getattr(save, "__module__", "")).startswith(_COLLECTIVE_SAVERS):
-        return True
-    return accelerated.is_save_state(save) and accelerated.names_its_folders(save)
-
-
-def _takes_shards(save: Callable[..., Any], tensors: list[NamedTensor]) -> bool:
-    return save is not torch.save and any(dtensor.is_sharded(tensor) for _, tensor in tensors)

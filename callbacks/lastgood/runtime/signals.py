@@ -22,7 +22,7 @@ _REQUESTS = [
 _LOOP_GRACE_S = 3.0  # for the loop to reach its next batch
 _RANKS_GRACE_S = 20.0  # for a requeue signal to reach the other ranks with a step
 # A scheduler and a launcher each pass a signal on, so only a later repeat means "at once".
-_REPEAT_AFTER_S = {signal.SIGINT: 0.5, signal.SIGTERM: 60.0}
+_REPEAT_AFTER_S: dict[int, float] = {signal.SIGINT: 0.5, signal.SIGTERM: 60.0}
 _ECHO_S = 10.0  # after the ranks have acted on a signal, in which its copies are dropped
 
 _installed: list["SignalHandler"] = []
@@ -166,7 +166,7 @@ class SignalHandler:
             if number in self._waiting and not (self._is_agreed(number) and self._in_step):
                 self._overdue.add(number)
         elif number in self._waiting:
-            insists = now - self._waiting[number] > _REPEAT_AFTER_S.get(signal.Signals(number), 0)
+            insists = now - self._waiting[number] > _REPEAT_AFTER_S.get(number, 0)
             if insists and self._ends_process(number):
                 self.cut_short = self._depth > 0
                 self.deliver(number, frame)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 
@@ -70,14 +71,9 @@ class DataCursor:
 
     def dump_passes(self) -> list[list[int]]:
         """The passes ahead of `used`, with those that are alike counted. -1 is for unknown."""
-        stored: list[list[int]] = []
-        for done in self._earlier[: self.used[0] if self.used else 0]:
-            entry = [done.batches, int(done.cut_short)] if done else [-1, 0]
-            if stored and stored[-1][:2] == entry:
-                stored[-1][2] += 1
-            else:
-                stored.append([*entry, 1])
-        return stored
+        earlier = self._earlier[: self.used[0] if self.used else 0]
+        entries = ([done.batches, int(done.cut_short)] if done else [-1, 0] for done in earlier)
+        return [[*entry, len(list(alike))] for entry, alike in groupby(entries)]
 
     def resume(
         self, used: Sequence[int] | None, step: int, passes: Sequence[Sequence[int]] = ()

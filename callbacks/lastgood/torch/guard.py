@@ -92,6 +92,7 @@ class Guard(LoopGuard):
         )
         self._objects = LoopObjects(model, optimizer, extra)
         self._events = LoopEvents(runs.locate(dirpath), options, self._objects)
+        self._must_save = False
         super().__init__(self._events.guard.run, self._events.position.cursor)
 
     @property

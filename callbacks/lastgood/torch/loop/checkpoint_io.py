@@ -1,6 +1,6 @@
 """The plain guard's checkpoint: one file, or for a sharded state a folder."""
 
-import base64
+from base64 import b64decode, b64encode
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import getitem
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -90,19 +90,21 @@ class LoopCheckpointIO:
 
     def notes_for_own_save(self, guard_state: StoredGuard) -> str | None:
         """What a resume needs besides the modules and optimizers. None if that is not small."""
-        extra = self._objects.light_states(self._position.source_states)
+        objects = self._objects
+        light = [n for n, v in objects.extra.items() if not isinstance(v, nn.Module | Optimizer)]
+        extra = objects.extra_states(light, self._position.source_states)
         notes = self._notes(guard_state, [self._position.dump(with_sources=False)])
         if sum(tensor.nbytes for _, tensor in tree.named_tensors(extra)) > _MAX_NOTES:
             return None
         # A loop need not load an optimizer that has no state, though its rate has moved.
         groups: list[dict[str, Any]] = [
             {"param_groups": [group | {"params": []} for group in optimizer.param_groups]}
-            for optimizer in self._objects.optimizers
+            for optimizer in objects.optimizers
         ]
         saved = {"optimizer": groups, "extra": extra, "lastgood": notes}
         content, unsafe_classes = files.to_bytes(saved)
         is_fit = len(content) <= _MAX_NOTES and not plain_classes.refused(unsafe_classes)
-        return base64.b64encode(content).decode() if is_fit else None
+        return b64encode(content).decode() if is_fit else None
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         saved = self._read(entry)
@@ -118,15 +120,12 @@ class LoopCheckpointIO:
             source: A checkpoint, or the notes on a save that the loop has loaded by itself.
         """
         comm = self._comm
-        is_own = isinstance(source, str)
-        saved = (
-            files.read(base64.b64decode(source)) if isinstance(source, str) else self._read(source)
-        )
+        saved = self._read(source) if isinstance(source, Path) else files.read(b64decode(source))
         run.load_state_dict(saved["lastgood"]["guard"])
         ranks = saved["lastgood"]["ranks"]
         position: TorchRank = ranks[comm.rank % len(ranks)]
         saved["extra"] |= position["sources"]
-        if is_own:
+        if isinstance(source, str):
             self._objects.load_loop_state(saved)
         else:
             self._warn_of_later_state(saved)
@@ -200,11 +199,9 @@ class LoopCheckpointIO:
                 f"The checkpoint {entry} does not fit what the Guard was given: {problem}. Build "
                 "the model as that run did, or use another `dirpath`."
             )
-        return (
-            saved
-            if entry.is_file()
-            else self._read_shards(saved, entry, live or self._objects.state_dict({}))
-        )
+        if entry.is_file():
+            return saved
+        return self._read_shards(saved, entry, live or self._objects.state_dict({}))
 
     def _read_shards(
         self, saved: TorchCheckpoint, entry: Path, live: TorchCheckpoint

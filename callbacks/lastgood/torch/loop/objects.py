@@ -43,7 +43,8 @@ class LoopObjects:
         optimizer: Optimizer | Sequence[Optimizer],
         extra: Mapping[str, Any] | None,
     ) -> None:
-        parts = [model, *_as_list(optimizer)]
+        given = _as_list(optimizer)
+        parts = [model, *given]
         unsupported.require_visible_update([*parts, *map(_compat.fabric_strategy, parts)])
         if not isinstance(model, nn.Module):
             raise TypeError(
@@ -51,7 +52,6 @@ class LoopObjects:
                 "nn.ModuleDict, or in `extra=`."
             )
         self._given_as_list = isinstance(optimizer, list | tuple)
-        given = _as_list(optimizer)
         if not given or not all(isinstance(o, Optimizer) for o in given):
             raise TypeError(
                 f"`optimizer` must be an optimizer, or a list of them, not {optimizer!r}."
@@ -62,13 +62,13 @@ class LoopObjects:
         self.model = _compat.unwrap_model(model)
         self.optimizers = [_compat.unwrap_optimizer(o) for o in given]
         self.extra = {name: _unwrap(value) for name, value in extra.items()}
-        scaler = _compat.fabric_scaler(given[0])
-        if scaler is not None and not self.has(scaler):
-            self.extra["fabric_scaler"] = scaler
         self.accumulation = Accumulation([*given, *extra.values()])
-        scaler = self.accumulation.scaler
-        if scaler is not None and not self.has(scaler):
-            self.extra[_ACCELERATE_SCALER] = scaler
+        for name, scaler in (
+            ("fabric_scaler", _compat.fabric_scaler(given[0])),
+            (_ACCELERATE_SCALER, self.accumulation.scaler),
+        ):
+            if scaler is not None and not self.has(scaler):
+                self.extra[name] = scaler
         for name, value in self.extra.items():
             _require_storable(name, value)
 
@@ -122,6 +122,10 @@ class LoopObjects:
                 states[name] = _state_of(self.extra[name])
         return states
 
+    def extra_states(self, names: Iterable[str], given: Mapping[str, Any]) -> dict[str, Any]:
+        """For a save: the states that are `given`, and the live ones of the rest."""
+        return {n: given[n] if n in given else _state_of(self.extra[n]) for n in names}
+
     def load_extra(self, name: str, state: Any) -> None:
         _load(self.extra[name], state)
 
@@ -134,10 +138,7 @@ class LoopObjects:
         return {
             "model": self.model.state_dict(),
             "optimizer": optimizers if self._given_as_list else optimizers[0],
-            "extra": {
-                name: source_states[name] if name in source_states else _state_of(value)
-                for name, value in self.extra.items()
-            },
+            "extra": self.extra_states(self.extra, source_states),
             "params": [weight.detach() for weight in TensorIndex(self.state).loose],
         }
 
@@ -229,14 +230,6 @@ class LoopObjects:
         for name in saved["extra"].keys() & self.extra.keys():
             self.load_extra(name, saved["extra"][name])
 
-    def light_states(self, source_states: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of all in `extra` but its modules and optimizers."""
-        return {
-            name: source_states[name] if name in source_states else _state_of(value)
-            for name, value in self.extra.items()
-            if not isinstance(value, nn.Module | Optimizer)
-        }
-
     def load_state_dict(self, saved: TorchCheckpoint, rolling_back: bool) -> None:
         """A rollback leaves loaders, generators and counters where they are."""
         self.model.load_state_dict(saved["model"])
@@ -245,8 +238,9 @@ class LoopObjects:
         for weight, value in zip(TensorIndex(self.state).loose, saved["params"], strict=True):
             weight.detach().copy_(value)
         weights = [weight for own in self.optimizers for weight in weights_of(own)]
-        for name in (name for name in self.extra if name in saved["extra"]):
-            value = self.extra[name]
+        for name, value in self.extra.items():
+            if name not in saved["extra"]:
+                continue
             load = partial(_load, value, saved["extra"][name])
             rewinds = isinstance(value, nn.Module | Optimizer | GradScaler) or _is_scheduler(value)
             if rewinds or not rolling_back:

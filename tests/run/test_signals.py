@@ -122,13 +122,17 @@ def test_one_that_comes_much_later_ends_the_run_with_no_save(
     assert said("A repeated signal left no time for a last save")
 
 
-def test_slurms_requeue_saves_a_whole_state(tmp_path, monkeypatch):
+REAL_TIME = [signal.SIGRTMIN + 1] if hasattr(signal, "SIGRTMIN") else []  # it has no name
+
+
+@pytest.mark.parametrize("sent", [[signal.SIGUSR1], *([number] * 2 for number in REAL_TIME)])
+def test_slurms_requeue_saves_a_whole_state(sent, tmp_path, monkeypatch):
     requeued = []
     monkeypatch.setattr(signal_connector, "call", lambda command: requeued.append(command) or 0)
     monkeypatch.setattr(os, "environ", os.environ | {"SLURM_JOB_ID": "7"})
     trainer = pl.Trainer(
         callbacks=[LastGood(tmp_path / "a", **BACK_OFF)],
-        plugins=[SLURMEnvironment()],
+        plugins=[SLURMEnvironment(requeue_signal=sent[0])],
         default_root_dir=tmp_path,
         accelerator="cpu",
         max_epochs=1,
@@ -136,7 +140,7 @@ def test_slurms_requeue_saves_a_whole_state(tmp_path, monkeypatch):
         enable_checkpointing=False,
         enable_progress_bar=False,
     )
-    trainer.fit(Pair(send(signal.SIGUSR1)), loader(PUSHES))
+    trainer.fit(Pair(send(*sent)), loader(PUSHES))
     assert requeued == [["scontrol", "requeue", "7"]]
     checkpoint = torch.load(tmp_path / "hpc_ckpt_1.ckpt")
     assert [weight.item() for weight in checkpoint["state_dict"].values()] == [0.5, 0.5]

@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import lastgood
 from lastgood.torch import Guard
+from tests.support import DEVICE
 from tests.torch.support import assert_same, batches, linear_guard, network
 
 EPOCHS = 3
@@ -207,6 +208,28 @@ def test_any_kind_of_dict_resumes_with_each_thing_counted_once(kind, tmp_path):
 
     train(stop=(1, 2))
     assert train(stop=None) == {"draws": 10 + EPOCHS * LENGTH, "epochs": 10 + EPOCHS}
+
+
+def test_tensors_in_a_dict_resume_on_their_device_and_a_weight_goes_on_training(tmp_path):
+    def train(folder, steps):
+        weight = torch.zeros(2, device=DEVICE, requires_grad=True)
+        state = {"weights": [weight], "total": torch.zeros(2, device=DEVICE)}
+        optimizer = torch.optim.SGD([weight], 1.0)
+
+        def train_step(_):
+            optimizer.zero_grad()
+            (-state["weights"][0].sum()).backward()
+            optimizer.step()
+            state["total"] += weight.detach()
+
+        with Guard(folder, torch.nn.Module(), optimizer, extra={"state": state}) as guard:
+            guard.restore()
+            for _, number in guard.steps(range(steps)):
+                guard.wrap(train_step)(number)
+        return state
+
+    train(tmp_path / "resumed", 2)
+    assert_same(train(tmp_path / "resumed", 5), train(tmp_path / "whole", 5))
 
 
 @pytest.mark.parametrize("cut", ["break", "islice"])

@@ -307,8 +307,24 @@ def _load(value: Any, state: Any) -> None:
     elif hasattr(value, "load_state_dict"):
         value.load_state_dict(state)
     else:
-        for key, item in state.items():  # a `Counter` would add them in its `update`
-            value[key] = item
+        _load_dict(value, state)
+
+
+def _load_dict(live: dict[Any, Any], state: dict[Any, Any]) -> None:
+    """A tensor keeps its device. A weight stays the same object, since an optimizer holds it."""
+    tensors = dict(tree.leaves(live, tree.is_tensor, plain_objects=False))
+
+    def placed(path: KeyPath, saved: torch.Tensor) -> torch.Tensor:
+        own = tensors.get(path)
+        if own is None or own.is_meta or saved.is_meta:
+            return saved
+        if own.requires_grad and own.is_leaf and own.shape == saved.shape:
+            own.detach().copy_(saved.detach())
+            return own
+        return saved.to(own.device)
+
+    for key, item in tree.map_leaves(state, tree.is_tensor, placed, plain_objects=False).items():
+        live[key] = item  # a `Counter` would add them in its `update`
 
 
 def _require_storable(name: object, value: object) -> None:

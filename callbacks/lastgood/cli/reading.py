@@ -14,7 +14,6 @@ from lastgood.report.summary import Summary
 from lastgood.storage import runs
 from lastgood.storage.folder import Folder, LocalFolder
 
-FORMAT = 1
 _UNREADABLE = 2
 
 
@@ -46,7 +45,7 @@ def fail(error: Exception, folder: str, as_json: bool) -> int:
     """Prints the cause, and gives the exit status."""
     cause = cause_of(error, folder)
     if as_json:
-        terminal.say_json({"format": FORMAT, "error": cause})
+        terminal.say_json({"error": cause})
     terminal.complain(cause)
     return _UNREADABLE
 

@@ -24,14 +24,13 @@ def run(arguments: Namespace) -> int:
     # Each of fsspec's filesystems has errors of its own.
     except Exception as error:
         return reading.fail(error, arguments.folder, arguments.json)
-    problems = summary.problems
+    path = str(folder / name)
     if arguments.json:
-        document = {"path": str(folder / name), "run": str(summary.run), "problems": problems}
-        terminal.say_json({"format": reading.FORMAT} | document)
+        terminal.say_json({"path": path, "run": str(summary.run), "problems": summary.problems})
     else:
-        for problem in problems:
+        for problem in summary.problems:
             terminal.complain(problem)
-        terminal.say(str(folder / name))
+        terminal.say(path)
     return 0
 
 

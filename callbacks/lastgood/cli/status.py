@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
 def _show(arguments: Namespace) -> list[Row]:
     """The folder's own run in full, and a row for each if there are others below it."""
     top = reading.locate(arguments.folder)
-    document: dict[str, Any] = {"format": reading.FORMAT}
+    document: dict[str, Any] = {}
     own = []
     if run := reading.own_run(top):
         summary = reading.read_run(run)

@@ -2,10 +2,12 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from lastgood.core import display
+
+_FORMAT = 1
 
 
 def say(*lines: str) -> None:
@@ -14,8 +16,8 @@ def say(*lines: str) -> None:
         print(display.line(line), flush=True)
 
 
-def say_json(document: object) -> None:
-    print(display.without_credentials(json.dumps(document, indent=2)))
+def say_json(document: Mapping[str, object]) -> None:
+    print(display.without_credentials(json.dumps({"format": _FORMAT, **document}, indent=2)))
 
 
 def complain(line: str) -> None:

@@ -10,14 +10,11 @@ Any infinity in a weight, a kernel, a 1-D bias or a moment is damage, and so is 
 """
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lastgood.detection.finite import FiniteChecker
 from lastgood.runtime.state_dict import load_infinities
 from lastgood.scan.readers import arrays
 from lastgood.scan.readers.contents import Block, StoredTensor
@@ -50,21 +47,31 @@ _MASK = re.compile(r".*masks?(_(\d+|buffer|cache|matrix))?|.*(causal|alibi)(_bia
 _FILL = re.compile(r"(.*_)?(mask|masked|fill|pad)_(value|bias)|(.*_)?(inf|infinity|ninf)")
 
 
-@dataclass
 class ValueCounts:
-    """A tensor's values by kind. `exempt` infinities were in the run's starting state too."""
+    """A tensor's values by kind. `exempt` infinities were in the run's starting state too.
 
-    finite: int = 0
-    nan: int = 0
-    positive: int = 0
-    negative: int = 0
-    exempt: int = 0
+    Attributes:
+        recorded: The infinities that the run began with, if a guard has made the checkpoint.
+        is_recorded: This tensor's are among them, under its own name.
+    """
+
+    def __init__(self, tensor: StoredTensor, recorded: dict[str, Any] | None) -> None:
+        self.finite = self.nan = self.positive = self.negative = self.exempt = 0
+        self.recorded = recorded
+        names = names_of(tensor)
+        fitting = {k: v for k, v in (recorded or {}).items() if v["shape"] == [*tensor.shape, 1]}
+        own = {name: fitting[name] for name in names if name in fitting}
+        self.is_recorded = bool(own)
+        # A shared module is recorded under one of its names, and an average under its original's.
+        leaf = names[1].rpartition(".")[2]
+        alike = {name: entry for name, entry in fitting.items() if name.rpartition(".")[2] == leaf}
+        self._starting_signs = [signs[..., 0] for signs in load_infinities(own or alike).values()]
 
     @property
     def inf(self) -> int:
         return self.positive + self.negative
 
-    def add(self, block: Block, starting_signs: Sequence[NDArray[np.int8]]) -> None:
+    def add(self, block: Block) -> None:
         if arrays.is_finite(block.values):
             self.finite += block.values.size
             return
@@ -77,10 +84,10 @@ class ValueCounts:
         self.negative += int(negative.sum())
         self.positive += int((inf & ~negative).sum())
         # A view that overlaps itself many times over comes flat, and so matches no mask.
-        if starting_signs and starting_signs[0].ndim == values.ndim:
+        if self._starting_signs and self._starting_signs[0].ndim == values.ndim:
             region = arrays.region(block.start, values.shape)
             signs = np.where(negative, -1, 1)
-            same = np.any([start[region] == signs for start in starting_signs], axis=0)
+            same = np.any([start[region] == signs for start in self._starting_signs], axis=0)
             self.exempt += int((inf & same).sum())
 
 
@@ -95,13 +102,6 @@ def _finite_values(tensor: StoredTensor, most: int) -> set[Any] | None:
     return found
 
 
-class StartingInfinities(NamedTuple):
-    """Signs that a tensor may have begun with. `certain`: they are recorded under its own name."""
-
-    signs: list[NDArray[np.int8]]
-    certain: bool
-
-
 def names_of(tensor: StoredTensor) -> list[str]:
     """Its name in the checkpoint, and then the one that a guard's incidents give it."""
     keys = tensor.keys
@@ -112,34 +112,16 @@ def names_of(tensor: StoredTensor) -> list[str]:
     return [tensor.name, ".".join(keys), *inner, *loose]
 
 
-def start_of(tensor: StoredTensor, recorded: dict[str, Any]) -> StartingInfinities:
-    names = names_of(tensor)
-    if own := _signs([name for name in names if name in recorded], tensor, recorded):
-        return StartingInfinities(own, certain=True)
-    # A shared module is recorded under one of its names, and an average under its original's.
-    leaf = names[1].rpartition(".")[2]
-    alike = [name for name in recorded if name.rpartition(".")[2] == leaf]
-    return StartingInfinities(_signs(alike, tensor, recorded), certain=False)
-
-
-def _signs(
-    names: list[str], tensor: StoredTensor, recorded: dict[str, Any]
-) -> list[NDArray[np.int8]]:
-    checker = FiniteChecker()
-    checker.allowed_infinities = load_infinities({name: recorded[name] for name in names})
-    found = (checker.allowed_signs(name, tensor.shape) for name in dict.fromkeys(names))
-    return [signs for signs in found if signs is not None]
-
-
-def excuse(
-    tensor: StoredTensor, counts: ValueCounts, names: Collection[str], guess_masks: bool
-) -> str | None:
+def excuse(tensor: StoredTensor, counts: ValueCounts, names: Collection[str]) -> str | None:
     """What makes these values healthy, or None if they are damage.
 
     Args:
         names: Those of all the tensors in the checkpoint.
-        guess_masks: Whether its values alone can show that a tensor is a mask.
     """
+    if not counts.nan and counts.exempt == counts.inf:
+        return "there from the start"
+    if counts.is_recorded:
+        return None
     *above, leaf = parts = _parts(tensor.name)
     optimized = any(map(_OPTIMIZER.fullmatch, above))
     trained = "params" in above and not any(map(_BOOKKEEPING.fullmatch, above))
@@ -165,7 +147,8 @@ def excuse(
             return "a mask's fill value"
         bookkeeping = any(map(_BOOKKEEPING.fullmatch, above)) and not trained
         return "bookkeeping" if bookkeeping or _is_line_search(tensor, names) else None
-    if guess_masks and not optimized and _looks_like_a_mask(tensor, counts, trained):
+    # A guard would have recorded a mask, so there is then no need to guess.
+    if counts.recorded is None and not optimized and _looks_like_a_mask(tensor, counts, trained):
         return "a mask"
     return None
 

@@ -6,7 +6,7 @@ as one checkpoint. A Trainer's folder with no whole `trainer_state.json` is unfi
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from functools import reduce
 from typing import NamedTuple
 
@@ -47,23 +47,23 @@ def step_of(path: Location, stored: int | None) -> int | None:
 
 
 def newest_finite(
-    root: Location, judged: Sequence[tuple[Location, ScanResult]], unfinished: Collection[Location]
-) -> Location | None:
-    saves: dict[Location, list[tuple[Location, ScanResult]]] = {}
-    for path, verdict in judged:
+    root: Location, judged: Mapping[Location, ScanResult], unfinished: Collection[Location]
+) -> str | None:
+    saves: dict[Location, list[Location]] = {}
+    for path, verdict in judged.items():
         if path.parent not in unfinished and path.parent.parent not in unfinished:
-            saves.setdefault(_save_of(path, verdict, root), []).append((path, verdict))
+            saves.setdefault(_save_of(path, verdict, root), []).append(path)
     series: dict[str, list[_Age]] = {}
     for save, parts in saves.items():
-        verdicts = [verdict for _, verdict in parts]
+        verdicts = [judged[part] for part in parts]
         if all(v.status == "finite" for v in verdicts) and any(v.has_floats for v in verdicts):
-            age = _age(save, step_of(save, verdicts[0].step), max(modified(p) for p, _ in parts))
-            age = age if parts[1:] else age._replace(path=parts[0][0])
+            age = _age(save, step_of(save, verdicts[0].step), max(map(modified, parts)))
+            age = age if parts[1:] else age._replace(path=parts[0])
             series.setdefault(age.series, []).append(age)
     leaders = [max(ages, key=lambda age: (age.order, age.time)) for ages in series.values()]
     # Those with a step go first, so that only the best of them is compared by its time.
     leaders.sort(key=lambda age: age.step is None)
-    return reduce(_later, leaders).path if leaders else None
+    return str(reduce(_later, leaders).path) if leaders else None
 
 
 def _save_of(path: Location, verdict: ScanResult, root: Location) -> Location:

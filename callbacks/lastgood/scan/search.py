@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -12,6 +11,8 @@ from lastgood.scan.readers import distributed, files, orbax, sharded
 from lastgood.scan.readers.contents import Contents, Unreadable
 from lastgood.scan.readers.handles import OpenFiles
 from lastgood.storage import layout
+
+Reader = Callable[[Location, OpenFiles], Contents]
 
 _LOOKS_LIKE_ONE = re.compile(
     r".*\.(ckpt|pt|pth|pth\.tar|safetensors|msgpack)|pytorch_model.*\.bin|checkpoint_\d+",
@@ -26,76 +27,68 @@ _WRITTEN_EARLY = "training_args.bin"
 _WRITTEN_LAST = "trainer_state.json"
 
 
-class Candidate(NamedTuple):
-    """A path that may be a checkpoint, and the function that opens it."""
+class SearchResult(NamedTuple):
+    """What lies at a path.
 
-    path: Location
-    read: Callable[[Location, OpenFiles], Contents]
+    Attributes:
+        readers: Each path that may be a checkpoint, and the function that opens it.
+        searched: It is a folder of checkpoints, and not a folder that is one.
+    """
 
-
-@dataclass
-class SearchResult:
-    """`searched` tells a folder of checkpoints from a folder that is one."""
-
+    readers: dict[Location, Reader]
+    unfinished: Sequence[Location] = ()
     searched: bool = False
-    candidates: list[Candidate] = field(default_factory=list)
-    unfinished: list[Location] = field(default_factory=list)
 
 
 def search(path: Location) -> SearchResult:
     if not path.is_dir():
         if path.name.endswith(sharded.INDEX_SUFFIX) and path.is_file():
-            return SearchResult(candidates=[Candidate(path, sharded.read_index)])
-        if (path.name.endswith(".distcp") or distributed.is_metadata(path.name)) and path.exists():
-            return SearchResult(candidates=[Candidate(path.parent, distributed.read)])
-        return SearchResult(candidates=[Candidate(path, files.read)])
+            return SearchResult({path: sharded.read_index})
+        if distributed.is_part(path.name) and path.exists():
+            return SearchResult({path.parent: distributed.read})
+        return SearchResult({path: files.read})
     if orbax.UNFINISHED in path.name:
-        return SearchResult(candidates=[Candidate(path, orbax.read)])
-    found = SearchResult()
-    found.candidates = list(_walk(path, set(), found.unfinished))
-    found.unfinished += _half_written(c.path for c in found.candidates)
-    found.searched = [candidate.path for candidate in found.candidates] != [path]
-    return found
+        return SearchResult({path: orbax.read})
+    unfinished: list[Location] = []
+    found = _walk(path, set(), unfinished)
+    return SearchResult(found, unfinished + _half_written(found), list(found) != [path])
 
 
-def _walk(folder: Location, seen: set[Location], unfinished: list[Location]) -> Iterator[Candidate]:
+def _walk(
+    folder: Location, seen: set[Location], unfinished: list[Location]
+) -> dict[Location, Reader]:
     try:
         if (real := folder.resolve()) in seen:
-            return
+            return {}
         seen.add(real)
         names = sorted((path.name for path in folder.iterdir()), key=_naturally)
         inner = dict.fromkeys(name for name in names if (folder / name).is_dir())
         is_orbax = orbax.recognises(folder, names)
     except OSError as error:
-        yield _failing(folder, error)
-        return
+        return {folder: partial(_fail, error)}
     if layout.RETIRED in names:
-        return
+        return {}
     if is_orbax:
-        yield Candidate(folder, orbax.read)
-        return
-    found = list(_among_files(folder, [name for name in names if name not in inner]))
+        return {folder: orbax.read}
+    found = dict(_among_files(folder, [name for name in names if name not in inner]))
     # Links come last, so that a folder goes by its own name rather than by `latest`.
     for name in sorted(inner, key=lambda name: (folder / name).resolve() != real / name):
         if orbax.UNFINISHED in name:
             unfinished.append(folder / name)
         elif not _PASSED_OVER.fullmatch(name):
-            found += _walk(folder / name, seen, unfinished)
-    if (
-        not found
-        and layout.MANIFEST in names
-        and layout.CHECKPOINT.fullmatch(absolute(folder).name)
-    ):
-        found.append(_failing(folder, Unreadable("the state that its manifest lists is missing")))
-    yield from found
+            found |= _walk(folder / name, seen, unfinished)
+    is_commit = layout.MANIFEST in names and layout.CHECKPOINT.fullmatch(absolute(folder).name)
+    if is_commit and not found:
+        return {folder: partial(_fail, Unreadable("the state that its manifest lists is missing"))}
+    return found
 
 
-def _among_files(folder: Location, names: list[str]) -> Iterator[Candidate]:
+def _among_files(folder: Location, names: list[str]) -> Iterator[tuple[Location, Reader]]:
     present = set(names)
     taken = set()
-    if distributed.recognises(names) or _has_only_metadata(folder, present):
-        taken |= {name for name in names if distributed.owns(name)}
-        yield Candidate(folder, distributed.read)
+    if distributed.recognises(folder, present):
+        taken |= {layout.SHARDED_REST, *filter(distributed.is_part, names)}
+        yield folder, distributed.read
     names = [name for name in names if not _PASSED_OVER.fullmatch(name)]
     for name in (name for name in names if name.endswith(sharded.INDEX_SUFFIX)):
         try:
@@ -103,32 +96,18 @@ def _among_files(folder: Location, names: list[str]) -> Iterator[Candidate]:
         except (Unreadable, OSError):
             if not _LOOKS_LIKE_AN_INDEX.fullmatch(name):
                 continue
-        yield Candidate(folder / name, sharded.read_index)
+        yield folder / name, sharded.read_index
     for name in (name for name in names if name not in taken):
         path = folder / name
         if series := sharded.series(name, present):
             taken |= set(series)
-            yield Candidate(path, partial(sharded.read, {shard: [] for shard in series}))
+            yield path, partial(sharded.read, {shard: [] for shard in series})
         elif _LOOKS_LIKE_ONE.fullmatch(name) or (path.is_file() and files.recognises(path)):
-            yield Candidate(path, files.read)
+            yield path, files.read
 
 
-def _has_only_metadata(folder: Location, names: set[str]) -> bool:
-    """Other programs write a `.metadata` too."""
-    if ".metadata" not in names or not (folder / ".metadata").is_file():
-        return False
-    try:
-        with (folder / ".metadata").open("rb") as file:
-            return b"torch.distributed" in file.read(100)
-    except OSError:
-        return False
-
-
-def _failing(path: Location, error: Exception) -> Candidate:
-    def read(path: Location, opened: OpenFiles) -> NoReturn:
-        raise error
-
-    return Candidate(path, read)
+def _fail(error: Exception, path: Location, opened: OpenFiles) -> NoReturn:
+    raise error
 
 
 def _naturally(name: str) -> list[str | int]:

@@ -5,7 +5,8 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from typing import IO, Any, NamedTuple
 
@@ -35,20 +36,23 @@ class _Piece(NamedTuple):
         return torch_save.read(part, prefix)
 
 
-def recognises(names: Iterable[str]) -> bool:
-    return any(name.endswith(".distcp") for name in names)
+def recognises(folder: Location, names: Collection[str]) -> bool:
+    """`names` are those of the files in it."""
+    if any(name.endswith(".distcp") for name in names):
+        return True
+    if ".metadata" in names and (folder / ".metadata").is_file():
+        # Other programs write a `.metadata` too.
+        with suppress(OSError), (folder / ".metadata").open("rb") as file:
+            return b"torch.distributed" in file.read(100)
+    return False
 
 
-def is_metadata(name: str) -> bool:
-    return bool(_METADATA.fullmatch(name))
-
-
-def owns(name: str) -> bool:
-    return name.endswith(".distcp") or name == layout.SHARDED_REST or is_metadata(name)
+def is_part(name: str) -> bool:
+    return name.endswith(".distcp") or bool(_METADATA.fullmatch(name))
 
 
 def read(folder: Location, opened: OpenFiles) -> Contents:
-    indexes = sorted((path for path in folder.iterdir() if is_metadata(path.name)), key=str)
+    indexes = sorted((path for path in folder.iterdir() if _METADATA.fullmatch(path.name)), key=str)
     if not indexes:
         raise Unreadable("it has no .metadata, so the save did not finish")
     contents = Contents("distributed")

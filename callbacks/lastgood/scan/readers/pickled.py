@@ -38,6 +38,9 @@ class Storage:
 
     def view(self, keys: Keys, offset: int, shape: Shape, steps: Shape, dtype: str) -> StoredTensor:
         """`offset` and `steps` count elements of `dtype`."""
+        if dtype == "complex32":
+            halves = (*(2 * step for step in steps), 1)
+            return self.view(keys, 2 * offset, (*shape, 2), halves, "float16")
         tensor = arrays.raw(keys, shape, dtype, self.read, offset, steps, self.byteorder)
 
         def blocks() -> Iterator[Block]:
@@ -63,9 +66,8 @@ class Storage:
     def _length(self, dtype: str) -> int:
         return self.count * arrays.itemsize(self.dtype) // arrays.numpy_dtype(dtype).itemsize
 
-    def _stretch(self, dtype: str, offset: int, length: int) -> Iterator[Block]:
-        flat = arrays.raw((), (length,), dtype, self.read, offset, None, self.byteorder)
-        return iter(flat.blocks())
+    def _stretch(self, dtype: str, offset: int, length: int) -> Iterable[Block]:
+        return arrays.raw((), (length,), dtype, self.read, offset, None, self.byteorder).blocks()
 
     def _is_finite(self, dtype: str) -> bool:
         if dtype not in self._finite_as:
@@ -97,7 +99,7 @@ def tensors_in(root: Any, prefix: Keys = ()) -> Iterator[StoredTensor]:
         if isinstance(value, float) and not math.isfinite(value):
             yield arrays.number(keys, value)
         elif isinstance(value, Storage):
-            yield _view(keys, value, 0, (value.count,), (1,), value.dtype)
+            yield value.view(keys, 0, (value.count,), (1,), value.dtype)
         elif isinstance(value, StandIn) and (found := _tensors(keys, value)):
             yield from found
         elif isinstance(value, StandIn | dict | list | tuple) and id(value) not in seen:
@@ -160,7 +162,7 @@ def _tensors(keys: Keys, value: StandIn) -> list[StoredTensor]:
         if not isinstance(storage, Storage):
             raise Unreadable(f"the data of {'.'.join(keys)} is not in the file")
         dtype = args[6].name if value.name.endswith("v3") else storage.dtype
-        view = _view(keys, storage, offset, as_shape(shape), as_shape(strides), dtype)
+        view = storage.view(keys, offset, as_shape(shape), as_shape(strides), dtype)
         return [view, *_scales(keys, args[4][1])] if value.name == "_rebuild_qtensor" else [view]
     if not value.module.startswith("numpy"):
         return []
@@ -179,17 +181,6 @@ def _scales(keys: Keys, scales: Any) -> list[StoredTensor]:
     if isinstance(scales, StandIn):
         return _tensors(keys, scales)
     return [_in_memory(keys, np.asarray(scales, np.float64))]
-
-
-def _view(
-    keys: Keys, storage: Storage, offset: int, shape: Any, steps: Any, dtype: str
-) -> StoredTensor:
-    if dtype == "complex32":
-        dtype = "float16"
-        offset = 2 * offset
-        shape = (*shape, 2)
-        steps = (*(2 * step for step in steps), 1)
-    return storage.view(keys, offset, shape, steps, dtype)
 
 
 def _numpy(keys: Keys, shape: Any, dtype: StandIn, fortran: bool, data: Any) -> list[StoredTensor]:

@@ -21,15 +21,9 @@ class Refusal(Exception):
     """A cause that is worded for the user already."""
 
 
-def read(text: str) -> Summary:
-    root = locate(text)
-    return read_run(own_run(root) or refuse(root))
-
-
 def read_run(run: Folder) -> Summary:
     """Quick: of the checkpoints, it reads only the manifests."""
-    known = summary.read(run, inventory.take(run, "none"))
-    known = summary.with_signs_of_life(known)
+    known = summary.with_signs_of_life(summary.read(run, inventory.take(run, "none")))
     if known.state == "open" and known.alive is False:
         # It may have ended in good order between the two looks.
         return summary.with_signs_of_life(summary.read(run, inventory.take(run, "none")))
@@ -80,7 +74,7 @@ def own_run(root: Folder) -> Folder | None:
     """The newest of a `dirpath`, or of the default one in a Trainer's folder."""
     if run := runs.newest(root):
         return run
-    return runs.newest(root / "lastgood") if root.entries().get("lastgood") else None
+    return runs.newest(root / "lastgood") if "lastgood" in root.subfolders() else None
 
 
 def refuse(root: Folder) -> NoReturn:

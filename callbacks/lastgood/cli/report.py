@@ -13,7 +13,9 @@ from lastgood.storage.folder import Folder, LocalFolder
 
 def run(arguments: Namespace) -> int:
     try:
-        summary = reading.verified(reading.read(arguments.folder), "newest")
+        root = reading.locate(arguments.folder)
+        summary = reading.read_run(reading.own_run(root) or reading.refuse(root))
+        summary = reading.verified(summary, "newest")
         folder, name = (
             _place(arguments.output) if arguments.output else (summary.run, layout.REPORT)
         )

@@ -1,20 +1,25 @@
 """The page's charts, as inline SVG. No user's text goes into one: the page has the legends."""
 
 import io
+import math
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from lastgood.core.incident import Incident
-from lastgood.report.curves import BUCKETS, Curve, Scale, fitting, thinned
+from lastgood.storage.history import Stretch
+
+Floats = NDArray[np.float64]
 
 MARKS = {
     "skip": "#d98a00",
@@ -26,6 +31,10 @@ MARKS = {
 PALETTE = "#d1242f", "#d98a00", "#1a7f37", "#2563b0", "#7c4dcc"
 OTHERS = "#b6bec8"
 
+_BUCKETS = 900  # about one for each pixel
+_WIDE = 30.0  # the ratio of the largest value to a small one, beyond which a linear axis hides most
+_EXTREME = 1e100
+_TICKS = 6
 _CURVE = "#2563b0"
 _WIDTH, _PANEL, _AXIS = 10.0, 1.75, 0.45  # inches
 _RUG = 0.08  # of a panel's height: the strip below the curve, for skips
@@ -46,18 +55,108 @@ _STYLE = {
 _drawing = threading.Lock()
 
 
+class Curve(NamedTuple):
+    """`steps` rise. A NaN among the `values` breaks the line."""
+
+    steps: Floats
+    values: Floats
+
+    def between(self, first: int, last: int) -> "Curve":
+        part = slice(*np.searchsorted(self.steps, [first, last + 1]))
+        return Curve(self.steps[part], self.values[part])
+
+
+def column_of(stretches: Sequence[Stretch], column: str) -> Curve:
+    """The column's finite values. Of a repeated attempt, only the last counts."""
+    steps = [np.empty(0)]
+    values = [np.empty(0)]
+    for first, columns in stretches:
+        length = max(map(len, columns.values()), default=0)
+        values.append(np.array(columns.get(column, [None] * length), dtype=np.float64))
+        steps.append(first + np.arange(len(values[-1]), dtype=np.float64))
+    at = np.concatenate(steps)
+    found = np.concatenate(values)
+    if (np.diff(at) <= 0).any():
+        at, latest = np.unique(at[::-1], return_index=True)
+        found = found[::-1][latest]
+    known = np.isfinite(found)
+    return Curve(at[known], found[known])
+
+
+def _thinned(whole: Curve, width: float) -> Curve:
+    """The least and the greatest in each `width` steps, so that a lone spike stays."""
+    steps, values = whole
+    if len(steps) > 2 * _BUCKETS:
+        edges = np.flatnonzero(np.diff(steps // width)) + 1
+        kept = {0, len(steps) - 1}
+        for start, bucket in zip([0, *edges], np.split(values, edges), strict=True):
+            kept |= {int(start + bucket.argmin()), int(start + bucket.argmax())}
+        steps = steps[sorted(kept)]
+        values = values[sorted(kept)]
+    gaps = np.flatnonzero(np.diff(steps) > max(1, 2 * width)) + 1
+    return Curve(np.insert(steps, gaps, steps[gaps]), np.insert(values, gaps, np.nan))
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """An axis for values of any sign and size. A "signed log" is linear within `10 ** unit` of 0.
+
+    Matplotlib's own logarithmic axes overflow near the largest floats, and label ticks with
+    mathtext.
+    """
+
+    kind: Literal["linear", "log", "signed log"]
+    unit: int = 0
+
+    def heights(self, values: Floats) -> Floats:
+        if self.kind == "linear":
+            return values
+        if self.kind == "log":
+            return np.log10(values)
+        size = np.abs(values)
+        outer = np.log10(size) - self.unit + 1
+        return np.sign(values) * np.where(outer < 1, size / 10.0**self.unit, outer)
+
+    def ticks(self, low: float, high: float) -> dict[float, str]:
+        """For an axis that is not linear: the labels at heights between `low` and `high`."""
+        stride = max(1, math.ceil((high - low) / _TICKS))
+        whole = range(math.ceil(low / stride) * stride, math.floor(high) + 1, stride)
+        if self.kind == "log":
+            return {height: _power(height) for height in whole}
+        return {h: "-" * (h < 0) + _power(abs(h) - 1 + self.unit) if h else "0" for h in whole}
+
+
+def _fitting(values: Floats) -> _Scale:
+    known = values[np.isfinite(values)]
+    sizes = np.abs(known[known != 0])
+    if not sizes.size:
+        return _Scale("linear")
+    positive = bool((known > 0).all())
+    # Values that cross zero come close to it by chance, which is no reason for a wide axis.
+    small = np.quantile(sizes, 0.5 if (known < 0).any() else 0.1, method="lower")
+    if sizes.max() / _WIDE < small and 1 / _EXTREME < sizes.max() < _EXTREME:
+        return _Scale("linear")
+    return (
+        _Scale("log") if positive else _Scale("signed log", max(-300, math.floor(np.log10(small))))
+    )
+
+
+def _power(exponent: int) -> str:
+    return f"{10.0**exponent:g}" if -4 < exponent < 4 else f"1e{exponent}"
+
+
 def course(
     curves: Mapping[str, Curve], incidents: Sequence[Incident], first: int, last: int
 ) -> str:
     """A panel for each curve, from step `first` to step `last`, with the incidents marked."""
-    width = max(1.0, (last - first) / BUCKETS)
+    width = max(1.0, (last - first) / _BUCKETS)
     shown = [incident for incident in incidents if first <= incident.step <= last]
     with _style():
         figure, panels = _figure(len(curves), first, last)
         for axes, (label, whole) in zip(panels, curves.items(), strict=True):
             part = whole.between(first, last)
-            scale = fitting(part.values)
-            steps, values = thinned(part, width)
+            scale = _fitting(part.values)
+            steps, values = _thinned(part, width)
             _line(axes, Curve(steps, scale.heights(values)))
             low, high = axes.get_ylim()
             axes.set_ylim(low - _RUG * (high - low), high)
@@ -68,7 +167,7 @@ def course(
 
 def norms(ranked: Sequence[Curve], others: Sequence[Curve], first: int, last: int) -> str:
     """`ranked` take the palette's colours in order."""
-    scale = fitting(np.concatenate([curve.values for curve in (*ranked, *others)]))
+    scale = _fitting(np.concatenate([curve.values for curve in (*ranked, *others)]))
     with _style():
         figure, [axes] = _figure(1, first, last)
         if others:
@@ -114,7 +213,7 @@ def _line(axes: Axes, curve: Curve) -> None:
     axes.plot(steps[alone], heights[alone], ".", color=_CURVE, markersize=3)
 
 
-def _label(axes: Axes, label: str, scale: Scale) -> None:
+def _label(axes: Axes, label: str, scale: _Scale) -> None:
     if scale.kind == "linear":
         axes.yaxis.set_major_locator(MaxNLocator(5))
         axes.yaxis.set_major_formatter("{x:.5g}")

@@ -1,5 +1,6 @@
 """What a run's folder says: how the run stands, whether to trust it, and where to resume."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -50,6 +51,10 @@ class Summary:
     @cached_property
     def groups(self) -> list[Group]:
         return groups.by_origin(self.incidents)
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(incident.action for incident in self.incidents)
 
     @cached_property
     def samples(self) -> dict[int, list[int]]:
@@ -116,7 +121,7 @@ class Summary:
         """What the incidents mean for the weights."""
         if not self.incidents:
             return "None that can be read." if self.damage else "None."
-        actions = {incident.action for incident in self.incidents}
+        actions = set(self.counts)
         sentences = [f"{groups.tally(self.incidents)}."]
         if "refuse_save" in actions:
             sentences.append("The live state was corrupt when a save was refused.")

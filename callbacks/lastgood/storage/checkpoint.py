@@ -154,9 +154,7 @@ def _is_committed(checkpoint: Checkpoint) -> bool:
 
 
 def _folders(run: Folder) -> list[Checkpoint]:
-    matches = (
-        layout.CHECKPOINT.fullmatch(name) for name, is_folder in run.entries().items() if is_folder
-    )
+    matches = map(layout.CHECKPOINT.fullmatch, run.subfolders())
     return [Checkpoint(int(m[1]), int(m[2]), run / m[0]) for m in matches if m]
 
 

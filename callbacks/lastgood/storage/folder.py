@@ -115,6 +115,9 @@ class Folder(ABC):
         with self.open(name) as file:
             return file.read()
 
+    def subfolders(self) -> list[str]:
+        return [name for name, is_folder in self.entries().items() if is_folder]
+
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):

@@ -8,9 +8,9 @@ from lastgood.core.stats import GRADIENT_NORM, LOSS, WEIGHT_NORM, StepStats
 from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Lines, OnDamage
-from lastgood.storage.schema import FORMAT, NormsLine, StepsLine
+from lastgood.storage.schema import NormsLine, StepsLine
 
-_LINES = Lines(layout.HISTORY, FORMAT)
+_LINES = Lines(layout.HISTORY)
 _COLUMNS = {"loss": LOSS, "gradient": GRADIENT_NORM, "weights": WEIGHT_NORM}
 
 

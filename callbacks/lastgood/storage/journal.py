@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, fields
-from functools import cache, partial
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from lastgood.core import display
@@ -11,9 +11,9 @@ from lastgood.core.incident import BadTensor, Incident, Origin
 from lastgood.storage import layout
 from lastgood.storage.folder import Folder
 from lastgood.storage.lines import Lines, OnDamage
-from lastgood.storage.schema import FORMAT, JOURNAL_START
+from lastgood.storage.schema import JOURNAL_START
 
-_LINES = Lines(layout.JOURNAL, FORMAT)
+_LINES = Lines(layout.JOURNAL)
 
 
 def append(run: Folder, incidents: Sequence[Incident], start: str = "") -> None:
@@ -68,10 +68,5 @@ def _incident(run: Folder, record: dict[str, Any]) -> Incident:
 
 def _build(kind: Any, record: dict[str, Any]) -> Any:
     """Fields may be added within a format, so unknown ones are passed over."""
-    known = {name: record[name] for name in _names(kind) if name in record}
+    known = {name: record[name] for name in kind.__dataclass_fields__ if name in record}
     return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()})
-
-
-@cache
-def _names(kind: Any) -> list[str]:
-    return [field.name for field in fields(kind)]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from lastgood.core.errors import NewerFormat, check_format
 from lastgood.storage import atomic
 from lastgood.storage.folder import Folder
+from lastgood.storage.schema import FORMAT
 
 T = TypeVar("T")
 
@@ -39,15 +40,14 @@ OnDamage = Callable[[Damage], None]
 class Lines:
     """One such file: `stem.suffix`, and in an object store `stem.2.suffix` and so on after it."""
 
-    def __init__(self, name: str, version: int) -> None:
+    def __init__(self, name: str) -> None:
         self._stem, self._suffix = name.split(".")
-        self._version = version
 
     def append(self, run: Folder, records: Sequence[Mapping[str, Any]], durable: bool) -> None:
         number = max(self._segments(run), default=1)
         if run.is_bucket and (run.size(self._file(number)) or 0) > _SEGMENT:
             number += 1
-        lines = (json.dumps({"format": self._version, **record}) + "\n" for record in records)
+        lines = (json.dumps({"format": FORMAT, **record}) + "\n" for record in records)
         content = "".join(lines).encode()
         try:
             run.append(self._file(number), content, durable)
@@ -64,7 +64,7 @@ class Lines:
         report = on_damage or _log_damage
         # A later format that this one follows is a flipped digit, since no release goes back.
         newer: list[tuple[Damage, NewerFormat]] = []
-        for name in map(self._file, sorted(self._segments(run))):
+        for name in map(self._file, self._segments(run)):
             for number, line in enumerate(run.read(name).splitlines(keepends=True), 1):
                 if not line.strip():
                     continue
@@ -84,7 +84,7 @@ class Lines:
 
     def tail(self, run: Folder, build: Callable[[dict[str, Any]], T]) -> Iterator[T]:
         """The last few sound lines, newest first, at a cost that does not grow with the file."""
-        for name in map(self._file, sorted(self._segments(run))[-1:]):
+        for name in map(self._file, self._segments(run)[-1:]):
             with run.open(name) as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
                 lines = file.read().splitlines()
@@ -94,17 +94,16 @@ class Lines:
 
     def _record(self, line: bytes, file: Folder) -> dict[str, Any]:
         record = dict(json.loads(line))
-        check_format(record.get("format"), self._version, file)
+        check_format(record.get("format"), FORMAT, file)
         return record
 
     def _file(self, number: int) -> str:
         return f"{self._stem}{f'.{number}' * (number > 1)}.{self._suffix}"
 
     def _segments(self, run: Folder) -> list[int]:
-        matches = (
-            re.fullmatch(rf"{self._stem}(?:\.(\d+))?\.{self._suffix}", n) for n in run.entries()
-        )
-        return [int(match[1] or 1) for match in matches if match]
+        """Their numbers, in order."""
+        pattern = re.compile(rf"{self._stem}(?:\.(\d+))?\.{self._suffix}")
+        return sorted(int(m[1] or 1) for m in map(pattern.fullmatch, run.entries()) if m)
 
 
 def _log_damage(damage: Damage) -> None:

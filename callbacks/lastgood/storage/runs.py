@@ -280,9 +280,9 @@ def _warn_of_longer_run(newest: Checkpoint, older: Folder | None) -> None:
 
 def _warn_of_renamed_runs(root: Folder) -> None:
     """It may have been renamed in order to start afresh, so it is not resumed unasked."""
-    for name, is_folder in root.entries().items():
+    for name in root.subfolders():
         with suppress(OSError):
-            if is_folder and checkpoint.committed(root / name):
+            if checkpoint.committed(root / name):
                 log.warning(
                     "%s has no run to resume, but %s is a run's folder under another name. To "
                     "resume it, pass that folder as `dirpath`.",
@@ -292,7 +292,5 @@ def _warn_of_renamed_runs(root: Folder) -> None:
 
 
 def _numbered(root: Folder) -> list[tuple[int, str]]:
-    matches = (
-        layout.RUN.fullmatch(name) for name, is_folder in root.entries().items() if is_folder
-    )
+    matches = map(layout.RUN.fullmatch, root.subfolders())
     return [(int(match[1]), match[0]) for match in matches if match]

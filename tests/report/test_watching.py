@@ -1,7 +1,9 @@
 """What a person who is not watching can learn: `status` on live runs and sweeps, and the log."""
 
+import errno
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -84,6 +86,29 @@ def test_only_the_newest_run_of_a_folder_is_alive(killed, tmp_path, capsys):
     with Guard(tmp_path / "a", model, optimizer) as guard:
         guard.wrap(lambda: (model.weight.sum().backward(), optimizer.step()))()
         assert [status(capsys, path)[1]["alive"] for path in (old, old.parent)] == [False, True]
+
+
+def test_a_live_run_is_not_taken_for_dead_from_its_own_folder(tmp_path, capsys, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if path == tmp_path / "a":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path)
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Guard(tmp_path / "a", model, optimizer) as guard:
+        step = guard.wrap(lambda x: ((model.weight * x).sum().backward(), optimizer.step()))
+        step(1.0)
+        step(float("nan"))  # which starts the journal
+        (run,) = tmp_path.glob("a/run-*")
+        (tmp_path / "current").symlink_to(run)
+        code, linked = status(capsys, tmp_path / "current", "--check")
+        assert (code, linked["alive"], linked["other_runs"]) == (0, True, [])
+        assert status(capsys, tmp_path, "--check")[0] == 0
+        with monkeypatch.context() as patched:
+            patched.setattr(os, "scandir", scandir)
+            code, alone = status(capsys, run, "--check")
+        assert (code, alone["alive"]) == (0, None)
 
 
 @pytest.mark.parametrize(("age", "alive"), [(5, True), (60, False), (-3600, None)])

@@ -1,6 +1,7 @@
 """What a run's folder says: how the run stands, whether to trust it, and where to resume."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from lastgood.report.groups import Group
 from lastgood.report.inventory import CheckpointInfo
 from lastgood.report.text import counted
 from lastgood.storage import ending, history, journal, layout, lock, runs
-from lastgood.storage.folder import Folder
+from lastgood.storage.folder import Folder, LocalFolder
 from lastgood.storage.lines import Damage
 from lastgood.storage.under_way import UnderWay
 
@@ -28,23 +29,23 @@ class Summary:
     """One run.
 
     Attributes:
-        root: The `dirpath` whose newest run this is, if there is one.
-        others: The other runs beside it, oldest first.
         checkpoints: Newest first.
         attempts: How many there have been, as far as the files show.
         ending: Why the run ended, if its newest checkpoint was saved for another reason.
+        root: The `dirpath` whose newest run this is, if there is one.
+        others: The other runs beside it, oldest first.
         alive: A process is at work on it. None if that has not been, or cannot be, told.
         heard_at: When it last wrote anything, in seconds since the epoch.
     """
 
     run: Folder
-    root: Folder | None
-    others: list[Folder]
     checkpoints: list[CheckpointInfo]
     incidents: list[Incident]
     attempts: int
     damage: list[Damage]
-    ending: str | None = None
+    ending: str | None
+    root: Folder | None = None
+    others: Sequence[Folder] = ()
     alive: bool | None = None
     heard_at: float | None = None
 
@@ -171,22 +172,26 @@ def read(run: Folder, checkpoints: list[CheckpointInfo]) -> Summary:
     reached = [history.reached(run)]
     reached += [saved.step for saved in checkpoints[:1]]
     reached += [incident.step + 1 for incident in incidents[-1:]]
-    parent = runs.locate(str(run.path.parent) if run.path else run.address.rpartition("/")[0])
-    try:
-        beside = runs.every(parent)
-    except OSError:  # a reader may be let into one run's folder alone
-        beside = []
-    root = parent if beside and runs.newest(parent) == run else None
-    others = [other for other in beside if other != run]
     attempts = max(reached)
-    reason = ending.reason(run, attempts)
-    return Summary(run, root, others, checkpoints, incidents, attempts, damage, reason)
+    known = Summary(run, checkpoints, incidents, attempts, damage, ending.reason(run, attempts))
+    if run.path and run.is_link and not layout.RUN.fullmatch(run.name):
+        run = LocalFolder(run.path.resolve())  # such as `current`, for the run that it leads to
+    try:
+        parent = runs.locate(run.path.parent if run.path else run.address.rpartition("/")[0])
+        beside = runs.every(parent)
+    # A reader may be let into one run's folder alone, and a bucket has no parent.
+    except (OSError, ValueError):
+        return known
+    others = [other for other in beside if other != run]
+    if beside and runs.newest(parent) == run:
+        return replace(known, root=parent, others=others)
+    # Only the newest run in a `dirpath` can be alive.
+    return replace(known, others=others, alive=False)
 
 
 def with_signs_of_life(known: Summary) -> Summary:
-    """Only the newest run in a `dirpath` can be alive."""
     root = known.root
-    alive, renewed = lock.holder_of(root) if root else (False, None)
+    alive, renewed = lock.holder_of(root) if root else (known.alive, None)
     times = [renewed, known.saved_at, *(incident.time for incident in known.incidents[-1:])]
     times.append(_modified(known.run, layout.HISTORY))
     attempts = known.attempts

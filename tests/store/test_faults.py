@@ -1,15 +1,23 @@
 """Crashes, failing calls, damage and full disks, in the torch store and the Orbax one alike."""
 
 import errno
+import json
 import os
+import re
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lastgood
+from lastgood.cli.main import main
+from lastgood.lightning import LastGood
+from tests.lightning.support import Module, fit
 from tests.run.support import in_flax, in_lightning, in_torch
 from tests.support import ROOT, actions, copy_live, flip_a_bit, python, saved_steps
+from tests.torch.support import batches
 
 CALLS = ("mkdir", "fsync", "replace", "rename", "unlink", "rmdir")
 OFTEN = {"every_n_train_steps": 1, "keep": 1}
@@ -166,6 +174,22 @@ def test_damage_to_any_file_of_an_orbax_checkpoint_falls_back(tmp_path, said):
     assert len(said("damaged")) == 3 * len(paths) > 15
     flip_a_bit(max(paths, key=os.path.getsize))
     assert in_flax(tmp_path, [100.0] * 3) == 102
+
+
+def test_a_damaged_key_in_the_record_of_the_users_saves_stops_no_resume(tmp_path):
+    saver = ModelCheckpoint(tmp_path / "own", every_n_train_steps=1)
+    fit(Module(), batches(2), LastGood(tmp_path / "run"), saver)
+    newest = lastgood.latest(tmp_path / "run")
+    (record,) = tmp_path.glob("run/run-*/passed.json")
+    saves = json.loads(record.read_text())["saves"]
+    # As if the user's had come after the guard's last one.
+    record.write_text(json.dumps({"format": 1, "saves": [saves[-1] | {"after": 9}]}))
+    assert Path(lastgood.latest(tmp_path / "run")).parent == tmp_path / "own"
+    content = record.read_text()
+    for key in set(re.findall(r'"\w+":', content)) - {'"sha256":'}:
+        record.write_text(content.replace(key, key.upper()))
+        assert lastgood.latest(tmp_path / "run") == newest, key
+        assert main(["status", str(tmp_path / "run")]) == 0, key
 
 
 @pytest.mark.parametrize("run", [in_torch, in_lightning, in_flax])

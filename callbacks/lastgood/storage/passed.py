@@ -56,9 +56,19 @@ def read(run: Folder) -> list[PassedSave]:
     try:
         content: PassedSaves = json.loads(run.read(layout.PASSED))
         check_format(content["format"], FORMAT, run / layout.PASSED)
-        return [save for save in content["saves"] if save["step"] >= 0 <= save["after"]]
-    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        return [save for save in content["saves"] if _is_whole(save)]
+    except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError):
         return []
+
+
+def _is_whole(save: PassedSave) -> bool:
+    """Whether it has every key that its readers take for granted."""
+    if stored := save.get("stored"):
+        has_sizes = all("bytes" in file for file in stored["files"].values())
+        has_content = has_sizes and "path" in stored
+    else:
+        has_content = "digest" in save and "notes" in save
+    return has_content and "time" in save and save["step"] >= 0 <= save["after"]
 
 
 def checkpoints(run: Folder) -> list[Checkpoint]:

@@ -9,6 +9,7 @@ import threading
 import weakref
 
 import lightning.pytorch as L
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -298,3 +299,15 @@ def test_what_the_module_sets_up_late_is_part_of_the_starting_state(tmp_path):
     data[1][1].mul_(1e30)
     fit(module, data, LastGood(tmp_path, policy=Policy(max_skips=0)))
     assert (actions(tmp_path), module.net[4].bias.item()) == ([(1, "rollback")], 7.0)
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.float32, np.bool_, np.array, torch.tensor])
+def test_trials_that_differ_in_an_arrays_element_do_not_resume_each_other(kind, tmp_path):
+    def steps_made(value):
+        module = Module()
+        module.save_hyperparameters({"option": kind(value)})
+        counter = At("on_train_batch_end", -1, None)
+        fit(module, batches(2), LastGood(resume=True), counter, default_root_dir=tmp_path)
+        return counter.calls
+
+    assert [steps_made(value) for value in (0, 1, 0)] == [2, 2, 0]

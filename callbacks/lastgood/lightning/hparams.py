@@ -8,6 +8,9 @@ from enum import Enum
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from torch import Tensor
+
 from lastgood.core.settings import Settings
 from lastgood.lightning import _compat
 
@@ -41,6 +44,8 @@ def _collect(value: Any, name: str, found: Settings, depth: int) -> None:
         dataclasses.is_dataclass(value) and not isinstance(value, type)
     ):
         value = getattr(value, "__dict__", {})
+    elif isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
+        value = value.item()  # as from a sweep over an array
     if value is None or type(value) in (bool, int, float, str):
         found[name] = value
     elif isinstance(value, PurePath | Enum):

@@ -116,6 +116,19 @@ def test_after_a_resume_a_rollback_goes_to_a_checkpoint(options, tmp_path):
     assert any(not torch.equal(final[name], seen[1][name]) for name in final)
 
 
+@pytest.mark.parametrize("schedule", ["constant", "reduce_lr_on_plateau"])
+def test_a_rollback_to_a_checkpoint_keeps_the_rate_of_the_resume(schedule, tmp_path):
+    data = samples(8 * BATCH, bad=in_steps(5), gain=-1.0)
+    guard = {"resume": True, "every_n_train_steps": 2, "policy": {"max_skips": 0}}
+    options = {"lr_scheduler_type": schedule, "eval_strategy": "epoch"}
+    with pytest.raises(Crash):
+        guarded(tmp_path, data, At("on_step_begin", 4, crash), guard=guard, **options).train()
+    made = guarded(tmp_path, data, guard=guard | {"resume_lr": 0.001}, **options)
+    made.train()
+    assert lastgood.incidents(tmp_path / "run")[0].restored_step == 2
+    assert made.optimizer.param_groups[0]["lr"] == pytest.approx(0.001)
+
+
 def test_a_resume_from_an_object_store(tmp_path):
     url = f"memory://{uuid.uuid4().hex}"
     whole = trained(trainer(tmp_path))

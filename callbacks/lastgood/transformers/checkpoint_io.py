@@ -28,6 +28,7 @@ from lastgood.torch import _compat as torch_compat
 from lastgood.torch import derived, rng
 from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files, own_parts, plain_classes, trial
+from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.inventory import StateSnapshot
 from lastgood.torch.rng import RngState
 from lastgood.transformers import _compat, shards, weights
@@ -54,11 +55,13 @@ class TrainerCheckpointIO:
         trainer: Trainer,
         search_trial: Any,
         comm: Communicator,
+        hyperparameters: Hyperparameters,
         early_stop: Callable[[], EarlyStop | None],
     ) -> None:
         self.is_writing = False
         self.rng_to_resume: RngState | None = None
         self._has_failed_to_defer = False
+        self._hyperparameters = hyperparameters
         self._early_stop = early_stop
         self._trainer = trainer
         self._search_trial = search_trial
@@ -66,7 +69,7 @@ class TrainerCheckpointIO:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, in a pickled Trainer, is in no run."""
-        return vars(self) | {"_early_stop": type(None)}
+        return vars(self) | {"_early_stop": type(None), "_hyperparameters": None}
 
     def prepare_save(
         self, guard_state: StoredGuard, background: bool, snapshot: StateSnapshot | None
@@ -170,6 +173,8 @@ class TrainerCheckpointIO:
             scheduler.restore()
             for group, own in zip(trainer.optimizer.param_groups, rates, strict=True):
                 group.update(own)
+        if not moves_on:
+            self._hyperparameters.after_rollback(notes["guard"].get("settings"))
         return notes["guard"]
 
     def load_for_resume(self, entry: Path, run: Run) -> TrainerNotes | None:

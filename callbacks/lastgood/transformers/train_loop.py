@@ -76,14 +76,16 @@ class GuardedTraining(FrontEnd):
         self._resume_lr = resume_lr
         self._comm = distributed.current()
         self._has_optimizer = False
-        self._checkpoint_io = TrainerCheckpointIO(trainer, trial, self._comm, self._early_stop)
+        self._hyperparameters = Hyperparameters(
+            self._get_state, self._comm, partial(line_with_rate, "transformers", str(root))
+        )
+        self._checkpoint_io = TrainerCheckpointIO(
+            trainer, trial, self._comm, self._hyperparameters, self._early_stop
+        )
         self.guard = StepGuard(
             root, options, self._comm, self._get_state, self._checkpoint_io, self
         )
         self.run = self.guard.run
-        self._hyperparameters = Hyperparameters(
-            self._get_state, self._comm, partial(line_with_rate, "transformers", str(root))
-        )
         self._gate = TrainerGate(trainer, self.run, self._checkpoint_io, self._comm, root.path)
         self._samples = SampleTracker(self.guard.patches, options.diagnose)
         self._fetched: tuple[list[tuple[object, Draw | None]], int] = [], 0  # for the next window

@@ -2,22 +2,20 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lastgood.core import arguments, settings
-from lastgood.core.errors import FolderInUse
 from lastgood.core.extras import missing_extra, warn_if_too_old
 from lastgood.core.incident import Incident
 from lastgood.core.options import validate_options
 from lastgood.core.policy import Policy
-from lastgood.lightning import setups
-from lastgood.lightning.default_folder import DefaultFolder
+from lastgood.lightning import default_folder, setups
 from lastgood.lightning.fit_loop import GuardedFit
 from lastgood.storage import runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
-from lastgood.torch import distributed
 
 
 def _installed_callbacks() -> tuple[type, ...]:
@@ -149,7 +147,8 @@ class LastGood(AnyCallback):
         elif self._root:
             self._open(trainer, self._root)
         else:
-            self._open_default_folder(trainer)
+            open_in = partial(self._open, trainer)
+            default_folder.open_fit(trainer, open_in, self._resume, self._resume_lr is not None)
 
     def state_dict(self) -> dict[str, Any]:
         return self._fit.callback_state() if self._fit else {}
@@ -173,17 +172,3 @@ class LastGood(AnyCallback):
         setups.require_supported(trainer, root)
         self._fit = GuardedFit(root, self._options, trainer, self, self._resume, self._resume_lr)
         self._fit.open()
-
-    def _open_default_folder(self, trainer: "Trainer") -> None:
-        comm = distributed.current()
-        default = DefaultFolder(trainer, self._resume, self._resume_lr is not None)
-        folder, *spare = comm.on_rank_zero(default.choose)
-        try:
-            self._open(trainer, folder)
-        except FolderInUse:
-            if not spare:
-                raise
-            folder = spare[0]
-            self._open(trainer, folder)
-        if comm.is_rank_zero:
-            default.claim(folder)

@@ -3,8 +3,9 @@
 It is `lastgood` in the Trainer's `default_root_dir`, until that belongs to another version of the
 logger or to another trial. Then it is a folder in there, named for that.
 
-A logger that numbers its versions takes a new one at every restart. Such a fit uses the folder of
-the last version with its `hparams` and seed, unless that is in use or holds a finished run.
+A logger that numbers its versions by itself takes a new one at each restart of the same run. Such a
+fit goes on in the folder of the last version with its `hparams` and seed, unless that is in use or
+has nothing left to train. With other ones, it is another trial of a sweep.
 """
 
 import json
@@ -13,18 +14,21 @@ import os
 import re
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lastgood.core import display, settings
+from lastgood.core.errors import FolderInUse
 from lastgood.core.settings import Settings
 from lastgood.lightning import hparams
 from lastgood.report import inventory, summary, text
 from lastgood.storage import layout, runs
 from lastgood.storage.folder import Folder
 from lastgood.storage.schema import FORMAT, LoggerTag
+from lastgood.torch import distributed
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -32,61 +36,65 @@ if TYPE_CHECKING:
 log = logging.getLogger("lastgood")
 
 
-class DefaultFolder:
-    """Chooses for one fit. Only rank 0 knows the logger's version, so only it may `choose`.
-
-    A logger that numbers its versions by itself takes a new one at each restart of the same run.
-    Such a version goes on in the folder of the last one with its hyper-parameters and its seed,
-    unless that has nothing left to train. With other ones, it is another trial of a sweep.
+def open_fit(
+    trainer: "Trainer", open_in: Callable[[Folder], None], resume: bool, changes_settings: bool
+) -> None:
+    """Chooses this fit's folder, has `open_in` lock it, and marks it as this fit's.
 
     Args:
         changes_settings: The user has said that the run goes on with other hyper-parameters.
     """
+    comm = distributed.current()
+    base = runs.locate(trainer.default_root_dir) / "lastgood"
 
-    def __init__(self, trainer: "Trainer", resume: bool, changes_settings: bool) -> None:
-        self._base = runs.locate(trainer.default_root_dir) / "lastgood"
-        self._resume = resume
-        self._changes_settings = changes_settings
-        self._trainer = trainer
-        self._tag: LoggerTag  # of this fit, known after `choose`
-        self._why = ""  # this is no restart of the last fit
+    def choose() -> tuple[LoggerTag, list[Folder], str]:
+        """Only rank 0 knows the logger's version."""
+        tag = _tag_of(trainer)
+        return tag, *_choose(base, tag, resume, changes_settings)
 
-    def choose(self) -> list[Folder]:
-        """The folder, and then the one to take if another fit is using that."""
-        base = self._base
-        tag = _tag_of(self._trainer)
-        self._tag = tag
-        own = base / re.sub(r"[^\w.=+-]", "_", f"{tag['name']}-{tag['version']}")
-        inside = [base / name for name, is_folder in base.entries().items() if is_folder]
-        tagged = [(f, found) for f in (base, *inside) if (found := _read_tag(f))]
-        for folder, other in tagged:
-            if (other["name"], other["version"]) == (tag["name"], tag["version"]):
-                return [folder]
-        if base not in dict(tagged):
-            return [base, own]
-        earlier = [(f, t) for f, t in tagged if t["automatic"] and t["name"] == tag["name"]]
-        if tag["automatic"] and earlier and not self._changes_settings:
-            _, last = max(earlier, key=lambda pair: pair[1]["time"])
-            earlier = [(f, t) for f, t in earlier if not _differences(t, tag)]
-            self._why = "" if earlier else f" Its {_differences(last, tag)}."
-        if tag["automatic"] and earlier:
-            folder, other = max(earlier, key=lambda pair: pair[1]["time"])
-            if not (self._resume and other["limits"] == tag["limits"] and _has_ended(folder)):
-                return [folder, own]
-        return [own]
+    tag, (folder, *spare), why = comm.on_rank_zero(choose)
+    try:
+        open_in(folder)
+    except FolderInUse:
+        if not spare:
+            raise
+        folder = spare[0]
+        open_in(folder)
+    if not comm.is_rank_zero:
+        return
+    if folder != base and runs.newest(folder) is None:
+        log.warning(
+            "%s belongs to another fit, so this one has a new run in %s.%s "
+            "To resume some other run, give LastGood its `dirpath`.",
+            base,
+            folder,
+            why,
+        )
+    with suppress(OSError):
+        folder.write(layout.LOGGER_TAG, json.dumps(tag).encode())
 
-    def claim(self, folder: Folder) -> None:
-        """Call once the folder is locked."""
-        if folder != self._base and runs.newest(folder) is None:
-            log.warning(
-                "%s belongs to another fit, so this one has a new run in %s.%s "
-                "To resume some other run, give LastGood its `dirpath`.",
-                self._base,
-                folder,
-                self._why,
-            )
-        with suppress(OSError):
-            folder.write(layout.LOGGER_TAG, json.dumps(self._tag).encode())
+
+def _choose(
+    base: Folder, tag: LoggerTag, resume: bool, changes_settings: bool
+) -> tuple[list[Folder], str]:
+    """The folder and the one to take if that is in use, and why this is no restart of a fit."""
+    own = base / re.sub(r"[^\w.=+-]", "_", f"{tag['name']}-{tag['version']}")
+    inside = [base / name for name, is_folder in base.entries().items() if is_folder]
+    tagged = {folder: found for folder in (base, *inside) if (found := _read_tag(folder))}
+    for folder, other in tagged.items():
+        if (other["name"], other["version"]) == (tag["name"], tag["version"]):
+            return [folder], ""
+    if base not in tagged:
+        return [base, own], ""
+    earlier = [(f, t) for f, t in tagged.items() if t["automatic"] and t["name"] == tag["name"]]
+    if not (tag["automatic"] and earlier):
+        return [own], ""
+    earlier.sort(key=lambda pair: pair[1]["time"], reverse=True)
+    for folder, other in earlier:
+        if changes_settings or not _differences(other, tag):
+            is_over = resume and other["limits"] == tag["limits"] and _has_ended(folder)
+            return [own] if is_over else [folder, own], ""
+    return [own], f" Its {_differences(earlier[0][1], tag)}."
 
 
 def _tag_of(trainer: "Trainer") -> LoggerTag:

@@ -153,7 +153,7 @@ def test_a_bad_sample_has_one_index_in_every_epoch(workers, window, tmp_path):
 @pytest.mark.parametrize("copied", [True, False])
 def test_a_transfer_hook_is_traced_from_the_loaders_batch(copied, tmp_path, monkeypatch):
     if not copied:
-        monkeypatch.setattr("lastgood.lightning.user_hooks.SMALL_BYTES", 0)
+        monkeypatch.setattr("lastgood.lightning.window.SMALL_BYTES", 0)
 
     class Data(L.LightningDataModule):
         calls = 0

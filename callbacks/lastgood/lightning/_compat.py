@@ -94,7 +94,7 @@ class FitLoopInternals:
     """A Trainer's fit loop, in this package's terms."""
 
     def __init__(self, trainer: "Trainer") -> None:
-        self._trainer = trainer
+        self.trainer = trainer
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
         loops = (self._epoch, self._epoch.automatic_optimization, self._epoch.manual_optimization)
@@ -102,15 +102,15 @@ class FitLoopInternals:
 
     def wrap(self, patches: Patches, point: PatchPoint, around: Around) -> None:
         """Patches a method of one of the loop's own objects."""
-        patches.wrap(_loop_objects(self._trainer)[point.owner], point, around)
+        patches.wrap(_loop_objects(self.trainer)[point.owner], point, around)
 
     def dump_checkpoint(self) -> dict[str, Any]:
-        return self._trainer._checkpoint_connector.dump_checkpoint(False)
+        return self.trainer._checkpoint_connector.dump_checkpoint(False)
 
     @property
     def loaded_checkpoint(self) -> dict[str, Any]:
         """The one that is being resumed, if any. Its loops are restored last."""
-        return self._trainer._checkpoint_connector._loaded_checkpoint
+        return self.trainer._checkpoint_connector._loaded_checkpoint
 
     # Progress.
 
@@ -172,23 +172,22 @@ class FitLoopInternals:
 
     def transfer(self, batch: object) -> object:
         """What the precision plugin and the three transfer hooks make of a loader's batch."""
-        trainer = self._trainer
+        trainer = self.trainer
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
-    def optimize(self, batch: object, index: int) -> object:
+    def optimize(self, restore_counters: Callable[[], None], index: int, batch: object) -> object:
         """One batch's `training_step`, backward pass and update, without the loop around them."""
+        restore_counters()  # the step may depend on `global_step`
         kwargs = self._epoch._build_kwargs(OrderedDict(), batch, index)
-        if self._trainer.lightning_module.automatic_optimization:
-            return self._epoch.automatic_optimization.run(
-                self._trainer.optimizers[0], index, kwargs
-            )
+        if self.trainer.lightning_module.automatic_optimization:
+            return self._epoch.automatic_optimization.run(self.trainer.optimizers[0], index, kwargs)
         return self._epoch.manual_optimization.run(kwargs)
 
     def finish_optimization(self) -> None:
         """Does the bookkeeping that an error has cut short, so that the step counts as made."""
-        self._trainer.lightning_module._current_fx_name = None
+        self.trainer.lightning_module._current_fx_name = None
         manual = self._epoch.manual_optimization
         manual.on_run_end()
         if manual.optim_step_progress.total.ready > manual.optim_step_progress.total.completed:
@@ -256,10 +255,9 @@ class FitLoopInternals:
         """Takes loaders that are started, and that the loop has not read, as being at batch 0."""
         self._fetcher.fetched = len(self._fetcher.batches)
 
-    def fetch(self) -> tuple[Any] | None:
-        """The next batch, alone in a tuple. None at the end of the data."""
-        fetched = next(self._fetcher, None)
-        return None if fetched is None else (fetched[0],)
+    def fetch(self) -> tuple[Any, ...] | None:
+        """A tuple that begins with the next batch. None at the end of the data."""
+        return next(self._fetcher, None)
 
     def continue_loaders(self, prefetched: list[Any] | None) -> None:
         """Starts loaders from their own loaded state, which is past the `prefetched` batches."""
@@ -312,6 +310,11 @@ class FitLoopInternals:
                 yield key, names, entry.value / getattr(entry, "cumulated_batch_size", 1)
 
 
+def class_names(value: object) -> list[str]:
+    """Lightning has each class in two namespaces, so they are told by their names."""
+    return [kind.__name__ for kind in type(value).__mro__]
+
+
 def callbacks(trainer: "Trainer") -> list["Callback"]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
@@ -336,7 +339,7 @@ def is_tuning(trainer: "Trainer") -> bool:
 
 def is_out_of_time(trainer: "Trainer") -> bool:
     """Whether `max_time` is up. Its Timer is resumed too, and decides for itself."""
-    timers = (c for c in callbacks(trainer) if "Timer" in (k.__name__ for k in type(c).__mro__))
+    timers = (callback for callback in callbacks(trainer) if "Timer" in class_names(callback))
     left = (timer.time_remaining() for timer in timers if hasattr(timer, "time_remaining"))
     return any(seconds is not None and seconds <= 0 for seconds in left)
 

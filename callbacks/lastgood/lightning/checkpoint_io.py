@@ -1,34 +1,36 @@
 """The guard's own checkpoints in Lightning's formats, and its part in the Trainer's."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fsspec
 import torch
 
-from lastgood.core import settings
+from lastgood.core import display, settings
 from lastgood.core.errors import check_format
-from lastgood.lightning import _compat, hparams, inert_objects, setups
+from lastgood.lightning import _compat, hparams, setups
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.resume import ResumeState
-from lastgood.lightning.save_gate import suspects_beside_state
+from lastgood.lightning.save_gate import notes_in, suspects_beside_state
 from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import PreparedSave, TrialSave
 from lastgood.runtime.run import Run
-from lastgood.storage import layout
+from lastgood.storage import layout, runs
 from lastgood.storage.schema import (
     FORMAT,
     LIGHTNING_STATE_KEY,
     EarlyStop,
     LightningNotes,
     LightningRank,
-    OwnParts,
     StoredGuard,
 )
 from lastgood.torch import averages, derived
@@ -37,39 +39,30 @@ from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.inventory import StateSnapshot
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
 
 class LightningCheckpointIO:
-    """Saves and loads ordinary Lightning checkpoints, with the guard's state as a callback's.
-
-    Attributes:
-        runs_pickles: Lightning itself loads any object, as after `fit(weights_only=False)`.
-    """
+    """Saves and loads ordinary Lightning checkpoints, with the guard's state as a callback's."""
 
     framework: Framework = "lightning"
 
     def __init__(
         self,
-        trainer: "Trainer",
         internals: FitLoopInternals,
         resume: ResumeState,
         comm: Communicator,
         hyperparameters: Hyperparameters,
     ) -> None:
-        self.runs_pickles = False
+        self._runs_pickles = False  # as Lightning itself does after `fit(weights_only=False)`
         self._hyperparameters = hyperparameters
-        self._trainer = trainer
+        self._trainer = internals.trainer
         self._internals = internals
         self._resume = resume
         self._comm = comm
-        self._preparer = SavePreparer(comm, unused=inert_objects.HPARAMS)
-        self._shards_key = setups.sharded_model_key(trainer.strategy)  # of the model among them
-        self._ranks: list[LightningRank] | None = None  # during a save that all ranks make
-        # The optimizers that had not yet stepped, in the checkpoint being saved or loaded.
-        self._stateless: list[int] = []
-        self._own_buffers: OwnParts = []  # of the checkpoint being loaded
+        self._preparer = SavePreparer(comm, unused=hparams.KEYS)
+        self._shards_key = setups.sharded_model_key(self._trainer.strategy)
+        # During a save that all ranks make.
+        self._ranks: list[LightningRank] | None = None
+        self._stateless: list[int] = []  # the optimizers that had not stepped before it
 
     def callback_state(self, guard_state: StoredGuard, stop: EarlyStop | None) -> LightningNotes:
         """It has the other ranks' positions only where all ranks are saving."""
@@ -85,9 +78,9 @@ class LightningCheckpointIO:
         return notes
 
     @contextmanager
-    def saving(self, gather: bool = True) -> Iterator[None]:
-        """A block in which every rank makes a checkpoint. `gather` adds each one's position."""
-        if gather and self._comm.world_size > 1:
+    def saving(self) -> Iterator[None]:
+        """A block in which every rank makes a checkpoint, which gets each one's position."""
+        if self._comm.world_size > 1:
             own = self._comm.on_each_rank(self._own_rank)
             own["own"] = own_parts.differing_buffers(self._trainer.lightning_module, self._comm)
             self._ranks = self._comm.gather(own)
@@ -108,8 +101,8 @@ class LightningCheckpointIO:
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
         checkpoint = trial.abridged(self._dump()) if abridged else self._dump()
-        unused = [checkpoint.get(key) for key in inert_objects.HPARAMS]
-        state = {k: v for k, v in checkpoint.items() if k not in inert_objects.HPARAMS}
+        unused = [checkpoint.get(key) for key in hparams.KEYS]
+        state = {k: v for k, v in checkpoint.items() if k not in hparams.KEYS}
 
         def read_file(entry: Path) -> None:
             with trial.loading(entry, unused=unused):
@@ -122,8 +115,8 @@ class LightningCheckpointIO:
             shards, rest = self._split(state)
             path = entry / layout.SHARDED_REST
             with trial.loading(path, unused=unused):
-                self.require_safe(entry)
-                saved = self.read(self._load_file, path)
+                self._require_safe(entry)
+                saved = self._read(self._load_file, path)
             if self._comm.is_rank_zero:
                 trial.require_same(rest, saved)
             sharded.require_same(shards, entry)
@@ -131,32 +124,28 @@ class LightningCheckpointIO:
         read_back = read_shards if self._shards_key else read_file
         return TrialSave(self._prepare(checkpoint, background=abridged, snapshot=None), read_back)
 
-    def read(
-        self, load: Callable[..., dict[str, Any]], path: str | Path, *args: Any, **kwargs: Any
-    ) -> dict[str, Any]:
-        """Calls `load`. The live hyper-parameters stand in for any that it refuses."""
-        read = partial(load, path, *args, **kwargs)
-        is_guards = Path(path).is_file() and Path(path).with_name(layout.MANIFEST).exists()
-        if is_guards and _compat.default_checkpoint_io(self._trainer.strategy) is None:
-            # The user's plugin has a format of its own, and has not written this file.
-            read = partial(self._load_file, path)
-        return inert_objects.load(read, path, hparams.live(self._trainer))
-
-    def require_safe(self, path: str | Path) -> None:
-        """Raises if `path` is a folder of shards whose loading would run pickled code unasked."""
-        if not self.runs_pickles:
-            sharded.require_safe(Path(path))
+    def restore(
+        self, restore: Callable[..., None], path: str | Path | None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Calls Lightning's own `restore`, which then reads the checkpoint as the guard does."""
+        weights_only = args[0] if args else kwargs.get("weights_only")
+        self._runs_pickles = _compat.runs_pickles(self._trainer, weights_only)
+        if path:
+            self._require_safe(path)
+        with Patches() as patches, _without_credentials(path) as path:
+            patches.wrap(self._trainer.strategy, _compat.STRATEGY_LOAD, self._read)
+            restore(path, *args, **kwargs)
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         trainer = self._trainer
         strategy = trainer.strategy
         if entry.is_dir():
-            self.require_safe(entry)
+            self._require_safe(entry)
             for weight in trainer.lightning_module.parameters():
                 weight.grad = None
             saved = self._read_by_strategy(entry)
         else:
-            saved = self.read(self._load_file, entry)
+            saved = self._read(self._load_file, entry)
             # Weight averaging saves the average as the model, and the trained weights beside it.
             trained = saved.get("current_model_state", saved["state_dict"])
             strategy.load_model_state_dict(saved | {"state_dict": trained})
@@ -178,44 +167,40 @@ class LightningCheckpointIO:
             else:
                 derived.take_back(callback, load, list(module.parameters()))
         notes: LightningNotes = saved["callbacks"][LIGHTNING_STATE_KEY]
-        self._note_unfinished_loading(notes)
-        self.finish_loading()
+        self.finish_loading(notes)
         self._hyperparameters.after_rollback(notes["guard"].get("settings"))
         return notes["guard"]
 
-    def load_for_resume(self, checkpoint: dict[str, Any], run: Run) -> None:
-        """Takes the guard's part of a checkpoint. Lightning loads the rest."""
+    def load_for_resume(self, checkpoint: dict[str, Any], run: Run) -> LightningNotes | None:
+        """Takes the guard's part of a checkpoint, if it has one. Lightning loads the rest."""
         comm = self._comm
-        notes: LightningNotes | None = checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY)
+        notes = notes_in(checkpoint)
         self._warn_of_other_hparams(checkpoint, notes)
         if not notes:
-            self._resume.load(None, checkpoint)
-            return
+            self._resume.load(None, checkpoint, own=True)
+            return None
         check_format(notes.get("format"), FORMAT, "LastGood's state in this checkpoint")
         run.load_state_dict(notes["guard"])
-        self._note_unfinished_loading(notes)
-        ranks = notes["ranks"]
+        own = self._part_of_this_rank(notes)
         if notes["processes"] != comm.world_size:
             comm.warn(text.OTHER_WORLD, notes["processes"], comm.world_size)
-        elif len(ranks) != comm.world_size:
+        elif not own:
             comm.warn("This resume may not be exact: the checkpoint has only rank 0's place.")
-        own = len(ranks) == comm.world_size == notes["processes"]
-        rank = ranks[comm.rank if own else 0]
-        if own and rank.get("loaders"):
-            _compat.set_loader_states(checkpoint, rank["loaders"])
-        self._resume.load(rank["position"], checkpoint, own)
+        elif own.get("loaders"):
+            _compat.set_loader_states(checkpoint, own["loaders"])
+        self._resume.load((own or notes["ranks"][0])["position"], checkpoint, own is not None)
+        return notes
 
-    def finish_loading(self) -> None:
+    def finish_loading(self, notes: LightningNotes) -> None:
         """Call once DDP has given every rank the buffers of rank 0.
 
         A sharded checkpoint has a made-up state for an optimizer that had not yet stepped.
         """
-        own_parts.put_into_module(self._trainer.lightning_module, self._own_buffers)
-        self._own_buffers = []
+        if own := self._part_of_this_rank(notes):
+            own_parts.put_into_module(self._trainer.lightning_module, own.get("own", []))
         if self._shards_key:
-            for index in self._stateless:
+            for index in notes["blank"]:
                 self._trainer.optimizers[index].state.clear()
-        self._stateless = []
 
     def choose_resume_path(self, path: str | Path | None, run: Run) -> str | Path | None:
         """The user's own path wins. Of the guard's and one that Lightning chose, the newer does."""
@@ -232,13 +217,29 @@ class LightningCheckpointIO:
 
         return path if path and self._comm.on_rank_zero(lightnings_is_newer) else found.path
 
+    def _read(
+        self, load: Callable[..., dict[str, Any]], path: str | Path, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Calls `load`. The live hyper-parameters stand in for any that it refuses."""
+        read = partial(load, path, *args, **kwargs)
+        is_guards = Path(path).is_file() and Path(path).with_name(layout.MANIFEST).exists()
+        if is_guards and _compat.default_checkpoint_io(self._trainer.strategy) is None:
+            # The user's plugin has a format of its own, and has not written this file.
+            read = partial(self._load_file, path)
+        return hparams.load(read, path, self._trainer)
+
+    def _require_safe(self, path: str | Path) -> None:
+        """Raises if `path` is a folder of shards whose loading would run pickled code unasked."""
+        if not self._runs_pickles:
+            sharded.require_safe(Path(path))
+
     def _load_file(self, path: str | Path) -> Any:
-        return torch.load(path, map_location="cpu", weights_only=not self.runs_pickles)
+        return torch.load(path, map_location="cpu", weights_only=not self._runs_pickles)
 
     def _read_by_strategy(self, entry: Path) -> dict[str, Any]:
         strategy = self._trainer.strategy
-        options = _compat.load_options(strategy, weights_only=not self.runs_pickles)
-        return self.read(strategy.load_checkpoint, entry, **options)
+        options = _compat.load_options(strategy, weights_only=not self._runs_pickles)
+        return self._read(strategy.load_checkpoint, entry, **options)
 
     def _dump(self) -> dict[str, Any]:
         if self._shards_key:
@@ -262,10 +263,9 @@ class LightningCheckpointIO:
             shards[f"optimizer_{index}"] = state
         return trial.without_meta_tensors(shards), rest
 
-    def _note_unfinished_loading(self, notes: LightningNotes) -> None:
-        self._stateless = notes["blank"]
-        has_own = len(notes["ranks"]) == self._comm.world_size == notes["processes"]
-        self._own_buffers = notes["ranks"][self._comm.rank].get("own", []) if has_own else []
+    def _part_of_this_rank(self, notes: LightningNotes) -> LightningRank | None:
+        has_all = len(notes["ranks"]) == self._comm.world_size == notes["processes"]
+        return notes["ranks"][self._comm.rank] if has_all else None
 
     def _warn_of_other_hparams(
         self, checkpoint: dict[str, Any], notes: LightningNotes | None
@@ -287,3 +287,17 @@ class LightningCheckpointIO:
     def _own_rank(self) -> LightningRank:
         loaders = [] if self._comm.is_rank_zero else self._resume.loader_states()
         return {"position": self._resume.dump(), "loaders": loaders}
+
+
+@contextmanager
+def _without_credentials(path: str | Path | None) -> Iterator[str | Path | None]:
+    """Lightning logs the path that it resumes from, so a URL with a password in it is fetched."""
+    if not isinstance(path, str) or display.url_without_credentials(path) == path:
+        yield path
+        return
+    folder, _, name = path.rpartition("/")
+    with tempfile.TemporaryDirectory(prefix="lastgood-") as temp:
+        local = Path(temp, name)
+        with runs.locate(folder).open(name) as source, open(local, "wb") as copy:
+            shutil.copyfileobj(source, copy)
+        yield local

@@ -2,11 +2,9 @@
 
 import logging
 import math
-import shutil
 import signal
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,31 +12,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lastgood.core import display
 from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
-from lastgood.lightning import _compat, hparams, setups
+from lastgood.lightning import _compat, hparams, logged_metrics, setups
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.checkpoint_io import LightningCheckpointIO
-from lastgood.lightning.logged_metrics import LoggedValues
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import SaveGate
-from lastgood.lightning.user_hooks import BatchSources
-from lastgood.lightning.window import LightningWindow
+from lastgood.lightning.window import BatchSources, LightningWindow
 from lastgood.report import text
 from lastgood.report.resume import line_with_rate
 from lastgood.runtime import early_stop
 from lastgood.runtime.capture import Capture
-from lastgood.runtime.patching import Patches
 from lastgood.runtime.run_state import RunStatus
-from lastgood.storage import runs
 from lastgood.storage.folder import Folder
-from lastgood.storage.schema import LIGHTNING_STATE_KEY, EarlyStop
+from lastgood.storage.schema import EarlyStop, LightningNotes
 from lastgood.torch import digest, distributed
 from lastgood.torch.capture import entries
 from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.results import ResultTemplate
-from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.torch.window import is_rerunning
@@ -73,26 +65,26 @@ class GuardedFit(FrontEnd):
         self._diagnoses = options.diagnose
         self._sources: BatchSources | None = None
         self._batch: tuple[object, int] = (None, 0)
-        self._resume = ResumeState(trainer, self._internals, self._finish_resumed_batch)
+        self._resume = ResumeState(self._internals, self._before_batch_end)
+        get_state = partial(setups.training_state, trainer, self.module)
         self._hyperparameters = Hyperparameters(
-            self._get_state, self._comm, partial(line_with_rate, "lightning", str(root))
+            get_state, self._comm, partial(line_with_rate, "lightning", str(root))
         )
         self._checkpoint_io = LightningCheckpointIO(
-            trainer, self._internals, self._resume, self._comm, self._hyperparameters
+            self._internals, self._resume, self._comm, self._hyperparameters
         )
-        self.guard = StepGuard(
-            root, options, self._comm, self._get_state, self._checkpoint_io, self
-        )
+        self.guard = StepGuard(root, options, self._comm, get_state, self._checkpoint_io, self)
         self.run = self.guard.run
         self._signal_handlers = ExitStack()
         self._resumes_by_itself = resume and root is not None
         self._resume_lr = resume_lr
-        self._loaded_state: dict[str, Any] | None = None  # ours, of a checkpoint that is resumed
+        self._is_resumed = False
+        self._loaded_notes: LightningNotes | None = None
         self._ran_to_end = False
         self._saved_mid_epoch = False
         self._stopped_in_step = False
         self._failed_save: SaveFailed | None = None
-        self._logged_before_step = Capture()
+        self._restore_logged: Callable[[], None] = lambda: None
         self._after_rejection: Callable[[], None] | None = None
         self._before_validation: Capture | None = None
         self._weights_before_validation: int | None = None  # a digest
@@ -106,9 +98,6 @@ class GuardedFit(FrontEnd):
         training = self.run.state.is_training
         return training and any(c is self._callback for c in _compat.callbacks(self.trainer))
 
-    def _get_state(self) -> TrainingState:
-        return setups.training_state(self.trainer, self.module)
-
     # The fit.
 
     def open(self) -> None:
@@ -119,12 +108,13 @@ class GuardedFit(FrontEnd):
                 f"lastgood cannot guard {type(trainer.strategy).__name__}: its processes are "
                 "not those of torch.distributed, so they could not agree on a step."
             )
-        self._loaded_state = None
+        self._is_resumed = False
+        self._loaded_notes = None
         self.run.directory.lock()
         patches = self.guard.patches
         self._resume.attach(patches)
         if self._diagnoses:
-            self._sources = BatchSources(trainer, self._internals, patches)
+            self._sources = BatchSources(self._internals, patches)
         patches.wrap(trainer.precision_plugin, _compat.CONVERT_INPUT, self._around_input)
         self._internals.wrap(patches, _compat.RESTORE, self._around_restore)
         self._internals.wrap(patches, _compat.LOADERS_MADE, self._around_loaders_made)
@@ -132,11 +122,11 @@ class GuardedFit(FrontEnd):
         self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        SaveGate(trainer, self.run, self._saving_on_all_ranks)  # which stays on the Trainer
+        SaveGate(trainer, self.run, self._checkpoint_io.saving)  # which stays on the Trainer
 
     def close(self, finished: bool = False) -> None:
         with self._signal_handlers:
-            self._logged_before_step = Capture()
+            self._restore_logged = lambda: None
             self._after_rejection = None
             self._before_validation = None
             self.guard.close(finished)
@@ -145,9 +135,10 @@ class GuardedFit(FrontEnd):
         self._hyperparameters.note_given()
 
     def on_train_start(self) -> None:
-        self._checkpoint_io.finish_loading()
-        if self._loaded_state is not None:
-            stored = self._loaded_state.get("guard", {}).get("settings")
+        if notes := self._loaded_notes:
+            self._checkpoint_io.finish_loading(notes)
+        if self._is_resumed:
+            stored = notes["guard"].get("settings") if notes else None
             self._hyperparameters.after_resume(stored, self._resume_lr)
         saved_hparams = hparams.flatten(hparams.live(self.trainer))
         self.run.state.settings = self._hyperparameters.in_force | saved_hparams
@@ -227,16 +218,15 @@ class GuardedFit(FrontEnd):
     def _save_after_exception(self) -> None:
         guard = self.guard
         resume = self._resume
-        in_hooks = self.trainer.validating or self._internals.in_epoch_end_hooks
-        if not in_hooks:
-            self.run.saves.drop_reserve()
-        elif self._internals.in_epoch_end_hooks:
+        if self._internals.in_epoch_end_hooks:
             resume.stage = "epoch"
+        elif not self.trainer.validating:
+            self.run.saves.drop_reserve()
         resumable = resume.stage is not None
         if guard.attempt:
             resumable = guard.abort()
             resume.rewind()
-            self._logged_before_step.restore()
+            self._restore_logged()
         elif self._before_validation:
             self._before_validation.restore()
         if self.trainer.validating:
@@ -259,7 +249,7 @@ class GuardedFit(FrontEnd):
 
     def callback_state(self) -> dict[str, Any]:
         if self.run.state.status is RunStatus.NEW:
-            return self._loaded_state or {}
+            return dict(self._loaded_notes or {})
         self.guard.settle()
         state = self.run.state_dict()
         return dict(self._checkpoint_io.callback_state(state, self._early_stop()))
@@ -278,10 +268,6 @@ class GuardedFit(FrontEnd):
     def _limits(self) -> list[float | None]:
         return [self.trainer.max_epochs, self.trainer.max_steps]
 
-    def _saving_on_all_ranks(self) -> AbstractContextManager[None]:
-        started = self.run.state.status is not RunStatus.NEW
-        return self._checkpoint_io.saving(gather=started)
-
     def _around_restore(
         self, restore: Callable[..., None], path: str | Path | None, *args: Any, **kwargs: Any
     ) -> None:
@@ -289,20 +275,12 @@ class GuardedFit(FrontEnd):
         given = path
         if self._resumes_by_itself and not (self._ran_to_end or _compat.is_tuning(self.trainer)):
             path = self._checkpoint_io.choose_resume_path(path, self.run)
-        path_was_given = path == given
-        weights_only = args[0] if args else kwargs.get("weights_only")
-        self._checkpoint_io.runs_pickles = _compat.runs_pickles(self.trainer, weights_only)
-        if path:
-            self._checkpoint_io.require_safe(path)
-        with Patches() as patches, _without_credentials(path) as path:
-            patches.wrap(self.trainer.strategy, _compat.STRATEGY_LOAD, self._checkpoint_io.read)
-            restore(path, *args, **kwargs)
+        self._checkpoint_io.restore(restore, path, *args, **kwargs)
         if checkpoint := self._internals.loaded_checkpoint:
-            notes = checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY, {})
-            self._loaded_state = notes
-            self._checkpoint_io.load_for_resume(checkpoint, self.run)
-            stop = notes.get("stopped")
-            if early_stop.still_holds(stop, self._limits(), path_was_given, self._comm):
+            self._is_resumed = True
+            notes = self._loaded_notes = self._checkpoint_io.load_for_resume(checkpoint, self.run)
+            stop = notes.get("stopped") if notes else None
+            if early_stop.still_holds(stop, self._limits(), path == given, self._comm):
                 self.trainer.should_stop = True
 
     def _around_loaders_made(self, load_states: Callable[[], None]) -> None:
@@ -322,8 +300,8 @@ class GuardedFit(FrontEnd):
             guard.settle()
             self.run.saves.drop_reserve()
             self._resume.begin_window()
-            self._logged_before_step = Capture([LoggedValues(self.trainer, self._internals)])
-            guard.begin(LightningWindow(guard.inventory, self.trainer, self._internals))
+            self._restore_logged = logged_metrics.hold(self._internals)
+            guard.begin(LightningWindow(guard.inventory, self._internals))
             self.run.signals.hold_handlers(True)
         try:
             run_batch(fetcher)
@@ -363,8 +341,7 @@ class GuardedFit(FrontEnd):
             # `on_before_backward` gives the loss, and a bad gradient lasts to the window's end.
             guard.observe_backward(losses=False)
         (batch, index), self._batch = self._batch, (None, 0)
-        draw, loaded = self._sources.after_hooks() if self._sources else (None, None)
-        call = window.describe_call(batch, index, draw, loaded)
+        call = window.describe_call(batch, index, self._sources)
         return guard.call(call, partial(optimize, *args), self._outputs)[0]
 
     def after_rollback(self) -> None:
@@ -406,7 +383,7 @@ class GuardedFit(FrontEnd):
 
     def on_late_rejection(self) -> None:
         self._resume.rejected = True
-        self._logged_before_step.restore()
+        self._restore_logged()
         self._log_counters()
 
     def _after_hooks(self) -> None:
@@ -423,10 +400,6 @@ class GuardedFit(FrontEnd):
         terminated = self._comm.world_size == 1 and self.trainer.received_sigterm
         guard.end_step("end" if stopping else "stop" if terminated else None)
         self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.run.saves.is_saved)
-
-    def _finish_resumed_batch(self) -> None:
-        self._before_batch_end()
-        self._internals.finish_batch()
 
     def _before_batch_end(self) -> None:
         """A crash in validation or in an epoch's last hooks must not cost the steps before them."""
@@ -445,7 +418,7 @@ class GuardedFit(FrontEnd):
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
         if self._after_rejection:
             self._after_rejection()
-            self._logged_before_step.restore()
+            self._restore_logged()
         self._after_rejection = None
 
     def _log_counters(self) -> None:
@@ -458,22 +431,7 @@ class GuardedFit(FrontEnd):
             return
         self._logged_counters = counters
         self._logged_step = state.step
-        skips = self.run.state.counts["skip"]
-        if skips:
+        if skips := state.counts["skip"]:
             self.trainer.progress_bar_metrics["skips"] = skips
         for logger in self.trainer.loggers:
             logger.log_metrics(state.metrics, step=self._internals.logger_step)
-
-
-@contextmanager
-def _without_credentials(path: str | Path | None) -> Iterator[str | Path | None]:
-    """Lightning logs the path that it resumes from, so a URL with a password in it is fetched."""
-    if not isinstance(path, str) or display.url_without_credentials(path) == path:
-        yield path
-        return
-    folder, _, name = path.rpartition("/")
-    with tempfile.TemporaryDirectory(prefix="lastgood-") as temp:
-        local = Path(temp, name)
-        with runs.locate(folder).open(name) as source, open(local, "wb") as copy:
-            shutil.copyfileobj(source, copy)
-        yield local

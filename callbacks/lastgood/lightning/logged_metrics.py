@@ -1,7 +1,7 @@
 """What `self.log` has gathered: kept clear of rejected steps, and carried over a resume."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,54 +12,43 @@ from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import StoredLogged
 from lastgood.torch._compat import mark_updated, metric_states
-from lastgood.torch.capture.entries import Metric, StateEntry
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from lastgood.torch.capture.entries import Metric
 
 
-class LoggedValues(StateEntry):
-    """The epoch's logged values. Restore them once the loggers have had the step's real ones.
+def hold(internals: FitLoopInternals) -> Callable[[], None]:
+    """Returns what restores the epoch's logged values, once the loggers have had the real ones.
 
     One NaN would spoil the epoch's mean, on which `EarlyStopping` then ends the run.
     """
+    sums = Capture(Metric("", metric) for metric in internals.results.values())
+    restore_flags = internals.save_result_flags()
 
-    __slots__ = ("_internals",)
-
-    def __init__(self, trainer: "Trainer", internals: FitLoopInternals) -> None:
-        super().__init__("logged values", trainer)
-        self._internals = internals
-
-    def read(self) -> tuple[Capture, Callable[[], None]]:
-        sums = Capture(Metric("", metric) for metric in self._internals.results.values())
-        return sums, self._internals.save_result_flags()
-
-    def write(self, value: tuple[Capture, Callable[[], None]]) -> None:
-        sums, restore_flags = value
-        names = self._internals.names_logged_on_step()
+    def restore() -> None:
+        names = internals.names_logged_on_step()
         sums.restore()
         restore_flags()
-        monitored = self.owner.callback_metrics
+        monitored = internals.trainer.callback_metrics
         for name in names:
             if name in monitored and not monitored[name].isfinite().all():
                 del monitored[name]
 
+    return restore
 
-def dump(trainer: "Trainer", internals: FitLoopInternals) -> StoredLogged:
+
+def dump(internals: FitLoopInternals) -> StoredLogged:
     """The running sums of the epoch, and the values that callbacks and schedulers monitor."""
-    monitored = dict(trainer.callback_metrics)
+    monitored = dict(internals.trainer.callback_metrics)
     sums = {}
     for key, names, mean in internals.epoch_means():
         sums[key] = _states(internals.results[key])
         monitored |= dict.fromkeys(names, mean)
-    modules = trainer.lightning_module.named_modules()
+    modules = internals.trainer.lightning_module.named_modules()
     metrics = {name: _states(m) for name, m in modules if getattr(m, "update_called", False)}
     return {"monitored": monitored, "sums": sums, "metrics": metrics}
 
 
-def load(
-    saved: StoredLogged, trainer: "Trainer", internals: FitLoopInternals, patches: Patches
-) -> None:
+def load(saved: StoredLogged, internals: FitLoopInternals, patches: Patches) -> None:
+    trainer = internals.trainer
     modules = dict(trainer.lightning_module.named_modules())
     for name, states in saved["metrics"].items():
         if name in modules:

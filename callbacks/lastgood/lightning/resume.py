@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,9 +16,6 @@ from lastgood.storage.schema import ResumeStage, StoredEpoch, StoredPosition
 from lastgood.torch import rng, tree
 from lastgood.torch.checkpoint import files
 from lastgood.torch.rng import RngState
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _PERSISTENT_WORKERS = "random augmentation in persistent workers cannot be put back"
 
@@ -37,7 +34,7 @@ class ResumeState:
     """Follows the fit loop, so that a checkpoint can be resumed exactly.
 
     Args:
-        finish_batch: Runs what follows a batch, for a checkpoint that was saved ahead of that.
+        before_batch_end: Is called for a batch whose checkpoint was saved ahead of its validation.
 
     Attributes:
         stage: Where a checkpoint taken now would resume.
@@ -49,11 +46,9 @@ class ResumeState:
         rejected: Whether the last step was.
     """
 
-    def __init__(
-        self, trainer: "Trainer", internals: FitLoopInternals, finish_batch: Callable[[], None]
-    ) -> None:
-        self._finish_batch = finish_batch
-        self._trainer = trainer
+    def __init__(self, internals: FitLoopInternals, before_batch_end: Callable[[], None]) -> None:
+        self._before_batch_end = before_batch_end
+        self._trainer = internals.trainer
         self._internals = internals
         self._reset()
 
@@ -121,7 +116,7 @@ class ResumeState:
             "reloaded": int(max(self._internals.loaders_made_in_epoch, 0)),
             # As bytes: a batch or a metric may hold NaN, which does not corrupt the checkpoint.
             "prefetched": _safe_bytes(data.prefetched),
-            "logged": _safe_bytes(logged_metrics.dump(self._trainer, self._internals)),
+            "logged": _safe_bytes(logged_metrics.dump(self._internals)),
         }
 
     def amend(self, checkpoint: dict[str, Any]) -> None:
@@ -132,9 +127,7 @@ class ResumeState:
     def loader_states(self) -> list[Any]:
         return (self._rewound_to or self._data_state()).loaders
 
-    def load(
-        self, saved: StoredPosition | None, checkpoint: dict[str, Any], own: bool = True
-    ) -> None:
+    def load(self, saved: StoredPosition | None, checkpoint: dict[str, Any], own: bool) -> None:
         """Call before Lightning restores its loops from `checkpoint`.
 
         Of a position that is not this rank's `own`, only the count of batches is taken.
@@ -196,8 +189,7 @@ class ResumeState:
         iterator = self._internals.loaders_iterator
         rng_before = rng.storable(self._rng())
         start_loaders(fetcher)
-        saved = self._loaded
-        self._loaded = None
+        saved, self._loaded = self._loaded, None
         if saved:
             self._resume_mid_epoch(saved, patches)
             return
@@ -224,11 +216,12 @@ class ResumeState:
             _warn_inexact(problem)
         self._restore_rng(saved["rng"])
         if saved["logged"]:
-            logged_metrics.load(files.read(saved["logged"]), self._trainer, internals, patches)
+            logged_metrics.load(files.read(saved["logged"]), internals, patches)
         self.stage = saved["stage"]
         self.rejected = saved["rejected"]
         if self.stage == "batch":
-            self._finish_batch()
+            self._before_batch_end()
+            internals.finish_batch()
 
     def _load_loaders(self, prefetched: bytes | None) -> str | None:
         """Loads stateful loaders, and returns what keeps the resume from being exact.

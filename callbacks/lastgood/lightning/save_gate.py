@@ -15,6 +15,7 @@ from lastgood.detection.finite import Suspect
 from lastgood.lightning import _compat, setups
 from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.runtime.run import Run
+from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import atomic, owned
 from lastgood.storage.schema import LIGHTNING_STATE_KEY, LightningNotes
 from lastgood.torch.checkpoint.host_copy import HostCopy
@@ -68,7 +69,8 @@ class SaveGate:
         return self._transaction in (_compat.SAVE_TOP_K, _compat.SAVE_LAST)
 
     def _around_callback_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self._on_all_ranks() if self._all_ranks_saving else nullcontext():
+        gathers = self._all_ranks_saving and self._run.state.status is not RunStatus.NEW
+        with self._on_all_ranks() if gathers else nullcontext():
             save(*args, **kwargs)
 
     def _around_save(
@@ -95,7 +97,7 @@ class SaveGate:
 
     def _is_resume_point(self, checkpoint: dict[str, Any], filepath: str | Path) -> bool:
         """Whether it is a local file, written by now, from which every rank resumes exactly."""
-        notes: LightningNotes | None = checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY)
+        notes = notes_in(checkpoint)
         if not notes or len(notes["ranks"]) != notes["processes"]:
             return False
         is_whole = os.path.isfile(filepath) and not _compat.saves_in_background(self._strategy)
@@ -133,6 +135,10 @@ class SaveGate:
             *suspects_in(state, checker),
             *suspects_beside_state(checkpoint),
         ]
+
+
+def notes_in(checkpoint: dict[str, Any]) -> LightningNotes | None:
+    return checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY)
 
 
 def suspects_beside_state(checkpoint: dict[str, Any]) -> list[Suspect]:

@@ -70,11 +70,7 @@ def forget_removed_checkpoints(trainer: "Trainer") -> None:
 
 def sharded_model_key(strategy: "Strategy") -> str | None:
     """None if every rank holds the whole state."""
-    return next((_MODEL_KEYS[name] for name in _class_names(strategy) if name in _MODEL_KEYS), None)
-
-
-def flattens_weights(strategy: "Strategy") -> bool:
-    return "FSDPStrategy" in _class_names(strategy)
+    return next(filter(None, map(_MODEL_KEYS.get, _compat.class_names(strategy))), None)
 
 
 @contextmanager
@@ -95,7 +91,3 @@ def dumping_shards(strategy: "Strategy") -> Iterator[None]:
             yield
     finally:
         before.restore()
-
-
-def _class_names(strategy: "Strategy") -> list[str]:
-    return [kind.__name__ for kind in type(strategy).__mro__]

@@ -86,21 +86,10 @@ class TrainerCheckpointIO:
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
         save = self.prepare_save(guard_state, background=False, snapshot=None)
-
-        abridged &= not _compat.is_sharded(self._trainer)
-
-        def state() -> AbstractContextManager[None]:
-            return weights.abridged(self._model, self._optimizer) if abridged else nullcontext()
-
-        def write(parent: Path) -> None:
-            with state():
-                save.write(parent)
-
-        def read_back(entry: Path) -> None:
-            with state():
-                self._compare_with(entry)
-
-        return TrialSave(save._replace(write=write), read_back)
+        if not abridged or _compat.is_sharded(self._trainer):
+            return TrialSave(save, self._compare_with)
+        abridging = weights.abridged(self._model, self._optimizer)  # as a decorator, reusable
+        return TrialSave(save._replace(write=abridging(save.write)), abridging(self._compare_with))
 
     def write(
         self,
@@ -141,11 +130,9 @@ class TrainerCheckpointIO:
         trainer.state.save_to_json(str(folder / _compat.STATE_FILE))
         if (folder / _compat.ARGUMENTS_FILE).exists():
             torch.save(trainer.args, folder / _compat.ARGUMENTS_FILE)
-        if guard_state and not (
-            _compat.has_own_model_loader(trainer) or _compat.is_sharded(trainer)
-        ):
-            weights.write_own(folder, 0, weights.left_out(self._model, folder))
         if guard_state:
+            if not (_compat.has_own_model_loader(trainer) or _compat.is_sharded(trainer)):
+                weights.write_own(folder, 0, weights.left_out(self._model, folder))
             processes = trainer.args.world_size
             notes: TrainerNotes = {"format": FORMAT, "guard": guard_state, "processes": processes}
             if stop := self._early_stop():
@@ -214,7 +201,7 @@ class TrainerCheckpointIO:
         assert self._trainer.optimizer is not None
         return torch_compat.unwrap_optimizer(self._trainer.optimizer)
 
-    def _saving_shards(self, comm: Communicator) -> AbstractContextManager[None]:
+    def _saving_shards(self, comm: Communicator) -> AbstractContextManager[object]:
         trainer = self._trainer
         if trainer.args.save_only_model or not _compat.is_sharded(trainer):
             return nullcontext()

@@ -83,8 +83,8 @@ class TrainerGate:
             # The Trainer ranks a step before it saves it.
             if self._all_ranks_save:
                 state.best_metric, state.best_global_step = self._earlier_best
-            if self._all_ranks_save and trainer.control.should_save:
-                raise _CheckpointRefused
+                if trainer.control.should_save:
+                    raise _CheckpointRefused
             return
         if self._all_ranks_save and trial is None:
             trainer.store_flos()

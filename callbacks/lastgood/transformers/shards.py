@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lastgood.core import extras
 from lastgood.core.errors import CannotResume
@@ -21,8 +22,7 @@ from lastgood.torch.optimizers import weights_of
 from lastgood.transformers import _compat
 
 
-@contextmanager
-def gathered(optimizer: Optimizer, comm: Communicator) -> Iterator[None]:
+def gathered(optimizer: Optimizer, comm: Communicator) -> RemovableHandle:
     """A block in which the optimizer's state dict is whole on rank 0. All ranks enter it."""
 
     def gather(path: object, shard: Any) -> Tensor | None:
@@ -30,8 +30,7 @@ def gathered(optimizer: Optimizer, comm: Communicator) -> Iterator[None]:
         return whole.cpu() if comm.is_rank_zero else None
 
     state = tree.map_leaves(optimizer.state_dict(), dtensor.is_sharded, gather)
-    with optimizer.register_state_dict_post_hook(lambda *_: state):
-        yield
+    return optimizer.register_state_dict_post_hook(lambda *_: state)
 
 
 @contextmanager
@@ -45,8 +44,8 @@ def left_without_state(optimizer: Optimizer) -> Iterator[None]:
             optimizer.state.clear()
 
 
-def taking_whole_weights(model: nn.Module) -> Any:
-    """Has each rank take its part of the weights that the model loads. Returns a hook's handle."""
+def taking_whole_weights(model: nn.Module) -> RemovableHandle:
+    """Has each rank take its part of the weights that the model loads."""
 
     def split(module: nn.Module, state: dict[str, Any], *rest: object) -> None:
         for name, live in module.state_dict().items():
@@ -56,8 +55,7 @@ def taking_whole_weights(model: nn.Module) -> Any:
     return model.register_load_state_dict_pre_hook(split)
 
 
-@contextmanager
-def taking_whole_moments(optimizer: Optimizer) -> Iterator[None]:
+def taking_whole_moments(optimizer: Optimizer) -> RemovableHandle:
     """A block in which each rank takes its part of the state that the optimizer loads."""
 
     def split(own: Optimizer, saved: dict[str, Any]) -> None:
@@ -68,8 +66,7 @@ def taking_whole_moments(optimizer: Optimizer) -> Iterator[None]:
                 if key != "step" and isinstance(value, Tensor) and value.shape == like.shape:
                     state[key] = dtensor.part_of(value, like)
 
-    with optimizer.register_load_state_dict_pre_hook(split):
-        yield
+    return optimizer.register_load_state_dict_pre_hook(split)
 
 
 @contextmanager

@@ -156,9 +156,7 @@ class GuardedTraining(FrontEnd):
         with self._signal_handlers.pop_all(), run.signals, ending_with(error):
             try:
                 guard.settle(after_error=True)
-                if guard.update_stands:
-                    self._judge()
-                if guard.phase is StepPhase.JUDGED:
+                if guard.update_stands or guard.phase is StepPhase.JUDGED:
                     self.end_step_at_once()
                 intact = guard.abort()
                 if run.state.step > self._first_step:
@@ -214,15 +212,12 @@ class GuardedTraining(FrontEnd):
 
     def _early_stop(self) -> EarlyStop | None:
         """At the end of each step, the Trainer asks for a stop too if that was the last."""
-        trainer = self._trainer
-        is_early = self._first_step < trainer.state.global_step < trainer.state.max_steps
-        if (
-            not (trainer.control.should_training_stop and is_early)
-            or self.run.signals.has_delivered
-        ):
+        state = self._trainer.state
+        is_early = self._first_step < state.global_step < state.max_steps
+        stops = self._trainer.control.should_training_stop and is_early
+        if not stops or self.run.signals.has_delivered:
             return None
-        limits: list[float | None] = [None, trainer.state.max_steps]
-        return {"limits": limits, "after_evaluation": not self._stopped_in_step}
+        return {"limits": [None, state.max_steps], "after_evaluation": not self._stopped_in_step}
 
     # One step.
 

@@ -69,10 +69,7 @@ def read_own(folder: Path, rank: int) -> OwnParts:
 
 def load_rest(model: nn.Module, folder: Path, rank: int) -> None:
     """Call after the Trainer has loaded `folder`. With `rank`, that one's own buffers come too."""
-    if (
-        isinstance(model, PreTrainedModel)
-        and not stored(folder).keys() <= model.state_dict().keys()
-    ):
+    if isinstance(model, PreTrainedModel) and stored(folder).keys() - model.state_dict().keys():
         types = {weight.dtype for weight in model.parameters()}
         dtype = types.pop() if len(types) == 1 else torch.float32
         config = copy.deepcopy(model.config)

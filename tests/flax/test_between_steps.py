@@ -3,10 +3,12 @@
 import itertools
 import shutil
 import signal
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import lastgood
@@ -93,3 +95,37 @@ def test_epochs_cut_from_an_endless_iterator_resume(tmp_path):
                     if index >= 4:
                         break
     assert state["params"] == sum(range(20))
+
+
+# Each makes a dict for `extra`, and says how the loop counts a batch in it.
+TALLIES = {
+    "a Counter": (lambda: Counter(start=1), lambda own, i: own.update([i])),
+    "a Counter within": (lambda: {"seen": Counter()}, lambda own, i: own["seen"].update([i])),
+    "defaults within defaults": (
+        lambda: {"seen": defaultdict(Counter)},
+        lambda own, i: own["seen"][i % 3].update([i]),
+    ),
+    "a list": (lambda: {"seen": []}, lambda own, i: own["seen"].append(i)),
+    "an array": (lambda: {"seen": np.zeros(3)}, lambda own, i: np.add.at(own["seen"], i % 3, 1)),
+}
+
+
+@pytest.mark.parametrize("kind", TALLIES)
+def test_what_a_loop_counts_in_place_is_counted_once(kind, tmp_path):
+    make, count = TALLIES[kind]
+
+    def run(folder, stop_at=None):
+        own = make()
+        with suppress(SystemExit), Guard(folder, extra={"own": own}) as guard:
+            state = guard.restore({"params": jnp.zeros(())})
+            step = guard.wrap(train_step)
+            for index, push in guard.steps([1.0] * 5):
+                count(own, index)
+                if index == stop_at:
+                    signal.raise_signal(signal.SIGTERM)
+                state, _ = step(state, push)
+        return repr(own)
+
+    whole = run(tmp_path / "whole")
+    assert run(tmp_path / "cut", stop_at=2) != whole
+    assert run(tmp_path / "cut") == whole

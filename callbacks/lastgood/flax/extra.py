@@ -3,7 +3,9 @@
 import base64
 import copy
 import random
-from collections.abc import Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Mapping, MutableMapping
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,6 +14,9 @@ import numpy as np
 
 from lastgood.flax.leaves import is_float, is_key
 from lastgood.runtime.capture import Entry, RandomStream
+
+_MAX_HELD = 4096  # items of a container or an array that is copied at each draw
+_CONTAINERS = (dict, list, np.ndarray)
 
 
 class _ExtraState(RandomStream):
@@ -56,7 +61,7 @@ class Extra:
 
     def hold_dicts(self) -> None:
         """Until `release_dicts`, `dump` gives the dicts as they were at the first such call."""
-        self._held_dicts = self._held_dicts or {k: v.copy() for k, v in self._dicts.items()}
+        self._held_dicts = self._held_dicts or {k: _held(v) for k, v in self._dicts.items()}
 
     def release_dicts(self) -> None:
         self._held_dicts = {}
@@ -97,14 +102,27 @@ def is_stateful(value: object) -> bool:
     return True
 
 
+def _held(live: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy, also of what the loop may count in place within it.
+
+    A long container, such as a log of every step, would take ever longer to copy, and is shared.
+    """
+    held = live.copy()
+    for key, item in live.items() if len(live) <= _MAX_HELD else ():
+        if isinstance(item, _CONTAINERS):
+            size = item.size if isinstance(item, np.ndarray) else len(item)
+            if size <= _MAX_HELD:
+                held[key] = _held(item) if isinstance(item, dict) else item.copy()
+    return held
+
+
 def _entry(name: str, value: Any) -> Entry:
     if isinstance(value, dict):
-        return _ExtraState(name, value, value.copy, value.update)
+        # A Counter's own `update` would add to what it holds.
+        return _ExtraState(name, value, value.copy, partial(MutableMapping.update, value))
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return _ExtraState(
-            name, value, lambda: bits.state, lambda state: setattr(bits, "state", state)
-        )
+        return _ExtraState(name, value, lambda: bits.state, partial(setattr, bits, "state"))
     if value is random or isinstance(value, random.Random):
         return _ExtraState(name, value, value.getstate, value.setstate)
     for getter, setter in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
@@ -146,7 +164,7 @@ def _encode(name: str, value: Any) -> Any:
 
 
 def _decode(stored: Any, like: Any = None) -> Any:
-    """`like` is the live value, from which a named tuple takes its class."""
+    """`like` is the live value, from which a named tuple or a dict takes its class."""
     match stored:
         case {"array": [dtype, shape, raw]}:
             return np.frombuffer(_decode(raw), dtype).reshape(shape).copy()[()]
@@ -160,9 +178,19 @@ def _decode(stored: Any, like: Any = None) -> Any:
             fits = hasattr(like, "_make") and len(like) == len(items)
             return (like._make if fits else tuple)(_decode(items, like))
         case {"dict": items}:
-            live = like if isinstance(like, Mapping) else {}
-            return {_decode(key): _decode(item, live.get(_decode(key))) for key, item in items}
+            return _decode_dict(items, like if isinstance(like, Mapping) else {})
         case list():
             likes = chain(like if isinstance(like, list | tuple) else (), repeat(None))
             return list(map(_decode, stored, likes))
     return stored
+
+
+def _decode_dict(items: list[Any], like: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A dict that gives defaults stays one, or the loop's next new key would raise."""
+    found = like.copy() if isinstance(like, Counter | defaultdict | OrderedDict) else {}
+    found.clear()
+    default = like.default_factory if isinstance(like, defaultdict) else None
+    for stored_key, item in items:
+        key = _decode(stored_key)
+        found[key] = _decode(item, like.get(key, default and default()))
+    return found

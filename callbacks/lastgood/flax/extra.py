@@ -4,16 +4,18 @@ import base64
 import copy
 import random
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from lastgood.flax.leaves import is_float, is_key
 from lastgood.runtime.capture import Entry, RandomStream
+
+T = TypeVar("T")
 
 _MAX_HELD = 4096  # items of a container or an array that is copied at each draw
 _CONTAINERS = (dict, list, np.ndarray)
@@ -38,6 +40,7 @@ class Extra:
     """The objects in `Guard(extra=...)`. Like the data, they move on through a rollback.
 
     Attributes:
+        dicts: Those of them that are dicts.
         entries: Those of all but the dicts.
         sources: The states of all but the dicts, at the end of the last attempt. The loop may have
             drawn another batch since.
@@ -49,19 +52,20 @@ class Extra:
                 f'`extra` must be a dict, such as {{"data": iterator}}, not {objects!r}.'
             )
         self._objects = dict(objects or {})
-        self._dicts = {name: v for name, v in self._objects.items() if isinstance(v, dict)}
-        self.entries = [_entry(n, v) for n, v in self._objects.items() if n not in self._dicts]
+        self.dicts = {name: v for name, v in self._objects.items() if isinstance(v, dict)}
+        self.entries = [_entry(n, v) for n, v in self._objects.items() if n not in self.dicts]
         self._held_dicts: dict[str, Any] = {}
         self.sources = self.capture()
         self.dump()
 
-    @property
-    def has_dicts(self) -> bool:
-        return bool(self._dicts)
+    def holding_dicts(self, batches: Iterator[T]) -> Iterator[T]:
+        """What the loop counts after it has drawn a batch belongs to that batch's step.
 
-    def hold_dicts(self) -> None:
-        """Until `release_dicts`, `dump` gives the dicts as they were at the first such call."""
-        self._held_dicts = self._held_dicts or {k: _held(v) for k, v in self._dicts.items()}
+        So until `release_dicts`, `dump` gives the dicts as they were at the first draw.
+        """
+        for batch in batches:
+            self._held_dicts = self._held_dicts or {k: _held(v) for k, v in self.dicts.items()}
+            yield batch
 
     def release_dicts(self) -> None:
         self._held_dicts = {}

@@ -95,10 +95,7 @@ class Guard(LoopGuard):
                 "`late=True` works neither with `low_memory` nor in several processes."
             )
         self._pending: list[PendingStep] = []  # at most one
-        self._step_kind: Callable[..., WrappedStep] = WrappedStep
-        if late:
-            self._step_kind = functools.partial(LateStep, self._pending)
-        self._must_save = False
+        self._step_kind = functools.partial(LateStep, self._pending) if late else WrappedStep
         self._scan_runner = ScanRunner(self._judge)
         super().__init__(self._judge.run, self._judge.cursor)
         self._run.directory.lock()
@@ -278,7 +275,8 @@ class Guard(LoopGuard):
         return batches
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
-        return self._judge.loop_work.follow(batches)
+        extra = self._judge.extra
+        return extra.holding_dicts(batches) if extra.dicts else batches
 
     @jax.transfer_guard("allow")
     def _close(self, error: BaseException | None) -> None:
@@ -287,11 +285,10 @@ class Guard(LoopGuard):
     def _end_open_step(self, error: BaseException | None) -> bool:
         self._catch_up()
         self._judge.unseen.finish()
-        self._must_save = self._judge.loop_work.end(error)
         return self._judge.state.intact
 
     def _save_last(self, reason: str, intact: bool) -> None:
-        self._run.save_last(reason, intact, force=self._must_save)
+        self._run.save_last(reason, intact, force=self._judge.loop_work.end(reason == "end"))
 
     def _catch_up(self) -> None:
         """Reads a verdict that is late."""

@@ -6,8 +6,7 @@ outcome only when the next step is given that state, so there is where such a lo
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable
 
 import jax
 
@@ -20,8 +19,6 @@ from lastgood.flax.leaves import Leaf, dtype_of, is_array, is_deleted, is_stream
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.run import Run
-
-T = TypeVar("T")
 
 _AGREED_STEPS = 3  # the first, at which several processes agree on what their loop does
 _WATCHED_CALLS = 10  # after the last one that took a new part
@@ -60,34 +57,27 @@ class LoopWork:
         """Call when the run starts or resumes."""
         self._steps = 0
         self._works_ahead = False
-        self._changes_state = False
         self._at_next_step = False
-        self._defers = False
         self._dicts_at_start = self._extra.dump()
-        self._run.await_rest(False)
-
-    def follow(self, batches: Iterator[T]) -> Iterator[T]:
-        """What the loop counts after it has drawn a batch belongs to that batch's step."""
-        for batch in batches:
-            self._extra.hold_dicts()
-            yield batch
+        self.stop_deferring()
 
     def before_step(self, state_changed: bool) -> None:
         """Call once the state that a wrapped step was given is the live one."""
         cursor = self._cursor
-        deferred = self._defers
+        comm = self._comm
+        may_learn = state_changed if comm.world_size == 1 else self._steps < _AGREED_STEPS
         if self._steps == 0:
             counted = not cursor.passes and self._extra.dump() != self._dicts_at_start
-            self._works_ahead = any(self._comm.all_gather(state_changed or counted))
-        elif not self._works_ahead and (self._comm.world_size == 1 or self._steps < _AGREED_STEPS):
-            self._changes_state |= any(self._comm.all_gather(state_changed))
-        self._defers = not self._works_ahead and (self._changes_state or self._extra.has_dicts)
-        self._run.await_rest(self._defers)
-        # A second step on one batch is no place to resume.
-        has_drawn = cursor.used != (cursor.passes - 1, cursor.drawn)
-        if self._defers and self._steps and has_drawn:
-            self._at_next_step = True
-            self._run.rest(changed=not deferred)
+            self._works_ahead = any(comm.all_gather(state_changed or counted))
+        elif may_learn and not self._works_ahead:
+            self._changes_state |= any(comm.all_gather(state_changed))
+        if not self._works_ahead and (self._changes_state or self._extra.dicts):
+            deferred, self._defers = self._defers, True
+            self._run.await_rest(True)
+            # A second step on one batch is no place to resume.
+            if self._steps and cursor.used != (cursor.passes - 1, cursor.drawn):
+                self._at_next_step = True
+                self._run.rest(changed=not deferred)
         self._steps += 1
 
     def after_step(self) -> None:
@@ -100,11 +90,11 @@ class LoopWork:
         self._changes_state = False
         self._run.await_rest(False)
 
-    def end(self, error: BaseException | None) -> bool:
+    def end(self, finished: bool) -> bool:
         """Call ahead of the last save. Says whether it must be made though its step is saved."""
-        if error is None:
+        if finished:
             self._extra.release_dicts()
-        return self._defers and self._extra.has_dicts and error is None
+        return finished and self._defers and bool(self._extra.dicts)
 
 
 class UnseenParts:
@@ -143,12 +133,13 @@ class UnseenParts:
 
     def take_back(self) -> None:
         """Call ahead of placing a call's arguments, which are known by their very arrays."""
-        lent, self._lent = self._lent, {}
-        originals = {i: original() for i, (original, _) in lent.items()}
-        for i, (_, copy) in lent.items():
-            if originals[i] is not None:
-                self._exchange(i, copy, originals[i])
-        self._replaced = [i for i, original in originals.items() if original is None]
+        self._replaced = []
+        for i, (reference, copy) in self._lent.items():
+            if (original := reference()) is None:
+                self._replaced.append(i)
+            else:
+                self._exchange(i, copy, original)
+        self._lent = {}
 
     def note_call(self, taken: Iterable[int]) -> None:
         """Call once they are placed, with the positions of their leaves."""

@@ -19,9 +19,7 @@ from lastgood.flax.check import suspects_in
 from lastgood.flax.judge import JaxJudge
 from lastgood.flax.leaves import as_suspect, is_global
 from lastgood.flax.pytree import PyTree
-from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.patching import Patches
-from lastgood.runtime.run import Run
 from lastgood.runtime.run_state import RunStatus
 from lastgood.runtime.user_saves import save_atomically
 from lastgood.storage import owned
@@ -57,28 +55,31 @@ def protect(saver: Any, judge: JaxJudge, note_own_save: Callable[[], None]) -> A
 
 
 class _SaveCheck:
-    """What stands between the user and the ways in which one saver writes."""
+    """What stands between the user and the ways in which one saver writes.
+
+    It moves that saver's checkpoints of steps that the run will take again into a subfolder.
+    """
 
     def __init__(self, saver: object, judge: JaxJudge, note_own_save: Callable[[], None]) -> None:
         self._saver: Any = saver
-        self._manager = _compat.step_manager(saver)
+        self._manager: Any = _compat.step_manager(saver)
         self._judge = judge
         self._note_own_save = note_own_save
-        self._abandoned = AbandonedSteps(judge.run, judge.comm)
+        self._rollbacks = 0.0  # at its last save
         self._saving = False  # Orbax's ways to save call each other
 
     def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A refusal gives what Orbax gives when it does not save: False, or None for a response."""
-        given = inspect.signature(save).bind(*args, **kwargs).arguments if self._manager else {}
-        if self._saving or (self._manager and "step" not in given):
-            return save(*args, **kwargs)
         name = getattr(save, "__name__", "the saver")
         refusal = None if name.endswith("_async") else False
         if not self._manager:
             if self._refuses([*args, *kwargs.values()], f"the checkpoint from {name}"):
                 return refusal
-            return self._abandoned.save_to_path(save, self._atomic(save), args, kwargs)
-        if not self._admits_step(self._manager, given):
+            return self._save_to_path(save, args, kwargs)
+        given = inspect.signature(save).bind(*args, **kwargs).arguments
+        if self._saving or "step" not in given:
+            return save(*args, **kwargs)
+        if not self._admits_step(given):
             return refusal
         self._saving = True
         try:
@@ -87,27 +88,13 @@ class _SaveCheck:
             self._saving = False
 
     def should_save(self, should_save: Callable[[int], bool], step: int) -> bool:
-        if self._manager:
-            self._abandoned.clear_from(self._manager, step)
+        self._clear_from(step)
         return should_save(step)
 
-    def _atomic(self, save: Callable[..., Any]) -> Callable[..., Any]:
-        """Flax's own saver is atomic as it is, and Orbax's processes must all be given one path."""
-        judge = self._judge
-        is_async = getattr(save, "__name__", "").endswith("_async")
-        if is_async or _compat.is_legacy_save(save) or judge.comm.world_size > 1:
-            return save
-
-        def state_bytes() -> int:
-            return judge.state.nbytes() if judge.state.intact else 0
-
-        return lambda *args, **kwargs: save_atomically(
-            save, args, kwargs, judge.comm, together=False, state_bytes=state_bytes
-        )
-
-    def _admits_step(self, manager: ocp.CheckpointManager, given: dict[str, Any]) -> bool:
+    def _admits_step(self, given: dict[str, Any]) -> bool:
+        manager = self._manager
         step = given["step"]
-        self._abandoned.clear_from(manager, step)
+        self._clear_from(step)
         overwrite = given.get("overwrite")
         repeated = not overwrite and step in manager.all_steps()
         if not (repeated or overwrite or given.get("force") or self._saver.should_save(step)):
@@ -119,7 +106,77 @@ class _SaveCheck:
             otherwise_bad=lambda: _unrankable(manager, given.get("metrics")),
         )
         # A skip holds the step counter back, and then this state is saved already.
-        return not (refused or (repeated and self._abandoned.has_skipped))
+        return not (refused or (repeated and self._judge.run.state.counts["skip"]))
+
+    def _clear_from(self, step: int) -> None:
+        """At the first save after a rollback, moves aside the steps that would rank as newer."""
+        manager = self._manager
+        if not self._is_first_since_rollback():
+            return
+        manager.wait_until_finished()
+        paths = [_compat.step_path(manager, old) for old in manager.all_steps() if old >= step]
+        if paths:
+            self._once(lambda: [*map(_move_aside, paths)], _compat.saves_together(manager))
+            manager.reload()
+
+    def _save_to_path(
+        self, save: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Repeated steps that are in the way move aside."""
+        # Flax's saver would rank the abandoned steps as newer, and rotate the new one out.
+        if _compat.is_legacy_save(save) and self._is_first_since_rollback():
+            paths = self._in_the_way(save, args, kwargs)
+        else:
+            try:
+                return self._write(save, args, kwargs)
+            except (ValueError, FileExistsError, InvalidCheckpointError):
+                if not (paths := self._in_the_way(save, args, kwargs)):
+                    raise
+        moved = self._once(lambda: [*map(_move_aside, paths)]) if paths else []
+        try:
+            return self._write(save, args, kwargs)
+        except BaseException:
+            if moved:
+                self._once(lambda: _move_back(moved, paths))
+            raise
+
+    def _write(
+        self, save: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Flax's own saver is atomic as it is, and Orbax's processes must all be given one path."""
+        comm, state = self._judge.comm, self._judge.state
+        is_async = getattr(save, "__name__", "").endswith("_async")
+        if is_async or _compat.is_legacy_save(save) or comm.world_size > 1:
+            return save(*args, **kwargs)
+
+        def state_bytes() -> int:
+            return state.nbytes() if state.intact else 0
+
+        return save_atomically(save, args, kwargs, comm, together=False, state_bytes=state_bytes)
+
+    def _in_the_way(
+        self, save: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[epath.Path]:
+        """A skip repeats one step. Only a rollback abandons later ones."""
+        counts = self._judge.run.state.counts
+        if not (counts["rollback"] or counts["skip"]):
+            return []
+        if _compat.is_legacy_save(save):
+            step, stored = _compat.legacy_checkpoints(save, args, kwargs)
+            is_ours = counts["rollback"] or max(stored.values(), default=step) == step
+            return [path for path, number in stored.items() if is_ours and number >= step]
+        named = (v for v in (*args, *kwargs.values()) if isinstance(v, str | os.PathLike))
+        return [*filter(_compat.is_orbax_checkpoint, map(epath.Path, named))][:1]
+
+    def _is_first_since_rollback(self) -> bool:
+        seen, self._rollbacks = self._rollbacks, self._judge.run.state.counts["rollback"]
+        return seen != self._rollbacks
+
+    def _once(self, move: Callable[[], T], collective: bool = True) -> T:
+        if not collective:
+            return move()
+        self._judge.comm.all_gather(None)  # every process has seen the folder as it was
+        return self._judge.comm.on_rank_zero(move)
 
     @jax.transfer_guard("allow")
     def _refuses(
@@ -172,79 +229,6 @@ def _unrankable(manager: ocp.CheckpointManager, metrics: PyTree) -> tuple[BadTen
     if not any(np.isnan(as_suspect("", score).values).any() for score in jax.tree.leaves(scores)):
         return ()
     return (BadTensor("metrics", (), "float", 1, 0),)
-
-
-class AbandonedSteps:
-    """Moves one saver's checkpoints of steps that the run will take again into a subfolder."""
-
-    def __init__(self, run: Run, comm: Communicator) -> None:
-        self._run = run
-        self._comm = comm
-        self._rollbacks = 0.0
-
-    @property
-    def has_skipped(self) -> bool:
-        return bool(self._run.state.counts["skip"])
-
-    def clear_from(self, manager: ocp.CheckpointManager, step: int) -> None:
-        """At the first save after a rollback, moves aside the steps that would rank as newer."""
-        if not self._is_first_since_rollback():
-            return
-        manager.wait_until_finished()
-        paths = [_compat.step_path(manager, old) for old in manager.all_steps() if old >= step]
-        if paths:
-            self._once(lambda: [*map(_move_aside, paths)], _compat.saves_together(manager))
-            manager.reload()
-
-    def save_to_path(
-        self,
-        saver: Callable[..., Any],
-        save: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        """Calls `save`, which runs `saver`. Repeated steps that are in the way move aside."""
-        # Flax's saver would rank the abandoned steps as newer, and rotate the new one out.
-        is_due = _compat.is_legacy_save(saver) and self._is_first_since_rollback()
-        paths = self._in_the_way(saver, args, kwargs) if is_due else []
-        if not is_due:
-            try:
-                return save(*args, **kwargs)
-            except (ValueError, FileExistsError, InvalidCheckpointError):
-                paths = self._in_the_way(saver, args, kwargs)
-                if not paths:
-                    raise
-        moved = self._once(lambda: [*map(_move_aside, paths)]) if paths else []
-        try:
-            return save(*args, **kwargs)
-        except BaseException:
-            if moved:
-                self._once(lambda: _move_back(moved, paths))
-            raise
-
-    def _is_first_since_rollback(self) -> bool:
-        seen, self._rollbacks = self._rollbacks, self._run.state.counts["rollback"]
-        return seen != self._rollbacks
-
-    def _in_the_way(
-        self, saver: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[epath.Path]:
-        """A skip repeats one step. Only a rollback abandons later ones."""
-        has_rolled_back = self._run.state.counts["rollback"]
-        if not (has_rolled_back or self.has_skipped):
-            return []
-        if _compat.is_legacy_save(saver):
-            step, stored = _compat.legacy_checkpoints(saver, args, kwargs)
-            is_ours = has_rolled_back or max(stored.values(), default=step) == step
-            return [path for path, number in stored.items() if is_ours and number >= step]
-        named = (v for v in (*args, *kwargs.values()) if isinstance(v, str | os.PathLike))
-        return [*filter(_compat.is_orbax_checkpoint, map(epath.Path, named))][:1]
-
-    def _once(self, move: Callable[[], T], collective: bool = True) -> T:
-        if not collective:
-            return move()
-        self._comm.all_gather(None)  # every process has seen the folder as it was
-        return self._comm.on_rank_zero(move)
 
 
 def _move_aside(path: epath.Path) -> epath.Path:

@@ -7,9 +7,10 @@ import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -42,53 +43,42 @@ _KEPT_OF_A_KIND = 2**26  # bytes, up to which one more stays if none like it has
 # Orbax takes a folder's path for a glob pattern, and TensorStore for a URL.
 _PLAIN_PATH = re.compile(r"[\w/\\:.,=+@ -]*")
 
-LocalLeaves = dict[str, np.ndarray | None]
 
-
+@dataclass
 class FlaxCheckpointIO:
     """Saves and loads the live leaves, and each process's position in its data.
 
-    Args:
+    Attributes:
         loop_is_unfinished: Tells whether the loop may yet change the live state.
     """
 
+    state: JaxInventory
+    cursor: DataCursor
+    extra: Extra
+    replicas: Replicas
+    comm: Communicator
+    loop_is_unfinished: Callable[[], bool]
     framework: Framework = "flax"
-
-    def __init__(
-        self,
-        state: JaxInventory,
-        cursor: DataCursor,
-        extra: Extra,
-        replicas: Replicas,
-        comm: Communicator,
-        loop_is_unfinished: Callable[[], bool],
-    ) -> None:
-        self._state = state
-        self._cursor = cursor
-        self._extra = extra
-        self._replicas = replicas
-        self._comm = comm
-        self._loop_is_unfinished = loop_is_unfinished
 
     def prepare_save(
         self, guard_state: StoredGuard, background: bool, snapshot: Snapshot | None
     ) -> PreparedSave:
-        return self._prepare(self._state.leaves, guard_state, background, snapshot)
+        return self._prepare(self.state.leaves, self.notes(guard_state), background, snapshot)
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
-        state_layout = self._state.layout
-        leaves = _abridged(self._state.leaves) if abridged else self._state.leaves
+        state_layout = self.state.layout
+        leaves = _abridged(self.state.leaves) if abridged else self.state.leaves
 
         def read_back(entry: Path) -> None:
             read = _read(entry, state_layout, leaves, _read_notes(entry))
-            _require_same(state_layout.names, leaves, read)
+            for name, written, found in zip(state_layout.names, leaves, read, strict=True):
+                _require_same(name, written, found)
 
-        return TrialSave(self._prepare(leaves, guard_state, abridged, None), read_back)
+        return TrialSave(self._prepare(leaves, self.notes(guard_state), abridged, None), read_back)
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
-        state = self._state
         notes = _read_notes(entry)
-        state.leaves = _read(entry, state.layout, state.leaves, notes)
+        self.state.leaves = _read(entry, self.state.layout, self.state.leaves, notes)
         return notes["guard"]
 
     def load_for_resume(
@@ -99,7 +89,7 @@ class FlaxCheckpointIO:
         Args:
             source: A checkpoint, or the notes on a save from which the loop has loaded `like`.
         """
-        comm = self._comm
+        comm = self.comm
         replicas = 0
         if isinstance(source, str):
             notes: FlaxNotes = json.loads(source)
@@ -118,17 +108,16 @@ class FlaxCheckpointIO:
                 comm.warn(text.REPLACES_LATER_STATE, given, stored)
         run.load_state_dict(notes["guard"])
         if replicas:
-            leaves = self._replicas.first_of(leaves, like)
+            leaves = self.replicas.first_of(leaves, like)
         used = notes["used"]
         passes = notes.get("passes") or [[]]
-        self._cursor.resume(
+        self.cursor.resume(
             used[comm.rank % len(used)], run.state.step, passes[comm.rank % len(passes)]
         )
         if notes.get("loop") == "interrupted":
             comm.warn(text.INTERRUPTED_LOOP, run.state.step - 1)
         extra = notes.get("extra") or [{}]
-        missing = self._extra.load(extra[comm.rank % len(extra)])
-        if missing:
+        if missing := self.extra.load(extra[comm.rank % len(extra)]):
             comm.warn("The checkpoint has no state for %s in `extra`.", ", ".join(missing))
         if len(used) != comm.world_size:
             comm.warn(text.OTHER_WORLD, len(used), comm.world_size)
@@ -136,7 +125,7 @@ class FlaxCheckpointIO:
 
     def notes(self, guard_state: StoredGuard) -> FlaxNotes:
         """What a resume needs besides the state."""
-        positions = self._comm.all_gather((self._cursor.used, self._cursor.dump_passes()))
+        positions = self.comm.all_gather((self.cursor.used, self.cursor.dump_passes()))
         notes: FlaxNotes = {
             "format": FORMAT,
             "leaves": {},
@@ -144,27 +133,22 @@ class FlaxCheckpointIO:
             "used": [used for used, _ in positions],
             "passes": [passes for _, passes in positions],
         }
-        if self._replicas.count:
-            notes["replicas"] = self._replicas.count
-        if self._loop_is_unfinished():
+        if self.replicas.count:
+            notes["replicas"] = self.replicas.count
+        if self.loop_is_unfinished():
             notes["loop"] = "interrupted"
-        extra = self._comm.on_all_ranks(self._extra.dump)
+        extra = self.comm.on_all_ranks(self.extra.dump)
         if any(extra):
             notes["extra"] = extra
         return notes
 
     def _prepare(
-        self,
-        leaves: list[Leaf],
-        guard_state: StoredGuard,
-        background: bool,
-        snapshot: Snapshot | None,
+        self, leaves: list[Leaf], notes: FlaxNotes, background: bool, snapshot: Snapshot | None
     ) -> PreparedSave:
-        state = self._state
-        comm = self._comm
+        state = self.state
+        comm = self.comm
         named = dict(zip(state.layout.names, leaves, strict=True))
-        notes = self.notes(guard_state)
-        described = notes["leaves"] = {
+        notes["leaves"] = {
             name: _describe(leaf, state.first_dtypes.get(name))
             for name, leaf in named.items()
             if _is_stored(leaf)
@@ -175,16 +159,17 @@ class FlaxCheckpointIO:
         several = comm.world_size > 1
         # Orbax's processes wait for each other on the devices, which only the main thread may do.
         copies = _copy_to_host(leaves, snapshot) if background and not several else None
-        leaves, local = _split_local([*named], leaves, comm) if several else (copies or leaves, {})
-        for name in local:
-            described[name]["local"] = True
+        leaves, own = (
+            _split_local([*named], leaves, notes, comm) if several else (copies or leaves, {})
+        )
         tree = _as_stored(state.tree(range(len(leaves))), leaves.__getitem__)
         content = json.dumps(notes).encode()
 
         def write(folder: Path) -> None:
             with _orbax_in(folder) as (orbax, place):
                 orbax.save(place / layout.FLAX_ENTRY, args=ocp.args.StandardSave(tree))
-            _write_local(folder, local, comm.rank)
+            if own:
+                np.savez(folder / layout.flax_local_leaves(comm.rank), **own)
             if comm.is_rank_zero:
                 (folder / layout.FLAX_NOTES).write_bytes(content)
 
@@ -230,26 +215,20 @@ def _abridged(leaves: Sequence[Leaf]) -> list[Leaf]:
     return kept
 
 
-def _require_same(names: Sequence[str], written: Sequence[Leaf], read: Sequence[Leaf]) -> None:
-    for name, one, other in zip(names, written, read, strict=True):
-        if one is other:
-            _require_constant(name, one)
-        elif _content(one) != _content(other):
-            raise CannotResume(
-                f"{name} does not come back as it was saved. Keep it as an ordinary array, in "
-                "storage that returns what it is given."
-            )
-
-
-def _require_constant(name: str, leaf: Leaf) -> None:
+def _require_same(name: str, written: Leaf, read: Leaf) -> None:
     """A leaf that is not stored comes from the program again, as a function or a setting may."""
-    if dtype_of(leaf) is not None or callable(leaf):
-        return
-    has_arrays = any(map(is_array, jax.tree.leaves(getattr(leaf, "__dict__", None))))
-    if has_arrays or is_stateful(leaf):
+    if written is not read and _content(written) != _content(read):
         raise CannotResume(
-            f"{name} is a {type(leaf).__name__}, which JAX does not look into. Register its class "
-            "as a pytree, or give it to the Guard in `extra`."
+            f"{name} does not come back as it was saved. Keep it as an ordinary array, in "
+            "storage that returns what it is given."
+        )
+    if dtype_of(written) is not None or callable(written):
+        return
+    has_arrays = any(map(is_array, jax.tree.leaves(getattr(written, "__dict__", None))))
+    if has_arrays or is_stateful(written):
+        raise CannotResume(
+            f"{name} is a {type(written).__name__}, which JAX does not look into. Register its "
+            "class as a pytree, or give it to the Guard in `extra`."
         )
 
 
@@ -269,24 +248,23 @@ def _read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxN
     """The stored leaves, each placed as its counterpart in `like` is."""
     saved = notes["leaves"]
     positions = _positions_as_stored(state_layout, saved)
-    stored = {name: i for name, i in pytree.named(positions) if _is_stored(like[i])}
-    problem = _find_mismatch({name: like[i] for name, i in stored.items()}, saved)
-    if problem:
+    names = {i: name for name, i in pytree.named(positions)}
+    stored = {i: name for i, name in names.items() if _is_stored(like[i])}
+    if problem := _find_mismatch({name: like[i] for i, name in stored.items()}, saved):
         raise ValueError(
             f"The checkpoint {entry} does not fit the state passed to `restore`: {problem}. "
             "Build the state as that run did, or use another `dirpath`."
         )
-    targets = {i: _target(like[i], saved[name]) for name, i in stored.items()}
-    target = _as_stored(positions, targets.get)
-    order = jax.tree.leaves(_as_stored(positions, lambda i: i if i in targets else None))
+    targets = {i: _target(like[i], saved[name]) for i, name in stored.items()}
+    restore = ocp.args.StandardRestore(_as_stored(positions, targets.get))
+    order = jax.tree.leaves(_as_stored(positions, stored.get))
     with _with_index(entry) as indexed, _orbax_in(indexed.parent) as (orbax, place):
-        tree = orbax.restore(place / entry.name, args=ocp.args.StandardRestore(target))
-        at = dict(zip(order, jax.tree.leaves(tree), strict=True))
-        loaded = {name: at[i] for name, i in stored.items()}
+        tree = orbax.restore(place / entry.name, args=restore)
+        loaded = dict(zip(order, jax.tree.leaves(tree), strict=True))
         loaded |= _read_local(entry.parent, loaded, processes=len(notes["used"]))
-        placed = {i: _place(loaded[name], like[i], saved[name]) for name, i in stored.items()}
+        placed = {i: _place(loaded[name], like[i], saved[name]) for i, name in stored.items()}
     texts = notes.get("texts", {})
-    placed |= {i: texts[name] for name, i in pytree.named(positions) if name in texts}
+    placed |= {i: texts[name] for i, name in names.items() if name in texts}
     return [placed.get(i, leaf) for i, leaf in enumerate(like)]
 
 
@@ -425,22 +403,19 @@ def _values(leaf: Leaf) -> np.ndarray:
 
 
 def _split_local(
-    names: Sequence[str], leaves: Sequence[Leaf], comm: Communicator
-) -> tuple[list[Leaf], LocalLeaves]:
-    """The leaves as Orbax takes them, and each local one: None where it equals rank 0's."""
+    names: Sequence[str], leaves: Sequence[Leaf], notes: FlaxNotes, comm: Communicator
+) -> tuple[list[Leaf], dict[str, Any]]:
+    """The leaves as Orbax takes them, and what this rank's file holds. Marks the local ones."""
     pairs = list(zip(names, leaves, strict=True))
     own = {name: _values(leaf) for name, leaf in pairs if leaf is not None and not is_global(leaf)}
+    for name in own:
+        notes["leaves"][name]["local"] = True
     sums = {name: zlib.crc32(array.tobytes()) for name, array in own.items()}
     first = comm.on_rank_zero(lambda: sums)
     stored = [own[n] if n in own and isinstance(leaf, jax.Array) else leaf for n, leaf in pairs]
-    return stored, {name: None if sums[name] == first[name] else own[name] for name in own}
-
-
-def _write_local(folder: Path, own: LocalLeaves, rank: int) -> None:
     # As bytes, since NumPy's files know no bfloat16.
-    differing = {n: np.frombuffer(a.tobytes(), np.uint8) for n, a in own.items() if a is not None}
-    if differing:
-        np.savez(folder / layout.flax_local_leaves(rank), **differing)  # type: ignore[arg-type]
+    differing = (name for name in own if sums[name] != first[name])
+    return stored, {name: np.frombuffer(own[name].tobytes(), np.uint8) for name in differing}
 
 
 def _read_local(folder: Path, loaded: dict[str, Leaf], processes: int) -> dict[str, Leaf]:

@@ -75,24 +75,22 @@ class JaxBatch(Batch):
 
     def local_rows(self) -> list[int]:
         """The rows of a shared batch that this process holds."""
-        arrays = [leaf for leaf in jax.tree.leaves(self.get()) if is_global(leaf) and leaf.ndim]
-        split = [array for array in arrays if array.addressable_shards[0].index[0] != slice(None)]
-        if not split:
-            return []
-        rows = range(split[0].shape[0])
-        return sorted(
-            {row for shard in split[0].addressable_shards for row in rows[shard.index[0]]}
-        )
+        for leaf in jax.tree.leaves(self.get()):
+            shards = leaf.addressable_shards if is_global(leaf) and leaf.ndim else []
+            if shards and shards[0].index[0] != slice(None):
+                rows = range(leaf.shape[0])
+                return sorted({row for shard in shards for row in rows[shard.index[0]]})
+        return []
 
     def with_substitutes(self, substitutes: Mapping[str, Any], copied: bool = False) -> PyTree:
         """The batch, with some leaves replaced by ones of the same kind, so nothing recompiles.
 
         If `copied`, a step is free to donate it.
         """
-        if any_deleted(jax.tree.leaves(self.get())):
+        batch = self.get()
+        if any_deleted(jax.tree.leaves(batch)):
             raise CannotRerun("the step has donated its batch")
         orders = {n: order for n, order in substitutes.items() if isinstance(order, SampleOrder)}
-        batch = self.get()
         for path, node in pytree.subtrees(batch) if orders else ():
             if order := orders.get(pytree.name_of(path)):
                 batch = pytree.replace(batch, {path: _reordered(node, order)})

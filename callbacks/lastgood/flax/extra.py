@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _MAX_HELD = 4096  # items of a container or an array that is copied at each draw
 _CONTAINERS = (dict, list, np.ndarray)
+_KEPT_CLASSES = (Counter, defaultdict, OrderedDict)
 
 
 class _ExtraState(RandomStream):
@@ -191,7 +192,7 @@ def _decode(stored: Any, like: Any = None) -> Any:
 
 def _decode_dict(items: list[Any], like: Mapping[Any, Any]) -> dict[Any, Any]:
     """A dict that gives defaults stays one, or the loop's next new key would raise."""
-    found = like.copy() if isinstance(like, Counter | defaultdict | OrderedDict) else {}
+    found: dict[Any, Any] = like.copy() if isinstance(like, _KEPT_CLASSES) else {}
     found.clear()
     default = like.default_factory if isinstance(like, defaultdict) else None
     for stored_key, item in items:

@@ -61,6 +61,12 @@ class LoopWork:
         self._dicts_at_start = self._extra.dump()
         self.stop_deferring()
 
+    def stop_deferring(self) -> None:
+        """For a compiled loop, which has nothing between its steps."""
+        self._defers = False
+        self._changes_state = False
+        self._run.await_rest(False)
+
     def before_step(self, state_changed: bool) -> None:
         """Call once the state that a wrapped step was given is the live one."""
         cursor = self._cursor
@@ -83,12 +89,6 @@ class LoopWork:
     def after_step(self) -> None:
         self._at_next_step = False
         self._extra.release_dicts()
-
-    def stop_deferring(self) -> None:
-        """For a compiled loop, which has nothing between its steps."""
-        self._defers = False
-        self._changes_state = False
-        self._run.await_rest(False)
 
     def end(self, finished: bool) -> bool:
         """Call ahead of the last save. Says whether it must be made though its step is saved."""

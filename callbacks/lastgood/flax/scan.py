@@ -1,6 +1,7 @@
 """`Guard.scan`: steps run in one compiled loop, which stops for a bad step or for a save."""
 
 import operator
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -135,7 +136,8 @@ class CompiledLoop:
                     state.after_call()
                     stop = int(index)
                     rows = end.ys
-                    self._report_chunk(end, attempt, start, squares[: stop - start - int(bad)], bad)
+                    end = end._replace(bad=bad, squares=squares[: stop - start])
+                    self._report_chunk(end, attempt, start)
                 ys = _write_rows(ys, rows, start, stop)
                 start = stop
                 try:
@@ -146,23 +148,18 @@ class CompiledLoop:
         return ys
 
     def _report_chunk(
-        self,
-        end: _LoopState,
-        attempt: Callable[[int], JaxAttempt],
-        start: int,
-        healthy: np.ndarray,
-        last_is_bad: bool,
+        self, end: _LoopState, attempt: Callable[[int], JaxAttempt], start: int
     ) -> None:
-        """`healthy` has the squares of the chunk's steps, but for a last one that looks bad."""
+        """`end` has the squares of the chunk's steps on the host. Only its last can look bad."""
         judge = self._judge
+        healthy = end.squares[:-1] if end.bad else end.squares
         if len(healthy):
-            judge.state.leaves = self._leaves_of(end.old if last_is_bad else end.new)
+            judge.state.leaves = self._leaves_of(end.old if end.bad else end.new)
             last = attempt(start + len(healthy) - 1)
             for count, squares in enumerate(healthy, 1):
-                judge.accept(
-                    last, squares, self._reader.stats(squares), probes=count == len(healthy)
-                )
-        if last_is_bad:
+                stats = self._reader.stats(squares)
+                judge.accept(last, squares, stats, probes=count == len(healthy))
+        if end.bad:
             new = self._leaves_of(end.new)
             judge.judge(attempt(start + len(healthy))._replace(leaves=new, loss=end.loss))
 
@@ -254,7 +251,7 @@ class ScanRunner:
 
     def __init__(self, judge: JaxJudge) -> None:
         self._judge = judge
-        self._recent: list[tuple[object, CompiledLoop]] = []
+        self._recent: deque[tuple[object, CompiledLoop]] = deque(maxlen=_MAX_COMPILED)
 
     def scan(
         self, fn: ScanStep, init: PyTree, xs: PyTree, length: int | None, options: StepOptions
@@ -279,7 +276,7 @@ class ScanRunner:
         compiled = loop or CompiledLoop(fn, options, self._judge, init, xs)
         state.after_call()
         if loop is None:
-            self._recent = [*self._recent, (key, compiled)][-_MAX_COMPILED:]
+            self._recent.append((key, compiled))
         try:
             ys = compiled.run(window, init, xs, length)
         finally:

@@ -129,3 +129,8 @@ def test_what_a_loop_counts_in_place_is_counted_once(kind, tmp_path):
     whole = run(tmp_path / "whole")
     assert run(tmp_path / "cut", stop_at=2) != whole
     assert run(tmp_path / "cut") == whole
+
+
+def test_a_key_of_extra_that_no_resume_would_find_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="keys of `extra` must be names, not 0"):
+        Guard(tmp_path, extra={0: np.random.default_rng()})

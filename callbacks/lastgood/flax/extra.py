@@ -53,6 +53,9 @@ class Extra:
                 f'`extra` must be a dict, such as {{"data": iterator}}, not {objects!r}.'
             )
         self._objects = dict(objects or {})
+        for name in self._objects:
+            if not isinstance(name, str):
+                raise TypeError(f"The keys of `extra` must be names, not {name!r}.")
         self.dicts = {name: v for name, v in self._objects.items() if isinstance(v, dict)}
         self.entries = [_entry(n, v) for n, v in self._objects.items() if n not in self.dicts]
         self._held_dicts: dict[str, Any] = {}

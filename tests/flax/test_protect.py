@@ -1,6 +1,7 @@
 """The user's own savers under `guard.protect`."""
 
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +94,25 @@ def test_a_function_or_a_checkpointer_is_protected_too(tmp_path):
     assert written == ["ignored"]
     assert not list(tmp_path.glob("corrupt*"))
     assert lastgood.incidents(tmp_path)[0].tensors[0].name == "model.last.bias"
+
+
+@dataclasses.dataclass
+class Bundle:
+    content: object
+    parent: object = None
+    best: float = INF
+
+
+def test_a_dataclass_that_is_no_pytree_is_looked_into(tmp_path):
+    written = []
+    with Guard(tmp_path) as guard:
+        guard.restore(line())
+        for weight in (1.0, NAN):
+            bundle = Bundle(Bundle(line(weight)))
+            bundle.content.parent = bundle
+            guard.protect(written.append)({"all": bundle})
+    assert len(written) == 1
+    assert lastgood.incidents(tmp_path)[0].tensors[0].name == "all.content.content.params"
 
 
 def test_a_save_ahead_of_the_first_step_is_the_starting_state(tmp_path):

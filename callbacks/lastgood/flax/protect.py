@@ -1,5 +1,6 @@
 """Makes the user's own savers refuse a corrupt state, and follow the run when it goes back."""
 
+import dataclasses
 import functools
 import inspect
 import logging
@@ -214,12 +215,19 @@ class _SaveCheck:
                     state.allow_edits(suspects_in(node), edited)
 
 
-def _content(value: Any) -> PyTree:
-    """The pytree inside Orbax's `args`, which are not pytrees themselves."""
+def _content(value: Any, within: tuple[int, ...] = ()) -> PyTree:
+    """The pytree inside Orbax's `args` or a plain dataclass, which are not pytrees themselves.
+
+    `within` are the ids of the dataclasses around it, to which it may refer.
+    """
     if isinstance(value, ocp.args.Composite) or type(value) is dict:
-        return {str(key): _content(item) for key, item in value.items()}
+        return {str(key): _content(item, within) for key, item in value.items()}
     if isinstance(value, ocp.args.CheckpointArgs):
-        return _content(getattr(value, "item", None))
+        return _content(getattr(value, "item", None), within)
+    is_record = dataclasses.is_dataclass(type(value)) and jax.tree_util.all_leaves([value])
+    if is_record and id(value) not in within and not pytree.is_nnx(value):
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: _content(getattr(value, name, None), (*within, id(value))) for name in names}
     return value
 
 

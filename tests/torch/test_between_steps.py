@@ -210,6 +210,25 @@ def test_any_kind_of_dict_resumes_with_each_thing_counted_once(kind, tmp_path):
     assert train(stop=None) == {"draws": 10 + EPOCHS * LENGTH, "epochs": 10 + EPOCHS}
 
 
+def test_what_the_loop_counts_in_place_ahead_of_a_crash_is_counted_once(tmp_path):
+    def train(stop):
+        seen = {"rows": [], "by_kind": {"all": 0}, "tokens": torch.zeros(2, dtype=torch.long)}
+        guard, step = linear_guard(tmp_path, extra={"seen": seen})
+        with suppress(Crash), guard:
+            guard.restore()
+            for index, _ in guard.steps(range(6)):
+                seen["rows"].append(index)
+                seen["by_kind"]["all"] += 1
+                seen["tokens"] += 3
+                if index == stop:
+                    raise Crash
+                step()
+        return seen | {"tokens": seen["tokens"].tolist()}
+
+    train(stop=4)
+    assert train(stop=None) == {"rows": [*range(6)], "by_kind": {"all": 6}, "tokens": [18, 18]}
+
+
 def test_tensors_in_a_dict_resume_on_their_device_and_a_weight_goes_on_training(tmp_path):
     def train(folder, steps):
         weight = torch.zeros(2, device=DEVICE, requires_grad=True)

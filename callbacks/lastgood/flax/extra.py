@@ -14,11 +14,10 @@ import numpy as np
 
 from lastgood.flax.leaves import is_float, is_key
 from lastgood.runtime.capture import Entry, RandomStream
+from lastgood.runtime.held import held
 
 T = TypeVar("T")
 
-_MAX_HELD = 4096  # items of a container or an array that is copied at each draw
-_CONTAINERS = (dict, list, np.ndarray)
 _KEPT_CLASSES = (Counter, defaultdict, OrderedDict)
 
 
@@ -68,7 +67,7 @@ class Extra:
         So until `release_dicts`, `dump` gives the dicts as they were at the first draw.
         """
         for batch in batches:
-            self._held_dicts = self._held_dicts or {k: _held(v) for k, v in self.dicts.items()}
+            self._held_dicts = self._held_dicts or {k: held(v) for k, v in self.dicts.items()}
             yield batch
 
     def release_dicts(self) -> None:
@@ -108,20 +107,6 @@ def is_stateful(value: object) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _held(live: dict[Any, Any]) -> dict[Any, Any]:
-    """A copy, also of what the loop may count in place within it.
-
-    A long container, such as a log of every step, would take ever longer to copy, and is shared.
-    """
-    held = live.copy()
-    for key, item in live.items() if len(live) <= _MAX_HELD else ():
-        if isinstance(item, _CONTAINERS):
-            size = item.size if isinstance(item, np.ndarray) else len(item)
-            if size <= _MAX_HELD:
-                held[key] = _held(item) if isinstance(item, dict) else item.copy()
-    return held
 
 
 def _entry(name: str, value: Any) -> Entry:

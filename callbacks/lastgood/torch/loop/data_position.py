@@ -4,7 +4,10 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from lastgood.runtime.cursor import DataCursor
+from lastgood.runtime.held import MAX_ITEMS, held
 from lastgood.storage.schema import LoopStage, TorchRank
 from lastgood.torch import rng
 from lastgood.torch.loop.objects import LoopObjects
@@ -56,7 +59,9 @@ class DataPosition:
         used = self.cursor.passes - 1, self.cursor.drawn
         rng_state = rng.capture(self._objects.device)
         source_states = self._objects.data_source_states()
-        dicts = {name: dict(value) for name, value in self._objects.dicts.items()}
+        dicts = {
+            name: held(dict(value), _copy_if_count) for name, value in self._objects.dicts.items()
+        }
 
         def move_to_draw() -> None:
             self.cursor.used = used
@@ -119,3 +124,11 @@ class DataPosition:
         if resumed:
             rng.restore(resumed, device)
         return batches
+
+
+def _copy_if_count(item: object) -> object:
+    """Other tensors, such as an average of the weights, would cost a launch each at every draw."""
+    if not isinstance(item, Tensor) or item.requires_grad:
+        return item
+    is_count = item.numel() <= (1 if item.is_floating_point() else MAX_ITEMS)
+    return item.clone() if is_count else item

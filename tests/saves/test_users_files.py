@@ -281,3 +281,38 @@ def test_the_users_orbax_saves_while_the_guards_does_in_the_background(tmp_path,
                 manager.wait_until_finished()
                 assert len(manager.restore(1, args=ocp.args.StandardRestore(state))["params"]) == 8
     assert not said()
+
+
+def test_paths_that_a_saver_only_records_reach_it_as_they_are(protect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"data/rows": b"", "best/old": b"", "run.yaml": b"", "model.txt": b"old"})
+
+    def save(path, data_dir, config_path, tag):
+        Path(path).write_text(f"{data_dir} {config_path} {tag}")
+
+    protect(save)("model.txt", "data", Path("run.yaml"), tag="best")
+    assert Path("model.txt").read_text() == "data run.yaml best"
+
+
+def test_a_second_file_beside_the_destination_is_atomic_too(protect, tmp_path):
+    write(tmp_path, {"model.pt": b"old", "moments.pt": b"old"})
+
+    def save(path, moments):
+        for file in (path, moments):
+            Path(file).write_bytes(b"half")
+        raise OSError
+
+    with pytest.raises(OSError):
+        protect(save)(tmp_path / "model.pt", tmp_path / "moments.pt")
+    assert contents(tmp_path) == {"model.pt": b"old", "moments.pt": b"old"}
+
+
+def test_a_file_name_beside_a_folder_leaves_its_namesake_alone(protect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"model.pt": b"another", "out/model.pt": b"old"})
+
+    def save(directory, filename):
+        Path(directory, filename).write_bytes(b"new")
+
+    protect(save)("out", "model.pt")
+    assert contents(tmp_path) == {"model.pt": b"another", "out/model.pt": b"new"}

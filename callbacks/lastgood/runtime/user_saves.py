@@ -1,12 +1,14 @@
 """Makes a user's own save to a local file or folder atomic, whatever function writes it."""
 
+import inspect
 import logging
 import os
+import re
 import secrets
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -21,6 +23,11 @@ _MAX_FILES = 10_000  # in a folder that a saver is given
 _COPIED_STATES = 4
 _COPIED_BYTES = 2**30
 _THREAD_TIMEOUT_S = 600.0  # after which a thread that a saver has started is taken for a service
+# The name of a parameter that says where to write.
+_DESTINATION = re.compile(
+    r"(.*_)?(save|out|output|dest|destination|target|ckpt|checkpoint)_?(path|dir|directory|folder|"
+    r"file)?|f|file|file_?name|file_?path|path|dir|dirpath|directory|folder"
+)
 
 log = logging.getLogger("lastgood")
 
@@ -46,6 +53,7 @@ def save_atomically(
     is_alone = together or comm.world_size == 1
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     paths = {k: Path(given[k]) for k in only_writes or given if _is_local_path(given.get(k))}
+    written = _destinations(save, paths)
     token = savers.on_rank_zero(lambda: secrets.token_hex(8))
     twins: dict[Any, Twin] = {}
     made: list[Owned] = []
@@ -54,7 +62,7 @@ def save_atomically(
         for key, path in paths.items():
             if only_writes and (path.is_file() or (not path.exists() and path.parent.is_dir())):
                 files: list[Path] | None = []
-            elif path.is_file() or path.is_dir():
+            elif key in written and (path.is_file() or path.is_dir()):
                 files = twin.contents(path.resolve(), _MAX_FILES)
             else:
                 made.extend([] if os.path.lexists(path) else [Owned(path)])
@@ -92,6 +100,22 @@ def save_atomically(
         result = savers.on_each_rank(call)
         savers.on_all_ranks(publish)
     return result
+
+
+def _destinations(save: Callable[..., Any], paths: dict[Any, Path]) -> Collection[Any]:
+    """The keys of those that it may write. Others, such as that of its data, it only records.
+
+    Where a parameter's name shows one, another counts only if it has the same suffix. A bare file
+    name beside a folder is that of a file in there, whatever the working directory holds.
+    """
+    names: dict[Any, str] = {}
+    with suppress(TypeError, ValueError):  # a built-in function may have no signature
+        names = dict(enumerate(inspect.signature(save).parameters))
+    named = [p for key, p in paths.items() if _DESTINATION.fullmatch(names.get(key, str(key)))]
+    suffixes = {path.suffix for path in named} - {""}
+    found = {k: p for k, p in paths.items() if not named or p in named or p.suffix in suffixes}
+    has_folder = any(path.is_dir() for path in named)
+    return [k for k, p in found.items() if not has_folder or p.is_dir() or len(p.parts) > 1]
 
 
 def _is_local_path(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Whatever `restore` is given comes back as it was at the save, or is refused."""
 
+import enum
 import re
 import typing
 from contextlib import nullcontext
@@ -152,3 +153,31 @@ def test_a_part_whose_turn_comes_late_is_resumed_with_no_warning(tmp_path, said)
         return first["params"][0], second["params"][0]
 
     assert (run(3), run(22), run(40), said()) == ((3, 0), (17, 5), (30, 10), [])
+
+
+Phase = enum.Enum("Phase", "WARM_UP MAIN")
+Level = enum.IntEnum("Level", "LOW HIGH")
+Parts = enum.Flag("Parts", "HEAD BODY")
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (Phase.WARM_UP, Phase.MAIN),
+        (Level.LOW, Level.HIGH),
+        (Parts.HEAD, Parts.HEAD | Parts.BODY),
+        (b"", b"\xff'"),
+        (0j, 1 - 2j),
+        (np.array(["a", "b"]), np.array(["longer", "\u00e9"])),
+    ],
+)
+def test_a_leaf_that_orbax_does_not_take_resumes_with_its_value(first, later, tmp_path):
+    def step(state):
+        return {"params": state["params"] + 1, "leaf": later}, jnp.ones(())
+
+    with Guard(tmp_path) as guard:
+        guard.wrap(step)(guard.restore({"params": jnp.zeros(2), "leaf": first}))
+    with Guard(tmp_path) as guard:
+        resumed = guard.restore({"params": jnp.zeros(2), "leaf": first})["leaf"]
+    assert type(resumed) is type(later)
+    assert np.array_equal(resumed, later)

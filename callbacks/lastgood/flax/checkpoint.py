@@ -1,5 +1,6 @@
 """The Flax guard's checkpoint: the state in Orbax, and the guard's notes in a file beside it."""
 
+import ast
 import json
 import math
 import re
@@ -8,6 +9,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum, Flag
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Literal
@@ -155,6 +157,8 @@ class FlaxCheckpointIO:
         }
         if texts := {name: leaf for name, leaf in named.items() if type(leaf) is str}:
             notes["texts"] = texts
+        if literals := {name: found for name, leaf in named.items() if (found := _literal(leaf))}:
+            notes["literals"] = literals
         leaves = [leaf if _is_stored(leaf) else None for leaf in leaves]
         several = comm.world_size > 1
         # Orbax's processes wait for each other on the devices, which only the main thread may do.
@@ -265,6 +269,8 @@ def _read(entry: Path, state_layout: StateLayout, like: list[Leaf], notes: FlaxN
         placed = {i: _place(loaded[name], like[i], saved[name]) for i, name in stored.items()}
     texts = notes.get("texts", {})
     placed |= {i: texts[name] for i, name in names.items() if name in texts}
+    literals = notes.get("literals", {})
+    placed |= {i: _parsed(literals[n], like[i]) for i, n in names.items() if n in literals}
     return [placed.get(i, leaf) for i, leaf in enumerate(like)]
 
 
@@ -337,6 +343,24 @@ def _as_stored(positions: PyTree, leaf_at: Callable[[int], Leaf]) -> PyTree:
 def _is_stored(leaf: Leaf) -> bool:
     """Orbax takes neither functions nor empty arrays. They come from the live state."""
     return dtype_of(leaf) is not None and 0 not in shape_of(leaf)
+
+
+def _literal(leaf: Leaf) -> str | None:
+    """A leaf that Orbax does not take, as Python writes it. None if it is no plain value."""
+    if isinstance(leaf, Enum):
+        return repr(leaf.value if isinstance(leaf, Flag) else leaf.name)
+    if isinstance(leaf, np.ndarray | np.generic):
+        return repr(leaf.tolist()) if leaf.dtype.kind in "US" else None
+    if isinstance(leaf, complex):
+        return repr(str(leaf))  # it may hold an infinity, for which there is no literal
+    return repr(leaf) if isinstance(leaf, bytes) else None
+
+
+def _parsed(literal: str, like: Leaf) -> Leaf:
+    value = ast.literal_eval(literal)
+    if isinstance(like, Enum) and not isinstance(like, Flag):
+        return type(like)[value]
+    return np.array(value) if isinstance(like, np.ndarray) else type(like)(value)
 
 
 def _describe(leaf: Leaf, first_dtype: str | None) -> StoredLeaf:

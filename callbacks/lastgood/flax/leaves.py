@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from enum import Enum
 from itertools import compress
 from operator import methodcaller
 from typing import Any
@@ -23,7 +24,8 @@ def dtype_of(leaf: Leaf) -> Any:
     """None for a leaf that is no number, such as a function in an Equinox module."""
     if isinstance(leaf, _ARRAYS):
         return None if getattr(leaf.dtype, "kind", "") in ("O", "U", "S") else leaf.dtype
-    return np.dtype(type(leaf)) if isinstance(leaf, bool | int | float) else None
+    is_number = isinstance(leaf, bool | int | float) and not isinstance(leaf, Enum)
+    return np.dtype(type(leaf)) if is_number else None
 
 
 def shape_of(leaf: Leaf) -> tuple[int, ...]:

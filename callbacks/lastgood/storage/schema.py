@@ -321,6 +321,7 @@ class FlaxNotes(TypedDict):
     used: list[Any]  # for each process, as in `TorchRank`
     extra: NotRequired[list[dict[str, Any]]]  # for each process, as `flax/extra.py` encodes it
     texts: NotRequired[dict[str, str]]  # the leaves that are strings
+    literals: NotRequired[dict[str, str]]  # other leaves that are values, but no numbers for Orbax
     passes: NotRequired[list[list[list[int]]]]  # for each process, as in `TorchRank`
     loop: NotRequired[LoopStage]
     replicas: NotRequired[int]  # that the loop has made of the state, along each leaf's first axis

@@ -115,6 +115,15 @@ def test_a_dataclass_that_is_no_pytree_is_looked_into(tmp_path):
     assert lastgood.incidents(tmp_path)[0].tensors[0].name == "all.content.content.params"
 
 
+def test_a_list_is_looked_into_whatever_the_keys_of_its_dicts(tmp_path):
+    written = []
+    with Guard(tmp_path) as guard:
+        guard.restore(line())
+        for weight in (1.0, NAN):
+            guard.protect(written.append)([{0: Bundle(line(weight)), "name": "a"}])
+    assert (len(written), len(actions(tmp_path))) == (1, 1)
+
+
 def test_a_save_ahead_of_the_first_step_is_the_starting_state(tmp_path):
     train(tmp_path, line(), line_step, [1.0])
     written = []

@@ -222,6 +222,8 @@ def _content(value: Any, within: tuple[int, ...] = ()) -> PyTree:
     """
     if isinstance(value, ocp.args.Composite) or type(value) is dict:
         return {str(key): _content(item, within) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_content(item, within) for item in value]
     if isinstance(value, ocp.args.CheckpointArgs):
         return _content(getattr(value, "item", None), within)
     is_record = dataclasses.is_dataclass(type(value)) and jax.tree_util.all_leaves([value])

@@ -59,6 +59,8 @@ def _collect(value: Any, name: str, found: Settings, depth: int) -> None:
         value = getattr(value, "__dict__", {})
     elif isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
         value = value.item()  # as from a sweep over an array
+    elif isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
     if value is None or type(value) in (bool, int, float, str):
         found[name] = value
     elif isinstance(value, PurePath | Enum):

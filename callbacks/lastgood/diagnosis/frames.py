@@ -2,9 +2,11 @@
 
 import ast
 import functools
+import inspect
 import itertools
 import linecache
 import sysconfig
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType
@@ -55,6 +57,12 @@ class Frame(NamedTuple):
         return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
 
 
+def stack() -> list[Frame]:
+    """The frames that are running, from the caller's outwards."""
+    running = traceback.walk_stack(inspect.currentframe())
+    return [Frame(frame.f_code, frame.f_lasti) for frame, _ in running][1:]
+
+
 def user_index(frames: Sequence[Frame]) -> int | None:
     """The position of the user's innermost frame. `frames` run from the inside out.
 
@@ -63,14 +71,22 @@ def user_index(frames: Sequence[Frame]) -> int | None:
     owners = [package_of(frame.code.co_filename) for frame in frames]
     if None in owners:
         return owners.index(None)
-    return next((i for i, name in enumerate(owners) if name and name not in _FRAMEWORKS), None)
+    return next((i for i, frame in enumerate(frames) if _is_in_library(frame)), None)
+
+
+def users_frame(frames: Sequence[Frame]) -> Frame | None:
+    index = user_index(frames)
+    return None if index is None else frames[index]
 
 
 def library_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost of `frames` that is in an installed library, other than a framework."""
-    owners = (package_of(frame.code.co_filename) for frame in frames)
-    pairs = zip(frames, owners, strict=True)
-    return next((frame for frame, name in pairs if name and name not in _FRAMEWORKS), None)
+    return next(filter(_is_in_library, frames), None)
+
+
+def _is_in_library(frame: Frame) -> bool:
+    package = package_of(frame.code.co_filename)
+    return bool(package) and package not in _FRAMEWORKS
 
 
 def is_ours(filename: str) -> bool:

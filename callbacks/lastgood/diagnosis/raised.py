@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from types import CodeType, TracebackType
 from typing import NamedTuple
 
+from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import Origin
 from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
 
+ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
+LARGE = 1e4  # stands in for an infinity. It fits float16, and still works as a mask
+
+_NEVER = (MemoryError, RecursionError, NotImplementedError, TrainingHalted)
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _LONGEST_MESSAGE = 160
 
@@ -38,6 +43,11 @@ class RaisedError(NamedTuple):
         """For one that does not come with the weights from before `sound_step`."""
         summary = f"{self.summary}; with the weights from before step {sound_step} it does not"
         return self._replace(summary=summary, diverged=True)
+
+
+def may_be_tested(error: BaseException) -> bool:
+    """False for an interrupt, and for the errors that no number is the cause of."""
+    return isinstance(error, Exception) and not isinstance(error, _NEVER)
 
 
 def describe(error: BaseException) -> RaisedError:
@@ -94,9 +104,7 @@ def _entries(error: BaseException) -> list[TracebackType]:
 
 
 def _users_frame(error: BaseException) -> Frame | None:
-    stack = [Frame(entry.tb_frame.f_code, entry.tb_lasti) for entry in _entries(error)]
-    index = frames.user_index(stack)
-    return None if index is None else stack[index]
+    return frames.users_frame([Frame(e.tb_frame.f_code, e.tb_lasti) for e in _entries(error)])
 
 
 def _instructions_up_to(entry: TracebackType) -> list[dis.Instruction]:

@@ -6,19 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lastgood.core.errors import TrainingHalted
 from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.diagnosis import raised
 from lastgood.torch import tree
 from lastgood.torch.checks.exact import ExactCheck
 
-_ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
-_NEVER = (torch.OutOfMemoryError, MemoryError, RecursionError, NotImplementedError, TrainingHalted)
-
 
 def may_be_tested(error: BaseException) -> bool:
-    """False for an interrupt, and for the errors that no number is the cause of."""
-    return isinstance(error, Exception) and not isinstance(error, _NEVER)
+    return raised.may_be_tested(error) and not isinstance(error, torch.OutOfMemoryError)
 
 
 def is_worth_testing(error: BaseException, saw_bad_values: bool) -> bool:
@@ -38,7 +33,7 @@ def bad_operands(error: BaseException) -> list[Suspect]:
 
     That is all the evidence there is for a step that cannot be replayed.
     """
-    if not isinstance(error, _ABOUT_VALUES) or isinstance(error, _NEVER):
+    if not (isinstance(error, raised.ABOUT_VALUES) and may_be_tested(error)):
         return []
     # Two frames, since a library often raises from a small helper.
     return _suspects(raised.operands(error, depth=2))

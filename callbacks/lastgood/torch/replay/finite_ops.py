@@ -1,9 +1,7 @@
 """Dispatch modes that put numbers in the place of NaN, so that a step gets past it."""
 
-import inspect
 import math
 import os
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +10,14 @@ from torch import Tensor
 
 from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
+from lastgood.diagnosis.raised import LARGE
 from lastgood.runtime.deaths import Care
 from lastgood.torch import _compat
-from lastgood.torch._compat import OpOverload, TorchDispatchMode
+from lastgood.torch.replay import ops
+from lastgood.torch.replay.ops import OpCall, OpMode, among, tensors_in
 
 # Gives the values that stand in for a tensor's NaNs.
 Fill = Callable[[Tensor], Tensor]
-
-LARGE = 1e4  # stands in for an infinity. It fits float16, and still works as a mask
 
 
 def varied(tensor: Tensor) -> Tensor:
@@ -38,7 +36,7 @@ def identity(tensor: Tensor) -> Tensor:
 FILLS = (varied, identity)
 
 
-class FiniteValues(TorchDispatchMode):
+class FiniteValues(OpMode):
     """A dispatch mode in which no operation takes or gives NaN or Inf.
 
     Attributes:
@@ -58,18 +56,13 @@ class FiniteValues(TorchDispatchMode):
         filled = torch.where(value.isnan(), self._fill(value).to(value.dtype), value)
         return filled.nan_to_num(posinf=LARGE, neginf=-LARGE)
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if _compat.is_view(op) or "empty" in _compat.op_name(op):
-            return op(*args, **kwargs)
-        written = _compat.flatten_arguments(_compat.written_by(op, args, kwargs))[0]
-        flat, structure = _compat.flatten_arguments((args, kwargs))
-        flat = [a if any(a is w for w in written) else self.finite(a) for a in flat]
-        args, kwargs = _compat.unflatten_arguments(flat, structure)
-        result = op(*args, **kwargs)
-        for tensor in (*written, *_compat.flatten_arguments(result)[0]):
+    def handle(self, call: OpCall) -> Any:
+        if call.is_view or "empty" in call.name:
+            return call.run()
+        written = call.written()
+        given = [a if among(a, written) else self.finite(a) for a in call.arguments()]
+        result = call.with_arguments(given).run()
+        for tensor in (*written, *tensors_in(result)):
             finite = self.finite(tensor)
             if finite is not tensor:
                 tensor.copy_(finite)
@@ -92,15 +85,13 @@ class StopNaN(FiniteValues):
         self._op = ""
         self._has_gradients = False
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def handle(self, call: OpCall) -> Any:
         in_backward = _compat.running_node() is not None
         self._has_gradients |= in_backward
         if in_backward or (self._has_gradients and not torch.is_grad_enabled()):
-            return op(*args, **kwargs or {})
-        self._op = _compat.op_name(op)
-        return super().__torch_dispatch__(op, types, args, kwargs)
+            return call.run()
+        self._op = call.name
+        return super().handle(call)
 
     def finite(self, value: Any) -> Any:
         if not (_is_dense(value) and type(value) in (Tensor, torch.nn.Parameter)):
@@ -126,8 +117,7 @@ def _is_dense(value: object) -> bool:
 
 
 def _caller() -> Frame:
-    """The innermost frame that is neither PyTorch's nor this file's."""
-    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    files = ((frame, frame.f_code.co_filename) for frame in stack)
-    found = next(f for f, file in files if file != __file__ and frames.package_of(file) != "torch")
-    return Frame(found.f_code, found.f_lasti)
+    """The innermost frame that is neither PyTorch's nor this mode's."""
+    own = __file__, ops.__file__
+    files = ((frame, frame.code.co_filename) for frame in frames.stack())
+    return next(f for f, file in files if file not in own and frames.package_of(file) != "torch")

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lastgood.core.errors import CannotRerun
 from lastgood.detection.finite import Suspect
 from lastgood.torch import _compat, dtensor, raw
-from lastgood.torch._compat import OpOverload, TorchDispatchMode
 from lastgood.torch.batch import TorchBatch
+from lastgood.torch.replay.ops import OpCall, OpMode, tensors_in
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.window import Observer, TorchWindow
 
@@ -30,16 +29,15 @@ def kept_on_purpose(window: TorchWindow, suspects: Sequence[Suspect]) -> list[Su
     A rerun shows how they were made. Where there can be none, or the step did not make them, their
     values have to tell.
     """
-    observer = _Sources()
+    observer = _Sources(window)
     if window.calls and not window.is_collective:
-        with suppress(CannotRerun, Exception):
-            observer.window = window
+        with suppress(Exception):
             window.rerun(observer)
     checker = window.inventory.checker
     return [s for s in suspects if observer.found.get(s.name, checker.looks_deliberate(s))]
 
 
-class _InfinitySources(TorchDispatchMode):
+class _InfinitySources(OpMode):
     """Notes for each result with an infinity whether that goes back to a literal, or to data.
 
     Attributes:
@@ -51,20 +49,17 @@ class _InfinitySources(TorchDispatchMode):
         self.deliberate: dict[object, bool] = {}
         self._constant: set[object] = set()  # the storages that no floating-point data went into
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = _compat.op_name(op)
+    def handle(self, call: OpCall) -> Any:
+        name = call.name
         shape_only = name in _OVERWRITING or name.endswith("_like") or name.startswith("new_")
         is_literal = name == "lift_fresh"
-        if (_compat.is_view(op) and not is_literal) or "empty" in name:
-            return op(*args, **kwargs)
-        inputs = [] if is_literal else _floats((args[shape_only:], kwargs))
+        if (call.is_view and not is_literal) or "empty" in name:
+            return call.run()
+        inputs = [] if is_literal else _floats((call.args[shape_only:], call.kwargs))
         handed_on = [self.deliberate.get(_key(t), True) for t in inputs if t.isinf().any()]
         is_constant = all(_key(tensor) in self._constant for tensor in inputs)
-        result = op(*args, **kwargs)
-        for tensor in _floats((result, _compat.written_by(op, args, kwargs))):
+        result = call.run()
+        for tensor in _floats((result, call.written())):
             key = _key(tensor)
             (self._constant.add if is_constant else self._constant.discard)(key)
             if tensor.isinf().any():
@@ -80,18 +75,17 @@ class _Sources(Observer):
         found: By name, whether the infinities that it has put into an untrained tensor are meant.
     """
 
-    window: TorchWindow
-
-    def __init__(self) -> None:
+    def __init__(self, window: TorchWindow) -> None:
+        self._window = window
         self.mode = self._sources = _InfinitySources()
         self.found: dict[str, bool] = {}
 
     def begin(self, index: TensorIndex, undo: ExitStack) -> TorchBatch:
-        inventory = self.window.inventory
+        inventory = self._window.inventory
         self._index = index
         suspects = inventory.check.exact.check(index.untrained()).suspects
         self._older = {bad.name for bad in inventory.checker.find_bad(suspects)}
-        batch = self.window.batch.copy({})
+        batch = self._window.batch.copy({})
         given = _floats(list(batch.leaves().values()))
         self._sources.deliberate.update({_key(t): False for t in given if t.isinf().any()})
         return batch
@@ -113,8 +107,7 @@ class _Sources(Observer):
 
 
 def _floats(values: object) -> list[Tensor]:
-    tensors = (v for v in _compat.flatten_arguments(values)[0] if isinstance(v, Tensor))
-    plain = (t for t in tensors if type(t) is torch.nn.Parameter or raw.is_dense(t))
+    plain = (t for t in tensors_in(values) if type(t) is torch.nn.Parameter or raw.is_dense(t))
     return [t for t in plain if t.is_floating_point() and t.layout is torch.strided]
 
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lastgood.runtime.patching import Patches
 from lastgood.torch import _compat
-from lastgood.torch._compat import OpOverload, TorchDispatchMode
+from lastgood.torch.replay.ops import OpCall, OpMode
 from lastgood.torch.state import TensorIndex
 
 
@@ -37,12 +37,10 @@ def _call_bare(model: nn.Module, ddp_forward: object, /, *args: Any, **kwargs: A
     return model(*args, **kwargs)
 
 
-class _RefuseCollectives(TorchDispatchMode):
+class _RefuseCollectives(OpMode):
     """Raises at any collective."""
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if _compat.is_collective(op):
-            raise RuntimeError(f"the step calls {op}, which one rank cannot replay by itself")
-        return op(*args, **kwargs or {})
+    def handle(self, call: OpCall) -> Any:
+        if _compat.is_collective(call.op):
+            raise RuntimeError(f"the step calls {call.op}, which one rank cannot replay by itself")
+        return call.run()

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import Counter, defaultdict
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,20 +12,22 @@ from lastgood.diagnosis import frames
 from lastgood.diagnosis.frames import Frame
 from lastgood.diagnosis.provenance import OpLocation
 from lastgood.torch import _compat
+from lastgood.torch.window import TorchWindow
+
+# Frames further out than these are no part of the step.
+_ENTRIES = TorchWindow.run_calls.__code__, _compat.BACKWARD_ENTRY
 
 
 class OpLocator:
-    """Locates the operations of one replay.
+    """Locates the operations of one rerun of a window."""
 
-    Args:
-        modules: Each module's path, by its id.
-        entry: The code that starts the step. Frames further out are not part of it.
-    """
-
-    def __init__(self, modules: dict[int, str], entry: CodeType) -> None:
+    def __init__(self, window: TorchWindow) -> None:
         self.optimizer: str | None = None
-        self._modules = modules
-        self._entry = entry
+        self._modules = {
+            id(module): _compat.uncompiled_path(path)
+            for name, root in window.inventory.index().state.modules.items()
+            for path, module in root.named_modules(prefix=name)
+        }
         self._forward: dict[int, tuple[OpLocation, Any]] = {}
         self._runs: dict[Any, Counter[str]] = defaultdict(Counter)
 
@@ -90,7 +92,7 @@ class OpLocator:
         stack = []
         frame: FrameType | None = inspect.currentframe()
         frame = frame and frame.f_back and frame.f_back.f_back
-        while frame and frame.f_code not in (self._entry, _compat.BACKWARD_ENTRY):
+        while frame and frame.f_code not in _ENTRIES:
             stack.append(frame)
             frame = frame.f_back
         return stack

@@ -16,29 +16,21 @@ from lastgood.core.incident import Phase
 from lastgood.core.stats import ROUNDING
 from lastgood.diagnosis import raised
 from lastgood.diagnosis.budget import Budget
-from lastgood.diagnosis.experiments import (
-    Change,
-    FillNaN,
-    Nudge,
-    OptionChange,
-    StateChange,
-    WeightPeak,
-    Widen,
-)
+from lastgood.diagnosis.experiments import Change, WeightPeak
 from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import HARMLESS, Cause
 from lastgood.diagnosis.raised import ErrorSite
 from lastgood.diagnosis.replay import Replay
-from lastgood.diagnosis.searches import FillZeroRows, Redraw
 from lastgood.runtime.capture import Capture
 from lastgood.storage.schema import FORMAT, TorchFailedBatch
-from lastgood.torch import _compat, dtensor, ragged, rng, tree
+from lastgood.torch import dtensor, ragged, rng, tree
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.capture import entries
 from lastgood.torch.checkpoint import files
 from lastgood.torch.checks.step_checks import STOPPED
-from lastgood.torch.replay import changes, counted
+from lastgood.torch.replay import changes
 from lastgood.torch.replay.locations import OpLocator
+from lastgood.torch.replay.ops import OpMode
 from lastgood.torch.replay.tracer import Tracer
 from lastgood.torch.state import TensorIndex
 from lastgood.torch.tree import NamedTensor
@@ -93,7 +85,6 @@ class Trial(UndoneUpdates):
 
     Args:
         get_batch: Gives the batch, once the state is rewound.
-        change: Changes the state until the `ExitStack` is closed.
 
     Attributes:
         cause: Under a `Tracer`, that of the failure.
@@ -103,11 +94,7 @@ class Trial(UndoneUpdates):
     """
 
     def __init__(
-        self,
-        failed: FailedStep,
-        get_batch: Callable[[], TorchBatch],
-        mode: AbstractContextManager[object] | None = None,
-        change: Callable[[TensorIndex, ExitStack], None] | None = None,
+        self, failed: FailedStep, get_batch: Callable[[], TorchBatch], mode: OpMode | None
     ) -> None:
         super().__init__(failed)
         self.mode = mode
@@ -122,16 +109,16 @@ class Trial(UndoneUpdates):
         self._phase = failed.phase or "update"
         self._is_collective = failed.window.is_collective
         self._tracer = mode if isinstance(mode, Tracer) else None
+        self._change = mode if isinstance(mode, changes.ChangedOps) else None
         self._get_batch = get_batch
-        self._change = change
 
     def begin(self, index: TensorIndex, undo: ExitStack) -> TorchBatch:
         super().begin(index, undo)
         # A cure must hold for the gradients too, unless a loss scale may overflow them anyway.
-        is_cure = isinstance(self.mode, changes.ChangedOps) and not index.state.scalers
+        is_cure = self._change is not None and not index.state.scalers
         self._checks_gradients = self._phase == "backward" or is_cure
         if self._change:
-            self._change(index, undo)
+            self._change.begin(index, undo)
         self._batch = self._get_batch()
         if self._tracer:
             _label_inputs(self._tracer, self._batch)
@@ -141,8 +128,8 @@ class Trial(UndoneUpdates):
         return self._tracer.paused() if self._tracer else nullcontext()
 
     def before_call(self, position: int) -> None:
-        if isinstance(self.mode, changes.ChangedOps):
-            self.mode.before_call(position)
+        if self._change:
+            self._change.before_call(position)
 
     def on_backward(self, losses: list[Tensor], run_backward: Callable[[], None]) -> None:
         self.moved_by = self._mover
@@ -204,8 +191,6 @@ class Trial(UndoneUpdates):
         self._check(list(self.index.all_tensors()), may_be_infinite=untrained)
 
     def end(self, error: Exception | None) -> None:
-        if isinstance(self.mode, changes.ChangedOps):
-            self.mode.after_calls()
         if not self.has_failed:
             self.position = self._window.position
         if error is None:
@@ -307,34 +292,17 @@ class TorchReplay(Replay):
         return trial.has_failed
 
     def fails_with(self, change: Change, budget: Budget) -> bool | None:
-        mode = changes.ChangedOps(budget)
-        state_change = None
-        if isinstance(change, Widen):
-            mode = changes.WidenedOps(budget, getattr(torch, change.dtype))
-            weights = self._window.inventory.index().optimized
-            if self.phase == "update" and any(w.dtype in mode.narrower for w in weights):
-                return None  # an update in place stays as narrow as the weights
-        elif isinstance(change, Nudge | FillNaN):
-            mode = changes.ChangedCall(budget, self._locator(), change)
-        elif isinstance(change, Redraw):
-            reach = self._window.find_reach().objects.values()
-            mode = counted.RedrawnOps(budget, self._locator(), change, reach)
-        elif isinstance(change, FillZeroRows):
-            mode = counted.FilledZeroRows(budget, self._locator(), change)
-        elif isinstance(change, OptionChange):
-            if not changes.new_options(change, self._window.inventory.index()):
-                return None
-            state_change = partial(changes.change_options, change)
-        elif isinstance(change, StateChange):
-            state_change = partial(changes.change_state, change)
-        trial = self._try({}, mode, state_change)
-        return trial.has_failed if mode.applied or state_change else None
+        mode = changes.mode_for(change, budget, self._window, self.phase == "update")
+        if mode is None:
+            return None
+        trial = self._try({}, mode)
+        return trial.has_failed if mode.applied else None
 
     def weight_peaks(self) -> list[WeightPeak]:
         return changes.weight_peaks(self._window.inventory.index())
 
     def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
-        tracer = Tracer(self._locator(), budget, self.collective, unwritten)
+        tracer = Tracer(OpLocator(self._window), budget, self.collective, unwritten)
         trial = self._try({}, tracer)
         self.narrow = tracer.narrow
         self.elements = tracer.elements
@@ -369,13 +337,8 @@ class TorchReplay(Replay):
         else:
             file.write(content)
 
-    def _try(
-        self,
-        substitutes: Substitutes,
-        mode: AbstractContextManager[object] | None = None,
-        change: Callable[[TensorIndex, ExitStack], None] | None = None,
-    ) -> Trial:
-        trial = Trial(self._failed, partial(self._batch.copy, substitutes), mode, change)
+    def _try(self, substitutes: Substitutes, mode: OpMode | None = None) -> Trial:
+        trial = Trial(self._failed, partial(self._batch.copy, substitutes), mode)
         trial.prepare = self._prepare
         self._window.rerun(trial)
         return trial
@@ -408,11 +371,3 @@ class TorchReplay(Replay):
         self._failed_position = trial.position
         all_add_up = self.phase == "update" and len(self._window.calls) > 1
         self.failed_micro_batch = None if all_add_up else trial.position
-
-    def _locator(self) -> OpLocator:
-        module_paths = {
-            id(module): _compat.uncompiled_path(path)
-            for name, root in self._window.inventory.index().state.modules.items()
-            for path, module in root.named_modules(prefix=name)
-        }
-        return OpLocator(module_paths, TorchWindow.run_calls.__code__)

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lastgood.torch import _compat
-from lastgood.torch._compat import OpOverload, TorchDispatchMode
 from lastgood.torch.capture.copies import TensorCopy
+from lastgood.torch.replay.ops import OpCall, OpMode, tensors_in
 
 
-class UndoSideEffects(TorchDispatchMode):
+class UndoSideEffects(OpMode):
     """A block whose writes to older tensors and to gradients are undone.
 
     It saves each of those when the block first meets it.
@@ -38,20 +38,17 @@ class UndoSideEffects(TorchDispatchMode):
         super().__exit__(*exception)
         self._undo.close()
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        for tensor in _tensors((args, kwargs)):
+    def handle(self, call: OpCall) -> Any:
+        for tensor in tensors_in(call.arguments()):
             self._note_leaf(tensor)
-        written = _tensors(_compat.written_by(op, args, kwargs))
+        written = call.written()
         for tensor in written:
             if _storage(tensor) not in self._new_storages:
                 # The tensor may be a view that nothing else keeps alive.
                 self._undo.callback(_restore, tensor, TensorCopy(tensor, "device"))
-        result = op(*args, **kwargs)
-        if not (written or _compat.is_view(op)):
-            self._new_storages.update(map(_storage, _tensors(result)))
+        result = call.run()
+        if not (written or call.is_view):
+            self._new_storages.update(map(_storage, tensors_in(result)))
         return result
 
     def _note_leaf(self, tensor: Tensor) -> None:
@@ -66,10 +63,6 @@ class UndoSideEffects(TorchDispatchMode):
 
 def _restore(tensor: Tensor, saved: TensorCopy) -> None:
     saved.restore() if tensor.grad_fn is None else tensor.data.copy_(saved.load())
-
-
-def _tensors(values: object) -> list[Tensor]:
-    return [value for value in _compat.flatten_arguments(values)[0] if isinstance(value, Tensor)]
 
 
 def _storage(tensor: Tensor) -> object:

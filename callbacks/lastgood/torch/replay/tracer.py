@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,22 @@ import torch
 from torch import Tensor
 
 from lastgood.diagnosis.budget import Budget
-from lastgood.diagnosis.provenance import HARMLESS, Array, Cause, Labels, Operation, Provenance
+from lastgood.diagnosis.provenance import (
+    HARMLESS,
+    Array,
+    Cause,
+    Labels,
+    Operation,
+    OpLocation,
+    Provenance,
+)
 from lastgood.torch import _compat, dtensor
-from lastgood.torch._compat import OpOverload, TorchDispatchMode, TreeSpec
 from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.replay.locations import OpLocator
+from lastgood.torch.replay.ops import OpCall, OpMode, among, dtype_name, tensors_in
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(OpMode):
     """A dispatch mode that labels each bad value with its cause.
 
     Labels belong to storages, so views need no handling, and they go when the storage does.
@@ -38,7 +46,7 @@ class Tracer(TorchDispatchMode):
         self.narrow = False
         self.escaped: Cause | None = None
         self.last_bad_results: list[Tensor] = []
-        self._collective = collective
+        self._survived = (Exception,) if collective else ()
         self.locator = locator
         self._budget = budget
         self._provenance = Provenance()
@@ -73,89 +81,75 @@ class Tracer(TorchDispatchMode):
                 link.location = self.locator.with_iteration(*self._keys[id(link.location)])
         return cause
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        results: list[Any] = []
-        if any(map(_wraps_tensors, _compat.flatten_arguments((args, kwargs))[0])):
+    def handle(self, call: OpCall) -> Any:
+        if any(map(_wraps_tensors, call.arguments())):
             return NotImplemented  # it comes back as operations on the tensors inside
+        label = None
+        with suppress(*self._survived):
+            label = None if self._paused else self._prepare(call)
+        result = call.run()
+        if label:
+            with suppress(*self._survived):
+                label(result)
+        return result
 
-        def run() -> Any:
-            results.append(None)
-            results[0] = (op(*args, **kwargs),)
-            return results[0][0]
-
-        try:
-            return self._trace_op(op, args, kwargs, run)
-        except Exception:
-            if not self._collective or (results and results[0] is None):
-                raise
-            return results[0][0] if results else run()
-
-    def _trace_op(self, op: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        primitive = _compat.op_name(op)
-        if self._paused:
-            return run()
+    def _prepare(self, call: OpCall) -> Callable[[Any], None] | None:
+        """Does what must come ahead of an operation, and gives what labels its result."""
+        primitive, args = call.name, call.args
         if "empty" in primitive:
-            return self._fill(primitive, run())
-        if _compat.is_collective(op):
-            cause = self.find_cause(_floats(_compat.sent_by(op, args)))
+            return partial(self._fill, primitive)
+        if _compat.is_collective(call.op):
+            cause = self.find_cause(_floats(_compat.sent_by(call.op, args)))
             self.escaped = self.escaped or (cause if cause and not cause.constant else None)
-            return run()
+            return None
         self._budget.check()
         location, key = self.locator.locate(primitive)
         if self._inputs and primitive in ("lift_fresh", "scalar_tensor"):
-            return self._label_new_input(run())
-        if _compat.is_view(op):
-            return run()
-
+            return self._label_new_input
+        if call.is_view:
+            return None
         if _tests_for_nan(primitive, args) and _is_float(args[0]) and _peak(args[0]) == math.inf:
             self._provenance.note_test(_host(args[0]), self._load(_dense(args[0])))
-        flat, structure = _compat.flatten_arguments((args, kwargs))
-        written = _floats(_compat.written_by(op, args, kwargs))
-        before = [a.clone() if any(a is w for w in written) else a for a in flat]
-        result = run()
-        results = _results(result, written)
+        return partial(self._label_results, call, call.spare(), location, key)
+
+    def _label_results(
+        self, call: OpCall, before: OpCall, location: OpLocation, key: Any, result: Any
+    ) -> None:
+        results = _results(call, result)
         self.narrow |= any(tensor.element_size() == 2 for tensor in results)
         self.elements += sum(tensor.numel() for tensor in results)
         peak = max(map(_peak, results), default=0.0)
         if peak < math.inf:
             self._peaks[key].append(peak)
-            return result
+            return
 
         location = location._replace(history=tuple(self._peaks[key]))
         self._keys[id(location)] = location, key
-        positions = [i for i, a in enumerate(flat) if _is_float(a)]
         operation = Operation(
             location,
-            operands=[_host(before[i]) for i in positions],
-            labels=[self._load(_dense(flat[i])) for i in positions],
-            scalars=_scalars(primitive, flat),
+            operands=[_host(tensor) for tensor in _floats(before.arguments())],
+            labels=[self._load(_dense(tensor)) for tensor in _floats(call.arguments())],
+            scalars=_scalars(call.name, call.arguments()),
             results=[_host(tensor) for tensor in results],
-            dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in results],
-            probe=partial(_probe, op, before, structure, positions),
+            dtypes=[dtype_name(tensor) for tensor in results],
+            probe=partial(_probe, before),
         )
         for tensor, labels in zip(results, self._provenance.label_results(operation), strict=True):
             self._store(_dense(tensor), labels)
         self.last_bad_results = results
-        return result
 
-    def _fill(self, primitive: str, new: Tensor) -> Tensor:
+    def _fill(self, primitive: str, new: Tensor) -> None:
         if _is_float(new) and new.layout is torch.strided:
             new.fill_(self._unwritten)
             if math.isnan(self._unwritten):
                 location = self.locator.here(primitive)
-                dtype = str(new.dtype).removeprefix("torch.")
-                self._store(new, self._provenance.label_unwritten(location, dtype))
-        return new
+                self._store(new, self._provenance.label_unwritten(location, dtype_name(new)))
 
-    def _label_new_input(self, tensor: Tensor) -> Tensor:
+    def _label_new_input(self, tensor: Tensor) -> None:
         if _is_float(tensor) and _peak(tensor) == math.inf:
             has_nan = bool(tensor.isnan().any())
             for name in [name for name, nan in self._inputs if nan == has_nan][:1]:
                 self.label_input(name, tensor)
-        return tensor
 
     def _load(self, tensor: Tensor) -> Labels | None:
         known = self._labels.get(_compat.storage_key(tensor))
@@ -181,19 +175,23 @@ class Tracer(TorchDispatchMode):
         self._labels[storage] = known
 
 
-def _probe(
-    op: OpOverload, flat: list[Any], structure: TreeSpec, positions: list[int], masks: list[Array]
-) -> list[Array]:
-    given = [a.clone() if isinstance(a, Tensor) and not _is_float(a) else a for a in flat]
-    given = [HARMLESS if type(a) is float and not math.isfinite(a) else a for a in given]
-    for position, mask in zip(positions, masks, strict=True):
-        harmless = torch.full_like(flat[position], HARMLESS)
-        given[position] = harmless.masked_fill_(torch.tensor(mask).to(harmless.device), math.nan)
-    args, kwargs = _compat.unflatten_arguments(given, structure)
+def _probe(call: OpCall, masks: list[Array]) -> list[Array]:
+    remaining = iter(masks)
+
+    def harmless(value: Any) -> Any:
+        if _is_float(value):
+            mask = torch.tensor(next(remaining)).to(value.device)
+            return torch.full_like(value, HARMLESS).masked_fill_(mask, math.nan)
+        if isinstance(value, Tensor):
+            return value.clone()
+        return HARMLESS if type(value) is float and not math.isfinite(value) else value
+
+    given = list(map(harmless, call.arguments()))
+    call = call.with_arguments(given)
     devices = {a.device for a in given if isinstance(a, Tensor) and a.device.type != "cpu"}
     kind = next((device.type for device in devices), "cuda")
     with torch.random.fork_rng(list(devices), device_type=kind):
-        results = _results(op(*args, **kwargs), _floats(_compat.written_by(op, args, kwargs)))
+        results = _results(call, call.run())
     return [result.isnan().numpy(force=True) for result in results]
 
 
@@ -207,12 +205,13 @@ def _tests_for_nan(primitive: str, args: Any) -> bool:
     return primitive == "isnan" or primitive.startswith("nan")
 
 
-def _results(result: Any, written: list[Tensor]) -> list[Tensor]:
-    return written + [t for t in _floats(result) if not any(t is w for w in written)]
+def _results(call: OpCall, result: Any) -> list[Tensor]:
+    written = _floats(call.written())
+    return written + [tensor for tensor in _floats(result) if not among(tensor, written)]
 
 
-def _floats(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _compat.flatten_arguments(value)[0] if _is_float(leaf)]
+def _floats(values: object) -> list[Tensor]:
+    return list(filter(_is_float, tensors_in(values)))
 
 
 def _scalars(primitive: str, arguments: list[Any]) -> list[float]:

@@ -33,14 +33,14 @@ class Budget:
         self.checks = 0
         self._operations = operations
         self._end = time.monotonic() + seconds
-        self._agree = agree
+        self.agree = agree
         self._whole = whole
 
     def check(self) -> None:
         self.checks += 1
         if self._whole:
             self._whole.check()
-        if self._agree(time.monotonic() > self._end) or self.checks > self._operations:
+        if self.agree(time.monotonic() > self._end) or self.checks > self._operations:
             raise OverBudget
 
     def part(self, operations: int) -> "Budget":

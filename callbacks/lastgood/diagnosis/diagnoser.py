@@ -12,7 +12,7 @@ from lastgood.core.incident import BadTensor, Origin
 from lastgood.core.stats import StepStats
 from lastgood.diagnosis import origin, samples
 from lastgood.diagnosis.budget import OverBudget
-from lastgood.diagnosis.examination import OVER_BUDGET, Examination, same_place
+from lastgood.diagnosis.examination import LIMITED, OVER_BUDGET, Examination, same_place
 from lastgood.diagnosis.experiments import Outcomes, RunPast
 from lastgood.diagnosis.replay import Diagnosis, NoReplay, Replay
 from lastgood.diagnosis.rows import Rows
@@ -25,7 +25,6 @@ _SHARE = 0.05
 _REPEATS = 4  # traced in any case; after these, only the 8th, the 16th and so on
 _KINDS = 256
 _RECENT = 20
-_UNKNOWN_PAST = RunPast()
 
 
 @dataclass
@@ -73,7 +72,7 @@ class Diagnoser:
         healthy: Batch | None,
         halting: bool,
         bad_data: bool,
-        past: RunPast = _UNKNOWN_PAST,
+        past: RunPast,
     ) -> Diagnosis:
         """Never raises an `Exception`: a diagnosis that crashes costs only the diagnosis."""
         diagnosis = Diagnosis()
@@ -148,7 +147,7 @@ class Diagnoser:
 
 def _make_do(diagnosis: Diagnosis, limit: NoReplay, bad_batch: Batch | None) -> None:
     """Says what is known with no replay."""
-    note = diagnosis.note = f"Diagnosis is limited: {limit.why}."
+    note = diagnosis.note = LIMITED.format(limit.why)
     marked = bad_batch and _marked(bad_batch, Origin("input", hint=note))
     diagnosis.origin = marked or limit.origin or (limit.phase and Origin(limit.phase, hint=note))
 

@@ -6,29 +6,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
-
 from lastgood.core.batch import Arrays, Batch
 from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import Origin
-from lastgood.diagnosis import candidates, experiments, hints, samples
+from lastgood.diagnosis import hints, samples
 from lastgood.diagnosis.budget import HANG_S, OPERATIONS, Budget, OverBudget
-from lastgood.diagnosis.candidates import Candidates
-from lastgood.diagnosis.experiments import Change, Outcomes, RunPast, ScaleInputs
-from lastgood.diagnosis.layout import Substitutes
+from lastgood.diagnosis.candidates import MOST_REPLAYS, Candidates, blame
+from lastgood.diagnosis.experiments import Outcomes, RunPast
 from lastgood.diagnosis.origin import Trail
 from lastgood.diagnosis.provenance import Array
 from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
-from lastgood.diagnosis.rows import Rows
+from lastgood.diagnosis.rows import Fails, Rows
 
-# A diagnosis may make as many replays as give this many elements, within these bounds.
-_ELEMENTS = 2**32
-_FEWEST_REPLAYS = 64
-_MOST_REPLAYS = 2000
-# A changed step may loop for ever. It gets so many operations, and this multiple of the trace's.
-_OPERATIONS = 5000
-_LONGER = 10
-
+LIMITED = "Diagnosis is limited: {}."
 OVER_BUDGET = "The diagnosis came to the limit of its work, and is incomplete."
 _NO_REPEAT = (
     "The failure did not repeat with the same state, batch and random numbers. That points to "
@@ -75,8 +65,6 @@ class Examination:
         self._growth = growth
         self._agree = agree if replay.collective else bool
         self._budget = Budget()
-        self._operations = _OPERATIONS
-        self._replays = 0
         self._trail: Trail | None = None
 
     def run(self, known: Origin | None = None, tested: Outcomes | None = None) -> None:
@@ -88,18 +76,24 @@ class Examination:
         diagnosis.new = known is None
         if not (self._reproduce() and self._trace()):
             return
+        candidates = Candidates(self._replay, self._batch, self._past, self._budget)
+        self.outcomes = candidates.outcomes
+        # Ranks that replay together make no experiments.
+        trail = None if self._replay.collective else self._trail
         try:
-            self._look_for_lost_nan()
+            if trail and trail.culprit.location:
+                trail = replace(trail, lost=candidates.lost_nan(trail.cause))
+                self._follow(trail)
             diagnosis.new |= not same_place(known, diagnosis.origin)
             if tested and not diagnosis.new:
                 self.outcomes = tested
-            elif self._trail and not (self._growth or self._replay.collective):
-                self._candidates.try_optimizer()
+            elif trail and not self._growth:
+                candidates.try_optimizer()
             if not self.outcomes.overshoot:
-                self._find_rows()
-                if diagnosis.new:
+                self._find_rows(candidates.fails)
+                if trail and diagnosis.new:
                     with suppress(OverBudget):
-                        self._experiment()
+                        self._experiment(trail, candidates)
         finally:
             self._conclude()
 
@@ -107,7 +101,7 @@ class Examination:
         replay = self._replay
         began = time.monotonic()
         has_failed = replay.reproduce()
-        seconds = max(HANG_S, _MOST_REPLAYS * (time.monotonic() - began))
+        seconds = max(HANG_S, MOST_REPLAYS * (time.monotonic() - began))
         self._budget = Budget(OPERATIONS, seconds, self._agree)
         if not has_failed:
             if self._reads_unwritten_memory(is_clean=False):
@@ -155,7 +149,6 @@ class Examination:
             diagnosis.note = f"The step could not be replayed op by op: {why}"
             diagnosis.origin = replay.origin or diagnosis.origin
             return True
-        self._operations += _LONGER * self._budget.checks
         if traced and replay.if_clean and traced[0].constant and not traced[0].nan:
             # A mask in the model's outputs does no harm by itself.
             diagnosis.origin = Origin(replay.phase, hint=replay.if_clean)
@@ -195,20 +188,7 @@ class Examination:
         self._trail = trail
         self._diagnosis.origin = trail.origin()
 
-    def _look_for_lost_nan(self) -> None:
-        def cures_input(name: str, value: float) -> bool | None:
-            values = self._batch.arrays().get(name)
-            if values is None:
-                return None
-            failed = self._fails({name: np.where(np.isnan(values), value, values)})
-            return None if failed is None else not failed
-
-        trail = self._trail
-        if trail and trail.culprit.location and not self._replay.collective:
-            lost = experiments.lost_nan(trail.cause, self._cures, cures_input)
-            self._follow(replace(trail, lost=lost))
-
-    def _find_rows(self) -> None:
+    def _find_rows(self, fails: Fails) -> None:
         arrays = self._batch.arrays()
         good = _comparable(self._healthy, arrays)
         # What every step is given alike, such as frozen weights, has no rows to blame.
@@ -221,15 +201,15 @@ class Examination:
         if len(marked) == 1 or not (self._diagnosis.new or any(self._batch.draws)):
             return
         if good and not marked:
-            failed = self._fails(good)
+            failed = fails(good)
             self._amend(blame=None if failed is None else "state" if failed else "batch")
         # Samples hold more than arrays, so the other batch's may not have fitted in.
         if rows.count and (self._origin.blame != "state" or not rows.is_stacked):
-            culprits = rows.culprits(self._fails, good)
+            culprits = rows.culprits(fails, good)
             if culprits:
                 self._blame_rows(rows, culprits)
                 if self._diagnosis.new and self._origin.phase != "input":
-                    self.outcomes.without_rows = rows.passes_without(culprits, self._fails)
+                    self.outcomes.without_rows = rows.passes_without(culprits, fails)
 
     def _blame_rows(self, rows: Rows, culprits: tuple[int, ...]) -> None:
         self._amend(rows=culprits, blame="batch")
@@ -237,15 +217,14 @@ class Examination:
         draw = next(iter(self._batch.draws[position:]), None)
         self._amend(samples=samples.of_rows(draw, rows, culprits))
 
-    def _experiment(self) -> None:
-        trail = self._trail
-        seen = trail and trail.evidence
-        if not (trail and seen and trail.culprit.location) or self._replay.collective:
+    def _experiment(self, trail: Trail, candidates: Candidates) -> None:
+        seen, location = trail.evidence, trail.culprit.location
+        if not (seen and location):
             return
         if self._has_diverged:
-            self._candidates.try_snapshot()
+            candidates.try_snapshot()
         else:
-            self._candidates.try_all(self._origin, seen, trail.culprit.location.call)
+            candidates.try_all(self._origin, seen, location.call)
 
     def _conclude(self) -> None:
         outcomes = self.outcomes
@@ -254,18 +233,13 @@ class Examination:
         if self._origin.phase == "input" and source and not source.nonfinite():
             self._amend(hint=_MADE_IN_HOOK)
         elif trail:
-            trail = replace(trail, may_be_in_loop=not outcomes.overshoot)
             seen = trail.evidence
             self._amend(
                 hint=trail.hint(outcomes, self._past.updates, self._has_diverged),
                 tested=seen and hints.tested(seen, outcomes),
-                blame=candidates.blame(self._origin, outcomes),
+                blame=blame(self._origin, outcomes),
                 iteration=None if outcomes.overshoot else self._origin.iteration,
             )
-
-    @property
-    def _candidates(self) -> Candidates:
-        return Candidates(self._replay, self._cures, self._past, self.outcomes)
 
     @property
     def _has_diverged(self) -> bool:
@@ -284,35 +258,6 @@ class Examination:
         position = self._replay.failed_micro_batch
         return {} if position is None else self._batch.split(arrays)[position]
 
-    def _fails(self, substitutes: Substitutes) -> bool | None:
-        """None if the step does not take a batch that is made up in this way."""
-        self._count_replay()
-        try:
-            return self._replay.fails(substitutes)
-        except Exception:
-            if self._replay.collective:
-                raise
-            return None
-
-    def _cures(self, change: Change) -> bool | None:
-        if isinstance(change, ScaleInputs):
-            scaled = experiments.scaled(self._batch.arrays())
-            failed = self._fails(scaled) if scaled else None
-        else:
-            self._count_replay()
-            try:
-                failed = self._replay.fails_with(change, self._budget.part(self._operations))
-            except (Exception, OverBudget):
-                return None
-        return None if failed is None else not failed
-
-    def _count_replay(self) -> None:
-        self._budget.check()
-        self._replays += 1
-        affordable = _ELEMENTS // max(self._replay.elements, 1)
-        if self._agree(self._replays > min(max(affordable, _FEWEST_REPLAYS), _MOST_REPLAYS)):
-            raise OverBudget
-
 
 def find_origin(replay: Replay, batch: Batch) -> Origin:
     """The origin of a failure outside of any run. Its hint says if the search was cut short."""
@@ -321,6 +266,8 @@ def find_origin(replay: Replay, batch: Batch) -> Origin:
         Examination(diagnosis, replay, batch, RunPast()).run()
     except OverBudget:
         diagnosis.note = OVER_BUDGET
+    except CannotRerun as why:
+        diagnosis.note = LIMITED.format(why)
     found = diagnosis.origin or Origin(replay.phase)
     return replace(found, hint=" ".join(filter(None, (found.hint, diagnosis.note))))
 

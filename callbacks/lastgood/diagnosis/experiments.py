@@ -1,24 +1,18 @@
-"""Runs a failed step again with one thing changed, to learn what cures it."""
+"""The changes with which a failed step is run again, to learn what cures it."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lastgood.core.batch import Arrays
-from lastgood.diagnosis.provenance import HARMLESS, Array, CallSite, Cause
+from lastgood.diagnosis.provenance import Array, CallSite
 from lastgood.diagnosis.searches import DrawAtFault, FillZeroRows, Redraw, Sighting
 
 NARROW = ("float16", "bfloat16")
 
-# What stands in for a NaN. A comparison may need a value on either side of its threshold.
-_FILLS = (HARMLESS, 0.0, 1e3)
-_MAX_LOST = 3  # NaNs that are tested for having acted through a comparison
 _HUGE = {"float16": 1e4}  # no weight is initialised so large
 _HUGE_OTHERWISE = 1e6
-_LARGE_INPUT = 10
 _MARGINS = {"float16": 1e-3, "bfloat16": 1e-2}
 _MARGIN_OTHERWISE = 1e-6
 
@@ -83,16 +77,9 @@ class LineSearch:
     """Turns on the optimizer's line search."""
 
 
-class ScaleInputs:
-    """Scales each of the batch's large arrays to a greatest magnitude of 1."""
-
-
 StateChange = FromSnapshot | ResetWeights | HalveWeights | ZeroMoments
 OptionChange = ShortenStep | LiftRate | LineSearch
-Change = StateChange | OptionChange | ScaleInputs | Widen | Nudge | FillNaN | Redraw | FillZeroRows
-
-# Whether the step is finite after a change. None if that could not be tried.
-Cures = Callable[[Change], bool | None]
+Change = StateChange | OptionChange | Widen | Nudge | FillNaN | Redraw | FillZeroRows
 
 
 class WeightPeak(NamedTuple):
@@ -160,42 +147,6 @@ class Outcomes:
         return bool(self.overshoot or self.lifted_rate or self.zero_moments)
 
 
-def lost_nan(
-    cause: Cause, cures: Cures, cures_input: Callable[[str, float], bool | None]
-) -> Cause | None:
-    """An earlier NaN without which `cause` does not arise, although no bad value links them.
-
-    A comparison with NaN is false, so a NaN can empty a mask or end a loop, and be gone.
-    """
-    for earlier in cause.earlier[-_MAX_LOST:]:
-        for value in _FILLS:
-            if earlier.location:
-                cured = cures(FillNaN(earlier.location.call, value))
-            else:
-                cured = cures_input(earlier.input or "", value)
-            if cured:
-                return earlier
-    return None
-
-
-def suspect_weight(weights: Sequence[WeightPeak], zeros: bool, cures: Cures) -> WeightPeak | None:
-    """The one weight whose huge values, or with `zeros` whose being all zero, fail the step."""
-    huge = [weight for weight in weights if abs(weight.value) >= huge_value(weight.dtype)]
-    suspects = huge or [weight for weight in weights if zeros and weight.value == 0]
-
-    def cured_by(chosen: Sequence[WeightPeak]) -> bool:
-        return bool(chosen and cures(ResetWeights(tuple(weight.name for weight in chosen))))
-
-    if not cured_by(suspects):
-        return None
-    while len(suspects) > 1:
-        halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-        # If it takes several, the greatest stands for them.
-        greatest = [max(suspects, key=lambda weight: abs(weight.value))]
-        suspects = next(filter(cured_by, halves), greatest)
-    return suspects[0]
-
-
 def huge_value(dtype: str) -> float:
     return _HUGE.get(dtype, _HUGE_OTHERWISE)
 
@@ -204,13 +155,6 @@ def reset(values: Array, dtype: str) -> Array:
     """A weight's values, as `ResetWeights` leaves them."""
     small = 0.02 * np.random.default_rng(0).standard_normal(values.shape)
     return np.where(np.abs(values) >= huge_value(dtype) if values.any() else True, small, values)
-
-
-def scaled(arrays: Arrays) -> Arrays:
-    """Those of a batch's arrays that `ScaleInputs` changes, as it leaves them."""
-    floats = {name: values for name, values in arrays.items() if values.dtype.kind in "fc"}
-    peaks = {name: np.abs(v[np.isfinite(v)]).max(initial=0) for name, v in floats.items()}
-    return {name: floats[name] / peak for name, peak in peaks.items() if peak > _LARGE_INPUT}
 
 
 def margin(dtype: str) -> float:

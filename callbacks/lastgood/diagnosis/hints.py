@@ -5,6 +5,7 @@ A hint's first sentence is the one to act on. The list of the experiments is kep
 
 import math
 import re
+from dataclasses import replace
 
 from lastgood.diagnosis import experiments, faults
 from lastgood.diagnosis.experiments import Outcomes, Overshoot, WeightPeak
@@ -41,7 +42,8 @@ def for_operation(
     seen: Evidence, outcomes: Outcomes, updates: int | None, diverged: bool, sequel: str = ""
 ) -> str:
     """`updates` counts those made so far, if known. `sequel` says what the value has led to."""
-    fault = faults.explain(seen)
+    # After an overshoot, what looks like a loop is the optimizer's iterations.
+    fault = faults.explain(replace(seen, growth=None) if outcomes.overshoot else seen)
     weight = outcomes.weight
     if diverged:
         sentences = [_advice(_DIVERGED, _SLOWER)]

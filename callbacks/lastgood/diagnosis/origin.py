@@ -21,13 +21,11 @@ class Trail:
     Attributes:
         cause: That of the bad loss, gradient or state.
         lost: An earlier NaN that brought `cause` about through a comparison.
-        may_be_in_loop: False if what looks like a loop is the optimizer's iterations.
     """
 
     cause: Cause
     phase: Phase
     lost: Cause | None = None
-    may_be_in_loop: bool = True
 
     @property
     def culprit(self) -> Cause:
@@ -41,8 +39,7 @@ class Trail:
         location = culprit.location
         if location is None:
             return None
-        is_grown = self.may_be_in_loop and not (culprit.constant or culprit.parent)
-        grown = growth(location.history) if is_grown else None
+        grown = None if culprit.constant or culprit.parent else growth(location.history)
         what = "Gradients" if location.derivative else "Values"
         frame = location.library or location.frame
         backward = any(link.backward for link in self.cause.chain())

@@ -9,8 +9,6 @@ import numpy as np
 
 from lastgood.diagnosis.provenance import Array, OpLocation
 
-_PASSES = 2  # other draws with which a step must pass, so that chance is to blame
-_DRAWS = 5
 _TYPICAL = 0.02  # the size of a value where all others are zero too
 
 
@@ -90,23 +88,6 @@ class DrawAtFault(NamedTuple):
 
 
 C = TypeVar("C", Redraw, FillZeroRows)
-
-
-def passing_draw(cures: Callable[[Redraw], bool | None], quick: bool) -> Redraw | bool | None:
-    """Other numbers with which the step passes. False if it seldom does, None if it draws none.
-
-    If `quick`, one failure settles it.
-    """
-    passed = []
-    for seed in range(_DRAWS):
-        change = Redraw(seed=seed)
-        cured = cures(change)
-        if cured is None or (quick and not cured):
-            return cured
-        passed += [change] * cured
-        if len(passed) == _PASSES:
-            return change
-    return False
 
 
 def draw_at_fault(passing: Redraw, cures: Callable[[Redraw], bool | None]) -> DrawAtFault:

@@ -47,6 +47,11 @@ def test_diagnose_finds_the_origin_in_any_function(transform, value, phase):
         assert phase == "input" or "return jnp.sqrt(params" in str(origin)
 
 
+def test_diagnose_blames_no_update_in_a_function_that_it_cannot_trace():
+    origin = diagnose(lambda x: jnp.asarray(np.asarray(jnp.log(x))).sum(), rows(1, -1))
+    assert (origin.phase, origin.op, origin.rows) == ("forward", None, (1,))
+
+
 def test_diagnose_names_an_nnx_module_and_leaves_it_alone():
     model = Net()
     origin = diagnose(nnx.value_and_grad(lambda m, x: m(x).sum()), model, rows(4, 4, 0.5))

@@ -67,30 +67,24 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | N
     attempt = JaxAttempt(
         "", LeafRoles([], [], []), window, call.batch, call.objects, state.layout, []
     )
-    results: list[Leaf] = []
+
+    def find_origin(failed: JaxAttempt, bad: Sequence[BadTensor]) -> Origin:
+        replay = JaxReplay(failed, state, Communicator(), bad, update=False)
+        return examination.find_origin(replay, call.batch)
+
     try:
         batch = call.batch.with_substitutes({}, copied=True)
         results, _ = jax.block_until_ready(call.run(copy_at_risk(state.leaves), batch))
     except Exception as error:
-        attempt = attempt._replace(error=error)
+        attempt = attempt._replace(error=error, layout=StateLayout([], state.checker))
         with suppress(CannotRerun):
             is_worth_testing = raised.is_worth_testing(error, call.batch)
             if is_worth_testing and raised.finite_outcome(error, attempt, state.leaves) is not None:
-                return _find_origin(
-                    attempt._replace(layout=StateLayout([], state.checker)), state, ()
-                )
+                return find_origin(attempt, ())
         raise
     layout = StateLayout({"result": results}, state.checker)
     bad = state.checker.find_bad(layout.suspects(results))
-    return _find_origin(attempt._replace(layout=layout), state, bad) if bad else None
-
-
-def _find_origin(attempt: JaxAttempt, state: JaxInventory, bad: Sequence[BadTensor]) -> Origin:
-    replay = JaxReplay(attempt, state, Communicator(), bad, update=False)
-    try:
-        return examination.find_origin(replay, attempt.batch)
-    except CannotRerun as why:
-        return Origin("forward", hint=f"Diagnosis is limited: {why}.")
+    return find_origin(attempt._replace(layout=layout), bad) if bad else None
 
 
 @jax.transfer_guard("allow")

@@ -1,7 +1,7 @@
-"""The changes that a diagnosis tries on the operations of a JAX step."""
+"""The changes that a diagnosis tries on a JAX step: to its operations, or to its state."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,33 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from lastgood.diagnosis import experiments
 from lastgood.diagnosis.budget import Budget
-from lastgood.diagnosis.experiments import NARROW, FillNaN, Nudge, ShortenStep
+from lastgood.diagnosis.experiments import (
+    NARROW,
+    Change,
+    FillNaN,
+    FromSnapshot,
+    HalveWeights,
+    Nudge,
+    ShortenStep,
+    StateChange,
+    WeightPeak,
+    Widen,
+    ZeroMoments,
+)
 from lastgood.diagnosis.provenance import OpLocation
 from lastgood.diagnosis.searches import FillZeroRows, Redraw
 from lastgood.flax import _compat
-from lastgood.flax.leaves import Leaf, dtype_of, is_float, is_key
+from lastgood.flax.inventory import JaxInventory
+from lastgood.flax.leaves import (
+    Leaf,
+    dtype_of,
+    is_float,
+    is_key,
+    pick,
+    replaced,
+    shape_of,
+    sharding_of,
+)
 from lastgood.flax.replay import locations
 from lastgood.flax.replay.evaluator import Bind, Evaluator, LabelledValue
 from lastgood.flax.replay.interpreter import host_values
@@ -22,8 +44,10 @@ from lastgood.flax.replay.locations import EquationLocator, Scope
 
 _TAKE_MARGINS = ("add", "sub", "max", "min", "clamp")
 
+C = TypeVar("C")
 
-class ChangedEquations(Evaluator):
+
+class ChangedEquations(Evaluator, Generic[C]):
     """Evaluates a step with some equations changed.
 
     Attributes:
@@ -31,55 +55,66 @@ class ChangedEquations(Evaluator):
         inexact: The change could not be made in full, so a failure shows nothing.
     """
 
-    applied = False
-    inexact = False
-
-
-class WidenedEquations(ChangedEquations):
-    """Computes in float32 what the step computes in 16 bits."""
-
-    def compute(
-        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
-    ) -> list[LabelledValue]:
-        declared = [getattr(atom.aval, "dtype", None) for atom in equation.invars]
-        dtypes = _compat.result_dtypes(equation)
-        wide = {key: np.dtype("float32") for key, dtype in dtypes.items() if str(dtype) in NARROW}
-        if not wide and not any(str(dtype) in NARROW for dtype in declared):
-            return super().compute(equation, inputs, scope, bind)
-        self.applied = True
-        self.inexact |= _may_have_lost_a_margin(equation)
-
-        def operands(narrow: bool) -> list[Any]:
-            return [
-                jnp.asarray(v.array, dtype if narrow else "float32")
-                if str(dtype) in NARROW
-                else v.array
-                for v, dtype in zip(inputs, declared, strict=True)
-            ]
-
-        if wide:
-            bind_wide: Bind = partial(_compat.bind_on_one_device, equation, changed=wide)
-        else:
-            bind_wide = bind
-        # A primitive that holds a jaxpr of its own, or reads bits, takes only the declared dtypes.
-        fixed = equation.primitive.name == "bitcast_convert_type" or equation.effects
-        if fixed or list(_compat.inner_equations(equation)):
-            return list(map(LabelledValue, bind(operands(narrow=True))))
-        return list(map(LabelledValue, bind_wide(operands(narrow=False))))
-
-
-class ChangedCallEquations(ChangedEquations):
-    """Changes the equations of one call in the step, and those of its derivative."""
-
-    def __init__(self, budget: Budget, locator: EquationLocator, change: Nudge | FillNaN) -> None:
+    def __init__(self, change: C, budget: Budget, locator: EquationLocator) -> None:
         super().__init__(budget)
-        self._locator = locator
+        self.applied = False
+        self.inexact = False
         self._change = change
+        self._locator = locator
 
     def compute(
         self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
     ) -> list[LabelledValue]:
         arrays = [value.array for value in inputs]
+        return list(map(LabelledValue, self._run(equation, arrays, scope, bind)))
+
+    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
+        return bind(arrays)
+
+
+def evaluator_for(
+    change: Change, budget: Budget, locator: EquationLocator
+) -> ChangedEquations[Any] | None:
+    if isinstance(change, Nudge | FillNaN):
+        return _ChangedCallEquations(change, budget, locator)
+    if isinstance(change, Redraw):
+        return _RedrawnEquations(change, budget, locator)
+    if isinstance(change, FillZeroRows):
+        return _FilledZeroRowEquations(change, budget, locator)
+    if isinstance(change, ShortenStep):
+        return _ShortenedEquations(change, budget, locator)
+    if isinstance(change, Widen) and change.dtype == "float32":
+        return _WidenedEquations(change, budget, locator)
+    return None  # as for float64, since tracing has rounded the constants to float32
+
+
+class _WidenedEquations(ChangedEquations[Widen]):
+    """Computes in float32 what the step computes in 16 bits."""
+
+    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
+        declared = [getattr(atom.aval, "dtype", None) for atom in equation.invars]
+        dtypes = _compat.result_dtypes(equation)
+        wide = {key: np.dtype("float32") for key, dtype in dtypes.items() if str(dtype) in NARROW}
+        if not wide and not any(str(dtype) in NARROW for dtype in declared):
+            return bind(arrays)
+        self.applied = True
+        self.inexact |= _may_have_lost_a_margin(equation)
+        # A primitive that holds a jaxpr of its own, or reads bits, takes only the declared dtypes.
+        reads_bits = equation.primitive.name == "bitcast_convert_type"
+        fixed = reads_bits or equation.effects or list(_compat.inner_equations(equation))
+        operands = [
+            jnp.asarray(array, dtype if fixed else "float32") if str(dtype) in NARROW else array
+            for array, dtype in zip(arrays, declared, strict=True)
+        ]
+        if wide and not fixed:
+            return _compat.bind_on_one_device(equation, operands, changed=wide)
+        return bind(operands)
+
+
+class _ChangedCallEquations(ChangedEquations[Nudge | FillNaN]):
+    """Changes the equations of one call in the step, and those of its derivative."""
+
+    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
         results = bind(arrays)
         bad = any(is_float(r) and not np.isfinite(host_values(r)).all() for r in results)
         if bad and self._locator.locate(equation, scope).call == self._change.call:
@@ -89,7 +124,7 @@ class ChangedCallEquations(ChangedEquations):
                 self.applied = True
             else:
                 results = bind(self._nudged(equation, arrays))
-        return list(map(LabelledValue, results))
+        return results
 
     def _nudged(self, equation: JaxprEqn, arrays: list[Any]) -> list[Any]:
         name = equation.primitive.name
@@ -102,14 +137,10 @@ class ChangedCallEquations(ChangedEquations):
         return [*arrays[:position], moved.astype(dtype), *arrays[position + 1 :]]
 
 
-class RedrawnEquations(ChangedEquations):
+class _RedrawnEquations(ChangedEquations[Redraw]):
     """Replaces drawn numbers with those that another key gives."""
 
-    def __init__(self, budget: Budget, locator: EquationLocator, change: Redraw) -> None:
-        super().__init__(budget)
-        self._locator = locator
-        self._change = change
-        self._is_drawing = False
+    _is_drawing = False
 
     def evaluate(
         self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
@@ -137,19 +168,12 @@ class RedrawnEquations(ChangedEquations):
         return LabelledValue(jax.random.wrap_key_data(words, impl=jax.random.key_impl(key.array)))
 
 
-class FilledZeroRowEquations(ChangedEquations):
+class _FilledZeroRowEquations(ChangedEquations[FillZeroRows]):
     """Fills the zero vectors among the results of a forward pass."""
 
-    def __init__(self, budget: Budget, locator: EquationLocator, change: FillZeroRows) -> None:
-        super().__init__(budget)
-        self._locator = locator
-        self._change = change
-
-    def compute(
-        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
-    ) -> list[LabelledValue]:
-        rows, *rest = bind([value.array for value in inputs])
-        if _is_activation(rows) and any(_is_activation(value.array) for value in inputs):
+    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
+        rows, *rest = bind(arrays)
+        if _is_activation(rows) and any(map(_is_activation, arrays)):
             values = host_values(rows)
             is_zero = np.asarray(~values.any(-1))
             locate = partial(self._locator.locate, equation, scope)
@@ -159,24 +183,17 @@ class FilledZeroRowEquations(ChangedEquations):
                 if vector is not None:
                     self.applied = True
                     rows = jnp.where(is_zero[..., None], vector.astype(rows.dtype), rows)
-        return list(map(LabelledValue, (rows, *rest)))
+        return [rows, *rest]
 
 
-class ShortenedEquations(ChangedEquations):
+class _ShortenedEquations(ChangedEquations[ShortenStep]):
     """Multiplies what `optax.apply_updates` adds to a weight."""
 
-    def __init__(self, budget: Budget, change: ShortenStep) -> None:
-        super().__init__(budget)
-        self._factor = change.factor
-
-    def compute(
-        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
-    ) -> list[LabelledValue]:
-        arrays = [value.array for value in inputs]
+    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
         if locations.applies_update(equation):
             self.applied = True
-            arrays[1] = arrays[1] * self._factor
-        return list(map(LabelledValue, bind(arrays)))
+            arrays[1] = arrays[1] * self._change.factor
+        return bind(arrays)
 
 
 class FlaggedEquations(Evaluator):
@@ -212,6 +229,37 @@ class FlaggedEquations(Evaluator):
             self.order.append((equation, scope))
             self._flags.append(~jnp.isfinite(result).all())
         return list(map(LabelledValue, results))
+
+
+def weight_peaks(state: JaxInventory) -> list[WeightPeak]:
+    weights = {norm.name for norm in state.weight_norms()}
+    peaks = []
+    for name, leaf in zip(state.layout.names, state.leaves, strict=True):
+        if name in weights and jnp.size(leaf) and not jnp.iscomplexobj(leaf):
+            values = host_values(leaf)
+            peak = max(float(values.min()), float(values.max()), key=abs)
+            peaks.append(WeightPeak(name, str(jnp.result_type(leaf)), peak))
+    return peaks
+
+
+def changed_leaves(change: StateChange, state: JaxInventory) -> list[Leaf] | None:
+    if isinstance(change, FromSnapshot):
+        return state.floats_from(change.state)
+    leaves = list(state.leaves)
+    weights = state.stats_reader(state.layout).weight_positions
+    if isinstance(change, HalveWeights):
+        return replaced(leaves, weights, [leaf / 2 for leaf in pick(leaves, weights)])
+    if isinstance(change, ZeroMoments):
+        shapes = {shape_of(leaves[i]) for i in weights}
+        alike = (i for i, leaf in enumerate(leaves) if is_float(leaf) and shape_of(leaf) in shapes)
+        moments = [i for i in alike if "opt" in state.layout.names[i] and i not in weights]
+        return replaced(leaves, moments, [*map(jnp.zeros_like, pick(leaves, moments))])
+    for position in map(state.layout.names.index, change.names):
+        leaf = leaves[position]
+        dtype = jnp.result_type(leaf)
+        values = experiments.reset(host_values(leaf), str(dtype)).astype(dtype)
+        leaves[position] = jax.device_put(values, sharding_of(leaf))
+    return leaves
 
 
 def _is_activation(array: Leaf) -> bool:

@@ -52,7 +52,6 @@ class Interpreter(Evaluator):
 
     def __init__(
         self,
-        provenance: Provenance,
         locator: EquationLocator,
         budget: Budget,
         captured: Sequence[tuple[str, Leaf]],
@@ -71,12 +70,16 @@ class Interpreter(Evaluator):
         self._losses: dict[Jaxpr, set[int]] | None = {} if finds_losses else None
         self.hidden_by_optimizer: Cause | None = None
         self.last_tested: Cause | None = None
-        self._provenance = provenance
+        self._provenance = Provenance()
         self._locator = locator
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._tested: dict[Any, Cause | None] = {}
         self._captured = [(name, a) for name, a in captured if is_float(a) and not is_deleted(a)]
         self._constants: dict[int, LabelledValue] = {}  # by the array's id
+
+    def input(self, name: str, array: Leaf) -> LabelledValue:
+        labels = self._provenance.label_input(name, host_values(array))
+        return LabelledValue(jnp.asarray(array), labels)
 
     def find_cause(self, results: Sequence[LabelledValue]) -> Cause | None:
         """A line that tests for NaN and writes its own, as `checked` does, only passes it on."""
@@ -241,9 +244,7 @@ def _result_of_last_call(forward: list[JaxprEqn]) -> set[int]:
 
 
 def _caller(equation: JaxprEqn) -> Frame | None:
-    stack = [Frame(*frame) for frame in _compat.traced_frames(equation)]
-    user = frames.user_index(stack)
-    return None if user is None else stack[user]
+    return frames.users_frame([Frame(*frame) for frame in _compat.traced_frames(equation)])
 
 
 def _is_scalar(var: Var) -> bool:

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -146,7 +145,7 @@ def naming_sample_sites() -> Iterator[None]:
         def process_message(self, message: dict[str, Any]) -> None:
             if message["type"] != "sample":
                 return
-            entry = message["name"], _caller()
+            entry = message["name"], frames.users_frame(frames.stack())
             if entry not in _sample_sites:
                 _sample_sites.append(entry)
             scope = jax.named_scope(f"lastgood_site_{_sample_sites.index(entry)}")
@@ -159,12 +158,6 @@ def naming_sample_sites() -> Iterator[None]:
     # The setting is part of JAX's cache key, so a jitted step is traced afresh, under the handler.
     with Namer(), jax.numpy_rank_promotion("warn"), warnings.catch_warnings(action="ignore"):
         yield
-
-
-def _caller() -> Frame | None:
-    stack = [Frame(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(None)]
-    user = frames.user_index(stack)
-    return None if user is None else stack[user]
 
 
 def _outside_custom_rule(stack: list[Frame], user: int) -> int:

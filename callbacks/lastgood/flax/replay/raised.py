@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from lastgood.core.errors import CannotRerun, TrainingHalted
+from lastgood.core.batch import Arrays
+from lastgood.core.errors import CannotRerun
 from lastgood.diagnosis import raised
-from lastgood.diagnosis.raised import RaisedError
+from lastgood.diagnosis.raised import LARGE, RaisedError
 from lastgood.flax import _compat
 from lastgood.flax._compat import AnyJaxpr
 from lastgood.flax.batch import JaxBatch
@@ -26,10 +27,6 @@ from lastgood.flax.replay.evaluator import traced
 from lastgood.flax.rerun import JaxAttempt, PureStep
 from lastgood.flax.room import is_out_of_memory
 from lastgood.runtime.deaths import Deaths
-
-_ABOUT_VALUES = (ValueError, RuntimeError, ArithmeticError, AssertionError)
-_NEVER = (RecursionError, NotImplementedError, TrainingHalted)
-_LARGE = 1e4  # stands in for an infinity, and fits float16
 
 # Takes an operation's operands and one of its results, and gives the result to go on with.
 Filter = Callable[[Sequence[Any], Any], Any]
@@ -73,7 +70,7 @@ def is_worth_testing(error: BaseException, batch: JaxBatch) -> bool:
         return False
     if _has_bad_values(batch.get()) or _has_bad_values(raised.operands(error, depth=2)):
         return True
-    return isinstance(error, _ABOUT_VALUES) and not _is_the_users_own(error)
+    return isinstance(error, raised.ABOUT_VALUES) and not _is_the_users_own(error)
 
 
 def finite_outcome(
@@ -83,30 +80,19 @@ def finite_outcome(
 
     None if that is not so.
     """
-    batch = attempt.batch
-
-    def run(substitutes: dict[str, Any], step: PureStep) -> list[Leaf]:
-        return step(copy_at_risk(leaves), batch.with_substitutes(substitutes, copied=True))[0]
-
     try:
-        bad_parts = batch.nonfinite()
-        arrays = {name: values for name, values in batch.arrays().items() if name in bad_parts}
+        bad = attempt.batch.nonfinite()
+        arrays = {name: values for name, values in attempt.batch.arrays().items() if name in bad}
     except RuntimeError:
         return None  # it was donated
-    outcome = partial(_outcome, attempt.window.rerun)
-    if type(outcome(partial(run, {}))) is not type(error):
+    if type(_outcome(attempt, leaves, {})) is not type(error):
         return None
-    finite = partial(
-        run, {name: np.asarray(_finite((), values)) for name, values in arrays.items()}
-    )
-
-    def op_by_op(keep: Filter) -> list[Leaf] | Exception:
-        return _outcome(attempt.window.retrace, partial(_interpret, keep, finite))
-
-    new = outcome(finite) if arrays else None
+    finite = {name: np.asarray(_finite((), values)) for name, values in arrays.items()}
+    outcome = partial(_outcome, attempt, leaves, finite)
+    new = outcome() if finite else None
     # Op by op, the step has to raise with its bad values and to pass with none.
-    if not isinstance(new, list) and not isinstance(op_by_op(_as_it_is), list):
-        new = op_by_op(_finite)
+    if not isinstance(new, list) and not isinstance(outcome(_as_it_is), list):
+        new = outcome(_finite)
     return new if isinstance(new, list) else None
 
 
@@ -114,15 +100,10 @@ def _outcome_with(
     snapshot: Snapshot, error: BaseException, attempt: JaxAttempt, state: JaxInventory
 ) -> list[Leaf] | None:
     """The new leaves of a step that raises `error` again as it is, and not from a snapshot."""
-
-    def run(leaves: list[Leaf], step: PureStep) -> list[Leaf]:
-        return step(copy_at_risk(leaves), attempt.batch.with_substitutes({}, copied=True))[0]
-
-    outcome = partial(_outcome, attempt.window.rerun)
     older = state.floats_from(snapshot)
-    if older is None or type(outcome(partial(run, state.leaves))) is not type(error):
+    if older is None or type(_outcome(attempt, state.leaves, {})) is not type(error):
         return None
-    new = outcome(partial(run, older))
+    new = _outcome(attempt, older, {})
     return new if isinstance(new, list) else None
 
 
@@ -135,8 +116,7 @@ def _tests_a_bad_value(error: BaseException) -> bool:
 
 
 def _may_be_tested(error: BaseException) -> bool:
-    is_never = isinstance(error, _NEVER) or is_out_of_memory(error)
-    return isinstance(error, Exception) and not is_never
+    return raised.may_be_tested(error) and not is_out_of_memory(error)
 
 
 def _is_the_users_own(error: BaseException) -> bool:
@@ -153,21 +133,27 @@ def _has_bad_values(tree: Any) -> bool:
 
 
 def _outcome(
-    rerun: Callable[[], AbstractContextManager[PureStep]], run: Callable[[PureStep], list[Leaf]]
+    attempt: JaxAttempt, leaves: list[Leaf], substitutes: Arrays, keep: Filter | None = None
 ) -> list[Leaf] | Exception:
-    """What a rerun returns once the device has done its work, or what it raises."""
+    """What a rerun returns once the device has done its work, or what it raises.
+
+    With `keep` it is run op by op.
+    """
+
+    def run(step: PureStep) -> list[Leaf]:
+        old = copy_at_risk(leaves)
+        return step(old, attempt.batch.with_substitutes(substitutes, copied=True))[0]
+
     try:
-        with rerun() as step:
-            return list(jax.block_until_ready(run(step)))
+        with attempt.window.retrace() if keep else attempt.window.rerun() as step:
+            if keep is None:
+                return list(jax.block_until_ready(run(step)))
+            program, rebuild = traced(partial(run, step))
+            return list(jax.block_until_ready(rebuild(_evaluate(keep, program))))
     except CannotRerun:
         raise
     except Exception as error:
         return error
-
-
-def _interpret(keep: Filter, run: Callable[[PureStep], list[Leaf]], step: PureStep) -> list[Leaf]:
-    program, rebuild = traced(partial(run, step))
-    return list(rebuild(_evaluate(keep, program)))
 
 
 def _as_it_is(operands: Sequence[Any], result: Any) -> Any:
@@ -181,7 +167,7 @@ def _finite(operands: Sequence[Any], result: Any) -> Any:
     result = jnp.asarray(result)
     varied = 0.25 + 0.5 * (jnp.arange(result.size).reshape(result.shape) * 0.618034 % 1)
     passed_on = jnp.array([jnp.isinf(a).any() for a in operands if is_float(a)]).any()
-    bounded = jnp.where(passed_on, result, jnp.nan_to_num(result, posinf=_LARGE, neginf=-_LARGE))
+    bounded = jnp.where(passed_on, result, jnp.nan_to_num(result, posinf=LARGE, neginf=-LARGE))
     return jnp.where(jnp.isnan(result), varied.astype(result.dtype), bounded)
 
 

@@ -16,25 +16,13 @@ from jax.extend.core import ClosedJaxpr
 from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import BadTensor, Phase, listed
 from lastgood.core.pickling import Pickler
-from lastgood.diagnosis import experiments
 from lastgood.diagnosis.budget import Budget
-from lastgood.diagnosis.experiments import (
-    Change,
-    FillNaN,
-    FromSnapshot,
-    HalveWeights,
-    Nudge,
-    ShortenStep,
-    StateChange,
-    WeightPeak,
-    Widen,
-    ZeroMoments,
-)
+from lastgood.diagnosis.experiments import Change, FillNaN, StateChange, WeightPeak
 from lastgood.diagnosis.layout import Substitutes
-from lastgood.diagnosis.provenance import HARMLESS, Cause, Provenance
+from lastgood.diagnosis.provenance import HARMLESS, Cause
 from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
-from lastgood.diagnosis.searches import FillZeroRows, Redraw
+from lastgood.diagnosis.searches import Redraw
 from lastgood.flax import _compat, pytree
 from lastgood.flax.capture import copy_at_risk, from_host, to_host
 from lastgood.flax.inventory import JaxInventory
@@ -49,7 +37,6 @@ from lastgood.flax.leaves import (
     pick,
     replaced,
     shape_of,
-    sharding_of,
 )
 from lastgood.flax.replay import changes, locations
 from lastgood.flax.replay.evaluator import LabelledValue, traced
@@ -91,62 +78,45 @@ class JaxReplay(Replay):
         self._attempt = attempt
         self._window = attempt.window
         self._state = state
-        self._layout = attempt.layout
         self._batch = attempt.batch
         self._bad = [i for i, name in enumerate(attempt.layout.names) if name in names]
         self._error = describe_error(attempt.error) if attempt.error else None
         if self._error and isinstance(attempt.error, FloatingPointError):
             self.origin = self._error.origin  # JAX raises that at the very operation
-        self._gradient_is_bad = any(name.endswith(".grad") for name in names)
+        self._sinks_are_loss = self._loss_is_bad or self._error is not None
+        # Only a trace can tell a bad gradient from a bad update, since both show in the state.
+        self._known_phase: Phase | None = None
+        if self._sinks_are_loss:
+            self._known_phase = "forward"
+        elif any(name.endswith(".grad") for name in names):
+            self._known_phase = "backward"
         self._saw_numpyro = False
         self._draws = False
         self._is_update = update
         self._has_loss = True
-        self._found_loss = False
         self._pmap_shapes: set[tuple[int, ...]] = set()
 
     @property
     def phase(self) -> Phase:
-        # Only a trace can tell a bad gradient from a bad update, since both show in the state.
-        if self._loss_is_bad or self._error or self._found_loss:
-            return "forward"
-        return "backward" if self._gradient_is_bad else "update"
+        return self._known_phase or ("update" if self._is_update else "forward")
 
     def fails(self, substitutes: Substitutes) -> bool:
         return self._fails_from(self._state.leaves, substitutes)
 
     def fails_with(self, change: Change, budget: Budget) -> bool | None:
         if isinstance(change, StateChange):
-            leaves = self._changed_leaves(change)
+            leaves = changes.changed_leaves(change, self._state)
             return None if leaves is None else self._fails_from(leaves, {})
-        evaluator: changes.ChangedEquations
-        if isinstance(change, Nudge | FillNaN):
-            evaluator = changes.ChangedCallEquations(budget, self._locator(), change)
-        elif isinstance(change, Redraw) and self._draws:
-            evaluator = changes.RedrawnEquations(budget, self._locator(), change)
-        elif isinstance(change, FillZeroRows):
-            evaluator = changes.FilledZeroRowEquations(budget, self._locator(), change)
-        elif isinstance(change, ShortenStep):
-            evaluator = changes.ShortenedEquations(budget, change)
-        elif change == Widen("float32"):
-            evaluator = changes.WidenedEquations(budget)
-        else:
-            return None  # as for float64, since tracing has rounded the constants to float32
+        evaluator = changes.evaluator_for(change, budget, self._locator())
+        if evaluator is None or (isinstance(change, Redraw) and not self._draws):
+            return None
         loss_only = isinstance(change, FillNaN) and self._loss_is_bad
         with locations.naming_sample_sites() if self._saw_numpyro else nullcontext():
             failed = self._raises_or(partial(self._evaluate, evaluator, loss_only), traces=True)
         return failed if evaluator.applied and not (failed and evaluator.inexact) else None
 
     def weight_peaks(self) -> list[WeightPeak]:
-        state = self._state
-        weights = {norm.name for norm in state.weight_norms()}
-        peaks = []
-        for name, leaf in zip(state.layout.names, state.leaves, strict=True):
-            if name in weights and jnp.size(leaf) and not jnp.iscomplexobj(leaf):
-                values = host_values(leaf)
-                peak = max(float(values.min()), float(values.max()), key=abs)
-                peaks.append(WeightPeak(name, str(jnp.result_type(leaf)), peak))
-        return peaks
+        return changes.weight_peaks(self._state)
 
     def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
         cause = self._cause(budget, unwritten)
@@ -157,11 +127,8 @@ class JaxReplay(Replay):
         self.device_axis = not self._pmap_shapes.isdisjoint(shapes)
         if cause is None:
             return None
-        if self.phase != "update":
-            return cause, self.phase
-        if any(link.backward for link in cause.chain()):
-            return cause, "backward"
-        return cause, "update" if self._is_update else "forward"
+        is_backward = not self._known_phase and any(link.backward for link in cause.chain())
+        return cause, "backward" if is_backward else self.phase
 
     def trace_compiled(self, budget: Budget) -> Cause | None:
         """The first operation that is bad when compiled and not otherwise, if flags keep it so."""
@@ -207,10 +174,6 @@ class JaxReplay(Replay):
             arrays[SAVED_CALL] = np.frombuffer(content.getvalue(), np.uint8)
         np.savez(file, format=FORMAT, **arrays)  # type: ignore[arg-type]
 
-    @property
-    def _sinks_are_loss(self) -> bool:
-        return bool(self._loss_is_bad or self._error)
-
     def _fails_from(self, leaves: list[Leaf], substitutes: Substitutes) -> bool:
         batch = self._batch.with_substitutes(substitutes, copied=True)
 
@@ -255,35 +218,13 @@ class JaxReplay(Replay):
 
     def _is_bad(self, old: list[Leaf], new: list[Leaf], loss: Leaf) -> bool:
         lost = [] if loss is None else local_suspects("loss", loss)
-        checked = self._layout.suspects(new) if new and self._layout.names else []
-        records = self._layout.records
-        skipped = records and len(new) == len(old) and records.read(old, new)
+        layout = self._attempt.layout
+        checked = layout.suspects(new) if new and layout.names else []
+        skipped = layout.records and len(new) == len(old) and layout.records.read(old, new)
         return bool(self._state.checker.find_bad(lost + checked) or skipped)
 
-    def _changed_leaves(self, change: StateChange) -> list[Leaf] | None:
-        state = self._state
-        if isinstance(change, FromSnapshot):
-            return state.floats_from(change.state)
-        leaves = list(state.leaves)
-        weights = state.stats_reader(state.layout).weight_positions
-        if isinstance(change, HalveWeights):
-            return replaced(leaves, weights, [leaf / 2 for leaf in pick(leaves, weights)])
-        if isinstance(change, ZeroMoments):
-            shapes = {shape_of(leaves[i]) for i in weights}
-            alike = (
-                i for i, leaf in enumerate(leaves) if is_float(leaf) and shape_of(leaf) in shapes
-            )
-            moments = [i for i in alike if "opt" in state.layout.names[i] and i not in weights]
-            return replaced(leaves, moments, [*map(jnp.zeros_like, pick(leaves, moments))])
-        for position in map(state.layout.names.index, change.names):
-            leaf = leaves[position]
-            dtype = jnp.result_type(leaf)
-            values = experiments.reset(host_values(leaf), str(dtype)).astype(dtype)
-            leaves[position] = jax.device_put(values, sharding_of(leaf))
-        return leaves
-
     def _evaluate(
-        self, evaluator: changes.ChangedEquations, loss_only: bool, step: PureStep
+        self, evaluator: changes.ChangedEquations[Any], loss_only: bool, step: PureStep
     ) -> bool:
         """Whether the step fails under `evaluator`."""
 
@@ -309,19 +250,13 @@ class JaxReplay(Replay):
         return cause
 
     def _interpret(self, budget: Budget, unwritten: float, loss: bool) -> Cause | None:
-        provenance = Provenance()
         locator = self._locator()
         captured = self._window.captured_arrays()
-        interpreter = Interpreter(
-            provenance, locator, budget, captured, not self._has_loss, unwritten
-        )
+        interpreter = Interpreter(locator, budget, captured, not self._has_loss, unwritten)
         cause = None
         with self._window.retrace() as step:
             program, inputs = self._program(step, loss)
-            values = [
-                LabelledValue(jnp.asarray(array), provenance.label_input(name, host_values(array)))
-                for name, array in inputs.items()
-            ]
+            values = [interpreter.input(name, array) for name, array in inputs.items()]
             try:
                 results = interpreter.run(program, values, Scope())
                 cause = interpreter.find_cause(results)
@@ -346,7 +281,7 @@ class JaxReplay(Replay):
         # A metric beside the loss may be NaN for a reason of its own.
         for in_loss in interpreter.bad_losses:
             if cause and _share_a_source(cause, in_loss):
-                self._found_loss = True
+                self._known_phase = "forward"
                 return in_loss
         return cause
 
@@ -362,11 +297,8 @@ class JaxReplay(Replay):
 
         def sinks(given: dict[str, Leaf]) -> list[Leaf]:
             new, value = self._run(step, given)
-            return (
-                jax.tree.leaves(value)
-                if loss
-                else pick(new, [*self._bad, *self._layout.records.evidence])
-            )
+            evidence = self._attempt.layout.records.evidence
+            return jax.tree.leaves(value) if loss else pick(new, [*self._bad, *evidence])
 
         closed = jax.make_jaxpr(sinks)(inputs)
         # A loss that the step does not return is dead code.

@@ -121,7 +121,8 @@ class Trial(UndoneUpdates):
             self._change.begin(index, undo)
         self._batch = self._get_batch()
         if self._tracer:
-            _label_inputs(self._tracer, self._batch)
+            with self._tracer.keeping_in_step():
+                _label_inputs(self._tracer, self._batch)
         return self._batch
 
     def unobserved(self) -> AbstractContextManager[object]:
@@ -220,10 +221,11 @@ class Trial(UndoneUpdates):
             self.has_failed = True
             self.position = self._window.position
             if self._tracer:
-                sinks = [dtensor.local(tensor) for name, tensor in tensors if name in bad]
-                self.cause = self._tracer.find_cause(sinks)
-                spoilt = (named for named in self.index.trained_weights() if named[0] in bad)
-                self.idle_weight = next((name for name, own in spoilt if _is_idle(own)), None)
+                with self._tracer.keeping_in_step():
+                    sinks = [dtensor.local(tensor) for name, tensor in tensors if name in bad]
+                    self.cause = self._tracer.find_cause(sinks)
+                    spoilt = (named for named in self.index.trained_weights() if named[0] in bad)
+                    self.idle_weight = next((name for name, own in spoilt if _is_idle(own)), None)
         # The other ranks would wait for ever in their next collective.
         if not self._is_collective:
             raise StopRerun

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ class Tracer(OpMode):
         self.narrow = False
         self.escaped: Cause | None = None
         self.last_bad_results: list[Tensor] = []
-        self._survived = (Exception,) if collective else ()
+        self._collective = collective
         self.locator = locator
         self._budget = budget
         self._provenance = Provenance()
@@ -64,6 +64,10 @@ class Tracer(OpMode):
         finally:
             self._paused = False
 
+    def keeping_in_step(self) -> AbstractContextManager[None]:
+        """A block for the trace's own work. A rank that raised would leave the others waiting."""
+        return suppress(Exception) if self._collective else nullcontext()
+
     def label_input(self, name: str, tensor: Tensor) -> None:
         if _is_float(tensor):
             self._store(_dense(tensor), self._provenance.label_input(name, _host(tensor)))
@@ -78,18 +82,20 @@ class Tracer(OpMode):
         cause = self._provenance.find_cause([(_host(sink), self._load(sink)) for sink in dense])
         for link in cause.chain() if cause else ():
             if link.location and not link.unwritten:
-                link.location = self.locator.with_iteration(*self._keys[id(link.location)])
+                located = self._keys[id(link.location)]
+                link.location = self.locator.with_iteration(*located)
+                self._keys[id(link.location)] = located  # the cause may be found again
         return cause
 
     def handle(self, call: OpCall) -> Any:
         if any(map(_wraps_tensors, call.arguments())):
             return NotImplemented  # it comes back as operations on the tensors inside
         label = None
-        with suppress(*self._survived):
+        with self.keeping_in_step():
             label = None if self._paused else self._prepare(call)
         result = call.run()
         if label:
-            with suppress(*self._survived):
+            with self.keeping_in_step():
                 label(result)
         return result
 

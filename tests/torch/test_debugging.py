@@ -109,6 +109,16 @@ def test_diagnose_explains_an_error_that_nan_caused_and_passes_any_other_on():
         diagnose(lambda: None)
 
 
+def test_diagnose_passes_on_an_error_that_it_cannot_test():
+    weights = iter([1.0, 2.0])
+
+    def loss_fn(x):
+        return torch.distributions.Normal(x.log(), 1).log_prob(x).sum() * next(weights)
+
+    with pytest.raises(ValueError, match="Expected parameter loc"):
+        diagnose(loss_fn, inputs(-1.0))
+
+
 def test_a_librarys_line_is_given_beside_the_users(tmp_path):
     path = tmp_path / "site-packages" / "zoo" / "layers.py"
     path.parent.mkdir(parents=True)
@@ -149,6 +159,14 @@ def test_rerun_loads_the_halts_weights_and_random_numbers(tmp_path):
         rerun(train_step, halt.value.incident.batch, model=model)
     with pytest.raises(ValueError, match="No batch"):
         rerun(train_step, tmp_path / "empty")
+
+
+def test_rerun_says_that_it_cannot_load_a_checkpoint_that_is_a_folder(tmp_path):
+    (incident,), *_ = watched(tmp_path, [inputs(-1.0)], LOSSES["outside"])
+    (tmp_path / "checkpoint-1").mkdir()
+    halt = lastgood.TrainingHalted("halted", incident, str(tmp_path / "checkpoint-1"))
+    with pytest.raises(ValueError, match="is a folder"):
+        rerun(Net(), halt, model=Net())
 
 
 def test_rerun_opens_a_batch_of_a_local_class_that_holds_a_local_function(tmp_path):

@@ -3,7 +3,7 @@
 import inspect
 import io
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -58,12 +58,12 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | N
     except CannotRerun as why:
         raise ValueError(f"`diagnose` has to call its function several times, but {why}.") from None
     except Exception as error:
-        if not error_evidence.is_worth_testing(error, bool(window.batch.nonfinite())):
-            raise
         failed = FailedStep(window, "forward", error=raised.site_of(error))
-        if finite_values.run_finite(failed, to_the_end=True) is None:
-            raise
-        return examination.find_origin(TorchReplay(failed), window.batch)
+        is_suspect = error_evidence.is_worth_testing(error, bool(window.batch.nonfinite()))
+        with suppress(CannotRerun):
+            if is_suspect and finite_values.run_finite(failed, to_the_end=True):
+                return examination.find_origin(TorchReplay(failed), window.batch)
+        raise
     return phase and examination.find_origin(TorchReplay(FailedStep(window, phase)), window.batch)
 
 
@@ -82,7 +82,7 @@ def rerun(fn: Callable[..., Any], failure: FailureSource, *, model: nn.Module | 
         What `fn`, or the module's `training_step`, returns.
 
     Raises:
-        ValueError: No batch was saved, or `model` is given and there is no halt's checkpoint.
+        ValueError: No batch was saved, or `model` is given and the halt left no single file.
 
     Example:
         >>> import torch
@@ -197,9 +197,8 @@ def _losses_in(result: Any) -> list[Tensor]:
     tensors = [torch.tensor(leaf) if isinstance(leaf, float) else leaf for _, leaf in found]
     if not tensors:
         raise TypeError(f"`diagnose` needs a function that returns its loss, not {result!r:.80}.")
-    return [tensor for tensor in tensors if tensor.numel() == 1 and tensor.requires_grad][
-        :1
-    ] or tensors
+    scalars = [tensor for tensor in tensors if tensor.numel() == 1 and tensor.requires_grad]
+    return scalars[:1] or tensors
 
 
 def _is_number(value: object) -> bool:
@@ -216,8 +215,14 @@ def _device_of(batch: object) -> torch.device:
 def _load_weights(model: nn.Module, checkpoint: str | None) -> None:
     if checkpoint is None:
         raise ValueError("`model=` needs a halt that left a checkpoint, or that halt's `dirpath`.")
-    folder, _, name = checkpoint.rpartition("/")
-    stored = torch.load(io.BytesIO(runs.locate(folder).read(name)), "cpu", weights_only=False)
+    parent, _, name = checkpoint.rpartition("/")
+    folder = runs.locate(parent)
+    if folder.entries().get(name):
+        raise ValueError(
+            f"`model=` loads a single file, but {checkpoint} is a folder, as a Hugging Face or a "
+            "sharded checkpoint is. Load the weights from it yourself, and leave `model=` out."
+        )
+    stored = torch.load(io.BytesIO(folder.read(name)), "cpu", weights_only=False)
     _compat.unwrap_model(model).load_state_dict(stored.get("model") or stored["state_dict"])
 
 

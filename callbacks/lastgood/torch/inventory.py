@@ -4,8 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import filterfalse
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +29,8 @@ from lastgood.torch.capture.room import Room, is_out_of_memory
 from lastgood.torch.capture.snapshot_memory import SnapshotMemory
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.fused import FusedCheck, Launched, Readings
-from lastgood.torch.optimizers import impossible_moments, inner_optimizers, weights_of
-from lastgood.torch.state import SMALL_FROZEN, TensorIndex, TrainingState, nbytes, smallest_within
+from lastgood.torch.optimizers import impossible_moments, weights_of, with_inner
+from lastgood.torch.state import SMALL_FROZEN, TensorIndex, TrainingState, nbytes
 from lastgood.torch.tree import NamedTensor
 from lastgood.torch.walk import TorchWalk
 
@@ -153,7 +151,7 @@ class TorchInventory(Inventory):
     def new_walk(self, roots: Roots, shared: set[int]) -> TorchWalk:
         index = self.index()
         state = index.state
-        optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
+        optimizers = with_inner(state.optimizers)
         helpers = ("optimizers", (*optimizers, *state.schedulers, *state.scalers))
         modules = [(name or "model", module) for name, module in state.modules.items()]
         guarded = {id(tensor) for _, tensor in index.all_tensors()}
@@ -174,10 +172,8 @@ class TorchInventory(Inventory):
 
     def doubt(self, carry_trained: bool) -> None:
         """Takes it that a veto is not enough to keep a bad step out of the trained entries."""
-        if not self.low_memory and (self.doubts_updates, self.carries_trained) < (
-            True,
-            carry_trained,
-        ):
+        is_new = not self.doubts_updates or (carry_trained and not self.carries_trained)
+        if is_new and not self.low_memory:
             when = "step" if carry_trained else "update"
             log.info("From now on, the state is copied ahead of each %s.", when)
             self.doubts_updates = True
@@ -197,17 +193,17 @@ class TorchInventory(Inventory):
         """
         self.lacks_carried = False
         attributes = self.copy_or_not(lambda to: [index.plain_attributes], "device")
-        weights, large = self._frozen_weights(index)
-        large += index.plain_attributes.large
+        weights, large = index.frozen_weights(self.low_memory)
+        large = large + index.plain_attributes.large
         budget = 0 if self.low_memory else _MAX_CARRIED + index.trained_nbytes
         if watches and (large or self.steady.is_watching):
-            weights += self.steady.begin_step(large, budget, self.is_thorough)
+            weights = weights + self.steady.begin_step(large, budget, self.is_thorough)
         place = self._place_for_carried(index, weights)
         return attributes + self.copy_or_not(partial(self._carried, index, weights), place)
 
     def carried(self, index: TensorIndex, to: CopyTarget) -> list[Entry]:
         """What `capture_carried` copies, but for the plain attributes."""
-        weights, large = self._frozen_weights(index)
+        weights, large = index.frozen_weights(self.low_memory)
         return self._carried(index, weights + self.steady.carried_among(large), to)
 
     def copy(self, entries: Callable[[CopyTarget], Sequence[Entry]], to: CopyTarget) -> Capture:
@@ -245,6 +241,9 @@ class TorchInventory(Inventory):
 
     def launch_weight_norms(self, index: TensorIndex) -> Launched:
         return self.check.launch("optimized", index.optimized, index.weights)
+
+    def read_weight_norms(self, index: TensorIndex) -> Readings:
+        return fused.read([self.launch_weight_norms(index)])[0]
 
     def launch_untrained(self, index: TensorIndex, with_base: bool) -> list[Launched]:
         small = [*index.buffer_values(), *index.beside_base]
@@ -285,7 +284,7 @@ class TorchInventory(Inventory):
 
     def weight_norms(self) -> list[WeightNorm]:
         index = self.index()
-        return weight_norms(index, fused.read([self.launch_weight_norms(index)])[0])
+        return weight_norms(index, self.read_weight_norms(index))
 
     def rate(self) -> float | None:
         groups = (group for o in self.index().state.optimizers for group in o.param_groups)
@@ -322,7 +321,7 @@ class TorchInventory(Inventory):
         trained = {id(weight): weight for weight in index.trainable}
         elsewhere = trained.keys() | self._frozen.owner.keys()
         others = [named for named in index.weights() if id(named[1]) not in elsewhere]
-        optimizers = [own for o in state.optimizers for own in (o, *inner_optimizers(o))]
+        optimizers = with_inner(state.optimizers)
         schedulers = [
             s for s in state.schedulers if state.rewinds_schedule or derived.has_scores(s)
         ]
@@ -350,18 +349,6 @@ class TorchInventory(Inventory):
         while self._transfers:
             self._transfers.pop().hold_device()
 
-    def _frozen_weights(self, index: TensorIndex) -> tuple[list[Tensor], list[NamedTensor]]:
-        """Those that are copied in any run, such as an average or a codebook, and the rest."""
-        frozen = [*index.unoptimized, *filterfalse(_requires_grad, index.optimized)]
-        if not frozen:
-            return [], []
-        trained = (
-            0 if self.low_memory else sum(map(nbytes, filter(_requires_grad, index.optimized)))
-        )
-        small = smallest_within(frozen, SMALL_FROZEN + trained)
-        chosen = set(map(id, small))
-        return small, [(index.name_of(w), w) for w in frozen if id(w) not in chosen]
-
     def _place_for_carried(self, index: TensorIndex, weights: list[Tensor]) -> CopyTarget:
         """Buffers and a few weights stay on the device, where their copies need no wait."""
         averages = [getattr(owner, name) for owner, name in index.state.ema]
@@ -380,9 +367,6 @@ class TorchInventory(Inventory):
             return []
         unnamed = [("", weight) for weight in weights]
         return [*_model_state(index, unnamed, to), *(Metric("", m) for m in index.metrics)]
-
-
-_requires_grad = attrgetter("requires_grad")
 
 
 def weight_norms(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lastgood.torch import dtensor
-from lastgood.torch.optimizers import inner_optimizers, is_predictable, weights_of
+from lastgood.torch.optimizers import is_predictable, weights_of, with_inner
 
 _StateKey = tuple[int, str]  # an optimizer's id, and a key in its state
 
@@ -81,7 +81,7 @@ def _move_back(tensor: Tensor, before: Tensor, scale: float) -> None:
 
 def _shaped_like_weights(optimizer: Optimizer) -> dict[_StateKey, list[tuple[Tensor, Tensor]]]:
     found = defaultdict(list)
-    for owner in (optimizer, *inner_optimizers(optimizer)):
+    for owner in with_inner([optimizer]):
         for weight in weights_of(owner):
             # A sharding optimizer that has been loaded has None for other ranks' weights.
             for key, value in (owner.state.get(weight) or {}).items():

@@ -52,6 +52,10 @@ def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     return [inner for inner in found if set(map(id, weights_of(inner))) <= own]
 
 
+def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    return [own for outer in optimizers for own in (outer, *inner_optimizers(outer))]
+
+
 def shards_its_state(optimizer: object) -> bool:
     """Whether each rank has a part of it, as in `ZeroRedundancyOptimizer`."""
     return hasattr(optimizer, "consolidate_state_dict")

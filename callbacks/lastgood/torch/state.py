@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import methodcaller
+from itertools import chain, compress
+from operator import attrgetter, methodcaller
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
@@ -104,6 +104,7 @@ class TensorIndex:
         self.base = [weight for weight in self.unoptimized if id(weight) not in small]
         frozen = [weight for weight in self.optimized if not weight.requires_grad]
         self.beside_base += smallest_within(frozen, SMALL_FROZEN)
+        self._frozen_for: tuple[list[bool], bool] | None = None
         self._all_optimizers = list(state.optimizers)
         self.optimizer_positions = {id(o): position for position, o in enumerate(state.optimizers)}
         for position, optimizer in enumerate(state.optimizers):
@@ -139,6 +140,21 @@ class TensorIndex:
         trained = set(map(id, self.trainable))
         yield from self.buffers()
         yield from (named for named in self.weights() if id(named[1]) not in trained)
+
+    def frozen_weights(self, low_memory: bool) -> tuple[list[Tensor], list[NamedTensor]]:
+        """Those that are copied in any run, such as an average or a codebook, and the rest.
+
+        The lists are kept until a weight is frozen or thawed, so leave them as they are.
+        """
+        trains = [*map(attrgetter("requires_grad"), self.optimized)]
+        if self._frozen_for != (trains, low_memory):
+            self._frozen_for = trains, low_memory
+            frozen = self.unoptimized + [w for w in self.optimized if not w.requires_grad]
+            trained = 0 if low_memory else sum(map(nbytes, compress(self.optimized, trains)))
+            small = smallest_within(frozen, SMALL_FROZEN + trained)
+            chosen = set(map(id, small))
+            self._frozen = small, [(self.name_of(w), w) for w in frozen if id(w) not in chosen]
+        return self._frozen
 
     def gradients(self, optimizers: Sequence[Optimizer] | None = None) -> Iterator[NamedTensor]:
         """Those of some optimizers, or by default of all."""

@@ -22,10 +22,10 @@ from lastgood.runtime.window import Window
 from lastgood.torch import _compat, backward, rng
 from lastgood.torch.batch import TorchBatch
 from lastgood.torch.capture.entries import Gradients, OwnStateDict
-from lastgood.torch.checks import fused, step_checks
+from lastgood.torch.checks import step_checks
 from lastgood.torch.checks.fused import Launched
 from lastgood.torch.inventory import TorchInventory
-from lastgood.torch.optimizers import inner_optimizers
+from lastgood.torch.optimizers import with_inner
 from lastgood.torch.replay import isolation
 from lastgood.torch.replay.finite_ops import StopNaN
 from lastgood.torch.rng import RngState
@@ -183,7 +183,7 @@ class TorchWindow(Window):
         if self.is_collective:
             inventory.comm.on_all_ranks(self._require_no_fence)
         self.find_reach(self.batch.other_objects())
-        (norms,) = fused.read([inventory.launch_weight_norms(index)])
+        norms = inventory.read_weight_norms(index)
         try:
             with ExitStack() as undo:
                 self._isolate(index, undo, observer)
@@ -202,7 +202,7 @@ class TorchWindow(Window):
                 finally:
                     error = None  # or its frames would keep the rerun's activations alive
         finally:
-            moved = step_checks.moved(norms, *fused.read([inventory.launch_weight_norms(index)]))
+            moved = step_checks.moved(norms, inventory.read_weight_norms(index))
             self.has_moved_weights |= bool(moved)
         if moved:
             raise self.refuse_more(f"running the step again has changed `{min(moved)}`")
@@ -297,9 +297,8 @@ class TorchWindow(Window):
         if inventory.several_ranks and not self.is_collective:
             undo.enter_context(isolation.without_collectives(state.wrappers))
         patches = undo.enter_context(Patches())
-        for optimizer in state.optimizers:
-            for own in (optimizer, *inner_optimizers(optimizer)):
-                patches.wrap(own, _compat.OPTIMIZER_STEP, partial(self._on_update, observer, own))
+        for own in with_inner(state.optimizers):
+            patches.wrap(own, _compat.OPTIMIZER_STEP, partial(self._on_update, observer, own))
         backward.listen(observer.on_backward)
         undo.callback(backward.stop, observer.on_backward)
 

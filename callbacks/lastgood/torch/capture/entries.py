@@ -12,7 +12,7 @@ from lastgood.runtime.capture import Capture, Entry
 from lastgood.torch import _compat, digest, dtensor, raw
 from lastgood.torch.capture import copies
 from lastgood.torch.capture.copies import CopyTarget, TensorCopy
-from lastgood.torch.optimizers import inner_optimizers, weights_of
+from lastgood.torch.optimizers import weights_of, with_inner
 
 # Says whether a tensor's name is one whose NaN is to be left alone.
 Ignores = Callable[[str], bool]
@@ -191,8 +191,7 @@ def group_options(optimizer: Optimizer, to: CopyTarget, with_rates: bool = True)
 
 def trained(optimizer: Optimizer, to: CopyTarget) -> list[Entry]:
     """All that one optimizer's step changes."""
-    owners = [optimizer, *inner_optimizers(optimizer)]
-    parts = (make(owner, to) for owner in owners for make in (moments, group_options))
+    parts = (make(own, to) for own in with_inner([optimizer]) for make in (moments, group_options))
     return [Weights(weights_of(optimizer), to), *parts]
 
 

@@ -45,7 +45,8 @@ class SteadyTensors:
 
     def begin_step(self, large: Sequence[NamedTensor], budget: int, thorough: bool) -> list[Tensor]:
         """Returns those that are to be copied, within `budget` bytes, and watches the others."""
-        carried = smallest_within([t for _, t in large if t in self._carried], budget)
+        changed = [t for _, t in large if t in self._carried] if self._carried else []
+        carried = smallest_within(changed, budget)
         copied = set(map(id, carried))
         self._watched = [named for named in large if id(named[1]) not in copied]
         tensors = [tensor for _, tensor in self._watched]

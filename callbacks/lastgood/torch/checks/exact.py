@@ -12,7 +12,7 @@ from lastgood.detection.finite import FiniteChecker, Suspect
 from lastgood.torch import _compat, dtensor, raw
 from lastgood.torch.tree import NamedTensor
 
-_CHECKED_AS_IS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+CHECKED_AS_IS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 log = logging.getLogger("lastgood")
 
@@ -79,7 +79,7 @@ class ExactCheck:
         tensor = dtensor.local(tensor)
         if tensor.layout is not torch.strided:
             tensor = raw.stored_values(tensor)
-        if tensor.dtype not in _CHECKED_AS_IS:
+        if tensor.dtype not in CHECKED_AS_IS:
             if tensor.is_complex():
                 return torch.view_as_real(tensor.resolve_conj())
             if not tensor.is_floating_point():

@@ -9,18 +9,16 @@ from contextlib import suppress
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lastgood.detection.finite import FiniteChecker, Suspect
+from lastgood.detection.finite import FiniteChecker
 from lastgood.torch import _compat
-from lastgood.torch.checks.exact import ExactCheck, as_suspect
+from lastgood.torch.checks.exact import CHECKED_AS_IS, ExactCheck
 from lastgood.torch.tree import NamedTensor
 
 GetNames = Callable[[], Iterable[NamedTensor]]
 
-_FUSED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _MANY = 16  # tensors
 _SMALL = 1024  # elements, on average
 
@@ -46,28 +44,30 @@ class Readings(NamedTuple):
     def by_name(self) -> dict[str, float]:
         return dict(zip(self.names, self.values, strict=True))
 
-    def suspects(self, tensors: Iterable[NamedTensor]) -> list[Suspect]:
-        """For extremes: the tensors that were bad then, though they may have been clipped since."""
-        pairs = zip(self.names, self.values, strict=True)
-        bad = {name: value for name, value in pairs if not math.isfinite(value)}
-        found = [as_suspect(name, tensor) for name, tensor in tensors if name in bad]
-        for suspect in found:
-            if np.isfinite(suspect.values).all():
-                suspect.values.flat[0] = bad[suspect.name]  # there was at least this one
-        return found
+
+class _Group(NamedTuple):
+    """The positions of tensors that one kernel reads.
+
+    Attributes:
+        lengths: Given for many small tensors of a CPU, which are joined. It would take a call for
+            each.
+    """
+
+    positions: list[int]
+    lengths: Tensor | None
 
 
 class _Plan(NamedTuple):
     """The positions of some tensors, by how they are read. A stale plan is slow or raises.
 
     Attributes:
-        fused: For each device and dtype, those that one kernel reads.
+        fused: A group for each device and dtype.
         names: Those of the `fused`, in order.
         special: Those that must first be made dense, real or local, or have elements left out.
     """
 
     dtypes: list[Any]
-    fused: list[list[int]]
+    fused: list[_Group]
     names: list[str]
     special: list[tuple[str, int]]
 
@@ -134,11 +134,12 @@ class FusedCheck:
             else:
                 special.append((name, position))
         names = [known[id(values[position])] for position in chain(*groups.values())]
-        return _Plan(dtypes, list(groups.values()), names, special)
+        fused = [_Group(own, _lengths([values[at] for at in own])) for own in groups.values()]
+        return _Plan(dtypes, fused, names, special)
 
     def _run(self, plan: _Plan, values: Sequence[Any], extremes: bool) -> Launched:
-        groups = [[*map(values.__getitem__, positions)] for positions in plan.fused]
-        pieces = [*map(_extremes if extremes else _norms, groups)]
+        measure = _extremes if extremes else _norms
+        pieces = [measure([*map(values.__getitem__, own)], lengths) for own, lengths in plan.fused]
         if not plan.special:
             return Launched(pieces, plan.names)
         # A kernel that is given a mixture falls back to one for each tensor.
@@ -151,7 +152,8 @@ class FusedCheck:
                 alike.setdefault(kind, []).append((name, dense))
         for group in alike.values():
             if extremes or group[0][0] in self._overflowing:
-                pieces.append(_extremes([tensor for _, tensor in group]))
+                tensors = [tensor for _, tensor in group]
+                pieces.append(_extremes(tensors, _lengths(tensors)))
             else:
                 pieces.append(torch.stack(self.exact.norms(group)))
             names += [name for name, _ in group]
@@ -162,38 +164,35 @@ _NOTHING = Launched()
 _NO_READINGS = Readings([])
 
 
-def _norms(tensors: list[Tensor]) -> Tensor:
-    if joined := _joined(tensors):
-        values, lengths = joined
-        squares = torch.segment_reduce(values.double().square_(), "sum", lengths=lengths)
-        return squares.sqrt_().to(torch.promote_types(values.dtype, torch.float32))
-    return torch.stack(_compat.foreach_norm(tensors))
+def _norms(tensors: list[Tensor], lengths: Tensor | None) -> Tensor:
+    if lengths is None:
+        return torch.stack(_compat.foreach_norm(tensors))
+    values = _compat.flattened(tensors)
+    squares = torch.segment_reduce(values.double().square_(), "sum", lengths=lengths)
+    return squares.sqrt_().to(torch.promote_types(values.dtype, torch.float32))
 
 
-def _extremes(tensors: list[Tensor]) -> Tensor:
+def _extremes(tensors: list[Tensor], lengths: Tensor | None) -> Tensor:
     """Each one's greatest magnitude. A CPU takes ten times as long over that norm as over this."""
     if not tensors[0].is_cpu:
         return torch.stack(_compat.foreach_norm(tensors, math.inf))
-    if joined := _joined(tensors):
-        return torch.segment_reduce(joined[0].abs(), "max", lengths=joined[1])
+    if lengths is not None:
+        return torch.segment_reduce(_compat.flattened(tensors).abs(), "max", lengths=lengths)
     bounds = torch.stack([*chain.from_iterable(map(torch.aminmax, tensors))])
     return bounds.abs_().view(-1, 2).amax(1)
 
 
-def _joined(tensors: list[Tensor]) -> tuple[Tensor, Tensor] | None:
-    """Many small tensors of a CPU as one, and their lengths. It would take a call for each."""
+def _lengths(tensors: list[Tensor]) -> Tensor | None:
     if len(tensors) < _MANY or not tensors[0].is_cpu:
         return None
     lengths = [*map(Tensor.numel, tensors)]
-    if sum(lengths) > _SMALL * len(tensors):
-        return None
-    return _compat.flattened(tensors), torch.from_numpy(np.array(lengths))
+    return torch.tensor(lengths, device="cpu") if sum(lengths) <= _SMALL * len(tensors) else None
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     dense = plain and not (tensor.is_nested or tensor.is_meta)
-    return dense and tensor.dtype in _FUSED and tensor.numel() > 0
+    return dense and tensor.dtype in CHECKED_AS_IS and tensor.numel() > 0
 
 
 def read(pending: Sequence[Launched]) -> list[Readings]:
@@ -221,10 +220,8 @@ def start_read(pending: Sequence[Launched]) -> Callable[[], list[Readings]]:
 
 
 def _grouped(numbers: list[float], pending: Sequence[Launched]) -> list[Readings]:
-    results = []
-    start = 0
-    for pieces, names in pending:
-        end = start + sum(map(Tensor.numel, pieces))
-        results.append(Readings(numbers[start:end], names) if pieces else _NO_READINGS)
-        start = end
-    return results
+    rest = iter(numbers)
+    return [
+        Readings([*islice(rest, sum(map(Tensor.numel, pieces)))], names) if pieces else _NO_READINGS
+        for pieces, names in pending
+    ]

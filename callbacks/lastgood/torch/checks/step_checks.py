@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -61,18 +62,6 @@ class Unread(NamedTuple):
     def groups(self) -> list[Launched]:
         means = Launched([loss.mean for loss in self.losses])
         return [means, self.peaks, self.weights, *self.others]
-
-
-class UpdateCheck(NamedTuple):
-    """The check ahead of one optimizer's update.
-
-    Its `others` are the gradients' norms, their scale, the moments, the gradients' norms ahead of
-    clipping, and then what is untrained.
-    """
-
-    optimizer: Optimizer
-    with_state: bool
-    unread: Unread
 
 
 class StepChecks:
@@ -204,10 +193,12 @@ class StepChecks:
             self.add_bad(gradients)
         return bool(self.bad or gradients or self.new_infinities)
 
-    def launch_update_check(self, optimizer: Optimizer, with_state: bool) -> UpdateCheck:
+    def launch_update_check(self, optimizer: Optimizer, with_state: bool) -> Unread:
         """Measures the optimizer's gradients, and what the forward pass writes.
 
         `with_state` adds the rest of the state, so that a safe update needs no read after it.
+        The result's `others` are the gradients' norms, their scale, the moments, the gradients'
+        norms ahead of clipping, and then what is untrained.
         """
         index = self._index
         inventory = self._inventory
@@ -216,6 +207,7 @@ class StepChecks:
         scale = _compat.scale_of_gradients(optimizer)
         moments = Launched()
         needs_read = self._moments.needs_read(index.optimizer_state_values())
+        self._state_was_read = with_state
         self._moments_are_known = with_state or not needs_read
         if with_state and needs_read:
             moments = inventory.launch_moments(index)
@@ -224,12 +216,13 @@ class StepChecks:
         scales = Launched(() if scale is None else [scale])
         others = [gradients, scales, moments, self.clipping.before_update(), *untrained]
         self._finite_marks = None
-        return UpdateCheck(optimizer, with_state, self._unread(others))
+        return self._unread(others)
 
-    def take_update_check(self, check: UpdateCheck, readings: list[Readings]) -> None:
+    def take_update_check(
+        self, optimizer: Optimizer, unread: Unread, readings: list[Readings]
+    ) -> None:
         """Takes what `fused.read` has made of the check's groups."""
-        gradients, scale, moments, unclipped, *untrained = self._take(check.unread, readings)
-        optimizer = check.optimizer
+        gradients, scale, moments, unclipped, *untrained = self._take(unread, readings)
         sizes = gradients.values
         overflowed = False
         if self._bad_before_clipping or not gradients.finite:
@@ -247,7 +240,6 @@ class StepChecks:
                     self.clipping.add(unclipped, gradients.names, norm)
         assert self.weights is not None
         largest = self._judge_state(self.weights, moments, untrained, bool(moments.values))
-        self._state_was_read = check.with_state
         self.largest_norm = max(largest, 0 if overflowed else max(sizes, default=0))
 
     def after_safe_update(self) -> None:
@@ -349,7 +341,8 @@ class StepChecks:
 
     def _state_marks(self) -> object:
         index = self._index
-        return _compat.write_marks([*index.optimized, *index.beside_base, *index.buffer_values()])
+        writes = _compat.total_version(index.optimized + index.beside_base)
+        return writes, _compat.write_marks(index.buffer_values())
 
     def _find_bad_gradients(
         self, gradients: dict[str, Tensor]
@@ -392,10 +385,15 @@ class StepChecks:
         return others
 
     def _find_bad_peaks(self, peaks: Readings) -> tuple[BadTensor, ...]:
-        index = self._index
-        pairs = zip(index.optimized, self._peaked, strict=False)
-        named = [(f"{index.name_of(w)}.grad", grad) for w, grad in pairs if grad is not None]
-        return self._inventory.checker.find_bad(peaks.suspects(named))
+        """The gradients that were bad then, though they may have been clipped since."""
+        bad = {name: peak for name, peak in peaks.by_name().items() if not math.isfinite(peak)}
+        pairs = zip(self._index.optimized, self._peaked, strict=False)
+        named = ((f"{self._index.name_of(w)}.grad", grad) for w, grad in pairs)
+        found = [as_suspect(name, grad) for name, grad in named if name in bad and grad is not None]
+        for suspect in found:
+            if np.isfinite(suspect.values).all():
+                suspect.values.flat[0] = bad[suspect.name]  # there was at least this one
+        return self._inventory.checker.find_bad(found)
 
 
 def moved(before: Readings, now: Readings) -> set[str]:

@@ -24,12 +24,10 @@ from lastgood.torch.capture.room import is_out_of_memory
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.fused import Launched, Readings
 from lastgood.torch.checks.step_checks import StepChecks
-from lastgood.torch.inventory import TorchInventory, weight_norms
+from lastgood.torch.inventory import weight_norms
 from lastgood.torch.state import TensorIndex
-from lastgood.torch.step.late import LateUpdate
+from lastgood.torch.step.late import Closure, LateUpdate
 from lastgood.torch.window import TorchWindow
-
-Closure = Callable[[], Any]
 
 _GRADIENTS_GONE = "it looked bad, and the loop changed its gradients before the late verdict"
 
@@ -74,54 +72,53 @@ class Attempt:
     def __init__(
         self,
         run: Run,
-        inventory: TorchInventory,
         index: TensorIndex,
-        checks: StepChecks,
         window: TorchWindow,
         enter: Callable[[StepPhase], None],
         lr_scale: float,
         late_limits: Mapping[str, float] | None,
     ) -> None:
         self.index = index
-        self.checks = checks
         self.window = window
-        self.called: list[int] = []
         self.micro_batches_done = 0
-        self.losses_before_update = 0
-        self.updated = False
         self.irreversible = False
         self.bypassed = False
         self.error: RaisedError | None = None
         self.loss_came_late = False
         self.unreported: dict[str, BadTensor] = {}
         self.uncopied: list[str] = []
-        self.norms_at_backward: Launched | None = None
-        self.late: LateUpdate | None = None
-        self.writes_before = _compat.total_version(index.trainable)
         self._run = run
-        self._inventory = inventory
+        self._inventory = window.inventory
         self._enter = enter
         self._lr_scale = lr_scale
         self._late_limits = late_limits
-        self._verdict: Verdict | None = None  # from the last update's check, alike on all ranks
-        self._first_vetoed: int | None = None
-        self._update_is_safe = False
         self._requires_grad = [*map(attrgetter("requires_grad"), index.optimized)]
-        # How the weights were as the step began, or as its last update left them.
-        self._writes = self.writes_before
-        self._norms: Readings | None = None
         self._written_outside = False
-        self._is_undone = False
-        self._trained: dict[tuple[int, ...], Capture] = {}  # by optimizer
-        self.copied_early = inventory.copies_trained_early() and all(
+        self._begin_calls(window.weight_norms)
+        self.writes_before = self._writes
+        self.copied_early = window.may_bypass = self._inventory.copies_trained_early() and all(
             [self._copy(optimizer) for optimizer in index.state.optimizers]
         )
         # An update that passes the patch by can only be shortened once the step is over.
-        self._update_starts = []
-        if lr_scale != 1 and self.copied_early:
-            self._update_starts = [
-                lr_backoff.UpdateStart(o, self._lacks_room(o)) for o in index.state.optimizers
-            ]
+        shortened = index.state.optimizers if lr_scale != 1 and self.copied_early else ()
+        self._update_starts = [lr_backoff.UpdateStart(o, self._lacks_room(o)) for o in shortened]
+
+    def _begin_calls(self, weight_norms: Launched | None) -> None:
+        """Sets all that begins anew if the calls are made again."""
+        self.checks = StepChecks(self._inventory, self.index, self._run.state.step, weight_norms)
+        self.called: list[int] = []
+        self.losses_before_update = 0
+        self.updated = False
+        self.norms_at_backward: Launched | None = None
+        self.late: LateUpdate | None = None
+        self._verdict: Verdict | None = None  # from the last update's check, alike on all ranks
+        self._first_vetoed: int | None = None
+        self._update_is_safe = False
+        self._trained: dict[tuple[int, ...], Capture] = {}  # by optimizer
+        # How the weights were as the step began, or as its last update left them. An undo ends the
+        # count of their writes, since a rerun then writes and restores.
+        self._writes: int | None = _compat.total_version(self.index.trainable)
+        self._norms: Readings | None = None
 
     @property
     def is_bad(self) -> bool:
@@ -151,7 +148,7 @@ class Attempt:
 
     def written_outside_updates(self) -> bool:
         """Whether anything but a guarded update is known to have written to a trained weight."""
-        if self._written_outside or self._is_undone:  # after which a rerun writes, and restores
+        if self._written_outside or self._writes is None:
             return self._written_outside
         return _compat.total_version(self.index.trainable) != self._writes
 
@@ -175,7 +172,7 @@ class Attempt:
         with ExitStack() as during_update:
             try:
                 if closure is None:
-                    self._check_and_begin_update(optimizer, None, during_update, step)
+                    self._begin_update(optimizer, during_update, self._check(optimizer, None, step))
                     result = self._step_with_room(optimizer, step)
                 elif optimizers.is_predictable(optimizer):
                     checked = partial(self._closure, optimizer, closure, during_update, step)
@@ -218,16 +215,17 @@ class Attempt:
         inventory.room.shortage = "a step has run out of memory"
         return is_new
 
-    def start_over(self, checks: StepChecks) -> None:
+    def start_over(self) -> None:
         """After `undo`, for calls that are to be made again with no copy of the trained entries."""
-        self.checks = checks
-        self.called = []
-        self.losses_before_update = 0
-        self.updated = self.copied_early = self._is_undone = self._update_is_safe = False
-        self._trained = {}
+        self.reset_interrupted_step()
+        self._inventory.do_without_copies()
+        for weight in self.index.optimized:
+            weight.grad = None
+        self.window.before = Capture()  # which frees the memory for its successor
+        self.window.before = self._inventory.capture_carried(self.index)
+        self.copied_early = False
         self._update_starts = []
-        self._verdict = self._norms = self.norms_at_backward = self.late = None
-        self.disown_later_writes()
+        self._begin_calls(None)
 
     @torch.compiler.disable
     def read_late_verdict(self) -> None:
@@ -236,7 +234,7 @@ class Attempt:
         if late is None:
             return
         if readings := late.read():
-            self.checks.take_update_check(late.check, readings)
+            self.checks.take_update_check(late.optimizer, late.unread, readings)
             return
         self.updated = self.irreversible = False
         self._inventory.moments.forget()
@@ -245,7 +243,7 @@ class Attempt:
             self._verdict = Verdict({}, "nonfinite", remark=_GRADIENTS_GONE)
         self.called.clear()
         with late.as_it_was():
-            self.update(late.check.optimizer, late.step, None)
+            self.update(late.optimizer, late.step, None)
 
     @torch.compiler.disable(recursive=False)
     def _closure(
@@ -253,7 +251,7 @@ class Attempt:
     ) -> Any:
         loss = closure()
         # As late as can be, since the closure may itself read or set the learning rate.
-        self._check_and_begin_update(optimizer, loss, during_update, step)
+        self._begin_update(optimizer, during_update, self._check(optimizer, loss, step))
         return loss
 
     @torch.compiler.disable(recursive=False)
@@ -261,19 +259,17 @@ class Attempt:
         loss = closure()
         if self._inventory.is_thorough and not self.checks.in_line_search:
             self._written_outside |= bool(self.checks.weights_that_moved(self._norms))
-        self._check_and_begin_update(optimizer, loss, None)
+        self._check(optimizer, loss)
         self.checks.in_line_search = True  # LBFGS goes on to try points that may be far off
         return loss
 
     @torch.compiler.disable
-    def _check_and_begin_update(
-        self,
-        optimizer: Optimizer,
-        loss: object,
-        during_update: ExitStack | None,
-        step: Closure | None = None,
-    ) -> None:
-        """Raises `_Veto` if the attempt is bad. With no `during_update`, the update has begun."""
+    def _check(self, optimizer: Optimizer, loss: object, step: Closure | None = None) -> bool:
+        """Raises `_Veto` if the attempt is bad, and otherwise says whether the update is on trial.
+
+        Args:
+            step: Makes the update. Without it that has begun, so its verdict cannot be late.
+        """
         checks = self.checks
         inventory = self._inventory
         foreseeable = (
@@ -286,22 +282,17 @@ class Attempt:
         # So is one that hooks may write to within the update.
         is_doubted = inventory.doubts_updates or self.copied_early
         with_state = foreseeable and not (is_doubted or _compat.has_step_hooks(optimizer))
-        check = checks.launch_update_check(optimizer, with_state)
+        unread = checks.launch_update_check(optimizer, with_state)
         self.losses_before_update = self.losses_before_update or checks.backward_losses
         limits, self._late_limits = self._late_limits, None
-        if limits is not None and step and during_update is not None:
-            usual = with_state and not (self.is_bad or self.written_outside_updates())
-            if (
-                usual
-                and inventory.moments.largest < optimizers.HUGE_NORM
-                and LateUpdate.is_possible(check)
-            ):
-                self.late = LateUpdate(check, step, limits)
+        if limits is not None and step and with_state:
+            is_moderate = inventory.moments.largest < optimizers.HUGE_NORM
+            is_usual = is_moderate and not (self.is_bad or self.written_outside_updates())
+            if is_usual and LateUpdate.is_possible(optimizer, unread):
+                self.late = LateUpdate(optimizer, unread, step, limits)
                 self._update_is_safe = True
-                during_update.enter_context(self.late.flagged())
-                self._begin_update(optimizer, during_update, on_trial=False)
-                return
-        checks.take_update_check(check, fused.read(check.unread.groups))
+                return False
+        checks.take_update_check(optimizer, unread, fused.read(unread.groups))
         self._update_is_safe = foreseeable and checks.largest_norm < optimizers.HUGE_NORM
         may_fail = not inventory.low_memory and (is_doubted or not self._update_is_safe)
         verdict = self._agree(on_trial=may_fail or bool(checks.new_infinities))
@@ -313,17 +304,18 @@ class Attempt:
                 self._first_vetoed = self.called[-1]
             _compat.mark_stepped(optimizer)
             raise _Veto(loss)
-        if during_update is not None:
-            self._begin_update(optimizer, during_update, verdict.on_trial)
+        return verdict.on_trial
 
     @torch.compiler.disable
     def _begin_update(self, optimizer: Optimizer, during_update: ExitStack, on_trial: bool) -> None:
         inventory = self._inventory
         self._enter(StepPhase.UPDATING)
         inventory.before_write()
+        if self.late:
+            during_update.enter_context(_compat.skipping_if(optimizer, self.late.flag))
+        if self._writes is None:  # the calls have gone on after an undo
+            self.disown_later_writes()
         self._note_writes_outside()
-        self._is_undone = False
-        self.disown_later_writes()
         affordable = not inventory.low_memory or bool(self.checks.new_infinities)
         is_copied = bool(self._trained) and _identity(optimizer) in self._trained
         if not (is_copied or (on_trial and affordable and self._copy(optimizer))):
@@ -346,7 +338,7 @@ class Attempt:
             if self._update_is_safe:
                 self.checks.after_safe_update()
         if self._inventory.is_thorough:
-            (self._norms,) = fused.read([self._inventory.launch_weight_norms(self.index)])
+            self._norms = self._inventory.read_weight_norms(self.index)
 
     def _note_writes_outside(self) -> None:
         """In a run's first steps it goes by values too, which show a write through `data`."""
@@ -435,7 +427,8 @@ class Attempt:
         self.uncopied += self._inventory.steady.find_changed(by_value=True)
         if not lost and self.checks.weights_that_moved():
             lost = self._written_outside = True
-        self._is_undone = not lost
+        if not lost:
+            self._writes = None
         return not (lost or self.uncopied)
 
     def drop_gradients(self) -> None:

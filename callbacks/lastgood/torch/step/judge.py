@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from lastgood.core.incident import BadTensor
 from lastgood.core.options import GuardOptions
 from lastgood.diagnosis.diagnoser import NoReplay
 from lastgood.runtime.capture import Capture
@@ -34,11 +33,7 @@ log = logging.getLogger("lastgood")
 
 
 class StepJudge:
-    """Has the run accept each attempt, or undoes it and has it rejected.
-
-    Attributes:
-        unreported: What the last attempt found too late to tell the other ranks.
-    """
+    """Has the run accept each attempt, or undoes it and has it rejected."""
 
     def __init__(
         self,
@@ -48,12 +43,11 @@ class StepJudge:
         warn_once: Callable[[str], None],
         options: GuardOptions,
     ) -> None:
-        self.unreported: dict[str, BadTensor] = {}
         self._run = run
         self._inventory = inventory
         self._schedulers = schedulers
         self._warn_once = warn_once
-        self._diagnoses = options.diagnose
+        self._can_test = options.diagnose and not inventory.several_ranks  # a repair, by reruns
         self._idle_attempts = 0
         self.forget()
 
@@ -83,7 +77,6 @@ class StepJudge:
         verdict = attempt.verdict(remark)
         if not verdict.cause:
             verdict = self._run.judge(verdict, get_probe)
-        self.unreported = attempt.unreported
         self._learn_from(attempt)
         if verdict.cause:
             self._reject(attempt, verdict, get_probe)
@@ -159,7 +152,7 @@ class StepJudge:
         inventory.moments.forget()
         self._rejected = [_without_weights(window.before), *self._rejected[:1]]
         replay = failures.replay_of(attempt)
-        repaired = (self._repair() or self._repair_unguarded(attempt)) if undone else ""
+        repaired = (self.mend() or self._repair_unguarded(attempt)) if undone else ""
         if repaired:  # a rerun then starts from here
             window.before = Capture()
             window.starts.clear()
@@ -181,20 +174,26 @@ class StepJudge:
         inventory.check.forget_plans()
         self._schedulers.save(attempt.index.state)
 
-    def _repair(self) -> str:
+    def mend(self, snapshot: object = None) -> str:
         """Mends buffers and attributes that were spoilt outside of a bad step, and says which.
 
         Validation may spoil a buffer, and a healthy step may leave NaN in an attribute that only a
         later one reads. An undo would bring that NaN back for ever. NaN in an attribute that
         nothing reads is harmless, so nothing is mended until a step fails.
+
+        Args:
+            snapshot: For a last save. It mends what the copies from before steps cannot.
         """
+        sources = [
+            (before, f" in step {step} or between steps since, and went back to before that step")
+            for step, before in self._healthy
+        ]
+        if isinstance(snapshot, StateSnapshot):
+            sources.append((snapshot.rest, ", and went back to a snapshot"))
         remarks = []
-        for step, before in self._healthy:
-            if names := entries.repair(before, self._inventory.checker.ignores):
-                remarks.append(
-                    f"{', '.join(dict.fromkeys(names))} had been spoilt in step {step} or between "
-                    "steps since, and went back to before that step"
-                )
+        for source, how in sources:
+            if names := entries.repair(source, self._inventory.checker.ignores):
+                remarks.append(f"{', '.join(dict.fromkeys(names))} had been spoilt{how}")
         return "; ".join(remarks)
 
     def _repair_unguarded(self, attempt: Attempt) -> str:
@@ -207,8 +206,7 @@ class StepJudge:
         earlier = self._sound_start
         self._sound_start = earlier or next(iter(starts), None)
         replay = failures.replay_of(attempt)
-        can_test = self._diagnoses and not self._inventory.several_ranks
-        if earlier is None or isinstance(replay, NoReplay) or not can_test:
+        if earlier is None or isinstance(replay, NoReplay) or not self._can_test:
             return ""
         sound, names = newly_spoilt(earlier)
         spoilt = Capture(sound.entries)
@@ -222,18 +220,8 @@ class StepJudge:
         window.starts = starts
         return ""
 
-    def mend(self, snapshot: object) -> str:
-        """For a last save: `_repair`, and then the same from a snapshot."""
-        remarks = [self._repair()]
-        ignores = self._inventory.checker.ignores
-        if isinstance(snapshot, StateSnapshot) and (
-            names := entries.repair(snapshot.rest, ignores)
-        ):
-            remarks.append(f"{', '.join(names)} had been spoilt, and went back to a snapshot")
-        return "; ".join(filter(None, remarks))
-
     def _still_fails(self, replay: TorchReplay | NoReplay) -> bool:
-        if isinstance(replay, NoReplay) or self._inventory.several_ranks or not self._diagnoses:
+        if isinstance(replay, NoReplay) or not self._can_test:
             return isinstance(replay, NoReplay)
         with suppress(Exception):
             return replay.fails({})
@@ -242,4 +230,4 @@ class StepJudge:
 
 def _without_weights(before: Capture) -> Capture:
     """The small part of it, which is worth keeping after its step."""
-    return before.of(e for e, _ in before.saved if isinstance(e, entries.Buffers | PlainAttributes))
+    return before.of([e for e, _ in before.saved if type(e) in (entries.Buffers, PlainAttributes)])

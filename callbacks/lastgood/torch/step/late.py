@@ -9,7 +9,7 @@ of a snapshot, a save, a Trainer's validation or the end of a pass.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ from lastgood.torch import _compat, optimizers
 from lastgood.torch.capture import entries
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.fused import Launched, Readings
-from lastgood.torch.checks.step_checks import UpdateCheck
+from lastgood.torch.checks.step_checks import Unread
 from lastgood.torch.state import TrainingState
+
+Closure = Callable[[], Any]
 
 _FIRST_UPDATES = 3  # are judged at once, to see what the loop does around them
 _MARGIN = 0.99  # of a spike limit, so that rounding hides no spike
@@ -61,34 +63,29 @@ class LateUpdate:
     Args:
         step: The optimizer's own method.
         limits: The loss and the gradient norm above which a step may be a spike.
+
+    Attributes:
+        flag: On the device, 1 if the update is to be left out.
     """
 
     def __init__(
-        self, check: UpdateCheck, step: Callable[..., Any], limits: Mapping[str, float]
+        self, optimizer: Optimizer, unread: Unread, step: Closure, limits: Mapping[str, float]
     ) -> None:
-        self.check = check
+        self.optimizer = optimizer
+        self.unread = unread
         self.step = step
-        self.gradients = UsedGradients(check.optimizer)
-        self._options = Capture([entries.group_options(check.optimizer, "device")])
-        self._flag = _looks_bad(check, limits)
-        self._finish_read = fused.start_read([*check.unread.groups, Launched([self._flag])])
+        self.gradients = UsedGradients(optimizer)
+        self._options = Capture([entries.group_options(optimizer, "device")])
+        self.flag = _looks_bad(unread, limits)
+        self._finish_read = fused.start_read([*unread.groups, Launched([self.flag])])
 
     @staticmethod
-    def is_possible(check: UpdateCheck) -> bool:
+    def is_possible(optimizer: Optimizer, unread: Unread) -> bool:
         """Not with several devices, nor if a vetoed update would make state for a new weight."""
-        pieces = [piece for group in check.unread.groups for piece in group.pieces]
-        with_state = len(check.optimizer.state)
-        gradients = optimizers.gradients_of(optimizers.weights_of(check.optimizer))
-        without_gradient = _compat.versions(gradients).count(None)
-        return (
-            bool(check.unread.others[0].pieces)
-            and len({piece.device for piece in pieces}) == 1
-            and with_state in (0, len(gradients) - without_gradient)
-        )
-
-    def flagged(self) -> AbstractContextManager[None]:
-        """The block for the optimizer's step."""
-        return _compat.skipping_if(self.check.optimizer, self._flag)
+        devices = {piece.device for group in unread.groups for piece in group.pieces}
+        versions = _compat.versions(optimizers.gradients_of(optimizers.weights_of(optimizer)))
+        fits_state = len(optimizer.state) in (0, len(versions) - versions.count(None))
+        return bool(unread.others[0].pieces) and len(devices) == 1 and fits_state
 
     def read(self) -> list[Readings] | None:
         """The check's readings, or None if the device has left the update out."""
@@ -152,18 +149,13 @@ def _obstacle_in(state: TrainingState, copies_state: bool) -> str | None:
     return "the state has to be copied for each update" if copies_state else None
 
 
-def _looks_bad(check: UpdateCheck, limits: Mapping[str, float]) -> Tensor:
-    unread = check.unread
+def _looks_bad(unread: Unread, limits: Mapping[str, float]) -> Tensor:
     gradients, _, moments, *_ = unread.others
     norm = torch.linalg.vector_norm(torch.hstack([*gradients.pieces]))
-    greatest = limits.get(GRADIENT_NORM, math.inf)
-    good = (
-        torch.hstack([piece for group in unread.groups for piece in group.pieces]).isfinite().all()
-    )
-    good &= (
-        torch.hstack([norm, *unread.weights.pieces, *moments.pieces]).max() < optimizers.HUGE_NORM
-    )
-    good &= norm < _MARGIN * greatest
+    everything = torch.hstack([piece for group in unread.groups for piece in group.pieces])
+    sizes = torch.hstack([norm, *unread.weights.pieces, *moments.pieces])
+    good = everything.isfinite().all() & (sizes.max() < optimizers.HUGE_NORM)
+    good &= norm < _MARGIN * limits.get(GRADIENT_NORM, math.inf)
     losses = unread.losses
     if LOSS in limits and losses:
         # As in the step's statistics, the losses that went into a backward pass go first.

@@ -28,7 +28,6 @@ from lastgood.core.errors import TrainingHalted
 from lastgood.core.incident import BadTensor, Incident
 from lastgood.core.options import GuardOptions
 from lastgood.detection.finite import FiniteChecker
-from lastgood.runtime.capture import Capture
 from lastgood.runtime.distributed import Communicator, WarnOnce
 from lastgood.runtime.patching import Patches
 from lastgood.runtime.protocols import CheckpointIO
@@ -38,7 +37,7 @@ from lastgood.storage.folder import Folder
 from lastgood.torch import _compat, backward, distributed, unsupported
 from lastgood.torch.capture.schedulers import SchedulerHold
 from lastgood.torch.checks.exact import as_suspect
-from lastgood.torch.checks.step_checks import STOPPED, StepChecks
+from lastgood.torch.checks.step_checks import STOPPED
 from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.optimizers import inner_optimizers
 from lastgood.torch.replay import isolation
@@ -46,10 +45,10 @@ from lastgood.torch.replay.finite_ops import StopNaN
 from lastgood.torch.results import UNKNOWN, ResultTemplate
 from lastgood.torch.state import TensorIndex, TrainingState
 from lastgood.torch.step import failures
-from lastgood.torch.step.attempt import Attempt, Closure, StepPhase
+from lastgood.torch.step.attempt import Attempt, StepPhase
 from lastgood.torch.step.failures import Absorbed
 from lastgood.torch.step.judge import StepJudge
-from lastgood.torch.step.late import LateMode
+from lastgood.torch.step.late import Closure, LateMode
 from lastgood.torch.window import RecordedCall, TorchWindow
 
 _ERROR_TIMEOUT_S = 10.0  # for the other ranks to raise too
@@ -124,6 +123,7 @@ class StepGuard:
         self._unsettled: Attempt | None = None
         self._late_incident: Incident | None = None
         self._stopped: tuple[BadTensor, ...] = ()  # ahead of the next step's `begin`
+        self._unreported: dict[str, BadTensor] = {}  # the last attempt's
         self._writes: int | None = None  # to the trained weights, as the last step left them
         self._moments: list[object] = []  # each optimizer's `state` then, which a load replaces
 
@@ -210,16 +210,12 @@ class StepGuard:
         self._judge.before_step(index)
         watches = not window.before.saved  # or that has begun ahead of the forward pass
         window.before = inventory.capture_carried(index, watches) + window.before
-        checks = StepChecks(inventory, index, run.state.step, window.weight_norms)
-        checks.bad.update(self._judge.unreported)
+        attempt = Attempt(run, index, window, self._enter, plan.lr_scale, late_limits)
+        attempt.checks.bad.update(self._unreported)
         if run.deaths.has_suspects:
             window.care = run.deaths.care()
-            checks.add_bad(self._stopped)
+            attempt.checks.add_bad(self._stopped)
             self._stopped = ()
-        attempt = Attempt(
-            run, inventory, index, checks, window, self._enter, plan.lr_scale, late_limits
-        )
-        window.may_bypass = attempt.copied_early
         if self._writes not in (None, attempt.writes_before):
             run.collapses.note_edit()
         self.phase = StepPhase.FORWARD_BACKWARD
@@ -409,24 +405,17 @@ class StepGuard:
                 attempt.disown_later_writes()  # they are that update's
             if not attempt.undo():
                 raise
-        inventory = self.inventory
-        window = attempt.window
-        inventory.after_call()
-        attempt.reset_interrupted_step()
+        self.inventory.after_call()
         self.schedulers.restore()
-        inventory.do_without_copies()
-        for weight in attempt.index.optimized:
-            weight.grad = None
-        window.before = Capture()
-        window.before = inventory.capture_carried(attempt.index)
-        attempt.start_over(StepChecks(inventory, attempt.index, self.run.state.step, None))
-        return window.make_again(make)
+        attempt.start_over()
+        return attempt.window.make_again(make)
 
     def _conclude(self, attempt: Attempt) -> bool:
         if attempt.late:
             attempt.read_late_verdict()
             self._enter(StepPhase.JUDGED)
         healthy = self._judge.judge(attempt)
+        self._unreported = attempt.unreported
         incident = self.run.state.last_incident
         if incident and incident.restored_step is not None:
             self._front_end.after_rollback()

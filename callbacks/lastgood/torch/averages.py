@@ -21,20 +21,15 @@ _COUNT = frozenset(["n", "num", "count", "updates"])
 def find(module: nn.Module, callbacks: Iterable[object]) -> list[tuple[object, str]]:
     """Each average, as its owner and the name of the attribute."""
     found = list(_averages_in(module, module, is_average=False))
-    for callback in callbacks:
-        found += _averages_in(
-            callback, module, is_average=has_word(type(callback).__name__, _AVERAGE)
-        )
-    return found
+    return found + [pair for callback in callbacks for pair in _in_callback(callback, module)]
 
 
 def callbacks_with_average(module: nn.Module, callbacks: Iterable[T]) -> list[T]:
-    named = ((c, has_word(type(c).__name__, _AVERAGE)) for c in callbacks)
-    return [
-        callback
-        for callback, is_average in named
-        if any(_averages_in(callback, module, is_average))
-    ]
+    return [callback for callback in callbacks if any(_in_callback(callback, module))]
+
+
+def _in_callback(callback: object, module: nn.Module) -> Iterator[tuple[object, str]]:
+    return _averages_in(callback, module, is_average=has_word(type(callback).__name__, _AVERAGE))
 
 
 def _averages_in(

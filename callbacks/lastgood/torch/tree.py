@@ -104,19 +104,19 @@ def map_leaves(
     return _Rebuild(is_leaf, plain_objects, callables, change, rebuild_object).visit(tree, (), 0)
 
 
+@dataclasses.dataclass
 class _Search:
     """One pass over a tree. In its methods, `depth` counts the plain objects around `node`."""
 
-    def __init__(self, is_leaf: IsLeaf, plain_objects: bool, callables: bool) -> None:
-        self._is_leaf = is_leaf
-        self._max_depth = _OBJECT_DEPTH if plain_objects else 0
-        self._callables = callables
-        self._ancestors: set[int] = set()
+    is_leaf: IsLeaf
+    plain_objects: bool
+    callables: bool
+    _ancestors: set[int] = dataclasses.field(default_factory=set, init=False)
 
     def collect(
         self, node: Any, path: KeyPath, depth: int, found: list[tuple[KeyPath, Any]]
     ) -> None:
-        if self._is_leaf(node):
+        if self.is_leaf(node):
             found.append((path, node))
         elif type(node) not in _ATOMS and id(node) not in self._ancestors:
             children, depth = self._children(node, depth)
@@ -138,30 +138,23 @@ class _Search:
         if dataclasses.is_dataclass(node) and not isinstance(node, type):
             names = [field.name for field in dataclasses.fields(node)]
             return {name: getattr(node, name) for name in names if hasattr(node, name)}, depth
-        if depth >= self._max_depth or not is_plain_object(node, self._callables):
+        may_enter = self.plain_objects and depth < _OBJECT_DEPTH
+        if not (may_enter and is_plain_object(node, self.callables)):
             return {}, depth
         return _attributes(node), depth + 1
 
 
+@dataclasses.dataclass
 class _Rebuild(_Search):
     """The pass of `map_leaves`."""
 
-    def __init__(
-        self,
-        is_leaf: IsLeaf,
-        plain_objects: bool,
-        callables: bool,
-        change: Callable[[KeyPath, Any], Any],
-        rebuild_object: RebuildObject,
-    ) -> None:
-        super().__init__(is_leaf, plain_objects, callables)
-        self._change = change
-        self._rebuild_object = rebuild_object
-        self._changes = 0
+    change: Callable[[KeyPath, Any], Any]
+    rebuild_object: RebuildObject
+    _changes: int = 0
 
     def visit(self, node: Any, path: KeyPath, depth: int) -> Any:
-        if self._is_leaf(node):
-            changed = self._change(path, node)
+        if self.is_leaf(node):
+            changed = self.change(path, node)
             self._changes += changed is not node
             return changed
         if type(node) in _ATOMS or id(node) in self._ancestors:
@@ -180,7 +173,7 @@ class _Rebuild(_Search):
             return sequence_like(node, list(children.values()))
         if isinstance(node, Mapping):
             return _mapping_like(node, children)
-        return self._rebuild_object(node, children)
+        return self.rebuild_object(node, children)
 
 
 def _attributes(owner: object) -> dict[str, Any]:

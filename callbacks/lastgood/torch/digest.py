@@ -43,6 +43,8 @@ def of_each(tensors: Sequence[Tensor]) -> list[int | None]:
         with suppress(NotImplementedError, RuntimeError, TypeError, ValueError):
             values = dtensor.local(tensor).detach()
             values = values if values.layout is torch.strided else raw.stored_values(values)
+            if values.is_quantized:  # to read a view of its bytes would crash the process
+                values = values.int_repr()
             if not values.is_meta:
                 launched[values.device][position] = of_bytes(raw.as_bytes(values.resolve_conj()))
     found: dict[int, int] = {}

@@ -44,9 +44,15 @@ class TensorCopy:
         """Writes the value back into the tensor and returns it, or a new one if that is gone."""
         tensor = self.tensor()
         value = self.load()
+        if tensor is not None and tensor.is_inference() and isinstance(tensor, nn.Parameter):
+            with torch.inference_mode():  # nothing would put a new weight in its place
+                return self._write(tensor, value)
         if tensor is None or tensor.grad_fn is not None or tensor.is_inference():
             value = value.to(self._device, copy=True)
             return self._from_local(value) if self._from_local else value
+        return self._write(tensor, value)
+
+    def _write(self, tensor: Tensor, value: Tensor) -> Tensor:
         if self._from_local:
             dtensor.local(tensor).data.copy_(value)
             return tensor

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -45,7 +46,13 @@ def is_spoilt(now: Sequence[Tensor], before: Sequence[Tensor]) -> bool:
     """Whether tensors have gained NaN, or at the same shapes infinities that make no mask."""
 
     def count(tensors: Iterable[Tensor], test: Callable[[Tensor], Tensor]) -> int:
-        return sum(int(test(tensor).sum()) for tensor in tensors if raw.is_dense(tensor))
+        total = 0
+        for tensor in filter(raw.is_dense, tensors):
+            # Few kernels take float8, and none takes a packed type such as float4.
+            is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
+            with suppress(NotImplementedError):
+                total += int(test(tensor.float() if is_narrow else tensor).sum())
+        return total
 
     def overflows(tensor: Tensor) -> Tensor:
         zeros = tensor == 0

@@ -45,7 +45,7 @@ class Readings(NamedTuple):
         return dict(zip(self.names, self.values, strict=True))
 
 
-class _Group(NamedTuple):
+class _TensorGroup(NamedTuple):
     """The positions of tensors that one kernel reads.
 
     Attributes:
@@ -67,7 +67,7 @@ class _Plan(NamedTuple):
     """
 
     dtypes: list[Any]
-    fused: list[_Group]
+    fused: list[_TensorGroup]
     names: list[str]
     special: list[tuple[str, int]]
 
@@ -134,7 +134,7 @@ class FusedCheck:
             else:
                 special.append((name, position))
         names = [known[id(values[position])] for position in chain(*groups.values())]
-        fused = [_Group(own, _lengths([values[at] for at in own])) for own in groups.values()]
+        fused = [_TensorGroup(own, _lengths([values[at] for at in own])) for own in groups.values()]
         return _Plan(dtypes, fused, names, special)
 
     def _run(self, plan: _Plan, values: Sequence[Any], extremes: bool) -> Launched:

@@ -35,26 +35,13 @@ class UsedGradients:
     """The gradients of an update, which the loop may drop before the next step."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._weights = optimizers.weights_of(optimizer)
-        self._gradients = optimizers.gradients_of(self._weights)
-        self._versions = _compat.versions(self._gradients)
+        self.weights = optimizers.weights_of(optimizer)
+        self.values = optimizers.gradients_of(self.weights)
+        self._versions = _compat.versions(self.values)
 
     @property
     def intact(self) -> bool:
-        return _compat.versions(self._gradients) == self._versions
-
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        live = optimizers.gradients_of(self._weights)
-        self._assign(self._gradients)
-        try:
-            yield
-        finally:
-            self._assign(live)
-
-    def _assign(self, gradients: list[Tensor | None]) -> None:
-        for weight, gradient in zip(self._weights, gradients, strict=True):
-            weight.grad = gradient
+        return _compat.versions(self.values) == self._versions
 
 
 class LateUpdate:
@@ -95,13 +82,15 @@ class LateUpdate:
     @contextmanager
     def as_it_was(self) -> Iterator[None]:
         """A block in which the optimizer has this update's gradients and rates again."""
-        live_options = Capture(self._options.entries)
-        self._options.restore()
+        used = self.gradients
+        live = Capture([*self._options.entries, entries.Gradients("", used.weights)])
         try:
-            with self.gradients.in_place():
-                yield
+            self._options.restore()
+            for weight, gradient in zip(used.weights, used.values, strict=True):
+                weight.grad = gradient
+            yield
         finally:
-            live_options.restore()
+            live.restore()
 
 
 class LateMode:

@@ -1,5 +1,7 @@
 """The collapse detector and the monitor around it, on made-up curves."""
 
+from dataclasses import replace
+
 import pytest
 
 from lastgood.core.stats import LOSS, WeightNorm, mean_norm
@@ -61,19 +63,18 @@ def feed(monitor, curve):
 
 def test_a_monitor_rewinds_to_a_state_any_number_of_times():
     monitor = feed(DivergenceMonitor(True), LEARNS)
-    healthy = monitor.state()
+    healthy = monitor.copy()
     for _ in range(2):
         monitor.confirm_collapse(feed(monitor, WITH_GROWING_WEIGHTS).suspicion)
-        assert "the loss rose from 0.2 to 2" in monitor.find_alarm({}).evidence
-        monitor.load_state(healthy)
+        assert "the loss rose from 0.2 to 2" in monitor.collapse.evidence
+        monitor = healthy.copy()
         assert (monitor.collapsed, monitor.doubtful_steps) == (False, 0)
 
 
 def test_a_monitor_that_is_off_raises_no_alarm_but_still_learns():
     off = feed(DivergenceMonitor(False), LEARNS + WITH_GROWING_WEIGHTS)
-    assert (off.find_alarm({LOSS: 1e30}), off.spike_limits, off.doubtful_steps) == (None, {}, 0)
-    on = DivergenceMonitor(True)
-    on.load_state(off.state())
+    assert (off.suspicion, off.spike_limits, off.doubtful_steps) == (None, {}, 0)
+    on = replace(off, mode=True)
     assert feed(on, WITH_GROWING_WEIGHTS[-1:]).suspicion
 
 

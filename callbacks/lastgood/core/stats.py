@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-# The names of a step's statistics, as messages give them.
+# The names of a step's statistics, as messages give them. They are also keys in checkpoints.
 LOSS = "loss"
 GRADIENT_NORM = "gradient norm"
 OPTIMIZER_STATE_NORM = "optimizer state's norm"

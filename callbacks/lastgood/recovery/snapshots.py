@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lastgood.detection.monitor import MonitorState
+from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.detection.setbacks import Baseline
 
 MAX_SNAPSHOTS = 4  # held at once
@@ -22,14 +22,14 @@ class Snapshot(NamedTuple):
         step: The attempt that it was taken before.
         healthy_steps: Those that went into it. Unlike `step`, this count rewinds in a rollback.
         state: The framework's copy, or the checkpoint that holds one. None if the copy failed.
-        monitor: The divergence monitor's state. A checkpoint holds its own.
+        monitor: A copy of the run's. A checkpoint holds its own.
         baseline: How well the run was doing. A checkpoint has none.
     """
 
     step: int
     healthy_steps: int
     state: Any
-    monitor: MonitorState | None = None
+    monitor: DivergenceMonitor | None = None
     baseline: Baseline | None = None
 
 

@@ -192,15 +192,15 @@ class SnapshotManager:
                 stored = self._comm.on_all_ranks(
                     lambda: self._checkpoint_io.load_for_rollback(folder / entry)
                 )
-            monitor = state_dict.load_monitor(stored[0])
+            monitor = state_dict.load_monitor(stored[0], run.monitor.mode)
         else:
             self._comm.on_all_ranks(lambda: self._backend.restore(state))
             assert snapshot.monitor is not None
-            monitor = snapshot.monitor
+            monitor = snapshot.monitor.copy()
         # The checkpoints that came after the snapshot are no longer ancestors.
         lineage = retention.confirm(run.lineage, run.sound_steps)
         run.lineage = [a for a in lineage if a.healthy_steps <= snapshot.healthy_steps]
-        run.monitor.load_state(monitor)
+        run.monitor = monitor
         run.healthy_steps = snapshot.healthy_steps
         self._next_snapshot = run.healthy_steps + snapshots.INTERVAL
 
@@ -257,7 +257,7 @@ class SnapshotManager:
             state = self._backend.snapshot(file)
         except Exception as error:
             log.error("Could not take a snapshot to roll back to: %r", error)
-        return Snapshot(run.step, run.healthy_steps, state, run.monitor.state())
+        return Snapshot(run.step, run.healthy_steps, state, run.monitor.copy())
 
     def _note_way_back(self) -> None:
         """Asks rotation to spare the checkpoint that stands in for a snapshot, if it has room."""

@@ -206,22 +206,26 @@ class Run:
             get_probe: Given once the update has been made.
             can_undo: The update is still to come, and can be put `on_trial`.
         """
-        stats = verdict.stats
-        alarm = self.state.monitor.find_alarm(stats)
-        if alarm is None:
-            return verdict
-        if alarm.spike and can_undo and self._spikes.would_try(alarm.spike, stats):
-            return verdict._replace(on_trial=True)
         policy = self._options.policy
-        norms = self._backend.weight_norms
-        if alarm.spike and self._spikes.forgives(alarm.spike, stats, get_probe, policy, norms):
+        if not policy.spikes:
             return verdict
+        stats = verdict.stats
+        monitor = self.state.monitor
+        collapse = monitor.collapse.evidence
+        spike = None if collapse else monitor.spikes.find(stats)
+        if not (collapse or spike):
+            return verdict
+        if spike and can_undo and self._spikes.would_try(spike, stats):
+            return verdict._replace(on_trial=True)
+        norms = self._backend.weight_norms
+        if spike and self._spikes.forgives(spike, stats, get_probe, policy, norms):
+            return verdict
+        evidence = collapse or str(spike)
         if policy.spikes != "warn":
-            cause: escalation.FailureKind = "spike" if alarm.spike else "collapse"
-            return verdict._replace(cause=cause, remark=alarm.evidence)
-        instead = "have been skipped" if alarm.spike else "have been rolled back"
-        self._warning = f"{alarm.evidence}. With spikes=True it would {instead}"
-        if not alarm.spike:
+            return verdict._replace(cause="spike" if spike else "collapse", remark=evidence)
+        instead = "have been skipped" if spike else "have been rolled back"
+        self._warning = f"{evidence}. With spikes=True it would {instead}"
+        if collapse:
             self.collapses.start_afresh()
         return verdict
 
@@ -330,7 +334,8 @@ class Run:
         state.escalation = after
         state.step += 1
         decision, restored_step = self._roll_back(decision)
-        state.monitor.forget_collapse()
+        if state.monitor.collapse.evidence:  # whoever goes on after a halt must not meet it again
+            state.monitor.take_as_normal()
         incident = report.incident(decision, restored_step, after.lr_scale)
         if vitals and decision.action == "rollback":
             findings += [*causes.of_rollback(vitals, self._vitals()), self._defect or ""]

@@ -96,7 +96,7 @@ class SpikeReview:
         self._comm.warn(
             "At step %d %s. %s, and such steps are no longer skipped.", run.step, spike, why
         )
-        run.monitor.take_as_usual(stats)
+        run.monitor.spikes.take_as_usual(stats)
         return True
 
     def _is_harmless(self, probe: StepProbe | None) -> bool:

@@ -7,29 +7,22 @@ import base64
 import zlib
 from collections import Counter
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, cast
 
 import numpy as np
 
-from lastgood.core import stats
 from lastgood.core.errors import check_format
+from lastgood.core.policy import SpikeMode
 from lastgood.detection.collapse import CollapseDetector
 from lastgood.detection.finite import Signs
-from lastgood.detection.monitor import MonitorState
+from lastgood.detection.monitor import DivergenceMonitor
 from lastgood.detection.spikes import SpikeDetector
 from lastgood.recovery.escalation import EscalationState, Failure
 from lastgood.recovery.retention import Ancestor
 from lastgood.runtime.run_state import RunState
 from lastgood.storage import schema
 from lastgood.storage.schema import StoredEscalation, StoredGuard, StoredInfinities, StoredMonitor
-
-_STAT_KEYS = {
-    stats.LOSS: schema.LOSS,
-    stats.GRADIENT_NORM: schema.GRADIENT_NORM,
-    stats.OPTIMIZER_STATE_NORM: schema.OPTIMIZER_STATE_NORM,
-    stats.WEIGHT_NORM: schema.WEIGHT_NORM,
-}
-_STAT_NAMES = {key: name for name, key in _STAT_KEYS.items()}
 
 
 def dump(run: RunState, run_name: str, ignore: tuple[str, ...]) -> StoredGuard:
@@ -39,7 +32,7 @@ def dump(run: RunState, run_name: str, ignore: tuple[str, ...]) -> StoredGuard:
         "run": run_name,
         "step": run.step,
         "progress": run.healthy_steps,
-        "trend": _dump_monitor(run.monitor.state()),
+        "trend": _dump_monitor(run.monitor.copy()),
         "ladder": _dump_escalation(run.escalation),
         "counts": {
             "skip": run.counts["skip"],
@@ -58,26 +51,20 @@ def load(run: RunState, stored: StoredGuard) -> None:
     check_format(stored.get("format"), schema.FORMAT, "The guard's state in this checkpoint")
     run.step = stored["step"]
     run.healthy_steps = stored["progress"]
-    run.monitor.load_state(load_monitor(stored))
+    run.monitor = load_monitor(stored, run.monitor.mode)
     run.escalation = _load_escalation(stored["ladder"])
     run.counts = Counter(cast(Any, stored["counts"]))
-    run.lineage = [
-        Ancestor(number=number, healthy_steps=steps, confirmed=confirmed)
-        for number, steps, confirmed in stored["lineage"]
-    ]
+    run.lineage = [Ancestor(*ancestor) for ancestor in stored["lineage"]]
     run.checker.allowed_infinities = load_infinities(stored["infinities"])
 
 
-def load_monitor(guard: StoredGuard) -> MonitorState:
-    stored = guard["trend"]
-    spikes = stored["spikes"]
+def load_monitor(guard: StoredGuard, mode: SpikeMode) -> DivergenceMonitor:
+    stored = deepcopy(guard["trend"])
     collapse = stored["collapse"]
-    return MonitorState(
-        spikes=SpikeDetector(
-            usual=_rekeyed(spikes["usual"], _STAT_NAMES),
-            block=[_rekeyed(step, _STAT_NAMES) for step in spikes["block"]],
-        ),
-        collapse=CollapseDetector(
+    return DivergenceMonitor(
+        mode,
+        SpikeDetector(usual=stored["spikes"]["usual"], block=[*stored["spikes"]["block"]]),
+        CollapseDetector(
             start_level=collapse["start"],
             best_level=collapse["best"],
             losses=collapse["losses"],
@@ -111,13 +98,10 @@ def _dump_infinities(allowed: Mapping[str, Signs]) -> dict[str, StoredInfinities
     }
 
 
-def _dump_monitor(state: MonitorState) -> StoredMonitor:
-    collapse = state.collapse
+def _dump_monitor(monitor: DivergenceMonitor) -> StoredMonitor:
+    collapse = monitor.collapse
     stored: StoredMonitor = {
-        "spikes": {
-            "usual": _rekeyed(state.spikes.usual, _STAT_KEYS),
-            "block": [_rekeyed(step, _STAT_KEYS) for step in state.spikes.block],
-        },
+        "spikes": {"usual": monitor.spikes.usual, "block": list(map(dict, monitor.spikes.block))},
         "collapse": {
             "start": collapse.start_level,
             "best": collapse.best_level,
@@ -128,11 +112,11 @@ def _dump_monitor(state: MonitorState) -> StoredMonitor:
             "bad": collapse.bad_blocks,
             "found": collapse.evidence,
         },
-        "losses": state.block_losses,
-        "steps": state.block_steps,
+        "losses": monitor.block_losses,
+        "steps": monitor.block_steps,
     }
-    if state.from_zero:
-        stored["from_zero"] = sorted(state.from_zero)
+    if monitor.from_zero:
+        stored["from_zero"] = sorted(monitor.from_zero)
     return stored
 
 
@@ -167,7 +151,3 @@ def _load_escalation(stored: StoredEscalation) -> EscalationState:
         lr_was_raised=stored["raised"],
         failed_updates=tuple(stored.get("failed_updates", ())),
     )
-
-
-def _rekeyed(values: Mapping[str, float], keys: Mapping[str, str]) -> dict[str, float]:
-    return {keys[name]: value for name, value in values.items()}

@@ -1,12 +1,9 @@
 """The line in the log that says, after a run's first step, how that run is guarded."""
 
 import logging
-from collections.abc import Iterator
 
-from lastgood.core.options import GuardOptions
 from lastgood.report import text
-from lastgood.runtime.protocols import StateBackend
-from lastgood.storage.folder import Folder
+from lastgood.runtime.context import RunContext
 
 _NO_PROBES = (
     "probes, so only an unmistakable collapse is rolled back (the step cannot be run again, or "
@@ -16,22 +13,9 @@ _NO_PROBES = (
 log = logging.getLogger("lastgood")
 
 
-def announce(
-    backend: StateBackend, root: Folder | None, step: int, options: GuardOptions, can_probe: bool
-) -> None:
+def announce(context: RunContext, can_probe: bool) -> None:
     """It is information, but a program that has set up no logging would show only warnings."""
-    off = "; ".join(_protections_off(root, options, can_probe))
-    log.log(
-        logging.INFO if log.hasHandlers() or log.level else logging.WARNING,
-        "lastgood guards %s, %s, and has %s. %s",
-        text.counted(len(backend.shapes()), "tensor"),
-        f"saves in {root}" if root else "saves nothing",
-        f"resumed at step {step:,}" if step else "started afresh",
-        f"Off: {off}." if off else "All protections are on.",
-    )
-
-
-def _protections_off(root: Folder | None, options: GuardOptions, can_probe: bool) -> Iterator[str]:
+    options, root, step = context.options, context.directory.root, context.state.step
     policy = options.policy
     reasons = {
         "checkpoints (this is a dry run)": root is None,
@@ -44,4 +28,12 @@ def _protections_off(root: Folder | None, options: GuardOptions, can_probe: bool
         "undoing an update that fails (low_memory=True)": options.low_memory,
         f"checks of {', '.join(options.ignore)} (ignore=)": options.ignore,
     }
-    return (reason for reason, applies in reasons.items() if applies)
+    off = "; ".join(reason for reason, applies in reasons.items() if applies)
+    log.log(
+        logging.INFO if log.hasHandlers() or log.level else logging.WARNING,
+        "lastgood guards %s, %s, and has %s. %s",
+        text.counted(len(context.backend.shapes()), "tensor"),
+        f"saves in {root}" if root else "saves nothing",
+        f"resumed at step {step:,}" if step else "started afresh",
+        f"Off: {off}." if off else "All protections are on.",
+    )

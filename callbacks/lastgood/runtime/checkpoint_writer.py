@@ -10,14 +10,12 @@ from dataclasses import dataclass
 
 from lastgood.core.errors import DamagedCheckpoint, cause_of_failure
 from lastgood.core.incident import BadTensor
-from lastgood.core.options import GuardOptions
 from lastgood.recovery import retention
 from lastgood.recovery.retention import Ancestor
 from lastgood.runtime import _compat, bounded_io
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
-from lastgood.runtime.run_directory import RunDirectory
-from lastgood.runtime.run_state import RunState
 from lastgood.runtime.save_schedule import SaveSchedule
 from lastgood.storage import checkpoint, runs
 from lastgood.storage.checkpoint import Checkpoint
@@ -76,38 +74,24 @@ def write_checkpoint(
         stage.close()
 
 
-class CheckpointWriter:
+class CheckpointWriter(RunPart):
     """Runs one save at a time, so the extra memory stays within one copy of the state.
 
     Attributes:
         saved_step: The attempt count of the newest checkpoint.
         saved_reason: Why that one was saved, if this process has saved it.
         begun_step: The attempt count of the last save that was begun.
-        last_number: That save's number.
         reserved: What `reserve` has kept.
     """
 
-    def __init__(
-        self, run: RunState, directory: RunDirectory, comm: Communicator, options: GuardOptions
-    ) -> None:
-        self.schedule = SaveSchedule(options.every_n_train_steps)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self.schedule = SaveSchedule(self._options.every_n_train_steps)
         self.saved_step = 0
         self.saved_reason: str | None = None
         self.begun_step = 0
-        self._run = run
-        self._directory = directory
-        self._comm = comm
-        self._keep = options.keep
-        self.last_number = 0
         self._job: _SaveJob | None = None
         self.reserved: tuple[_SaveJob, PreparedSave] | None = None
-
-    def start(self) -> None:
-        """Goes on from the last commit in the run's folder."""
-        self.reserved = None
-        folder = self._directory.run
-        if folder:
-            self.last_number = self._comm.on_rank_zero(lambda: runs.last_number(folder))
 
     def timed_save_is_due(self, may_wait: bool) -> bool:
         job = self._job
@@ -138,7 +122,7 @@ class CheckpointWriter:
         self.reserved = None
         job = self._next_job(reason, confirmed)
         self.begun_step = run.step
-        self.last_number = job.target.number
+        self._directory.last_number = job.target.number
         run.lineage = list(job.lineage)
         self._job = job
         # An upload may hang for minutes, which is not worth waiting for after a skip.
@@ -192,7 +176,7 @@ class CheckpointWriter:
         job, save = self.reserved
         job.failure = None
         if job.target.step > self.saved_step:
-            self.last_number = job.target.number
+            self._directory.last_number = job.target.number
             self._launch(job, save)
             self._finish(job)
         return job.failure
@@ -209,7 +193,7 @@ class CheckpointWriter:
         run = self._run
         folder = self._directory.run
         assert folder is not None
-        number = self.last_number + 1
+        number = self._directory.last_number + 1
         # The checkpoint stores the lineage, and is part of it for whoever resumes from it.
         this = Ancestor(number, run.healthy_steps, confirmed)
         lineage = [*retention.confirm(run.lineage, run.sound_steps), this]
@@ -258,7 +242,7 @@ class CheckpointWriter:
         try:
             found = checkpoint.committed(job.run_folder)
             numbers = [stored.number for stored in found]
-            job.kept = retention.survivors(numbers, job.lineage, self._keep, job.way_back)
+            job.kept = retention.survivors(numbers, job.lineage, self._options.keep, job.way_back)
             for old in (c for c in found if c.number not in job.kept):
                 # With no manifest, nothing says which files are ours to delete.
                 with suppress(DamagedCheckpoint):

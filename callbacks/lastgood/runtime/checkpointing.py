@@ -14,13 +14,10 @@ from lastgood.recovery.escalation import Decision
 from lastgood.report import text
 from lastgood.runtime import save_schedule
 from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
-from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.incident_log import IncidentLog
-from lastgood.runtime.protocols import CheckpointIO, Mend, PreparedSave, StateBackend
+from lastgood.runtime.context import RunContext, RunPart
+from lastgood.runtime.protocols import Mend, PreparedSave
 from lastgood.runtime.rollback import SnapshotManager
-from lastgood.runtime.run_directory import RunDirectory
-from lastgood.runtime.run_state import RunState, RunStatus
-from lastgood.storage.schema import StoredGuard
+from lastgood.runtime.run_state import RunStatus
 
 _NOT_FINITE = "the state is not finite"
 _DRY_RUN = "this run writes no checkpoints"
@@ -48,56 +45,37 @@ class _DeferredSave(NamedTuple):
     confirmed: bool
 
 
-class CheckpointManager:
+class CheckpointManager(RunPart):
     """Saves the live state if it is finite.
-
-    Args:
-        guard_state: Gives the guard's own part of a checkpoint.
 
     Attributes:
         defers: The saves on the way wait for a call to `save_deferred`.
     """
 
     def __init__(
-        self,
-        run: RunState,
-        backend: StateBackend,
-        checkpoint_io: CheckpointIO,
-        guard_state: Callable[[], StoredGuard],
-        directory: RunDirectory,
-        writer: CheckpointWriter,
-        snapshots: SnapshotManager,
-        incident_log: IncidentLog,
-        comm: Communicator,
+        self, context: RunContext, writer: CheckpointWriter, snapshots: SnapshotManager
     ) -> None:
+        super().__init__(context)
         self.defers = False
         self._deferred: _DeferredSave | None = None
-        self._run = run
-        self._backend = backend
-        self._checkpoint_io = checkpoint_io
-        self._guard_state = guard_state
-        self._directory = directory
         self._writer = writer
         self._snapshots = snapshots
-        self._log = incident_log
-        self._comm = comm
 
     def save(self, reason: str, confirmed: bool = False) -> str | None:
         """Returns None, or why it could not save. That is logged, and not raised."""
         self._deferred = None
         if self._directory.run is None:
             return _DRY_RUN
-        own = self._run.checker.find_bad(self._backend.suspects())
-        bad = merge_ranks(self._comm.all_gather(own))
+        bad = merge_ranks(self._comm.all_gather(self._find_bad()))
         if not bad:
-            self._log.flush()
+            self._journal.flush()
             try:
                 return self._writer.commit(reason, confirmed, self._prepare)
             except CorruptSave as refusal:
                 bad = refusal.tensors
         self._writer.schedule.record_refusal()
-        if self._log.last_refusal != self._run.step:
-            self._log.record_refusal(bad, "the guard's own checkpoint")
+        if self._journal.last_refusal != self._run.step:
+            self._journal.record_refusal(bad, "the guard's own checkpoint")
         return _NOT_FINITE
 
     @property
@@ -131,14 +109,16 @@ class CheckpointManager:
         confirmed = deferred.confirmed and deferred.step == self._run.step
         self._save_unless_held_up(deferred.reason, confirmed)
 
-    def forget_deferred(self) -> None:
+    def start(self) -> None:
+        """Forgets what was still to be saved of the state before."""
         self._deferred = None
+        self.drop_reserve()
 
     def reserve(self) -> None:
         """Keeps a copy of the live state for `save_last`, if the run can afford one."""
         is_single = self._comm.world_size == 1 and self._directory.run is not None
         affordable = is_single and self._writer.schedule.affords_reserve()
-        if affordable and not self._run.checker.find_bad(self._backend.suspects()):
+        if affordable and not self._find_bad():
             self._writer.reserve(self._prepare)
 
     @property

@@ -11,12 +11,10 @@ from lastgood.detection.spikes import BLOCK
 from lastgood.detection.starvation import StarvationWatch
 from lastgood.recovery.escalation import Failure
 from lastgood.recovery.snapshots import Snapshot
-from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.incident_log import IncidentLog
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.runtime.probes import ProbeRunner
 from lastgood.runtime.protocols import StepProbe
 from lastgood.runtime.rollback import SnapshotManager
-from lastgood.runtime.run_state import RunState
 
 _SWOLLEN = 2  # the growth of weights that are taken for dead with no snapshot to show it
 
@@ -43,25 +41,18 @@ class _Collapse(NamedTuple):
         )
 
 
-class CollapseReview:
+class CollapseReview(RunPart):
     """Turns the monitor's doubts into a collapse, or lays them to rest. All ranks do the same.
 
     Where the step cannot be probed, only the curve's own unmistakable signs count.
     """
 
     def __init__(
-        self,
-        run: RunState,
-        snapshots: SnapshotManager,
-        probes: ProbeRunner,
-        comm: Communicator,
-        journal: IncidentLog,
+        self, context: RunContext, snapshots: SnapshotManager, probes: ProbeRunner
     ) -> None:
-        self._journal = journal
-        self._run = run
+        super().__init__(context)
         self._snapshots = snapshots
         self._probes = probes
-        self._comm = comm
         self._last_collapse: _Collapse | None = None
         self._forgave_a_batch = False
         self._may_rise_until = 0  # an attempt

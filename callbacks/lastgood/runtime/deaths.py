@@ -8,13 +8,9 @@ import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from lastgood.core.options import GuardOptions
 from lastgood.recovery.snapshots import Snapshot
-from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import StateBackend
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.runtime.rollback import SnapshotManager
-from lastgood.runtime.run_directory import RunDirectory
-from lastgood.runtime.run_state import RunState
 from lastgood.storage.under_way import Progress, UnderWay
 
 _REMEMBERED = 8  # deaths
@@ -49,7 +45,7 @@ class Care:
         return True
 
 
-class Deaths:
+class Deaths(RunPart):
     """Keeps the record of the step under way, and reads what earlier processes have left in it.
 
     Rank 0 writes it. A rank that dies holds the others up at its step, so that stands for all.
@@ -59,26 +55,14 @@ class Deaths:
         has_gone_back: The start has put a confirmed state in the place of the resumed one.
     """
 
-    def __init__(
-        self,
-        run: RunState,
-        directory: RunDirectory,
-        comm: Communicator,
-        backend: StateBackend,
-        snapshots: SnapshotManager,
-        options: GuardOptions,
-    ) -> None:
-        policy = options.policy
+    def __init__(self, context: RunContext, snapshots: SnapshotManager) -> None:
+        super().__init__(context)
+        policy = self._options.policy
         self.has_suspects = False
         self.has_gone_back = False
-        self._is_late = options.late
         self._is_unusable = False
-        self._backend = backend
         self._snapshots = snapshots
         self._may_roll_back = policy.spikes not in (False, "warn") and policy.max_rollbacks > 0
-        self._run = run
-        self._directory = directory
-        self._comm = comm
         self._record: UnderWay | None = None
         self._earlier: list[Progress] = []
         self._own: Progress | None = None  # None once this process has ended in good order
@@ -94,7 +78,7 @@ class Deaths:
         self._earlier = [death for death in found if death.step >= run.step]
         self._own = Progress(run.step, fatal_nan=any(death.fatal_nan for death in found))
         self._care = self._usual = None
-        self._suspects = _suspects(self._earlier, self._is_late)
+        self._suspects = _suspects(self._earlier, self._options.late)
         self._follow_on = -1
         if self._suspects:
             self._comm.warn(

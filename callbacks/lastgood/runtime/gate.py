@@ -9,12 +9,8 @@ from lastgood.core.errors import CorruptState, FolderInUse
 from lastgood.core.incident import BadTensor
 from lastgood.detection.finite import Suspect, merge_ranks
 from lastgood.report import text
-from lastgood.runtime.checkpoint_writer import CheckpointWriter
-from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.incident_log import IncidentLog
-from lastgood.runtime.protocols import StateBackend
-from lastgood.runtime.run_directory import RunDirectory
-from lastgood.runtime.run_state import RunState, RunStatus
+from lastgood.runtime.context import RunContext, RunPart
+from lastgood.runtime.run_state import RunStatus
 from lastgood.runtime.signals import SignalHandler
 from lastgood.storage.schema import PassedSave
 
@@ -23,25 +19,16 @@ _BARRIER_TIMEOUT_S = 30.0
 log = logging.getLogger("lastgood")
 
 
-class Gate:
+class Gate(RunPart):
     """Refuses a corrupt save and journals that. A copy, in a pickled trainer, still does."""
 
-    def __init__(
-        self,
-        run: RunState,
-        directory: RunDirectory,
-        journal: IncidentLog,
-        comm: Communicator,
-        live: tuple[StateBackend, SignalHandler, CheckpointWriter],
-    ) -> None:
-        self._run = run
-        self._directory = directory
-        self._journal = journal
-        self._comm = comm
-        self._live: tuple[StateBackend, SignalHandler, CheckpointWriter] | None = live
+    def __init__(self, context: RunContext, signals: SignalHandler) -> None:
+        super().__init__(context)
+        self._signals: SignalHandler | None = signals  # None in a copy, which has no live state
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_live": None}
+        kept = ("_comm", "_run", "_directory", "_journal")
+        return {name: vars(self)[name] for name in kept} | {"_signals": None}
 
     def all_ranks_come(self) -> bool:
         """For a save of shards: whether the other ranks come to make it too."""
@@ -68,7 +55,7 @@ class Gate:
         """
         directory = self._directory
         checker = self._run.checker
-        backend, signals, _ = self._live or (None, None, None)
+        signals = self._signals
         if signals and signals.cut_short:
             log.error("Refused to save %s: a repeated signal left the state half made.", target)
             return False
@@ -76,8 +63,8 @@ class Gate:
             raise FolderInUse(directory.root, "another run, which has taken this one for dead")
         suspects = list(suspects)
         bad = checker.find_bad_in_save(suspects)
-        if bad and backend and self._run.status is RunStatus.RUNNING:
-            backend.suspects()  # which takes note of a mask that is newer than the last step
+        if bad and signals and self._run.status is RunStatus.RUNNING:
+            self._backend.suspects()  # which takes note of a mask that is newer than the last step
             bad = checker.find_bad_in_save(suspects)
         if together:
             bad = merge_ranks(self._comm.all_gather(bad))
@@ -95,7 +82,6 @@ class Gate:
             save: A trainer's checkpoint that has the guard's state in it, or for a loop's own save
                 the digest of the state and the guard's notes.
         """
-        if self._live and self._run.status is RunStatus.RUNNING:
-            *_, writer = self._live
+        if self._signals and self._run.status is RunStatus.RUNNING:
             self._run.saved_step = self._run.step
-            self._directory.record_passed(self._run.step, writer.last_number, save)
+            self._directory.record_passed(self._run.step, save)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from lastgood.core.stats import StepStats, WeightNorm
-from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.run_directory import RunDirectory
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.storage import history
 from lastgood.storage.history import Layers
 
@@ -20,16 +19,15 @@ _MAX_LAYERS = 200  # of a larger model, only those whose norms changed most
 log = logging.getLogger("lastgood")
 
 
-class HistoryWriter:
+class HistoryWriter(RunPart):
     """Buffers the run's history. Rank 0 writes it, and the other ranks drop theirs.
 
     Attributes:
         due_at: The time of the next write.
     """
 
-    def __init__(self, directory: RunDirectory, comm: Communicator) -> None:
-        self._directory = directory
-        self._comm = comm
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._warned = False
         self._stretches: list[tuple[int, list[StepStats]]] = []
         self._layers: list[Layers] = []

@@ -11,9 +11,8 @@ from lastgood.core.errors import CannotRerun
 from lastgood.core.stats import ROUNDING
 from lastgood.detection.setbacks import Inquiry
 from lastgood.recovery.snapshots import Snapshot
-from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.runtime.protocols import StepProbe
-from lastgood.runtime.run_state import RunState
 
 T = TypeVar("T")
 
@@ -27,16 +26,15 @@ _STEPS = (0.02, 0.001)  # of a finite difference: one for half precision, one fo
 _MISMATCH = 0.25  # the relative error that rounding and curvature do not explain
 
 
-class ProbeRunner:
+class ProbeRunner(RunPart):
     """Each method is a collective, and gives None if some rank has no answer.
 
     A step that has failed a probe is not probed again.
     """
 
-    def __init__(self, run: RunState, comm: Communicator) -> None:
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self.works = True
-        self._run = run
-        self._comm = comm
         self._allowance = float(_FIRST_PROBES)
         self._counted_until = 0
         self._comparisons = 0

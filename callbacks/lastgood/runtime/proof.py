@@ -1,47 +1,30 @@
 """Shows in a run's first steps that it can be resumed, while a refusal still costs nothing."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from lastgood.core import display
 from lastgood.core.errors import CannotResume, SaveFailed, cause_of_failure, system_error
 from lastgood.runtime import save_schedule
 from lastgood.runtime.checkpoint_writer import write_checkpoint
+from lastgood.runtime.context import RunPart
 from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import TrialSave
-from lastgood.runtime.run_directory import RunDirectory
-from lastgood.runtime.run_state import RunState
 from lastgood.storage import checkpoint, layout, stage
 from lastgood.storage.folder import Folder
 
 
-class ResumeProof:
+class ResumeProof(RunPart):
     """Writes a trial checkpoint as a save does, reads it back as a resume does, and removes it.
 
     The trial leaves out the values of large tensors, so its cost does not grow with the state. If
     it fails, it is made again in full, and only that can refuse a run.
-
-    Args:
-        prepare: Gives the trial, abridged or not.
     """
 
-    def __init__(
-        self,
-        run: RunState,
-        directory: RunDirectory,
-        comm: Communicator,
-        prepare: Callable[[bool], TrialSave],
-    ) -> None:
-        self._run = run
-        self._directory = directory
-        self._comm = comm
-        self._prepare = prepare
-        self.reset()
+    _healthy_steps: int | None = None  # in the state that was read back
 
     def reset(self) -> None:
         """Call at each start or resume: the program or the folder may have changed."""
-        self._healthy_steps: int | None = None  # in the state that was read back
+        self._healthy_steps = None
 
     @property
     def has_passed(self) -> bool:
@@ -70,7 +53,7 @@ class ResumeProof:
         assert self._directory.run is not None
         scratch = self._directory.run / comm.on_rank_zero(layout.new_temp_file)
         try:
-            self._round_trip(comm.on_each_rank(lambda: self._prepare(abridged)), scratch)
+            self._round_trip(abridged, scratch)
         except Exception as error:
             return error
         finally:
@@ -79,8 +62,10 @@ class ResumeProof:
                     stage.discard_temporary(scratch)
         return None
 
-    def _round_trip(self, trial: TrialSave, scratch: Folder) -> None:
+    def _round_trip(self, abridged: bool, scratch: Folder) -> None:
         comm = self._comm
+        prepare = self._checkpoint_io.prepare_trial
+        trial = comm.on_each_rank(lambda: prepare(self._guard_state(), abridged))
         target = checkpoint.named(scratch, 0, self._run.step)
         if trial.save.owner:
             write_checkpoint(target, "trial", trial.save, comm)

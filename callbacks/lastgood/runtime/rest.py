@@ -5,10 +5,9 @@ import time
 
 from lastgood.recovery import escalation
 from lastgood.runtime.checkpoint_writer import CheckpointWriter
-from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.runtime.history_writer import HistoryWriter
 from lastgood.runtime.rollback import SnapshotManager
-from lastgood.runtime.run_state import RunState
 from lastgood.runtime.signals import SignalHandler
 from lastgood.runtime.step_flags import StepFlags
 from lastgood.runtime.verdict import Verdict
@@ -16,20 +15,18 @@ from lastgood.runtime.verdict import Verdict
 _POLL_INTERVAL = 10  # steps between all-reduces, where the steps themselves make none
 
 
-class DueWork:
+class DueWork(RunPart):
     """Knows when work is next due. A rank's timer and signals go with the step's all-reduce."""
 
     def __init__(
         self,
-        run: RunState,
-        comm: Communicator,
+        context: RunContext,
         signals: SignalHandler,
         writer: CheckpointWriter,
         snapshots: SnapshotManager,
         history: HistoryWriter,
     ) -> None:
-        self._run = run
-        self._comm = comm
+        super().__init__(context)
         self._signals = signals
         self._writer = writer
         self._snapshots = snapshots

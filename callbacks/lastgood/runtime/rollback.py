@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from statistics import geometric_mean
 
-from lastgood.core.policy import Policy
 from lastgood.diagnosis.experiments import RunPast
 from lastgood.recovery import retention, snapshots
 from lastgood.recovery.escalation import SnapshotChoice
@@ -13,10 +12,7 @@ from lastgood.recovery.retention import Ancestor
 from lastgood.recovery.snapshot_file import SnapshotFile, default_budget
 from lastgood.recovery.snapshots import Snapshot, SnapshotPool
 from lastgood.runtime import state_dict
-from lastgood.runtime.distributed import Communicator
-from lastgood.runtime.protocols import CheckpointIO, StateBackend
-from lastgood.runtime.run_directory import RunDirectory
-from lastgood.runtime.run_state import RunState
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.storage import checkpoint
 from lastgood.storage.checkpoint import Checkpoint
 
@@ -26,7 +22,7 @@ _LARGE = 2**24  # bytes of a state whose second copy is worth sparing
 log = logging.getLogger("lastgood")
 
 
-class SnapshotManager:
+class SnapshotManager(RunPart):
     """Takes periodic host copies of the training state, and restores one on a rollback.
 
     Every rank keeps snapshots of the same steps, so that all roll back together. After a resume,
@@ -37,24 +33,12 @@ class SnapshotManager:
         any_on_disk: Some rank's are, so they are taken less often.
     """
 
-    def __init__(
-        self,
-        run: RunState,
-        backend: StateBackend,
-        checkpoint_io: CheckpointIO,
-        directory: RunDirectory,
-        comm: Communicator,
-        policy: Policy,
-    ) -> None:
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self.on_disk = False
         self.any_on_disk = False
-        self._run = run
-        self._backend = backend
-        self._checkpoint_io = checkpoint_io
-        self._directory = directory
-        self._comm = comm
-        given = policy.snapshot_bytes
-        self._budget = default_budget() // comm.local_world_size if given is None else given
+        given = self._options.policy.snapshot_bytes
+        self._budget = default_budget() // self._comm.local_world_size if given is None else given
         self._pool: SnapshotPool | None = None
         self._has_spare_place = False
         self._is_large = False
@@ -210,7 +194,7 @@ class SnapshotManager:
         self._next_snapshot = run.healthy_steps + snapshots.INTERVAL
         single_process = self._comm.world_size == 1
         # If the state was spoilt from outside a step, the next attempt fails and reports it.
-        spoilt = run.checker.find_bad(self._backend.suspects())
+        spoilt = self._find_bad()
         if spoilt and single_process:
             return
         if self._pool:

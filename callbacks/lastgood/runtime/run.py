@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,6 +27,7 @@ from lastgood.runtime.announcement import announce
 from lastgood.runtime.checkpoint_writer import CheckpointWriter
 from lastgood.runtime.checkpointing import CheckpointManager
 from lastgood.runtime.collapse_review import CollapseReview
+from lastgood.runtime.context import RunContext
 from lastgood.runtime.deaths import Deaths
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.gate import Gate
@@ -85,39 +87,23 @@ class Run:
         directory = self.directory = RunDirectory(root, comm)
         self.journal = IncidentLog(state, directory, comm, options.on_incident)
         self.signals = SignalHandler(several_processes=comm.world_size > 1)
-        self.snapshots = SnapshotManager(
-            state, backend, checkpoint_io, directory, comm, options.policy
-        )
-        writer = self._writer = CheckpointWriter(state, directory, comm, options)
-        self.saves = CheckpointManager(
-            state,
-            backend,
-            checkpoint_io,
-            self.state_dict,
-            directory,
-            writer,
-            self.snapshots,
-            self.journal,
-            comm,
-        )
-        self.gate = Gate(state, directory, self.journal, comm, (backend, self.signals, writer))
-        self.deaths = Deaths(state, directory, comm, backend, self.snapshots, options)
-        self._history = HistoryWriter(directory, comm)
-        self.due = DueWork(state, comm, self.signals, writer, self.snapshots, self._history)
-        probes = ProbeRunner(state, comm)
-        self.collapses = CollapseReview(state, self.snapshots, probes, comm, self.journal)
-        self._spikes = SpikeReview(state, self.snapshots, probes, comm)
-        self._incidents = IncidentBuilder(self.journal, comm, options.diagnose)
-        self._proof = ResumeProof(
-            state,
-            directory,
-            comm,
-            lambda abridged: checkpoint_io.prepare_trial(self.state_dict(), abridged),
-        )
+        context = RunContext(options, comm, backend, checkpoint_io, state, directory, self.journal)
+        self.snapshots = SnapshotManager(context)
+        self._writer = CheckpointWriter(context)
+        self.saves = CheckpointManager(context, self._writer, self.snapshots)
+        self.gate = Gate(context, self.signals)
+        self.deaths = Deaths(context, self.snapshots)
+        self._history = HistoryWriter(context)
+        self.due = DueWork(context, self.signals, self._writer, self.snapshots, self._history)
+        probes = ProbeRunner(context)
+        self.collapses = CollapseReview(context, self.snapshots, probes)
+        self._spikes = SpikeReview(context, self.snapshots, probes)
+        self._incidents = IncidentBuilder(context, self.snapshots)
+        self._proof = ResumeProof(context)
+        self._context = context
         self._options = options
         self._comm = comm
         self._backend = backend
-        self._framework = checkpoint_io.framework
         self._patches = patches or Patches()
         self._resumed_run: str | None = None
         self._resumed_step: int | None = None
@@ -164,7 +150,6 @@ class Run:
             self._check_starting_state()
             if not self.directory.choose_run(self._resumed_run):
                 state.lineage = []
-            self._writer.start()
             self.deaths.start()
         state.status = RunStatus.STARTED
         state.pid = os.getpid()
@@ -176,7 +161,7 @@ class Run:
         self._proof.reset()
         self.due.start()
         self.journal.start()
-        self.saves.forget_deferred()
+        self.saves.start()
         if state.escalation.lr_scale != 1:
             self._comm.warn("Resuming with updates multiplied by %g.", state.escalation.lr_scale)
 
@@ -217,8 +202,7 @@ class Run:
             return verdict
         if spike and can_undo and self._spikes.would_try(spike, stats):
             return verdict._replace(on_trial=True)
-        norms = self._backend.weight_norms
-        if spike and self._spikes.forgives(spike, stats, get_probe, policy, norms):
+        if spike and self._spikes.forgives(spike, stats, get_probe):
             return verdict
         evidence = collapse or str(spike)
         if policy.spikes != "warn":
@@ -313,16 +297,15 @@ class Run:
             probe = get_probe() if get_probe and undone else None
             verdict = verdict.with_remark(self._spikes.explain(probe))
         verdict = verdict.with_remark(self.deaths.finding)
-        report = self._incidents.gather(state.step, verdict, undone, batch)
-        failure, finding = self.collapses.qualify(report.failure())
+        report = self._incidents.gather(verdict, undone, batch)
+        failure, finding = self.collapses.qualify(report.failure)
         if in_part:
             after = escalation.after_success(state.escalation)
             decision = Decision("skip", "part of it gave NaN or Inf, and the rest was kept")
             state.healthy_steps += 1
         else:
             after, decision = escalation.after_failure(state.escalation, failure, policy)
-        halting = decision.action == "halt"
-        report = self._incidents.diagnose(report, batch, replay, halting, self.snapshots.past())
+        incident = self._incidents.diagnose(report, batch, replay, decision.action)
         if any(self._comm.all_gather(not isinstance(replay, NoReplay) and replay.changed_state)):
             failure = failure._replace(undone=False)
             after, decision = escalation.after_failure(state.escalation, failure, policy)
@@ -336,12 +319,19 @@ class Run:
         decision, restored_step = self._roll_back(decision)
         if state.monitor.collapse.evidence:  # whoever goes on after a halt must not meet it again
             state.monitor.take_as_normal()
-        incident = report.incident(decision, restored_step, after.lr_scale)
+        remark = report.verdict.remark
+        reason = f"{decision.reason} ({remark})" if remark else decision.reason
         if vitals and decision.action == "rollback":
             findings += [*causes.of_rollback(vitals, self._vitals()), self._defect or ""]
-            incident = replace(
-                incident, reason="; ".join(filter(None, [incident.reason, *findings]))
-            )
+            reason = "; ".join(filter(None, [reason, *findings]))
+        incident = replace(
+            incident,
+            action=decision.action,
+            restored_step=restored_step,
+            reason=reason,
+            lr_scale=after.lr_scale,
+            time=time.time(),
+        )
         self.journal.record(incident)
         self.deaths.note_step()
         state.last_incident = incident
@@ -457,7 +447,7 @@ class Run:
     def _announce(self, can_probe: bool) -> None:
         self._is_announced = True
         if self._comm.is_rank_zero:
-            announce(self._backend, self.directory.root, self.state.step, self._options, can_probe)
+            announce(self._context, can_probe)
 
     def _check_starting_state(self) -> None:
         checker = self.state.checker
@@ -540,11 +530,12 @@ class Run:
         self.deaths.end_in_good_order()
         # A loop with no `with` block never closes its guard, and its successor must not be refused.
         self._release_folder()
+        framework = self._context.checkpoint_io.framework
         root = str(self.directory.root)
-        code = resume.line(self._framework, root) if checkpoint else None
+        code = resume.line(framework, root) if checkpoint else None
         slower = None
         if checkpoint and (decision.diverged or text.advises_lower_rate(incident)):
-            slower = resume.line_with_lower_rate(self._framework, root, self.state.settings.get(LR))
+            slower = resume.line_with_lower_rate(framework, root, self.state.settings.get(LR))
         page = self._comm.on_rank_zero(lambda: publish.at_halt(self.directory.run, checkpoint))
         return TrainingHalted(text.halt(incident, saved, code, page, slower), incident, checkpoint)
 

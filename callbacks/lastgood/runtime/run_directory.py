@@ -30,6 +30,7 @@ class RunDirectory:
         run: The run's folder, once it has been chosen.
         io: Makes the small writes for which training should not wait out an outage.
         last_commit: The path of the run's newest checkpoint, as far as this process has seen.
+        last_number: That of the last save that was begun in the run's folder.
     """
 
     def __init__(self, root: Folder | None, comm: Communicator) -> None:
@@ -37,6 +38,7 @@ class RunDirectory:
         self.run: Folder | None = None
         self.io = BoundedIO()
         self.last_commit: str | None = None
+        self.last_number = 0
         self.locked = False
         self._comm = comm
         self._lock: Lock | None = None
@@ -121,7 +123,9 @@ class RunDirectory:
                     self.last_commit = (newest.folder / newest.manifest()["entry"]).address
             return run, exists
 
-        self.run, self._exists = self._comm.on_rank_zero(choose)
+        run, self._exists = self._comm.on_rank_zero(choose)
+        self.run = run
+        self.last_number = self._comm.on_rank_zero(lambda: runs.last_number(run))
         return self._exists
 
     def borrow_run(self) -> None:
@@ -172,11 +176,12 @@ class RunDirectory:
         """What `record_left_pass` was given last. All ranks make this call."""
         return self._comm.on_rank_zero(lambda: left_pass.read(self.run) if self.run else None)
 
-    def record_passed(self, step: int, after: int, save: Path | PassedSave) -> None:
+    def record_passed(self, step: int, save: Path | PassedSave) -> None:
         """Notes a save of the user's: a trainer's checkpoint, or what a loop's one lacks."""
         run = self.run
         if run is None or not (self.locked and self._exists and self._comm.is_rank_zero):
             return
+        after = self.last_number
 
         def write(record: PassedSave) -> None:
             try:

@@ -1,20 +1,17 @@
 """Settles by probes whether a huge step is a fault, new data, or a rare task to be learnt."""
 
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
 
 from lastgood.core.batch import Batch
-from lastgood.core.policy import Policy
-from lastgood.core.stats import LOSS, StepStats, WeightNorm
+from lastgood.core.stats import LOSS, StepStats
 from lastgood.detection.spikes import Spike
 from lastgood.recovery import escalation
-from lastgood.runtime.distributed import Communicator
+from lastgood.runtime.context import RunContext, RunPart
 from lastgood.runtime.probes import ProbeRunner
 from lastgood.runtime.protocols import GetProbe, StepProbe
 from lastgood.runtime.rollback import SnapshotManager
-from lastgood.runtime.run_state import RunState
 
 _YOUNG = 100  # attempts within which no kind of batch is known to be rare
 _RECURRING = 2  # earlier spikes of the data's, apart from each other, that make one a task
@@ -24,33 +21,29 @@ _CORRUPT = 300  # times the largest value of an ordinary batch
 _MAX_KEPT_BYTES = 2**26
 
 
-class SpikeReview:
-    """Keeps an ordinary batch, on which the update of a huge step can be tried.
-
-    Attributes:
-        was_the_datas: Whether sound weights were as bad on the last spike's batch, if known.
-    """
+class SpikeReview(RunPart):
+    """Keeps an ordinary batch, on which the update of a huge step can be tried."""
 
     def __init__(
-        self, run: RunState, snapshots: SnapshotManager, probes: ProbeRunner, comm: Communicator
+        self, context: RunContext, snapshots: SnapshotManager, probes: ProbeRunner
     ) -> None:
-        self.was_the_datas: bool | None = None
-        self._run = run
+        super().__init__(context)
         self._snapshots = snapshots
         self._probes = probes
-        self._comm = comm
+        # Whether sound weights were as bad on the last spike's batch, if that is known.
+        self._was_the_datas: bool | None = None
         self._episodes: deque[int] = deque(maxlen=_RECURRING)
         self._ordinary: Batch | None = None
         self._ordinary_loss: float | None = None
 
     @property
-    def wants_a_batch(self) -> bool:
-        step = self._run.step
-        return step < _YOUNG or any(step - episode < _REMEMBERED for episode in self._episodes)
+    def _recent_episodes(self) -> int:
+        return sum(self._run.step - episode < _REMEMBERED for episode in self._episodes)
 
     def keep_batch(self, probe: StepProbe | None, stats: StepStats) -> None:
         """Call now and then, after a healthy step."""
-        if probe is None or not self.wants_a_batch or LOSS not in stats:
+        is_wanted = self._run.step < _YOUNG or self._recent_episodes
+        if probe is None or not is_wanted or LOSS not in stats:
             self._ordinary = self._ordinary_loss = None
         elif not self._run.monitor.is_odd(stats):
             self._ordinary_loss = stats[LOSS]
@@ -62,22 +55,14 @@ class SpikeReview:
     def would_try(self, spike: Spike, stats: StepStats) -> bool:
         """Whether this spike may be a task, so that its update is judged by what it does."""
         run = self._run
-        recent = sum(run.step - episode < _REMEMBERED for episode in self._episodes)
         return (
-            (run.step < _YOUNG or recent >= _RECURRING)
+            (run.step < _YOUNG or self._recent_episodes >= _RECURRING)
             and self._ordinary_loss is not None
             and not (spike.absurd or run.escalation.consecutive_failures)
             and run.monitor.is_odd(stats)
         )
 
-    def forgives(
-        self,
-        spike: Spike,
-        stats: StepStats,
-        get_probe: GetProbe | None,
-        policy: Policy,
-        weight_norms: Callable[[], list[WeightNorm]],
-    ) -> bool:
+    def forgives(self, spike: Spike, stats: StepStats, get_probe: GetProbe | None) -> bool:
         """Takes a spike as usual if it is a rare task, or new data on another scale."""
         run = self._run
         if get_probe and self.would_try(spike, stats):
@@ -86,9 +71,9 @@ class SpikeReview:
             why = "Its update does an ordinary batch no harm, so it is taken for a rare task"
             if run.step >= _YOUNG:
                 run.setbacks.start_afresh()  # the other tasks may now have to give way
-        elif escalation.spikes_have_lasted(run.escalation, run.step, policy):
-            plausible = run.monitor.could_be_new_data(spike, weight_norms())
-            if not all(self._comm.all_gather(plausible)) or self.was_the_datas is False:
+        elif escalation.spikes_have_lasted(run.escalation, run.step, self._options.policy):
+            plausible = run.monitor.could_be_new_data(spike, self._backend.weight_norms())
+            if not all(self._comm.all_gather(plausible)) or self._was_the_datas is False:
                 return False
             why = "That has lasted while the weights are as they were, so it is taken for new data"
         else:
@@ -115,13 +100,13 @@ class SpikeReview:
         run = self._run
         best = self._snapshots.best
         pair = self._probes.compare(probe, best) if best else None
-        self.was_the_datas = None
+        self._was_the_datas = None
         if best is None or pair is None or not run.monitor.is_odd({LOSS: pair[0]}):
             return ""
-        self.was_the_datas = pair[1] > pair[0] / 10
-        if self.was_the_datas and not run.escalation.consecutive_failures:
+        self._was_the_datas = pair[1] > pair[0] / 10
+        if self._was_the_datas and not run.escalation.consecutive_failures:
             self._episodes.append(run.step)
-        cause = "the batch is the cause" if self.was_the_datas else "the model has got worse"
+        cause = "the batch is the cause" if self._was_the_datas else "the model has got worse"
         return f"the weights of step {best.step} give it a loss of {pair[1]:.3g}, so {cause}"
 
 

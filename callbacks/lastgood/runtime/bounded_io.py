@@ -15,22 +15,28 @@ class BoundedIO:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
 
-    def __reduce__(self) -> tuple[type["BoundedIO"], tuple[()]]:
-        return BoundedIO, ()
-
     @property
     def stalled(self) -> bool:
         """Whether an action has outlasted the wait, and is still under way."""
         return self._thread is not None and self._thread.is_alive()
 
-    def run(self, action: Callable[[], None]) -> bool:
+    def run(
+        self, action: Callable[[], object], on_error: Callable[[Exception], object] = log.exception
+    ) -> bool:
         """Says whether `action` was started, which it is not while an earlier one is stalled.
 
-        It must handle its own errors.
+        Its error goes to `on_error` whenever it comes, which may be long after this has returned.
         """
+
+        def attempt() -> None:
+            try:
+                action()
+            except Exception as error:
+                on_error(error)
+
         if self.stalled:
             return False
-        self._thread = threading.Thread(target=action, name="lastgood-io", daemon=True)
+        self._thread = threading.Thread(target=attempt, name="lastgood-io", daemon=True)
         self._thread.start()
         self._thread.join(PATIENCE_S)
         if self.stalled:

@@ -5,7 +5,7 @@ is run with `Care`. After two while the run was diverging, it goes back to a con
 """
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from lastgood.recovery.snapshots import Snapshot
@@ -182,7 +182,7 @@ class Deaths(RunPart):
         self._own = None
         self.has_suspects = False
         if record:
-            self._in_time(lambda: record.close(kept))
+            self._directory.io.run(lambda: record.close(kept), self._give_up)
 
     def _is_diverging(self) -> bool | None:
         """None if the device is unusable."""
@@ -205,19 +205,10 @@ class Deaths(RunPart):
 
         self.end_in_good_order()  # a run may be started twice
         self.close()
-        self._in_time(open_record)
+        self._directory.io.run(open_record, self._give_up)
         return list(found)
 
-    def _in_time(self, action: Callable[[], None]) -> None:
-        def attempt() -> None:
-            try:
-                action()
-            except OSError as error:
-                self._give_up(error)
-
-        self._directory.io.run(attempt)
-
-    def _give_up(self, error: OSError) -> None:
+    def _give_up(self, error: Exception) -> None:
         self._record = None
         log.warning("Could not record the step under way, for a restart after a crash: %s", error)
 

@@ -128,17 +128,11 @@ class IncidentLog:
         name = layout.failed_batch(step, self._comm.rank if self._comm.world_size > 1 else None)
         private = folder / layout.PRIVATE
         wanted: list[bool] = []
-        failed: list[bool] = []
-        content = io.BytesIO()
+        errors: list[Exception] = []
 
-        def attempt(action: Callable[[], object]) -> None:
-            try:
-                action()
-            except Exception as error:
-                failed.append(True)
-                log.warning(
-                    "Could not save the batch of step %d: %s", step, cause_of_failure(error)
-                )
+        def fail(error: Exception) -> None:
+            errors.append(error)
+            log.warning("Could not save the batch of step %d: %s", step, cause_of_failure(error))
 
         def count() -> None:
             kept = sum(bool(layout.FAILED_BATCH.fullmatch(name)) for name in private.entries())
@@ -150,9 +144,13 @@ class IncidentLog:
             private.write(name, content.getvalue())
 
         # The listing shows whether the storage answers, where a large batch is just slow to write.
-        self._directory.io.run(lambda: attempt(count))
+        self._directory.io.run(count, fail)
         if not any(wanted):
             return None
-        attempt(lambda: write(content))
-        started = not failed and self._directory.io.run(lambda: attempt(store))
-        return (private / name).address if started and not failed else None
+        content = io.BytesIO()
+        try:
+            write(content)
+        except Exception as error:
+            fail(error)
+        started = not errors and self._directory.io.run(store, fail)
+        return (private / name).address if started and not errors else None

@@ -47,7 +47,8 @@ class RunDirectory:
         self._exists = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None, "locked": False, "_close_for_successor": None}
+        unlocked = {"_lock": None, "locked": False, "_close_for_successor": None}
+        return vars(self) | unlocked | {"io": BoundedIO()}
 
     @property
     def run_name(self) -> str:
@@ -90,18 +91,10 @@ class RunDirectory:
 
     def has_lost_lease(self) -> bool:
         """Only rank 0 can know. It does not wait out an outage."""
-        lost: list[bool] = []
-
-        def ask() -> None:
-            try:
-                if self.root:
-                    self.root.fence()
-            except OSError as error:
-                lost.append(isinstance(error, LeaseLost))
-
+        errors: list[Exception] = []
         if self.root and self.root.fence.check:
-            self.io.run(ask)
-        return any(lost)
+            self.io.run(self.root.fence, errors.append)
+        return any(isinstance(error, LeaseLost) for error in errors)
 
     def choose_run(self, resumed: str | None) -> bool:
         """Goes on with the run named `resumed`, or with this one, if no newer one has saved.
@@ -163,14 +156,9 @@ class RunDirectory:
             log.warning("Could not record the end of the run in %s: %s", self.run, error)
 
     def record_left_pass(self, place: list[int] | None) -> None:
-        def write(run: Folder) -> None:
-            try:
-                left_pass.write(run, place)
-            except OSError as error:
-                log.warning("Could not record in %s where a pass was left: %s", run, error)
-
-        if self.run and self.locked and self._exists and self._comm.is_rank_zero:
-            self.io.run(partial(write, self.run))
+        if run := self._folder_for_notes():
+            warn = partial(log.warning, "Could not record in %s where a pass was left: %s", run)
+            self.io.run(partial(left_pass.write, run, place), warn)
 
     def left_pass(self) -> list[int] | None:
         """What `record_left_pass` was given last. All ranks make this call."""
@@ -178,21 +166,17 @@ class RunDirectory:
 
     def record_passed(self, step: int, save: Path | PassedSave) -> None:
         """Notes a save of the user's: a trainer's checkpoint, or what a loop's one lacks."""
-        run = self.run
-        if run is None or not (self.locked and self._exists and self._comm.is_rank_zero):
+        run = self._folder_for_notes()
+        if run is None:
             return
-        after = self.last_number
-
-        def write(record: PassedSave) -> None:
-            try:
-                passed.add(run, step, after, record)
-            except OSError as error:
-                log.warning("Could not note a save in %s, so no resume takes it: %s", run, error)
-
+        warn = partial(log.warning, "Could not note a save in %s, so no resume takes it: %s", run)
         with suppress(OSError):  # the user's own rotation may have been quicker
             if isinstance(save, Path):
                 save = {"stored": passed.describe_files(run, save)}
-            self.io.run(partial(write, save))
+            self.io.run(partial(passed.add, run, step, self.last_number, save), warn)
+
+    def _folder_for_notes(self) -> Folder | None:
+        return self.run if self.locked and self._exists and self._comm.is_rank_zero else None
 
     def passed_notes(self, digest: Callable[[], int]) -> str | None:
         """The guard's part of a loop's own save, if that is the live state and the newest point."""

@@ -1,6 +1,5 @@
 """Skip, roll back or halt: one pure state machine for every framework."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from lastgood.core.policy import Policy
@@ -44,8 +43,7 @@ class Failure(NamedTuple):
     to_best: bool = False
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(NamedTuple):
     """What to do about a bad step.
 
     Attributes:

@@ -4,7 +4,6 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from lastgood.runtime import _compat, bounded_io
 from lastgood.runtime.context import RunContext, RunPart
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.protocols import PreparedSave
+from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.save_schedule import SaveSchedule
 from lastgood.storage import checkpoint, runs
 from lastgood.storage.checkpoint import Checkpoint
@@ -84,8 +84,9 @@ class CheckpointWriter(RunPart):
         reserved: What `reserve` has kept.
     """
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, snapshots: SnapshotManager) -> None:
         super().__init__(context)
+        self._snapshots = snapshots
         self.schedule = SaveSchedule(self._options.every_n_train_steps)
         self.saved_step = 0
         self.saved_reason: str | None = None
@@ -109,10 +110,8 @@ class CheckpointWriter(RunPart):
             return thread.is_alive()
         return False
 
-    def commit(
-        self, reason: str, confirmed: bool, prepare: Callable[[bool], PreparedSave]
-    ) -> str | None:
-        """Saves what `prepare(background)` gives. Returns None, or why that failed.
+    def commit(self, reason: str, confirmed: bool) -> str | None:
+        """Saves the live state. Returns None, or why that failed. It may raise `CorruptSave`.
 
         A failure is also logged, and one in the background is only logged.
         """
@@ -124,22 +123,17 @@ class CheckpointWriter(RunPart):
         self.begun_step = run.step
         self._directory.last_number = job.target.number
         run.lineage = list(job.lineage)
-        self._job = job
         # An upload may hang for minutes, which is not worth waiting for after a skip.
         is_brief = reason == "skip" and job.run_folder.is_bucket
         try:
-            background = is_brief or reason == "periodic"
-            save = self._comm.on_each_rank(lambda: prepare(background))
+            save = self._comm.on_each_rank(lambda: self._prepare(is_brief or reason == "periodic"))
         except CorruptSave:
-            self._job = None
             run.lineage.pop()
             raise
         except Exception as error:
             self._fail(job, error)
-        except BaseException:
-            self._job = None
-            raise
         else:
+            self._job = job
             self._launch(job, save)
         if job.thread and is_brief:
             job.thread.join(bounded_io.PATIENCE_S)
@@ -150,11 +144,14 @@ class CheckpointWriter(RunPart):
         self._finish(job)
         return job.failure
 
-    def reserve(self, prepare: Callable[[bool], PreparedSave]) -> None:
+    def reserve(self) -> None:
         """Keeps a copy of the live state, which `commit_reserve` may save in place of a later one.
 
-        It lasts until it is dropped, or the next commit.
+        It lasts until it is dropped, or the next commit. A run that cannot afford it does without.
         """
+        is_single = self._comm.world_size == 1 and self._directory.run is not None
+        if not (is_single and self.schedule.affords_reserve()) or self._find_bad():
+            return
         began = time.monotonic()
         run = self._run
         self.wait()
@@ -162,7 +159,7 @@ class CheckpointWriter(RunPart):
         lineage = run.lineage
         run.lineage = list(job.lineage)
         try:
-            save = prepare(True)
+            save = self._prepare(background=True)
             self.reserved = (job, save._replace(background=False)) if save.background else None
         except Exception as error:
             log.info("Could not keep a copy of the state in reserve: %r", error)
@@ -198,7 +195,14 @@ class CheckpointWriter(RunPart):
         this = Ancestor(number, run.healthy_steps, confirmed)
         lineage = [*retention.confirm(run.lineage, run.sound_steps), this]
         target = checkpoint.named(folder, number, run.step)
-        return _SaveJob(folder, target, reason, lineage, run.way_back)
+        return _SaveJob(folder, target, reason, lineage, self._snapshots.way_back)
+
+    def _prepare(self, background: bool) -> PreparedSave:
+        snapshot = self._snapshots.just_taken()
+        save = self._checkpoint_io.prepare_save(self._guard_state(), background, snapshot)
+        if bad := self._run.checker.find_bad_in_save(save.suspects):
+            raise CorruptSave(bad)
+        return save
 
     def _launch(self, job: _SaveJob, save: PreparedSave) -> None:
         comm = self._comm

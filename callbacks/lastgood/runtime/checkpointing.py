@@ -15,7 +15,7 @@ from lastgood.report import text
 from lastgood.runtime import save_schedule
 from lastgood.runtime.checkpoint_writer import CheckpointWriter, CorruptSave
 from lastgood.runtime.context import RunContext, RunPart
-from lastgood.runtime.protocols import Mend, PreparedSave
+from lastgood.runtime.protocols import Mend
 from lastgood.runtime.rollback import SnapshotManager
 from lastgood.runtime.run_state import RunStatus
 
@@ -28,13 +28,6 @@ _ERROR_TIMEOUT_S = 10.0
 _MAX_DEFERRAL = 1024  # attempts that a save waits for the loop's next batch
 
 log = logging.getLogger("lastgood")
-
-
-class HaltSave(NamedTuple):
-    """What a halt saved, in words, and the checkpoint to resume from."""
-
-    description: str
-    checkpoint: str | None
 
 
 class _DeferredSave(NamedTuple):
@@ -70,7 +63,7 @@ class CheckpointManager(RunPart):
         if not bad:
             self._journal.flush()
             try:
-                return self._writer.commit(reason, confirmed, self._prepare)
+                return self._writer.commit(reason, confirmed)
             except CorruptSave as refusal:
                 bad = refusal.tensors
         self._writer.schedule.record_refusal()
@@ -114,13 +107,6 @@ class CheckpointManager(RunPart):
         self._deferred = None
         self.drop_reserve()
 
-    def reserve(self) -> None:
-        """Keeps a copy of the live state for `save_last`, if the run can afford one."""
-        is_single = self._comm.world_size == 1 and self._directory.run is not None
-        affordable = is_single and self._writer.schedule.affords_reserve()
-        if affordable and not self._find_bad():
-            self._writer.reserve(self._prepare)
-
     @property
     def has_reserve(self) -> bool:
         return self._writer.reserved is not None
@@ -128,21 +114,13 @@ class CheckpointManager(RunPart):
     def drop_reserve(self) -> None:
         self._writer.reserved = None
 
-    def _prepare(self, background: bool) -> PreparedSave:
-        snapshot = self._snapshots.just_taken()
-        save = self._checkpoint_io.prepare_save(self._guard_state(), background, snapshot)
-        bad = self._run.checker.find_bad_in_save(save.suspects)
-        if bad:
-            raise CorruptSave(bad)
-        return save
-
     def _save_unless_held_up(self, reason: str, confirmed: bool) -> None:
         can_wait = reason in ("skip", "periodic")
         if can_wait and self._comm.on_rank_zero(lambda: self._writer.is_held_up(reason)):
             self._writer.schedule.record_wait(self._run.step, reason, 0.0)
             self._writer.schedule.record_failure()
         elif reason == "end":
-            self._insist(partial(self.save, reason), reason)  # `save_last` raises for a failure
+            self._insist(reason)  # `save_last` raises for a failure
         else:
             self.save(reason, confirmed)
 
@@ -158,9 +136,14 @@ class CheckpointManager(RunPart):
         elif due:
             self.request(due)
 
-    def save_at_halt(self, incident: Incident, decision: Decision, proven: bool) -> HaltSave:
-        """`proven` says that this run has read a checkpoint of its kind back."""
-        failure = self._insist(partial(self.save, "halt"), "halt")
+    def save_at_halt(
+        self, incident: Incident, decision: Decision, proven: bool
+    ) -> tuple[str, str | None]:
+        """Returns what it has saved, in words, and the checkpoint to resume from.
+
+        `proven` says that this run has read a checkpoint of its kind back.
+        """
+        failure = self._insist("halt")
         saved = "the state before that step"
         if incident.restored_step is not None:
             saved = f"the state before step {incident.restored_step}"
@@ -177,7 +160,7 @@ class CheckpointManager(RunPart):
         else:
             quality = "and verified" if proven else "but perhaps of no use to a resume"
             saved += f", finite {quality}: {checkpoint}"
-        return HaltSave(saved, checkpoint)
+        return saved, checkpoint
 
     def save_last(
         self,
@@ -213,7 +196,7 @@ class CheckpointManager(RunPart):
                 if snapshot:
                     self.save("confirmed", confirmed=True)
         if reason == "interrupt" and self.has_reserve:
-            self._require_saved(self._insist(self._writer.commit_reserve, reason))
+            self._require_saved(self._insist(reason, from_reserve=True))
         elif saved_step != step or any(force for _, _, force, _ in ranks):
             intact = all(intact for _, intact, *_ in ranks)
             self._require_saved(self._save_sound_state(reason, intact, saved_step, mend))
@@ -232,24 +215,24 @@ class CheckpointManager(RunPart):
     def _save_sound_state(
         self, reason: str, intact: bool, saved_step: int, mend: Mend | None
     ) -> str | None:
-        save = partial(self._insist, partial(self.save, reason), reason)
-        failure = save() if intact else _NOT_FINITE
+        failure = self._insist(reason) if intact else _NOT_FINITE
         snapshot = self._snapshots.newest
         if failure == _NOT_FINITE and intact and mend:
             mended = max(self._comm.all_gather(mend(snapshot.state if snapshot else None)))
             if mended:
                 self._comm.warn("For the last save: %s.", mended)
-                failure = save()
+                failure = self._insist(reason)
         if failure == _NOT_FINITE and snapshot and snapshot.step > saved_step:
             restored = self._snapshots.restore("newest")
             if restored:
                 message = "The state is not sound. Saving the one from step %d."
                 self._comm.warn(message, restored.step)
-                failure = save()
+                failure = self._insist(reason)
         return failure
 
-    def _insist(self, save: Callable[[], str | None], reason: str) -> str | None:
+    def _insist(self, reason: str, from_reserve: bool = False) -> str | None:
         """Makes a save that nothing follows, and so tries again if it fails."""
+        save = self._writer.commit_reserve if from_reserve else partial(self.save, reason)
         failure = save()
         tries = None if reason == "end" else save_schedule.HURRIED_RETRIES
         for pause in save_schedule.RETRY_PAUSES_S[:tries]:

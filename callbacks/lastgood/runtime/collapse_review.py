@@ -252,7 +252,8 @@ class CollapseReview(RunPart):
         is_worse = outcome == "only noisy" and inquiry.mean_excess > setbacks.SLIGHT
         self._mean_was_worse_than = inquiry.baseline if is_worse else None
         is_evident = run.monitor.suspicion or run.starvation.has_lasted
-        is_restart = inquiry.baseline.is_restarted_by(self._snapshots.rate())
+        rate = self._backend.rate() or 0.0  # in which the ranks may differ
+        is_restart = inquiry.baseline.is_restarted_by(rate)
         lasts = not any(self._comm.all_gather(is_restart)) and self._share_in_doubt() is not None
         if outcome == "worse" and (is_evident or inquiry.is_ruinous or lasts):
             if is_evident or self._is_the_objective(probe, best):

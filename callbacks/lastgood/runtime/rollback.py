@@ -52,6 +52,12 @@ class SnapshotManager(RunPart):
     def newest(self) -> Snapshot | None:
         return self._pool.newest if self._pool else None
 
+    @property
+    def way_back(self) -> list[int]:
+        """The checkpoint that stands in for a snapshot, which rotation spares if it has room."""
+        stand_in = self._pool.stand_in if self._pool else None
+        return [stand_in.state.number] if stand_in else []
+
     def just_taken(self) -> object:
         """The backend's copy in memory, if no update has been made since. Otherwise None."""
         newest = self.newest
@@ -101,7 +107,6 @@ class SnapshotManager(RunPart):
         live = self.newest
         if resumed and live:
             self._pool = _pool_after_resume(live, self._ancestors_on_disk())
-            self._note_way_back()
             self._pool.best = live
 
     def note_first_norms(self) -> None:
@@ -113,7 +118,6 @@ class SnapshotManager(RunPart):
 
     def release(self) -> None:
         self._pool = None
-        self._run.way_back = []
 
     def take_if_due(self) -> None:
         run = self._run
@@ -122,7 +126,6 @@ class SnapshotManager(RunPart):
         self._next_snapshot = run.healthy_steps + snapshots.INTERVAL
         if self._pool:
             self._pool.confirm(run.sound_steps)
-            self._note_way_back()
             age = run.healthy_steps - self._pool.newest.healthy_steps
             if self.any_on_disk and age < snapshots.INTERVAL_ON_DISK:
                 return
@@ -206,8 +209,8 @@ class SnapshotManager(RunPart):
             self.any_on_disk = self.on_disk
             if snapshot.state is None:
                 return
-        usual_loss = run.monitor.usual_loss
-        baseline = run.setbacks.describe(usual_loss, size, not run.healthy_steps, self.rate())
+        rate = self._backend.rate() or 0.0
+        baseline = run.setbacks.describe(run.monitor.usual_loss, size, not run.healthy_steps, rate)
         snapshot = snapshot._replace(baseline=baseline)
         if self._pool:
             self._pool.add(snapshot)
@@ -215,10 +218,6 @@ class SnapshotManager(RunPart):
             self._pool = SnapshotPool([snapshot])
         if run.setbacks.offer(baseline):
             self._pool.best = snapshot
-
-    def rate(self) -> float:
-        """The live state's greatest learning rate, or 0 if it is not known. Ranks may differ."""
-        return self._backend.rate() or 0.0
 
     def _measure_weights(self) -> float:
         """Their size, alike on all ranks. At the start it also notes those that are zero."""
@@ -243,19 +242,11 @@ class SnapshotManager(RunPart):
             log.error("Could not take a snapshot to roll back to: %r", error)
         return Snapshot(run.step, run.healthy_steps, state, run.monitor.copy())
 
-    def _note_way_back(self) -> None:
-        """Asks rotation to spare the checkpoint that stands in for a snapshot, if it has room."""
-        stand_in = self._pool.stand_in if self._pool else None
-        self._run.way_back = [stand_in.state.number] if stand_in else []
-
     def _renew_stand_in(self, pool: SnapshotPool) -> None:
         """Since the resume, newer checkpoints have been confirmed, and older ones removed."""
         self._run.lineage = retention.confirm(self._run.lineage, self._run.sound_steps)
         with suppress(OSError):
-            found = self._ancestors_on_disk()
-            trusted = [pair for pair in found if pair[0].confirmed] or found[:1]
-            pool.replace_stand_in([Snapshot(c.step, a.healthy_steps, c) for a, c in trusted])
-        self._note_way_back()
+            pool.replace_stand_in(_stand_ins(self._ancestors_on_disk()))
 
     def _ancestors_on_disk(self) -> list[tuple[Ancestor, Checkpoint]]:
         folder = self._directory.run
@@ -267,17 +258,18 @@ class SnapshotManager(RunPart):
         return self._comm.on_rank_zero(find)
 
 
+def _stand_ins(ancestors: list[tuple[Ancestor, Checkpoint]]) -> list[Snapshot]:
+    """The checkpoints that are confirmed, or else the oldest."""
+    trusted = [pair for pair in ancestors if pair[0].confirmed] or ancestors[:1]
+    return [Snapshot(stored.step, ancestor.healthy_steps, stored) for ancestor, stored in trusted]
+
+
 def _pool_after_resume(
     live: Snapshot, ancestors: list[tuple[Ancestor, Checkpoint]]
 ) -> SnapshotPool:
     """Trusts the newest confirmed checkpoint before the resumed state, or else the oldest."""
-    older = [
-        (Snapshot(stored.step, ancestor.healthy_steps, stored), ancestor.confirmed)
-        for ancestor, stored in ancestors
-        if ancestor.healthy_steps < live.healthy_steps
-    ]
-    confirmed = [snapshot for snapshot, is_confirmed in older if is_confirmed]
-    trusted = confirmed[-1:] or [snapshot for snapshot, _ in older[:1]]
+    older = [pair for pair in ancestors if pair[0].healthy_steps < live.healthy_steps]
+    trusted = _stand_ins(older)[-1:]
     proven = any(a.confirmed and a.healthy_steps == live.healthy_steps for a, _ in ancestors)
     if proven or not trusted or live.healthy_steps - trusted[0].healthy_steps > _FAR:
         return SnapshotPool([*trusted, live])

@@ -89,7 +89,7 @@ class Run:
         self.signals = SignalHandler(several_processes=comm.world_size > 1)
         context = RunContext(options, comm, backend, checkpoint_io, state, directory, self.journal)
         self.snapshots = SnapshotManager(context)
-        self._writer = CheckpointWriter(context)
+        self._writer = CheckpointWriter(context, self.snapshots)
         self.saves = CheckpointManager(context, self._writer, self.snapshots)
         self.gate = Gate(context, self.signals)
         self.deaths = Deaths(context, self.snapshots)
@@ -385,7 +385,7 @@ class Run:
             with self.signals:
                 self.saves.save_deferred()
                 if last_of_pass:
-                    self.saves.reserve()
+                    self._writer.reserve()
         self._deliver_agreed_signal()
         self.signals.release()
 

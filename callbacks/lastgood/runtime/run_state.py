@@ -35,7 +35,6 @@ class RunState:
         healthy_steps: Those that went into the live state. This count rewinds in a rollback.
         counts: The incidents so far, by action.
         lineage: The checkpoints that the live state descends from.
-        way_back: The numbers of those that stand in for snapshots, after a resume.
         settings: The hyper-parameters in force, as plain values by name.
         setbacks: The loss since the best snapshot. Like the snapshots, it is in no checkpoint.
         starvation: How far the gradient reaches. It is in no checkpoint either.
@@ -53,7 +52,6 @@ class RunState:
     escalation: EscalationState = field(default_factory=EscalationState)
     counts: Counter[Action] = field(default_factory=Counter)
     lineage: list[Ancestor] = field(default_factory=list)
-    way_back: list[int] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
     setbacks: SetbackWatch = field(default_factory=SetbackWatch)
     starvation: StarvationWatch = field(default_factory=StarvationWatch)

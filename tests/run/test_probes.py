@@ -1,6 +1,7 @@
 """Before it acts on a finite loss, the guard asks whether older weights do better today."""
 
 import contextlib
+import gc
 import json
 from dataclasses import replace
 
@@ -269,3 +270,25 @@ def test_the_warn_policy_reports_finite_trouble_and_still_skips_nan(tmp_path, sa
     assert json.loads(capsys.readouterr().out)["counts"]["warn"] >= 2
     main(["report", str(tmp_path / "warn"), "-o", str(tmp_path / "page.html")])
     assert "got only a warning" in (tmp_path / "page.html").read_text()
+
+
+def test_a_closed_guard_keeps_no_copy_of_a_batch(tmp_path):
+    def copies():
+        gc.collect()
+        return sum(
+            type(found) is torch.Tensor and found.shape == shape for found in gc.get_objects()
+        )
+
+    def step(batch):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    shape, model = (37, 16), classifier()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with lastgood.torch.Guard(tmp_path, model, optimizer) as guard:
+        guarded = guard.wrap(step)
+        for _ in range(25):
+            guarded(torch.randn(shape))
+        assert copies()
+    assert not copies()

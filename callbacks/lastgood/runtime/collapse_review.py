@@ -126,6 +126,10 @@ class CollapseReview(RunPart):
         self._run.setbacks.start_afresh()
         self._run.monitor.take_as_normal()
 
+    def drop_inquiry(self) -> None:
+        """It may hold a copy of the weights."""
+        self._inquiry = None
+
     def note_edit(self) -> None:
         """Call ahead of a step if the loop has changed the trained weights since the last one.
 

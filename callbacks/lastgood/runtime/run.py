@@ -425,6 +425,8 @@ class Run:
         self._backend.release()
         self.saves.drop_reserve()
         self._incidents.reset()
+        self._spikes.drop_batch()
+        self.collapses.drop_inquiry()
         self._release_folder()
 
     def _require(self, *allowed: RunStatus) -> None:

@@ -44,13 +44,16 @@ class SpikeReview(RunPart):
         """Call now and then, after a healthy step."""
         is_wanted = self._run.step < _YOUNG or self._recent_episodes
         if probe is None or not is_wanted or LOSS not in stats:
-            self._ordinary = self._ordinary_loss = None
+            self.drop_batch()
         elif not self._run.monitor.is_odd(stats):
             self._ordinary_loss = stats[LOSS]
             try:
                 self._ordinary = probe.keep() if probe.batch.nbytes() <= _MAX_KEPT_BYTES else None
             except Exception:
                 self._ordinary = None  # a spike is then skipped with no trial
+
+    def drop_batch(self) -> None:
+        self._ordinary = self._ordinary_loss = None
 
     def would_try(self, spike: Spike, stats: StepStats) -> bool:
         """Whether this spike may be a task, so that its update is judged by what it does."""

@@ -117,6 +117,11 @@ def test_a_resumed_run_is_in_the_state_of_one_that_never_stopped(tmp_path):
     assert resumed | {"run": "", "lineage": []} == whole | {"run": "", "lineage": []}
 
 
+def test_with_spikes_off_a_huge_step_is_taken(tmp_path):
+    run = Sum(tmp_path, Policy(spikes=False)).train([1.0] * 20 + [1e30])
+    assert (run.weight, actions(tmp_path)) == (1e30, [])
+
+
 def test_a_call_out_of_order_raises(tmp_path):
     run = Sum(tmp_path).run
     with pytest.raises(RuntimeError, match="NEW"):

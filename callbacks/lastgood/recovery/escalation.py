@@ -88,6 +88,7 @@ def after_success(
     healthy = before + steps
     doublings = healthy // state.recovery_steps - before // state.recovery_steps
     raising = state.lr_scale < 1 and doublings > 0
+    failed = state.failed_updates
     return EscalationState(
         consecutive_failures=0,
         recent_failures=state.recent_failures,
@@ -97,7 +98,7 @@ def after_success(
         lr_scale=min(1.0, state.lr_scale * 2**doublings) if raising else state.lr_scale,
         recovery_steps=state.recovery_steps,
         lr_was_raised=raising or state.lr_was_raised,
-        failed_updates=tuple(name for name in state.failed_updates if name not in updaters),
+        failed_updates=tuple(name for name in failed if name not in updaters) if failed else (),
     )
 
 

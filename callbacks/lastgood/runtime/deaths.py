@@ -112,9 +112,8 @@ class Deaths(RunPart):
             # Where the weights are the cause, the next step fails too.
             if care.found and self._usual is not None:
                 self._follow_on = run.step
-        self.has_suspects = bool(self._suspects) and (
-            max(*self._suspects, self._follow_on) >= run.step
-        )
+        suspects = self._suspects
+        self.has_suspects = bool(suspects) and max(*suspects, self._follow_on) >= run.step
         self._is_unusable &= own.step == run.step
         own = Progress(run.step, before, run.counts["rollback"], run.is_diverging, fatal_nan)
         self._own = own

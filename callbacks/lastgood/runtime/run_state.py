@@ -1,7 +1,7 @@
 """What the guard itself knows of a run. Every checkpoint carries most of it."""
 
 import os
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -50,7 +50,7 @@ class RunState:
     step: int = 0
     healthy_steps: int = 0
     escalation: EscalationState = field(default_factory=EscalationState)
-    counts: Counter[Action] = field(default_factory=Counter)
+    counts: defaultdict[Action, int] = field(default_factory=lambda: defaultdict(int))
     lineage: list[Ancestor] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
     setbacks: SetbackWatch = field(default_factory=SetbackWatch)

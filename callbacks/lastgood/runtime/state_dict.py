@@ -5,7 +5,7 @@ No stored key is derived from a field's name, so the fields are free to change.
 
 import base64
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, cast
@@ -53,7 +53,7 @@ def load(run: RunState, stored: StoredGuard) -> None:
     run.healthy_steps = stored["progress"]
     run.monitor = load_monitor(stored, run.monitor.mode)
     run.escalation = _load_escalation(stored["ladder"])
-    run.counts = Counter(cast(Any, stored["counts"]))
+    run.counts = defaultdict(int, cast(Any, stored["counts"]))
     run.lineage = [Ancestor(*ancestor) for ancestor in stored["lineage"]]
     run.checker.allowed_infinities = load_infinities(stored["infinities"])
 

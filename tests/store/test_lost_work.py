@@ -15,7 +15,7 @@ import lastgood
 from lastgood.lightning import LastGood
 from lastgood.recovery import snapshot_file
 from lastgood.report import inventory, summary
-from lastgood.runtime import checkpoint_writer, save_schedule
+from lastgood.runtime import checkpoint_writer, rest, save_schedule
 from lastgood.storage import checkpoint, layout, runs
 from lastgood.storage.owned import Owned
 from tests.lightning.support import Module, fit
@@ -139,7 +139,7 @@ def clock(monkeypatch):
     """The time that saves are scheduled by. It stands still unless a test moves it."""
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
-    for module in (save_schedule, checkpoint_writer):
+    for module in (save_schedule, checkpoint_writer, rest):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -316,3 +316,13 @@ def test_a_file_name_beside_a_folder_leaves_its_namesake_alone(protect, tmp_path
 
     protect(save)("out", "model.pt")
     assert contents(tmp_path) == {"model.pt": b"another", "out/model.pt": b"new"}
+
+
+def test_a_folder_beside_a_file_name_is_atomic_whatever_its_parameter_is_called(protect, model):
+    def save(root, filename):
+        Path(root, filename).write_bytes(b"half")
+        raise OSError
+
+    with pytest.raises(OSError):
+        protect(save)(model, "config")
+    assert contents(model) == OLD

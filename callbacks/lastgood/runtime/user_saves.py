@@ -23,10 +23,10 @@ _MAX_FILES = 10_000  # in a folder that a saver is given
 _COPIED_STATES = 4
 _COPIED_BYTES = 2**30
 _THREAD_TIMEOUT_S = 600.0  # after which a thread that a saver has started is taken for a service
-# The name of a parameter that says where to write.
+# The name of a parameter that says where to write. A `filename` may lie in any other one's folder.
 _DESTINATION = re.compile(
     r"(.*_)?(save|out|output|dest|destination|target|ckpt|checkpoint)_?(path|dir|directory|folder|"
-    r"file)?|f|file|file_?name|file_?path|path|dir|dirpath|directory|folder"
+    r"file)?|f|file|file_?path|path|dir|dirpath|directory|folder"
 )
 
 log = logging.getLogger("lastgood")
@@ -105,17 +105,14 @@ def save_atomically(
 def _destinations(save: Callable[..., Any], paths: dict[Any, Path]) -> Collection[Any]:
     """The keys of those that it may write. Others, such as that of its data, it only records.
 
-    Where a parameter's name shows one, another counts only if it has the same suffix. A bare file
-    name beside a folder is that of a file in there, whatever the working directory holds.
+    Where a parameter's name shows one, another counts only if it has the same suffix.
     """
     names: dict[Any, str] = {}
     with suppress(TypeError, ValueError):  # a built-in function may have no signature
         names = dict(enumerate(inspect.signature(save).parameters))
     named = [p for key, p in paths.items() if _DESTINATION.fullmatch(names.get(key, str(key)))]
     suffixes = {path.suffix for path in named} - {""}
-    found = {k: p for k, p in paths.items() if not named or p in named or p.suffix in suffixes}
-    has_folder = any(path.is_dir() for path in named)
-    return [k for k, p in found.items() if not has_folder or p.is_dir() or len(p.parts) > 1]
+    return [k for k, path in paths.items() if not named or path in named or path.suffix in suffixes]
 
 
 def _is_local_path(value: object) -> bool:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import lastgood
+from lastgood.core import stats
 from lastgood.storage import schema
 from lastgood.torch import Guard
 from tests.run import support
@@ -130,7 +131,15 @@ def test_the_keys_that_the_released_runs_had_no_use_for(tmp_path):
     }
     (history,) = tmp_path.glob("run-*/history.ndjson")
     assert lines(history)[-1].keys() == {"format", "step", "steps", "norms"}
-    assert schema.OPTIMIZER_STATE_NORM == "optimizer state's norm"
+
+
+def test_the_statistics_keep_the_names_that_checkpoints_hold_them_under():
+    assert [stats.LOSS, stats.GRADIENT_NORM, stats.OPTIMIZER_STATE_NORM, stats.WEIGHT_NORM] == [
+        "loss",
+        "gradient norm",
+        "optimizer state's norm",
+        "weights' norm",
+    ]
 
 
 def test_public_records_keep_the_paths_that_pickles_name():

@@ -93,14 +93,10 @@ class NormsLine(TypedDict):
 
 # The guard's own state, which is the same in every framework's checkpoint.
 
-# The keys of one step's statistics.
-LOSS: Final = "loss"
-GRADIENT_NORM: Final = "gradient norm"
-OPTIMIZER_STATE_NORM: Final = "optimizer state's norm"
-WEIGHT_NORM: Final = "weights' norm"
-
 
 class StoredSpikes(TypedDict):
+    """The keys of the statistics are their names in `core/stats.py`."""
+
     usual: dict[str, float]  # the highest level that each statistic has held
     block: list[dict[str, float]]  # the steps of the unfinished block
 

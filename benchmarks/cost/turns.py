@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.cost import passes
 from lastgood.recovery import snapshots
-from lastgood.runtime import save_schedule
+from lastgood.runtime import history_writer, rest, save_schedule
 from lastgood.storage import runs
 
 FEWEST = 12  # turns
@@ -27,8 +27,11 @@ class Variant:
 
     def __init__(self, make):
         self._spent, self._began = 0.0, None
-        save_schedule.time = self
+        self._become_the_clock()
         self._run = warmed(make)
+
+    def _become_the_clock(self):
+        save_schedule.time = history_writer.time = rest.time = self
 
     def monotonic(self):
         """Saves are timed by the variant's own turns, as if it ran alone."""
@@ -40,7 +43,8 @@ class Variant:
         It goes on through a save, which would slow the others.
         """
         passes.seconds = 0.0
-        save_schedule.time, self._began, done = self, time.perf_counter(), 0
+        self._become_the_clock()
+        self._began, done = time.perf_counter(), 0
         while not done or any(thread.is_alive() for thread in list(runs.saving)):
             self._run(steps)
             done += steps

@@ -31,8 +31,8 @@ LAYERS = {
     "flax": [*BELOW_RUNTIME, "runtime"],
     "lightning": [*BELOW_RUNTIME, "runtime", "torch"],
     "transformers": [*BELOW_RUNTIME, "runtime", "torch"],
-    "scan": ["core", "storage", "detection", "runtime"],
-    "cli": ["core", "storage", "detection", "report", "scan"],
+    "scan": ["core", "storage", "runtime"],
+    "cli": ["core", "storage", "report", "scan"],
 }
 FRONT_ENDS = ("torch", "lightning", "transformers", "flax")
 # The rest of `runtime` is a `Run`'s own parts.
@@ -47,7 +47,7 @@ FOR_FRONT_ENDS = {
     "cursor",
 }
 FOR_FRONT_ENDS |= {"early_stop", "user_saves", "capture", "walk", "inventory", "window"}
-FOR_FRONT_ENDS |= {"deaths", "guarded_method"}
+FOR_FRONT_ENDS |= {"deaths", "guarded_method", "held"}
 # Undocumented names of the frameworks that have no underscore to give them away.
 INTERNALS = {
     *("fit_loop", "epoch_loop", "prefetch_batches", "has_reset", "forked_name", "batch_progress"),

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 import lastgood
 from lastgood.lightning import LastGood
-from lastgood.runtime import checkpoint_writer, save_schedule
+from lastgood.runtime import checkpoint_writer, rest, save_schedule
 from lastgood.storage import runs
 from lastgood.torch import Guard
 from tests.flax import support as flax
@@ -164,7 +164,7 @@ def test_a_timed_save_waits_for_a_snapshot_but_for_one_interval_at_most(
 
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
-    for module in (save_schedule, checkpoint_writer):
+    for module in (save_schedule, checkpoint_writer, rest):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr("lastgood.runtime.rollback._LARGE", SIZE)
     by_hand(tmp_path, Tied(between), [1.0] * 16, keep=20)

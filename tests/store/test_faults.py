@@ -120,6 +120,8 @@ def test_with_writes_failing_training_goes_on_and_no_old_file_is_touched(name, t
             real(proof)
             resource.setrlimit(resource.RLIMIT_FSIZE, (40, -1))
 
+        # Under that limit, Python would cache a cut-off .pyc of what is first imported there.
+        sys.dont_write_bytecode = True
         save_schedule.RETRY_PAUSES_S = ()
         with mock.patch.object(ResumeProof, "make", fill_the_disk_after):
             try:

@@ -263,11 +263,14 @@ class Placement:
         """Notes that the loop is given the live leaves of these of the step's `states`."""
         state = self._state
         if indices and state.objects:
-            # A step under jax.jit returns new NNX objects, with which the loop goes on.
+            # Under jax.jit a step returns new NNX objects, or their states. The loop goes on with
+            # those.
             several = [(SequenceKey(index),) for index in range(len(states))]
             paths = self.paths or (several if len(states) > 1 else [()])
             for index in indices:
-                state.objects |= pytree.nnx_objects_by_path(states[index], paths[index])
+                path = paths[index]
+                others = {at: node for at, node in state.objects.items() if at[: len(path)] != path}
+                state.objects = others | pytree.nnx_objects_by_path(states[index], path)
         if self.paths is None or len(state.held) != len(state.leaves):
             state.held = state.leaves
         else:

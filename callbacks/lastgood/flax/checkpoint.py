@@ -68,7 +68,7 @@ class FlaxCheckpointIO:
         return self._prepare(self.state.leaves, self.notes(guard_state), background, snapshot)
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
-        state_layout = self.state.layout
+        state_layout = self.state.stored_layout
         leaves = _abridged(self.state.leaves) if abridged else self.state.leaves
 
         def read_back(entry: Path) -> None:
@@ -80,7 +80,7 @@ class FlaxCheckpointIO:
 
     def load_for_rollback(self, entry: Path) -> StoredGuard:
         notes = _read_notes(entry)
-        self.state.leaves = _read(entry, self.state.layout, self.state.leaves, notes)
+        self.state.leaves = _read(entry, self.state.stored_layout, self.state.leaves, notes)
         return notes["guard"]
 
     def load_for_resume(
@@ -166,7 +166,8 @@ class FlaxCheckpointIO:
         leaves, own = (
             _split_local([*named], leaves, notes, comm) if several else (copies or leaves, {})
         )
-        tree = _as_stored(state.tree(range(len(leaves))), leaves.__getitem__)
+        positions = state.stored_layout.structure.unflatten(range(len(leaves)))
+        tree = _as_stored(positions, leaves.__getitem__)
         content = json.dumps(notes).encode()
 
         def write(folder: Path) -> None:

@@ -61,6 +61,7 @@ class JaxInventory(Inventory):
         extra: The entries of `Guard(extra=...)`, which know how to put their objects back.
 
     Attributes:
+        first_layout: That of the state at the start, which a resume will be given again.
         first_dtypes: Each leaf's dtype at the start, which a step may since have changed.
         held: The leaves as the user's loop last got them.
         edited: The positions of the leaves that the loop has replaced since the last step.
@@ -69,6 +70,7 @@ class JaxInventory(Inventory):
     """
 
     layout: StateLayout
+    first_layout: StateLayout
 
     def __init__(
         self, checker: FiniteChecker, folder: Path | None = None, extra: Sequence[Entry] = ()
@@ -92,6 +94,11 @@ class JaxInventory(Inventory):
     def intact(self) -> bool:
         """False while the leaves have been donated, and no copy has taken their place."""
         return not any_deleted(self.leaves)
+
+    @property
+    def stored_layout(self) -> StateLayout:
+        """That of checkpoints. A step may hold the same leaves in other containers."""
+        return self.first_layout if self.first_layout.names == self.layout.names else self.layout
 
     def tree(self, leaves: Iterable[Leaf] | None = None) -> PyTree:
         return self.layout.structure.unflatten(self.leaves if leaves is None else leaves)

@@ -118,7 +118,7 @@ class JaxJudge:
             leaves = self._checkpoint_io.load_for_resume(source, layout, leaves, self.run)
             layout.plan_check(leaves)
             self.skips.settle(layout, leaves)
-        state.layout = layout
+        state.layout = state.first_layout = layout
         state.leaves = state.held = leaves
         state.edited = set()
         state.first_dtypes = dtypes

@@ -101,7 +101,7 @@ def subtrees(tree: PyTree) -> list[tuple[KeyPath, PyTree]]:
 
 def at(tree: PyTree, path: KeyPath) -> PyTree:
     for key in path:
-        if isinstance(key, SequenceKey) and isinstance(tree, list | tuple):
+        if isinstance(key, SequenceKey) and isinstance(tree, list | tuple | nnx.State):
             tree = tree[key.idx]
         else:
             tree = children(tree)[key]

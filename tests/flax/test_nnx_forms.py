@@ -1,0 +1,72 @@
+"""The forms that an NNX step takes besides `step(model, optimizer, batch)`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from lastgood.flax import Guard
+from tests.flax.support import ADAM, batches, nnx_state, nnx_step, values, without
+from tests.support import actions
+
+
+def objects():
+    model = nnx.Linear(4, 1, rngs=nnx.Rngs(0))
+    return model, nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+
+
+def loss_of(model, batch):
+    return jnp.mean((model(batch[0]) - batch[1]) ** 2)
+
+
+@nnx.jit
+def update(model, optimizer, batch):
+    loss, grads = nnx.value_and_grad(loss_of)(model, batch)
+    optimizer.update(model, grads)
+    return loss
+
+
+def expected(data):
+    twin = objects()
+    for batch in data:
+        update(*twin, batch)
+    return values(nnx.state(twin))
+
+
+@jax.jit
+def split_step(graphdef, state, batch):
+    merged = nnx.merge(graphdef, state)
+    loss = update(*merged, batch)
+    return nnx.state(merged), loss
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+def test_objects_may_be_restored_and_then_split(bad, tmp_path):
+    data = batches(5, bad=[bad])
+    for until in (3, 5):
+        with Guard(tmp_path, diagnose=False) as guard:
+            graphdef, state = nnx.split(guard.restore(*objects()))
+            step = guard.wrap(split_step, state_argnums=1)
+            for batch in data[guard.step : until]:
+                state, _ = step(graphdef, state, batch)
+    assert values(state) == expected(without(data, [bad]))
+    assert actions(tmp_path) == [(bad, "skip")]
+
+
+def test_a_split_object_is_not_saved_as_it_was_before_the_split(tmp_path):
+    def models():
+        return [nnx.Linear(4, width, rngs=nnx.Rngs(0)) for width in (1, 2)]
+
+    def grow(state):
+        return jax.tree.map(lambda weight: weight + 1, state), 1.0
+
+    with Guard(tmp_path) as guard:
+        one, two = map(nnx.state, guard.restore(*models()))
+        grow_one, grow_two = guard.wrap(grow), guard.wrap(grow)
+        for _ in range(2):
+            one, _ = grow_one(one)
+            two, _ = grow_two(two)
+    with Guard(tmp_path) as guard:
+        assert values([*map(nnx.state, guard.restore(*models()))]) == values([one, two])

@@ -70,3 +70,24 @@ def test_a_split_object_is_not_saved_as_it_was_before_the_split(tmp_path):
             two, _ = grow_two(two)
     with Guard(tmp_path) as guard:
         assert values([*map(nnx.state, guard.restore(*models()))]) == values([one, two])
+
+
+def test_an_optax_state_may_be_returned_beside_a_model_that_changes_in_place(tmp_path):
+    @nnx.jit
+    def bare_step(model, opt_state, batch):
+        loss, grads = nnx.value_and_grad(loss_of)(model, batch)
+        updates, opt_state = ADAM.update(grads, opt_state)
+        nnx.update(model, optax.apply_updates(nnx.state(model), updates))
+        return loss, opt_state
+
+    data = batches(4, bad=[2])
+    model, twin = objects()[0], objects()[0]
+    opt_state = twins_state = ADAM.init(nnx.state(objects()[0]))
+    for batch in without(data, [2]):
+        _, twins_state = bare_step(twin, twins_state, batch)
+    with Guard(tmp_path, diagnose=False) as guard:
+        model, opt_state = guard.restore(model, opt_state)
+        step = guard.wrap(bare_step)
+        for batch in data:
+            _, opt_state = step(model, opt_state, batch)
+    assert values((model, opt_state)) == values((twin, twins_state))

@@ -125,14 +125,14 @@ class StepResults:
     ) -> dict[int, KeyPath]:
         found = {}
         plain_count = sum(not pytree.nnx_objects(state) for state in states)
-        for index, slot in enumerate(self._signature.slots):
-            position = self._signature.declared.get(slot)
-            present = position is not None and position < len(results)
+        for slot, position in self._signature.declared.items():
+            index = self._signature.slots.index(slot)
+            present = position < len(results)
             if pytree.nnx_objects(states[index]):
-                if position is not None and present and pytree.nnx_objects(results[position]):
+                if present and pytree.nnx_objects(results[position]):
                     found[index] = (SequenceKey(position),)
             elif whole and len(self._signature.declared) >= plain_count:
-                if position is None or not present:
+                if not present:
                     raise ValueError(
                         f"The step returns {len(results)} result(s), so the state cannot be at "
                         f"position {position}. Say where it is with `state_outnums=`."

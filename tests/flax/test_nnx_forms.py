@@ -91,3 +91,23 @@ def test_an_optax_state_may_be_returned_beside_a_model_that_changes_in_place(tmp
         for batch in data:
             _, opt_state = step(model, opt_state, batch)
     assert values((model, opt_state)) == values((twin, twins_state))
+
+
+def test_the_state_need_not_be_the_first_argument(tmp_path):
+    data = batches(4, bad=[2])
+    with Guard(tmp_path, diagnose=False) as guard:
+        restored = guard.restore(*objects())
+        step = guard.wrap(lambda batch, model, optimizer: update(model, optimizer, batch))
+        for batch in data:
+            step(batch, *restored)
+    assert values(nnx.state(restored)) == expected(without(data, [2]))
+
+
+def test_nor_need_a_split_one_that_follows_its_graphdef(tmp_path):
+    data = batches(4, bad=[2])
+    graphdef, state = nnx.split(objects())
+    with Guard(tmp_path, diagnose=False) as guard:
+        state, step = guard.restore(state), guard.wrap(split_step)
+        for batch in data:
+            state, _ = step(graphdef, state, batch)
+    assert values(state) == expected(without(data, [2]))

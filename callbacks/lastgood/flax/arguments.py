@@ -190,7 +190,10 @@ class Placement:
                 part = free[0]
             if part:
                 chosen[slot] = part
-        if not chosen or any(slot not in (*chosen, *objects) for slot in needed):
+        positions = [i for part in chosen.values() for i in part.positions]
+        if [*signature.declared] == [0] and 0 not in chosen and len(positions) == len(held):
+            signature.declared = {}  # the other arguments hold all of the state
+        if not chosen or any(slot not in (*chosen, *objects) for slot in signature.declared):
             return
 
         signature.slots = list(chosen)
@@ -202,7 +205,7 @@ class Placement:
                     type(node).__name__,
                 )
         own = pytree.plain(pytree.join([given[slot] for slot in chosen]))
-        in_order = [i for part in chosen.values() for i in part.positions] == [*range(len(held))]
+        in_order = positions == [*range(len(held))]
         if not (in_order and pytree.outline(own) == pytree.outline(self._state.tree())):
             self.paths = [part.path for part in chosen.values()]
             self._layout = None

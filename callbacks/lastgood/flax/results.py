@@ -125,8 +125,9 @@ class StepResults:
     ) -> dict[int, KeyPath]:
         found = {}
         plain_count = sum(not pytree.nnx_objects(state) for state in states)
-        for slot, position in self._signature.declared.items():
-            index = self._signature.slots.index(slot)
+        for index, slot in enumerate(self._signature.slots):
+            if (position := self._signature.declared.get(slot)) is None:
+                continue
             present = position < len(results)
             if pytree.nnx_objects(states[index]):
                 if present and pytree.nnx_objects(results[position]):

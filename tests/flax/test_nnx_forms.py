@@ -111,3 +111,29 @@ def test_nor_need_a_split_one_that_follows_its_graphdef(tmp_path):
         for batch in data:
             state, _ = step(graphdef, state, batch)
     assert values(state) == expected(without(data, [2]))
+
+
+def test_what_a_step_sows_into_its_model_must_not_stay_there(tmp_path):
+    @nnx.jit
+    def sowing(model, optimizer, batch):
+        loss = update(model, optimizer, batch)
+        model.activations = nnx.Intermediate(model(batch[0]))
+        return loss
+
+    with Guard(tmp_path) as guard, pytest.raises(ValueError, match=r"nnx\.pop"):
+        guard.wrap(sowing)(*guard.restore(*objects()), batches()[0])
+
+
+def test_a_model_may_gain_a_variable_in_its_first_step(tmp_path):
+    @nnx.jit
+    def growing(model, optimizer, batch):
+        loss = update(model, optimizer, batch)
+        model.average = nnx.BatchStat(batch[0].mean(0))
+        return loss
+
+    with Guard(tmp_path, diagnose=False) as guard:
+        restored, step = guard.restore(*objects()), guard.wrap(growing)
+        for batch in batches(3, bad=[2]):
+            step(*restored, batch)
+    assert np.isfinite(restored[0].average[...]).all()
+    assert actions(tmp_path) == [(2, "skip")]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.tree_util import SequenceKey
 
 from lastgood.core.loss_argument import ADVICE, Default, Loss
@@ -148,6 +149,12 @@ class StepResults:
         certain = True
         objects = [i for i, state in enumerate(states) if pytree.nnx_objects(state)]
         now = pytree.plain(states)
+        if len(pytree.nodes(now, nnx.Intermediate)) > len(pytree.nodes(before, nnx.Intermediate)):
+            raise ValueError(
+                "The step leaves what it has sown in the model, so a checkpoint would not fit a "
+                "new one. Take that out within the step, with nnx.pop(model, nnx.Intermediate), "
+                "and return it."
+            )
         in_place = any(_distance(now[i], before[i]) for i in objects)
         ranked = []
         for index, slot in enumerate(self._signature.slots):
@@ -207,6 +214,8 @@ def _may_be_state(value: PyTree) -> bool:
 
 def _distance(left: PyTree, right: PyTree) -> float:
     """The sum of the absolute differences of their floats. NaN if that cannot be told."""
+    if pytree.outline(left) != pytree.outline(right):
+        return math.nan
     total = 0.0
     for a, b in zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=False):
         if a is b or not is_float(a) or is_deleted(a) or is_deleted(b):

@@ -137,3 +137,23 @@ def test_a_model_may_gain_a_variable_in_its_first_step(tmp_path):
             step(*restored, batch)
     assert np.isfinite(restored[0].average[...]).all()
     assert actions(tmp_path) == [(2, "skip")]
+
+
+def test_scan_reads_the_loss_from_a_metric(tmp_path, said):
+    xs, ys = map(np.stack, zip(*batches(40), strict=True))
+    ys[35] *= 1e3
+    with Guard(tmp_path, diagnose=False) as guard:
+        state = guard.restore(*nnx_state())
+        guard.scan(lambda state, batch: (state, nnx_step(*state, batch)), state, (xs, ys))
+    assert (actions(tmp_path), said("returns no loss")) == ([(35, "skip")], [])
+
+
+def test_scan_takes_an_idle_metric_for_no_loss(tmp_path, said):
+    def step(state, batch):
+        update(*state[:2], batch)
+        return state, None
+
+    with Guard(tmp_path) as guard:
+        state = guard.restore(*objects(), nnx_state()[2])
+        guard.scan(step, state, tuple(map(np.stack, zip(*batches(2), strict=True))))
+    assert len(said("returns no loss")) == 1

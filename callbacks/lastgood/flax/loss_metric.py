@@ -27,11 +27,12 @@ class LossMetric(NamedTuple):
     keys: tuple[Any, ...]
 
     def read(self, arguments: Sequence[PyTree]) -> Totals:
-        """Copies, which a step cannot donate."""
         average = reduce(_child, self.keys, arguments[self.argument])
-        return Totals(
-            *copy_at_risk(jax.tree.leaves([_child(average, n) for n in ("total", "count")]))
-        )
+        return Totals(*jax.tree.leaves([_child(average, n) for n in ("total", "count")]))
+
+    def copy(self, arguments: Sequence[PyTree]) -> Totals:
+        """For a step that may donate them."""
+        return Totals(*copy_at_risk(self.read(arguments)))
 
 
 def find_loss_metric(arguments: Sequence[PyTree]) -> LossMetric | None:

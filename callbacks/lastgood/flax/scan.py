@@ -22,9 +22,10 @@ from lastgood.flax.capture import scale_update
 from lastgood.flax.check import Signs, StateLayout, limits_of, looks_bad
 from lastgood.flax.judge import JaxJudge
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, pick, replaced, require_untraced
+from lastgood.flax.loss_metric import find_loss_metric, mean_added
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.rerun import JaxAttempt, JaxWindow, roots_of
-from lastgood.flax.results import filled, find_loss, is_guessed
+from lastgood.flax.results import filled, find_loss, is_guessed, is_nothing
 from lastgood.flax.roles import StepOptions
 from lastgood.recovery import snapshots
 
@@ -192,6 +193,8 @@ class CompiledLoop:
         if init is not None:
             # An NNX object can only be changed under the trace in which it was made.
             state = pytree.fill(nnx.clone(init), state)
+        metric = None if self._judge.state.checker.ignores("loss") else find_loss_metric([state])
+        before = metric and metric.read([state])
         result = self._fn(state, x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError("The function given to `scan` must return a pair: (state, output).")
@@ -202,6 +205,9 @@ class CompiledLoop:
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
         self._loss_is_guessed = is_guessed(self._options.loss, result[1:])
         loss = find_loss(self._options.loss, result, result[1:], self._judge.state.checker)
+        if metric and before and is_nothing(result[1:]):
+            after = metric.read([tree])
+            loss = None if after.count is before.count else mean_added(before, after)
         return pick(jax.tree.leaves(tree), self._carried), result[1], loss
 
     def _run_chunk(

@@ -290,7 +290,7 @@ class WrappedStep:
         return self._known[label]
 
     def _totals(self, inputs: CallInputs) -> Totals | None:
-        return self._loss_metric and self._loss_metric.read([*inputs.states, *inputs.unguarded])
+        return self._loss_metric and self._loss_metric.copy([*inputs.states, *inputs.unguarded])
 
     def _with_outputs(
         self, attempt: JaxAttempt, outputs: CallOutputs, plan: StepPlan

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from lastgood.flax.capture import HostArray, from_host
 from lastgood.flax.leaves import is_float, is_key
 from lastgood.runtime.capture import Entry, RandomStream
 from lastgood.runtime.held import held
@@ -129,12 +130,12 @@ def _entry(name: str, value: Any) -> Entry:
 
 
 def _encode(name: str, value: Any) -> Any:
-    """Each value that JSON lacks becomes an object whose one key names its kind."""
+    """Each value that JSON lacks becomes an object whose first key names its kind."""
     if isinstance(value, jax.Array):
         if is_key(value):
             data = np.asarray(jax.random.key_data(value))
             return {"key": [str(jax.random.key_impl(value)), _encode(name, data)]}
-        return {"jax": _encode(name, np.asarray(value))}
+        return {"jax": _encode(name, np.asarray(value)), "weak": value.weak_type}
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.kind in "biufc" or is_float(array):
@@ -162,7 +163,9 @@ def _decode(stored: Any, like: Any = None) -> Any:
         case {"array": [dtype, shape, raw]}:
             return np.frombuffer(_decode(raw), dtype).reshape(shape).copy()[()]
         case {"jax": array}:
-            return jax.numpy.asarray(_decode(array))
+            values = np.asarray(_decode(array))
+            weak = stored.get("weak", False)
+            return from_host(HostArray({...: values}, values.shape, None, weak, None))
         case {"key": [impl, data]}:
             return jax.random.wrap_key_data(_decode(data), impl=impl)
         case {"bytes": text}:

@@ -22,3 +22,29 @@ def test_a_weak_type_stays_weak(tmp_path):
     resumed = resumed_from(saved, None, tmp_path)
     assert [leaf.weak_type for leaf in resumed] == [True, True, False]
     assert values(resumed) == values(saved)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: EarlyStopping().update(seed),
+        lambda seed: nnx.state(nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)))),
+        lambda seed: core.freeze({"dense": {"kernel": jnp.full(2, seed)}}),
+        lambda seed: eqx.nn.Sequential(
+            [eqx.nn.Linear(2, 2, key=jax.random.key(seed)), eqx.nn.Lambda(jnp.tanh)]
+        ),
+        lambda seed: State.create(apply_fn=None, tx=SGD, batch_stats={}, **line(seed)),
+    ],
+    ids=["early_stopping", "nnx_state", "frozen_dict", "equinox", "train_state"],
+)
+def test_any_pytree_comes_back_in_its_own_classes(make, tmp_path):
+    saved = make(1)
+    resumed = resumed_from(saved, make(2), tmp_path)
+    assert jax.tree.structure(resumed) == jax.tree.structure(saved)
+    assert values(resumed) == values(saved)
+
+
+def test_a_resume_says_which_class_the_program_must_give(tmp_path):
+    with pytest.raises(ValueError, match="EarlyStopping in `extra`"):
+        resumed_from(EarlyStopping(), None, tmp_path)
+    assert resumed_from(EarlyStopping(), EarlyStopping(patience=3), tmp_path).patience == 0

@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from flax import nnx
+from flax.core import FrozenDict
 
+from lastgood.flax import pytree
 from lastgood.flax.capture import HostArray, from_host
 from lastgood.flax.leaves import is_float, is_key
 from lastgood.runtime.capture import Entry, RandomStream
@@ -95,7 +98,11 @@ class Extra:
         """Returns the names of the objects for which there is no state."""
         live = self._objects | self.sources
         for name in stored.keys() & self._objects.keys():
-            _entry(name, self._objects[name]).write(_decode(stored[name], live[name]))
+            value = _decode(stored[name], live[name])
+            if name in self.dicts:
+                MutableMapping.update(self.dicts[name], value)  # a Counter's own would add
+            else:
+                _entry(name, self._objects[name]).write(value)
         self.sources = self.capture()
         self.release_dicts()
         return [name for name in self._objects if name not in stored]
@@ -106,14 +113,11 @@ def is_stateful(value: object) -> bool:
     try:
         _entry("", value)
     except TypeError:
-        return False
+        return isinstance(value, dict)
     return True
 
 
 def _entry(name: str, value: Any) -> Entry:
-    if isinstance(value, dict):
-        # A Counter's own `update` would add to what it holds.
-        return _ExtraState(name, value, value.copy, partial(MutableMapping.update, value))
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return _ExtraState(name, value, lambda: bits.state, partial(setattr, bits, "state"))
@@ -151,14 +155,18 @@ def _encode(name: str, value: Any) -> Any:
         return items if isinstance(value, list) else {"tuple": items}
     elif isinstance(value, Mapping):
         return {"dict": [_encode(name, list(item)) for item in value.items()]}
+    elif not (jax.tree_util.all_leaves([value]) or pytree.is_nnx(value)):
+        # Functions come from the program again, as in an Equinox module.
+        fields = {key: child for key, child in _fields(value).items() if not _is_function(child)}
+        return {"node": [type(value).__name__, _encode(name, fields)]}
     raise TypeError(
         f"The state of `extra[{name!r}]` holds a {type(value).__name__}. Only numbers, text, "
-        "bytes, arrays, and lists, tuples and dicts of them can be saved."
+        "bytes, arrays and pytrees of them can be saved. NNX objects go to `restore`."
     )
 
 
 def _decode(stored: Any, like: Any = None) -> Any:
-    """`like` is the live value, from which a named tuple or a dict takes its class."""
+    """`like` is the live value, from which a container takes its class."""
     match stored:
         case {"array": [dtype, shape, raw]}:
             return np.frombuffer(_decode(raw), dtype).reshape(shape).copy()[()]
@@ -173,12 +181,41 @@ def _decode(stored: Any, like: Any = None) -> Any:
         case {"tuple": items}:
             fits = hasattr(like, "_make") and len(like) == len(items)
             return (like._make if fits else tuple)(_decode(items, like))
+        case {"node": [kind, fields]}:
+            return _decode_node(kind, fields, like)
+        case {"dict": items} if isinstance(like, FrozenDict | nnx.State):
+            return type(like)(_decode_dict(items, _plain_dict(like)))
         case {"dict": items}:
             return _decode_dict(items, like if isinstance(like, Mapping) else {})
         case list():
             likes = chain(like if isinstance(like, list | tuple) else (), repeat(None))
             return list(map(_decode, stored, likes))
     return stored
+
+
+def _decode_node(kind: str, stored: Any, like: Any) -> Any:
+    """Only the program has the class of a pytree's node, and its static fields."""
+    own = _fields(like) if type(like).__name__ == kind else {}
+    fields = own | _decode(stored, own)
+    if type(like).__name__ != kind or len(fields) != len(own):
+        raise ValueError(
+            f"The checkpoint has a {kind} in `extra`, with the fields {', '.join(fields)}. Put "
+            f"one like it in that place ahead of `restore`, where there is a {type(like).__name__}."
+        )
+    return jax.tree.structure(like, lambda node: node is not like).unflatten(fields.values())
+
+
+def _fields(node: Any) -> dict[str, Any]:
+    return {pytree.name_of((key,)): child for key, child in pytree.children(node).items()}
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and jax.tree_util.all_leaves([value])
+
+
+def _plain_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Flax's mappings hold plain dicts, and wrap each one as it is looked up."""
+    return {key.key: child for key, child in pytree.children(mapping).items()}
 
 
 def _decode_dict(items: list[Any], like: Mapping[Any, Any]) -> dict[Any, Any]:

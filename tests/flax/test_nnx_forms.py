@@ -157,3 +157,17 @@ def test_scan_takes_an_idle_metric_for_no_loss(tmp_path, said):
         state = guard.restore(*objects(), nnx_state()[2])
         guard.scan(step, state, tuple(map(np.stack, zip(*batches(2), strict=True))))
     assert len(said("returns no loss")) == 1
+
+
+@pytest.mark.parametrize("make", [int, jax.random.key])
+def test_a_leading_index_or_key_is_not_taken_for_the_states_only_scalar(make, tmp_path):
+    @jax.jit
+    def count(_, state, push):
+        return {"params": state["params"] + push, "count": state["count"] + 1}, push
+
+    with Guard(tmp_path, diagnose=False) as guard:
+        state = guard.restore({"params": jnp.zeros(2), "count": jnp.int32(0)})
+        step = guard.wrap(count)
+        for index, push in enumerate([1.0, np.nan, 1.0]):
+            state, _ = step(make(index), state, push)
+    assert (state["params"].tolist(), state["count"]) == ([2, 2], 2)

@@ -181,15 +181,17 @@ class Placement:
 
         parts = self._parts_by_outline()
         held = self._held()
-        candidates = {s: parts.get(pytree.outline(pytree.plain(given[s])), []) for s in given}
+        outlines = {slot: pytree.outline(pytree.plain(given[slot])) for slot in (*needed, *given)}
         chosen: dict[Slot, _Part] = {}
-        for slot in dict.fromkeys([*needed, *given]):
-            free = _free(candidates[slot], list(chosen.values()))
+        # A lone number, such as the loop's index, looks like any other, and so chooses last.
+        for slot in sorted(outlines, key=lambda slot: outlines[slot] == pytree.outline(0)):
+            free = _free(parts.get(outlines[slot], []), list(chosen.values()))
             part = self._holding(given[slot], free, held)
             if part is None and slot in needed and slot not in objects and len(free) == 1:
                 part = free[0]
             if part:
                 chosen[slot] = part
+        chosen = {slot: chosen[slot] for slot in outlines if slot in chosen}
         positions = [i for part in chosen.values() for i in part.positions]
         if [*signature.declared] == [0] and 0 not in chosen and len(positions) == len(held):
             signature.declared = {}  # the other arguments hold all of the state

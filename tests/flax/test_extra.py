@@ -48,3 +48,10 @@ def test_a_resume_says_which_class_the_program_must_give(tmp_path):
     with pytest.raises(ValueError, match="EarlyStopping in `extra`"):
         resumed_from(EarlyStopping(), None, tmp_path)
     assert resumed_from(EarlyStopping(), EarlyStopping(patience=3), tmp_path).patience == 0
+
+
+def test_an_array_takes_the_sharding_of_the_one_in_its_place(tmp_path):
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    saved, fresh = (jax.device_put(jnp.arange(4.0) * seed, sharding) for seed in (1, 2))
+    resumed = resumed_from(saved, fresh, tmp_path)
+    assert (values(resumed), resumed.sharding) == (values(saved), sharding)

@@ -16,7 +16,7 @@ from flax.core import FrozenDict
 
 from lastgood.flax import pytree
 from lastgood.flax.capture import HostArray, from_host
-from lastgood.flax.leaves import is_float, is_key
+from lastgood.flax.leaves import is_float, is_global, is_key, sharding_of
 from lastgood.runtime.capture import Entry, RandomStream
 from lastgood.runtime.held import held
 
@@ -166,14 +166,16 @@ def _encode(name: str, value: Any) -> Any:
 
 
 def _decode(stored: Any, like: Any = None) -> Any:
-    """`like` is the live value, from which a container takes its class."""
+    """`like` is the live value, from which a container takes its class and an array its place."""
     match stored:
         case {"array": [dtype, shape, raw]}:
             return np.frombuffer(_decode(raw), dtype).reshape(shape).copy()[()]
         case {"jax": array}:
             values = np.asarray(_decode(array))
+            fits = isinstance(like, jax.Array) and like.shape == values.shape
+            sharding = sharding_of(like) if fits and not is_global(like) else None
             weak = stored.get("weak", False)
-            return from_host(HostArray({...: values}, values.shape, None, weak, None))
+            return from_host(HostArray({...: values}, values.shape, sharding, weak, None))
         case {"key": [impl, data]}:
             return jax.random.wrap_key_data(_decode(data), impl=impl)
         case {"bytes": text}:

@@ -203,6 +203,14 @@ class FitLoopInternals:
         """Runs what follows a batch: validation if it is due, and plateau schedulers."""
         self._epoch.on_advance_end(self._fetcher)
 
+    def make_up_for_epoch_start(self) -> None:
+        """Calls `on_train_epoch_start`, which a resumed epoch lacks since Lightning 2.5."""
+        if getattr(self._fit, "restarted_mid_epoch", False):
+            package = type(self.trainer._checkpoint_connector).__module__.partition(".trainer")[0]
+            call = sys.modules[f"{package}.trainer.call"]
+            call._call_callback_hooks(self.trainer, "on_train_epoch_start")
+            call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
+
     def finish_epoch(self) -> None:
         if self._epoch._num_ready_batches_reached():
             self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)

@@ -65,7 +65,9 @@ class GuardedFit(FrontEnd):
         self._diagnoses = options.diagnose
         self._sources: BatchSources | None = None
         self._batch: tuple[object, int] = (None, 0)
-        self._resume = ResumeState(self._internals, self._before_batch_end)
+        self._resume = ResumeState(
+            self._internals, self._before_batch_end, self._keeping_loaded_state
+        )
         get_state = partial(setups.training_state, trainer, self.module)
         self._hyperparameters = Hyperparameters(
             get_state, self._comm, partial(line_with_rate, "lightning", str(root))
@@ -80,6 +82,7 @@ class GuardedFit(FrontEnd):
         self._resume_lr = resume_lr
         self._is_resumed = False
         self._loaded_notes: LightningNotes | None = None
+        self._loaded_attributes: list[str] = []  # of the module
         self._ran_to_end = False
         self._saved_mid_epoch = False
         self._stopped_in_step = False
@@ -275,13 +278,21 @@ class GuardedFit(FrontEnd):
         given = path
         if self._resumes_by_itself and not (self._ran_to_end or _compat.is_tuning(self.trainer)):
             path = self._checkpoint_io.choose_resume_path(path, self.run)
+        before = dict(vars(self.module))
         self._checkpoint_io.restore(restore, path, *args, **kwargs)
+        self._loaded_attributes = [
+            k for k, v in vars(self.module).items() if before.get(k) is not v
+        ]
         if checkpoint := self._internals.loaded_checkpoint:
             self._is_resumed = True
             notes = self._loaded_notes = self._checkpoint_io.load_for_resume(checkpoint, self.run)
             stop = notes.get("stopped") if notes else None
             if early_stop.still_holds(stop, self._limits(), path == given, self._comm):
                 self.trainer.should_stop = True
+
+    def _keeping_loaded_state(self) -> AbstractContextManager[None]:
+        inventory = self.guard.inventory
+        return setups.keeping_loaded_state(self.trainer, inventory, self._loaded_attributes)
 
     def _around_loaders_made(self, load_states: Callable[[], None]) -> None:
         load_states()

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class ResumeState:
 
     Args:
         before_batch_end: Is called for a batch whose checkpoint was saved ahead of its validation.
+        keeping_loaded_state: Gives a block that cannot change what came from the checkpoint.
 
     Attributes:
         stage: Where a checkpoint taken now would resume.
@@ -46,8 +47,14 @@ class ResumeState:
         rejected: Whether the last step was.
     """
 
-    def __init__(self, internals: FitLoopInternals, before_batch_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        internals: FitLoopInternals,
+        before_batch_end: Callable[[], None],
+        keeping_loaded_state: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self._before_batch_end = before_batch_end
+        self._keeping_loaded_state = keeping_loaded_state
         self._trainer = internals.trainer
         self._internals = internals
         self._reset()
@@ -177,7 +184,19 @@ class ResumeState:
             self._restore_rng(saved["rng"])
             if _has_persistent_workers(self._internals.loaders):
                 _warn_inexact(_PERSISTENT_WORKERS)
-        start_epoch()
+        if self._loaded:
+            self._start_epoch_again(start_epoch)
+        else:
+            start_epoch()
+
+    def _start_epoch_again(self, start_epoch: Callable[[], None]) -> None:
+        """Its hooks set up what no checkpoint holds, such as which layers are frozen."""
+        with self._keeping_loaded_state():
+            start_epoch()
+            try:
+                self._internals.make_up_for_epoch_start()
+            except Exception as error:  # it may not bear a second call
+                _warn_inexact(f"on_train_epoch_start has raised {error!r}")
 
     def _around_epoch_reset(self, reset: Callable[[], None]) -> None:
         if self._loaded is None:

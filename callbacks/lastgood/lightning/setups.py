@@ -1,6 +1,6 @@
 """What a Trainer's set-up means for the guard: its strategy, and the objects that it trains."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,10 @@ from lastgood.lightning import _compat
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.folder import Folder
+from lastgood.storage.schema import LIGHTNING_STATE_KEY
 from lastgood.torch import averages, derived, unsupported
 from lastgood.torch.capture import entries
+from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.optimizers import weights_of
 from lastgood.torch.state import Stateful, TrainingState
 
@@ -52,6 +54,36 @@ def training_state(trainer: "Trainer", module: "LightningModule") -> TrainingSta
         helpers=_compat.callbacks(trainer),
         wrappers=[module if trainer.model is None else trainer.model],
     )
+
+
+@contextmanager
+def keeping_loaded_state(
+    trainer: "Trainer", inventory: TorchInventory, attributes: Iterable[str]
+) -> Iterator[None]:
+    """Takes back what the block does to all that came from a checkpoint.
+
+    Args:
+        attributes: Those of the module that loading the checkpoint has set.
+    """
+    index = inventory.index()
+    callbacks = (c for c in _compat.callbacks(trainer) if c.state_key != LIGHTNING_STATE_KEY)
+    owners = [*index.state.schedulers, *callbacks, _compat.datamodule(trainer)]
+    before = inventory.copy_or_not(
+        lambda to: [
+            *inventory.trained(to),
+            *inventory.carried(index, to),
+            *(entries.OwnStateDict("", owner) for owner in owners if owner is not None),
+            *(entries.attribute(trainer.lightning_module, name, to) for name in attributes),
+        ],
+        "host",
+    )
+    strategy = trainer.strategy
+    optimizers, schedulers = strategy.optimizers, strategy.lr_scheduler_configs
+    try:
+        yield
+    finally:
+        strategy.optimizers, strategy.lr_scheduler_configs = optimizers, schedulers
+        before.restore()
 
 
 def forget_removed_checkpoints(trainer: "Trainer") -> None:

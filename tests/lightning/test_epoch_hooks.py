@@ -1,7 +1,10 @@
 """What an epoch's first and last hooks do is neither lost nor repeated by a resume."""
 
+import csv
+
 import lightning.pytorch as L
 import pytest
+import torchmetrics
 
 from lastgood.lightning import LastGood
 from tests.lightning.support import At, Crash, Module, crash, fit, state_of
@@ -74,3 +77,32 @@ def test_a_hook_that_cannot_run_twice_does_not_end_the_resume(tmp_path, said):
     resumed = resume(Once, tmp_path / "run", "on_train_batch_end", 5)
     assert_same(state_of(resumed), state_of(run(Module)))
     assert len(said("on_train_epoch_start has raised")) == 1
+
+
+class Logs(Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.mean(loss)
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        self.log("loss", loss, on_epoch=True, batch_size=6)
+        self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
+def test_an_epoch_that_is_resumed_at_its_end_logs_and_resets_its_metrics(tmp_path):
+    def epoch_rows(logger):
+        with open(f"{logger.log_dir}/metrics.csv") as file:
+            rows = [row for row in csv.DictReader(file) if row["mean"]]
+        return [[row[name] for name in ("step", "mean", "loss_epoch", "worst")] for row in rows]
+
+    resumed, unbroken = (L.loggers.CSVLogger(tmp_path, name) for name in "ab")
+    resume(Logs, tmp_path / "run", "on_validation_start", 1, val=batches(1), logger=resumed)
+    run(Logs, val=batches(1), logger=unbroken)
+    assert epoch_rows(resumed) == epoch_rows(unbroken)

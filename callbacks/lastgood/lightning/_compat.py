@@ -69,6 +69,8 @@ SAVE_TOP_K = PatchPoint("ModelCheckpoint", "_save_topk_checkpoint")
 SAVE_LAST = PatchPoint("ModelCheckpoint", "_save_last_checkpoint")
 SAVE_ON_EXCEPTION = PatchPoint("ModelCheckpoint", "on_exception")
 
+_LOG_ARGUMENTS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute")
+
 
 def require_patchable(trainer: "Trainer") -> None:
     """Raises if this version of Lightning lacks any of the above."""
@@ -309,6 +311,21 @@ class FitLoopInternals:
 
     def names_logged_on_step(self) -> list[str]:
         return list(self._epoch._results.metrics(on_step=True)["callback"])
+
+    def epoch_log_calls(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """For each entry that the epoch's end will report: its key, and how it was logged."""
+        for key, entry in self._epoch._results.items():
+            meta = entry.meta
+            if meta.on_epoch and not entry.has_reset:
+                arguments = {name: getattr(meta, name) for name in _LOG_ARGUMENTS}
+                arguments["reduce_fx"] = meta.reduce_fx.__name__
+                arguments["sync_dist"] = meta.sync.should and meta.sync._group is None
+                arguments["rank_zero_only"] = meta.sync.rank_zero_only
+                yield key, arguments
+
+    def log_again(self, arguments: dict[str, Any], value: Any) -> None:
+        reduce = self.trainer.strategy.reduce
+        self._epoch._results.log(value=value, sync_dist_fn=reduce, batch_size=1, **arguments)
 
     def epoch_means(self) -> Iterator[tuple[str, tuple[str, str], Tensor]]:
         """For each value that is averaged over the epoch: its key, its two names, and its mean."""

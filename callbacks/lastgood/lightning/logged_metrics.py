@@ -15,6 +15,10 @@ from lastgood.torch._compat import mark_updated, metric_states
 from lastgood.torch.capture.entries import Metric
 
 
+class Logged(StoredLogged, total=False):
+    calls: dict[str, dict[str, Any]]  # the arguments of `self.log`, if the epoch has no batch left
+
+
 def hold(internals: FitLoopInternals) -> Callable[[], None]:
     """Returns what restores the epoch's logged values, once the loggers have had the real ones.
 
@@ -35,7 +39,7 @@ def hold(internals: FitLoopInternals) -> Callable[[], None]:
     return restore
 
 
-def dump(internals: FitLoopInternals) -> StoredLogged:
+def dump(internals: FitLoopInternals, ends_epoch: bool) -> Logged:
     """The running sums of the epoch, and the values that callbacks and schedulers monitor."""
     monitored = dict(internals.trainer.callback_metrics)
     sums = {}
@@ -44,10 +48,13 @@ def dump(internals: FitLoopInternals) -> StoredLogged:
         monitored |= dict.fromkeys(names, mean)
     modules = internals.trainer.lightning_module.named_modules()
     metrics = {name: _states(m) for name, m in modules if getattr(m, "update_called", False)}
-    return {"monitored": monitored, "sums": sums, "metrics": metrics}
+    logged: Logged = {"monitored": monitored, "sums": sums, "metrics": metrics}
+    if ends_epoch and (calls := dict(internals.epoch_log_calls())):
+        logged["calls"] = calls
+    return logged
 
 
-def load(saved: StoredLogged, internals: FitLoopInternals, patches: Patches) -> None:
+def load(saved: Logged, internals: FitLoopInternals, patches: Patches) -> None:
     trainer = internals.trainer
     modules = dict(trainer.lightning_module.named_modules())
     for name, states in saved["metrics"].items():
@@ -66,12 +73,29 @@ def load(saved: StoredLogged, internals: FitLoopInternals, patches: Patches) -> 
     internals.wrap(patches, _compat.UPDATE_RESULTS, around_update)
 
 
+def log_again(saved: Logged, internals: FitLoopInternals) -> list[str]:
+    """Makes the entries that no batch is left to make, and returns their keys.
+
+    Without them the epoch's end would neither log its values, nor reset its metrics.
+    """
+    module = internals.trainer.lightning_module
+    modules = dict(module.named_modules())
+    calls = saved.get("calls", {})
+    for key, arguments in calls.items():
+        if key in saved["sums"]:
+            internals.log_again(arguments, torch.zeros((), device=module.device))
+            _set_states(internals.results[key], saved["sums"][key], module.device)
+        elif arguments["metric_attribute"] in modules:
+            internals.log_again(arguments, modules[arguments["metric_attribute"]])
+    return list(calls)
+
+
 def _states(metric: nn.Module) -> dict[str, Any]:
     return {name: getattr(metric, name) for name in metric_states(metric) or ()}
 
 
-def _set_states(metric: nn.Module, states: dict[str, Any]) -> None:
-    device: Any = metric.device
+def _set_states(metric: nn.Module, states: dict[str, Any], device: Any = None) -> None:
+    device = device or metric.device
     for name, value in states.items():
         setattr(metric, name, value.to(device) if isinstance(value, Tensor) else value)
     mark_updated(metric)

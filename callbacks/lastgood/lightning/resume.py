@@ -57,6 +57,7 @@ class ResumeState:
         self._keeping_loaded_state = keeping_loaded_state
         self._trainer = internals.trainer
         self._internals = internals
+        self._logged_again: list[str] = []  # entries that last until their epoch's end
         self._reset()
 
     def _reset(self) -> None:
@@ -114,6 +115,7 @@ class ResumeState:
         if self._held and self._held["stage"] == self.stage == "batch":
             return self._held
         data = self._rewound_to or self._data_state()
+        ends_epoch = self.stage != "epoch" and self._internals.ends_epoch
         return {
             "stage": self.stage,
             "rejected": self.rejected,
@@ -123,7 +125,7 @@ class ResumeState:
             "reloaded": int(max(self._internals.loaders_made_in_epoch, 0)),
             # As bytes: a batch or a metric may hold NaN, which does not corrupt the checkpoint.
             "prefetched": _safe_bytes(data.prefetched),
-            "logged": _safe_bytes(logged_metrics.dump(self._internals)),
+            "logged": _safe_bytes(logged_metrics.dump(self._internals, ends_epoch)),
         }
 
     def amend(self, checkpoint: dict[str, Any]) -> None:
@@ -171,6 +173,8 @@ class ResumeState:
 
     def _around_epoch_start(self, start_epoch: Callable[[], None]) -> None:
         self.stage = None
+        while self._logged_again:
+            self._internals.results.pop(self._logged_again.pop(), None)
         saved = self._loaded
         if saved:
             self._internals.loaders_made_in_epoch = saved["reloaded"]
@@ -234,13 +238,16 @@ class ResumeState:
         if problem:
             _warn_inexact(problem)
         self._restore_rng(saved["rng"])
-        if saved["logged"]:
-            logged_metrics.load(files.read(saved["logged"]), internals, patches)
+        logged = files.read(saved["logged"]) if saved["logged"] else None
+        if logged:
+            logged_metrics.load(logged, internals, patches)
         self.stage = saved["stage"]
         self.rejected = saved["rejected"]
         if self.stage == "batch":
             self._before_batch_end()
             internals.finish_batch()
+        if logged and internals.ends_epoch:
+            self._logged_again = logged_metrics.log_again(logged, internals)
 
     def _load_loaders(self, prefetched: bytes | None) -> str | None:
         """Loads stateful loaders, and returns what keeps the resume from being exact.

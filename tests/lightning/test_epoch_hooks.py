@@ -1,9 +1,11 @@
 """What an epoch's first and last hooks do is neither lost nor repeated by a resume."""
 
 import csv
+from collections import defaultdict
 
 import lightning.pytorch as L
 import pytest
+import torch
 import torchmetrics
 
 from lastgood.lightning import LastGood
@@ -106,3 +108,43 @@ def test_an_epoch_that_is_resumed_at_its_end_logs_and_resets_its_metrics(tmp_pat
     resume(Logs, tmp_path / "run", "on_validation_start", 1, val=batches(1), logger=resumed)
     run(Logs, val=batches(1), logger=unbroken)
     assert epoch_rows(resumed) == epoch_rows(unbroken)
+
+
+class Gathers(Logs):
+    width = 1
+
+    def __init__(self):
+        super().__init__()
+        self.outputs, self.parts, self.means = [], defaultdict(list), []
+
+    def on_train_epoch_start(self):
+        self.total = self.count = 0
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.outputs.append(loss.expand(self.width))
+        self.parts["loss"].append(loss.numpy(force=True))
+        self.total += loss.item()
+        self.count += 1
+        return loss
+
+    def on_train_epoch_end(self):
+        mean = torch.cat(self.outputs).mean().item()
+        self.means.append([mean, float(max(self.parts["loss"])), self.total / self.count])
+        self.outputs.clear()
+        self.parts.clear()
+
+
+def test_an_epoch_that_is_resumed_at_its_end_has_the_outputs_of_its_steps(tmp_path):
+    resumed = resume(Gathers, tmp_path, "on_validation_start", 2, val=batches(1))
+    assert resumed.lightning_module.means == run(Gathers, val=batches(1)).lightning_module.means
+
+
+def test_outputs_that_are_too_large_to_save_do_not_end_the_resume(tmp_path, said):
+    class Wide(Gathers):
+        width = 2**19
+
+    resumed = resume(Wide, tmp_path, "on_validation_start", 2, val=batches(1))
+    assert resumed.global_step == 12
+    assert len(resumed.lightning_module.means) == 1  # a shortened list does not outlast its epoch
+    assert len(said("only the last items")) == 1

@@ -340,6 +340,12 @@ def class_names(value: object) -> list[str]:
     return [kind.__name__ for kind in type(value).__mro__]
 
 
+def module_attributes(module: nn.Module) -> set[str]:
+    """The names of those that any `LightningModule` has."""
+    bases = (kind for kind in reversed(type(module).__mro__) if kind.__name__ == "LightningModule")
+    return set(vars(next(bases)()))
+
+
 def callbacks(trainer: "Trainer") -> list["Callback"]:
     return trainer.callbacks  # type: ignore[attr-defined]
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lastgood.lightning import _compat
 from lastgood.lightning._compat import FitLoopInternals
+from lastgood.lightning.gathered import Gathered
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import StoredLogged
@@ -16,7 +17,10 @@ from lastgood.torch.capture.entries import Metric
 
 
 class Logged(StoredLogged, total=False):
-    calls: dict[str, dict[str, Any]]  # the arguments of `self.log`, if the epoch has no batch left
+    """It has these if the epoch has no batch left."""
+
+    calls: dict[str, dict[str, Any]]  # the arguments of `self.log`
+    gathered: Gathered
 
 
 def hold(internals: FitLoopInternals) -> Callable[[], None]:

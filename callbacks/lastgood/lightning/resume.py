@@ -11,6 +11,7 @@ import torch
 
 from lastgood.lightning import _compat, logged_metrics
 from lastgood.lightning._compat import FitLoopInternals
+from lastgood.lightning.gathered import GatheredAttributes
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import ResumeStage, StoredEpoch, StoredPosition
 from lastgood.torch import rng, tree
@@ -67,6 +68,7 @@ class ResumeState:
         self._window_start: tuple[DataState, Callable[[], None]] | None = None
         self._rewound_to: DataState | None = None
         self._held: StoredPosition | None = None
+        self._gathered: GatheredAttributes | None = None
         # Of the checkpoint that is being resumed.
         self._loaded: StoredPosition | None = None
         self._loaded_loaders: list[Any] = []
@@ -116,6 +118,9 @@ class ResumeState:
             return self._held
         data = self._rewound_to or self._data_state()
         ends_epoch = self.stage != "epoch" and self._internals.ends_epoch
+        logged = logged_metrics.dump(self._internals, ends_epoch)
+        if ends_epoch and self._gathered and (gathered := self._gathered.dump())["values"]:
+            logged["gathered"] = gathered
         return {
             "stage": self.stage,
             "rejected": self.rejected,
@@ -125,7 +130,7 @@ class ResumeState:
             "reloaded": int(max(self._internals.loaders_made_in_epoch, 0)),
             # As bytes: a batch or a metric may hold NaN, which does not corrupt the checkpoint.
             "prefetched": _safe_bytes(data.prefetched),
-            "logged": _safe_bytes(logged_metrics.dump(self._internals, ends_epoch)),
+            "logged": _safe_bytes(logged),
         }
 
     def amend(self, checkpoint: dict[str, Any]) -> None:
@@ -173,6 +178,8 @@ class ResumeState:
 
     def _around_epoch_start(self, start_epoch: Callable[[], None]) -> None:
         self.stage = None
+        self._gathered = self._gathered or GatheredAttributes(self._trainer.lightning_module)
+        self._gathered.drop_shortened()
         while self._logged_again:
             self._internals.results.pop(self._logged_again.pop(), None)
         saved = self._loaded
@@ -241,6 +248,10 @@ class ResumeState:
         logged = files.read(saved["logged"]) if saved["logged"] else None
         if logged:
             logged_metrics.load(logged, internals, patches)
+        if logged and "gathered" in logged and self._gathered:
+            self._gathered.load(logged["gathered"], self._trainer.strategy.root_device)
+            if not logged["gathered"]["is_whole"]:
+                _warn_inexact("of the long lists in the module, only the last items were saved")
         self.stage = saved["stage"]
         self.rejected = saved["rejected"]
         if self.stage == "batch":

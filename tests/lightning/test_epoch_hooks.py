@@ -148,3 +148,18 @@ def test_outputs_that_are_too_large_to_save_do_not_end_the_resume(tmp_path, said
     assert resumed.global_step == 12
     assert len(resumed.lightning_module.means) == 1  # a shortened list does not outlast its epoch
     assert len(said("only the last items")) == 1
+
+
+def test_a_crash_as_an_epoch_starts_keeps_the_epochs_before(tmp_path, said):
+    resumed = resume(Gathers, tmp_path, "on_train_epoch_start", 2, val=batches(1))
+    assert not said("cannot be saved")
+    assert "step-8" in resumed.ckpt_path
+    assert_same(state_of(resumed), state_of(run(Gathers, val=batches(1))))
+
+
+def test_a_crash_as_an_epoch_starts_repeats_none_of_the_trainers_saves(tmp_path):
+    def callbacks():
+        return [L.callbacks.ModelCheckpoint(tmp_path / "own", "{epoch}")]
+
+    resumed = resume(Module, tmp_path / "run", "on_train_epoch_start", 2, callbacks)
+    assert resumed.ckpt_path.endswith("epoch=1.ckpt")

@@ -221,9 +221,10 @@ class GuardedFit(FrontEnd):
     def _save_after_exception(self) -> None:
         guard = self.guard
         resume = self._resume
+        state = self.run.state
         if self._internals.in_epoch_end_hooks:
             resume.stage = "epoch"
-        elif not self.trainer.validating:
+        elif not self.trainer.validating and (resume.stage or state.saved_step == state.step):
             self.run.saves.drop_reserve()
         resumable = resume.stage is not None
         if guard.attempt:

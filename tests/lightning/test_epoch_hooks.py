@@ -163,3 +163,14 @@ def test_a_crash_as_an_epoch_starts_repeats_none_of_the_trainers_saves(tmp_path)
 
     resumed = resume(Module, tmp_path / "run", "on_train_epoch_start", 2, callbacks)
     assert resumed.ckpt_path.endswith("epoch=1.ckpt")
+
+
+def test_a_save_hook_that_draws_random_numbers_leaves_the_run_as_it_was(tmp_path):
+    class Samples(Module):
+        dropout = 0.3
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["example"] = torch.randn(4)
+
+    guarded = run(Samples, LastGood(tmp_path, every_n_train_steps=2))
+    assert_same(state_of(guarded), state_of(run(Samples)))

@@ -33,7 +33,7 @@ from lastgood.storage.schema import (
     LightningRank,
     StoredGuard,
 )
-from lastgood.torch import averages, derived
+from lastgood.torch import averages, derived, rng
 from lastgood.torch.checkpoint import own_parts, sharded, trial
 from lastgood.torch.checkpoint.saves import SavePreparer
 from lastgood.torch.hyperparameters import Hyperparameters
@@ -242,11 +242,17 @@ class LightningCheckpointIO:
         return self._read(strategy.load_checkpoint, entry, **options)
 
     def _dump(self) -> dict[str, Any]:
-        if self._shards_key:
-            with self.saving(), setups.dumping_shards(self._trainer.strategy):
-                return self._internals.dump_checkpoint()
-        with self.saving():
-            return self._comm.on_each_rank(self._internals.dump_checkpoint)
+        """It calls the user's hooks, whose random draws an unguarded run would not make."""
+        device = self._trainer.strategy.root_device
+        streams = rng.capture(device)
+        try:
+            with self.saving():
+                if not self._shards_key:
+                    return self._comm.on_each_rank(self._internals.dump_checkpoint)
+                with setups.dumping_shards(self._trainer.strategy):
+                    return self._internals.dump_checkpoint()
+        finally:
+            rng.restore(streams, device)
 
     def _prepare(
         self, checkpoint: dict[str, Any], background: bool, snapshot: StateSnapshot | None

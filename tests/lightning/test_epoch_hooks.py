@@ -174,3 +174,29 @@ def test_a_save_hook_that_draws_random_numbers_leaves_the_run_as_it_was(tmp_path
 
     guarded = run(Samples, LastGood(tmp_path, every_n_train_steps=2))
     assert_same(state_of(guarded), state_of(run(Samples)))
+
+
+def test_a_resumed_metric_has_its_lists_on_its_device(tmp_path):
+    class Ranks(Module):
+        def __init__(self):
+            super().__init__()
+            self.rank = torchmetrics.SpearmanCorrCoef()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.rank.update(batch[0][:, 0], batch[1][:, 0])
+
+    def move(trainer):
+        trainer.lightning_module.rank.to("meta")
+
+    def look(trainer):
+        devices.extend(part.device.type for part in trainer.lightning_module.rank.preds)
+        del trainer.lightning_module.rank  # which could not be moved back
+        crash(trainer)
+
+    with pytest.raises(Crash):
+        run(Ranks, LastGood(tmp_path), At("on_train_batch_start", 2, crash))
+    devices = []
+    hooks = At("on_train_start", 0, move), At("on_train_batch_start", 0, look)
+    with pytest.raises(Crash):
+        fit(Ranks(), batches(4), LastGood(tmp_path, resume=True), *hooks)
+    assert devices == ["meta", "meta"]

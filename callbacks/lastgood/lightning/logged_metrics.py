@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lastgood.lightning import _compat
 from lastgood.lightning._compat import FitLoopInternals
@@ -12,6 +12,7 @@ from lastgood.lightning.gathered import Gathered
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import StoredLogged
+from lastgood.torch import tree
 from lastgood.torch._compat import mark_updated, metric_states
 from lastgood.torch.capture.entries import Metric
 
@@ -100,6 +101,7 @@ def _states(metric: nn.Module) -> dict[str, Any]:
 
 def _set_states(metric: nn.Module, states: dict[str, Any], device: Any = None) -> None:
     device = device or metric.device
-    for name, value in states.items():
-        setattr(metric, name, value.to(device) if isinstance(value, Tensor) else value)
+    moved = tree.map_leaves(states, tree.is_tensor, lambda _, tensor: tensor.to(device))
+    for name, value in moved.items():
+        setattr(metric, name, value)
     mark_updated(metric)

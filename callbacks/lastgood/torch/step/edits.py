@@ -34,7 +34,8 @@ class EditWatch:
         """Takes a healthy step. All ranks have its `stats`, and give the same answer."""
         assert attempt.checks.weights is not None
         seen = self._seen
-        rate = attempt.index.state.optimizers[0].param_groups[0].get("lr")
+        groups = attempt.index.state.optimizers[0].param_groups
+        rate = groups[0].get("lr") if groups else None
         push = stats.get(GRADIENT_NORM, 0.0) * (rate if type(rate) is float else 1.0)
         now = _Seen(stats.get(LOSS, 0.0), attempt.checks.weights.values, push)
         highest = max(seen).loss if len(seen) == _STEPS else np.inf

@@ -6,13 +6,14 @@ batch left that would fill them, and that hook cannot take the mean of nothing.
 
 import copy
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lastgood.lightning import _compat
+from lastgood.storage.schema import StoredGathered
 from lastgood.torch import tree
 from lastgood.torch.checkpoint import files, plain_classes
 
@@ -21,12 +22,6 @@ _BYTES_PER_ARRAY = 1024  # besides its values. Many small ones are slow to save
 _BYTES_PER_SCALAR = 32
 _LEAVES = (Tensor, np.ndarray, np.generic, int, float, str)
 _ABSENT = object()
-
-
-class Gathered(TypedDict):
-    values: dict[str, bytes]  # by attribute, from `torch.save`
-    on_device: dict[str, list[bool]]  # for each tensor in them
-    is_whole: bool
 
 
 class GatheredAttributes:
@@ -40,7 +35,7 @@ class GatheredAttributes:
             name: value for name, value in vars(module).items() if not _is_empty(value)
         }
 
-    def dump(self) -> Gathered:
+    def dump(self) -> StoredGathered:
         values = {
             name: dict(value) if isinstance(value, dict) else value
             for name, value in vars(self._module).items()
@@ -51,7 +46,7 @@ class GatheredAttributes:
             and _can_be_saved(value)
         }
         is_whole = _nbytes(values) <= _MAX_BYTES
-        saved: Gathered = {"values": {}, "on_device": {}, "is_whole": is_whole}
+        saved: StoredGathered = {"values": {}, "on_device": {}, "is_whole": is_whole}
         for name, value in values.items():
             with suppress(Exception):  # it may hold any object
                 kept = tree.map_leaves(
@@ -64,7 +59,7 @@ class GatheredAttributes:
                     saved["values"][name] = content
         return saved
 
-    def load(self, saved: Gathered, device: torch.device) -> None:
+    def load(self, saved: StoredGathered, device: torch.device) -> None:
         attributes = vars(self._module)
         for name, content in saved["values"].items():
             value = files.read(content)

@@ -8,20 +8,12 @@ from torch import nn
 
 from lastgood.lightning import _compat
 from lastgood.lightning._compat import FitLoopInternals
-from lastgood.lightning.gathered import Gathered
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import StoredLogged
 from lastgood.torch import tree
 from lastgood.torch._compat import mark_updated, metric_states
 from lastgood.torch.capture.entries import Metric
-
-
-class Logged(StoredLogged, total=False):
-    """It has these if the epoch has no batch left."""
-
-    calls: dict[str, dict[str, Any]]  # the arguments of `self.log`
-    gathered: Gathered
 
 
 def hold(internals: FitLoopInternals) -> Callable[[], None]:
@@ -44,7 +36,7 @@ def hold(internals: FitLoopInternals) -> Callable[[], None]:
     return restore
 
 
-def dump(internals: FitLoopInternals, ends_epoch: bool) -> Logged:
+def dump(internals: FitLoopInternals, ends_epoch: bool) -> StoredLogged:
     """The running sums of the epoch, and the values that callbacks and schedulers monitor."""
     monitored = dict(internals.trainer.callback_metrics)
     sums = {}
@@ -53,13 +45,13 @@ def dump(internals: FitLoopInternals, ends_epoch: bool) -> Logged:
         monitored |= dict.fromkeys(names, mean)
     modules = internals.trainer.lightning_module.named_modules()
     metrics = {name: _states(m) for name, m in modules if getattr(m, "update_called", False)}
-    logged: Logged = {"monitored": monitored, "sums": sums, "metrics": metrics}
+    logged: StoredLogged = {"monitored": monitored, "sums": sums, "metrics": metrics}
     if ends_epoch and (calls := dict(internals.epoch_log_calls())):
         logged["calls"] = calls
     return logged
 
 
-def load(saved: Logged, internals: FitLoopInternals, patches: Patches) -> None:
+def load(saved: StoredLogged, internals: FitLoopInternals, patches: Patches) -> None:
     trainer = internals.trainer
     modules = dict(trainer.lightning_module.named_modules())
     for name, states in saved["metrics"].items():
@@ -78,7 +70,7 @@ def load(saved: Logged, internals: FitLoopInternals, patches: Patches) -> None:
     internals.wrap(patches, _compat.UPDATE_RESULTS, around_update)
 
 
-def log_again(saved: Logged, internals: FitLoopInternals) -> list[str]:
+def log_again(saved: StoredLogged, internals: FitLoopInternals) -> list[str]:
     """Makes the entries that no batch is left to make, and returns their keys.
 
     Without them the epoch's end would neither log its values, nor reset its metrics.

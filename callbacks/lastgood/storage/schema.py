@@ -264,10 +264,22 @@ class StoredEpoch(TypedDict, total=False):
     first: int | None  # a checksum of that batch
 
 
+class StoredGathered(TypedDict):
+    """A module's plain attributes, such as a list of its steps' outputs."""
+
+    values: dict[str, bytes]  # by attribute, from `torch.save`
+    on_device: dict[str, list[bool]]  # for each tensor in them
+    is_whole: bool
+
+
 class StoredLogged(TypedDict):
+    """It has the optional keys only if the epoch has no batch left."""
+
     monitored: dict[str, Any]  # `trainer.callback_metrics`
     sums: dict[str, dict[str, Any]]  # the epoch's running sums of `self.log`
     metrics: dict[str, dict[str, Any]]  # the states of torchmetrics modules
+    calls: NotRequired[dict[str, dict[str, Any]]]  # the arguments of `self.log`
+    gathered: NotRequired[StoredGathered]
 
 
 class StoredPosition(TypedDict, total=False):

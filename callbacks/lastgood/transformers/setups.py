@@ -50,7 +50,7 @@ def training_state(trainer: Trainer, started: bool) -> TrainingState:
         scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
         ema=averages.find(model, _compat.callbacks(trainer)),
         helpers=[*_compat.callbacks(trainer), trainer.state],
-        wrappers=[trainer.model_wrapped or model],
+        wrappers=[model if trainer.model_wrapped is None else trainer.model_wrapped],
         # `global_step` ends the run and never goes back, so a rewound schedule would not finish.
         rewinds_schedule=False,
     )

@@ -1,10 +1,14 @@
 """Features of everyday fine-tuning scripts: compilation, adapters, evaluation, the best model."""
 
+from pathlib import Path
+
+import peft
 import pytest
+from transformers import Trainer
 
 from tests.support import actions
 from tests.torch.support import assert_same
-from tests.transformers.support import At, Crash, crash, guarded, in_steps, samples, trained
+from tests.transformers.support import At, Crash, crash, guarded, in_steps, samples, tiny, trained
 
 
 @pytest.mark.slow
@@ -17,3 +21,27 @@ def test_a_compiled_model_is_guarded_and_resumed(tmp_path, monkeypatch):
     with pytest.raises(Crash):
         guarded(tmp_path, data, At("on_step_begin", 3, crash), **options).train()
     assert_same(trained(guarded(tmp_path, data, guard={"resume": True}, **options)), whole)
+
+
+def with_trained_embeddings(model):
+    config = peft.LoraConfig(
+        r=2, target_modules=["c_attn"], fan_in_fan_out=True, modules_to_save=["wte"]
+    )
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("adapt", [lambda model: model, with_trained_embeddings])
+def test_the_abridged_trial_of_a_resume_is_the_only_one(adapt, tmp_path, monkeypatch):
+    sizes = []
+    save = Trainer._save_optimizer_and_scheduler
+
+    def measure(self, folder):
+        save(self, folder)
+        sizes.append(Path(folder, "optimizer.pt").stat().st_size)
+
+    monkeypatch.setattr(Trainer, "_save_optimizer_and_scheduler", measure)
+    monkeypatch.setattr("lastgood.torch.checkpoint.trial.KEPT_BYTES", 0)
+    model = adapt(tiny(vocab_size=2**13))
+    guarded(tmp_path, model=model, guard={"every_n_train_steps": 0}).train()
+    trial, last = sizes
+    assert trial < 2**16 < last

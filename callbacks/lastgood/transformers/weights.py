@@ -100,10 +100,13 @@ def require_same(model: nn.Module, folder: Path) -> None:
 
 @contextmanager
 def abridged(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """A block in which their state dicts leave out the large tensors."""
+    """A block in which their state dicts leave out the large tensors.
+
+    With adapters the model's is whole: PEFT looks up those that it saves, which are few.
+    """
 
     def drop_large(module: nn.Module, state: dict[str, Any], *rest: object) -> None:
-        for name, tensor in trial.abridged(state).items():
+        for name, tensor in () if has_adapters(model) else trial.abridged(state).items():
             if isinstance(tensor, Tensor) and tensor.is_meta:
                 del state[name]
 

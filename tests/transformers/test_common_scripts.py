@@ -8,7 +8,17 @@ from transformers import Trainer
 
 from tests.support import actions
 from tests.torch.support import assert_same
-from tests.transformers.support import At, Crash, crash, guarded, in_steps, samples, tiny, trained
+from tests.transformers.support import (
+    At,
+    Crash,
+    crash,
+    guarded,
+    in_steps,
+    logged,
+    samples,
+    tiny,
+    trained,
+)
 
 
 @pytest.mark.slow
@@ -45,3 +55,17 @@ def test_the_abridged_trial_of_a_resume_is_the_only_one(adapt, tmp_path, monkeyp
     guarded(tmp_path, model=model, guard={"every_n_train_steps": 0}).train()
     trial, last = sizes
     assert trial < 2**16 < last
+
+
+def test_the_users_own_logs_of_a_loss_are_left_alone(tmp_path):
+    seen = []
+
+    def log(model):
+        seen.append(made.evaluate(metric_key_prefix="train")["train_loss"])
+        seen.append(made.evaluate()["eval_loss"])
+        made.log({"loss": 7.0, "own": 1.0})
+
+    made = guarded(tmp_path, samples(bad=in_steps(1)), At("on_step_end", 4, log), logging_steps=3)
+    made.train()
+    assert seen[0] == seen[1] == logged(made, "train_loss")[4]
+    assert (logged(made)[4], logged(made, "own")[4]) == (7.0, 1.0)

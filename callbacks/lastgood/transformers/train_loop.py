@@ -337,9 +337,12 @@ class GuardedTraining(FrontEnd):
     def around_log(
         self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
     ) -> None:
-        """`on_log` would come too late for the reporters, and for `log_history`."""
-        is_of_steps = "loss" in logs and not self.guard.attempt
-        if is_of_steps or "train_loss" in logs:
+        """`on_log` would come too late for the reporters, and for `log_history`.
+
+        The user's own logs may name a loss alike, but lack the Trainer's other keys.
+        """
+        is_of_steps = logs.keys() >= {"loss", "learning_rate"} and not self.guard.attempt
+        if is_of_steps or logs.keys() >= {"train_loss", "total_flos"}:
             self._logged_loss.correct(logs)
         if is_of_steps:
             logs.update(self.run.state.metrics)

@@ -69,3 +69,21 @@ def test_the_users_own_logs_of_a_loss_are_left_alone(tmp_path):
     made.train()
     assert seen[0] == seen[1] == logged(made, "train_loss")[4]
     assert (logged(made)[4], logged(made, "own")[4]) == (7.0, 1.0)
+
+
+def test_the_guards_saves_leave_the_users_readme_alone(tmp_path):
+    class WritesCard(Trainer):
+        """As TRL's trainers do."""
+
+        def _save_checkpoint(self, model, trial):
+            self.create_model_card()
+            super()._save_checkpoint(model, trial)
+
+        def create_model_card(self):
+            readme.write_text("generated")
+
+    made = guarded(tmp_path, kind=WritesCard)
+    readme = tmp_path / "out" / "README.md"
+    readme.write_text("mine")
+    made.train()
+    assert readme.read_text() == "mine"

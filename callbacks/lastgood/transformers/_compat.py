@@ -43,6 +43,7 @@ ARGUMENTS = PatchPoint("Trainer", "args")
 # The Trainer's writer takes no path and no options, and waits for the other ranks.
 RUN_FOLDER = PatchPoint("Trainer", "_get_output_dir")
 STORE_FLOS = PatchPoint("Trainer", "store_flos")
+WRITE_CARD = PatchPoint("Trainer", "create_model_card")
 BEST_STEP = PatchPoint("TrainerState", "best_global_step")
 PROCESS_INDEX = PatchPoint("PartialState", "process_index")
 SAVES_HERE = PatchPoint("PreTrainedModel", "should_save_on_this_rank")

@@ -271,6 +271,9 @@ class TrainerCheckpointIO:
         # Both of these lead to a collective.
         patches.wrap(trainer, _compat.STORE_FLOS, lambda store: None)
         patches.replace(trainer.state, _compat.BEST_STEP, None)
+        if is_guards_own:
+            # TRL writes one with each checkpoint, over any README.md in `output_dir`.
+            patches.wrap(trainer, _compat.WRITE_CARD, lambda *args, **kwargs: None)
         is_stock = getattr(type(self._model), "save_pretrained", None) is _SAVE_PRETRAINED
         if is_guards_own and is_stock:
             patches.wrap(self._model, _compat.SAVE_PRETRAINED, _compat.under_live_names)

@@ -18,6 +18,7 @@ from tests.transformers.support import (
     samples,
     tiny,
     trained,
+    trainer,
 )
 
 
@@ -87,3 +88,17 @@ def test_the_guards_saves_leave_the_users_readme_alone(tmp_path):
     readme.write_text("mine")
     made.train()
     assert readme.read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["default", "other"])
+def test_an_adapter_that_the_model_has_added_itself_is_resumed(name, tmp_path):
+    def make():
+        model = tiny()
+        config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        model.add_adapter(config, name)
+        return model
+
+    whole = trained(trainer(tmp_path / "whole", model=make()))
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, At("on_step_begin", 3, crash), model=make()).train()
+    assert_same(trained(guarded(tmp_path, model=make(), guard={"resume": True})), whole)

@@ -28,6 +28,7 @@ PUSH = PatchPoint("Trainer", "push_to_hub")
 
 # For the run.
 # `on_train_begin` comes after the loading.
+LOAD_MODEL = PatchPoint("Trainer", "_load_from_checkpoint")
 LOAD_OPTIMIZER = PatchPoint("Trainer", "_load_optimizer_and_scheduler")
 # Callbacks get neither batches nor losses, and cannot veto a save that an evaluation asks for.
 FETCH_WINDOW = PatchPoint("Trainer", "get_batch_samples")
@@ -62,6 +63,8 @@ FSDP_OPTIMIZER = "optimizer"
 ARGUMENTS_FILE = "training_args.bin"
 MODEL_CARD = "README.md"
 WHOLE_WEIGHTS_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model."  # of the names in that
 WEIGHTS_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 _FILE_OF_RANK = re.compile(r"(?:rng_state_|__|.*_rank)(\d+)(?:\.pth|_\d+\.distcp|\.bin)")
@@ -137,7 +140,7 @@ def has_own_saving(trainer: Trainer) -> bool:
 
 
 def has_own_model_loader(trainer: Trainer) -> bool:
-    return _is_overridden(trainer, "_load_from_checkpoint")
+    return _is_overridden(trainer, LOAD_MODEL.attribute)
 
 
 def has_own_optimizer_loader(trainer: Trainer) -> bool:

@@ -175,6 +175,13 @@ class TrainerCheckpointIO:
             self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
         return notes
 
+    def around_load_model(
+        self, load: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """For a resume or a rollback."""
+        if self._has_other_files or not weights.load_added_adapter(self._model, Path(checkpoint)):
+            load(checkpoint, *args, **kwargs)
+
     @contextmanager
     def loading(self, checkpoint: Path) -> Iterator[None]:
         """A block in which the Trainer can load the optimizer and the scheduler from there."""
@@ -200,6 +207,11 @@ class TrainerCheckpointIO:
     def _optimizer(self) -> Optimizer:
         assert self._trainer.optimizer is not None
         return torch_compat.unwrap_optimizer(self._trainer.optimizer)
+
+    @property
+    def _has_other_files(self) -> bool:
+        """Whether the model is in files that only a subclass or Accelerate can load."""
+        return _compat.has_own_model_loader(self._trainer) or self._trainer.is_fsdp_enabled
 
     def _saving_shards(self, comm: Communicator) -> AbstractContextManager[object]:
         trainer = self._trainer
@@ -257,7 +269,7 @@ class TrainerCheckpointIO:
     def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
         has_own = notes and notes["processes"] == self._comm.world_size
         rank = self._comm.rank if has_own else 0
-        if _compat.has_own_model_loader(self._trainer) or self._trainer.is_fsdp_enabled:
+        if self._has_other_files:
             own_parts.put_into_module(self._model, weights.read_own(entry, rank))
         else:
             weights.load_rest(self._model, entry, rank)
@@ -306,8 +318,7 @@ class TrainerCheckpointIO:
             if self._comm.is_rank_zero:
                 live = owner.state_dict()
                 trial.require_same(live, shards.split_like(live, saved), (name,))
-        has_other_files = _compat.has_own_model_loader(trainer) or trainer.is_fsdp_enabled
-        if self._comm.is_rank_zero and not has_other_files:
+        if self._comm.is_rank_zero and not self._has_other_files:
             weights.require_same(self._model, entry)
 
     @contextmanager

@@ -109,6 +109,7 @@ class GuardedTraining(FrontEnd):
         patches = self.guard.patches
         trainer = self._trainer
         self._comm.on_rank_zero(self._tidy_output_dir)
+        patches.wrap(trainer, _compat.LOAD_MODEL, self._checkpoint_io.around_load_model)
         patches.wrap(trainer, _compat.LOAD_OPTIMIZER, self._around_load_optimizer)
         patches.wrap(trainer, _compat.FETCH_WINDOW, self._around_fetch)
         patches.wrap(trainer, _compat.TRAINING_STEP, self._around_training_step)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -65,6 +66,22 @@ def read_own(folder: Path, rank: int) -> OwnParts:
     content: TrainerOwn = files.read(path)
     check_format(content.get("format"), FORMAT, path)
     return content["own"]
+
+
+def load_added_adapter(model: nn.Module, folder: Path) -> bool:
+    """Loads one from the model's own `add_adapter`, which the Trainer saves and cannot load.
+
+    Returns:
+        Whether there is one.
+    """
+    path = folder / _compat.ADAPTER_FILE
+    if not (isinstance(model, PreTrainedModel) and has_adapters(model) and path.exists()):
+        return False
+    from peft import set_peft_model_state_dict
+
+    saved = {name.removeprefix(_compat.ADAPTER_PREFIX): t for name, t in load_file(path).items()}
+    set_peft_model_state_dict(model, saved, model.active_adapters()[0])
+    return True
 
 
 def load_rest(model: nn.Module, folder: Path, rank: int) -> None:

@@ -1,11 +1,13 @@
 """Features of everyday fine-tuning scripts: compilation, adapters, evaluation, the best model."""
 
+import copy
 from pathlib import Path
 
 import peft
 import pytest
 from transformers import Trainer
 
+from tests.saves.test_trainers import unfrozen_beside_an_adapter
 from tests.support import actions
 from tests.torch.support import assert_same
 from tests.transformers.support import (
@@ -102,3 +104,22 @@ def test_an_adapter_that_the_model_has_added_itself_is_resumed(name, tmp_path):
     with pytest.raises(Crash):
         guarded(tmp_path, None, At("on_step_begin", 3, crash), model=make()).train()
     assert_same(trained(guarded(tmp_path, model=make(), guard={"resume": True})), whole)
+
+
+def plain_samples():
+    return [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in samples()]
+
+
+def noting(seen):
+    return lambda model: seen.append(copy.deepcopy(dict(model.state_dict())))
+
+
+def test_an_earlier_callback_begins_with_the_whole_resumed_model(tmp_path):
+    seen = []
+    hooks = At("on_step_end", 3, noting(seen)), At("on_step_begin", 3, crash)
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, *hooks, model=unfrozen_beside_an_adapter()).train()
+    begin = At("on_train_begin", 3, noting(seen))
+    model = unfrozen_beside_an_adapter()
+    guarded(tmp_path, None, begin, model=model, guard={"resume": True}).train()
+    assert_same(*seen)

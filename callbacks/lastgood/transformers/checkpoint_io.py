@@ -154,7 +154,6 @@ class TrainerCheckpointIO:
         ]
         try:
             _compat.load_training_state(trainer, entry)
-            self._load_rest(entry, notes)
             self._load_scores(TrainerState.load_from_json(str(entry / _compat.STATE_FILE)))
         finally:
             scheduler.restore()
@@ -167,7 +166,6 @@ class TrainerCheckpointIO:
     def load_for_resume(self, entry: Path, run: Run) -> TrainerNotes | None:
         """Takes the guard's part of a checkpoint, if it has one. The Trainer loads the rest."""
         notes = _read_notes(entry)
-        self._load_rest(entry, notes)
         if notes is None:
             return None
         run.load_state_dict(notes["guard"])
@@ -184,7 +182,11 @@ class TrainerCheckpointIO:
 
     @contextmanager
     def loading(self, checkpoint: Path) -> Iterator[None]:
-        """A block in which the Trainer can load the optimizer and the scheduler from there."""
+        """A block in which the Trainer can load the optimizer and the scheduler from there.
+
+        It has loaded the model by then, so this adds what it has left out of that.
+        """
+        self._load_rest(checkpoint, _read_notes(checkpoint))
         names = []
         for name in (_compat.OPTIMIZER_FILE, _compat.SCHEDULER_FILE):
             with suppress(OSError, RuntimeError, ValueError):  # the Trainer reports such a file

@@ -135,3 +135,18 @@ def test_the_best_model_is_loaded_whole(make, tmp_path):
     made.compute_metrics = lambda _: {"steps_left": 6 - made.state.global_step}
     made.train()
     assert_same(*seen)
+
+
+@pytest.mark.parametrize(("strategy", "step"), [("steps", 4), ("epoch", 6), ("epoch", 12)])
+def test_an_evaluation_that_has_raised_is_made_after_the_resume(strategy, step, tmp_path):
+    options = BEST | {"eval_strategy": strategy, "save_strategy": strategy}
+    options |= {"eval_steps": 4, "save_steps": 4, "num_train_epochs": 2}
+    whole = trainer(tmp_path / "whole", **options)
+    expected = trained(whole)
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, At("on_prediction_step", step, crash), **options).train()
+    made = guarded(tmp_path, guard={"resume": True}, **options)
+    assert_same(trained(made), expected)
+    assert logged(made, "eval_loss") == logged(whole, "eval_loss")
+    saved = tmp_path / "out" / f"checkpoint-{step}"
+    assert_same(trained(trainer(tmp_path / "again", **options), str(saved)), expected)

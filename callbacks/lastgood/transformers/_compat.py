@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 import transformers.trainer
 from transformers import Trainer, TrainerCallback
 
@@ -115,6 +116,27 @@ def loader_behind(batches: Iterator[Any]) -> object:
     return inspect.getgeneratorlocals(batches).get("self") if inspect.isgenerator(batches) else None
 
 
+def owes_evaluation(trainer: Trainer) -> bool:
+    """Whether the checkpoint that it has resumed was written ahead of one that was due."""
+    return bool(_stored_control(trainer).get("should_evaluate"))
+
+
+def evaluate_and_save(trainer: Trainer, trial: Any, ignore_keys: list[str] | None) -> None:
+    """Does what the loop would have done next, when the resumed checkpoint was written."""
+    control = trainer.control
+    control.should_evaluate = True
+    control.should_save = _stored_control(trainer)["should_save"]
+    loss = torch.zeros(())  # nothing is logged ahead of a step
+    trainer._maybe_log_save_evaluate(loss, None, trainer.model_wrapped, trial, 0, ignore_keys, 0.0)
+
+
+def _stored_control(trainer: Trainer) -> dict[str, bool]:
+    flags: dict[str, bool] = (
+        vars(trainer.state)["stateful_callbacks"].get("TrainerControl", {}).get("args", {})
+    )
+    return flags
+
+
 def is_sharded_on_load(trainer: Trainer) -> bool:
     """Whether `from_pretrained` has spread the model over the ranks."""
     return bool(getattr(trainer, "is_distributed_loading_by_transformers", False))
@@ -176,6 +198,10 @@ def rotate(trainer: Trainer, folder: Path) -> None:
     limits = {"save_total_limit": trainer.args.save_total_limit, "best_model_checkpoint": best}
     call = partial(function, **limits) if function else getattr(trainer, "_rotate_checkpoints")  # noqa: B009
     call(output_dir=str(folder), use_mtime=True)
+
+
+def load_random_state(trainer: Trainer, checkpoint: Path) -> None:
+    trainer._load_rng_state(str(checkpoint))
 
 
 def load_training_state(trainer: Trainer, checkpoint: Path) -> None:

@@ -21,6 +21,7 @@ from lastgood.transformers import _compat, setups
 from lastgood.transformers.train_loop import GuardedTraining
 
 _CHECKPOINT = "resume_from_checkpoint"
+_IGNORE_KEYS = "ignore_keys_for_eval"
 
 
 class LastGood(TrainerCallback):
@@ -124,6 +125,7 @@ class LastGood(TrainerCallback):
             training.open()
             training.resumed_from = earlier.resumed_from
             training.path_was_given = earlier.path_was_given
+            training.ignore_keys = earlier.ignore_keys
         training.start()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
@@ -147,10 +149,11 @@ class LastGood(TrainerCallback):
         """No hook tells a callback of an exception, or lets it choose the checkpoint."""
         if not any(callback is self for callback in _compat.callbacks(self._trainer)):
             return train(*args, **kwargs)
-        given = dict(zip((_CHECKPOINT, "trial"), args, strict=False)) | kwargs
+        given = dict(zip((_CHECKPOINT, "trial", _IGNORE_KEYS), args, strict=False)) | kwargs
         checkpoint = given.get(_CHECKPOINT)
         self._trial = given.get("trial")
         training = self._renew()
+        training.ignore_keys = given.get(_IGNORE_KEYS)
         try:
             training.open()
             with ExitStack() as stack:

@@ -35,11 +35,11 @@ from lastgood.transformers.save_gate import TrainerGate
 from lastgood.transformers.window import TrainerWindow
 
 
-class _EpochListener(TrainerCallback):
+class _LastListener(TrainerCallback):
     """Is added behind the user's callbacks, which may draw random numbers as an epoch begins."""
 
-    def __init__(self, begin: Callable[..., None], end: Callable[..., None]) -> None:
-        vars(self).update(on_epoch_begin=begin, on_epoch_end=end)
+    def __init__(self, **hooks: Callable[..., None]) -> None:
+        vars(self).update(hooks)
 
     def __getstate__(self) -> None:
         """A copy, in a pickled Trainer, does nothing."""
@@ -55,6 +55,7 @@ class GuardedTraining(FrontEnd):
     Attributes:
         resumed_from: The checkpoint that the Trainer has loaded.
         path_was_given: The user has named that one.
+        ignore_keys: The outputs that `train` was told to leave out of an evaluation.
         failed_save: The last one's error, which is raised once the Trainer's own work is done.
     """
 
@@ -69,6 +70,7 @@ class GuardedTraining(FrontEnd):
         self.is_open = False
         self.resumed_from: Path | None = None
         self.path_was_given = True
+        self.ignore_keys: list[str] | None = None
         self.failed_save: SaveFailed | None = None
         self._root = root
         self._trainer = trainer
@@ -142,8 +144,13 @@ class GuardedTraining(FrontEnd):
         run.state.step = self._first_step
         run.await_rest(True)
         self.guard.patches.wrap(trainer.optimizer, torch_compat.ACCELERATED_STEP, self._on_update)
-        trainer.add_callback(_EpochListener(self._on_epoch_begin, self._on_epoch_end))
-        self.guard.patches.defer(partial(trainer.remove_callback, _EpochListener))
+        listener = _LastListener(
+            on_train_begin=self._on_train_begin,
+            on_epoch_begin=self._on_epoch_begin,
+            on_epoch_end=self._on_epoch_end,
+        )
+        trainer.add_callback(listener)
+        self.guard.patches.defer(partial(trainer.remove_callback, _LastListener))
         numbers = (signal.SIGTERM, signal.SIGINT)
         self._signal_handlers.enter_context(run.signals.installed(numbers))
 
@@ -188,6 +195,16 @@ class GuardedTraining(FrontEnd):
         """Comes ahead of the Trainer's own search for a checkpoint to resume."""
         twin.clear_debris(_compat.run_folder(self._trainer, self._trial))
         hub.ignore_for_good(Path(str(self._trainer.args.output_dir)), self._root.path)
+
+    def _on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        """Makes up for an evaluation that an error has cut short, and for the save behind it."""
+        trainer = self._trainer
+        if not (self.resumed_from and _compat.owes_evaluation(trainer)):
+            return
+        _compat.load_random_state(trainer, self.resumed_from)
+        self._checkpoint_io.rng_to_resume = rng.capture(trainer.args.device)
+        _compat.evaluate_and_save(trainer, self._trial, self.ignore_keys)
+        self._is_finished |= trainer.control.should_training_stop
 
     def _on_epoch_begin(self, *args: Any, train_dataloader: object, **kwargs: Any) -> None:
         self._has_ended_epoch = False

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 from transformers import Trainer
 
 from tests.saves.test_trainers import renamed_on_disk, unfrozen_beside_an_adapter
@@ -150,3 +151,14 @@ def test_an_evaluation_that_has_raised_is_made_after_the_resume(strategy, step, 
     assert logged(made, "eval_loss") == logged(whole, "eval_loss")
     saved = tmp_path / "out" / f"checkpoint-{step}"
     assert_same(trained(trainer(tmp_path / "again", **options), str(saved)), expected)
+
+
+@pytest.mark.slow
+def test_a_model_that_was_given_compiled_is_resumed(tmp_path):
+    def make():
+        return torch.compile(tiny(), backend="eager")
+
+    whole = trained(trainer(tmp_path / "whole", model=make()))
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, At("on_step_begin", 3, crash), model=make()).train()
+    assert_same(trained(guarded(tmp_path, model=make(), guard={"resume": True})), whole)

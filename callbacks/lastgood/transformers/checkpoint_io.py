@@ -279,10 +279,10 @@ class TrainerCheckpointIO:
     def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
         has_own = notes and notes["processes"] == self._comm.world_size
         rank = self._comm.rank if has_own else 0
-        if self._has_other_files:
-            own_parts.put_into_module(self._model, weights.read_own(entry, rank))
-        else:
-            weights.load_rest(self._model, entry, rank)
+        if not self._has_other_files:
+            weights.load_renamed(self._model, entry)
+        for owner in sorted({0, rank}):
+            own_parts.put_into_module(self._model, weights.read_own(entry, owner))
 
     def _patch_for_writing(self, patches: Patches, is_guards_own: bool) -> None:
         trainer = self._trainer

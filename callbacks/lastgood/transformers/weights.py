@@ -5,7 +5,7 @@ It loads rank 0's files on every rank, with PEFT only the adapter, and by the li
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from transformers import PreTrainedModel
 from lastgood.core.errors import CannotResume, check_format
 from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, OwnParts, TrainerOwn
+from lastgood.torch import _compat as torch_compat
 from lastgood.torch import dtensor
-from lastgood.torch.checkpoint import files, own_parts, trial
+from lastgood.torch.checkpoint import files, trial
 from lastgood.torch.state import smallest_within
 from lastgood.transformers import _compat
 
@@ -84,17 +85,21 @@ def load_added_adapter(model: nn.Module, folder: Path) -> bool:
     return True
 
 
-def load_rest(model: nn.Module, folder: Path, rank: int) -> None:
-    """Call after the Trainer has loaded `folder`. With `rank`, that one's own buffers come too."""
-    if isinstance(model, PreTrainedModel) and stored(folder).keys() - model.state_dict().keys():
-        types = {weight.dtype for weight in model.parameters()}
-        dtype = types.pop() if len(types) == 1 else torch.float32
-        config = copy.deepcopy(model.config)
-        with torch.random.fork_rng(devices=[]):
-            renamed = type(model).from_pretrained(folder, config=config, dtype=dtype)
-        model.load_state_dict(renamed.state_dict())
-    for owner in sorted({0, rank}):
-        own_parts.put_into_module(model, read_own(folder, owner))
+def load_renamed(model: nn.Module, folder: Path) -> None:
+    """Call after the Trainer has loaded `folder`."""
+    saved = set(map(torch_compat.uncompiled_path, stored(folder)))
+    live = set(map(torch_compat.uncompiled_path, model.state_dict()))
+    if saved <= live or not isinstance(model, PreTrainedModel):
+        return
+    types = {weight.dtype for weight in model.parameters()}
+    dtype = types.pop() if len(types) == 1 else torch.float32
+    config = copy.deepcopy(model.config)
+    load: Callable[..., Any] = type(model).from_pretrained
+    with torch.random.fork_rng(devices=[]):
+        renamed, report = load(folder, config=config, dtype=dtype, output_loading_info=True)
+    made_up = set(report["missing_keys"])
+    found = {name: tensor for name, tensor in renamed.state_dict().items() if name not in made_up}
+    model.load_state_dict(found, strict=False)
 
 
 def require_same(model: nn.Module, folder: Path) -> None:

@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer
 
 from tests.saves.test_trainers import renamed_on_disk, unfrozen_beside_an_adapter
-from tests.support import actions
+from tests.support import DEVICE, actions
 from tests.torch.support import assert_same
 from tests.transformers.support import (
     BEST,
@@ -162,3 +162,22 @@ def test_a_model_that_was_given_compiled_is_resumed(tmp_path):
     with pytest.raises(Crash):
         guarded(tmp_path, None, At("on_step_begin", 3, crash), model=make()).train()
     assert_same(trained(guarded(tmp_path, model=make(), guard={"resume": True})), whole)
+
+
+def test_a_trained_weight_outside_of_the_model_is_resumed(tmp_path):
+    class Tempered(Trainer):
+        def __init__(self, model, *args, **kwargs):
+            self.scale = torch.nn.Parameter(torch.ones((), device=DEVICE))
+            optimizer = torch.optim.AdamW([*model.to(DEVICE).parameters(), self.scale], 0.01)
+            super().__init__(model, *args, optimizers=(optimizer, None), **kwargs)
+
+        def compute_loss(self, *args, **kwargs):
+            self.scale.grad = None  # the Trainer clears only the model's
+            return self.scale * super().compute_loss(*args, **kwargs) - self.scale.log()
+
+    whole = trainer(tmp_path / "whole", kind=Tempered)
+    expected = trained(whole)
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, At("on_step_begin", 3, crash), kind=Tempered).train()
+    made = guarded(tmp_path, kind=Tempered, guard={"resume": True})
+    assert_same([trained(made), made.scale], [expected, whole.scale])

@@ -131,8 +131,10 @@ class TrainerCheckpointIO:
         if (folder / _compat.ARGUMENTS_FILE).exists():
             torch.save(trainer.args, folder / _compat.ARGUMENTS_FILE)
         if guard_state:
-            if not (_compat.has_own_model_loader(trainer) or _compat.is_sharded(trainer)):
-                weights.write_own(folder, 0, weights.left_out(self._model, folder))
+            if not _compat.is_sharded(trainer):
+                unsaved = [] if self._has_other_files else weights.left_out(self._model, folder)
+                unsaved += weights.outside(self._model, self._optimizer)
+                weights.write_own(folder, 0, unsaved)
             processes = trainer.args.world_size
             notes: TrainerNotes = {"format": FORMAT, "guard": guard_state, "processes": processes}
             if stop := self._early_stop():
@@ -192,9 +194,9 @@ class TrainerCheckpointIO:
     def loading(self, checkpoint: Path) -> Iterator[None]:
         """A block in which the Trainer can load the optimizer and the scheduler from there.
 
-        It has loaded the model by then, so this adds what it has left out of that.
+        It has loaded the model by then, so the block's end adds the weights that it leaves out.
         """
-        self._load_rest(checkpoint, _read_notes(checkpoint))
+        notes = _read_notes(checkpoint)
         names = []
         for name in (_compat.OPTIMIZER_FILE, _compat.SCHEDULER_FILE):
             with suppress(OSError, RuntimeError, ValueError):  # the Trainer reports such a file
@@ -207,6 +209,7 @@ class TrainerCheckpointIO:
                     shards.loading_moments(self._model, self._optimizer, checkpoint)
                 )
             yield
+        self._load_rest(checkpoint, notes)
 
     @property
     def _model(self) -> nn.Module:
@@ -282,7 +285,7 @@ class TrainerCheckpointIO:
         if not self._has_other_files:
             weights.load_renamed(self._model, entry)
         for owner in sorted({0, rank}):
-            own_parts.put_into_module(self._model, weights.read_own(entry, owner))
+            weights.load_own(self._model, self._optimizer, entry, owner)
 
     def _patch_for_writing(self, patches: Patches, is_guards_own: bool) -> None:
         trainer = self._trainer

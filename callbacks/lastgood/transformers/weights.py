@@ -21,7 +21,8 @@ from lastgood.storage import layout
 from lastgood.storage.schema import FORMAT, OwnParts, TrainerOwn
 from lastgood.torch import _compat as torch_compat
 from lastgood.torch import dtensor
-from lastgood.torch.checkpoint import files, trial
+from lastgood.torch.checkpoint import files, own_parts, trial
+from lastgood.torch.optimizers import weights_of
 from lastgood.torch.state import smallest_within
 from lastgood.transformers import _compat
 
@@ -53,6 +54,13 @@ def left_out(model: nn.Module, folder: Path) -> OwnParts:
     return [[[name], live[name]] for name in needed if live[name].data_ptr() not in places]
 
 
+def outside(model: nn.Module, optimizer: torch.optim.Optimizer) -> OwnParts:
+    """The optimizer's weights that are not the model's, such as a loss's, by their positions."""
+    inside = set(model.parameters())
+    numbered = enumerate(weights_of(optimizer))
+    return [[[position], weight.detach()] for position, weight in numbered if weight not in inside]
+
+
 def write_own(folder: Path, rank: int, own: OwnParts) -> None:
     if own:
         content: TrainerOwn = {"format": FORMAT, "own": own}
@@ -67,6 +75,14 @@ def read_own(folder: Path, rank: int) -> OwnParts:
     content: TrainerOwn = files.read(path)
     check_format(content.get("format"), FORMAT, path)
     return content["own"]
+
+
+def load_own(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path, rank: int) -> None:
+    for (key,), tensor in read_own(folder, rank):
+        if isinstance(key, int):
+            weights_of(optimizer)[key].detach().copy_(tensor)
+        else:
+            own_parts.put_into_module(model, [[[key], tensor]])
 
 
 def load_added_adapter(model: nn.Module, folder: Path) -> bool:
@@ -117,7 +133,8 @@ def require_same(model: nn.Module, folder: Path) -> None:
                 saved = dtensor.part_of(file.get_tensor(name), live[name])
                 trial.require_same(live[name], saved, (name,))
     for (name,), tensor in read_own(folder, 0):
-        trial.require_same(live[name], tensor, (name,))
+        if name in live:
+            trial.require_same(live[name], tensor, (name,))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from tests.transformers.support import (
     tiny,
     trained,
     trainer,
+    with_lora,
 )
 
 
@@ -181,3 +182,11 @@ def test_a_trained_weight_outside_of_the_model_is_resumed(tmp_path):
         guarded(tmp_path, None, At("on_step_begin", 3, crash), kind=Tempered).train()
     made = guarded(tmp_path, kind=Tempered, guard={"resume": True})
     assert_same([trained(made), made.scale], [expected, whole.scale])
+
+
+@pytest.mark.slow
+def test_a_peft_model_that_was_given_compiled_is_refused_at_the_start(tmp_path):
+    made = guarded(tmp_path, model=torch.compile(with_lora(tiny()), backend="eager"))
+    with pytest.raises(ValueError, match="torch_compile=True"):
+        made.train()
+    assert made.state.global_step <= 1

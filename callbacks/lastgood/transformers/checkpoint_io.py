@@ -332,6 +332,11 @@ class TrainerCheckpointIO:
                 live = owner.state_dict()
                 trial.require_same(live, shards.split_like(live, saved), (name,))
         if self._comm.is_rank_zero and not self._has_other_files:
+            if weights.has_adapters(self._model) and trainer.model is not self._model:
+                raise CannotResume(
+                    "The Trainer cannot load the adapter of a model that it was given compiled. "
+                    "Give it the model itself, and set `torch_compile=True`."
+                )
             weights.require_same(self._model, entry)
 
     @contextmanager

@@ -190,3 +190,30 @@ def test_a_peft_model_that_was_given_compiled_is_refused_at_the_start(tmp_path):
     with pytest.raises(ValueError, match="torch_compile=True"):
         made.train()
     assert made.state.global_step <= 1
+
+
+@pytest.mark.parametrize("own", ["the guard's", "the Trainer's"])
+def test_an_evaluation_that_has_ended_is_not_made_again(own, tmp_path):
+    steps = []
+
+    class Scores(Trainer):
+        def evaluate(self, **kwargs):
+            steps.append(self.state.global_step)
+            return {}
+
+    options = {"kind": Scores, "eval_strategy": "steps", "eval_steps": 4}
+    options |= {"save_strategy": "steps", "save_steps": 4}
+    guard = {"every_n_train_steps": 4}
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, At("on_step_begin", 4, crash), guard=guard, **options).train()
+    saved = str(tmp_path / "out" / "checkpoint-4")
+    path = next(tmp_path.glob("run/*/*/checkpoint-4")) if own == "the guard's" else saved
+    guarded(tmp_path, **options).train(str(path))
+    assert steps.count(4) == 1
+
+
+def test_an_evaluation_that_has_raised_can_be_turned_off(tmp_path):
+    fails = At("on_prediction_step", 4, crash)
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, fails, eval_strategy="steps", eval_steps=4).train()
+    assert guarded(tmp_path, None, fails, guard={"resume": True}).train().global_step == 6

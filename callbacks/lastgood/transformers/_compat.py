@@ -118,7 +118,8 @@ def loader_behind(batches: Iterator[Any]) -> object:
 
 def owes_evaluation(trainer: Trainer) -> bool:
     """Whether the checkpoint that it has resumed was written ahead of one that was due."""
-    return bool(_stored_control(trainer).get("should_evaluate"))
+    evaluates = trainer.args.eval_strategy != "no"
+    return evaluates and _stored_control(trainer).get("should_evaluate", False)
 
 
 def evaluate_and_save(trainer: Trainer, trial: Any, ignore_keys: list[str] | None) -> None:

@@ -46,6 +46,7 @@ class TrainerCheckpointIO:
     Attributes:
         is_writing: A folder is being written, which has been checked already.
         rng_to_resume: Within a step, the random state from which a resume would make it again.
+        is_evaluating: The loop may be within an evaluation, which a resume would then owe.
     """
 
     framework: Framework = "transformers"
@@ -59,6 +60,7 @@ class TrainerCheckpointIO:
         early_stop: Callable[[], EarlyStop | None],
     ) -> None:
         self.is_writing = False
+        self.is_evaluating = False
         self.rng_to_resume: RngState | None = None
         self._has_failed_to_defer = False
         self._hyperparameters = hyperparameters
@@ -107,7 +109,7 @@ class TrainerCheckpointIO:
         trainer = self._trainer
         folder = parent / layout.trainer_entry(trainer.state.global_step)
         own = own_parts.differing_buffers(self._model, comm)
-        with Patches() as patches, self._writing(), ExitStack() as links:
+        with Patches() as patches, self._writing(is_guards_own), ExitStack() as links:
             self._patch_for_writing(patches, is_guards_own)
             is_writer = trainer.args.should_save
 
@@ -340,14 +342,18 @@ class TrainerCheckpointIO:
             weights.require_same(self._model, entry)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, is_guards_own: bool) -> Iterator[None]:
+        control = self._trainer.control
+        is_due = control.should_evaluate  # a subclass's `evaluate` may leave this set
         device = self._trainer.args.device
         live = rng.capture(device)
         self.is_writing = True
         try:
             rng.restore(self.rng_to_resume or live, device)
+            control.should_evaluate = is_due and is_guards_own and self.is_evaluating
             yield
         finally:
+            control.should_evaluate = is_due
             self.is_writing = False
             rng.restore(live, device)
 

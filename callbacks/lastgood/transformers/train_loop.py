@@ -97,6 +97,7 @@ class GuardedTraining(FrontEnd):
         self._has_ended_epoch = False
         self._first_step = 0
         self._is_finished = False  # when it was resumed
+        self._owes_evaluation = False
         self._stopped_in_step = False
 
     def _get_state(self) -> TrainingState:
@@ -133,6 +134,7 @@ class GuardedTraining(FrontEnd):
             stored = notes["guard"].get("settings") if notes else None
             self._hyperparameters.after_resume(stored, self._resume_lr)
             stop = notes.get("stopped") if notes else None
+            self._owes_evaluation = notes is not None and _compat.owes_evaluation(trainer)
             limit = trainer.state.max_steps
             self._is_finished = trainer.state.global_step >= limit or early_stop.still_holds(
                 stop, [None, limit], self.path_was_given, self._comm
@@ -199,7 +201,7 @@ class GuardedTraining(FrontEnd):
     def _on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         """Makes up for an evaluation that an error has cut short, and for the save behind it."""
         trainer = self._trainer
-        if not (self.resumed_from and _compat.owes_evaluation(trainer)):
+        if not (self.resumed_from and self._owes_evaluation):
             return
         _compat.load_random_state(trainer, self.resumed_from)
         self._checkpoint_io.rng_to_resume = rng.capture(trainer.args.device)
@@ -351,8 +353,10 @@ class GuardedTraining(FrontEnd):
         self._undo_hooks_after_rejection()
         if self.guard.phase is StepPhase.JUDGED and not (incident and incident.action == "halt"):
             self.guard.end_step()
+        self._checkpoint_io.is_evaluating = True
         with self._gate.loops_own_saves():
             run(loss, None if incident else grad_norm, model, trial, epoch, *args, **kwargs)
+        self._checkpoint_io.is_evaluating = False
         is_last_epoch = epoch + 1 >= trainer.state.num_train_epochs
         if self._has_ended_epoch and (is_last_epoch or trainer.control.should_training_stop):
             self.finish()

@@ -159,10 +159,10 @@ def test_a_model_that_was_given_compiled_is_resumed(tmp_path):
     def make():
         return torch.compile(tiny(), backend="eager")
 
-    whole = trained(trainer(tmp_path / "whole", model=make()))
+    whole = trained(trainer(tmp_path / "whole", model_init=make))
     with pytest.raises(Crash):
-        guarded(tmp_path, None, At("on_step_begin", 3, crash), model=make()).train()
-    assert_same(trained(guarded(tmp_path, model=make(), guard={"resume": True})), whole)
+        guarded(tmp_path, None, At("on_step_begin", 3, crash), model_init=make).train()
+    assert_same(trained(guarded(tmp_path, model_init=make, guard={"resume": True})), whole)
 
 
 def test_a_trained_weight_outside_of_the_model_is_resumed(tmp_path):
@@ -186,7 +186,7 @@ def test_a_trained_weight_outside_of_the_model_is_resumed(tmp_path):
 
 @pytest.mark.slow
 def test_a_peft_model_that_was_given_compiled_is_refused_at_the_start(tmp_path):
-    made = guarded(tmp_path, model=torch.compile(with_lora(tiny()), backend="eager"))
+    made = guarded(tmp_path, model_init=lambda: torch.compile(with_lora(tiny()), backend="eager"))
     with pytest.raises(ValueError, match="torch_compile=True"):
         made.train()
     assert made.state.global_step <= 1

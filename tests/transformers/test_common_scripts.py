@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import Trainer
 
-from tests.saves.test_trainers import renamed_on_disk, unfrozen_beside_an_adapter
+from tests.saves.test_trainers import unfrozen_beside_an_adapter
 from tests.support import DEVICE, actions
 from tests.torch.support import assert_same
 from tests.transformers.support import (
@@ -125,17 +125,6 @@ def test_an_earlier_callback_begins_with_the_whole_resumed_model(tmp_path):
     begin = At("on_train_begin", 3, noting(seen))
     model = unfrozen_beside_an_adapter()
     guarded(tmp_path, None, begin, model=model, guard={"resume": True}).train()
-    assert_same(*seen)
-
-
-@pytest.mark.parametrize("make", [renamed_on_disk, unfrozen_beside_an_adapter])
-def test_the_best_model_is_loaded_whole(make, tmp_path):
-    seen = []
-    hooks = At("on_step_end", 3, noting(seen)), At("on_train_end", 6, noting(seen))
-    options = BEST | {"eval_steps": 3, "save_steps": 3, "metric_for_best_model": "steps_left"}
-    made = guarded(tmp_path, plain_samples(), *hooks, model=make(), **options)
-    made.compute_metrics = lambda _: {"steps_left": 6 - made.state.global_step}
-    made.train()
     assert_same(*seen)
 
 

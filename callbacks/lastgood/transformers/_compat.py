@@ -31,8 +31,6 @@ PUSH = PatchPoint("Trainer", "push_to_hub")
 # `on_train_begin` comes after the loading.
 LOAD_MODEL = PatchPoint("Trainer", "_load_from_checkpoint")
 LOAD_OPTIMIZER = PatchPoint("Trainer", "_load_optimizer_and_scheduler")
-# `on_train_end` comes too late for the callbacks ahead of the guard.
-LOAD_BEST = PatchPoint("Trainer", "_load_best_model")
 # Callbacks get neither batches nor losses, and cannot veto a save that an evaluation asks for.
 FETCH_WINDOW = PatchPoint("Trainer", "get_batch_samples")
 TRAINING_STEP = PatchPoint("Trainer", "training_step")

@@ -157,9 +157,7 @@ class LastGood(TrainerCallback):
         try:
             training.open()
             with ExitStack() as stack:
-                patches = stack.enter_context(Patches())  # these outlast the guard's own
-                patches.wrap(self._trainer, _compat.LOG, self._around_log)
-                patches.wrap(self._trainer, _compat.LOAD_BEST, training.around_load_best)
+                stack.enter_context(Patches()).wrap(self._trainer, _compat.LOG, self._around_log)
                 # A search numbers its trials from 0 each time, with other hyper-parameters.
                 if self._resume and not checkpoint and self._trial is None:
                     found = training.run.directory.resume_point()

@@ -184,14 +184,6 @@ class TrainerCheckpointIO:
         if self._has_other_files or not weights.load_added_adapter(self._model, Path(checkpoint)):
             load(checkpoint, *args, **kwargs)
 
-    def complete_best_model(self) -> None:
-        """Call once the Trainer has loaded it. That leaves out the same weights as a resume."""
-        best = self._trainer.state.best_model_checkpoint
-        try:
-            self._load_rest(Path(str(best)), None)
-        except Exception as error:
-            self._comm.warn("The model may lack weights of the best one, in %s: %r", best, error)
-
     @contextmanager
     def loading(self, checkpoint: Path) -> Iterator[None]:
         """A block in which the Trainer can load the optimizer and the scheduler from there.

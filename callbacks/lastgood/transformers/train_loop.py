@@ -230,11 +230,6 @@ class GuardedTraining(FrontEnd):
                 self.failed_save = error
         self.close(finished=True)
 
-    def around_load_best(self, load: Callable[[], None]) -> None:
-        """The Trainer calls this after `finish`."""
-        load()
-        self._checkpoint_io.complete_best_model()
-
     def _early_stop(self) -> EarlyStop | None:
         """At the end of each step, the Trainer asks for a stop too if that was the last."""
         state = self._trainer.state

@@ -93,8 +93,16 @@ def flattened(tensors: list[Tensor]) -> Tensor:
 
 
 def versions(values: Sequence[object]) -> list[int | None]:
-    """How often each tensor has been changed in place, other than through `data`."""
-    return [*map(getattr, values, repeat("_version"), repeat(None))]
+    """How often each tensor has been changed in place, other than through `data`.
+
+    One that was made in inference mode has no count.
+    """
+    try:
+        return [*map(getattr, values, repeat("_version"), repeat(None))]
+    except RuntimeError:
+        return [
+            v._version if isinstance(v, Tensor) and not v.is_inference() else None for v in values
+        ]
 
 
 def write_marks(values: Sequence[object]) -> object:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lastgood.core.batch import SMALL_BYTES, Arrays, Batch, Draw
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis.layout import SampleOrder, Substitutes
-from lastgood.torch import ragged, raw, tree
+from lastgood.torch import _compat, ragged, tree
 from lastgood.torch.checks.exact import ExactCheck, as_suspect
 from lastgood.torch.tree import KeyPath, NamedTensor
 
@@ -179,7 +179,7 @@ def _mark(leaf: Any) -> object:
     """Changes when a buffer is refilled. NumPy keeps no count of writes, so some bytes stand in."""
     if isinstance(leaf, np.ndarray):
         return leaf.flat[:: max(leaf.size // 16, 1)].tobytes()
-    return raw.versions([leaf]) if isinstance(leaf, Tensor) else None
+    return _compat.versions([leaf]) if isinstance(leaf, Tensor) else None
 
 
 def _copy_of(leaf: Any) -> object:

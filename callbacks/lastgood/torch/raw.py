@@ -1,12 +1,10 @@
 """A tensor as raw bytes: the way there and back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-
-from lastgood.torch import _compat
 
 
 class Layout(NamedTuple):
@@ -59,11 +57,3 @@ def equal(left: Tensor, right: Tensor) -> bool:
     """Whether two plain tensors have the same bits, NaN included."""
     alike = left.shape == right.shape and left.dtype == right.dtype
     return alike and torch.equal(as_bytes(left), as_bytes(right).to(left.device))
-
-
-def versions(tensors: Sequence[Tensor | None]) -> list[int | None]:
-    """How often each was written in place. One that was made in inference mode has no count."""
-    try:
-        return _compat.versions(tensors)
-    except RuntimeError:
-        return _compat.versions([None if t is None or t.is_inference() else t for t in tensors])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from lastgood.recovery.snapshot_file import SnapshotFile
-from lastgood.torch import _compat, digest, raw
+from lastgood.torch import _compat, digest
 from lastgood.torch.capture.copies import CopyTarget, TensorCopy
 from lastgood.torch.capture.entries import StateEntry
 from lastgood.torch.state import TensorIndex, nbytes, smallest_within
@@ -50,7 +50,7 @@ class SteadyTensors:
         copied = set(map(id, carried))
         self._watched = [named for named in large if id(named[1]) not in copied]
         tensors = [tensor for _, tensor in self._watched]
-        self._versions = raw.versions(tensors)
+        self._versions = _compat.versions(tensors)
         if thorough:
             self.note_digests(zip(tensors, digest.of_each(tensors), strict=True))
         return carried
@@ -58,7 +58,7 @@ class SteadyTensors:
     def note_digests(self, digests: Iterable[tuple[Tensor, int | None]]) -> None:
         """Takes some from between two steps."""
         for tensor, value in digests:
-            version = raw.versions([tensor])
+            version = _compat.versions([tensor])
             known_version, known = self._digests.get(tensor, (None, None))
             self._digests[tensor] = version, value
             if known_version != version or known == value:
@@ -72,7 +72,7 @@ class SteadyTensors:
     def find_changed(self, by_value: bool) -> list[str]:
         """The names of those that have changed since the step began, or since their last digest."""
         tensors = [tensor for _, tensor in self._watched]
-        versions = raw.versions(tensors)
+        versions = _compat.versions(tensors)
         if versions == self._versions and not by_value:
             return []
         changed = []

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from lastgood.core.incident import BadTensor, Phase
 from lastgood.core.stats import GRADIENT_NORM, LOSS
 from lastgood.detection.finite import Suspect, is_partly_masked
-from lastgood.torch import _compat, dtensor, raw
+from lastgood.torch import _compat, dtensor
 from lastgood.torch.backward import is_cached
 from lastgood.torch.checks import fused
 from lastgood.torch.checks.clipping import Clipping
@@ -342,7 +342,9 @@ class StepChecks:
     def _state_marks(self) -> object:
         index = self._index
         buffers = index.buffer_values()
-        return [*map(id, buffers)], raw.versions([*index.optimized, *index.beside_base, *buffers])
+        return [*map(id, buffers)], _compat.versions(
+            [*index.optimized, *index.beside_base, *buffers]
+        )
 
     def _find_bad_gradients(
         self, gradients: dict[str, Tensor]

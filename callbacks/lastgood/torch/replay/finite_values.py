@@ -94,7 +94,7 @@ class ErrorTrial(UndoneUpdates):
         self.reaches_update = bool(error or self.optimizer_calls or scaled or moved)
 
     def _weight_norms(self) -> fused.Readings:
-        return fused.read([self.failed.window.inventory.launch_weight_norms(self.index)])[0]
+        return self.failed.window.inventory.read_weight_norms(self.index)
 
 
 def run_finite(failed: FailedStep, to_the_end: bool) -> ErrorTrial | None:

@@ -36,11 +36,13 @@ class DataPosition:
         self._dicts_at_draw: dict[str, Any] = {}
         self._resumes_at_draw = False
         self._rng = rng.capture(objects.device)
-        self._rng_at_pass: RngState | None = None
+        self._rng_at_pass: RngState | None = None  # of this position's pass
+        self._rng_at_latest_pass: RngState | None = None
         self._rng_at_resume: RngState | None = None  # until the first pass or attempt
 
     def end_attempt(self) -> None:
         self._rng = rng.capture(self._objects.device)
+        self._rng_at_pass = self._rng_at_latest_pass
         self._rng_at_resume = None
         self.source_states = self._objects.data_source_states()
         passes, used = self.cursor.used or (0, 0)
@@ -66,6 +68,7 @@ class DataPosition:
         def move_to_draw() -> None:
             self.cursor.used = used
             self._rng = rng_state
+            self._rng_at_pass = self._rng_at_latest_pass
             self.source_states = source_states
             self._dicts_at_draw = dicts
             self.stage = "next batch"
@@ -95,7 +98,7 @@ class DataPosition:
         self.stage = None
         self._resumes_at_draw = saved.get("loop") == "next batch" and saved["used"] is not None
         if own:
-            self._rng_at_pass = saved["rng_at_pass"]
+            self._rng_at_pass = self._rng_at_latest_pass = saved["rng_at_pass"]
             self._rng_at_resume = saved["rng"]
             rng.restore(saved["rng"], self._objects.device)
 
@@ -119,7 +122,7 @@ class DataPosition:
             rng.restore(self._rng_at_pass, device, generators)
             batches = skip_to_start()
         else:
-            self._rng_at_pass = rng.capture(device, generators)
+            self._rng_at_latest_pass = rng.capture(device, generators)
             return skip_to_start()
         if resumed:
             rng.restore(resumed, device)

@@ -1,0 +1,51 @@
+"""A resumed loop gets the batches and the rates that an unbroken one would have had."""
+
+from contextlib import suppress
+
+import torch
+from torch.utils.data import DataLoader
+
+from lastgood.torch import Guard
+from tests.support import DEVICE
+
+SAMPLES = torch.arange(12.0)
+
+
+def train(folder, make_loader, stop=None, begin_epoch=lambda optimizer, epoch: None):
+    """Four epochs of four batches. Returns the samples and the rate of each step that it made."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1, device=DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    loader = make_loader()
+    made = []
+
+    def step(batch):
+        optimizer.zero_grad()
+        model(batch[:, None].to(DEVICE)).mean().backward()
+        optimizer.step()
+
+    with suppress(KeyboardInterrupt), Guard(folder, model, optimizer) as guard:
+        guard.restore()
+        guarded = guard.wrap(step)
+        for epoch in range(4):
+            begin_epoch(optimizer, epoch)
+            for index, batch in guard.steps(loader):
+                if (epoch, index) == stop:
+                    raise KeyboardInterrupt
+                guarded(batch)
+                made.append((batch.tolist(), optimizer.param_groups[0]["lr"]))
+    return made
+
+
+def assert_resumes(folder, make_loader, stop, **options):
+    before = train(folder / "stopped", make_loader, stop, **options)
+    after = train(folder / "stopped", make_loader, **options)
+    assert before + after == train(folder / "unbroken", make_loader, **options)
+
+
+def seeded():
+    return torch.Generator().manual_seed(1)
+
+
+def test_a_stop_in_an_epochs_first_step_keeps_the_loaders_generator_in_step(tmp_path):
+    assert_resumes(tmp_path, lambda: DataLoader(SAMPLES, 3, True, generator=seeded()), (2, 0))

@@ -49,3 +49,33 @@ def seeded():
 
 def test_a_stop_in_an_epochs_first_step_keeps_the_loaders_generator_in_step(tmp_path):
     assert_resumes(tmp_path, lambda: DataLoader(SAMPLES, 3, True, generator=seeded()), (2, 0))
+
+
+class OwnShuffling(Sampler):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(len(SAMPLES)).tolist())
+
+
+class CountedBatches(Sampler):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        yield from np.random.default_rng(self.epoch).permutation(12).reshape(4, 3).tolist()
+
+
+LOADERS = {
+    "own generator": lambda: DataLoader(SAMPLES, 3, sampler=OwnShuffling()),
+    "own count of epochs": lambda: DataLoader(SAMPLES, batch_sampler=CountedBatches()),
+    "batches as samples": lambda: DataLoader(
+        SAMPLES, None, sampler=BatchSampler(RandomSampler(SAMPLES, generator=seeded()), 3, False)
+    ),
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_sampler_that_shuffles_by_itself_goes_on_where_it_was(loader, tmp_path):
+    assert_resumes(tmp_path, LOADERS[loader], (2, 2))

@@ -237,11 +237,12 @@ class Guard(LoopGuard):
         self._events.between.begin_pass()
 
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
-        # A loader's shuffling is put back from the checkpoint, with no need to read its epochs.
-        if not (hasattr(data, "dataset") or self._objects.has(data)):
+        if self._objects.has(data):
+            return  # it has resumed by itself
+        if hasattr(data, "dataset"):
+            self._events.position.skip_pass(data, count)
+        else:
             super()._skip_pass(data, count)
-        elif count is None and not self._objects.has(data):
-            _compat.count_pass(data)
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
         skip_to_start = functools.partial(super()._batches, data, start)

@@ -2,18 +2,28 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.held import MAX_ITEMS, held
 from lastgood.storage.schema import LoopStage, TorchRank
-from lastgood.torch import rng
+from lastgood.torch import _compat, rng
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.rng import RngState
 
 T = TypeVar("T")
+
+_PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 log = logging.getLogger("lastgood")
 
@@ -102,6 +112,18 @@ class DataPosition:
             self._rng_at_resume = saved["rng"]
             rng.restore(saved["rng"], self._objects.device)
 
+    def skip_pass(self, data: object, count: int | None) -> None:
+        """Takes a loader through `count` batches of a finished pass, or all, and loads none.
+
+        A sampler may keep a generator or a count of epochs, so its indices are drawn again.
+        """
+        loader = _compat.unwrap_loader(data)
+        if isinstance(loader, DataLoader) and self.cursor.finished_pass(is_iterator=False):
+            for _ in islice(self._own_indices(loader), count):
+                pass
+        if count is None:
+            _compat.count_pass(data)
+
     def begin_pass(
         self, data: Iterable[T], start: int, skip_to_start: Callable[[], Iterator[T]]
     ) -> Iterator[T]:
@@ -127,6 +149,13 @@ class DataPosition:
         if resumed:
             rng.restore(resumed, device)
         return batches
+
+    def _own_indices(self, loader: DataLoader[Any]) -> Iterable[object]:
+        """What the loader takes its indices from, or nothing if that needs no catching up."""
+        indices = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = loader.sampler if loader.batch_size else indices
+        is_saved = type(sampler) in _PLAIN_SAMPLERS or self._objects.has(sampler)
+        return () if is_saved or isinstance(loader.dataset, IterableDataset) else indices
 
 
 def _copy_if_count(item: object) -> object:

@@ -79,3 +79,14 @@ LOADERS = {
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_sampler_that_shuffles_by_itself_goes_on_where_it_was(loader, tmp_path):
     assert_resumes(tmp_path, LOADERS[loader], (2, 2))
+
+
+@pytest.mark.slow
+def test_fabric_goes_on_counting_its_samplers_epochs(tmp_path):
+    def make_loader():
+        from lightning.fabric import Fabric
+
+        loader = DataLoader(SAMPLES, 3, sampler=DistributedSampler(SAMPLES, 1, 0))
+        return Fabric(accelerator="cpu").setup_dataloaders(loader)
+
+    assert_resumes(tmp_path, make_loader, (2, 2))

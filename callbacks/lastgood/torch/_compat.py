@@ -323,9 +323,12 @@ def restart_accumulation(accelerated: Any, objects: Iterable[object]) -> None:
                 accelerator._do_sync()
 
 
-def count_pass(loader: Any) -> None:
-    """Accelerate's loader seeds its shuffling by the count of its passes."""
-    if "iteration" in getattr(loader, "__dict__", ()) and hasattr(loader, "gradient_state"):
+def count_pass(loader: Any, is_whole: bool) -> None:
+    """Fabric's loader seeds its shuffling by the passes begun, and Accelerate's by those ended."""
+    attributes = getattr(loader, "__dict__", ())
+    if "_num_iter_calls" in attributes:
+        loader._num_iter_calls += 1
+    elif is_whole and "iteration" in attributes and hasattr(loader, "gradient_state"):
         loader.iteration += 1
 
 

@@ -121,8 +121,7 @@ class DataPosition:
         if isinstance(loader, DataLoader) and self.cursor.finished_pass(is_iterator=False):
             for _ in islice(self._own_indices(loader), count):
                 pass
-        if count is None:
-            _compat.count_pass(data)
+        _compat.count_pass(data, is_whole=count is None)
 
     def begin_pass(
         self, data: Iterable[T], start: int, skip_to_start: Callable[[], Iterator[T]]

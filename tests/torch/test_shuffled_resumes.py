@@ -90,3 +90,23 @@ def test_fabric_goes_on_counting_its_samplers_epochs(tmp_path):
         return Fabric(accelerator="cpu").setup_dataloaders(loader)
 
     assert_resumes(tmp_path, make_loader, (2, 2))
+
+
+def test_a_generator_in_extra_may_both_shuffle_and_serve_the_step(tmp_path):
+    def draws(folder, stop=None):
+        generator = seeded()
+        loader = DataLoader(SAMPLES, 3, True, generator=generator)
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        made = []
+        with Guard(folder, model, optimizer, extra={"generator": generator}) as guard:
+            guard.restore()
+            for index, batch in guard.steps(loader):
+                if index == stop:
+                    break
+                made.append((batch + torch.rand(3, generator=generator)).tolist())
+                guard.watch(model(batch[:, None]).mean()).backward()
+                optimizer.step()
+        return made
+
+    assert draws(tmp_path / "a", stop=2) + draws(tmp_path / "a") == draws(tmp_path / "b")

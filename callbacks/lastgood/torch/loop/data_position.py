@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -43,6 +43,7 @@ class DataPosition:
         self.stage: LoopStage | None = None
         self.batches_in_attempt = 1
         self._objects = objects
+        self._generators = [v for v in objects.extra.values() if isinstance(v, Generator)]
         self._dicts_at_draw: dict[str, Any] = {}
         self._resumes_at_draw = False
         self._rng = rng.capture(objects.device)
@@ -109,8 +110,8 @@ class DataPosition:
         self._resumes_at_draw = saved.get("loop") == "next batch" and saved["used"] is not None
         if own:
             self._rng_at_pass = self._rng_at_latest_pass = saved["rng_at_pass"]
-            self._rng_at_resume = saved["rng"]
             rng.restore(saved["rng"], self._objects.device)
+            self._rng_at_resume = rng.capture(self._objects.device, self._generators)
 
     def skip_pass(self, data: object, count: int | None) -> None:
         """Takes a loader through `count` batches of a finished pass, or all, and loads none.
@@ -128,7 +129,7 @@ class DataPosition:
     ) -> Iterator[T]:
         """The batches from `start` on. After a resume, they are shuffled as they were before."""
         device = self._objects.device
-        generators = rng.generators_of([data])
+        generators = rng.generators_of([data]) + self._generators
         resumed = self._rng_at_resume if start or self._resumes_at_draw else None
         self._rng_at_resume = None
         if self._objects.has(data):
@@ -146,7 +147,7 @@ class DataPosition:
             self._rng_at_latest_pass = rng.capture(device, generators)
             return skip_to_start()
         if resumed:
-            rng.restore(resumed, device)
+            rng.restore(resumed, device, self._generators)
         return batches
 
     def _own_indices(self, loader: DataLoader[Any]) -> Iterable[object]:

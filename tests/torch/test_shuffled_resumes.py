@@ -2,8 +2,10 @@
 
 from contextlib import suppress
 
+import numpy as np
+import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Sampler
 
 from lastgood.torch import Guard
 from tests.support import DEVICE
@@ -110,3 +112,17 @@ def test_a_generator_in_extra_may_both_shuffle_and_serve_the_step(tmp_path):
         return made
 
     assert draws(tmp_path / "a", stop=2) + draws(tmp_path / "a") == draws(tmp_path / "b")
+
+
+def halve(optimizer, epoch):
+    optimizer.param_groups[0]["lr"] /= 2
+
+
+def set_by_epoch(optimizer, epoch):
+    optimizer.param_groups[0]["lr"] = 0.01 / (1 + epoch)
+
+
+@pytest.mark.parametrize("stop", [(1, 2), (2, 0), (2, 2)])
+@pytest.mark.parametrize("decay", [halve, set_by_epoch])
+def test_a_rate_that_the_loop_decays_by_hand_decays_once_an_epoch(decay, stop, tmp_path):
+    assert_resumes(tmp_path, lambda: SAMPLES.split(3), stop, begin_epoch=decay)

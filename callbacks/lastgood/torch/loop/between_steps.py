@@ -60,7 +60,7 @@ class BetweenSteps:
     def resume(self, saved: TorchRank) -> None:
         """Call once a checkpoint with this position is loaded, ahead of `start`."""
         ended = saved.get("loop") == "ended"
-        repeats = saved["used"] and (saved["used"][0] or ended) and self._objects.loop_state
+        repeats = saved["used"] and (saved["used"][0] or ended)
         self._repeated = RepeatedWork(self._objects, ended) if repeats else None
 
     def start(self) -> None:

@@ -19,7 +19,7 @@ log = logging.getLogger("lastgood")
 
 
 class RepeatedWork:
-    """Holds `extra` as it was resumed, until the loop is back at the checkpoint's place.
+    """Holds `extra` and the rates as they were resumed, until the loop is back where it was saved.
 
     Only what changes after the first pass has begun is put back. An earlier change is deliberate.
     """
@@ -34,10 +34,12 @@ class RepeatedWork:
             for group in optimizer.param_groups
         ]
         self._at_first_pass: dict[_Part, int] | None = None
+        self._rates_at_first_pass: int | None = None  # until they have been taken back
 
     def begin_pass(self) -> None:
         if self._at_first_pass is None:
             self._at_first_pass = self._digests()
+            self._rates_at_first_pass = self._rates()
 
     def follow(self, batches: Iterator[T]) -> Iterator[T]:
         """The batches of a pass from the resumed one on. Its first draw takes the work back."""
@@ -57,7 +59,9 @@ class RepeatedWork:
             objects.load_extra(name, state if key is _WHOLE else {key: state})
             log.info("Took back what the loop did to extra[%r] in finished passes.", name)
         schedulers = set(map(id, objects.state.schedulers))
-        if any(id(objects.extra[name]) in schedulers for name, _ in changed):
+        rates_moved = self._rates_at_first_pass not in (None, self._rates())
+        self._rates_at_first_pass = None
+        if rates_moved or any(id(objects.extra[name]) in schedulers for name, _ in changed):
             for group, options in self._groups:
                 group.update(copy.deepcopy(options))
         # A run that had ended had also stepped its schedulers for this epoch.
@@ -67,6 +71,9 @@ class RepeatedWork:
             if id(objects.extra[part[0]]) in schedulers and not for_good
         }
         self._at_first_pass = self._digests()
+
+    def _rates(self) -> int:
+        return digest.of_state([group.get("lr") for group, _ in self._groups])
 
     def _parts(self) -> dict[_Part, Any]:
         objects = self._objects

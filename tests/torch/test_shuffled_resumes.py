@@ -126,3 +126,12 @@ def set_by_epoch(optimizer, epoch):
 @pytest.mark.parametrize("decay", [halve, set_by_epoch])
 def test_a_rate_that_the_loop_decays_by_hand_decays_once_an_epoch(decay, stop, tmp_path):
     assert_resumes(tmp_path, lambda: SAMPLES.split(3), stop, begin_epoch=decay)
+
+
+def test_a_stop_in_an_epochs_first_step_comes_after_the_work_for_that_epoch(tmp_path):
+    def decay_once(optimizer, epoch):
+        torch.rand(1)  # as a validation's loader does
+        if epoch == 3:
+            halve(optimizer, epoch)
+
+    assert_resumes(tmp_path, lambda: DataLoader(SAMPLES, 3, True), (3, 0), begin_epoch=decay_once)

@@ -121,7 +121,7 @@ class BetweenSteps:
         try:
             while True:
                 self._draw_thread = threading.get_ident()
-                if (self._works or self._probe) and self._is_at_rest():
+                if (self._works or self._probe or not index) and self._is_at_rest():
                     is_last = 0 < length - index <= position.batches_in_attempt
                     batch = self._draw(batches, is_first=index == start, is_last=is_last)
                 else:
@@ -171,10 +171,11 @@ class BetweenSteps:
         """Call at the loop's next batch. `move_to_draw` goes to the position before its draw."""
         too_early = self._probe is not None and self._review(self._probe, has_left)
         self._set_deferral(possible=True)
+        # Any loop may have worked between two passes, and a last save would hold that work.
+        if move_to_draw and (self._defers or not self._position.cursor.drawn):
+            move_to_draw()
         if not self._defers:
             return
-        if move_to_draw:
-            move_to_draw()
         self._position.stage = "next batch"
         if is_last:
             self._guard.settle()

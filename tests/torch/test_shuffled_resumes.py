@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Sampler
+from tqdm import tqdm
 
 from lastgood.torch import Guard
 from tests.support import DEVICE
@@ -135,3 +136,25 @@ def test_a_stop_in_an_epochs_first_step_comes_after_the_work_for_that_epoch(tmp_
             halve(optimizer, epoch)
 
     assert_resumes(tmp_path, lambda: DataLoader(SAMPLES, 3, True), (3, 0), begin_epoch=decay_once)
+
+
+class Loaded(list):
+    """A data set that counts its reads."""
+
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index)
+
+
+def test_a_loader_in_a_progress_bar_loads_no_finished_epoch(tmp_path):
+    def make_loader():
+        samples.reads = 0
+        return tqdm(DataLoader(samples, 3, True, generator=seeded()), disable=True)
+
+    samples = Loaded(SAMPLES)
+    before = train(tmp_path / "stopped", make_loader, (3, 1))
+    after = train(tmp_path / "stopped", make_loader)
+    assert samples.reads == len(SAMPLES)
+    assert before + after == train(tmp_path / "unbroken", make_loader)

@@ -257,6 +257,12 @@ def unwrap_loader(loader: object) -> object:
     return attributes.get("_dataloader", attributes.get("base_dataloader", loader))
 
 
+def without_progress_bar(data: Any) -> Any:
+    """What a tqdm bar goes through."""
+    tqdm = getattr(sys.modules.get("tqdm"), "tqdm", ())
+    return data.iterable if isinstance(data, tqdm) else data
+
+
 def batches_held(loader: object) -> int:
     """How many batches a wrapper has taken from its loader and not handed on. Accelerate has 1."""
     return int(getattr(loader, "__dict__", {}).get("end_of_dataloader") is False)

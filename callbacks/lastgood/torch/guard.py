@@ -237,6 +237,7 @@ class Guard(LoopGuard):
         self._events.between.begin_pass()
 
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
+        data = _compat.without_progress_bar(data)
         if self._objects.has(data):
             return  # it has resumed by itself
         if hasattr(data, "dataset"):
@@ -247,7 +248,7 @@ class Guard(LoopGuard):
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
         skip_to_start = functools.partial(super()._batches, data, start)
         samples = self._events.samples
-        samples.follow(data)
+        samples.follow(_compat.without_progress_bar(data))
         return samples.draws(self._events.position.begin_pass(data, start, skip_to_start))
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:

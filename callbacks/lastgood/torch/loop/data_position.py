@@ -129,18 +129,19 @@ class DataPosition:
     ) -> Iterator[T]:
         """The batches from `start` on. After a resume, they are shuffled as they were before."""
         device = self._objects.device
-        generators = rng.generators_of([data]) + self._generators
+        loader = _compat.without_progress_bar(data)
+        generators = rng.generators_of([loader]) + self._generators
         resumed = self._rng_at_resume if start or self._resumes_at_draw else None
         self._rng_at_resume = None
-        if self._objects.has(data):
+        if self._objects.has(loader):
             batches = iter(data)  # it has resumed by itself
         elif resumed and self._rng_at_pass:
-            if getattr(data, "persistent_workers", False):
+            if getattr(loader, "persistent_workers", False):
                 log.warning(
                     "The resume is not exact for random augmentation in persistent workers."
                 )
                 if self.cursor.passes > 1:
-                    iter(data)  # starting the workers draws a seed, which later passes do not
+                    iter(loader)  # starting the workers draws a seed, which later passes do not
             rng.restore(self._rng_at_pass, device, generators)
             batches = skip_to_start()
         else:

@@ -234,7 +234,7 @@ class Guard(LoopGuard):
         self._events.guard.save_last(reason, intact, force=self._must_save)
 
     def _begin_pass(self) -> None:
-        self._events.between.begin_pass()
+        self._events.begin_pass()
 
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
         data = _compat.without_progress_bar(data)

@@ -88,7 +88,7 @@ class BetweenSteps:
             self._works_ahead = any(self._comm.all_gather(ahead))
             self._works = any(self._comm.all_gather(self._has_work()))
         self._set_deferral(in_pass or (wrapped and not self._works_ahead))
-        if not in_pass and wrapped and not self._works_ahead and self._is_at_rest():
+        if not in_pass and wrapped and not self._works_ahead and self.is_at_rest():
             self._rest(None, has_left=False, is_last=False)
 
     def after_step(self) -> None:
@@ -121,7 +121,7 @@ class BetweenSteps:
         try:
             while True:
                 self._draw_thread = threading.get_ident()
-                if (self._works or self._probe or not index) and self._is_at_rest():
+                if (self._works or self._probe or not index) and self.is_at_rest():
                     is_last = 0 < length - index <= position.batches_in_attempt
                     batch = self._draw(batches, is_first=index == start, is_last=is_last)
                 else:
@@ -147,6 +147,14 @@ class BetweenSteps:
         elif self._defers and self._may_have_work_left():
             position.stage = "interrupted"
         return False
+
+    def is_at_rest(self) -> bool:
+        """Whether this is the thread that trains, between two steps of a run."""
+        return (
+            self._run.state.is_training
+            and not self._guard.attempt
+            and threading.get_ident() == self._step_thread
+        )
 
     def _draw(self, batches: Iterator[T], is_first: bool, is_last: bool) -> T:
         if self._probe and not is_first:
@@ -183,12 +191,12 @@ class BetweenSteps:
         self._run.rest(too_early, is_last)
 
     def _end_pass(self) -> None:
-        if self._is_at_rest():
+        if self.is_at_rest():
             self._guard.settle()  # ahead of the loop's validation and its per-epoch schedulers
         is_first = not self._has_ended_a_pass and self._steps > 0
         self._has_ended_a_pass |= is_first
         unknown = not (self._works or self._probe) and self._comm.world_size == 1
-        if is_first and unknown and self._is_at_rest():
+        if is_first and unknown and self.is_at_rest():
             self._probe = _Probe(self._live_state())
 
     def _review(self, probe: _Probe, has_left: bool) -> bool:
@@ -206,14 +214,6 @@ class BetweenSteps:
         self._can_defer = possible
         self._defers = self._works and possible
         self._run.await_rest(self._defers)
-
-    def _is_at_rest(self) -> bool:
-        """Whether this is the thread that trains, between two steps of a run."""
-        return (
-            self._run.state.is_training
-            and not self._guard.attempt
-            and threading.get_ident() == self._step_thread
-        )
 
     def _has_work(self) -> bool:
         used = self._position.cursor.used

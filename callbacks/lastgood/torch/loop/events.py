@@ -83,6 +83,11 @@ class LoopEvents(FrontEnd):
             if notes := self._checkpoint_io.notes_for_own_save(run.state_dict()):
                 run.gate.note_passed({"digest": guard.inventory.digest(), "notes": notes})
 
+    def begin_pass(self) -> None:
+        self.between.begin_pass()
+        if self._watcher and self.between.is_at_rest():
+            self._watcher.capture_anew()
+
     def call(self, wrapped: WrappedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs one wrapped call."""
         if self._in_call:

@@ -82,6 +82,14 @@ class Watcher:
 
     def capture_before_forward(self) -> None:
         """Copies what a forward pass may change. `watch` comes after that, so this is earlier."""
+        self.capture_anew()
+        self._care.close()
+        if self._guard.run.deaths.has_suspects:
+            self._care = self._guard.taking_care()
+            self._guard.patches.defer(self.end_care)
+
+    def capture_anew(self) -> None:
+        """Call where the loop may have edited the model since, so that no undo takes that back."""
         inventory = self._guard.inventory
         self._indices = {name: i.refreshed(i.state) for name, i in self._indices.items()}
         others = Capture(
@@ -93,10 +101,6 @@ class Watcher:
         self._starts: list[Capture] = []
         watches = not self._awaits_first_step
         self._before_forward = inventory.capture_carried(self._indices[""], watches) + others
-        self._care.close()
-        if self._guard.run.deaths.has_suspects:
-            self._care = self._guard.taking_care()
-            self._guard.patches.defer(self.end_care)
 
     def end_care(self) -> None:
         """With no step function, care lasts from the end of one step to the end of the next."""
@@ -154,6 +158,8 @@ class Watcher:
         """The loop's own edits are over by its first forward pass, which may write to them too."""
         inventory = self._guard.inventory
         if self._weight_norms is None and self._guard.phase is StepPhase.IDLE:
+            if self._awaits_first_step:
+                self.capture_anew()
             index = inventory.index()
             self._starts = [inventory.before_call(None, tuple)]
             self._weight_norms = inventory.launch_weight_norms(index)

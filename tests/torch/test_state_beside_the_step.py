@@ -7,7 +7,7 @@ import torch
 
 from lastgood.torch import Guard
 from tests.support import DEVICE, actions
-from tests.torch.support import assert_same, batches, network
+from tests.torch.support import assert_same, batches, network, without
 
 
 def loss_of(model, batch):
@@ -33,3 +33,52 @@ def test_a_watched_skip_keeps_what_the_loop_has_loaded_ahead_of_the_pass(earlier
         train(batches(1, bad=[0]))
     assert actions(tmp_path) == [(3 * earlier_passes, "skip")]
     assert_same(model.state_dict(), pretrained.state_dict())
+
+
+class Average:
+    """It keeps a copy of the model, and averages the buffers too."""
+
+    def __init__(self, model):
+        self.copy = copy.deepcopy(model).eval()
+        self.updates = 0
+
+    def update(self, model):
+        self.updates += 1
+        live = model.state_dict()
+        for name, own in self.copy.state_dict().items():
+            if own.is_floating_point():
+                own.lerp_(live[name], 1 / (1 + self.updates))
+
+    def state_dict(self):
+        return {"copy": self.copy.state_dict(), "updates": self.updates}
+
+    def load_state_dict(self, state):
+        self.copy.load_state_dict(state["copy"])
+        self.updates = state["updates"]
+
+
+def averaged(folder, data, is_in_extra=True, scaled=False):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    average = Average(model)
+    scaler = torch.amp.GradScaler(DEVICE, 4.0, enabled=scaled)
+
+    def step(batch):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, batch)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        average.update(model)
+
+    extra = {"scaler": scaler} | ({"average": average} if is_in_extra else {})
+    with Guard(folder, model, optimizer, extra=extra) as guard:
+        guarded = guard.wrap(step)
+        for batch in data:
+            guarded(batch)
+    return average.state_dict()
+
+
+def test_an_average_that_holds_a_copy_of_the_model_goes_back_in_a_skip(tmp_path):
+    state = averaged(tmp_path / "bad", batches(bad=[4]))
+    assert actions(tmp_path / "bad") == [(4, "skip")]
+    assert_same(state, averaged(tmp_path / "twin", without(batches(), [4])))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lastgood.torch import tree
 from lastgood.torch.averages import has_word
@@ -32,6 +32,25 @@ def is_average(helper: Any, weights: Sequence[Tensor]) -> bool:
     with suppress(Exception):  # it has no state dict, or none yet
         held.update(tensor.shape for _, tensor in tree.leaves(helper.state_dict(), tree.is_tensor))
     return 2 * (held & Counter(weight.shape for weight in weights)).total() > len(weights)
+
+
+def module_averages(helpers: Sequence[Any], model: nn.Module) -> list[tuple[object, str]]:
+    """The parts of each average that keeps a copy of the model, as its owner and its attribute."""
+    weights = list(model.parameters())
+    own = set(map(id, weights))
+
+    def is_copy(value: object) -> bool:
+        is_other = isinstance(value, nn.Module) and not own >= {*map(id, value.parameters())}
+        return is_other and is_average(value, weights)
+
+    found: list[tuple[object, str]] = []
+    for helper in helpers:
+        attributes = vars(helper).items()
+        copies = [name for name, value in attributes if is_copy(value)]
+        if copies and is_average(helper, weights):
+            numbers = [name for name, v in attributes if isinstance(v, int | float | Tensor)]
+            found += [(helper, name) for name in (*copies, *numbers)]
+    return found
 
 
 def scores(state: TrainingState) -> list[tuple[object, str]]:

@@ -75,15 +75,17 @@ class LoopObjects:
         values = list(self.extra.values())
         modules = {name: v for name, v in self.extra.items() if isinstance(v, nn.Module)}
         schedulers = [value for value in values if _is_scheduler(value)]
+        helpers = [v for v in values if _is_plain_state(v) and not isinstance(v, dict)]
         self.state = TrainingState(
             {"": self.model, **modules},
             self.optimizers + [value for value in values if isinstance(value, Optimizer)],
             schedulers=schedulers,
             hand_stepped=schedulers,
             scalers=[v for v in values if isinstance(v, GradScaler) and v.is_enabled()],
+            ema=derived.module_averages(helpers, self.model),
             wrappers=[model, *(v for v in extra.values() if isinstance(v, nn.Module))],
             extra={name: value for name, value in self.extra.items() if _is_plain_state(value)},
-            helpers=[v for v in values if _is_plain_state(v) and not isinstance(v, dict)],
+            helpers=helpers,
         )
         self._first_weight = next(self.model.parameters(), torch.empty(0))
         self._data_sources = {name: v for name, v in self.extra.items() if _is_data_source(v)}

@@ -7,7 +7,7 @@ import torch
 
 from lastgood.torch import Guard
 from tests.support import DEVICE, actions
-from tests.torch.support import assert_same, batches, network, without
+from tests.torch.support import assert_same, batches, is_finite, network, without
 
 
 def loss_of(model, batch):
@@ -82,3 +82,9 @@ def test_an_average_that_holds_a_copy_of_the_model_goes_back_in_a_skip(tmp_path)
     state = averaged(tmp_path / "bad", batches(bad=[4]))
     assert actions(tmp_path / "bad") == [(4, "skip")]
     assert_same(state, averaged(tmp_path / "twin", without(batches(), [4])))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_an_average_that_the_guard_was_not_given_takes_no_nan_from_the_buffers(scaled, tmp_path):
+    assert is_finite(averaged(tmp_path, batches(bad=[4]), is_in_extra=False, scaled=scaled))
+    assert actions(tmp_path) == [(4, "skip")]

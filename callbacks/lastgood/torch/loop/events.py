@@ -269,10 +269,14 @@ class LoopEvents(FrontEnd):
 
     def _on_scaler_update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
-        if self.guard.attempt:
+        if attempt := self.guard.attempt:
             self._scaler_updated = True
             if self._watcher:
                 self._watcher.end_step()
+            elif not attempt.called:
+                attempt.checks.read_so_far()
+                if attempt.is_bad:
+                    attempt.restore_buffers()
 
     def _step_over(self, error: BaseException, watcher: Watcher) -> None:
         """Under `watch`, an error ends the run. If NaN caused it, a resume skips its batch."""

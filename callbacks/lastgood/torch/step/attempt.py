@@ -184,6 +184,7 @@ class Attempt:
                     result = step(closure=partial(self._line_search_closure, optimizer, closure))
             except _Veto as veto:
                 self._end_update(completed=False, has_begun=self.checks.in_line_search)
+                self.restore_buffers()
                 return veto.loss
         self._end_update(completed=True)
         return result
@@ -373,6 +374,12 @@ class Attempt:
         if self.is_bad:
             self.window.before.restore()
         return self.is_bad
+
+    @torch.compiler.disable
+    def restore_buffers(self) -> None:
+        """Call once a bad step's update is left out, since the rest of it may average them."""
+        before = self.window.before
+        before.of(e for e in before.entries if isinstance(e, entries.Buffers)).restore()
 
     def read_outcome(self) -> str:
         """Reads what the step has left. Returns any evidence against it besides `checks.bad`."""

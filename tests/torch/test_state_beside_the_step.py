@@ -1,10 +1,12 @@
 """What a loop keeps or edits beside its step comes through a skip as it should."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+import lastgood
 from lastgood.torch import Guard
 from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, batches, is_finite, network, without
@@ -88,3 +90,25 @@ def test_an_average_that_holds_a_copy_of_the_model_goes_back_in_a_skip(tmp_path)
 def test_an_average_that_the_guard_was_not_given_takes_no_nan_from_the_buffers(scaled, tmp_path):
     assert is_finite(averaged(tmp_path, batches(bad=[4]), is_in_extra=False, scaled=scaled))
     assert actions(tmp_path) == [(4, "skip")]
+
+
+def alternating(folder, count):
+    """The first layer's optimizer steps after every third batch, and the last one's after each."""
+    model = network()
+    rare, usual = (torch.optim.Adam(part.parameters(), 0.01) for part in (model[0], model[1:]))
+    guard = folder and Guard(folder, model, [rare, usual])
+    with guard or nullcontext():
+        for index, batch in enumerate(batches(count)):
+            model.zero_grad()
+            loss = loss_of(model, batch)
+            (guard.watch(loss) if guard else loss).backward()
+            usual.step()
+            if index % 3 == 2:
+                rare.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_watched_loop_keeps_its_last_updates_though_an_optimizer_is_yet_to_step(count, tmp_path):
+    assert_same(alternating(tmp_path, count), alternating(None, count))
+    assert_same(torch.load(lastgood.latest(tmp_path))["model"], alternating(None, count))

@@ -142,9 +142,12 @@ class LoopEvents(FrontEnd):
         guard.rewind_schedulers()
         if error and self._watcher:
             self._step_over(error, self._watcher)
-        elif guard.attempt and not (self._watcher or error):
-            # The data ended within a window, and what its calls did to the buffers stands.
-            self._end_window()
+        elif guard.attempt and not error:
+            # The data ended within a step, whose updates and writes to the buffers stand.
+            if not self._watcher:
+                self._end_window()
+            elif guard.attempt.called or self.position.cursor.exhausted:
+                self._watcher.end_step()
         self._cut_short()
         return self._intact
 

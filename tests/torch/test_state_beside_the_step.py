@@ -112,3 +112,14 @@ def alternating(folder, count):
 def test_a_watched_loop_keeps_its_last_updates_though_an_optimizer_is_yet_to_step(count, tmp_path):
     assert_same(alternating(tmp_path, count), alternating(None, count))
     assert_same(torch.load(lastgood.latest(tmp_path))["model"], alternating(None, count))
+
+
+def test_extra_may_name_the_model_and_the_optimizer_again(tmp_path):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with Guard(tmp_path, model, optimizer, extra={"model": model, "optimizer": optimizer}) as guard:
+        for batch in batches(bad=[4]):
+            optimizer.zero_grad()
+            guard.watch(loss_of(model, batch)).backward()
+            optimizer.step()
+    assert (guard.step, actions(tmp_path)) == (8, [(4, "skip")])

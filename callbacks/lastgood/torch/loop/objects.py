@@ -78,7 +78,7 @@ class LoopObjects:
         helpers = [v for v in values if _is_plain_state(v) and not isinstance(v, dict)]
         self.state = TrainingState(
             {"": self.model, **modules},
-            self.optimizers + [value for value in values if isinstance(value, Optimizer)],
+            [*dict.fromkeys(v for v in (*self.optimizers, *values) if isinstance(v, Optimizer))],
             schedulers=schedulers,
             hand_stepped=schedulers,
             scalers=[v for v in values if isinstance(v, GradScaler) and v.is_enabled()],

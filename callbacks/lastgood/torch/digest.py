@@ -41,8 +41,7 @@ def of_each(tensors: Sequence[Tensor]) -> list[int | None]:
     launched: defaultdict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for position, tensor in enumerate(tensors):
         with suppress(NotImplementedError, RuntimeError, TypeError, ValueError):
-            values = dtensor.local(tensor).detach()
-            values = values if values.layout is torch.strided else raw.stored_values(values)
+            values = raw.stored_values(dtensor.local(tensor).detach())
             if values.is_quantized:  # to read a view of its bytes would crash the process
                 values = values.int_repr()
             if not values.is_meta:

@@ -19,7 +19,7 @@ from lastgood.runtime.capture import Capture, Entry
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.inventory import Inventory
 from lastgood.runtime.walk import Roots
-from lastgood.torch import _compat, derived, digest, tree
+from lastgood.torch import _compat, derived, digest, raw, tree
 from lastgood.torch.capture import entries
 from lastgood.torch.capture.copies import CopyTarget
 from lastgood.torch.capture.entries import Buffers, Metric, Nested, Weights
@@ -384,7 +384,7 @@ def weight_norms(
 
 
 def _shapes(index: TensorIndex) -> list[tuple[str, tuple[int, ...]]]:
-    return [(name, tuple(tensor.shape)) for name, tensor in index.all_tensors()]
+    return [(name, tuple(raw.shape_of(tensor))) for name, tensor in index.all_tensors()]
 
 
 def _model_state(index: TensorIndex, named: list[NamedTensor], to: CopyTarget) -> list[Entry]:

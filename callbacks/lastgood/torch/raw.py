@@ -49,8 +49,16 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def stored_values(sparse: Tensor) -> Tensor:
-    return (sparse.coalesce() if sparse.is_sparse else sparse).values()
+def stored_values(tensor: Tensor) -> Tensor:
+    """Those of a sparse or a nested tensor, and otherwise the tensor itself."""
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
+
+
+def shape_of(tensor: Tensor) -> torch.Size:
+    """For a nested tensor, which has none, that of its values."""
+    return (tensor.values() if tensor.is_nested else tensor).shape
 
 
 def equal(left: Tensor, right: Tensor) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lastgood.torch import _compat, tree
+from lastgood.torch import _compat, raw, tree
 from lastgood.torch.tree import KeyPath
 
 _REFRESH_INTERVAL = 64  # healthy calls between looks at a result whose type stays the same
@@ -110,4 +110,6 @@ def _blank(path: KeyPath, value: Any) -> object:
     if isinstance(value, float):
         return math.nan
     device = value.device if isinstance(value, Tensor) else None
-    return _Blank(tuple(value.shape), value.dtype, device)
+    return _Blank(
+        tuple(value.shape if device is None else raw.shape_of(value)), value.dtype, device
+    )

@@ -250,4 +250,4 @@ def _numbers_in(value: object) -> list[Tensor]:
 
 
 def _shapes(value: object) -> list[torch.Size]:
-    return [tensor.shape for tensor in _tensors_in(value)]
+    return [*map(raw.shape_of, _tensors_in(value))]

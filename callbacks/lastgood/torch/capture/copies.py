@@ -34,7 +34,7 @@ class TensorCopy:
 
     def __init__(self, tensor: Tensor, to: CopyTarget, clone: Tensor | None = None) -> None:
         value = tensor if clone is not None else dtensor.local(tensor)
-        self.shape = value.shape
+        self.shape = raw.shape_of(value)
         self.tensor = weakref.ref(tensor)
         self._from_local = None if value is tensor else dtensor.from_local_like(tensor)
         self._device = value.device
@@ -57,7 +57,13 @@ class TensorCopy:
             dtensor.local(tensor).data.copy_(value)
             return tensor
         # Through `data`, so that a graph which has saved this tensor still runs backward.
-        if tensor.shape == value.shape and tensor.layout is torch.strided and not _overlaps(tensor):
+        if tensor.is_nested and raw.shape_of(tensor) == self.shape:
+            tensor.values().data.copy_(value.values())
+        elif (
+            raw.shape_of(tensor) == self.shape
+            and tensor.layout is torch.strided
+            and not _overlaps(tensor)
+        ):
             tensor.data.copy_(value)
         else:
             tensor.data = value.to(tensor.device, copy=True)
@@ -106,7 +112,8 @@ def of_all(tensors: Sequence[Tensor], to: CopyTarget) -> list[TensorCopy]:
     """On the device, that takes one kernel for each dtype."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors if to == "device" else ():
-        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        if is_dense and type(tensor) in (Tensor, nn.Parameter):
             alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     clones = {
         id(tensor): clone

@@ -47,7 +47,7 @@ def is_spoilt(now: Sequence[Tensor], before: Sequence[Tensor]) -> bool:
 
     def count(tensors: Iterable[Tensor], test: Callable[[Tensor], Tensor]) -> int:
         total = 0
-        for tensor in filter(raw.is_dense, tensors):
+        for tensor in filter(raw.is_dense, map(raw.stored_values, tensors)):
             # Few kernels take float8, and none takes a packed type such as float4.
             is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
             with suppress(NotImplementedError):
@@ -61,7 +61,7 @@ def is_spoilt(now: Sequence[Tensor], before: Sequence[Tensor]) -> bool:
 
     if count(now, torch.isnan) > count(before, torch.isnan):
         return True
-    alike = [tensor.shape for tensor in now] == [tensor.shape for tensor in before]
+    alike = [*map(raw.shape_of, now)] == [*map(raw.shape_of, before)]
     return alike and count(now, overflows) > count(before, overflows)
 
 
@@ -137,9 +137,14 @@ class Buffers(StateEntry):
 def _is_grown_cache(module: nn.Module, key: str, copy: TensorCopy | None) -> bool:
     """Such as a rotary table or a mask, whose new size the module remembers."""
     now = _compat.own_buffers(module).get(key)
-    if now is None or _compat.is_persistent(module, key) or (copy and copy.shape == now.shape):
+    if (
+        now is None
+        or _compat.is_persistent(module, key)
+        or (copy and copy.shape == raw.shape_of(now))
+    ):
         return False
-    return not (now.isnan() | (now == torch.inf)).any()
+    values = raw.stored_values(now)
+    return not (values.isnan() | (values == torch.inf)).any()
 
 
 class Nested(StateEntry):

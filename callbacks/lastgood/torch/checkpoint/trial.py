@@ -107,7 +107,8 @@ def _is_same(written: Any, read: Any) -> bool:
 
 
 def _is_same_tensor(written: Tensor, read: Tensor) -> bool:
-    if (written.shape, written.dtype) != (read.shape, read.dtype):
+    # `load_state_dict` takes no nested tensor, since it compares their shapes.
+    if written.is_nested or (written.shape, written.dtype) != (read.shape, read.dtype):
         return False
     pair = [dtensor.local(tensor).detach() for tensor in (written, read)]
     if written.is_meta or read.is_meta or not all(map(raw.is_plain, pair)):
@@ -125,4 +126,4 @@ def _require(holds: bool, path: KeyPath) -> None:
 
 def _nbytes(tensor: Tensor) -> int:
     """Of all its shards, so that every rank abridges alike."""
-    return 0 if nn.parameter.is_lazy(tensor) else tensor.size().numel() * tensor.dtype.itemsize
+    return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.dtype.itemsize

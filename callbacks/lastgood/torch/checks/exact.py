@@ -76,9 +76,7 @@ class ExactCheck:
 
     def _values(self, name: str, tensor: Tensor) -> Tensor | None:
         whole = tensor
-        tensor = dtensor.local(tensor)
-        if tensor.layout is not torch.strided:
-            tensor = raw.stored_values(tensor)
+        tensor = raw.stored_values(dtensor.local(tensor))
         if tensor.dtype not in CHECKED_AS_IS:
             if tensor.is_complex():
                 return torch.view_as_real(tensor.resolve_conj())
@@ -87,7 +85,7 @@ class ExactCheck:
             tensor = tensor.float()
         if tensor.is_meta:
             return None
-        signs = self._checker.allowed_signs(name, whole.shape)
+        signs = self._checker.allowed_signs(name, raw.shape_of(whole))
         if signs is None:
             return tensor
         known, allowed = self._allowed.get(name, (None, tensor))
@@ -112,9 +110,7 @@ def peak(tensor: Tensor) -> Tensor:
 
 def as_suspect(name: str, tensor: Tensor) -> Suspect:
     """A host copy of this rank's values, for a `FiniteChecker`."""
-    values = dtensor.local(tensor).detach()
-    if values.layout is not torch.strided:
-        values = raw.stored_values(values)
+    values = raw.stored_values(dtensor.local(tensor).detach())
     wide = values.dtype in (torch.float64, torch.complex128)
     single = torch.complex64 if values.is_complex() else torch.float32
     # A copy, since a storage that NumPy has seen can never be resized again, as FSDP does.

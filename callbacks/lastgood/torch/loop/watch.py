@@ -10,6 +10,7 @@ from torch import nn
 from lastgood.core.batch import Draw
 from lastgood.runtime.capture import Capture
 from lastgood.runtime.run_state import RunStatus
+from lastgood.torch import raw
 from lastgood.torch.capture.entries import StateEntry, Weights
 from lastgood.torch.checks.fused import Launched
 from lastgood.torch.loop.model_calls import NO_REPLAY, ModelCalls, ModelWindow
@@ -39,7 +40,8 @@ class _OtherModule(StateEntry):
         return self._capture()
 
     def write(self, value: Capture) -> None:
-        if any(t.isnan().any() for t in [*self.owner.parameters(), *self.owner.buffers()]):
+        tensors = map(raw.stored_values, [*self.owner.parameters(), *self.owner.buffers()])
+        if any(tensor.isnan().any() for tensor in tensors):
             value.restore()
 
 

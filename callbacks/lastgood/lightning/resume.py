@@ -248,7 +248,8 @@ class ResumeState:
         logged = files.read(saved["logged"]) if saved["logged"] else None
         if logged:
             logged_metrics.load(logged, internals, patches)
-        if logged and "gathered" in logged and self._gathered:
+        # A checkpoint from the last of `max_steps` may be resumed with more.
+        if logged and "gathered" in logged and self._gathered and internals.ends_epoch:
             self._gathered.load(logged["gathered"], self._trainer.strategy.root_device)
             if not logged["gathered"]["is_whole"]:
                 _warn_inexact("of the long lists in the module, only the last items were saved")

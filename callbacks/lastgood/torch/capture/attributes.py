@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lastgood.runtime import held
 from lastgood.runtime.capture import Bindings, Capture, Items
 from lastgood.runtime.walk import ATOMS
 from lastgood.torch import raw, tree
@@ -141,20 +140,13 @@ class PlainAttributes(StateEntry):
                     del namespace.attributes[key]
 
     def _scan(self) -> None:
-        """A log of plain numbers began empty, and stays watched while it is cheap to copy."""
-        known = set(self._watched)
-
-        def may_gather(place: _Place, value: object) -> bool:
-            most = held.MAX_ITEMS if place in known else 0
-            return isinstance(value, list | dict | deque) and len(value) <= most
-
         self._watched = [
             (position, key)
             for position, attributes in enumerate(self._dicts)
             for key, value in attributes.items()
             if key not in _MODULES_OWN
             and type(value) not in ATOMS
-            and (may_gather((position, key), value) or _tensors_in(value))
+            and ((isinstance(value, list | dict | deque) and not value) or _tensors_in(value))
         ]
         if not self._watched:
             self.large = []
@@ -194,8 +186,8 @@ class PlainAttributes(StateEntry):
 
     def _is_spoilt(self, kept: _Kept, place: _Place) -> bool:
         position, key = place
-        container = kept.containers.get(place)
-        old = _numbers_in(container.saved[0][1] if container else kept.bindings[position][key])
+        held = kept.containers.get(place)
+        old = _numbers_in(held.saved[0][1] if held else kept.bindings[position][key])
         values = {raw.view_key(t): kept.copies[id(t)].load() for t in kept.tensors.get(place, ())}
         old = [values.get(raw.view_key(t), t) if raw.is_dense(t) else t for t in old]
         return is_spoilt(_numbers_in(self._dicts[position].get(key)), old)

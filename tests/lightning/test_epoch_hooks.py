@@ -11,6 +11,7 @@ import torchmetrics
 from lastgood.lightning import LastGood
 from tests.lightning.support import At, Crash, Module, crash, fit, state_of
 from tests.torch.support import assert_same, batches
+from tests.versions import needs
 
 
 def run(model, *callbacks, **options):
@@ -71,6 +72,7 @@ def test_a_resumed_epoch_keeps_its_scheduled_accumulation(tmp_path):
     assert_same(state_of(resumed), state_of(run(Module, *callbacks())))
 
 
+@needs("lightning>=2.5")  # an older one calls the hook again by itself
 def test_a_hook_that_cannot_run_twice_does_not_end_the_resume(tmp_path, said):
     class Once(Module):
         def on_train_epoch_start(self):

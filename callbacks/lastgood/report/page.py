@@ -1,21 +1,20 @@
-"""A run as one HTML page, which runs no script and loads nothing. Every plain string is text."""
+"""A run as one HTML page, which runs no script and loads nothing."""
 
-import html
 import linecache
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 
 import numpy as np
 
-from lastgood.core import display
 from lastgood.core.incident import Incident, Origin
 from lastgood.report import charts, growth
 from lastgood.report.charts import Curve
 from lastgood.report.groups import Group, tally
 from lastgood.report.growth import Growth
+from lastgood.report.markup import Markup, swatch, table, tag
 from lastgood.report.summary import Summary
 from lastgood.report.text import counted, moment, size
 from lastgood.storage.history import Layers, Stretch
@@ -46,34 +45,6 @@ _FULL = 50  # diagnoses
 _BRIEF = 200  # more of them, in a table
 _EVENTS = 30
 _LONGEST = 2000  # characters
-
-
-class Markup(str):
-    """HTML that this package made. Any operation on it gives a plain string, which is escaped."""
-
-
-def tag(name: str, *children: object, **attributes: str) -> Markup:
-    """None is left out. An attribute's name may end in `_`, and has `_` for `-`."""
-    pairs = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{html.escape(display.line(value))}"'
-        for key, value in attributes.items()
-    )
-    content = "".join(
-        child if isinstance(child, Markup) else html.escape(display.lines(str(child)), quote=False)
-        for child in children
-        if child is not None
-    )
-    return Markup(f"<{name}{pairs}>{content}</{name}>")
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
-    head = tag("tr", *(tag("th", heading) for heading in headings))
-    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("table", tag("thead", head), tag("tbody", *body))
-
-
-def swatch(colour: str) -> Markup:
-    return tag("span", class_="swatch", style=f"background:{colour}")
 
 
 def render(summary: Summary, history: Sequence[Stretch | Layers]) -> str:

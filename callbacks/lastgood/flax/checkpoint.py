@@ -468,8 +468,7 @@ def _positions_as_stored(state_layout: StateLayout, stored_names: Collection[str
     ]
     for record in sorted(records, key=len, reverse=True):
         if f"{pytree.name_of(record)}.skipped" not in stored_names:
-            children = pytree.children(pytree.at(tree, record[:-1]))
-            fields = {pytree.name_of((key,)): child for key, child in children.items()}
+            fields = pytree.fields(pytree.at(tree, record[:-1]))
             del fields[FIELD]
             old = fields[INNER_STATE] if fields.keys() == {INNER_STATE} else fields
             tree = pytree.replace(tree, {record[:-1]: old})

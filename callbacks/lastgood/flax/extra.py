@@ -157,7 +157,9 @@ def _encode(name: str, value: Any) -> Any:
         return {"dict": [_encode(name, list(item)) for item in value.items()]}
     elif not (jax.tree_util.all_leaves([value]) or pytree.is_nnx(value)):
         # Functions come from the program again, as in an Equinox module.
-        fields = {key: child for key, child in _fields(value).items() if not _is_function(child)}
+        fields = {
+            key: child for key, child in pytree.fields(value).items() if not _is_function(child)
+        }
         return {"node": [type(value).__name__, _encode(name, fields)]}
     raise TypeError(
         f"The state of `extra[{name!r}]` holds a {type(value).__name__}. Only numbers, text, "
@@ -197,7 +199,7 @@ def _decode(stored: Any, like: Any = None) -> Any:
 
 def _decode_node(kind: str, stored: Any, like: Any) -> Any:
     """Only the program has the class of a pytree's node, and its static fields."""
-    own = _fields(like) if type(like).__name__ == kind else {}
+    own = pytree.fields(like) if type(like).__name__ == kind else {}
     fields = own | _decode(stored, own)
     if type(like).__name__ != kind or len(fields) != len(own):
         raise ValueError(
@@ -205,10 +207,6 @@ def _decode_node(kind: str, stored: Any, like: Any) -> Any:
             f"one like it in that place ahead of `restore`, where there is a {type(like).__name__}."
         )
     return jax.tree.structure(like, lambda node: node is not like).unflatten(fields.values())
-
-
-def _fields(node: Any) -> dict[str, Any]:
-    return {pytree.name_of((key,)): child for key, child in pytree.children(node).items()}
 
 
 def _is_function(value: Any) -> bool:

@@ -114,6 +114,11 @@ def children(node: PyTree) -> dict[Any, PyTree]:
     return {path[0]: child for path, child in found}
 
 
+def fields(node: PyTree) -> dict[str, PyTree]:
+    """A node's children, under their names."""
+    return {name_of((key,)): child for key, child in children(node).items()}
+
+
 def replace(tree: PyTree, new: Mapping[KeyPath, PyTree]) -> PyTree:
     """`tree` with other subtrees at these paths. Whatever is not on the way there stays itself."""
     on_the_way = {path[:length] for path in new for length in range(len(path))}

@@ -79,7 +79,7 @@ def _choose(
 ) -> tuple[list[Folder], str]:
     """The folder and the one to take if that is in use, and why this is no restart of a fit."""
     own = base / re.sub(r"[^\w.=+-]", "_", f"{tag['name']}-{tag['version']}")
-    inside = [base / name for name, is_folder in base.entries().items() if is_folder]
+    inside = [base / name for name in base.subfolders()]
     tagged = {folder: found for folder in (base, *inside) if (found := _read_tag(folder))}
     for folder, other in tagged.items():
         if (other["name"], other["version"]) == (tag["name"], tag["version"]):

@@ -17,6 +17,7 @@ from lastgood.storage import failed_batch, runs
 from lastgood.storage.failed_batch import FailureSource
 from lastgood.torch import _compat, rng, tree
 from lastgood.torch.inventory import TorchInventory
+from lastgood.torch.loop.wrapped import as_one_batch
 from lastgood.torch.replay import error_evidence, finite_values
 from lastgood.torch.replay.runner import FailedStep, TorchReplay
 from lastgood.torch.replay.side_effects import UndoSideEffects
@@ -144,13 +145,12 @@ class _FunctionWindow(TorchWindow):
         given = [getattr(fn, "__self__", fn), *args, *kwargs.values()]
         self._given_modules = [owner for owner in given if isinstance(owner, nn.Module)]
         self._effects = UndoSideEffects()
-        single = len(args) == 1 and not kwargs
+        call, batch = as_one_batch(fn, args, kwargs)
 
         def run(batch: Any) -> list[Tensor]:
-            return _losses_in(fn(batch) if single else fn(*batch["args"], **batch["kwargs"]))
+            return _losses_in(call(batch))
 
         roots = [("fn", fn), *((type(value).__name__, value) for value in given[1:])]
-        batch = args[0] if single else {"args": args, "kwargs": kwargs}
         self.record(RecordedCall(run, batch, None, roots.copy, find_loss=list))
 
     def failed_phase(self) -> Phase | None:
@@ -217,7 +217,7 @@ def _load_weights(model: nn.Module, checkpoint: str | None) -> None:
         raise ValueError("`model=` needs a halt that left a checkpoint, or that halt's `dirpath`.")
     parent, _, name = checkpoint.rpartition("/")
     folder = runs.locate(parent)
-    if folder.entries().get(name):
+    if name in folder.subfolders():
         raise ValueError(
             f"`model=` loads a single file, but {checkpoint} is a folder, as a Hugging Face or a "
             "sharded checkpoint is. Load the weights from it yourself, and leave `model=` out."

@@ -47,7 +47,7 @@ FOR_FRONT_ENDS = {
     "cursor",
 }
 FOR_FRONT_ENDS |= {"early_stop", "user_saves", "capture", "walk", "inventory", "window"}
-FOR_FRONT_ENDS |= {"deaths", "guarded_method", "held"}
+FOR_FRONT_ENDS |= {"deaths", "guarded_method", "held", "streams"}
 # Undocumented names of the frameworks that have no underscore to give them away.
 INTERNALS = {
     *("fit_loop", "epoch_loop", "prefetch_batches", "has_reset", "forked_name", "batch_progress"),

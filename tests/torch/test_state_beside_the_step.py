@@ -1,12 +1,13 @@
 """What a loop keeps or edits beside its step comes through a skip as it should."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
 
 import lastgood
+from lastgood.cli.main import main
 from lastgood.torch import Guard
 from tests.support import DEVICE, actions
 from tests.torch.support import assert_same, batches, is_finite, network, without
@@ -123,3 +124,96 @@ def test_extra_may_name_the_model_and_the_optimizer_again(tmp_path):
             guard.watch(loss_of(model, batch)).backward()
             optimizer.step()
     assert (guard.step, actions(tmp_path)) == (8, [(4, "skip")])
+
+
+def test_a_watched_loop_that_passes_over_a_bad_loss_by_itself_loses_no_other_batch(tmp_path):
+    def train(folder, data):
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+        with Guard(folder, model, optimizer) as guard:
+            for _, batch in guard.steps(data):
+                loss = guard.watch(loss_of(model, batch))
+                if not loss.isfinite():
+                    continue
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+        return model.state_dict()
+
+    state = train(tmp_path / "bad", batches(bad=[4]))
+    assert actions(tmp_path / "bad") == [(4, "skip")]
+    assert_same(state, train(tmp_path / "twin", without(batches(), [4])))
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_average_in_a_dict_goes_back_in_a_rollback(nested, resumed, tmp_path):
+    def train(data):
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        start = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+        kept = {"ema": start, "steps": 0} if nested else start
+        best = {"state": copy.deepcopy(start)}
+        extra = {"kept": kept, "best": best}
+        with Guard(
+            tmp_path, model, optimizer, extra=extra, policy={"max_skips": 0}, diagnose=False
+        ) as guard:
+            guard.restore()
+            for _, batch in guard.steps(data):
+                optimizer.zero_grad()
+                scale = torch.nan if guard.step == 6 else 1
+                guard.watch(loss_of(model, batch) * scale).backward()
+                optimizer.step()
+                if guard.last_incident:
+                    return kept, best, guard.last_incident.restored_step
+                for name, weight in model.named_parameters():
+                    (kept["ema"] if nested else kept)[name].lerp_(weight.detach(), 0.5)
+                best["state"] = copy.deepcopy(kept["ema"] if nested else kept)
+                if nested:
+                    kept["steps"] += 1
+                history[guard.step] = copy.deepcopy(best["state"])
+
+    history = {0: {name: weight.detach() for name, weight in network().named_parameters()}}
+    if resumed:
+        train(batches(3))
+    kept, best, step = train(batches(8))
+    assert step < 6
+    assert_same(kept["ema"] if nested else kept, history[step])
+    assert_same(best["state"], history[6])
+    assert kept.get("steps", 6) == 6
+
+
+@pytest.mark.parametrize("stop", [(0, 2), (1, 0), (1, 2)])
+def test_an_epochs_metrics_and_sums_resume_with_what_they_have_gathered(stop, tmp_path):
+    from torchmetrics import CatMetric, MeanMetric, MetricCollection, MinMetric
+
+    def train(folder, stop=None):
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+        metrics = MetricCollection([MeanMetric(), CatMetric(), MinMetric()]).to(DEVICE)
+        sums = {"loss": 0.0}
+        with (
+            suppress(KeyboardInterrupt),
+            Guard(folder, model, optimizer, extra={"metrics": metrics, "sums": sums}) as guard,
+        ):
+            guard.restore()
+            for epoch in range(2):
+                metrics.reset()
+                sums["loss"] = 0.0
+                for index, batch in guard.steps(batches(4)):
+                    if (epoch, index) == stop:
+                        raise KeyboardInterrupt
+                    optimizer.zero_grad()
+                    loss = guard.watch(loss_of(model, batch))
+                    loss.backward()
+                    optimizer.step()
+                    metrics.update(loss)
+                    sums["loss"] += loss.item()
+                    scores.append(metrics.compute() | sums)
+
+    scores = []
+    train(tmp_path / "stopped", stop)
+    assert main(["scan", lastgood.latest(tmp_path / "stopped")]) == 0
+    train(tmp_path / "stopped")
+    train(tmp_path / "unbroken")
+    assert_same(scores[:8], scores[8:])

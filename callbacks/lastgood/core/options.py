@@ -64,3 +64,13 @@ def _as_policy(policy: object) -> Policy:
         if name not in known:
             raise TypeError(f"`policy` has no {name!r}. Its keys may be {', '.join(known)}.")
     return Policy(**policy)
+
+
+def check_extra(extra: object, example: str) -> dict[str, Any]:
+    """A guard's `extra`, as a dict of its own."""
+    if not isinstance(extra, Mapping | None):
+        raise TypeError(f"`extra` must be a dict, such as {example}, not {extra!r}.")
+    for name in extra or ():
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"The keys of `extra` must be names, not {name!r}.")
+    return dict(extra or {})

@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple
 
+from lastgood.runtime.capture import RandomStream
+from lastgood.runtime.own_order import OwnOrder
+
 
 class Pass(NamedTuple):
     """A pass that is over: the batches that it drew, and whether the loop left before their end."""
@@ -16,6 +19,9 @@ class Pass(NamedTuple):
 class DataCursor:
     """Which pass over the data `Guard.steps` is in, and how many of its batches have been used.
 
+    Args:
+        streams: The random streams that a checkpoint resumes, with text for their states.
+
     Attributes:
         passes: Those that have begun.
         drawn: The batches of this pass that the loop has been given.
@@ -24,7 +30,8 @@ class DataCursor:
         resume_at: The `used` of the checkpoint that was resumed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, streams: Sequence[RandomStream] = ()) -> None:
+        self.order = OwnOrder(streams)
         self.passes = 0
         self.drawn = 0
         self.exhausted = False
@@ -36,6 +43,10 @@ class DataCursor:
     @property
     def position(self) -> tuple[int, int]:
         return self.passes, self.drawn
+
+    @property
+    def used_pass(self) -> int:
+        return self.used[0] if self.used else 0
 
     @property
     def previous_pass(self) -> Pass | None:
@@ -71,7 +82,7 @@ class DataCursor:
 
     def dump_passes(self) -> list[list[int]]:
         """The passes ahead of `used`, with those that are alike counted. -1 is for unknown."""
-        earlier = self._earlier[: self.used[0] if self.used else 0]
+        earlier = self._earlier[: self.used_pass]
         entries = ([done.batches, int(done.cut_short)] if done else [-1, 0] for done in earlier)
         return [[*entry, len(list(alike))] for entry, alike in groupby(entries)]
 

@@ -90,10 +90,15 @@ class LoopGuard(ABC):
         cursor.begin_pass()
         self._left_at = None
         self._begin_pass()
+        if this_pass <= resumed_pass and cursor.used:
+            cursor.order.repeat_pass(this_pass, is_used=this_pass == resumed_pass)
+        else:
+            cursor.order.begin_pass(this_pass, hasattr(data, "dataset"), cursor.used_pass)
         if this_pass < resumed_pass:
             log.info("Pass %d over the data was finished before the resume.", this_pass)
             done = cursor.finished_pass(isinstance(data, Iterator))
             self._skip_pass(data, done.batches if done and done.cut_short else None)
+            cursor.order.await_pass(cursor.passes)
             return
         start = used if this_pass == resumed_pass else 0
         cursor.drawn = start
@@ -109,6 +114,9 @@ class LoopGuard(ABC):
         except GeneratorExit:
             self._note_leaving(this_pass, _compat.place_of_leaving())
             raise
+        finally:
+            if self._run.state.is_training and cursor.passes == this_pass + 1:
+                cursor.order.await_pass(cursor.passes)
         cursor.exhausted = not was_left
 
     def close(self) -> None:
@@ -175,6 +183,7 @@ class LoopGuard(ABC):
         with self._run.starting():
             notes = self._run.directory.passed_notes(digest)
             found = None if notes else self._run.directory.resume_point()
+            self._cursor.order.load([])
             if found is None:
                 yield notes
                 return

@@ -2,7 +2,6 @@
 
 import array
 import functools
-import random
 import sys
 import threading
 import weakref
@@ -23,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lastgood.diagnosis import frames
-from lastgood.runtime import _compat, fence
+from lastgood.runtime import _compat, fence, streams
 from lastgood.runtime.capture import (
     Attributes,
     Bindings,
@@ -33,7 +32,6 @@ from lastgood.runtime.capture import (
     Globals,
     Items,
     Length,
-    RandomStream,
     Values,
 )
 
@@ -170,15 +168,7 @@ class Walk:
             return Values(name, value) if value.flags.writeable and value.dtype != object else None
         if kind in (bytearray, array.array) and len(value) <= _MAX_COPIED_FAR:
             return Bytes(name, value)
-        if issubclass(kind, np.random.Generator):
-            bits = value.bit_generator
-            put = functools.partial(setattr, bits, "state")
-            return RandomStream(name, value, lambda: bits.state, put)
-        if issubclass(kind, np.random.RandomState):
-            return RandomStream(name, value, lambda: value.get_state(False), value.set_state)
-        if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-            return RandomStream(name, value, value.getstate, value.setstate)
-        return None
+        return None if kind is ModuleType else streams.of(name, value)
 
     def is_data_set(self, value: object) -> bool:
         """Whether it is one of the user's, which a loader's thread may be reading."""

@@ -168,6 +168,8 @@ class StoredRng(TypedDict):
 
     Attributes:
         other_devices: The generators of the further devices of that type, counting on from it.
+        loader_parts: The other generators that a loader draws from, and the states of its parts
+            that are in `extra`, by their paths in it.
     """
 
     python: Any
@@ -175,6 +177,15 @@ class StoredRng(TypedDict):
     torch: Any
     generators: list[Any]
     other_devices: NotRequired[list[Any]]
+    loader_parts: NotRequired[dict[str, Any]]
+
+
+class StoredPassDraws(TypedDict):
+    """The states of random streams around the start of one pass, as text, by their names."""
+
+    index: int
+    ahead: dict[str, str]  # after the pass before, of those that the loop has then drawn from
+    start: dict[str, str]  # as this one began
 
 
 # What a loop had done of its own work after the last step: all of it up to the next batch, all
@@ -192,6 +203,8 @@ class TorchRank(TypedDict):
     rng_at_pass: StoredRng | None  # when that pass began
     sources: dict[str, Any]  # its loaders and generators. Rank 0's are in `extra`
     passes: NotRequired[list[list[int]]]  # the earlier ones: [batches, cut short, passes in a row]
+    draws: NotRequired[list[StoredPassDraws]]
+    extra_at_pass: NotRequired[dict[str, int]]  # the digests of its small parts when the pass began
     loop: NotRequired[LoopStage]
     own: NotRequired[OwnParts]
 

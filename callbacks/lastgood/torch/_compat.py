@@ -250,6 +250,9 @@ def map_scheduler_rates(scheduler: object, change: Callable[[Any], Any]) -> None
 
 # Data loaders.
 
+_FINISHED = "_iterator_finished"  # in the state of torchdata's
+_STARTS_ONCE = ("persistent_workers", "_initial_iter_for_state_dict")
+
 
 def unwrap_loader(loader: object) -> object:
     """The loader inside Fabric's or Accelerate's."""
@@ -266,6 +269,30 @@ def without_progress_bar(data: Any) -> Any:
 def batches_held(loader: object) -> int:
     """How many batches a wrapper has taken from its loader and not handed on. Accelerate has 1."""
     return int(getattr(loader, "__dict__", {}).get("end_of_dataloader") is False)
+
+
+def stay_in_pass(loader: object) -> None:
+    """torchdata's loader would begin its next pass, if it was saved with nothing left to load."""
+    state = getattr(unwrap_loader(loader), "next_iter_state", None)
+    if state and state.get(_FINISHED):
+        state[_FINISHED] = False
+        count_pass(loader, is_whole=True)
+
+
+def start_as_before(loader: object, is_first_pass: bool) -> None:
+    """Call ahead of a resumed pass, so that the loader draws as many seeds as it did before.
+
+    Persistent workers draw theirs once. Accelerate starts torchdata's loader in `prepare`.
+    """
+    inner: Any = unwrap_loader(loader)
+    attributes = getattr(inner, "__dict__", {})
+    loaded = attributes.get("next_iter_state")
+    if loaded and loaded.get(_FINISHED):  # that is the pass before
+        inner.next_iter_state = None
+    elif is_first_pass and hasattr(loader, "dl_state_dict"):
+        inner.state_dict()
+    elif not (is_first_pass or loaded) and any(map(attributes.get, _STARTS_ONCE)):
+        iter(inner)
 
 
 def batches_in_flight(iterator: object) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
-_AVERAGE = frozenset(
+AVERAGE = frozenset(
     ["ema", "swa", "shadow", "shadows", "avg", "average", "averaged", "averaging", "polyak"]
 )
 _COUNT = frozenset(["n", "num", "count", "updates"])
@@ -29,7 +29,7 @@ def callbacks_with_average(module: nn.Module, callbacks: Iterable[T]) -> list[T]
 
 
 def _in_callback(callback: object, module: nn.Module) -> Iterator[tuple[object, str]]:
-    return _averages_in(callback, module, is_average=has_word(type(callback).__name__, _AVERAGE))
+    return _averages_in(callback, module, is_average=has_word(type(callback).__name__, AVERAGE))
 
 
 def _averages_in(
@@ -55,7 +55,7 @@ def _candidates(
 ) -> list[tuple[str, bool]]:
     """The attributes that may be part of an average, and whether each is named as one."""
     pairs = zip(names, kinds, strict=True)
-    named = ((n, has_word(n, _AVERAGE) or has_word(kind.__name__, _AVERAGE)) for n, kind in pairs)
+    named = ((n, has_word(n, AVERAGE) or has_word(kind.__name__, AVERAGE)) for n, kind in pairs)
     return [(name, says) for name, says in named if says or is_average]
 
 

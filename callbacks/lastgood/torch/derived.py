@@ -7,12 +7,12 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lastgood.torch import tree
-from lastgood.torch.averages import has_word
+from lastgood.torch.averages import AVERAGE, has_word
 from lastgood.torch.state import TrainingState
 
 # In the names of attributes: those that show that their owner judges scores, and the rest of that.
@@ -21,16 +21,53 @@ _SCORES = _JUDGES | {"kth", "wait", "counter", "bad", "stale", "improvement", "m
 _PLACES = frozenset(["step", "steps", "batch", "batches", "epoch", "epochs"])
 
 
+class _PartOfDict(NamedTuple):
+    """Some items of a dict, with the methods of an object that has a state dict."""
+
+    owner: dict[Any, Any]
+    keys: Sequence[Any]
+
+    def state_dict(self) -> dict[Any, Any]:
+        return {key: self.owner[key] for key in self.keys}
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        for key, item in state.items():
+            self.owner[key] = item
+
+
 def averages(state: TrainingState, weights: Sequence[Tensor]) -> list[Any]:
-    """The helpers whose state dict holds a tensor for most of the weights, such as an EMA."""
+    """What holds a tensor for most of the weights, such as an EMA: helpers, and parts of dicts."""
     known = {id(owner) for owner, _ in state.ema}
-    return [own for own in state.helpers if id(own) not in known and is_average(own, weights)]
+    helpers = [own for own in state.helpers if id(own) not in known and is_average(own, weights)]
+    dicts = [(name, own) for name, own in state.extra.items() if isinstance(own, dict)]
+    parts = (_PartOfDict(own, averaged_keys(name, own, weights)) for name, own in dicts)
+    return helpers + [part for part in parts if part.keys]
 
 
 def is_average(helper: Any, weights: Sequence[Tensor]) -> bool:
-    held: Counter[object] = Counter()
     with suppress(Exception):  # it has no state dict, or none yet
-        held.update(tensor.shape for _, tensor in tree.leaves(helper.state_dict(), tree.is_tensor))
+        return _mirrors(helper.state_dict(), weights)
+    return False
+
+
+def averaged_keys(name: str, items: dict[Any, Any], weights: Sequence[Tensor]) -> list[Any]:
+    """Those under which a dict keeps an average. A best model goes with its score, and stays."""
+
+    def may_mirror(value: object) -> bool:
+        """Anything much longer than a state dict is a log or a table, and slow to look through."""
+        return isinstance(value, dict | list | tuple) and len(value) < 8 * len(weights) + 64
+
+    if not may_mirror(items):
+        return []
+    if any(has_word(word, _JUDGES) for word in (name, *items) if isinstance(word, str)):
+        items = {key: item for key, item in items.items() if has_word(f"{name} {key}", AVERAGE)}
+    nested = [key for key, item in items.items() if may_mirror(item) and _mirrors(item, weights)]
+    flat = {key: item for key, item in items.items() if isinstance(item, Tensor)}
+    return [*nested, *flat] if _mirrors(flat, weights) else nested
+
+
+def _mirrors(state: object, weights: Sequence[Tensor]) -> bool:
+    held = Counter(tensor.shape for _, tensor in tree.leaves(state, tree.is_tensor))
     return 2 * (held & Counter(weight.shape for weight in weights)).total() > len(weights)
 
 

@@ -239,8 +239,8 @@ class Guard(LoopGuard):
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
         data = _compat.without_progress_bar(data)
         if self._objects.has(data):
-            return  # it has resumed by itself
-        if hasattr(data, "dataset"):
+            _compat.count_pass(data, is_whole=count is None)  # the rest is in its state
+        elif hasattr(data, "dataset"):
             self._events.position.skip_pass(data, count)
         else:
             super()._skip_pass(data, count)

@@ -2,12 +2,16 @@
 
 import ctypes
 import random
-from collections.abc import Iterable, Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 
+from lastgood.runtime import streams
+from lastgood.runtime.capture import RandomStream
 from lastgood.storage.schema import StoredRng
 from lastgood.torch import tree
 
@@ -33,7 +37,30 @@ def generators_of(loaders: Iterable[object]) -> list[torch.Generator]:
     return found
 
 
-def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) -> RngState:
+def text_stream(name: str, value: object) -> RandomStream | None:
+    """The entry for a generator of any library, with text for its states. Otherwise None."""
+    if isinstance(value, torch.Generator):
+        return _as_text(name, value.get_state, value.set_state)
+    stream = streams.of(name, value)
+    return stream and streams.as_text(stream)
+
+
+def global_streams(device: torch.device) -> list[RandomStream]:
+    """With text for their states."""
+    named = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+    found = [text_stream(name, value) for name, value in named.items()]
+    if device.type not in ("cpu", "meta"):
+        module = torch.get_device_module(device)
+        put = partial(module.set_rng_state, device=device)
+        found.append(_as_text(device.type, partial(module.get_rng_state, device), put))
+    return [*filter(None, found)]
+
+
+def capture(
+    device: torch.device,
+    generators: Sequence[torch.Generator] = (),
+    loader_parts: Sequence[RandomStream] = (),
+) -> RngState:
     """The streams' state. It is quick enough for every step; `storable` makes it fit to save."""
     state = {
         "python": random.getstate(),
@@ -41,6 +68,8 @@ def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) ->
         "torch": torch.get_rng_state(),
         "generators": [generator.get_state() for generator in generators],
     }
+    if loader_parts:
+        state["loader_parts"] = {part.name: part.read() for part in loader_parts}
     if device.type not in ("cpu", "meta"):
         module = torch.get_device_module(device)
         state[device.type] = module.get_rng_state(device)
@@ -65,8 +94,14 @@ def storable(state: RngState) -> StoredRng:
 
 
 def restore(
-    state: RngState, device: torch.device, generators: Sequence[torch.Generator] = ()
+    state: RngState,
+    device: torch.device,
+    generators: Sequence[torch.Generator] = (),
+    loader_parts: Sequence[RandomStream] = (),
 ) -> None:
+    for part in loader_parts:
+        if part.name in state.get("loader_parts", ()):
+            part.write(state["loader_parts"][part.name])
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(state["numpy"])
@@ -79,6 +114,15 @@ def restore(
         module.set_rng_state(on_device.cpu(), device)
         for other, saved in zip(_others(device), state.get("other_devices", ()), strict=False):
             module.set_rng_state(saved.cpu(), other)
+
+
+def _as_text(
+    name: str, get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], object]
+) -> RandomStream:
+    def write(text: str) -> None:
+        put(torch.frombuffer(bytearray(b64decode(text)), dtype=torch.uint8))
+
+    return RandomStream(name, get, lambda: b64encode(get().numpy().data).decode(), write)
 
 
 def _others(device: torch.device) -> list[torch.device]:

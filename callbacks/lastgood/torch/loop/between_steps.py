@@ -41,11 +41,20 @@ class BetweenSteps:
     It has if `extra` holds more than loaders, scalers and per-step schedulers. Otherwise it is
     watched after its first steps, its first pass and each save, and a save that came too early is
     made again.
+
+    Args:
+        on_draw_within_step: Is called if the loop comes back for a batch with a step still open.
     """
 
     def __init__(
-        self, guard: StepGuard, objects: LoopObjects, position: DataPosition, comm: Communicator
+        self,
+        guard: StepGuard,
+        objects: LoopObjects,
+        position: DataPosition,
+        comm: Communicator,
+        on_draw_within_step: Callable[[], None],
     ) -> None:
+        self._on_draw_within_step = on_draw_within_step
         self._guard = guard
         self._run = guard.run
         self._objects = objects
@@ -60,8 +69,8 @@ class BetweenSteps:
     def resume(self, saved: TorchRank) -> None:
         """Call once a checkpoint with this position is loaded, ahead of `start`."""
         ended = saved.get("loop") == "ended"
-        repeats = saved["used"] and (saved["used"][0] or ended)
-        self._repeated = RepeatedWork(self._objects, ended) if repeats else None
+        at_pass = saved.get("extra_at_pass", {})
+        self._repeated = RepeatedWork(self._objects, ended, at_pass) if saved["used"] else None
 
     def start(self) -> None:
         """Call when the run starts or resumes."""
@@ -121,6 +130,8 @@ class BetweenSteps:
         try:
             while True:
                 self._draw_thread = threading.get_ident()
+                if self._guard.attempt and self._draw_thread == self._step_thread:
+                    self._on_draw_within_step()
                 if (self._works or self._probe or not index) and self.is_at_rest():
                     is_last = 0 < length - index <= position.batches_in_attempt
                     batch = self._draw(batches, is_first=index == start, is_last=is_last)
@@ -157,8 +168,8 @@ class BetweenSteps:
         )
 
     def _draw(self, batches: Iterator[T], is_first: bool, is_last: bool) -> T:
-        if self._probe and not is_first:
-            self._probe.rng_moved |= self._position.rng_has_moved()
+        if self._probe and not is_first and self._position.rng_has_moved():
+            self._seen_to_work = self._probe.rng_moved = True
         move_to_draw = self._position.mark()
         try:
             batch = next(batches, _END)
@@ -167,6 +178,9 @@ class BetweenSteps:
             raise
         # At the end of a pass, the loop's work for the epoch is still to come.
         has_batch = batch is not _END
+        if self._defers and not (has_batch or is_first):
+            move_to_draw()
+            self._position.stage = None
         if self._probe or self._run.saves.has_deferred:
             has_batch = all(self._comm.all_gather(has_batch))
         if has_batch:

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Any, TypeVar
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Generator, Tensor
 from torch.utils.data import (
@@ -17,7 +17,8 @@ from torch.utils.data import (
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.held import MAX_ITEMS, held
 from lastgood.storage.schema import LoopStage, TorchRank
-from lastgood.torch import _compat, rng
+from lastgood.torch import _compat, loader_parts, rng
+from lastgood.torch.loop import repeated_work
 from lastgood.torch.loop.objects import LoopObjects
 from lastgood.torch.rng import RngState
 
@@ -26,6 +27,13 @@ T = TypeVar("T")
 _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 log = logging.getLogger("lastgood")
+
+
+class _PassStart(NamedTuple):
+    """How a pass began: the random streams, and the digests of the loop's sums."""
+
+    rng: RngState
+    digests: dict[str, int]
 
 
 class DataPosition:
@@ -38,7 +46,8 @@ class DataPosition:
     """
 
     def __init__(self, objects: LoopObjects) -> None:
-        self.cursor = DataCursor()
+        in_extra = (rng.text_stream(f"extra.{name}", v) for name, v in objects.extra.items())
+        self.cursor = DataCursor([*rng.global_streams(objects.device), *filter(None, in_extra)])
         self.source_states: dict[str, Any] = {}
         self.stage: LoopStage | None = None
         self.batches_in_attempt = 1
@@ -47,13 +56,13 @@ class DataPosition:
         self._dicts_at_draw: dict[str, Any] = {}
         self._resumes_at_draw = False
         self._rng = rng.capture(objects.device)
-        self._rng_at_pass: RngState | None = None  # of this position's pass
-        self._rng_at_latest_pass: RngState | None = None
+        self._pass: _PassStart | None = None  # this position's
+        self._latest_pass: _PassStart | None = None
         self._rng_at_resume: RngState | None = None  # until the first pass or attempt
 
     def end_attempt(self) -> None:
         self._rng = rng.capture(self._objects.device)
-        self._rng_at_pass = self._rng_at_latest_pass
+        self._pass = self._latest_pass
         self._rng_at_resume = None
         self.source_states = self._objects.data_source_states()
         passes, used = self.cursor.used or (0, 0)
@@ -79,7 +88,7 @@ class DataPosition:
         def move_to_draw() -> None:
             self.cursor.used = used
             self._rng = rng_state
-            self._rng_at_pass = self._rng_at_latest_pass
+            self._pass = self._latest_pass
             self.source_states = source_states
             self._dicts_at_draw = dicts
             self.stage = "next batch"
@@ -94,9 +103,11 @@ class DataPosition:
         stored: TorchRank = {
             "used": self.cursor.used,
             "rng": rng.storable(self._rng),
-            "rng_at_pass": rng.storable(self._rng_at_pass) if self._rng_at_pass else None,
+            "rng_at_pass": rng.storable(self._pass.rng) if self._pass else None,
+            "extra_at_pass": self._pass.digests if self._pass else {},
             "sources": self.source_states if with_sources else {},
             "passes": self.cursor.dump_passes(),
+            "draws": self.cursor.order.dump(self.cursor.used_pass) if self.cursor.used else [],
         }
         if self.stage:
             stored["loop"] = self.stage
@@ -109,9 +120,12 @@ class DataPosition:
         self.stage = None
         self._resumes_at_draw = saved.get("loop") == "next batch" and saved["used"] is not None
         if own:
-            self._rng_at_pass = self._rng_at_latest_pass = saved["rng_at_pass"]
+            at_pass = saved["rng_at_pass"]
+            digests = saved.get("extra_at_pass", {})
+            self._pass = self._latest_pass = _PassStart(at_pass, digests) if at_pass else None
             rng.restore(saved["rng"], self._objects.device)
             self._rng_at_resume = rng.capture(self._objects.device, self._generators)
+            self.cursor.order.load(saved.get("draws", ()))
 
     def skip_pass(self, data: object, count: int | None) -> None:
         """Takes a loader through `count` batches of a finished pass, or all, and loads none.
@@ -128,27 +142,33 @@ class DataPosition:
         self, data: Iterable[T], start: int, skip_to_start: Callable[[], Iterator[T]]
     ) -> Iterator[T]:
         """The batches from `start` on. After a resume, they are shuffled as they were before."""
-        device = self._objects.device
+        objects = self._objects
         loader = _compat.without_progress_bar(data)
         generators = rng.generators_of([loader]) + self._generators
+        resumes_itself = objects.has(loader)
+        parts = [] if resumes_itself else loader_parts.of(loader, objects.has)
         resumed = self._rng_at_resume if start or self._resumes_at_draw else None
         self._rng_at_resume = None
-        if self._objects.has(loader):
-            batches = iter(data)  # it has resumed by itself
-        elif resumed and self._rng_at_pass:
+        if not (resumed and self._pass):
+            digests = repeated_work.digests_of_sums(objects)
+            self._latest_pass = _PassStart(rng.capture(objects.device, generators, parts), digests)
+        if resumes_itself and start:
+            _compat.stay_in_pass(loader)
+        if resumed and self._pass and not (resumes_itself and _saves_its_order(loader)):
             if getattr(loader, "persistent_workers", False):
                 log.warning(
                     "The resume is not exact for random augmentation in persistent workers."
                 )
-                if self.cursor.passes > 1:
-                    iter(loader)  # starting the workers draws a seed, which later passes do not
-            rng.restore(self._rng_at_pass, device, generators)
-            batches = skip_to_start()
+            _compat.start_as_before(loader, is_first_pass=self.cursor.passes == 1)
+            with loader_parts.keeping_saved(parts):
+                rng.restore(self._pass.rng, objects.device, generators, parts)
+                batches = _shuffled_now(data, start) if resumes_itself else skip_to_start()
+        elif resumes_itself:
+            batches = iter(data)
         else:
-            self._rng_at_latest_pass = rng.capture(device, generators)
             return skip_to_start()
         if resumed:
-            rng.restore(resumed, device, self._generators)
+            rng.restore(resumed, objects.device, self._generators)
         return batches
 
     def _own_indices(self, loader: DataLoader[Any]) -> Iterable[object]:
@@ -157,6 +177,19 @@ class DataPosition:
         sampler = loader.sampler if loader.batch_size else indices
         is_saved = type(sampler) in _PLAIN_SAMPLERS or self._objects.has(sampler)
         return () if is_saved or isinstance(loader.dataset, IterableDataset) else indices
+
+
+def _saves_its_order(loader: object) -> bool:
+    """PyTorch's own shuffling has no state, so a stateful loader skips into whatever it draws."""
+    batcher = getattr(_compat.unwrap_loader(loader), "batch_sampler", None)
+    batcher = getattr(batcher, "batch_sampler", batcher)  # within Accelerate's for one rank
+    return not isinstance(getattr(batcher, "sampler", None), RandomSampler)
+
+
+def _shuffled_now(data: Iterable[T], start: int) -> Iterator[T]:
+    """The rest of a stateful loader's pass. Its sampler shuffles at the first draw."""
+    batches = iter(data)
+    return chain([*islice(batches, min(start, 1))], batches)
 
 
 def _copy_if_count(item: object) -> object:

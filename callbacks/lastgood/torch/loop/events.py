@@ -54,7 +54,9 @@ class LoopEvents(FrontEnd):
         self._watcher: Watcher | None = Watcher(
             self.guard, objects, self._end_step, lambda: self.samples.current, options.diagnose
         )
-        self.between = BetweenSteps(self.guard, objects, self.position, self._comm)
+        self.between = BetweenSteps(
+            self.guard, objects, self.position, self._comm, self._end_if_given_up
+        )
         self._late = options.late
         self._last_window_length: int | None = None
         self._in_call = False
@@ -180,6 +182,14 @@ class LoopEvents(FrontEnd):
         position = self._checkpoint_io.load_for_resume(source, self._run, lr)
         self._objects.accumulation.restart_window()
         self.between.resume(position)
+
+    def _end_if_given_up(self) -> None:
+        """A watched loop may see a bad loss itself, and go on to its next batch with no update."""
+        attempt = self.guard.attempt
+        if not (self._watcher and attempt) or attempt.checks.saw_backward or attempt.called:
+            return
+        if self._comm.world_size == 1 and attempt.check_so_far():
+            self._watcher.end_step()
 
     def _begin_window(self) -> Attempt:
         guard = self.guard

@@ -15,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lastgood.core.errors import CannotResume
+from lastgood.core.options import check_extra
 from lastgood.detection.finite import Suspect
 from lastgood.storage.schema import TorchCheckpoint
 from lastgood.torch import _compat, derived, tree, unsupported
 from lastgood.torch.accelerated import Accumulation
-from lastgood.torch.checkpoint import files, plain_classes, trial
+from lastgood.torch.checkpoint import trial
+from lastgood.torch.loop import stateful
 from lastgood.torch.optimizers import shards_its_state, weights_of
 from lastgood.torch.protect import nan_suspects
 from lastgood.torch.state import TensorIndex, TrainingState
@@ -35,6 +37,7 @@ class LoopObjects:
         state: Those of them that a step changes, and a rollback rewinds.
         loop_state: What the loop itself may bring up to date in `extra`, between two steps.
         dicts: Those of that which are dicts, of any class that has no `state_dict` of its own.
+        sums: The names of those that may hold a pass's sums: dicts, metrics and small objects.
     """
 
     def __init__(
@@ -56,9 +59,7 @@ class LoopObjects:
             raise TypeError(
                 f"`optimizer` must be an optimizer, or a list of them, not {optimizer!r}."
             )
-        if not isinstance(extra, Mapping | None):
-            raise TypeError(f'`extra` must be a dict, such as {{"scheduler": s}}, not {extra!r}.')
-        extra = extra or {}
+        extra = check_extra(extra, example='{"scheduler": s}')
         self.model = _compat.unwrap_model(model)
         self.optimizers = [_compat.unwrap_optimizer(o) for o in given]
         self.extra = {name: _unwrap(value) for name, value in extra.items()}
@@ -70,11 +71,11 @@ class LoopObjects:
             if scaler is not None and not self.has(scaler):
                 self.extra[name] = scaler
         for name, value in self.extra.items():
-            _require_storable(name, value)
+            stateful.require_storable(name, value)
 
         values = list(self.extra.values())
         modules = {name: v for name, v in self.extra.items() if isinstance(v, nn.Module)}
-        schedulers = [value for value in values if _is_scheduler(value)]
+        schedulers = [value for value in values if stateful.is_scheduler(value)]
         helpers = [v for v in values if _is_plain_state(v) and not isinstance(v, dict)]
         self.state = TrainingState(
             {"": self.model, **modules},
@@ -99,6 +100,7 @@ class LoopObjects:
             for name, value in self.extra.items()
             if isinstance(value, dict) and not hasattr(value, "state_dict")
         }
+        self.sums = [n for n, v in self.loop_state.items() if n in self.dicts or _may_be_a_sum(v)]
         at_start = self.states_of(self.state.extra)
         self._nan_at_start = {suspect.name for suspect in nan_suspects(at_start, scalars=True)}
 
@@ -114,29 +116,29 @@ class LoopObjects:
 
     def data_source_states(self) -> dict[str, Any]:
         """The state of the loaders and generators in `extra`."""
-        return {name: _state_of(value) for name, value in self._data_sources.items()}
+        return {name: stateful.state_of(value) for name, value in self._data_sources.items()}
 
     def states_of(self, names: Iterable[str]) -> dict[str, Any]:
         """For a look that no save depends on, so a state that cannot be read now is left out."""
         states = {}
         for name in names:
             with suppress(Exception):
-                states[name] = _state_of(self.extra[name])
+                states[name] = stateful.state_of(self.extra[name])
         return states
 
     def extra_states(self, names: Iterable[str], given: Mapping[str, Any]) -> dict[str, Any]:
         """For a save: the states that are `given`, and the live ones of the rest."""
-        return {n: given[n] if n in given else _state_of(self.extra[n]) for n in names}
+        return {n: given[n] if n in given else stateful.state_of(self.extra[n]) for n in names}
 
     def load_extra(self, name: str, state: Any) -> None:
-        _load(self.extra[name], state)
+        stateful.load(self.extra[name], state)
 
     def state_dict(self, source_states: dict[str, Any]) -> TorchCheckpoint:
         """The live state, but with `source_states` for the loaders and generators.
 
         With an optimizer that shards its state, all ranks must make this call.
         """
-        optimizers = [*map(_state_of, self.optimizers)]
+        optimizers = [*map(stateful.state_of, self.optimizers)]
         return {
             "model": self.model.state_dict(),
             "optimizer": optimizers if self._given_as_list else optimizers[0],
@@ -179,7 +181,7 @@ class LoopObjects:
             except Exception:
                 continue
             try:
-                _load(twin, saved["extra"][name])
+                stateful.load(twin, saved["extra"][name])
             except Exception as error:
                 raise CannotResume(
                     f"`extra[{name!r}]` cannot load its own state: {error!r}. Its "
@@ -210,7 +212,7 @@ class LoopObjects:
         for prefix, module in self.state.modules.items():
             state = _of_module(saved, prefix)
             now = _of_module(live, prefix) if live else module.state_dict()
-            differing = sorted(state.keys() ^ now.keys())
+            differing = sorted((state.keys() ^ now.keys()) - stateful.sums_in(module).keys())
             if differing:
                 return f"only one of the two has {differing[0]}"
             for name, weight in module.named_parameters():
@@ -243,12 +245,18 @@ class LoopObjects:
         for name, value in self.extra.items():
             if name not in saved["extra"]:
                 continue
-            load = partial(_load, value, saved["extra"][name])
-            rewinds = isinstance(value, nn.Module | Optimizer | GradScaler) or _is_scheduler(value)
+            state = saved["extra"][name]
+            rewinds = isinstance(value, Optimizer | GradScaler) or stateful.is_scheduler(value)
             if rewinds or not rolling_back:
-                load()
+                stateful.load(value, state)
+            elif isinstance(value, nn.Module):
+                value.load_state_dict(stateful.without_sums(value, state))
+            elif name in self.dicts:
+                stateful.load(
+                    value, {k: state[k] for k in derived.averaged_keys(name, state, weights)}
+                )
             elif any(value is helper for helper in self.state.helpers):
-                derived.take_back(value, load, weights)
+                derived.take_back(value, partial(stateful.load, value, state), weights)
 
 
 def _as_list(value: object) -> list[Any]:
@@ -265,13 +273,6 @@ def _unwrap(value: object) -> Any:
     return _compat.unwrap_optimizer(value) if isinstance(value, Optimizer) else value
 
 
-def _is_scheduler(value: object) -> bool:
-    if isinstance(value, nn.Module | Optimizer):
-        return False
-    named = "schedul" in type(value).__name__.lower()
-    return hasattr(value, "state_dict") and (named or hasattr(value, "optimizer"))
-
-
 def _is_data_source(value: object) -> bool:
     loader = isinstance(value, Iterable) and not isinstance(value, dict | nn.Module)
     return loader or isinstance(value, torch.Generator)
@@ -279,10 +280,16 @@ def _is_data_source(value: object) -> bool:
 
 def _is_plain_state(value: object) -> bool:
     """Whether it is a dict, or an object such as a running normalizer."""
-    if _is_scheduler(value) or _is_data_source(value):
+    if stateful.is_scheduler(value) or _is_data_source(value):
         return False
     others = nn.Module | Optimizer | GradScaler
     return isinstance(value, dict) or (hasattr(value, "__dict__") and not isinstance(value, others))
+
+
+def _may_be_a_sum(value: object) -> bool:
+    if isinstance(value, nn.Module):
+        return bool(stateful.sums_in(value)) and not any(True for _ in value.parameters())
+    return _is_plain_state(value) and _is_small_and_apart(value)
 
 
 def _is_small_and_apart(value: object) -> bool:
@@ -293,60 +300,3 @@ def _is_small_and_apart(value: object) -> bool:
         getattr(leaf, "nbytes", 8) if isinstance(leaf, plain) else math.inf for _, leaf in found
     )
     return not hasattr(value, "__del__") and sum(sizes) < trial.KEPT_BYTES // 4
-
-
-def _state_of(value: Any) -> Any:
-    if shards_its_state(value):
-        return _compat.gathered_state_dict(value)
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    return value.state_dict() if hasattr(value, "state_dict") else dict(value)
-
-
-def _load(value: Any, state: Any) -> None:
-    if isinstance(value, torch.Generator):
-        value.set_state(state)
-    elif hasattr(value, "load_state_dict"):
-        value.load_state_dict(state)
-    else:
-        _load_dict(value, state)
-
-
-def _load_dict(live: dict[Any, Any], state: dict[Any, Any]) -> None:
-    """A tensor keeps its device. A weight stays the same object, since an optimizer holds it."""
-    tensors = dict(tree.leaves(live, tree.is_tensor, plain_objects=False))
-
-    def placed(path: KeyPath, saved: torch.Tensor) -> torch.Tensor:
-        own = tensors.get(path)
-        if own is None or own.is_meta or saved.is_meta:
-            return saved
-        if own.requires_grad and own.is_leaf and own.shape == saved.shape:
-            own.detach().copy_(saved.detach())
-            return own
-        return saved.to(own.device)
-
-    for key, item in tree.map_leaves(state, tree.is_tensor, placed, plain_objects=False).items():
-        live[key] = item  # a `Counter` would add them in its `update`
-
-
-def _require_storable(name: object, value: object) -> None:
-    if not isinstance(name, str) or not name:
-        raise TypeError(f"The keys of `extra` must be names, not {name!r}.")
-    stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    if not (stateful or isinstance(value, dict | torch.Generator)):
-        raise TypeError(
-            f"`extra[{name!r}]` is a {type(value).__name__}, which cannot be resumed in place. It "
-            "needs `state_dict` and `load_state_dict`; keep plain values in a dict."
-        )
-    # Asking a loader for its state would start it.
-    if isinstance(value, dict) or _is_scheduler(value):
-        try:
-            _, unsafe_classes = files.to_bytes(_state_of(value))
-            refused = ", ".join(plain_classes.refused(unsafe_classes))
-        except Exception as error:
-            refused = f"something that cannot be saved ({error})"
-        if refused:
-            raise TypeError(
-                f"`extra[{name!r}]` holds {refused}, so its checkpoints would not open under "
-                "weights_only=True. Keep its state to tensors and plain values."
-            )

@@ -2,9 +2,14 @@
 
 import copy
 import logging
+import math
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
 
 from lastgood.torch import digest
 from lastgood.torch.checkpoint.host_copy import HostCopy
@@ -14,6 +19,8 @@ T = TypeVar("T")
 
 _Part = tuple[str, Any]  # a name in `extra`, and for a dict one of its keys
 _WHOLE = object()
+_MAX_SUMS = 64  # in one state
+_MAX_ELEMENTS = 2**20  # of one sum, such as a confusion matrix
 
 log = logging.getLogger("lastgood")
 
@@ -21,11 +28,16 @@ log = logging.getLogger("lastgood")
 class RepeatedWork:
     """Holds `extra` and the rates as they were resumed, until the loop is back where it was saved.
 
-    Only what changes after the first pass has begun is put back. An earlier change is deliberate.
+    What changes after the first pass has begun is put back. An earlier change is deliberate, unless
+    it resets a sum for that pass.
+
+    Args:
+        at_pass: What `digests_of_sums` gave for the resumed pass.
     """
 
-    def __init__(self, objects: LoopObjects, run_had_ended: bool) -> None:
+    def __init__(self, objects: LoopObjects, run_had_ended: bool, at_pass: dict[str, int]) -> None:
         self._objects = objects
+        self._at_pass = at_pass
         self._run_had_ended = run_had_ended
         self._resumed = {part: HostCopy(state).get() for part, state in self._parts().items()}
         self._groups = [
@@ -53,7 +65,9 @@ class RepeatedWork:
         objects = self._objects
         now = self._digests()
         before = self._at_first_pass or {}
-        changed = [part for part in self._resumed if now.get(part) != before.get(part)]
+        reset = {part for part in now if now[part] == self._at_pass.get(_label(part))}
+        changed = [p for p in self._resumed if p in reset or now.get(p) != before.get(p)]
+        changed = [p for p in changed if now.get(p) != digest.of_state(self._resumed[p])]
         for name, key in changed:
             state = copy.deepcopy(self._resumed[name, key])
             objects.load_extra(name, state if key is _WHOLE else {key: state})
@@ -71,19 +85,45 @@ class RepeatedWork:
             if id(objects.extra[part[0]]) in schedulers and not for_good
         }
         self._at_first_pass = self._digests()
+        self._at_pass = {}
 
     def _rates(self) -> int:
         return digest.of_state([group.get("lr") for group, _ in self._groups])
 
     def _parts(self) -> dict[_Part, Any]:
-        objects = self._objects
-        parts: dict[_Part, Any] = {}
-        for name, state in objects.states_of(objects.loop_state).items():
-            if name in objects.dicts:
-                parts |= {(name, key): value for key, value in state.items()}
-            else:
-                parts[name, _WHOLE] = state
-        return parts
+        return _parts_of(self._objects, self._objects.states_of(self._objects.loop_state))
 
     def _digests(self) -> dict[_Part, int]:
         return {part: digest.of_state(state) for part, state in self._parts().items()}
+
+
+def digests_of_sums(objects: LoopObjects) -> dict[str, int]:
+    """Call as a pass begins. They are the short states in `extra`, which a loop may reset."""
+    states = {
+        name: state
+        for name, state in objects.states_of(objects.sums).items()
+        if not isinstance(state, dict) or len(state) <= _MAX_SUMS
+    }
+    parts = _parts_of(objects, states).items()
+    return {_label(part): digest.of_state(state) for part, state in parts if _is_short(state)}
+
+
+def _is_short(state: object) -> bool:
+    if isinstance(state, dict | list | tuple | deque):
+        items = state.values() if isinstance(state, dict) else state
+        return len(state) <= _MAX_SUMS and all(map(_is_short, items))
+    return not isinstance(state, Tensor | np.ndarray) or math.prod(state.shape) <= _MAX_ELEMENTS
+
+
+def _parts_of(objects: LoopObjects, states: dict[str, Any]) -> dict[_Part, Any]:
+    parts: dict[_Part, Any] = {}
+    for name, state in states.items():
+        if name in objects.dicts:
+            parts |= {(name, key): value for key, value in state.items()}
+        else:
+            parts[name, _WHOLE] = state
+    return parts
+
+
+def _label(part: _Part) -> str:
+    return part[0] if part[1] is _WHOLE else repr(part)

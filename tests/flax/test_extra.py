@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import core, nnx
+from flax import core, nnx, struct
 from flax.training.early_stopping import EarlyStopping
 
 from tests.flax.support import SGD, State, line, line_step, train, values
@@ -45,9 +45,13 @@ def test_any_pytree_comes_back_in_its_own_classes(make, tmp_path):
 
 
 def test_a_resume_says_which_class_the_program_must_give(tmp_path):
-    with pytest.raises(ValueError, match="EarlyStopping in `extra`"):
-        resumed_from(EarlyStopping(), None, tmp_path)
-    assert resumed_from(EarlyStopping(), EarlyStopping(patience=3), tmp_path).patience == 0
+    class Local(EarlyStopping):
+        pass
+
+    saved = struct.dataclass(Local)()
+    with pytest.raises(ValueError, match="has a Local, with the fields"):
+        resumed_from(saved, None, tmp_path)
+    assert resumed_from(saved, saved.replace(patience=3), tmp_path).patience == 0
 
 
 def test_an_array_takes_the_sharding_of_the_one_in_its_place(tmp_path):

@@ -180,6 +180,23 @@ def forget_failed_effects() -> None:
     dispatch.runtime_tokens.clear()
 
 
+# Pytrees.
+
+
+def static_data(node: object) -> Any:
+    """What a node holds besides its children."""
+    data = jax.tree.structure(node, lambda child: child is not node).node_data()
+    return data and data[1]
+
+
+def blank_node(kind: type, static: Any, children: int) -> Any:
+    """A node of a registered class, with None for each child."""
+    leaf: Any = jax.tree.structure(0)
+    registry = jax.tree_util.default_registry
+    structure = type(leaf).from_node_data_and_children(registry, (kind, static), [leaf] * children)
+    return structure.unflatten([None] * children)
+
+
 # Compiled functions.
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from lastgood.core.errors import CannotResume, check_format
-from lastgood.flax import _compat, pytree
+from lastgood.flax import _compat, growth, pytree
 from lastgood.flax.capture import HostArray, from_host, local_bytes, to_host, values_for
 from lastgood.flax.check import StateLayout
 from lastgood.flax.extra import Extra, is_stateful
@@ -84,20 +84,20 @@ class FlaxCheckpointIO:
         return notes["guard"]
 
     def load_for_resume(
-        self, source: Path | str, state_layout: StateLayout, like: list[Leaf], run: Run
-    ) -> list[Leaf]:
-        """Loads the guard's part, and returns the leaves. They must fit those of `like`.
+        self, source: Path | str, tree: PyTree, run: Run
+    ) -> tuple[StateLayout, list[Leaf]]:
+        """Loads the guard's part, and returns the state. It must fit `tree`, or have grown from it.
 
         Args:
-            source: A checkpoint, or the notes on a save from which the loop has loaded `like`.
+            source: A checkpoint, or the notes on a save from which the loop has loaded `tree`.
         """
         comm = self.comm
         replicas = 0
-        if isinstance(source, str):
-            notes: FlaxNotes = json.loads(source)
-            leaves = like
-        else:
-            notes = _read_notes(source)
+        notes: FlaxNotes = json.loads(source) if isinstance(source, str) else _read_notes(source)
+        tree = growth.grown(tree, notes, self.extra.codec)
+        state_layout = StateLayout(tree, self.state.checker)
+        leaves = like = jax.tree.leaves(tree)
+        if not isinstance(source, str):
             replicas = _replicas_to_drop(notes, state_layout)
             target = replicated_on_host(like, replicas) if replicas else like
             leaves = _read(source, state_layout, target, notes)
@@ -123,7 +123,7 @@ class FlaxCheckpointIO:
             comm.warn("The checkpoint has no state for %s in `extra`.", ", ".join(missing))
         if len(used) != comm.world_size:
             comm.warn(text.OTHER_WORLD, len(used), comm.world_size)
-        return leaves
+        return state_layout, leaves
 
     def notes(self, guard_state: StoredGuard) -> FlaxNotes:
         """What a resume needs besides the state."""
@@ -159,6 +159,10 @@ class FlaxCheckpointIO:
             notes["texts"] = texts
         if literals := {name: found for name, leaf in named.items() if (found := _literal(leaf))}:
             notes["literals"] = literals
+        start = tuple(zip(state.first_layout.names, state.first_layout.shapes, strict=True))
+        if not any(leaf is None for leaf in leaves):  # as in an abridged trial
+            whole = state.stored_layout.structure.unflatten(leaves)
+            growth.note_growth(notes, start, whole, self.extra.codec)
         leaves = [leaf if _is_stored(leaf) else None for leaf in leaves]
         several = comm.world_size > 1
         # Orbax's processes wait for each other on the devices, which only the main thread may do.

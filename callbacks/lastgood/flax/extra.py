@@ -1,28 +1,20 @@
 """The iterators, host generators and counters that a JAX loop has saved with its state."""
 
-import base64
 import copy
 import random
-from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from functools import partial
-from itertools import chain, repeat
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from flax import nnx
-from flax.core import FrozenDict
 
-from lastgood.flax import pytree
-from lastgood.flax.capture import HostArray, from_host
-from lastgood.flax.leaves import is_float, is_global, is_key, sharding_of
+from lastgood.flax.codec import Codec
 from lastgood.runtime.capture import Entry, RandomStream
 from lastgood.runtime.held import held
 
 T = TypeVar("T")
 
-_KEPT_CLASSES = (Counter, defaultdict, OrderedDict)
+_PLAIN = Codec()
 
 
 class _ExtraState(RandomStream):
@@ -34,7 +26,7 @@ class _ExtraState(RandomStream):
         return copy.deepcopy(self._get())
 
     def holds(self, value: Any) -> bool:
-        return bool(_encode(self.name, self._get()) == _encode(self.name, value))
+        return bool(_PLAIN.encode(self.name, self._get()) == _PLAIN.encode(self.name, value))
 
     def write(self, value: Any) -> None:
         self._set(copy.deepcopy(value))
@@ -44,6 +36,7 @@ class Extra:
     """The objects in `Guard(extra=...)`. Like the data, they move on through a rollback.
 
     Attributes:
+        codec: For their states. It knows the classes in the guard's state, once there is one.
         dicts: Those of them that are dicts.
         entries: Those of all but the dicts.
         sources: The states of all but the dicts, at the end of the last attempt. The loop may have
@@ -62,6 +55,7 @@ class Extra:
         self.dicts = {name: v for name, v in self._objects.items() if isinstance(v, dict)}
         self.entries = [_entry(n, v) for n, v in self._objects.items() if n not in self.dicts]
         self._held_dicts: dict[str, Any] = {}
+        self.codec = _PLAIN
         self.sources = self.capture()
         self.dump()
 
@@ -92,20 +86,32 @@ class Extra:
     def dump(self) -> dict[str, Any]:
         """All their states, as JSON can hold them."""
         states = self._objects | self._held_dicts | self.sources
-        return {name: _encode(name, state) for name, state in states.items()}
+        return {name: self.codec.encode(name, state) for name, state in states.items()}
 
     def load(self, stored: Mapping[str, Any]) -> list[str]:
         """Returns the names of the objects for which there is no state."""
         live = self._objects | self.sources
         for name in stored.keys() & self._objects.keys():
-            value = _decode(stored[name], live[name])
+            value = self.codec.decode(stored[name], live[name])
             if name in self.dicts:
-                MutableMapping.update(self.dicts[name], value)  # a Counter's own would add
+                _refill(self.dicts[name], value)
             else:
                 _entry(name, self._objects[name]).write(value)
         self.sources = self.capture()
         self.release_dicts()
         return [name for name in self._objects if name not in stored]
+
+
+def _refill(own: dict[Any, Any], stored: Mapping[Any, Any]) -> None:
+    """A list or dict that starts empty is filled in place, as the loop may hold it by a name."""
+    for key, value in stored.items():
+        empty = own.get(key)
+        if not (type(empty) is type(value) and isinstance(empty, list | dict) and not empty):
+            own[key] = value
+        elif isinstance(empty, list):
+            empty.extend(value)
+        else:
+            MutableMapping.update(empty, value)  # a Counter's own would add
 
 
 def is_stateful(value: object) -> bool:
@@ -131,99 +137,3 @@ def _entry(name: str, value: Any) -> Entry:
         "random generator, or an object with get_state and set_state, or with state_dict and "
         "load_state_dict."
     )
-
-
-def _encode(name: str, value: Any) -> Any:
-    """Each value that JSON lacks becomes an object whose first key names its kind."""
-    if isinstance(value, jax.Array):
-        if is_key(value):
-            data = np.asarray(jax.random.key_data(value))
-            return {"key": [str(jax.random.key_impl(value)), _encode(name, data)]}
-        return {"jax": _encode(name, np.asarray(value)), "weak": value.weak_type}
-    if isinstance(value, np.ndarray | np.generic):
-        array = np.asarray(value)
-        if array.dtype.kind in "biufc" or is_float(array):
-            # NumPy has no code for a type such as bfloat16.
-            dtype = array.dtype.name if array.dtype.isbuiltin == 2 else array.dtype.str
-            return {"array": [dtype, array.shape, _encode(name, array.tobytes())]}
-    elif isinstance(value, None | bool | int | float | str):
-        return value
-    elif isinstance(value, bytes):
-        return {"bytes": base64.b64encode(value).decode()}
-    elif isinstance(value, list | tuple):
-        items = [_encode(name, item) for item in value]
-        return items if isinstance(value, list) else {"tuple": items}
-    elif isinstance(value, Mapping):
-        return {"dict": [_encode(name, list(item)) for item in value.items()]}
-    elif not (jax.tree_util.all_leaves([value]) or pytree.is_nnx(value)):
-        # Functions come from the program again, as in an Equinox module.
-        fields = {
-            key: child for key, child in pytree.fields(value).items() if not _is_function(child)
-        }
-        return {"node": [type(value).__name__, _encode(name, fields)]}
-    raise TypeError(
-        f"The state of `extra[{name!r}]` holds a {type(value).__name__}. Only numbers, text, "
-        "bytes, arrays and pytrees of them can be saved. NNX objects go to `restore`."
-    )
-
-
-def _decode(stored: Any, like: Any = None) -> Any:
-    """`like` is the live value, from which a container takes its class and an array its place."""
-    match stored:
-        case {"array": [dtype, shape, raw]}:
-            return np.frombuffer(_decode(raw), dtype).reshape(shape).copy()[()]
-        case {"jax": array}:
-            values = np.asarray(_decode(array))
-            fits = isinstance(like, jax.Array) and like.shape == values.shape
-            sharding = sharding_of(like) if fits and not is_global(like) else None
-            weak = stored.get("weak", False)
-            return from_host(HostArray({...: values}, values.shape, sharding, weak, None))
-        case {"key": [impl, data]}:
-            return jax.random.wrap_key_data(_decode(data), impl=impl)
-        case {"bytes": text}:
-            return base64.b64decode(text)
-        case {"tuple": items}:
-            fits = hasattr(like, "_make") and len(like) == len(items)
-            return (like._make if fits else tuple)(_decode(items, like))
-        case {"node": [kind, fields]}:
-            return _decode_node(kind, fields, like)
-        case {"dict": items} if isinstance(like, FrozenDict | nnx.State):
-            return type(like)(_decode_dict(items, _plain_dict(like)))
-        case {"dict": items}:
-            return _decode_dict(items, like if isinstance(like, Mapping) else {})
-        case list():
-            likes = chain(like if isinstance(like, list | tuple) else (), repeat(None))
-            return list(map(_decode, stored, likes))
-    return stored
-
-
-def _decode_node(kind: str, stored: Any, like: Any) -> Any:
-    """Only the program has the class of a pytree's node, and its static fields."""
-    own = pytree.fields(like) if type(like).__name__ == kind else {}
-    fields = own | _decode(stored, own)
-    if type(like).__name__ != kind or len(fields) != len(own):
-        raise ValueError(
-            f"The checkpoint has a {kind} in `extra`, with the fields {', '.join(fields)}. Put "
-            f"one like it in that place ahead of `restore`, where there is a {type(like).__name__}."
-        )
-    return jax.tree.structure(like, lambda node: node is not like).unflatten(fields.values())
-
-
-def _is_function(value: Any) -> bool:
-    return callable(value) and jax.tree_util.all_leaves([value])
-
-
-def _plain_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Flax's mappings hold plain dicts, and wrap each one as it is looked up."""
-    return {key.key: child for key, child in pytree.children(mapping).items()}
-
-
-def _decode_dict(items: list[Any], like: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A dict that gives defaults stays one, or the loop's next new key would raise."""
-    found: dict[Any, Any] = like.copy() if isinstance(like, _KEPT_CLASSES) else {}
-    found.clear()
-    default = like.default_factory if isinstance(like, defaultdict) else None
-    for stored_key, item in items:
-        key = _decode(stored_key)
-        found[key] = _decode(item, like.get(key, default and default()))
-    return found

@@ -13,6 +13,7 @@ from lastgood.core.policy import Policy
 from lastgood.flax import pytree
 from lastgood.flax.arguments import StepSignature
 from lastgood.flax.extra import Extra
+from lastgood.flax.growth import add_variables
 from lastgood.flax.inventory import digest, step_count
 from lastgood.flax.judge import JaxJudge
 from lastgood.flax.late import LateStep, PendingStep
@@ -133,12 +134,14 @@ class Guard(LoopGuard):
         self._catch_up()
         given = pytree.join(states)
         with self._resuming(lambda: digest(pytree.plain(given))) as source:
-            self._judge.start(pytree.plain(given), source)
+            self._judge.start(given, source)
         state = self._judge.state
-        state.objects = pytree.nnx_objects_by_path(given)
         self._judge.unseen.start()
         if source:
-            return pytree.fill(given, state.tree())
+            for path, node in state.objects.items():
+                add_variables(node, pytree.at(state.tree(), path))
+            state.fill_objects()
+            return pytree.replace(state.tree(), state.objects)
         done = 0 if self.step else step_count(state.layout.names, state.leaves)
         if done:
             self._run.state.step += done

@@ -20,10 +20,11 @@ from lastgood.core.stats import LOSS, StepStats
 from lastgood.detection import loss_scale
 from lastgood.detection.finite import FiniteChecker, merge_ranks
 from lastgood.diagnosis.diagnoser import NoReplay, Replay
-from lastgood.flax import _compat, distributed
+from lastgood.flax import _compat, distributed, pytree
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.check import DeviceCheck, Reading, Squares, StateLayout
 from lastgood.flax.checkpoint import FlaxCheckpointIO
+from lastgood.flax.codec import Codec
 from lastgood.flax.extra import Extra
 from lastgood.flax.infinities import KeptInfinities
 from lastgood.flax.inventory import JaxInventory, digest
@@ -101,10 +102,11 @@ class JaxJudge:
         count = self._step_names[name]
         return name if count == 1 else f"{name} ({count})"
 
-    def start(self, tree: PyTree, source: Path | str | None = None) -> None:
-        """Begins the run from `tree`, or resumes from a checkpoint that fits it, or from notes."""
+    def start(self, given: PyTree, source: Path | str | None = None) -> None:
+        """Begins the run from a state, or resumes from a checkpoint that fits it, or from notes."""
         state = self.state
-        layout = StateLayout(tree, state.checker)
+        tree = pytree.plain(given)
+        layout = first_layout = StateLayout(tree, state.checker)
         leaves = jax.tree.leaves(tree)
         if all(dtype_of(leaf) is None for leaf in leaves):
             raise ValueError(
@@ -114,11 +116,13 @@ class JaxJudge:
         dtypes = dict(zip(layout.names, (str(dtype_of(leaf)) for leaf in leaves), strict=True))
         is_second = self.run.state.status is RunStatus.STARTED
         self._rivals.note_restore(layout.marker, leaves, state.leaves if is_second else None)
+        self.extra.codec = Codec(given)
         if source:
-            leaves = self._checkpoint_io.load_for_resume(source, layout, leaves, self.run)
+            layout, leaves = self._checkpoint_io.load_for_resume(source, tree, self.run)
             layout.plan_check(leaves)
             self.skips.settle(layout, leaves)
-        state.layout = state.first_layout = layout
+        state.layout, state.first_layout = layout, first_layout
+        state.objects = pytree.nnx_objects_by_path(given)
         state.leaves = state.held = leaves
         state.edited = set()
         state.first_dtypes = dtypes

@@ -189,6 +189,14 @@ def local_nbytes(leaf: Leaf) -> int:
     return sum(shard.data.nbytes for shard in local_shards(leaf).values())
 
 
+def abstract(leaf: Leaf) -> Leaf:
+    """An array without its values. Any other leaf stays as it is."""
+    if not is_array(leaf) or dtype_of(leaf) is None:
+        return leaf
+    sharding = sharding_of(leaf) if _is_concrete(leaf) else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+
 def sharding_of(leaf: Leaf) -> jax.sharding.Sharding | None:
     """None for an array that JAX is free to move. Pinning it would recompile the step."""
     if isinstance(leaf, jax.Array) and not leaf.committed and len(leaf.sharding.device_set) == 1:

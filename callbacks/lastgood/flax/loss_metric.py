@@ -1,6 +1,6 @@
 """The loss of an NNX step that returns none, read from the metric to which it adds its loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -27,8 +27,8 @@ class LossMetric(NamedTuple):
     keys: tuple[Any, ...]
 
     def read(self, arguments: Sequence[PyTree]) -> Totals:
-        average = reduce(_child, self.keys, arguments[self.argument])
-        return Totals(*jax.tree.leaves([_child(average, n) for n in ("total", "count")]))
+        average = reduce(pytree.child, self.keys, arguments[self.argument])
+        return Totals(*jax.tree.leaves([pytree.child(average, n) for n in ("total", "count")]))
 
     def copy(self, arguments: Sequence[PyTree]) -> Totals:
         """For a step that may donate them."""
@@ -50,7 +50,3 @@ def mean_added(before: Totals, after: Totals) -> Any:
     is_known = (new_count > count) & jnp.isfinite(total)
     so_far = jnp.nan_to_num(total / count, posinf=0, neginf=0)
     return jnp.where(is_known, (new_total - total) / (new_count - count), so_far)
-
-
-def _child(node: Any, key: Any) -> Any:
-    return node[key] if isinstance(node, Mapping) or isinstance(key, int) else getattr(node, key)

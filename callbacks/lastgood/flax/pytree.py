@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Any, TypeVar
 
 import jax
@@ -68,6 +70,12 @@ def named(tree: PyTree) -> list[tuple[str, Leaf]]:
     return found
 
 
+def shared_keys(left: str, right: str, from_end: bool = False) -> int:
+    """How many keys two dotted names have in common, at their start or at their end."""
+    ours, theirs = (name.split(".")[:: -1 if from_end else 1] for name in (left, right))
+    return sum(takewhile(bool, map(eq, ours, theirs)))
+
+
 def has_clashing_names(tree: PyTree) -> bool:
     names = [name for name, _ in _dotted(tree)]
     return len(set(names)) < len(names)
@@ -108,15 +116,20 @@ def at(tree: PyTree, path: KeyPath) -> PyTree:
     return tree
 
 
+def child(node: Any, key: Any) -> Any:
+    """That of an NNX object or of its state, by a key in one of NNX's own paths."""
+    return node[key] if isinstance(node, Mapping) or isinstance(key, int) else getattr(node, key)
+
+
 def children(node: PyTree) -> dict[Any, PyTree]:
     """A node's children, under their keys."""
     found = jax.tree.leaves_with_path(node, lambda path, _: bool(path), is_leaf_takes_path=True)
-    return {path[0]: child for path, child in found}
+    return {path[0]: below for path, below in found}
 
 
 def fields(node: PyTree) -> dict[str, PyTree]:
     """A node's children, under their names."""
-    return {name_of((key,)): child for key, child in children(node).items()}
+    return {name_of((key,)): below for key, below in children(node).items()}
 
 
 def replace(tree: PyTree, new: Mapping[KeyPath, PyTree]) -> PyTree:

@@ -20,6 +20,7 @@ from lastgood.flax.capture import copy_at_risk
 from lastgood.flax.check import suspects_in
 from lastgood.flax.leaves import (
     Leaf,
+    abstract,
     as_suspect,
     dtype_of,
     is_array,
@@ -84,7 +85,7 @@ class StepResults:
                     self.lookalikes[slot] = path
                     taken.append(path)
         blank = pytree.replace(results, dict.fromkeys(self.states.values()))
-        self._blank = jax.tree.map(_abstract, blank, is_leaf=pytree.is_nnx)
+        self._blank = jax.tree.map(abstract, blank, is_leaf=pytree.is_nnx)
 
     def unpack(self, returned: Any) -> list[Any]:
         return list(returned) if self._packing else [returned]
@@ -232,10 +233,6 @@ def _same_container(state: Any, result: Any) -> bool:
     if type(state) is not type(result) or len(state) != len(result):
         return False
     return bool(jax.tree.structure(state) == jax.tree.structure(result))
-
-
-def _abstract(leaf: Leaf) -> Leaf:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf
 
 
 def filled(leaf: Leaf) -> Leaf:

@@ -12,6 +12,7 @@ from lastgood.core.policy import Policy
 from lastgood.flax.check import Reading, SkippedUpdates, StateLayout
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import Leaf, as_suspect, dtype_of, is_float, shape_of, to_numpy
+from lastgood.flax.pytree import shared_keys
 from lastgood.flax.rerun import JaxAttempt
 from lastgood.runtime.run import Run
 
@@ -108,14 +109,8 @@ def gradient_tensors(
 
 def _distance(gradient: str, leaf: str) -> tuple[int, int, int]:
     """A weight has its gradient's ending, lies near the record, and is less deep than a moment."""
-    ours = gradient.split(".")
-    theirs = leaf.split(".")
-
-    def shared(left: list[str], right: list[str]) -> int:
-        pairs = enumerate(zip(left, right, strict=False))
-        return next((i for i, (a, b) in pairs if a != b), min(len(left), len(right)))
-
-    return -shared(ours[::-1], theirs[::-1]), len(theirs), -shared(ours, theirs)
+    ending = shared_keys(gradient, leaf, from_end=True)
+    return -ending, leaf.count("."), -shared_keys(gradient, leaf)
 
 
 class PartialStep(NamedTuple):

@@ -335,17 +335,23 @@ class StoredLeaf(TypedDict):
     local: NotRequired[bool]  # each process has one of its own
 
 
+class GrownState(TypedDict):
+    start: list[Any]  # the name and shape of each leaf that `restore` was given
+    form: Any  # the saved tree without its arrays, as `flax/codec.py` encodes it
+
+
 class FlaxNotes(TypedDict):
     format: int
     leaves: dict[str, StoredLeaf]
     guard: StoredGuard
     used: list[Any]  # for each process, as in `TorchRank`
-    extra: NotRequired[list[dict[str, Any]]]  # for each process, as `flax/extra.py` encodes it
+    extra: NotRequired[list[dict[str, Any]]]  # for each process, as `flax/codec.py` encodes it
     texts: NotRequired[dict[str, str]]  # the leaves that are strings
     literals: NotRequired[dict[str, str]]  # other leaves that are values, but no numbers for Orbax
     passes: NotRequired[list[list[list[int]]]]  # for each process, as in `TorchRank`
     loop: NotRequired[LoopStage]
     replicas: NotRequired[int]  # that the loop has made of the state, along each leaf's first axis
+    grown: NotRequired[GrownState]  # if its leaves are no longer those at the start
 
 
 # Hugging Face's Trainer.

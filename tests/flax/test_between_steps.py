@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import signal
+import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 
@@ -10,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import lastgood
-from lastgood.flax import Guard
+from lastgood.flax import Guard, TrainState
+from tests.flax.support import SGD, values
 
 
 @jax.jit
@@ -29,6 +32,8 @@ def train(folder, work, at=lambda place: None, **options):
     extra = {"counts": counts} if work == "counters" else None
     with Guard(folder, extra=extra, **options) as guard:
         state = guard.restore({"params": jnp.zeros(()), "other": jnp.zeros(())})
+        if work == "moved":
+            state = jax.device_put(state, jax.devices()[0])
         step = guard.wrap(train_step)
         for epoch in range(3):
             index = None
@@ -40,7 +45,7 @@ def train(folder, work, at=lambda place: None, **options):
                 state, _ = step(state, push)
                 at(("after", epoch, index))
                 counts["steps"] += 1
-                if work == "average":
+                if work in ("average", "moved"):
                     state = state | {"other": (state["other"] + state["params"]) / 2}
             if index is not None:
                 at(("validation", epoch))
@@ -72,15 +77,83 @@ def test_a_resume_is_exact(work, how, tmp_path, said):
     assert not said("may not be exact")
 
 
-def test_work_that_an_exception_cuts_off_is_named(tmp_path, said):
-    def at(place):
-        if place == ("after", 1, 1):
-            raise Crash
+def stopping_at(place, how):
+    def at(here):
+        if here == place:
+            how()
 
+    return at
+
+
+def crash():
+    raise Crash
+
+
+@pytest.mark.parametrize("place", [("after", 1, 1), ("validation", 1), ("before", 2, 1)])
+@pytest.mark.parametrize("work", ["average", "target", "moved"])
+def test_so_it_is_after_an_exception(work, place, tmp_path, said):
     with pytest.raises(Crash):
-        train(tmp_path, "average", at)
+        train(tmp_path / "cut", work, stopping_at(place, crash))
+    assert train(tmp_path / "cut", work) == train(tmp_path / "whole", work)
+    assert not said("may not be exact")
+
+
+@pytest.mark.parametrize("work", ["average", "counters", "ahead"])
+def test_so_it_is_with_late_verdicts(work, tmp_path, said):
+    with pytest.raises(SystemExit):
+        stop = stopping_at(("after", 1, 1), lambda: signal.raise_signal(signal.SIGTERM))
+        train(tmp_path / "cut", work, stop, late=True)
+    assert train(tmp_path / "cut", work, late=True) == train(tmp_path / "whole", work)
+    assert not said("may not be exact")
+
+
+def test_a_step_that_the_hook_covers_is_left_to_the_resume_too(tmp_path):
+    def hooked_step(state, push):
+        return state.apply_gradients(grads={"w": state.params["w"] * push}), 1.0
+
+    donating = jax.jit(hooked_step, donate_argnums=0)
+
+    def run(folder, stop_at=None):
+        counts = {"steps": 0}
+        with suppress(Crash), Guard(folder, extra={"counts": counts}) as guard:
+            state = guard.restore(
+                TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=SGD)
+            )
+            step = guard.wrap(donating)
+            for index, push in guard.steps([1.0] * 8):
+                state, _ = step(state, push)
+                state = state.replace(params={"w": state.params["w"] + 1})
+                counts["steps"] += 1
+                if index == stop_at:
+                    crash()
+        return values(state), counts
+
+    run(tmp_path / "cut", stop_at=5)
+    assert run(tmp_path / "cut") == run(tmp_path / "whole")
+
+
+def test_work_that_the_loops_own_exit_cuts_off_is_named(tmp_path, said):
+    with pytest.raises(SystemExit):
+        train(tmp_path, "average", stopping_at(("after", 1, 1), sys.exit))
     train(tmp_path, "average")
     assert said("yet to do after step 4")
+
+
+def test_the_last_work_on_nnx_objects_is_saved(tmp_path, said):
+    def nnx_step(model):
+        model.kernel[...] += 1
+        return 1.0
+
+    for steps in (2, 4):
+        model = nnx.Linear(1, 1, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        with Guard(tmp_path) as guard:
+            guard.restore(model)
+            step = guard.wrap(nnx_step)
+            for _ in range(guard.step, steps):
+                step(model)
+                model.bias[...] += model.kernel[0]
+    assert model.bias[0] == 1 + 2 + 3 + 4
+    assert not said("may not be exact")
 
 
 def test_epochs_cut_from_an_endless_iterator_resume(tmp_path):

@@ -65,11 +65,22 @@ class Extra:
         So until `release_dicts`, `dump` gives the dicts as they were at the first draw.
         """
         for batch in batches:
-            self._held_dicts = self._held_dicts or {k: held(v) for k, v in self.dicts.items()}
+            self._held_dicts = self._hold_dicts()
             yield batch
 
     def release_dicts(self) -> None:
         self._held_dicts = {}
+
+    def hold(self) -> dict[str, Any]:
+        """All that `dump` would give now, for `go_back`."""
+        return self._hold_dicts() | self.sources
+
+    def go_back(self, states: dict[str, Any]) -> None:
+        """Has `dump` give these states. The objects stay as they are."""
+        self.sources = states
+
+    def _hold_dicts(self) -> dict[str, Any]:
+        return self._held_dicts or {name: held(own) for name, own in self.dicts.items()}
 
     def has(self, value: object) -> bool:
         return any(value is own for own in self._objects.values())

@@ -16,7 +16,7 @@ from lastgood.flax.extra import Extra
 from lastgood.flax.growth import add_variables
 from lastgood.flax.inventory import digest, step_count
 from lastgood.flax.judge import JaxJudge
-from lastgood.flax.late import LateStep, PendingStep
+from lastgood.flax.late import LateStep
 from lastgood.flax.protect import protect
 from lastgood.flax.roles import Params, validate_step_options
 from lastgood.flax.scan import ScanRunner
@@ -95,8 +95,7 @@ class Guard(LoopGuard):
             raise ValueError(
                 "`late=True` works neither with `low_memory` nor in several processes."
             )
-        self._pending: list[PendingStep] = []  # at most one
-        self._step_kind = functools.partial(LateStep, self._pending) if late else WrappedStep
+        self._step_kind = LateStep if late else WrappedStep
         self._scan_runner = ScanRunner(self._judge)
         super().__init__(self._judge.run, self._judge.cursor)
         self._run.directory.lock()
@@ -104,7 +103,7 @@ class Guard(LoopGuard):
     @property
     def step(self) -> int:
         """The index of the next attempt. Rejected ones count."""
-        return self._run.state.step + len(self._pending)
+        return self._run.state.step + bool(self._judge.pending)
 
     @jax.transfer_guard("allow")
     def restore(self, *states: Any) -> Any:
@@ -131,7 +130,7 @@ class Guard(LoopGuard):
             raise TypeError(
                 "`restore` needs the state to fill, as in state = guard.restore(state)."
             )
-        self._catch_up()
+        self._judge.catch_up()
         given = pytree.join(states)
         with self._resuming(lambda: digest(pytree.plain(given))) as source:
             self._judge.start(given, source)
@@ -233,7 +232,7 @@ class Guard(LoopGuard):
             [False, True, False]
         """
         self._require_open()
-        self._catch_up()
+        self._judge.catch_up()
         self._judge.loop_work.stop_deferring()
         self._judge.unseen.note_all_seen()
         return self._scan_runner.scan(
@@ -255,12 +254,8 @@ class Guard(LoopGuard):
             ...     manager.save(0, args=ocp.args.StandardSave({"weight": batches[1]}))
             False
         """
-        protected: T = protect(saver, self._judge, self._note_own_save)
+        protected: T = protect(saver, self._judge)
         return protected
-
-    def _note_own_save(self) -> None:
-        if not self._pending:
-            self._judge.note_own_save()
 
     def _skip_pass(self, data: Iterable[Any], count: int | None) -> None:
         extra = self._judge.extra
@@ -286,15 +281,12 @@ class Guard(LoopGuard):
         super()._close(error)
 
     def _end_open_step(self, error: BaseException | None) -> bool:
-        self._catch_up()
+        self._judge.catch_up()
         self._judge.unseen.finish()
+        # A loop that exits by itself would do so again, at the same step, in every resume.
+        is_asked = isinstance(error, SystemExit) and not self._run.signals.has_delivered
+        self._judge.loop_work.end(is_interrupted=error is not None and not is_asked)
         return self._judge.state.intact
 
     def _save_last(self, reason: str, intact: bool) -> None:
-        self._run.save_last(reason, intact, force=self._judge.loop_work.end(reason == "end"))
-
-    def _catch_up(self) -> None:
-        """Reads a verdict that is late."""
-        if self._pending:
-            pending = self._pending.pop()
-            pending.step.settle(pending)
+        self._run.save_last(reason, intact, self._judge.loop_work.needs_last_save(reason == "end"))

@@ -108,6 +108,10 @@ class JaxInventory(Inventory):
         current = {path: nnx.state(node) for path, node in self.objects.items()}
         return pytree.replace(tree, current) if self.objects else tree
 
+    def positions_in_objects(self) -> set[int]:
+        positions = self.tree(range(len(self.leaves)))
+        return {i for path in self.objects for i in jax.tree.leaves(pytree.at(positions, path))}
+
     def fill_objects(self) -> None:
         """Puts the live leaves into the NNX objects."""
         tree = self.tree()

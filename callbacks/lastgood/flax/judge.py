@@ -10,7 +10,7 @@ from functools import partial
 from itertools import compress
 from operator import is_not
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -58,11 +58,21 @@ _NO_LOSS = (
 log = logging.getLogger("lastgood")
 
 
+class LateVerdict(NamedTuple):
+    """The way to judge and end a step that has returned, and whether its old state is at hand."""
+
+    settle: Callable[[Callable[[], None]], bool]
+    has_copy: bool
+
+
 class JaxJudge:
     """What one guard's wrapped steps and compiled loops share.
 
     For each step they call `begin` with its state, `judge` with what came of it, and `end_step`.
     The last two run with the run's signals held.
+
+    Attributes:
+        pending: Under `late=True`, the verdict on the last step, whichever function made it.
     """
 
     def __init__(self, root: Folder, options: GuardOptions, extra: Extra) -> None:
@@ -82,10 +92,11 @@ class JaxJudge:
         )
         run = self.run = Run(root, options, checker, comm, state, self._checkpoint_io)
         state.on_trace = run.journal.record_trace
-        self.loop_work: LoopWork = LoopWork(run, self.cursor, extra, comm)
+        self.loop_work: LoopWork = LoopWork(run, state, self.cursor, extra, comm)
         self.skips = SkipLedger(run, state, options.policy)
         self.unseen = UnseenParts(state, comm, run.close)
         self.undo = Undo(state, comm, options.low_memory)
+        self.pending: LateVerdict | None = None
         self._options = options
         self._warn_once = functools.cache(log.warning)
         self._inform_once = functools.cache(log.info)
@@ -223,6 +234,15 @@ class JaxJudge:
         error.__traceback__ = None  # whose frames would keep the states alive until a collection
         return "raised"
 
+    def catch_up(self, take_back: Callable[[], None] = lambda: None) -> bool:
+        """Reads a verdict that is late. Says whether the state stands as the device chose it.
+
+        Args:
+            take_back: Undoes what the next step has done to NNX objects meanwhile.
+        """
+        pending, self.pending = self.pending, None
+        return pending is None or pending.settle(take_back)
+
     def judge_remade(self, attempt: JaxAttempt) -> Outcome:
         """`judge`, for a late attempt whose results the next call has donated."""
         attempt = self.undo.remake_last(attempt)
@@ -253,11 +273,11 @@ class JaxJudge:
 
         Args:
             sources: The states of `extra` at that step.
-            has_state: False if the next step has donated its result. What is due then waits.
+            has_state: False if its result is no longer at hand. What is due then waits.
         """
         self.state.redo.end_step()
         self.cursor.end_attempt()
-        self.loop_work.after_step()
+        self.extra.release_dicts()
         self.extra.sources = sources or self.extra.capture()
         if has_state:
             self.run.end_step()
@@ -266,7 +286,7 @@ class JaxJudge:
         """Lets a loop that loads this state by itself resume from here, in a single process."""
         run = self.run
         is_running = run.state.status is RunStatus.RUNNING and self.comm.world_size == 1
-        if is_running and self.state.intact:
+        if is_running and self.state.intact and not self.pending:
             notes = json.dumps(self._checkpoint_io.notes(run.state_dict()))
             run.gate.note_passed({"digest": digest(self.state.tree()), "notes": notes})
 

@@ -13,7 +13,7 @@ from lastgood.flax import pytree
 from lastgood.flax.arguments import CallInputs
 from lastgood.flax.capture import copy_at_risk, old_if_bad
 from lastgood.flax.check import DeviceCheck, limits_of, looks_bad
-from lastgood.flax.judge import Outcome
+from lastgood.flax.judge import LateVerdict, Outcome
 from lastgood.flax.leaves import Leaf, any_deleted, array_positions, pick, replaced
 from lastgood.flax.results import with_values_kept
 from lastgood.flax.step import Call, WrappedStep
@@ -21,7 +21,7 @@ from lastgood.flax.step import Call, WrappedStep
 _CALLS_IN_TIME = 2  # the first calls may still change the state's types
 
 
-class PendingStep(NamedTuple):
+class _PendingStep(NamedTuple):
     """A step whose verdict is still on the device.
 
     Attributes:
@@ -30,7 +30,6 @@ class PendingStep(NamedTuple):
         cursor, sources: Where the loop was in its data, and the states of its `extra`.
     """
 
-    step: "LateStep"
     call: Call
     before: list[Leaf]
     edited: set[int]
@@ -46,31 +45,23 @@ class LateStep(WrappedStep):
 
     The host judges that step in the usual way, during the next. Only if it goes on from another
     state than the device did, as after a rollback, is the next step made again.
-
-    Args:
-        pending: Holds the one pending step of a guard, whichever of its functions made it.
     """
 
-    def __init__(self, pending: list[PendingStep], *args: Any) -> None:
-        super().__init__(*args)
-        self._pending = pending
-        self._calls_in_time: float = _CALLS_IN_TIME
-
-    def _before_step(self) -> None:
-        """The step before is yet to be judged, so no save can wait for the loop's work on it."""
+    _calls_in_time: float = _CALLS_IN_TIME
 
     def _end(self, call: Call) -> Any:
         error = call.attempt.error
         is_interrupted = error and not isinstance(error, Exception)
-        if self._pending and (not is_interrupted or self._pending[0].call.spared):
-            earlier = self._pending.pop()
-            stands = earlier.step.settle(earlier, partial(self._take_back, call.inputs))
+        judge = self._judge
+        if judge.pending and not (is_interrupted and judge.pending.has_copy):
+            stands = judge.catch_up(partial(self._take_back, call.inputs))
             if is_interrupted and not stands:
                 raise error  # type: ignore[misc]
             if not stands:
                 return self._finish(self._repeat(call))
         in_time = self._calls < self._calls_in_time or self._unguarded.any_carried
-        in_time |= self._judge.run.deaths.has_suspects or self._judge.undo.low_memory
+        in_time |= judge.run.deaths.has_suspects or judge.undo.low_memory
+        in_time |= judge.loop_work.awaits_verdict
         if error or in_time or call.attempt.layout is not self._state.layout:
             return self._finish(call)
         if call.spared and not self._may_lose_result(call):
@@ -83,12 +74,7 @@ class LateStep(WrappedStep):
         is_needed = run.collapses.is_due or run.due.is_anything_due(steps_ahead=1)
         return not is_needed and self._judge.with_check_planned(call.attempt).checked is not None
 
-    def settle(self, pending: PendingStep, take_back: Callable[[], None] = lambda: None) -> bool:
-        """Judges and ends a pending step. Says whether the state stands as the device chose it.
-
-        Args:
-            take_back: Undoes what the next step has done to NNX objects meanwhile.
-        """
+    def _settle(self, pending: _PendingStep, take_back: Callable[[], None]) -> bool:
         judge = self._judge
         inputs = pending.call.inputs
         with judge.run.signals, judge.cursor.at(pending.cursor):
@@ -99,13 +85,15 @@ class LateStep(WrappedStep):
                     self._refill_objects(inputs)
                     if outcome != "kept":
                         self._put_back(inputs, None)
-                judge.end_step(pending.sources, self._state.intact)
+                # A loop that works ahead has by now put its work for the next step into the state.
+                is_ahead = judge.loop_work.works_ahead and not judge.run.state.last_incident
+                judge.end_step(pending.sources, self._state.intact and not is_ahead)
             except BaseException:
                 take_back()
                 raise
         return stands
 
-    def _judge_pending(self, pending: PendingStep) -> tuple[Outcome, bool]:
+    def _judge_pending(self, pending: _PendingStep) -> tuple[Outcome, bool]:
         """What the loop has changed since stays changed, but for weights that are rolled back."""
         state = self._state
         attempt = pending.call.attempt
@@ -161,8 +149,8 @@ class LateStep(WrappedStep):
         arrays = sorted(set(array_positions(new)).difference(call.spared))
         undone = sorted(set(arrays).difference(attempt.roles.advancing))
         position = judge.cursor.position, judge.extra.capture()
-        pending = PendingStep(self, call, old, state.edited, undone, bad, check, *position)
-        self._pending.append(pending)
+        pending = _PendingStep(call, old, state.edited, undone, bad, check, *position)
+        judge.pending = LateVerdict(partial(self._settle, pending), has_copy=not call.spared)
         # These arrays are new ones, so the next step cannot donate those that are yet to be judged.
         state.leaves = old_if_bad(bad, replaced(new, undone, pick(old, undone)), new, arrays)
         state.edited = set()

@@ -7,15 +7,29 @@ outcome only when the next step is given that state, so there is where such a lo
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from signal import SIGINT, SIGTERM
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from lastgood.core import display
 from lastgood.core.errors import CannotResume
-from lastgood.flax import pytree
+from lastgood.flax.capture import local_parts
+from lastgood.flax.check import StateLayout, suspects_in
 from lastgood.flax.extra import Extra
 from lastgood.flax.inventory import JaxInventory
-from lastgood.flax.leaves import Leaf, dtype_of, is_array, is_deleted, is_stream
+from lastgood.flax.leaves import (
+    Leaf,
+    any_deleted,
+    dtype_of,
+    is_array,
+    is_deleted,
+    is_stream,
+    pick,
+    replaced,
+)
+from lastgood.recovery.escalation import EscalationState
 from lastgood.runtime.cursor import DataCursor
 from lastgood.runtime.distributed import Communicator
 from lastgood.runtime.run import Run
@@ -34,15 +48,32 @@ _TWO_STATES = (
 )
 
 
+class _Rest(NamedTuple):
+    """The run where its loop had done all its work on one step, and none on the next."""
+
+    step: int
+    escalation: EscalationState
+    layout: StateLayout
+    leaves: list[Leaf]
+    used: tuple[int, int] | None
+    extra: dict[str, Any]
+
+
 class LoopWork:
     """Defers saves to the next wrapped call, if the loop changes the state or has dicts in `extra`.
 
-    A loop that does so ahead of its first step would do it twice in a resume, and is saved as each
-    step ends.
+    If the run is interrupted before that call, it is saved as it was at the last one. A loop that
+    works ahead of its first step would do so twice in a resume, and is saved as each step ends.
+
+    Attributes:
+        works_ahead: The loop is one of those.
     """
 
-    def __init__(self, run: Run, cursor: DataCursor, extra: Extra, comm: Communicator) -> None:
+    def __init__(
+        self, run: Run, state: JaxInventory, cursor: DataCursor, extra: Extra, comm: Communicator
+    ) -> None:
         self._run = run
+        self._state = state
         self._cursor = cursor
         self._extra = extra
         self._comm = comm
@@ -51,13 +82,28 @@ class LoopWork:
     @property
     def is_unfinished(self) -> bool:
         """Whether the loop may yet change the state that the last step returned."""
-        return self._changes_state and not self._at_next_step
+        return self._changes_state and self._rested_at != self._run.state.step
+
+    @property
+    def keeps_rest(self) -> bool:
+        """Whether the leaves that the coming step is given may be needed after it has ended."""
+        return self._changes_state and not self.is_unfinished and self._comm.world_size == 1
+
+    @property
+    def awaits_verdict(self) -> bool:
+        """Whether a save may follow this step, and would be inexact if the verdict came late."""
+        run = self._run
+        return (self._defers or self.works_ahead) and (
+            run.saves.has_deferred
+            or run.due.is_anything_due(steps_ahead=1)
+            or any(map(run.signals.is_waiting, (SIGTERM, SIGINT)))
+        )
 
     def start(self) -> None:
         """Call when the run starts or resumes."""
         self._steps = 0
-        self._works_ahead = False
-        self._at_next_step = False
+        self.works_ahead = False
+        self._rested_at: int | None = None
         self._dicts_at_start = self._extra.dump()
         self.stop_deferring()
 
@@ -65,36 +111,94 @@ class LoopWork:
         """For a compiled loop, which has nothing between its steps."""
         self._defers = False
         self._changes_state = False
+        self._edited: set[str] = set()  # the names of the leaves that it has been seen to change
+        self._rest: _Rest | None = None
         self._run.await_rest(False)
 
-    def before_step(self, state_changed: bool) -> None:
-        """Call once the state that a wrapped step was given is the live one."""
-        cursor = self._cursor
-        comm = self._comm
-        may_learn = state_changed if comm.world_size == 1 else self._steps < _AGREED_STEPS
+    def before_step(self, is_judged: bool) -> None:
+        """Call once the state that a wrapped step was given is the live one.
+
+        Args:
+            is_judged: So is the step before. Until then there can be no save.
+        """
+        state, cursor, comm = self._state, self._cursor, self._comm
+        self._rest = self._rested_at = None
+        may_learn = bool(state.edited) if comm.world_size == 1 else self._steps < _AGREED_STEPS
         if self._steps == 0:
             counted = not cursor.passes and self._extra.dump() != self._dicts_at_start
-            self._works_ahead = any(comm.all_gather(state_changed or counted))
-        elif may_learn and not self._works_ahead:
-            self._changes_state |= any(comm.all_gather(state_changed))
-        if not self._works_ahead and (self._changes_state or self._extra.dicts):
+            changed = bool(state.edited) and not _is_only_moved(state)
+            self.works_ahead = any(comm.all_gather(changed or counted))
+        elif may_learn and not self.works_ahead:
+            self._changes_state |= any(comm.all_gather(bool(state.edited)))
+            self._edited.update(pick(state.layout.names, [*state.edited]))
+        if not self.works_ahead and (self._changes_state or self._extra.dicts):
             deferred, self._defers = self._defers, True
             self._run.await_rest(True)
             # A second step on one batch is no place to resume.
-            if self._steps and cursor.used != (cursor.passes - 1, cursor.drawn):
-                self._at_next_step = True
+            if is_judged and self._steps and cursor.used != (cursor.passes - 1, cursor.drawn):
+                self._rested_at = self._run.state.step
                 self._run.rest(changed=not deferred)
         self._steps += 1
 
-    def after_step(self) -> None:
-        self._at_next_step = False
-        self._extra.release_dicts()
+    def keep_rest(self, has_room: bool) -> None:
+        """Call once the live leaves are safe from the step, as far as they will be."""
+        state, run = self._state, self._run.state
+        self._rest = None
+        if has_room and self.keeps_rest:
+            loop = self._cursor.used, self._extra.hold()
+            self._rest = _Rest(run.step, run.escalation, state.layout, state.leaves, *loop)
 
-    def end(self, finished: bool) -> bool:
-        """Call ahead of the last save. Says whether it must be made though its step is saved."""
+    def end(self, is_interrupted: bool) -> None:
+        """Call ahead of the last save. Makes the live state one from which a resume is exact."""
+        if self.is_unfinished and self._comm.world_size == 1 and self._state.intact:
+            if is_interrupted:
+                self._go_back()
+            elif self._state.objects:
+                self._read_objects()
+        self._rest = None
+
+    def needs_last_save(self, finished: bool) -> bool:
+        """Whether that must be made though its step is saved."""
         if finished:
             self._extra.release_dicts()
-        return finished and self._defers and bool(self._extra.dicts)
+        return finished and self._defers and bool(self._extra.dicts or self._state.edited)
+
+    def _go_back(self) -> None:
+        """Leaves the last step to the resume, unless an incident or a save has come of it."""
+        rest, state, run = self._rest, self._state, self._run.state
+        if rest is None or run.last_incident or self._run.saves.is_current:
+            return
+        if rest.step + 1 == run.step and not any_deleted(rest.leaves):
+            run.step = self._rested_at = rest.step
+            run.healthy_steps -= 1
+            run.escalation = rest.escalation
+            state.layout, state.leaves = rest.layout, rest.leaves
+            self._cursor.used = rest.used
+            self._extra.go_back(rest.extra)
+
+    def _read_objects(self) -> None:
+        """NNX objects show the loop's last work. Leaves that it never changed stay as they are."""
+        state = self._state
+        leaves, structure = jax.tree.flatten(state.with_objects(state.tree()))
+        edited = [i for i, name in enumerate(state.layout.names) if name in self._edited]
+        if structure != state.layout.structure:
+            return
+        now = pick(leaves, edited)
+        if not (any_deleted(now) or suspects_in(now)):
+            state.edited = {i for i in edited if leaves[i] is not state.leaves[i]}
+            state.leaves = replaced(state.leaves, edited, now)
+            if state.positions_in_objects().issuperset(edited):
+                self._rested_at = self._run.state.step
+
+
+def _is_only_moved(state: JaxInventory) -> bool:
+    """Whether the loop has put its whole state in another place since `restore`, as on a mesh."""
+    held = state.held
+    if len(held) != len(state.leaves) or any_deleted(held):
+        return False
+    arrays = (i for i, leaf in enumerate(held) if is_array(leaf))
+    pairs = ((local_parts(held[i]), local_parts(state.leaves[i])) for i in state.edited)
+    return state.edited.issuperset(arrays) and all(np.array_equal(*pair) for pair in pairs)
 
 
 class UnseenParts:
@@ -124,10 +228,8 @@ class UnseenParts:
     def start(self) -> None:
         """Call after `restore`. NNX objects change in place, and so are always seen."""
         state = self._state
-        positions = state.tree(range(len(state.leaves)))
-        seen = {i for path in state.objects for i in jax.tree.leaves(pytree.at(positions, path))}
         numbers = {i for i, leaf in enumerate(state.leaves) if dtype_of(leaf) is not None}
-        self._unseen = numbers - seen
+        self._unseen = numbers - state.positions_in_objects()
         self._lent = {}
         self._calls_left = _WATCHED_CALLS + 1  # until the first call
 
@@ -198,14 +300,14 @@ class UnseenParts:
             if position < len(leaves) and leaves[position] is old:
                 leaves[position] = new
 
-    def _require_kept(self, replaced: set[int]) -> None:
-        if replaced:
+    def _require_kept(self, lost: set[int]) -> None:
+        if lost:
             self._unseen = set()
             self._refuse()
             raise CannotResume(
                 display.line(
                     f"This run could not be resumed: the loop has replaced "
-                    f"{self._named(replaced)}, which `restore` was given and no wrapped step "
+                    f"{self._named(lost)}, which `restore` was given and no wrapped step "
                     f"takes. {_ADVICE}"
                 )
             )

@@ -33,10 +33,10 @@ _FOLDER = "abandoned"
 log = logging.getLogger("lastgood")
 
 
-def protect(saver: Any, judge: JaxJudge, note_own_save: Callable[[], None]) -> Any:
+def protect(saver: Any, judge: JaxJudge) -> Any:
     """Wraps a function, or patches an object so that no other reference gets round the check."""
     if callable(saver):
-        check = _SaveCheck(getattr(saver, "__self__", None), judge, note_own_save)
+        check = _SaveCheck(getattr(saver, "__self__", None), judge)
 
         @functools.wraps(saver)
         def protected(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ def protect(saver: Any, judge: JaxJudge, note_own_save: Callable[[], None]) -> A
     methods = _compat.save_methods(saver)
     if not methods:
         raise TypeError(f"`protect` takes an Orbax manager or a save function, not {saver!r}.")
-    check = _SaveCheck(saver, judge, note_own_save)
+    check = _SaveCheck(saver, judge)
     patches = Patches(lasting=True)
     for method in methods:
         patches.wrap(saver, method, check.save)
@@ -61,11 +61,10 @@ class _SaveCheck:
     It moves that saver's checkpoints of steps that the run will take again into a subfolder.
     """
 
-    def __init__(self, saver: object, judge: JaxJudge, note_own_save: Callable[[], None]) -> None:
+    def __init__(self, saver: object, judge: JaxJudge) -> None:
         self._saver: Any = saver
         self._manager: Any = _compat.step_manager(saver)
         self._judge = judge
-        self._note_own_save = note_own_save
         self._rollbacks = 0.0  # at its last save
         self._saving = False  # Orbax's ways to save call each other
 
@@ -197,7 +196,7 @@ class _SaveCheck:
         suspects = [suspect for tree in trees for suspect in suspects_in(tree)]
         if not run.gate.allows(suspects, target, together, otherwise_bad=otherwise_bad):
             return True
-        self._note_own_save()
+        self._judge.note_own_save()
         return False
 
     def _review_own_states(self, saved: PyTree) -> None:

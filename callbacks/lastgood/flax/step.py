@@ -195,23 +195,24 @@ class WrappedStep:
         plan = self._judge.begin(tree, first_call=not self._calls)
         if self._calls == 1:
             state.layout.plan_check(state.leaves)  # a Python 0 has become an array by now
-        self._before_step()
+        self._judge.loop_work.before_step(is_judged=not self._judge.pending)
         return with_values_kept(inputs), plan
-
-    def _before_step(self) -> None:
-        self._judge.loop_work.before_step(bool(self._state.edited))
 
     def _prepare(self, inputs: CallInputs, plan: StepPlan) -> Call:
         """Sees to it that the live leaves and the batch outlast the call."""
         state = self._state
+        undo = self._judge.undo
         given = state.leaves
         batch = inputs.batch
         if donated := [name for name in self._donated_batch if name in batch]:
             batch = batch | dict(zip(donated, copy_of([batch[n] for n in donated]), strict=True))
         roles, covers = self._find_roles()
-        cover = covers.none if self._obstacle else covers.for_call(batch)
+        loop_work = self._judge.loop_work
+        needs_copy = self._obstacle or (state.edited and loop_work.keeps_rest and undo.has_room)
+        cover = covers.none if needs_copy else covers.for_call(batch)
         may_donate = self._donates or self._calls < _CALLS_IN_DOUBT
-        spared = self._judge.undo.keep(cover, roles, may_donate, plan.lr_scale != 1)
+        spared = undo.keep(cover, roles, may_donate, plan.lr_scale != 1)
+        loop_work.keep_rest(undo.has_room and not spared)
         if self._signature.has_nnx:
             self._objects = inputs.states
         again = partial(self._step_again, self._signature.without_states(inputs))

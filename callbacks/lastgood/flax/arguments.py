@@ -39,6 +39,11 @@ class CallInputs(NamedTuple):
     batch: dict[str, Any]
     unguarded_values: list[PyTree]
 
+    @property
+    def changed(self) -> list[PyTree]:
+        """All that the step may change."""
+        return [*self.states, *self.unguarded]
+
 
 class StepSignature:
     """A step's arguments, as declared and as its first calls show them.

@@ -319,6 +319,9 @@ class StateLayout:
         by_name = dict(zip(other.names, leaves, strict=True))
         return [*map(by_name.get, self.names, rest)]
 
+    def find_difference(self, other: "StateLayout") -> str | None:
+        return self.find_mismatch(other) or other.find_mismatch(self)
+
     def find_mismatch(self, other: "StateLayout") -> str | None:
         """The first way in which `other` lacks one of these leaves, or changes its shape."""
         theirs = dict(zip(other.names, other.shapes, strict=True))

@@ -30,6 +30,7 @@ from lastgood.flax.infinities import KeptInfinities
 from lastgood.flax.inventory import JaxInventory, digest
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, pick, require_untraced
 from lastgood.flax.loop import LoopWork, RivalStates, UnseenParts
+from lastgood.flax.loss import StepLoss
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.replay import raised
 from lastgood.flax.replay.runner import JaxReplay
@@ -198,6 +199,11 @@ class JaxJudge:
             self.run.snapshots.note_first_norms()
         return found
 
+    def find_loss(self, step: str, options: StepOptions, arguments: Sequence[PyTree]) -> StepLoss:
+        if self.state.checker.ignores("loss"):
+            return StepLoss(step, None, [])
+        return StepLoss(step, options.loss, arguments)
+
     def note_no_loss(self, step: str, options: StepOptions) -> None:
         """Says, once, what the guard cannot see of a step that gives it no loss."""
         if self._options.policy.spikes and not self.state.checker.ignores("loss"):
@@ -254,12 +260,17 @@ class JaxJudge:
         return self._reject(lost, Verdict({}, "nonfinite", remark="as the device has flagged it"))
 
     def accept(
-        self, attempt: JaxAttempt, squares: Squares, stats: StepStats, probes: bool = True
+        self,
+        attempt: JaxAttempt,
+        squares: Squares,
+        stats: StepStats | None = None,
+        probes: bool = True,
     ) -> None:
         """Reports a healthy step. If it `probes`, the live leaves must be its result."""
         state = self.state
         self._updaters.add(attempt.updater)
         reader = state.stats_reader(state.layout, attempt.checked)
+        stats = reader.stats(squares) if stats is None else stats
         state.note_accepted(reader.checked, squares)
         self.run.accept(
             Verdict(stats, updaters=(attempt.updater,)),
@@ -294,7 +305,7 @@ class JaxJudge:
         """Returns the leaves that were live, in the order of the tree's, and None for a new one."""
         state = self.state
         layout = StateLayout(tree, state.checker)
-        problem = state.layout.find_mismatch(layout) or layout.find_mismatch(state.layout)
+        problem = state.layout.find_difference(layout)
         if problem and first_call:
             raise ValueError(
                 f"This step's state is not the one that the guard holds: {problem}. A guard "

@@ -58,7 +58,8 @@ class LateStep(WrappedStep):
             if is_interrupted and not stands:
                 raise error  # type: ignore[misc]
             if not stands:
-                return self._finish(self._repeat(call))
+                self._repeat(call)
+                return self._finish(call)
         in_time = self._calls < self._calls_in_time or self._unguarded.any_carried
         in_time |= judge.run.deaths.has_suspects or judge.undo.low_memory
         in_time |= judge.loop_work.awaits_verdict
@@ -111,8 +112,7 @@ class LateStep(WrappedStep):
             outcome = self._judge.judge_remade(attempt)
         else:
             state.leaves = attempt.leaves
-            stats = state.stats_reader(state.layout, attempt.checked).stats(check.squares)
-            self._judge.accept(attempt, check.squares, stats, probes=False)
+            self._judge.accept(attempt, check.squares, probes=False)
             outcome = "kept"
         is_whole = outcome == "kept" or (
             outcome == "rejected" and not (pending.call.inputs.unguarded or any_deleted(live))
@@ -138,8 +138,7 @@ class LateStep(WrappedStep):
         """Starts the check, and hands out the leaves that the device chooses by it."""
         judge = self._judge
         state = self._state
-        attempt = judge.with_check_planned(call.attempt)
-        call = call._replace(attempt=attempt)
+        attempt = call.attempt = judge.with_check_planned(call.attempt)
         old, new = state.leaves, attempt.leaves
         reader = state.stats_reader(state.layout, attempt.checked)
         check = state.layout.check(
@@ -158,23 +157,26 @@ class LateStep(WrappedStep):
             state.redo.leads_to(state.leaves)
         return self._hand_out(call, "kept")
 
-    def _repeat(self, call: Call) -> Call:
+    def _repeat(self, call: Call) -> None:
         """Makes a call again from the live leaves. Its Python has had its effect the first time."""
         state = self._state
         inputs = with_values_kept(call.inputs)
         state.redo.clear()
-        call = call._replace(attempt=call.attempt._replace(recover=None, checked=None))
-        attempt = call.attempt._replace(layout=state.layout, leaves=[], loss=None, error=None)
+        call.attempt = call.attempt._replace(
+            recover=None, checked=None, layout=state.layout, loss=None
+        )
+        attempt = call.attempt._replace(leaves=[], error=None)
         try:
             with attempt.window.rerun():
                 batch = attempt.batch.with_substitutes({}, copied=True)
                 clones, outputs = self._call_again(inputs, copy_at_risk(state.leaves), batch)
         except CannotRerun as why:
-            return self._without_update(call, str(why))
+            return self._leave_out(call, str(why))
         except Exception as error:
             if call.outputs:  # it may have donated its batch, or an array in its closure
-                return self._without_update(call, f"running it again has raised {error!r:.200}")
-            return call._replace(inputs=inputs, attempt=attempt._replace(error=error))
+                return self._leave_out(call, f"running it again has raised {error!r:.200}")
+            call.inputs, call.attempt = inputs, attempt._replace(error=error)
+            return None
         if self._signature.has_nnx:
             pytree.fill(inputs.unguarded, pytree.plain(clones.unguarded))
             # The loop goes on with its own objects, which are yet to get these leaves.
@@ -183,11 +185,12 @@ class LateStep(WrappedStep):
                 states=[own if new is clone else new for new, clone, own in pairs]
             )
         attempt = self._with_outputs(attempt, outputs, self._judge.run.plan())
-        attempt = attempt._replace(leaves=list(attempt.leaves))
-        return call._replace(inputs=inputs, outputs=outputs, attempt=attempt)
+        call.inputs, call.outputs = inputs, outputs
+        call.attempt = attempt._replace(leaves=list(attempt.leaves))
+        return None
 
-    def _without_update(self, call: Call, why: str) -> Call:
-        """A call that began from a state that has not stood, and that cannot be made again."""
+    def _leave_out(self, call: Call, why: str) -> None:
+        """For a call that began from a state that has not stood, and that cannot be made again."""
         self._calls_in_time = math.inf
         self._judge.run.journal.record_warning(
             f"the update of the next step is left out, since that began from another state and "
@@ -196,6 +199,4 @@ class LateStep(WrappedStep):
         attempt = call.attempt
         advancing = attempt.leaves and attempt.roles.advancing
         leaves = replaced(self._state.leaves, advancing, pick(attempt.leaves, advancing))
-        return call._replace(
-            attempt=attempt._replace(layout=self._state.layout, leaves=leaves, loss=None)
-        )
+        call.attempt = attempt._replace(leaves=leaves)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lastgood.flax.capture import copy_at_risk, from_host, is_made_of
 from lastgood.flax.leaves import Leaf, is_array, is_deleted, local_nbytes, pick, replaced
 
-Redo = Callable[[list[Leaf]], list[Leaf]]  # makes one step again, from the leaves that it is given
+Redo = Callable[[list[Leaf]], tuple[list[Leaf], Leaf]]  # makes one step again, on these leaves
 
 # The batches and the edits in a log may take this share of the state's bytes, or the least below.
 _SHARE = 0.25
@@ -99,7 +99,7 @@ class RedoLog:
         """The leaves that the last step has left, and the same with the edits since."""
         leaves = [from_host(copy) for copy in self.base]
         for step in self._steps:
-            leaves = step.redo(_edited(leaves, step.edits))
+            leaves, _ = step.redo(_edited(leaves, step.edits))
         return leaves, _edited(leaves, self._edits)
 
 

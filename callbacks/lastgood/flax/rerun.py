@@ -96,6 +96,11 @@ class JaxWindow(Window):
     def taking_care(self, traced: bool = False) -> AbstractContextManager[None]:
         return stopping_nan(self.care, in_python=not (traced or self.is_compiled()))
 
+    def step_again(self, batch: JaxBatch, leaves: list[Leaf]) -> tuple[list[Leaf], Leaf]:
+        """The new leaves and the loss of a `rerun`, which may donate `leaves`."""
+        with self.rerun() as step:
+            return step(leaves, batch.with_substitutes({}, copied=True))
+
     @contextmanager
     def retrace(self) -> Iterator[PureStep]:
         """A `rerun` in which the step is only traced, even if it was compiled ahead of time."""

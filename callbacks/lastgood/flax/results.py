@@ -1,4 +1,4 @@
-"""Where a step's new states and its loss are among its results, and how others take their place."""
+"""Where a step's new states are among its results, and how others take their place."""
 
 import logging
 import math
@@ -12,8 +12,6 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import SequenceKey
 
-from lastgood.core.loss_argument import ADVICE, Default, Loss
-from lastgood.detection.finite import FiniteChecker
 from lastgood.flax import pytree
 from lastgood.flax.arguments import CallInputs, Slot, StepSignature
 from lastgood.flax.capture import copy_at_risk
@@ -22,7 +20,6 @@ from lastgood.flax.leaves import (
     Leaf,
     abstract,
     as_suspect,
-    dtype_of,
     is_array,
     is_deleted,
     is_float,
@@ -241,61 +238,6 @@ def filled(leaf: Leaf) -> Leaf:
         make = partial(jnp.full, fill_value=jnp.nan) if is_float(leaf) else jnp.zeros
         return make(leaf.shape, dtype=leaf.dtype)
     return math.nan if is_float(leaf) else leaf
-
-
-def find_loss(
-    where: Loss, results: Sequence[Any], others: Sequence[Any], checker: FiniteChecker
-) -> Any:
-    """None if there is none to check. `others` are the `results` that are not state."""
-    if where is None or checker.ignores("loss"):
-        return None
-    if where is Default.FIND:
-        return _default(others)
-    try:
-        if isinstance(where, str):
-            loss = _entry(others, where)
-        elif isinstance(where, int):
-            loss = results[where]
-        else:
-            loss = where(others[0] if len(others) == 1 else tuple(others))
-    except (AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"`loss={where!r}` failed on the step's results: {error!r}.") from error
-    if dtype_of(loss) is None:
-        raise ValueError(f"`loss={where!r}` found no array in the step's results. {ADVICE}")
-    return loss if is_float(loss) else None
-
-
-def is_guessed(where: Loss, others: Sequence[Any]) -> bool:
-    """Whether the loss is just the only number that the step returns. It may be an accuracy."""
-    unnamed = where is Default.FIND and not is_float(_entry(others, "loss"))
-    return unnamed and _default(others) is not None
-
-
-def is_nothing(others: Sequence[Any]) -> bool:
-    """Whether a step returns nothing besides its state."""
-    return all(other is None for other in others)
-
-
-def _default(others: Sequence[Any]) -> Any:
-    if is_nothing(others):
-        return None
-    if len(others) == 1 and is_float(others[0]):
-        return others[0]
-    loss = _entry(others, "loss")
-    if is_float(loss):
-        return loss
-    scalars = [other for other in others if is_float(other) and shape_of(other) == ()]
-    if len(scalars) == 1:
-        return scalars[0]
-    kinds = [sorted(map(str, o)) if isinstance(o, Mapping) else type(o).__name__ for o in others]
-    raise ValueError(
-        f"Cannot tell which result is the loss: beside its state the step returns {kinds}. {ADVICE}"
-    )
-
-
-def _entry(others: Sequence[Any], key: str) -> Any:
-    found = (o.get(key) if isinstance(o, Mapping) else getattr(o, key, None) for o in others)
-    return next((entry for entry in found if entry is not None), None)
 
 
 class UnguardedArguments:

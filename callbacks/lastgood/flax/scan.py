@@ -22,10 +22,9 @@ from lastgood.flax.capture import scale_update
 from lastgood.flax.check import Signs, StateLayout, limits_of, looks_bad
 from lastgood.flax.judge import JaxJudge
 from lastgood.flax.leaves import Leaf, dtype_of, is_global, pick, replaced, require_untraced
-from lastgood.flax.loss_metric import find_loss_metric, mean_added
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.rerun import JaxAttempt, JaxWindow, roots_of
-from lastgood.flax.results import filled, find_loss, is_guessed, is_nothing
+from lastgood.flax.results import filled
 from lastgood.flax.roles import StepOptions
 from lastgood.recovery import snapshots
 
@@ -63,11 +62,10 @@ class CompiledLoop:
     ) -> None:
         state = judge.state
         self._fn = fn
-        self._options = options
         self._judge = judge
         self._layout = state.layout
         self._name = judge.name_step(fn)
-        self._loss_is_guessed = False
+        self._loss = judge.find_loss(self._name, options, [init])
         split = list if type(init) is tuple else lambda tree: [tree]
         self._roles = judge.find_roles(options, split)
         self._reader = state.stats_reader(state.layout)
@@ -78,13 +76,13 @@ class CompiledLoop:
         # Only the NNX objects are needed of `init`, whose arrays must not be kept alive.
         step = partial(self._step, init if pytree.nnx_objects(init) else None)
         x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
-        trace = jax.make_jaxpr(step, return_shape=True)
+        trace = partial(jax.make_jaxpr, return_shape=True)
         carry = pick(state.leaves, self._carried)
-        self._jaxpr, shapes = trace(carry, x)
+        self._jaxpr, shapes = trace(partial(step, is_first=True))(carry, x)
         self._carry_types = shapes[0]
         pairs = zip(carry, self._carry_types, strict=True)
         if any(jax.typeof(leaf).dtype != wanted.dtype for leaf, wanted in pairs):
-            self._jaxpr, shapes = trace(self._promote(carry), x)
+            self._jaxpr, shapes = trace(step)(self._promote(carry), x)
         _, self._y_types, self._loss_type = shapes
         if self._loss_type is None:
             judge.note_no_loss(self._name, options)
@@ -102,7 +100,7 @@ class CompiledLoop:
         def attempt(index: int) -> JaxAttempt:
             batch = JaxBatch(partial(_row, xs, index))
             given = self._name, self._roles, window, batch, [init], state.layout
-            return JaxAttempt(*given, leaves=[], loss_is_guessed=self._loss_is_guessed)
+            return JaxAttempt(*given, leaves=[], loss_is_guessed=self._loss.is_guessed)
 
         start = 0
         singly_until = 0  # a chunk that has raised is made again a step at a time
@@ -158,8 +156,7 @@ class CompiledLoop:
             judge.state.leaves = self._leaves_of(end.old if end.bad else end.new)
             last = attempt(start + len(healthy) - 1)
             for count, squares in enumerate(healthy, 1):
-                stats = self._reader.stats(squares)
-                judge.accept(last, squares, stats, probes=count == len(healthy))
+                judge.accept(last, squares, probes=count == len(healthy))
         if end.bad:
             new = self._leaves_of(end.new)
             judge.judge(attempt(start + len(healthy))._replace(leaves=new, loss=end.loss))
@@ -187,27 +184,24 @@ class CompiledLoop:
             promoted.append(leaf)
         return promoted
 
-    def _step(self, init: PyTree, carry: list[Leaf], x: PyTree) -> tuple[list[Leaf], PyTree, Leaf]:
+    def _step(
+        self, init: PyTree, carry: list[Leaf], x: PyTree, is_first: bool = False
+    ) -> tuple[list[Leaf], PyTree, Leaf]:
         """The user's step, from a carry to the new carry, the output and the loss."""
         state = self._layout.structure.unflatten(self._leaves_of(carry))
         if init is not None:
             # An NNX object can only be changed under the trace in which it was made.
             state = pytree.fill(nnx.clone(init), state)
-        metric = None if self._judge.state.checker.ignores("loss") else find_loss_metric([state])
-        before = metric and metric.read([state])
+        totals = self._loss.totals([state])
         result = self._fn(state, x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError("The function given to `scan` must return a pair: (state, output).")
         tree = pytree.plain(result[0])
-        layout = StateLayout(tree, self._judge.state.checker)
-        problem = self._layout.find_mismatch(layout) or layout.find_mismatch(self._layout)
-        if problem:
+        if problem := self._layout.find_difference(StateLayout(tree, self._judge.state.checker)):
             raise ValueError(f"The first result of the step does not fit `init`: {problem}.")
-        self._loss_is_guessed = is_guessed(self._options.loss, result[1:])
-        loss = find_loss(self._options.loss, result, result[1:], self._judge.state.checker)
-        if metric and before and is_nothing(result[1:]):
-            after = metric.read([tree])
-            loss = None if after.count is before.count else mean_added(before, after)
+        if is_first:
+            self._loss.review(result[1:], totals, [tree])
+        loss = self._loss.read(result, result[1:], totals, [tree])
         return pick(jax.tree.leaves(tree), self._carried), result[1], loss
 
     def _run_chunk(

@@ -3,34 +3,25 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
 
 from lastgood.flax import pytree
 from lastgood.flax.arguments import CallInputs, Placement, StepSignature
 from lastgood.flax.batch import JaxBatch
-from lastgood.flax.capture import scale_update
 from lastgood.flax.check import StateLayout
 from lastgood.flax.cover import Cover, StepCovers
 from lastgood.flax.judge import JaxJudge, Outcome
-from lastgood.flax.leaves import Leaf, any_deleted, is_deleted, shape_of, to_numpy
-from lastgood.flax.loss_metric import LossMetric, Totals, find_loss_metric, mean_added
+from lastgood.flax.leaves import Leaf, any_deleted, is_deleted, shape_of
+from lastgood.flax.loss import StepLoss, Totals
 from lastgood.flax.pytree import KeyPath, PyTree
 from lastgood.flax.rerun import JaxAttempt, JaxWindow
-from lastgood.flax.results import (
-    StepResults,
-    UnguardedArguments,
-    copy_of,
-    find_loss,
-    is_guessed,
-    is_nothing,
-    with_values_kept,
-)
+from lastgood.flax.results import StepResults, UnguardedArguments, copy_of, with_values_kept
 from lastgood.flax.roles import LeafRoles, StepOptions
 from lastgood.flax.transfers import transfers_allowed
 from lastgood.runtime.verdict import StepPlan
@@ -38,10 +29,6 @@ from lastgood.runtime.verdict import StepPlan
 # Donation shows only in what a call deletes. The first call may get NumPy arrays or other
 # dtypes, which cannot be donated, so it takes a few to be sure.
 _CALLS_IN_DOUBT = 3
-_FROM_METRIC = (
-    "The loss of %s is read from its metric, which rounds it more the longer it goes without a "
-    "reset. Return the loss from the step to give it exactly."
-)
 
 log = logging.getLogger("lastgood")
 
@@ -65,7 +52,8 @@ class CallOutputs(NamedTuple):
     loss: Leaf
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """One call of the user's function. It has no `outputs` until it has returned.
 
     Attributes:
@@ -76,18 +64,20 @@ class Call(NamedTuple):
     """
 
     inputs: CallInputs
-    outputs: CallOutputs | None
     attempt: JaxAttempt
     plan: StepPlan
     given: list[Leaf]
     cover: Cover
     spared: list[int]
-    totals: Totals | None
+    totals: Totals
     step: int
+    outputs: CallOutputs | None = None
 
 
 class WrappedStep:
     """One function given to `Guard.wrap`. Each call is one attempt."""
+
+    _loss: StepLoss  # from its first call on
 
     def __init__(
         self,
@@ -109,8 +99,6 @@ class WrappedStep:
         self._donates = False
         self._donated_batch: list[str] = []  # the names of such arguments
         self._obstacle: str | None = None  # to a rerun
-        self._loss_is_guessed = False
-        self._loss_metric: LossMetric | None = None
         self._objects: list[PyTree] = []  # the latest states, if they hold NNX objects to clone
         self._known: dict[str, tuple[LeafRoles, StepCovers]] = {}  # by the placement's label
         judge.unseen.idle_steps += 1
@@ -142,32 +130,32 @@ class WrappedStep:
         return self._signature.join(inputs._replace(states=states, batch=call.attempt.batch.get()))
 
     def _make(self, call: Call) -> Any:
-        bound = self._signature.bound
         signals = self._judge.run.signals
         with ExitStack() as held_signals:
             if call.spared and self._state.redo:
                 held_signals.enter_context(signals)  # or a last save would have to redo those steps
             try:
                 try:
-                    if call.attempt.window.care:
-                        returned = self._call_with_care(call)
-                    else:
-                        returned = self._fn(*call.inputs.args[len(bound) :], **call.inputs.kwargs)
+                    returned = self._call(call)
                 finally:
                     held_signals.enter_context(signals)
                     self._note_donation(call)
                     self._state.after_call()
                 with transfers_allowed():
-                    call = self._with_results(call, returned)
+                    self._take_results(call, returned)
             except BaseException as error:
-                call = call._replace(attempt=call.attempt._replace(error=error))
+                call.attempt = call.attempt._replace(error=error)
             with transfers_allowed():
-                return self._end(self._logged(call))
+                self._log(call)
+                return self._end(call)
 
-    def _call_with_care(self, call: Call) -> Any:
-        inputs = call.inputs
-        with call.attempt.window.taking_care():
-            returned = self._fn(*inputs.args[len(self._signature.bound) :], **inputs.kwargs)
+    def _call(self, call: Call) -> Any:
+        inputs, window = call.inputs, call.attempt.window
+        args = inputs.args[len(self._signature.bound) :]
+        if not window.care:
+            return self._fn(*args, **inputs.kwargs)
+        with window.taking_care():
+            returned = self._fn(*args, **inputs.kwargs)
             jax.block_until_ready(pytree.plain((returned, inputs.states)))
             jax.effects_barrier()
         return returned
@@ -188,7 +176,7 @@ class WrappedStep:
             unseen.note_call(placement.positions())
         tree = placement.merge(inputs.states)
         if not self._calls:
-            self._loss_metric = find_loss_metric([*inputs.states, *inputs.unguarded])
+            self._loss = self._judge.find_loss(self._name, self._options, inputs.changed)
             if self._judge.adopt_replicas(tree):
                 tree = state.tree()
                 inputs = self._signature.join(inputs._replace(states=placement.split(tree)))
@@ -228,38 +216,45 @@ class WrappedStep:
             has_returned=self._calls > 0,
         )
         attempt.window.care = self._judge.run.deaths.care()
-        step = self._judge.run.state.step
-        return Call(inputs, None, attempt, plan, given, cover, spared, self._totals(inputs), step)
+        totals = self._loss.totals(inputs.changed)
+        return Call(inputs, attempt, plan, given, cover, spared, totals, self._judge.run.state.step)
 
     def _note_donation(self, call: Call) -> None:
+        window = call.attempt.window
         self._donates = self._donates or any_deleted(call.given)
         if self._calls < _CALLS_IN_DOUBT:
             batch = call.inputs.batch
             self._donated_batch = [n for n in batch if any_deleted(jax.tree.leaves(batch[n]))]
             with suppress(Exception):  # the walk may have met any object
-                given = call.inputs.states, call.inputs.unguarded
-                self._obstacle = self._obstacle or call.attempt.window.find_obstacle(given)
-        call.attempt.window.obstacle = self._obstacle
+                self._obstacle = self._obstacle or window.find_obstacle(call.inputs.changed)
+        window.obstacle = self._obstacle
 
-    def _with_results(self, call: Call, returned: Any) -> Call:
-        outputs = self._read_outputs(call.inputs, self._state.leaves, returned, call.totals)
-        if not self._calls:
-            outputs = self._review_first_call(call, outputs)
+    def _take_results(self, call: Call, returned: Any) -> None:
+        is_first = not self._calls
+        outputs = self._read_outputs(
+            call.inputs, self._state.leaves, returned, call.totals, is_first
+        )
+        if is_first and outputs.loss is None:
+            self._judge.note_no_loss(self._name, self._options)
+        if is_first and all(map(is_, outputs.leaves, call.given)) and not self._results.states:
+            log.warning(
+                "%s neither changes its NNX objects nor returns their state, so the guard sees no "
+                "update to check. Wrap the function that makes the update, and use nnx.jit.",
+                self._name,
+            )
         attempt = self._with_outputs(call.attempt, outputs, call.plan)
-        if self._calls and outputs.layout is self._state.layout:
+        if not is_first and outputs.layout is self._state.layout:
             self._find_roles()[1].trace_if_new(attempt)
-        return call._replace(outputs=outputs, attempt=attempt)
+        call.outputs, call.attempt = outputs, attempt
 
-    def _logged(self, call: Call) -> Call:
-        """With the way to bring back the leaves that it has donated, and that were not copied."""
-        attempt = call.attempt
+    def _log(self, call: Call) -> None:
+        """Notes the way to bring back the leaves that it has donated, and that were not copied."""
         if not self._donates:
             self._state.redo.close()
-            return call._replace(attempt=attempt._replace(donates=False), spared=[])
-        if not call.spared:
-            return call
-        others = call.outputs and call.outputs.others
-        return call._replace(attempt=self._judge.undo.log(attempt, call.cover, others))
+            call.attempt, call.spared = call.attempt._replace(donates=False), []
+        elif call.spared:
+            others = call.outputs and call.outputs.others
+            call.attempt = self._judge.undo.log(call.attempt, call.cover, others)
 
     def _end(self, call: Call) -> Any:
         return self._finish(call)
@@ -290,65 +285,28 @@ class WrappedStep:
             self._known[label] = roles, StepCovers(self._signature.fn, state, taken, roles.weights)
         return self._known[label]
 
-    def _totals(self, inputs: CallInputs) -> Totals | None:
-        return self._loss_metric and self._loss_metric.copy([*inputs.states, *inputs.unguarded])
-
     def _with_outputs(
         self, attempt: JaxAttempt, outputs: CallOutputs, plan: StepPlan
     ) -> JaxAttempt:
         leaves = outputs.leaves
         is_alike = outputs.layout is attempt.layout
-        if plan.lr_scale != 1 and attempt.roles.weights:
-            leaves = self._backed_off(outputs, attempt.roles.weights, plan.lr_scale)
+        if plan.lr_scale != 1 and (weights := attempt.roles.weights):
+            leaves = self._judge.undo.backed_off(outputs.layout, leaves, weights, plan.lr_scale)
         return attempt._replace(
             layout=outputs.layout,
             leaves=leaves,
             loss=outputs.loss,
             checked=attempt.checked if leaves is outputs.leaves and is_alike else None,
-            loss_is_guessed=self._loss_is_guessed,
+            loss_is_guessed=self._loss.is_guessed,
         )
 
-    def _backed_off(self, outputs: CallOutputs, weights: list[int], scale: float) -> list[Leaf]:
-        """The new leaves, with the weights moved only `scale` of the way."""
-        state = self._state
-        layout = outputs.layout
-        if not state.intact:
-            has_copy = layout is state.layout and state.redo.base and self._judge.undo.low_memory
-            new = outputs.leaves
-            return self._judge.undo.backed_off(new, weights, scale) if has_copy else new
-        if layout is not state.layout:
-            weights = [layout.names.index(state.layout.names[i]) for i in weights]
-        old = layout.arrange(state.layout, state.leaves, outputs.leaves)
-        return scale_update(old, outputs.leaves, weights, scale)
-
-    def _review_first_call(self, call: Call, outputs: CallOutputs) -> CallOutputs:
-        """Says what the guard makes of the results. A metric that has not moved is no loss."""
-        self._loss_is_guessed = is_guessed(self._options.loss, outputs.others)
-        if self._loss_is_guessed:
-            log.info("The number that %s returns is taken for its loss (`loss=`).", self._name)
-        now = self._totals(call.inputs._replace(states=outputs.states))
-        if now and call.totals and self._uses_metric(outputs.others):
-            if np.any(to_numpy(now.count) > to_numpy(call.totals.count)):
-                log.info(_FROM_METRIC, self._name)
-            else:
-                outputs = outputs._replace(loss=None)
-        if outputs.loss is None or not is_nothing(outputs.others):
-            self._loss_metric = None
-        if outputs.loss is None:
-            self._judge.note_no_loss(self._name, self._options)
-        if all(map(is_, outputs.leaves, call.given)) and not self._results.states:
-            log.warning(
-                "%s neither changes its NNX objects nor returns their state, so the guard sees no "
-                "update to check. Wrap the function that makes the update, and use nnx.jit.",
-                self._name,
-            )
-        return outputs
-
-    def _uses_metric(self, others: list[Any]) -> bool:
-        return is_nothing(others) and not self._state.checker.ignores("loss")
-
     def _read_outputs(
-        self, inputs: CallInputs, old: list[Leaf], returned: Any, totals: Totals | None
+        self,
+        inputs: CallInputs,
+        old: list[Leaf],
+        returned: Any,
+        totals: Totals,
+        is_first: bool = False,
     ) -> CallOutputs:
         found = self._results
         placement = self._placement
@@ -360,9 +318,10 @@ class WrappedStep:
         states = found.new_states(results, inputs.states)
         layout, leaves = self._flatten_new_state(placement.merge(states, old))
         others = found.others(results)
-        loss = find_loss(self._options.loss, results, others, self._state.checker)
-        if totals and self._uses_metric(others):
-            loss = mean_added(totals, self._totals(inputs._replace(states=states)))
+        changed = [*states, *inputs.unguarded]
+        if is_first:
+            self._loss.review(others, totals, changed)
+        loss = self._loss.read(results, others, totals, changed)
         return CallOutputs(returned, results, states, others, layout, leaves, loss)
 
     def _flatten_new_state(self, tree: PyTree) -> tuple[StateLayout, list[Leaf]]:
@@ -428,7 +387,7 @@ class WrappedStep:
             clones = nnx.clone((self._objects, inputs.unguarded))
             states, others = pytree.fill(clones, (states, others))
         inputs = self._signature.join(inputs._replace(states=states, unguarded=others, batch=batch))
-        totals = self._totals(inputs)
+        totals = self._loss.totals(inputs.changed)
         returned = self._signature.fn(*inputs.args, **inputs.kwargs)
         return inputs, self._read_outputs(inputs, leaves, returned, totals)
 

@@ -16,12 +16,13 @@ from lastgood.core.errors import CannotRerun
 from lastgood.flax import _compat, room
 from lastgood.flax.batch import JaxBatch
 from lastgood.flax.capture import copy_at_risk, from_host, scale_update, to_host
+from lastgood.flax.check import StateLayout
 from lastgood.flax.cover import Cover
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import Leaf, is_deleted, is_on_gpu, pick, replaced
 from lastgood.flax.pytree import PyTree
 from lastgood.flax.redo import Redo
-from lastgood.flax.rerun import JaxAttempt, JaxWindow
+from lastgood.flax.rerun import JaxAttempt
 from lastgood.flax.roles import LeafRoles
 from lastgood.report import text
 from lastgood.runtime.distributed import Communicator
@@ -128,16 +129,25 @@ class Undo:
         """Notes a call that has donated spared leaves. `others` are its results but the state."""
         leaves, structure = jax.tree.flatten(attempt.batch.get())
         kept = copy_at_risk(leaves, donated=False)  # the loop may refill its NumPy arrays
-        batch = JaxBatch(partial(structure.unflatten, kept))
-        redo = partial(_redo, attempt.window, batch)
+        redo = partial(attempt.window.step_again, JaxBatch(partial(structure.unflatten, kept)))
         self._redo.add(redo, kept, attempt.leaves)
         return attempt._replace(recover=partial(self._recover, redo, cover, others))
 
-    def backed_off(self, new: list[Leaf], weights: list[int], scale: float) -> list[Leaf]:
-        """Under `low_memory`: `scale_update` from the copy on the host, a weight at a time."""
-        new = list(new)
-        for i in weights:
-            (new[i],) = scale_update([from_host(self._redo.base[i])], [new[i]], [0], scale)
+    def backed_off(
+        self, layout: StateLayout, new: list[Leaf], weights: list[int], scale: float
+    ) -> list[Leaf]:
+        """A step's leaves, with the weights moved only `scale` of the way, if the old are known."""
+        state = self._state
+        if state.intact:
+            if layout is not state.layout:
+                weights = [layout.names.index(state.layout.names[i]) for i in weights]
+            return scale_update(
+                layout.arrange(state.layout, state.leaves, new), new, weights, scale
+            )
+        if layout is state.layout and self._redo.base and self.low_memory:
+            new = list(new)
+            for i in weights:  # from the copy on the host, a weight at a time
+                (new[i],) = scale_update([from_host(self._redo.base[i])], [new[i]], [0], scale)
         return new
 
     def remake_last(self, attempt: JaxAttempt) -> JaxAttempt:
@@ -151,7 +161,7 @@ class Undo:
         self._redo.clear()
         if not self._state.intact:
             return attempt._replace(recover=None)
-        new = _redo(attempt.window, attempt.batch, copy_at_risk(self._state.leaves))
+        new, _ = attempt.window.step_again(attempt.batch, copy_at_risk(self._state.leaves))
         return attempt._replace(leaves=new, recover=None)
 
     def _recover(self, redo: Redo, cover: Cover, others: PyTree, attempt: JaxAttempt) -> None:
@@ -216,11 +226,6 @@ class Undo:
         rounding = _GPU_ROUNDING if any(map(is_on_gpu, leaves)) else _ROUNDING
         found = zip(layout.checked, np.asarray(layout.squares(leaves)).tolist(), strict=True)
         return all(math.isclose(sum_, known.get(i, sum_), rel_tol=rounding) for i, sum_ in found)
-
-
-def _redo(window: JaxWindow, batch: JaxBatch, leaves: list[Leaf]) -> list[Leaf]:
-    with window.rerun() as step:
-        return step(leaves, batch.with_substitutes({}, copied=True))[0]
 
 
 def _make_room(attempt: JaxAttempt, needed: PyTree) -> None:

@@ -171,3 +171,18 @@ def test_a_leading_index_or_key_is_not_taken_for_the_states_only_scalar(make, tm
         for index, push in enumerate([1.0, np.nan, 1.0]):
             state, _ = step(make(index), state, push)
     assert (state["params"].tolist(), state["count"]) == ([2, 2], 2)
+
+
+def test_a_variable_that_the_loop_binds_anew_is_the_one_that_is_guarded(tmp_path):
+    def moving(model, push):
+        model.layers[0].bias[...] += push
+        return 1.0
+
+    model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    with Guard(tmp_path, diagnose=False) as guard:
+        guard.restore(model)
+        step = guard.wrap(moving)
+        step(model, 1.0)
+        model.layers[0].bias = nnx.Param(jnp.full(1, 2.0))
+        step(model, jnp.nan)
+        assert (guard.last_incident.action, model.layers[0].bias[0]) == ("skip", 2)

@@ -116,7 +116,7 @@ class Extra:
 def _refill(own: dict[Any, Any], stored: Mapping[Any, Any]) -> None:
     """A list or dict that starts empty is filled in place, as the loop may hold it by a name."""
     for key, value in stored.items():
-        empty = own.get(key)
+        empty: Any = own.get(key)
         if not (type(empty) is type(value) and isinstance(empty, list | dict) and not empty):
             own[key] = value
         elif isinstance(empty, list):

@@ -55,10 +55,11 @@ def grown(tree: PyTree, notes: FlaxNotes, codec: Codec) -> PyTree:
 def add_variables(node: nnx.Pytree, state: PyTree) -> None:
     """Gives an NNX object those of a state's Variables that it lacks, or has None for."""
     own = dict(nnx.to_flat_state(nnx.state(node)))
-    for path, variable in nnx.to_flat_state(state):
+    stored: Any = nnx.to_flat_state(state)
+    for path, variable in stored:
         if path not in own:
             try:
-                holder = reduce(pytree.child, path[:-1], node)
+                holder: Any = reduce(pytree.child, path[:-1], node)
                 if isinstance(path[-1], int) and path[-1] == len(holder):
                     holder.append(variable)
                 else:

@@ -105,7 +105,7 @@ class JaxInventory(Inventory):
 
     def with_objects(self, tree: PyTree) -> PyTree:
         """`tree`, with what the NNX objects hold now."""
-        current = {path: nnx.state(node) for path, node in self.objects.items()}
+        current = {path: pytree.plain(node) for path, node in self.objects.items()}
         return pytree.replace(tree, current) if self.objects else tree
 
     def positions_in_objects(self) -> set[int]:

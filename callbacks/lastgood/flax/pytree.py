@@ -11,6 +11,7 @@ from flax import nnx
 from jax.tree_util import SequenceKey
 
 from lastgood.flax.leaves import Leaf, pick, replaced, shape_of
+from lastgood.flax.nnx_state import state_of
 
 PyTree = Any
 KeyPath = tuple[Any, ...]
@@ -42,7 +43,7 @@ def join(states: Sequence[PyTree]) -> PyTree:
 
 def plain(state: PyTree) -> PyTree:
     """Flatten the result at once: it shares its Variables with the objects."""
-    return jax.tree.map(lambda n: nnx.state(n) if is_nnx(n) else n, state, is_leaf=is_nnx)
+    return jax.tree.map(lambda n: state_of(n) if is_nnx(n) else n, state, is_leaf=is_nnx)
 
 
 def fill(state: PyTree, tree: PyTree) -> PyTree:

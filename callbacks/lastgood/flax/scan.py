@@ -76,13 +76,13 @@ class CompiledLoop:
         # Only the NNX objects are needed of `init`, whose arrays must not be kept alive.
         step = partial(self._step, init if pytree.nnx_objects(init) else None)
         x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), xs)
-        trace = partial(jax.make_jaxpr, return_shape=True)
         carry = pick(state.leaves, self._carried)
-        self._jaxpr, shapes = trace(partial(step, is_first=True))(carry, x)
+        first = partial(step, is_first=True)
+        self._jaxpr, shapes = jax.make_jaxpr(first, return_shape=True)(carry, x)
         self._carry_types = shapes[0]
         pairs = zip(carry, self._carry_types, strict=True)
         if any(jax.typeof(leaf).dtype != wanted.dtype for leaf, wanted in pairs):
-            self._jaxpr, shapes = trace(step)(self._promote(carry), x)
+            self._jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(self._promote(carry), x)
         _, self._y_types, self._loss_type = shapes
         if self._loss_type is None:
             judge.note_no_loss(self._name, options)

@@ -5,6 +5,7 @@ The program gives `restore` the state as it was at the start, so a checkpoint sa
 
 from contextlib import suppress
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp

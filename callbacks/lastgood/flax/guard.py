@@ -118,7 +118,7 @@ class Guard(LoopGuard):
 
         Raises:
             RuntimeError: All of the run's checkpoints are damaged.
-            ValueError: The checkpoint has other leaves, or the state to start from holds NaN.
+            ValueError: The run began with other leaves, or the state to start from holds NaN.
 
         Example:
             >>> with Guard("runs/a") as resumed:

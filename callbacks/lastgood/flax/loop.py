@@ -85,9 +85,9 @@ class LoopWork:
         return self._changes_state and self._rested_at != self._run.state.step
 
     @property
-    def keeps_rest(self) -> bool:
-        """Whether the leaves that the coming step is given may be needed after it has ended."""
-        return self._changes_state and not self.is_unfinished and self._comm.world_size == 1
+    def is_worth_a_copy(self) -> bool:
+        """Of the state at this rest, though the hook needs none: the loop changes it every step."""
+        return self._edits_in_a_row > 1 and self._is_at_rest
 
     @property
     def awaits_verdict(self) -> bool:
@@ -101,7 +101,7 @@ class LoopWork:
 
     def start(self) -> None:
         """Call when the run starts or resumes."""
-        self._steps = 0
+        self._steps = self._edits_in_a_row = 0
         self.works_ahead = False
         self._rested_at: int | None = None
         self._dicts_at_start = self._extra.dump()
@@ -123,6 +123,7 @@ class LoopWork:
         """
         state, cursor, comm = self._state, self._cursor, self._comm
         self._rest = self._rested_at = None
+        self._edits_in_a_row = self._edits_in_a_row + 1 if state.edited else 0
         may_learn = bool(state.edited) if comm.world_size == 1 else self._steps < _AGREED_STEPS
         if self._steps == 0:
             counted = not cursor.passes and self._extra.dump() != self._dicts_at_start
@@ -144,7 +145,7 @@ class LoopWork:
         """Call once the live leaves are safe from the step, as far as they will be."""
         state, run = self._state, self._run.state
         self._rest = None
-        if has_room and self.keeps_rest:
+        if has_room and self._is_at_rest:
             loop = self._cursor.used, self._extra.hold()
             self._rest = _Rest(run.step, run.escalation, state.layout, state.leaves, *loop)
 
@@ -162,6 +163,11 @@ class LoopWork:
         if finished:
             self._extra.release_dicts()
         return finished and self._defers and bool(self._extra.dicts or self._state.edited)
+
+    @property
+    def _is_at_rest(self) -> bool:
+        """Whether an interruption after the coming step could go back to here."""
+        return self._changes_state and not self.is_unfinished and self._comm.world_size == 1
 
     def _go_back(self) -> None:
         """Leaves the last step to the resume, unless an incident or a save has come of it."""

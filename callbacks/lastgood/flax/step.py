@@ -196,7 +196,7 @@ class WrappedStep:
             batch = batch | dict(zip(donated, copy_of([batch[n] for n in donated]), strict=True))
         roles, covers = self._find_roles()
         loop_work = self._judge.loop_work
-        needs_copy = self._obstacle or (state.edited and loop_work.keeps_rest and undo.has_room)
+        needs_copy = self._obstacle or (loop_work.is_worth_a_copy and undo.has_room)
         cover = covers.none if needs_copy else covers.for_call(batch)
         may_donate = self._donates or self._calls < _CALLS_IN_DOUBT
         spared = undo.keep(cover, roles, may_donate, plan.lr_scale != 1)

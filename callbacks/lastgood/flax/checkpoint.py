@@ -121,20 +121,26 @@ class FlaxCheckpointIO:
         extra = notes.get("extra") or [{}]
         if missing := self.extra.load(extra[comm.rank % len(extra)]):
             comm.warn("The checkpoint has no state for %s in `extra`.", ", ".join(missing))
+        draws = notes.get("draws") or [[]]
+        self.cursor.order.load(draws[comm.rank % len(draws)])
         if len(used) != comm.world_size:
             comm.warn(text.OTHER_WORLD, len(used), comm.world_size)
         return state_layout, leaves
 
     def notes(self, guard_state: StoredGuard) -> FlaxNotes:
         """What a resume needs besides the state."""
-        positions = self.comm.all_gather((self.cursor.used, self.cursor.dump_passes()))
+        cursor = self.cursor
+        positions = self.comm.all_gather((cursor.used, cursor.dump_passes(), cursor.dump_draws()))
+        used, passes, draws = map(list, zip(*positions, strict=True))
         notes: FlaxNotes = {
             "format": FORMAT,
             "leaves": {},
             "guard": guard_state,
-            "used": [used for used, _ in positions],
-            "passes": [passes for _, passes in positions],
+            "used": used,
+            "passes": passes,
         }
+        if any(draws):
+            notes["draws"] = draws
         if self.replicas.count:
             notes["replicas"] = self.replicas.count
         if self.loop_is_unfinished():

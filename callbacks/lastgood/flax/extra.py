@@ -1,14 +1,12 @@
 """The iterators, host generators and counters that a JAX loop has saved with its state."""
 
 import copy
-import random
 from collections.abc import Iterator, Mapping, MutableMapping
-from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
+from lastgood.core.options import check_extra
 from lastgood.flax.codec import Codec
+from lastgood.runtime import streams
 from lastgood.runtime.capture import Entry, RandomStream
 from lastgood.runtime.held import held
 
@@ -39,19 +37,15 @@ class Extra:
         codec: For their states. It knows the classes in the guard's state, once there is one.
         dicts: Those of them that are dicts.
         entries: Those of all but the dicts.
+        generators: The random ones, with text for their states.
         sources: The states of all but the dicts, at the end of the last attempt. The loop may have
             drawn another batch since.
     """
 
     def __init__(self, objects: Mapping[str, Any] | None) -> None:
-        if not isinstance(objects, Mapping | None):
-            raise TypeError(
-                f'`extra` must be a dict, such as {{"data": iterator}}, not {objects!r}.'
-            )
-        self._objects = dict(objects or {})
-        for name in self._objects:
-            if not isinstance(name, str):
-                raise TypeError(f"The keys of `extra` must be names, not {name!r}.")
+        self._objects = check_extra(objects, example='{"data": iterator}')
+        found = (streams.of(name, value) for name, value in self._objects.items())
+        self.generators = [streams.as_text(stream) for stream in found if stream]
         self.dicts = {name: v for name, v in self._objects.items() if isinstance(v, dict)}
         self.entries = [_entry(n, v) for n, v in self._objects.items() if n not in self.dicts]
         self._held_dicts: dict[str, Any] = {}
@@ -89,10 +83,12 @@ class Extra:
         """The states of the iterators and generators now."""
         return {entry.name: entry.read() for entry in self.entries}
 
-    def rewind(self) -> None:
-        """Puts the iterators and generators back to `sources`."""
+    def rewind(self, generators: bool = True) -> None:
+        """Puts the iterators back to `sources`, and by default the generators."""
+        left_out = [] if generators else [stream.name for stream in self.generators]
         for entry in self.entries:
-            entry.write(self.sources[entry.name])
+            if entry.name not in left_out:
+                entry.write(self.sources[entry.name])
 
     def dump(self) -> dict[str, Any]:
         """All their states, as JSON can hold them."""
@@ -135,11 +131,8 @@ def is_stateful(value: object) -> bool:
 
 
 def _entry(name: str, value: Any) -> Entry:
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return _ExtraState(name, value, lambda: bits.state, partial(setattr, bits, "state"))
-    if value is random or isinstance(value, random.Random):
-        return _ExtraState(name, value, value.getstate, value.setstate)
+    if stream := streams.of(name, value):
+        return _ExtraState(name, value, stream.read, stream.write)
     for getter, setter in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
         if hasattr(value, getter) and hasattr(value, setter):
             return _ExtraState(name, value, getattr(value, getter), getattr(value, setter))

@@ -261,16 +261,14 @@ class Guard(LoopGuard):
         extra = self._judge.extra
         if not extra.has(data):
             super()._skip_pass(data, count)
-            extra.rewind()
+            extra.rewind(generators=False)
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
         extra = self._judge.extra
-        if extra.has(data):
-            return iter(data)  # it has resumed by itself
-        batches = super()._batches(data, start)
+        drawn_again = None if extra.has(data) else super()._batches(data, start)
         if start:
-            extra.rewind()  # the batches drawn again may have used a generator
-        return batches
+            extra.rewind()  # the passes and batches that were drawn again may have used them
+        return iter(data) if drawn_again is None else drawn_again
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
         extra = self._judge.extra

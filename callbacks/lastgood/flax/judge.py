@@ -85,7 +85,7 @@ class JaxJudge:
             )
         checker = FiniteChecker(options.ignore)
         state = self.state = JaxInventory(checker, root.path, extra.entries)
-        self.cursor = DataCursor()
+        self.cursor = DataCursor(extra.generators)
         self.extra = extra
         self._replicas = Replicas(checker)
         self._checkpoint_io = FlaxCheckpointIO(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lastgood.runtime.capture import RandomStream
 from lastgood.runtime.own_order import OwnOrder
+from lastgood.storage.schema import StoredPassDraws
 
 
 class Pass(NamedTuple):
@@ -26,6 +27,7 @@ class DataCursor:
         passes: Those that have begun.
         drawn: The batches of this pass that the loop has been given.
         exhausted: This pass has reached the end of its data.
+        order: What the loop has drawn ahead of its passes.
         used: The pass and the count of its batches, at the end of the last attempt.
         resume_at: The `used` of the checkpoint that was resumed.
     """
@@ -85,6 +87,9 @@ class DataCursor:
         earlier = self._earlier[: self.used_pass]
         entries = ([done.batches, int(done.cut_short)] if done else [-1, 0] for done in earlier)
         return [[*entry, len(list(alike))] for entry, alike in groupby(entries)]
+
+    def dump_draws(self) -> list[StoredPassDraws]:
+        return self.order.dump(self.used_pass) if self.used else []
 
     def resume(
         self, used: Sequence[int] | None, step: int, passes: Sequence[Sequence[int]] = ()

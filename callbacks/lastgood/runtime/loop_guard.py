@@ -93,7 +93,7 @@ class LoopGuard(ABC):
         if this_pass <= resumed_pass and cursor.used:
             cursor.order.repeat_pass(this_pass, is_used=this_pass == resumed_pass)
         else:
-            cursor.order.begin_pass(this_pass, hasattr(data, "dataset"), cursor.used_pass)
+            cursor.order.begin_pass(this_pass, data, cursor.used_pass)
         if this_pass < resumed_pass:
             log.info("Pass %d over the data was finished before the resume.", this_pass)
             done = cursor.finished_pass(isinstance(data, Iterator))

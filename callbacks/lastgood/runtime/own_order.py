@@ -31,17 +31,14 @@ class OwnOrder:
         self._write(self._ahead.get(index, {}))
         self._waiting_from = self._read()
 
-    def begin_pass(self, index: int, is_loader: bool, used: int) -> None:
-        """For a new pass.
-
-        Args:
-            is_loader: It shuffles within the pass, and from nothing that an earlier one has left.
-            used: The pass that a checkpoint would now be resumed in.
-        """
+    def begin_pass(self, index: int, data: object, used: int) -> None:
+        """For a new pass over `data`. A checkpoint would now be resumed in the pass `used`."""
+        is_loader = hasattr(data, "dataset")  # whose order builds on no earlier one
+        may_shuffle = not (is_loader or hasattr(data, "__getitem__"))
         now = self._read()
         drawn = {name: state for name, state in self._waiting_from.items() if state != now[name]}
         self._waiting_from = {}
-        self._starts[index] = {name: now[name] for name in drawn} if is_loader else now
+        self._starts[index] = now if may_shuffle else {name: now[name] for name in drawn}
         if drawn:
             self._ahead[index] = drawn
         size = sum(len(state) for states in self._ahead.values() for state in states.values())

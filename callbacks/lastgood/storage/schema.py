@@ -349,6 +349,7 @@ class FlaxNotes(TypedDict):
     texts: NotRequired[dict[str, str]]  # the leaves that are strings
     literals: NotRequired[dict[str, str]]  # other leaves that are values, but no numbers for Orbax
     passes: NotRequired[list[list[list[int]]]]  # for each process, as in `TorchRank`
+    draws: NotRequired[list[list[StoredPassDraws]]]  # for each process
     loop: NotRequired[LoopStage]
     replicas: NotRequired[int]  # that the loop has made of the state, along each leaf's first axis
     grown: NotRequired[GrownState]  # if its leaves are no longer those at the start

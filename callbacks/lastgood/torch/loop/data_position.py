@@ -104,11 +104,13 @@ class DataPosition:
             "used": self.cursor.used,
             "rng": rng.storable(self._rng),
             "rng_at_pass": rng.storable(self._pass.rng) if self._pass else None,
-            "extra_at_pass": self._pass.digests if self._pass else {},
             "sources": self.source_states if with_sources else {},
             "passes": self.cursor.dump_passes(),
-            "draws": self.cursor.order.dump(self.cursor.used_pass) if self.cursor.used else [],
         }
+        if draws := self.cursor.dump_draws():
+            stored["draws"] = draws
+        if self._pass and self._pass.digests:
+            stored["extra_at_pass"] = self._pass.digests
         if self.stage:
             stored["loop"] = self.stage
         return stored

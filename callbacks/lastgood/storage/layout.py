@@ -19,7 +19,9 @@ passed.json       For the user's last four saves: the step, and either the path 
                   the state's digest and the guard's part.
 left-pass.json    `place`: the attempts, the pass and the batches drawn where a loop last broke off.
 state.ckpt        Lightning's, with the guard's part in `["callbacks"]["LastGood"]`.
-checkpoint-N/     A Trainer's folder, with the guard's part in `lastgood.json`.
+checkpoint-N/     A Trainer's folder, with the guard's part in `lastgood.json`. What the Trainer
+                  leaves out for process N is in `lastgood-rank-N.pt` (weights and buffers),
+                  `-loader-N.pt` (its loader's random states) and `-beside-N.pt` (other modules).
 state.pt          `model`, `optimizer`, `extra`; `params`, the optimized weights outside of any
                   module; and the guard's part, `lastgood`.
 shards/           From `torch.distributed.checkpoint`, with dotted names. So is a sharded
@@ -73,7 +75,7 @@ TORCH_SHARDED_ENTRY = "shards"
 SHARDED_REST = "meta.pt"  # Lightning's name for all that is not in the shards
 TRAINER_ENTRY = re.compile(r"checkpoint-\d+")  # a folder of Hugging Face's Trainer
 TRAINER_NOTES = "lastgood.json"  # in that folder
-TRAINER_OWN = re.compile(r"lastgood-rank-(\d+)\.pt")  # in there too: what the Trainer leaves out
+TRAINER_OWN = re.compile(r"lastgood-(?:rank|loader|beside)-(\d+)\.pt")  # in there too
 FLAX_ENTRY = "state"
 FLAX_NOTES = "guard.json"
 FLAX_LOCAL_LEAVES = re.compile(r"local-(\d+)\.npz")
@@ -123,8 +125,8 @@ def agreed_temp_file(token: str, target: str) -> str:
     return f".{digest[:12]}{TEMP_SUFFIX}"
 
 
-def trainer_own(rank: int) -> str:
-    return f"lastgood-rank-{rank}.pt"
+def trainer_own(rank: int, part: str) -> str:
+    return f"lastgood-{part}-{rank}.pt"
 
 
 def trainer_entry(global_step: int) -> str:

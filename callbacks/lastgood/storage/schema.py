@@ -366,7 +366,7 @@ class TrainerNotes(TypedDict):
 
 
 class TrainerOwn(TypedDict):
-    """What the Trainer leaves out: rank 0's unsaved weights, or another rank's own buffers."""
+    """A part that the Trainer leaves out, such as a rank's own buffers."""
 
     format: int
     own: OwnParts

@@ -37,6 +37,9 @@ TRAINING_STEP = PatchPoint("Trainer", "training_step")
 AFTER_STEP = PatchPoint("Trainer", "_maybe_log_save_evaluate")
 # `on_log` comes after the reporters', and after `log_history`.
 LOG = PatchPoint("Trainer", "log")
+# After a resume. No hook comes between the skipping of batches and the next draw.
+SKIP_BATCHES = PatchPoint("transformers.trainer", "skip_first_batches")
+LOAD_RANDOM_STATE = PatchPoint("Trainer", "_load_rng_state")
 
 # While a checkpoint is written, or a rerun counts its labels.
 ARGUMENTS = PatchPoint("Trainer", "args")
@@ -112,6 +115,23 @@ def set_sync_gradients(trainer: Trainer, sync: bool) -> None:
 def loader_behind(batches: Iterator[Any]) -> object:
     """That of Accelerate's iterator. A resume makes one that no callback is shown."""
     return inspect.getgeneratorlocals(batches).get("self") if inspect.isgenerator(batches) else None
+
+
+def keep_epoch(loader: Any, rest: Any) -> None:
+    """Older versions of Accelerate shuffle the `rest` of any epoch as that of the first."""
+    if hasattr(loader, "iteration") and hasattr(rest, "set_epoch"):
+        rest.set_epoch(loader.iteration)
+
+
+def kept_eval_loaders(trainer: Trainer) -> list[object]:
+    """Those that the run has used before its resume, and would have kept for their workers."""
+    datasets = trainer.eval_dataset
+    logged = {key for logs in trainer.state.log_history for key in logs}
+    if datasets is None or not trainer.args.dataloader_persistent_workers:
+        return []
+    names = {f"eval_{name}": name for name in datasets} if isinstance(datasets, dict) else {}
+    used = (name for key, name in (names or {"eval": None}).items() if f"{key}_runtime" in logged)
+    return [trainer.get_eval_dataloader(name) for name in used]
 
 
 def owes_evaluation(trainer: Trainer) -> bool:

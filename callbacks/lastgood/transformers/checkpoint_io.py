@@ -33,6 +33,7 @@ from lastgood.torch.inventory import StateSnapshot
 from lastgood.torch.rng import RngState
 from lastgood.transformers import _compat, shards, weights
 from lastgood.transformers.deferred import DeferredFolder
+from lastgood.transformers.loader_streams import LoaderStreams
 from lastgood.transformers.visible_folder import VisibleFolder
 
 Around = Callable[[], AbstractContextManager[object]]
@@ -62,6 +63,7 @@ class TrainerCheckpointIO:
         self.is_writing = False
         self.is_evaluating = False
         self.rng_to_resume: RngState | None = None
+        self.streams = LoaderStreams(trainer, comm)
         self._has_failed_to_defer = False
         self._hyperparameters = hyperparameters
         self._early_stop = early_stop
@@ -71,7 +73,7 @@ class TrainerCheckpointIO:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, in a pickled Trainer, is in no run."""
-        return vars(self) | {"_early_stop": type(None), "_hyperparameters": None}
+        return vars(self) | {"_early_stop": type(None), "_hyperparameters": None, "streams": None}
 
     def prepare_save(
         self, guard_state: StoredGuard, background: bool, snapshot: StateSnapshot | None
@@ -126,6 +128,8 @@ class TrainerCheckpointIO:
             with around(), self._saving_shards(comm):
                 comm.on_all_ranks(lambda: _compat.save_checkpoint(trainer, self._search_trial))
         weights.write_own(folder, comm.rank, own)
+        if guard_state and (is_guards_own or not trainer.args.save_only_model):
+            self.streams.write(folder, comm.rank)
         if not is_writer:
             return
         # These two were written with the patches in them.
@@ -148,7 +152,7 @@ class TrainerCheckpointIO:
         trainer = self._trainer
         assert trainer.optimizer is not None
         assert trainer.lr_scheduler is not None
-        notes = _read_notes(entry)
+        notes = read_notes(entry)
         assert notes is not None
         moves_on = not derived.has_scores(trainer.lr_scheduler)
         scheduler = Capture([entries.state_dict(trainer.lr_scheduler, "device")] * moves_on)
@@ -167,15 +171,15 @@ class TrainerCheckpointIO:
             self._hyperparameters.after_rollback(notes["guard"].get("settings"))
         return notes["guard"]
 
-    def load_for_resume(self, entry: Path, run: Run) -> TrainerNotes | None:
-        """Takes the guard's part of a checkpoint, if it has one. The Trainer loads the rest."""
-        notes = _read_notes(entry)
-        if notes is None:
-            return None
+    def load_for_resume(self, notes: TrainerNotes, run: Run) -> None:
+        """Takes the guard's part of a checkpoint. The Trainer loads the rest."""
         run.load_state_dict(notes["guard"])
         if notes["processes"] != self._comm.world_size:
             self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
-        return notes
+
+    def has_own_parts(self, notes: TrainerNotes | None) -> bool:
+        """Whether their checkpoint is from as many ranks as there are now."""
+        return notes is not None and notes["processes"] == self._comm.world_size
 
     def around_load_model(
         self, load: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
@@ -185,12 +189,11 @@ class TrainerCheckpointIO:
             load(checkpoint, *args, **kwargs)
 
     @contextmanager
-    def loading(self, checkpoint: Path) -> Iterator[None]:
+    def loading(self, checkpoint: Path, notes: TrainerNotes | None) -> Iterator[None]:
         """A block in which the Trainer can load the optimizer and the scheduler from there.
 
         It has loaded the model by then, so the block's end adds the weights that it leaves out.
         """
-        notes = _read_notes(checkpoint)
         names = []
         for name in (_compat.OPTIMIZER_FILE, _compat.SCHEDULER_FILE):
             with suppress(OSError, RuntimeError, ValueError):  # the Trainer reports such a file
@@ -274,8 +277,7 @@ class TrainerCheckpointIO:
                 )
 
     def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
-        has_own = notes and notes["processes"] == self._comm.world_size
-        rank = self._comm.rank if has_own else 0
+        rank = self._comm.rank if self.has_own_parts(notes) else 0
         if not self._has_other_files:
             weights.load_renamed(self._model, entry)
         for owner in sorted({0, rank}):
@@ -306,7 +308,7 @@ class TrainerCheckpointIO:
         """Reads each file as the Trainer would. One that a subclass loads is left to that."""
         trainer = self._trainer
         TrainerState.load_from_json(str(entry / _compat.STATE_FILE))
-        _read_notes(entry)
+        read_notes(entry)
         owners: dict[str, Any] = {
             _compat.OPTIMIZER_FILE: trainer.optimizer,
             _compat.SCHEDULER_FILE: trainer.lr_scheduler,
@@ -350,7 +352,7 @@ class TrainerCheckpointIO:
             rng.restore(live, device)
 
 
-def _read_notes(entry: Path) -> TrainerNotes | None:
+def read_notes(entry: Path) -> TrainerNotes | None:
     path = entry / layout.TRAINER_NOTES
     if not path.exists():
         return None

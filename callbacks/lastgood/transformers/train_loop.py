@@ -3,10 +3,10 @@
 import math
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from lastgood.runtime import early_stop
 from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import twin
 from lastgood.storage.folder import Folder
-from lastgood.storage.schema import EarlyStop
+from lastgood.storage.schema import EarlyStop, TrainerNotes
 from lastgood.torch import _compat as torch_compat
 from lastgood.torch import distributed, rng
 from lastgood.torch.hyperparameters import Hyperparameters
@@ -29,10 +29,17 @@ from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.transformers import _compat, hub, setups, shards
-from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
+from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, read_notes
 from lastgood.transformers.logged_loss import LoggedLoss
 from lastgood.transformers.save_gate import TrainerGate
 from lastgood.transformers.window import TrainerWindow
+
+
+class _Resumed(NamedTuple):
+    """A checkpoint from without the guard has no notes."""
+
+    path: Path
+    notes: TrainerNotes | None
 
 
 class _LastListener(TrainerCallback):
@@ -53,7 +60,7 @@ class GuardedTraining(FrontEnd):
     it resume exactly.
 
     Attributes:
-        resumed_from: The checkpoint that the Trainer has loaded.
+        resumed: The checkpoint that the Trainer has loaded.
         path_was_given: The user has named that one.
         ignore_keys: The outputs that `train` was told to leave out of an evaluation.
         failed_save: The last one's error, which is raised once the Trainer's own work is done.
@@ -68,7 +75,7 @@ class GuardedTraining(FrontEnd):
         resume_lr: float | None,
     ) -> None:
         self.is_open = False
-        self.resumed_from: Path | None = None
+        self.resumed: _Resumed | None = None
         self.path_was_given = True
         self.ignore_keys: list[str] | None = None
         self.failed_save: SaveFailed | None = None
@@ -129,8 +136,10 @@ class GuardedTraining(FrontEnd):
         if not self._has_optimizer:
             self._has_optimizer = True
             self._hyperparameters.note_given()
-        if self.resumed_from:
-            notes = self._checkpoint_io.load_for_resume(self.resumed_from, run)
+        if self.resumed:
+            notes = self.resumed.notes
+            if notes:
+                self._checkpoint_io.load_for_resume(notes, run)
             stored = notes["guard"].get("settings") if notes else None
             self._hyperparameters.after_resume(stored, self._resume_lr)
             stop = notes.get("stopped") if notes else None
@@ -182,15 +191,21 @@ class GuardedTraining(FrontEnd):
             self._fetched = [], 0
             self._after_rejection = None
             self._checkpoint_io.rng_to_resume = None
+            self._checkpoint_io.streams.close()
             torch_compat.mark_skipped(self._trainer.optimizer, False)
             self.guard.close(finished)
 
     def _around_load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
-        if checkpoint is not None and not self._has_optimizer:
-            self.resumed_from = Path(checkpoint)
+        if checkpoint is None:
+            load(checkpoint)
+            return
+        path = Path(checkpoint)
+        notes = read_notes(path)
+        if not self._has_optimizer:
+            self.resumed = _Resumed(path, notes)
             self._has_optimizer = True
             self._hyperparameters.note_given()
-        with nullcontext() if checkpoint is None else self._checkpoint_io.loading(Path(checkpoint)):
+        with self._checkpoint_io.loading(path, notes):
             load(checkpoint)
 
     def _tidy_output_dir(self) -> None:
@@ -198,12 +213,19 @@ class GuardedTraining(FrontEnd):
         twin.clear_debris(_compat.run_folder(self._trainer, self._trial))
         hub.ignore_for_good(Path(str(self._trainer.args.output_dir)), self._root.path)
 
-    def _on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def _on_train_begin(self, *args: Any, train_dataloader: object, **kwargs: Any) -> None:
+        checkpoint_io = self._checkpoint_io
+        if self.resumed is None:
+            return
+        path, notes = self.resumed
+        checkpoint_io.streams.resume(path, train_dataloader, checkpoint_io.has_own_parts(notes))
+        if self._owes_evaluation:
+            self._evaluate_and_save(path)
+
+    def _evaluate_and_save(self, checkpoint: Path) -> None:
         """Makes up for an evaluation that an error has cut short, and for the save behind it."""
         trainer = self._trainer
-        if not (self.resumed_from and self._owes_evaluation):
-            return
-        _compat.load_random_state(trainer, self.resumed_from)
+        _compat.load_random_state(trainer, checkpoint)
         self._checkpoint_io.rng_to_resume = rng.capture(trainer.args.device)
         _compat.evaluate_and_save(trainer, self._trial, self.ignore_keys)
         self._is_finished |= trainer.control.should_training_stop
@@ -213,6 +235,7 @@ class GuardedTraining(FrontEnd):
         self._rest()
         # A resume at the start of an epoch loads the random state before the loader is started.
         self._checkpoint_io.rng_to_resume = rng.capture(self._trainer.args.device)
+        self._checkpoint_io.streams.begin_epoch()
         self._samples.follow(train_dataloader)
 
     def _on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -253,18 +276,18 @@ class GuardedTraining(FrontEnd):
             # The Trainer would train on each time that a finished run is resumed.
             trainer.control.should_training_stop = True
             batches = iter(())
+        if checkpoint_io.streams.catch_up(batches) or checkpoint_io.rng_to_resume is None:
+            checkpoint_io.rng_to_resume = rng.capture(trainer.args.device)
         draws: list[tuple[object, Draw | None]] = []
 
         def note(batch: object) -> object:
             draws.append((batch, self._samples.latest()))
             return batch
 
-        window, items = fetch(map(note, batches), *args, **kwargs)
+        window, items = fetch(map(note, checkpoint_io.streams.noting(batches)), *args, **kwargs)
         self._fetched = draws, len(window)
         if not window:
             checkpoint_io.rng_to_resume = None
-        elif checkpoint_io.rng_to_resume is None:
-            checkpoint_io.rng_to_resume = rng.capture(trainer.args.device)
         return window, items
 
     def _around_training_step(

@@ -61,15 +61,15 @@ def outside(model: nn.Module, optimizer: torch.optim.Optimizer) -> OwnParts:
     return [[[position], weight.detach()] for position, weight in numbered if weight not in inside]
 
 
-def write_own(folder: Path, rank: int, own: OwnParts) -> None:
+def write_own(folder: Path, rank: int, own: OwnParts, part: str = "rank") -> None:
     if own:
         content: TrainerOwn = {"format": FORMAT, "own": own}
         folder.mkdir(parents=True, exist_ok=True)
-        files.write(content, folder / layout.trainer_own(rank))
+        files.write(content, folder / layout.trainer_own(rank, part))
 
 
-def read_own(folder: Path, rank: int) -> OwnParts:
-    path = folder / layout.trainer_own(rank)
+def read_own(folder: Path, rank: int, part: str = "rank") -> OwnParts:
+    path = folder / layout.trainer_own(rank, part)
     if not path.exists():
         return []
     content: TrainerOwn = files.read(path)

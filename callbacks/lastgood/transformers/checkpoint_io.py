@@ -34,6 +34,7 @@ from lastgood.torch.rng import RngState
 from lastgood.transformers import _compat, shards, weights
 from lastgood.transformers.deferred import DeferredFolder
 from lastgood.transformers.loader_streams import LoaderStreams
+from lastgood.transformers.side_modules import SideModules
 from lastgood.transformers.visible_folder import VisibleFolder
 
 Around = Callable[[], AbstractContextManager[object]]
@@ -58,6 +59,7 @@ class TrainerCheckpointIO:
         search_trial: Any,
         comm: Communicator,
         hyperparameters: Hyperparameters,
+        side_modules: SideModules,
         early_stop: Callable[[], EarlyStop | None],
     ) -> None:
         self.is_writing = False
@@ -66,6 +68,7 @@ class TrainerCheckpointIO:
         self.streams = LoaderStreams(trainer, comm)
         self._has_failed_to_defer = False
         self._hyperparameters = hyperparameters
+        self._side_modules = side_modules
         self._early_stop = early_stop
         self._trainer = trainer
         self._search_trial = search_trial
@@ -73,7 +76,8 @@ class TrainerCheckpointIO:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, in a pickled Trainer, is in no run."""
-        return vars(self) | {"_early_stop": type(None), "_hyperparameters": None, "streams": None}
+        of_run = dict.fromkeys(("streams", "_hyperparameters", "_side_modules"))
+        return vars(self) | of_run | {"_early_stop": type(None)}
 
     def prepare_save(
         self, guard_state: StoredGuard, background: bool, snapshot: StateSnapshot | None
@@ -110,7 +114,9 @@ class TrainerCheckpointIO:
         """
         trainer = self._trainer
         folder = parent / layout.trainer_entry(trainer.state.global_step)
+        is_resumable = guard_state and (is_guards_own or not trainer.args.save_only_model)
         own = own_parts.differing_buffers(self._model, comm)
+        beside = self._side_modules.parts(comm) if is_resumable else []
         with Patches() as patches, self._writing(is_guards_own), ExitStack() as links:
             self._patch_for_writing(patches, is_guards_own)
             is_writer = trainer.args.should_save
@@ -128,7 +134,8 @@ class TrainerCheckpointIO:
             with around(), self._saving_shards(comm):
                 comm.on_all_ranks(lambda: _compat.save_checkpoint(trainer, self._search_trial))
         weights.write_own(folder, comm.rank, own)
-        if guard_state and (is_guards_own or not trainer.args.save_only_model):
+        weights.write_own(folder, comm.rank, beside, "beside")
+        if is_resumable:
             self.streams.write(folder, comm.rank)
         if not is_writer:
             return
@@ -162,6 +169,7 @@ class TrainerCheckpointIO:
         ]
         try:
             _compat.load_training_state(trainer, entry)
+            self._side_modules.load(entry, self._rank_in(notes))
             self._load_scores(TrainerState.load_from_json(str(entry / _compat.STATE_FILE)))
         finally:
             scheduler.restore()
@@ -177,9 +185,10 @@ class TrainerCheckpointIO:
         if notes["processes"] != self._comm.world_size:
             self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
 
-    def has_own_parts(self, notes: TrainerNotes | None) -> bool:
-        """Whether their checkpoint is from as many ranks as there are now."""
-        return notes is not None and notes["processes"] == self._comm.world_size
+    def finish_resume(self, entry: Path, notes: TrainerNotes | None, loader: object) -> None:
+        """Call once the callbacks have begun, since they may make their modules only then."""
+        self._side_modules.load(entry, self._rank_in(notes))
+        self.streams.resume(entry, loader, self._has_own_parts(notes))
 
     def around_load_model(
         self, load: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
@@ -276,11 +285,17 @@ class TrainerCheckpointIO:
                     callback, partial(vars(callback).update, stored["attributes"]), ()
                 )
 
+    def _has_own_parts(self, notes: TrainerNotes | None) -> bool:
+        """Whether their checkpoint is from as many ranks as there are now."""
+        return notes is not None and notes["processes"] == self._comm.world_size
+
+    def _rank_in(self, notes: TrainerNotes | None) -> int:
+        return self._comm.rank if self._has_own_parts(notes) else 0
+
     def _load_rest(self, entry: Path, notes: TrainerNotes | None) -> None:
-        rank = self._comm.rank if self.has_own_parts(notes) else 0
         if not self._has_other_files:
             weights.load_renamed(self._model, entry)
-        for owner in sorted({0, rank}):
+        for owner in sorted({0, self._rank_in(notes)}):
             weights.load_own(self._model, self._optimizer, entry, owner)
 
     def _patch_for_writing(self, patches: Patches, is_guards_own: bool) -> None:

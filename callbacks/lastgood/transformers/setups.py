@@ -10,6 +10,7 @@ from lastgood.torch import _compat as torch_compat
 from lastgood.torch import averages, unsupported
 from lastgood.torch.state import TrainingState
 from lastgood.transformers import _compat
+from lastgood.transformers.side_modules import SideModules
 
 # In the names of optimizers that update each weight during the backward pass.
 _UPDATES_IN_BACKWARD = ("lomo", "layerwise")
@@ -35,7 +36,7 @@ def require_supported(trainer: Trainer) -> None:
     unsupported.require_visible_update([trainer.model, optimizer])
 
 
-def training_state(trainer: Trainer, started: bool) -> TrainingState:
+def training_state(trainer: Trainer, started: bool, side: SideModules) -> TrainingState:
     """Until the run has `started`, the optimizer and the scheduler may be an earlier run's."""
     assert trainer.model is not None
     model = torch_compat.unwrap_model(trainer.model)
@@ -48,7 +49,7 @@ def training_state(trainer: Trainer, started: bool) -> TrainingState:
         [torch_compat.unwrap_optimizer(trainer.optimizer)],
         schedulers=[trainer.lr_scheduler] if trainer.lr_scheduler else [],
         scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
-        ema=averages.find(model, _compat.callbacks(trainer)),
+        ema=[*averages.find(model, _compat.callbacks(trainer)), *side.carried.values()],
         helpers=[*_compat.callbacks(trainer), trainer.state],
         wrappers=[model if trainer.model_wrapped is None else trainer.model_wrapped],
         # `global_step` ends the run and never goes back, so a rewound schedule would not finish.

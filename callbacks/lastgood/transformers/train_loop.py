@@ -32,6 +32,7 @@ from lastgood.transformers import _compat, hub, setups, shards
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, read_notes
 from lastgood.transformers.logged_loss import LoggedLoss
 from lastgood.transformers.save_gate import TrainerGate
+from lastgood.transformers.side_modules import SideModules
 from lastgood.transformers.window import TrainerWindow
 
 
@@ -85,11 +86,12 @@ class GuardedTraining(FrontEnd):
         self._resume_lr = resume_lr
         self._comm = distributed.current()
         self._has_optimizer = False
+        self._side_modules = SideModules(trainer, root.path)
         self._hyperparameters = Hyperparameters(
             self._get_state, self._comm, partial(line_with_rate, "transformers", str(root))
         )
         self._checkpoint_io = TrainerCheckpointIO(
-            trainer, trial, self._comm, self._hyperparameters, self._early_stop
+            trainer, trial, self._comm, self._hyperparameters, self._side_modules, self._early_stop
         )
         self.guard = StepGuard(
             root, options, self._comm, self._get_state, self._checkpoint_io, self
@@ -108,7 +110,7 @@ class GuardedTraining(FrontEnd):
         self._stopped_in_step = False
 
     def _get_state(self) -> TrainingState:
-        return setups.training_state(self._trainer, self._has_optimizer)
+        return setups.training_state(self._trainer, self._has_optimizer, self._side_modules)
 
     # The run.
 
@@ -192,6 +194,7 @@ class GuardedTraining(FrontEnd):
             self._after_rejection = None
             self._checkpoint_io.rng_to_resume = None
             self._checkpoint_io.streams.close()
+            self._side_modules.close()
             torch_compat.mark_skipped(self._trainer.optimizer, False)
             self.guard.close(finished)
 
@@ -214,13 +217,11 @@ class GuardedTraining(FrontEnd):
         hub.ignore_for_good(Path(str(self._trainer.args.output_dir)), self._root.path)
 
     def _on_train_begin(self, *args: Any, train_dataloader: object, **kwargs: Any) -> None:
-        checkpoint_io = self._checkpoint_io
-        if self.resumed is None:
-            return
-        path, notes = self.resumed
-        checkpoint_io.streams.resume(path, train_dataloader, checkpoint_io.has_own_parts(notes))
-        if self._owes_evaluation:
-            self._evaluate_and_save(path)
+        self._side_modules.start()
+        if self.resumed:
+            self._checkpoint_io.finish_resume(*self.resumed, train_dataloader)
+            if self._owes_evaluation:
+                self._evaluate_and_save(self.resumed.path)
 
     def _evaluate_and_save(self, checkpoint: Path) -> None:
         """Makes up for an evaluation that an error has cut short, and for the save behind it."""
@@ -302,6 +303,7 @@ class GuardedTraining(FrontEnd):
             guard.end_micro_batch()
         else:
             self._logged_loss.begin_step()
+            self._side_modules.begin_step()
             guard.begin(TrainerWindow(guard.inventory, self._trainer, *self._fetched))
             self._fetched = [], 0
             self.run.signals.hold_handlers(True)

@@ -1,6 +1,7 @@
 """Features of everyday fine-tuning scripts: compilation, adapters, evaluation, the best model."""
 
 import copy
+from collections import defaultdict
 from pathlib import Path
 
 import peft
@@ -75,6 +76,26 @@ def test_the_users_own_logs_of_a_loss_are_left_alone(tmp_path):
     made.train()
     assert seen[0] == seen[1] == logged(made, "train_loss")[4]
     assert (logged(made)[4], logged(made, "own")[4]) == (7.0, 1.0)
+
+
+@pytest.mark.parametrize(("interval", "expected"), [(1, [1, None, 1, 1, 1, 1]), (3, [1, 1])])
+def test_a_subclasss_own_figures_leave_a_skipped_step_out(interval, expected, tmp_path):
+    class Averaging(Trainer):
+        """As TRL's trainers do."""
+
+        def compute_loss(self, model, inputs, **kwargs):
+            self.figures["train"]["gain"].append(inputs["gain"].mean().item())
+            return super().compute_loss(model, inputs, **kwargs)
+
+        def log(self, logs, *args):
+            means = {key: sum(own) / len(own) for key, own in self.figures["train"].items()}
+            super().log(logs | means, *args)
+            self.figures["train"].clear()
+
+    made = guarded(tmp_path, samples(bad=in_steps(1)), kind=Averaging, logging_steps=interval)
+    made.figures = {"train": defaultdict(list)}
+    made.train()
+    assert [logs.get("gain") for logs in made.state.log_history[:-1]] == expected
 
 
 def test_the_guards_saves_leave_the_users_readme_alone(tmp_path):

@@ -151,7 +151,9 @@ def test_a_healthy_run_is_the_unguarded_one_and_its_loss_is_recorded_once(make, 
 
 
 def test_a_bad_batch_costs_one_skip_and_has_an_origin(make, tmp_path):
-    assert is_finite(trained(make("bad", bad=True, guard={})))
+    made = make("bad", bad=True, guard={})
+    assert is_finite(trained(made))
+    assert "NaN" not in json.dumps(metrics(made))
     (skip,) = lastgood.incidents(tmp_path / "bad" / "run")
     assert skip.action == "skip" and skip.origin.op == "sqrt", skip
 

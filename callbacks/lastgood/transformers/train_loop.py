@@ -30,6 +30,7 @@ from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.transformers import _compat, hub, setups, shards
 from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, read_notes
+from lastgood.transformers.logged_lists import LoggedLists
 from lastgood.transformers.logged_loss import LoggedLoss
 from lastgood.transformers.save_gate import TrainerGate
 from lastgood.transformers.side_modules import SideModules
@@ -103,6 +104,7 @@ class GuardedTraining(FrontEnd):
         self._signal_handlers = ExitStack()
         self._after_rejection: Callable[[], None] | None = None
         self._logged_loss = LoggedLoss(self._comm)
+        self._logged_lists = LoggedLists(trainer)
         self._has_ended_epoch = False
         self._first_step = 0
         self._is_finished = False  # when it was resumed
@@ -303,6 +305,7 @@ class GuardedTraining(FrontEnd):
             guard.end_micro_batch()
         else:
             self._logged_loss.begin_step()
+            self._logged_lists.begin_step()
             self._side_modules.begin_step()
             guard.begin(TrainerWindow(guard.inventory, self._trainer, *self._fetched))
             self._fetched = [], 0
@@ -327,7 +330,11 @@ class GuardedTraining(FrontEnd):
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def on_late_rejection(self) -> None:
+        self._leave_out_of_logs()
+
+    def _leave_out_of_logs(self) -> None:
         self._logged_loss.reject_step()
+        self._logged_lists.reject_step()
 
     def _on_update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """The Trainer holds its scheduler for a step that Accelerate says was skipped."""
@@ -347,7 +354,7 @@ class GuardedTraining(FrontEnd):
         self._checkpoint_io.rng_to_resume = None
         healthy = self.guard.finish(may_wait)
         if not healthy:
-            self._logged_loss.reject_step()
+            self._leave_out_of_logs()
             self._after_rejection = self.guard.hold_side_state()
         return healthy
 
@@ -391,6 +398,7 @@ class GuardedTraining(FrontEnd):
         is_of_steps = logs.keys() >= {"loss", "learning_rate"} and not self.guard.attempt
         if is_of_steps or logs.keys() >= {"train_loss", "total_flos"}:
             self._logged_loss.correct(logs)
+            self._logged_lists.leave_out_rejected()
         if is_of_steps:
             logs.update(self.run.state.metrics)
         log(logs, *args, **kwargs)

@@ -106,7 +106,8 @@ class SideModules:
         found, digests = self._look()
         differing = [name for name in found if saved.get(name, digests[name]) != digests[name]]
         trained = self._trained() if differing else []
-        by_digest: dict[object, Tensor] = dict(zip(digest.of_each(trained), trained, strict=True))
+        pairs = zip(digest.of_each(trained), trained, strict=True)
+        equals = {(value, weight.shape): weight for value, weight in pairs}
         lost = []
         for name in differing:
             tensor, wanted = found[name].tensor, saved[name]
@@ -114,8 +115,8 @@ class SideModules:
                 wanted = self._first_values.get(name, wanted)
             if isinstance(wanted, TensorCopy):
                 _assign(tensor, wanted.load())
-            elif wanted in by_digest and by_digest[wanted].shape == tensor.shape:
-                _assign(tensor, by_digest[wanted].detach())
+            elif (wanted, tensor.shape) in equals:
+                _assign(tensor, equals[wanted, tensor.shape].detach())
             else:
                 lost.append(name)
         if lost:

@@ -1,18 +1,17 @@
 """Makes a user's own save to a local file or folder atomic, whatever function writes it."""
 
-import inspect
 import logging
 import os
-import re
 import secrets
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path, PurePath
 from typing import Any
 
 from lastgood.runtime import _compat
+from lastgood.runtime.destinations import Destinations
 from lastgood.runtime.distributed import Communicator
 from lastgood.storage import layout, twin
 from lastgood.storage.owned import Owned
@@ -23,11 +22,6 @@ _MAX_FILES = 10_000  # in a folder that a saver is given
 _COPIED_STATES = 4
 _COPIED_BYTES = 2**30
 _THREAD_TIMEOUT_S = 600.0  # after which a thread that a saver has started is taken for a service
-# The name of a parameter that says where to write. A `filename` may lie in any other one's folder.
-_DESTINATION = re.compile(
-    r"(.*_)?(save|out|output|dest|destination|target|ckpt|checkpoint)_?(path|dir|directory|folder|"
-    r"file)?|f|file|file_?path|path|dir|dirpath|directory|folder"
-)
 
 log = logging.getLogger("lastgood")
 
@@ -53,8 +47,8 @@ def save_atomically(
     is_alone = together or comm.world_size == 1
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     paths = {k: Path(given[k]) for k in only_writes or given if _is_local_path(given.get(k))}
-    written = _destinations(save, paths)
-    token = savers.on_rank_zero(lambda: secrets.token_hex(8))
+    destinations = Destinations(save, paths)
+    token, written = savers.on_rank_zero(lambda: (secrets.token_hex(8), destinations.choose()))
     twins: dict[Any, Twin] = {}
     made: list[Owned] = []
 
@@ -77,6 +71,9 @@ def save_atomically(
     def call() -> Any:
         sent = given | {key: _like(given[key], staged.path) for key, staged in twins.items()}
         threads = set(threading.enumerate())
+        destinations.watch(
+            key for key, path in paths.items() if key not in written or not path.exists()
+        )
         try:
             result = save(*(sent[i] for i in range(len(args))), **{k: sent[k] for k in kwargs})
             if twins:
@@ -91,6 +88,8 @@ def save_atomically(
         return _with_real_path(result, real)
 
     def publish() -> None:
+        if savers.is_rank_zero and not only_writes:
+            destinations.learn(twins)
         for staged in twins.values():
             if staged.is_mine:
                 staged.publish(is_alone)
@@ -100,19 +99,6 @@ def save_atomically(
         result = savers.on_each_rank(call)
         savers.on_all_ranks(publish)
     return result
-
-
-def _destinations(save: Callable[..., Any], paths: dict[Any, Path]) -> Collection[Any]:
-    """The keys of those that it may write. Others, such as that of its data, it only records.
-
-    Where a parameter's name shows one, another counts only if it has the same suffix.
-    """
-    names: dict[Any, str] = {}
-    with suppress(TypeError, ValueError):  # a built-in function may have no signature
-        names = dict(enumerate(inspect.signature(save).parameters))
-    named = [p for key, p in paths.items() if _DESTINATION.fullmatch(names.get(key, str(key)))]
-    suffixes = {path.suffix for path in named} - {""}
-    return [k for k, path in paths.items() if not named or path in named or path.suffix in suffixes]
 
 
 def _is_local_path(value: object) -> bool:

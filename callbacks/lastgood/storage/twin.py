@@ -94,6 +94,12 @@ class Twin:
         """Has `publish` delete these files of the target's, as the saver would have."""
         self._seeded |= dict.fromkeys(path.relative_to(self.target.parent) for path in files)
 
+    def changes(self) -> list[Path]:
+        """What the saver has made, rewritten or deleted in the twin."""
+        holder = self._holder.path
+        new, gone = self._compare()
+        return [holder / name for name in (*new, *gone)]
+
     def publish(self, alone: bool = True) -> None:
         """Makes the saver's changes real, and durable.
 
@@ -102,16 +108,18 @@ class Twin:
         Args:
             alone: No other process is publishing a twin of its own for this target.
         """
-        holder = self._holder.path
-        found = [path.relative_to(holder) for path in _below(holder)]
-        new = [name for name in found if self._is_new(name)]
-        gone = self._seeded.keys() - found
+        new, gone = self._compare()
         for name in new:
             self._make_durable(name)
         if not (alone and len(new) + len(gone) > 1 and self._swap(new, gone)):
             self._move_in(new)
             for name in sorted(gone, reverse=True):
                 self._drop(name)
+
+    def _compare(self) -> tuple[list[Path], set[Path]]:
+        holder = self._holder.path
+        found = [path.relative_to(holder) for path in _below(holder)]
+        return [name for name in found if self._is_new(name)], self._seeded.keys() - found
 
     def _is_new(self, name: Path) -> bool:
         path = self._holder.path / name

@@ -7,7 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import Trainer
+from transformers import EarlyStoppingCallback, Trainer
 
 from tests.saves.test_trainers import unfrozen_beside_an_adapter
 from tests.support import DEVICE, actions
@@ -96,6 +96,17 @@ def test_a_subclasss_own_figures_leave_a_skipped_step_out(interval, expected, tm
     made.figures = {"train": defaultdict(list)}
     made.train()
     assert [logs.get("gain") for logs in made.state.log_history[:-1]] == expected
+
+
+def test_early_stopping_has_no_more_patience_after_a_resume(tmp_path):
+    options = BEST | {"eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss"}
+    fails = At("on_step_begin", 3, crash)
+    with pytest.raises(Crash):
+        guarded(tmp_path, None, EarlyStoppingCallback(3, 10.0), fails, **options).train()
+    made = guarded(
+        tmp_path, None, EarlyStoppingCallback(3, 10.0), guard={"resume": True}, **options
+    )
+    assert made.train().global_step == 4
 
 
 def test_the_guards_saves_leave_the_users_readme_alone(tmp_path):

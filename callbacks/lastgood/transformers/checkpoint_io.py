@@ -188,6 +188,8 @@ class TrainerCheckpointIO:
     def finish_resume(self, entry: Path, notes: TrainerNotes | None, loader: object) -> None:
         """Call once the callbacks have begun, since they may make their modules only then."""
         self._side_modules.load(entry, self._rank_in(notes))
+        if notes and "stopped" not in notes:  # or a run that is to go on would have no patience
+            self._load_scores(self._trainer.state)
         self.streams.resume(entry, loader, self._has_own_parts(notes))
 
     def around_load_model(

@@ -28,6 +28,8 @@ from tests.transformers.support import (
     trained,
     trainer,
 )
+from tests.transformers.test_loaders import masking
+from tests.transformers.test_side_modules import Synced
 
 ROOT = Path(sys.argv[1])
 RANK = int(os.environ["RANK"])
@@ -95,6 +97,12 @@ def together():
         return model.count.item() / (1 + RANK)
 
     found["buffers"] = [buffered("own", At("on_step_begin", 3, crash)), buffered("own")]
+
+    synced = OPTIONS | {"kind": Synced, "data_collator": masking, "shuffles": True}
+    found["synced"] = digest(trainer(ROOT / "unbroken", **synced))
+    with suppress(Crash):
+        guarded(ROOT / "synced", None, At("on_step_begin", 4, crash), **synced).train()
+    found["synced again"] = digest(guarded(ROOT / "synced", guard={"resume": True}, **synced))
 
     data = counting(30)
     data[20 * 4 + 1]["weight"] *= 1e9  # on rank 1

@@ -43,6 +43,7 @@ def test_two_ranks_act_as_one(tmp_path):
     assert found["healthy"] == found["unguarded"]
     assert found["skip"] == found["from the Trainer's"] == found["halt"] == found["sigterm"]
 
+    assert found["synced"] == found["synced again"]
     assert found["buffers"] == [3, 6]
     assert len(list(Path(lastgood.latest(tmp_path / "own" / "run")).glob("notes-*"))) == 2
 

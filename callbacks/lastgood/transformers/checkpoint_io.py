@@ -136,7 +136,7 @@ class TrainerCheckpointIO:
         weights.write_own(folder, comm.rank, own)
         weights.write_own(folder, comm.rank, beside, "beside")
         if is_resumable:
-            self.streams.write(folder, comm.rank)
+            self.streams.write(folder, comm.rank, self.rng_to_resume)
         if not is_writer:
             return
         # These two were written with the patches in them.

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -24,6 +24,7 @@ from lastgood.torch.rng import RngState
 from lastgood.transformers import _compat, weights
 
 _CPU = torch.device("cpu")
+_OTHER_STREAMS: Final = ("python", "numpy")  # beside PyTorch's, which every loader draws from
 _REDRAWN = 2  # batches: one to start the loader, and one for that which Accelerate holds ready
 _MAX_RELOAD_S = 60.0  # for workers to load an epoch's used batches again
 
@@ -58,9 +59,14 @@ class LoaderStreams:
             yield batch
             before = rng.capture(_CPU)
 
-    def write(self, folder: Path, rank: int) -> None:
-        states = self._by_step.get(self._trainer.state.global_step, {})
-        own = [[[name], rng.storable(state)] for name, state in states.items()]
+    def write(self, folder: Path, rank: int, in_folder: RngState | None) -> None:
+        """Leaves out each stream that is as the Trainer has written it, by default the live one."""
+        known = rng.storable(in_folder or rng.capture(_CPU))
+        own = []
+        for name, state in self._by_step.get(self._trainer.state.global_step, {}).items():
+            streams = rng.storable(known | state)
+            differing = {key: streams[key] for key in _OTHER_STREAMS if streams[key] != known[key]}
+            own.append([[name], {"torch": streams["torch"], **differing}])
         weights.write_own(folder, rank, own, "loader")
 
     def resume(self, checkpoint: Path, loader: Any, has_own: bool) -> None:
@@ -82,7 +88,12 @@ class LoaderStreams:
         if not (resume and self._redrawn):
             return False
         trainer = self._trainer
-        states = self._by_step[trainer.state.global_step]
+        _compat.load_random_state(trainer, resume[0])
+        known = rng.capture(_CPU)
+        states = {
+            name: known | own for name, own in self._by_step[trainer.state.global_step].items()
+        }
+        self._by_step = {trainer.state.global_step: states}
         self._first = states["first"]
         for name, count in (("first", self._redrawn - 1), ("last", 1)):
             rng.restore(states[name], _CPU)

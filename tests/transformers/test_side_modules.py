@@ -108,6 +108,28 @@ def test_a_skip_holds_a_teacher(tmp_path):
     assert_same(*seen)
 
 
+@pytest.mark.parametrize("kind", [Synced, Taught])
+def test_a_rollback_takes_it_back_to_before_its_first_change(kind, tmp_path):
+    moments = ("on_step_begin", 0), ("on_step_begin", 5)
+    data = samples(bad=in_steps(4), gain=-1.0)
+    made, seen = watched(tmp_path, data, *moments, kind=kind, guard=ROLLS_BACK)
+    made.train()
+    assert lastgood.incidents(tmp_path / "run")[0].restored_step == 0
+    assert_same(*seen)
+
+
+@pytest.mark.parametrize("kind", [Synced, Taught])
+def test_a_rollback_takes_it_back_to_a_later_snapshot(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("lastgood.recovery.snapshots.INTERVAL", 5)
+    monkeypatch.setattr("lastgood.recovery.snapshots.CONFIRM_STEPS", 5)
+    moments = ("on_step_begin", 5), ("on_step_begin", 13)
+    data = samples(56, bad=in_steps(12), gain=-1.0)
+    made, seen = watched(tmp_path, data, *moments, kind=kind, guard=ROLLS_BACK)
+    made.train()
+    assert lastgood.incidents(tmp_path / "run")[0].restored_step == 5
+    assert_same(*seen)
+
+
 def test_a_rollback_to_a_checkpoint_takes_it_back(tmp_path):
     data, options = samples(bad=in_steps(4), gain=-1.0), {"kind": Synced}
     options["guard"] = ROLLS_BACK | {"every_n_train_steps": 2}

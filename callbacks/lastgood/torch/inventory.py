@@ -334,6 +334,7 @@ class TorchInventory(Inventory):
             *(entries.group_options(o, to, rewinds_rates) for o in optimizers),
             *(entries.state_dict(own, to) for own in derived.averages(state, index.trainable)),
             *(entries.attribute(owner, name, to) for owner, name in derived.scores(state)),
+            *(make(to) for make in state.rewound),
         ]
         weights = Capture([Weights(trained.values(), to)])
         snapshot = StateSnapshot(weights, Capture(rest), None if file else memory)

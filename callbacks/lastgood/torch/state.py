@@ -1,6 +1,6 @@
 """The objects that make up a run's state, and the names of their tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress
 from operator import attrgetter, methodcaller
@@ -11,8 +11,10 @@ from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lastgood.runtime.capture import Entry
 from lastgood.torch import _compat, dtensor, tree
 from lastgood.torch.capture.attributes import Namespace, PlainAttributes
+from lastgood.torch.capture.copies import CopyTarget
 from lastgood.torch.optimizers import inner_optimizers, is_predictable, weights_of
 from lastgood.torch.tree import NamedTensor
 
@@ -40,6 +42,7 @@ class TrainingState:
         wrappers: The modules as the step calls them, within DDP.
         extra: Other objects and dicts whose tensors a step may change, by name.
         helpers: Callbacks and the like, which may keep averages of the weights or their scores.
+        rewound: Each makes one more entry for a snapshot, which is restored behind the others.
         rewinds_schedule: Whether a rollback takes the schedulers and the rates back too.
     """
 
@@ -52,6 +55,7 @@ class TrainingState:
     wrappers: Sequence[nn.Module] = ()
     extra: Mapping[str, object] = field(default_factory=dict)
     helpers: Sequence[object] = ()
+    rewound: Sequence[Callable[[CopyTarget], Entry]] = ()
     rewinds_schedule: bool = True
 
 

@@ -51,6 +51,7 @@ def training_state(trainer: Trainer, started: bool, side: SideModules) -> Traini
         scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
         ema=[*averages.find(model, _compat.callbacks(trainer)), *side.carried.values()],
         helpers=[*_compat.callbacks(trainer), trainer.state],
+        rewound=[side.entry],
         wrappers=[model if trainer.model_wrapped is None else trainer.model_wrapped],
         # `global_step` ends the run and never goes back, so a rewound schedule would not finish.
         rewinds_schedule=False,

@@ -93,3 +93,15 @@ def test_a_hidden_path_that_was_recorded_is_reported_and_never_given_again(prote
     protect(save)("corpus", "last")
     assert Path("last/weights").read_text() == "corpus"
     assert os.listdir("corpus") == ["rows"]
+
+
+def test_two_files_of_one_checkpoint_are_both_atomic_from_the_first_call(protect):
+    def save(weights, moments):
+        Path(weights).write_text("whole")
+        Path(moments).write_text("half")
+        raise OSError
+
+    Path("last/moments.bin").write_text("old")
+    with pytest.raises(OSError):
+        protect(save)("last/model.pt", "last/moments.bin")
+    assert Path("last/model.pt").read_text() == Path("last/moments.bin").read_text() == "old"

@@ -53,8 +53,8 @@ class Destinations:
     def choose(self) -> list[Any]:
         """The keys of those that it is taken to write.
 
-        They are the ones that are named so, or else the first. So is another with the same suffix,
-        and a folder that has a file of its name.
+        They are the ones that are named so, or else the first and any file beside that. So is
+        another with the same suffix, and a folder that has a file of its name.
         """
         names = self._names
         shown = {key: _shown.get((self._code, name)) for key, name in names.items()}
@@ -66,6 +66,7 @@ class Destinations:
         named = [path for key, path in possible.items() if _DESTINATION.fullmatch(names[key])]
         sure = named or [path for path in possible.values() if _is_surely_path(path)][:1]
         suffixes = {path.suffix for path in sure} - {""}
+        folders = set() if named else {path.parent for path in sure}
         files = [path for path in sure if not path.is_absolute() and path.suffix]
         return [
             key
@@ -73,6 +74,7 @@ class Destinations:
             if shown[key]
             or path in sure
             or path.suffix in suffixes
+            or (path.suffix and path.parent in folders)
             or any(os.path.isfile(path / file) for file in files)
         ]
 

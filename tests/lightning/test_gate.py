@@ -26,8 +26,8 @@ from tests.lightning.support import (
     poison,
     state_of,
 )
-from tests.support import actions, python
-from tests.torch.support import assert_same, batches
+from tests.support import DEVICE, actions, python
+from tests.torch.support import assert_same, batches, is_finite
 from tests.versions import has, needs
 
 
@@ -189,3 +189,62 @@ def test_a_write_that_fails_is_an_error_and_files_get_the_usual_mode(tmp_path, m
     (kept,) = tmp_path.glob("own/*")
     (tmp_path / "usual").touch()
     assert stat.S_IMODE(kept.stat().st_mode) == stat.S_IMODE((tmp_path / "usual").stat().st_mode)
+
+
+class Keeps(L.Callback):
+    """Puts what `make(module)` gives into each checkpoint."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["kept"] = self.make(module)
+
+
+def test_nan_in_logs_and_scores_costs_no_checkpoint(tmp_path):
+    class Logs(Module):
+        def get_extra_state(self):
+            return torch.tensor([torch.nan])
+
+    def logs(module):
+        step = module.global_step
+        return {
+            "history": torch.arange(8.0).where(torch.arange(8) < step, torch.nan).numpy(),
+            "by_class": torch.tensor([0.5, torch.nan if step > 1 else 0.0]),
+            "losses": torch.tensor([1.0, 1.0, 1.0, torch.nan][:step]),
+        }
+
+    saver = ModelCheckpoint(tmp_path / "own", every_n_train_steps=1, save_top_k=-1)
+    fit(Logs(), batches(4, bad=[3]), LastGood(tmp_path), Keeps(logs), saver)
+    assert actions(tmp_path) == [(3, "skip")]
+    assert len(os.listdir(tmp_path / "own")) == 4
+    assert "step-4" in lastgood.latest(tmp_path)
+
+
+def test_a_spoilt_copy_of_some_weights_is_refused(tmp_path):
+    def average(module):
+        weight, bias = module.net[0].parameters()
+        return [weight.detach(), bias.detach() * (torch.nan if module.global_step == 2 else 1)]
+
+    saver = ModelCheckpoint(tmp_path / "own", every_n_train_steps=1)
+    fit(Module(), batches(3), LastGood(tmp_path), Keeps(average), saver)
+    assert actions(tmp_path) == [(1, "refuse_save")]
+
+
+def test_a_statistic_that_a_bad_batch_has_spoilt_is_refused(tmp_path):
+    class Centres(L.Callback):
+        mean = torch.zeros(4, device=DEVICE)
+
+        def on_train_batch_start(self, trainer, module, batch, index):
+            self.mean = self.mean.lerp(batch[0].mean(0), 0.1)
+            batch[0].sub_(self.mean)
+
+        def state_dict(self):
+            return {"mean": self.mean}
+
+    saver = ModelCheckpoint(tmp_path / "own", every_n_train_steps=1)
+    fit(Module(), batches(4, bad=[2]), LastGood(tmp_path), Centres(), saver)
+    assert os.listdir(tmp_path / "own") == ["epoch=0-step=2.ckpt"]
+    assert all(
+        is_finite(torch.load(p)["callbacks"][Centres().state_key]) for p in tmp_path.rglob("*.ckpt")
+    )

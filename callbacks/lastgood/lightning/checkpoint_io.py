@@ -17,7 +17,8 @@ from lastgood.core.errors import check_format
 from lastgood.lightning import _compat, hparams, setups
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.resume import ResumeState
-from lastgood.lightning.save_gate import notes_in, suspects_beside_state
+from lastgood.lightning.save_gate import notes_in
+from lastgood.lightning.suspects import CheckpointSuspects
 from lastgood.report import text
 from lastgood.report.resume import Framework
 from lastgood.runtime.distributed import Communicator
@@ -53,6 +54,7 @@ class LightningCheckpointIO:
         hyperparameters: Hyperparameters,
     ) -> None:
         self._runs_pickles = False  # as Lightning itself does after `fit(weights_only=False)`
+        self.suspects = CheckpointSuspects()
         self._hyperparameters = hyperparameters
         self._trainer = internals.trainer
         self._internals = internals
@@ -97,10 +99,12 @@ class LightningCheckpointIO:
         """Lightning asks the callback for `guard_state` by itself."""
         checkpoint = self._dump()
         save = self._prepare(checkpoint, background, snapshot)
-        return save._replace(suspects=suspects_beside_state(checkpoint))
+        return save._replace(suspects=self.suspects.in_additions(checkpoint, self._resume.rejected))
 
     def prepare_trial(self, guard_state: StoredGuard, abridged: bool) -> TrialSave:
-        checkpoint = trial.abridged(self._dump()) if abridged else self._dump()
+        whole = self._dump()
+        self.suspects.note(whole)
+        checkpoint = trial.abridged(whole) if abridged else whole
         unused = [checkpoint.get(key) for key in hparams.KEYS]
         state = {k: v for k, v in checkpoint.items() if k not in hparams.KEYS}
 
@@ -176,6 +180,7 @@ class LightningCheckpointIO:
         comm = self._comm
         notes = notes_in(checkpoint)
         self._warn_of_other_hparams(checkpoint, notes)
+        self.suspects.note(checkpoint)
         if not notes:
             self._resume.load(None, checkpoint, own=True)
             return None

@@ -125,7 +125,8 @@ class GuardedFit(FrontEnd):
         self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        SaveGate(trainer, self.run, self._checkpoint_io.saving)  # which stays on the Trainer
+        io = self._checkpoint_io
+        SaveGate(trainer, self.run, io.suspects, io.saving)  # which stays on the Trainer
 
     def close(self, finished: bool = False) -> None:
         with self._signal_handlers:

@@ -11,24 +11,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lastgood.core.errors import CorruptState
-from lastgood.detection.finite import Suspect
 from lastgood.lightning import _compat, setups
+from lastgood.lightning.suspects import CheckpointSuspects
 from lastgood.runtime.patching import Patches, PatchPoint
 from lastgood.runtime.run import Run
 from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import atomic, owned
 from lastgood.storage.schema import LIGHTNING_STATE_KEY, LightningNotes
 from lastgood.torch.checkpoint.host_copy import HostCopy
-from lastgood.torch.protect import nan_suspects, suspects_in
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import Checkpoint
 
 _TRANSACTIONS = (_compat.SAVE_TOP_K, _compat.SAVE_LAST, _compat.SAVE_ON_EXCEPTION)
-# Keys of a checkpoint, besides its "state_dict".
-_TRAINING_STATE = ("current_model_state", "optimizer_states")
-_NOT_STATE = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
 
 
 class SaveGate:
@@ -41,9 +37,11 @@ class SaveGate:
         self,
         trainer: "Trainer",
         run: Run,
+        suspects: CheckpointSuspects,
         on_all_ranks: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._run = run
+        self._suspects = suspects
         self._on_all_ranks = on_all_ranks
         self._trainer_state = trainer.state
         self._strategy = trainer.strategy
@@ -87,7 +85,8 @@ class SaveGate:
         # In a run, an error would end what a rollback can still save, or mask the halt.
         raises = bool(self._transaction or self._trainer_state.finished)
         gate = self._run.gate
-        if gate.allows(self._suspects(checkpoint), str(filepath), bool(collective), raises):
+        suspects = self._suspects.in_whole(checkpoint, self._run.state)
+        if gate.allows(suspects, str(filepath), bool(collective), raises):
             self._last_was_refused = False
             if _compat.saves_live_tensors_later(self._strategy):
                 checkpoint = HostCopy(checkpoint).get()
@@ -127,27 +126,9 @@ class SaveGate:
         finally:
             self._transaction = outer
 
-    def _suspects(self, checkpoint: dict[str, Any]) -> list[Suspect]:
-        state = {key: checkpoint[key] for key in _TRAINING_STATE if key in checkpoint}
-        checker = self._run.state.checker
-        return [
-            *suspects_in(checkpoint.get("state_dict"), checker),
-            *suspects_in(state, checker),
-            *suspects_beside_state(checkpoint),
-        ]
-
 
 def notes_in(checkpoint: dict[str, Any]) -> LightningNotes | None:
     return checkpoint.get("callbacks", {}).get(LIGHTNING_STATE_KEY)
-
-
-def suspects_beside_state(checkpoint: dict[str, Any]) -> list[Suspect]:
-    """What holds NaN in a checkpoint's other parts, such as a callback's average of the weights.
-
-    Callbacks also keep scores, which are infinite at first and may be the NaN that they saw.
-    """
-    known = ("state_dict", *_TRAINING_STATE, *_NOT_STATE)
-    return nan_suspects({k: v for k, v in checkpoint.items() if k not in known}, scalars=False)
 
 
 def _save_durably(

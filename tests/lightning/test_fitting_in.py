@@ -301,9 +301,17 @@ def test_what_the_module_sets_up_late_is_part_of_the_starting_state(tmp_path):
     assert (actions(tmp_path), module.net[4].bias.item()) == ([(1, "rollback")], 7.0)
 
 
-@pytest.mark.parametrize(
-    "kind", [np.int64, np.float32, np.bool_, np.array, torch.tensor, lambda value: {value, 5}]
-)
+KINDS = [
+    *(np.int64, np.float32, np.bool_, np.array, torch.tensor),
+    lambda value: {value, 5},
+    lambda value: np.array([5, value]),
+    lambda value: torch.full((100,), value),
+    lambda value: [64] * (value + 1),
+    lambda value: (torch.nn.ReLU, torch.nn.GELU)[value],
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_trials_that_differ_in_an_arrays_element_do_not_resume_each_other(kind, tmp_path):
     def steps_made(value):
         module = Module()

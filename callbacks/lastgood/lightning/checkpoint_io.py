@@ -14,7 +14,7 @@ import torch
 
 from lastgood.core import display, settings
 from lastgood.core.errors import check_format
-from lastgood.lightning import _compat, hparams, setups
+from lastgood.lightning import _compat, hparams, setups, stand_ins
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import notes_in
@@ -231,7 +231,7 @@ class LightningCheckpointIO:
         if is_guards and _compat.default_checkpoint_io(self._trainer.strategy) is None:
             # The user's plugin has a format of its own, and has not written this file.
             read = partial(self._load_file, path)
-        return hparams.load(read, path, self._trainer)
+        return stand_ins.load(read, path, self._trainer)
 
     def _require_safe(self, path: str | Path) -> None:
         """Raises if `path` is a folder of shards whose loading would run pickled code unasked."""

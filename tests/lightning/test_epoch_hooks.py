@@ -1,7 +1,7 @@
 """What an epoch's first and last hooks do is neither lost nor repeated by a resume."""
 
 import csv
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import lightning.pytorch as L
 import pytest
@@ -10,6 +10,7 @@ import torchmetrics
 
 from lastgood.lightning import LastGood
 from tests.lightning.support import At, Crash, Module, crash, fit, state_of
+from tests.support import DEVICE
 from tests.torch.support import assert_same, batches
 from tests.versions import needs
 
@@ -202,3 +203,93 @@ def test_a_resumed_metric_has_its_lists_on_its_device(tmp_path):
     with pytest.raises(Crash):
         fit(Ranks(), batches(4), LastGood(tmp_path, resume=True), *hooks)
     assert devices == ["meta", "meta"]
+
+
+class Counts(Module):
+    """It gathers nothing but single numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.counts, self.parts = [], Counter(), {"all": []}
+        self.total = torch.zeros((), device=DEVICE)
+        self.seen = 0
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.losses.append(loss.detach())
+        self.parts["all"].append(loss.item())
+        self.counts["batches"] += 1
+        self.total += loss.detach()
+        self.seen += 1
+        return loss
+
+    def on_train_epoch_start(self):
+        self.counts["epochs"] += 1
+
+    def on_train_epoch_end(self):
+        self.report = self.losses, self.parts, dict(self.counts), self.total, self.seen
+        self.losses, self.parts = [], {"all": []}
+
+
+def test_an_epoch_that_is_resumed_in_its_middle_has_gathered_each_batch_once(tmp_path, said):
+    resumed = resume(Counts, tmp_path / "a", "on_after_backward", 10)
+    assert_same(resumed.lightning_module.report, run(Counts).lightning_module.report)
+    resumed = resume(Gathers, tmp_path / "b", "on_after_backward", 10, val=batches(1))
+    assert resumed.lightning_module.means == run(Gathers, val=batches(1)).lightning_module.means
+    assert not said("may not be exact")
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_the_trainers_checkpoints_get_numbers_and_no_data(has_data, tmp_path, said):
+    class Keeps(Counts):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.labels = [batch[1]] * has_data
+
+    saver = L.callbacks.ModelCheckpoint(tmp_path, "own", every_n_train_steps=10)
+    unbroken = run(Keeps, LastGood(tmp_path / "a"), saver)
+    resumed = run(Keeps, LastGood(tmp_path / "b"), ckpt_path=tmp_path / "own.ckpt")
+    assert resumed.lightning_module.seen == (2 if has_data else unbroken.lightning_module.seen)
+    assert len(said("will lack what the module had gathered")) == has_data
+
+
+class HasBackbone(Module):
+    dropout = 0.1
+
+    @property
+    def backbone(self):
+        return self.net[:2]
+
+    def on_train_epoch_end(self):
+        self.net[3].p += 0.1
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net[2:].parameters())
+
+
+@pytest.mark.parametrize("count", [8, 9])
+def test_what_earlier_epochs_have_switched_outlasts_a_resume(count, tmp_path, said):
+    def callbacks():
+        return [L.callbacks.BackboneFinetuning(1, train_bn=False)]
+
+    resumed = resume(HasBackbone, tmp_path, "on_train_batch_start", count, callbacks)
+    assert_same(state_of(resumed), state_of(run(HasBackbone, *callbacks())))
+    assert not said("may not be exact")
+
+
+def test_a_longer_run_takes_the_last_epochs_switches_and_not_an_exports(tmp_path):
+    export = At("on_train_end", 0, lambda trainer: trainer.lightning_module.freeze())
+    fit(HasBackbone(), batches(4), export, LastGood(tmp_path), max_epochs=2)
+    resumed = run(HasBackbone, LastGood(tmp_path, resume=True))
+    assert_same(state_of(resumed), state_of(run(HasBackbone)))
+
+
+@pytest.mark.parametrize(
+    ("make", "count", "lacking"),
+    [
+        (lambda: L.callbacks.ModelPruning("l1_unstructured"), 5, "net.0.bias_orig"),
+        (lambda: L.callbacks.StochasticWeightAveraging(0.01, 2), 13, "SWALR"),
+    ],
+)
+def test_a_resume_names_what_lightning_does_not_bring_back(make, count, lacking, tmp_path, said):
+    resume(Module, tmp_path, "on_train_batch_start", count, lambda: [make()])
+    assert any(lacking in message for message in said("may not be exact"))

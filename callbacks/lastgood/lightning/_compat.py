@@ -69,6 +69,7 @@ SAVE_TOP_K = PatchPoint("ModelCheckpoint", "_save_topk_checkpoint")
 SAVE_LAST = PatchPoint("ModelCheckpoint", "_save_last_checkpoint")
 SAVE_ON_EXCEPTION = PatchPoint("ModelCheckpoint", "on_exception")
 
+_NOT_THE_USERS = ("lightning", "pytorch_lightning", "lastgood")
 _LOG_ARGUMENTS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute")
 
 
@@ -119,7 +120,11 @@ class FitLoopInternals:
     @property
     def accumulating(self) -> bool:
         """SWA's last epoch, which only feeds BatchNorm, looks like one long window but is none."""
-        return self._epoch._should_accumulate() and not self._fit._skip_backward
+        return self._epoch._should_accumulate() and not self.skips_backward
+
+    @property
+    def skips_backward(self) -> bool:
+        return self._fit._skip_backward
 
     @property
     def stopping_mid_epoch(self) -> bool:
@@ -200,6 +205,10 @@ class FitLoopInternals:
 
     def count_batch_as_processed(self) -> None:
         self._epoch.batch_progress.increment_processed()
+
+    def count_batch_for_loggers(self) -> None:
+        """Lightning does so behind the batch's validation."""
+        self._epoch._batches_that_stepped += not self._epoch._should_accumulate()
 
     def finish_batch(self) -> None:
         """Runs what follows a batch: validation if it is due, and plateau schedulers."""
@@ -340,6 +349,13 @@ def class_names(value: object) -> list[str]:
     return [kind.__name__ for kind in type(value).__mro__]
 
 
+def overrides(owner: object, hooks: tuple[str, ...]) -> bool:
+    """Whether it has the user's own code for any of them."""
+    methods = (getattr(owner, hook) for hook in hooks if hasattr(owner, hook))
+    packages = (str(getattr(method, "__module__", "")).partition(".")[0] for method in methods)
+    return any(package not in _NOT_THE_USERS for package in packages)
+
+
 def module_attributes(module: nn.Module) -> set[str]:
     """The names of those that any `LightningModule` has."""
     bases = (kind for kind in reversed(type(module).__mro__) if kind.__name__ == "LightningModule")
@@ -412,8 +428,6 @@ def complete_counters(checkpoint: dict[str, Any], stage: ResumeStage) -> None:
     progress = loop["epoch_progress" if stage == "epoch" else "epoch_loop.batch_progress"]
     for counter in (progress["total"], progress["current"]):
         counter["completed"] = counter["processed"]
-    if stage == "validated":
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
 
 
 def loader_states(checkpoint: dict[str, Any]) -> list[Any]:

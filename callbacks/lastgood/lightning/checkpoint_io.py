@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import fsspec
 import torch
@@ -16,7 +16,7 @@ from lastgood.core import display, settings
 from lastgood.core.errors import check_format
 from lastgood.lightning import _compat, hparams, setups, stand_ins
 from lastgood.lightning._compat import FitLoopInternals
-from lastgood.lightning.resume import ResumeState
+from lastgood.lightning.resume import Position, ResumeState
 from lastgood.lightning.save_gate import notes_in
 from lastgood.lightning.suspects import CheckpointSuspects
 from lastgood.report import text
@@ -72,7 +72,7 @@ class LightningCheckpointIO:
             "format": FORMAT,
             "guard": guard_state,
             "processes": self._comm.world_size,
-            "ranks": self._ranks or [{"position": self._resume.dump()}],
+            "ranks": self._ranks or [{"position": self._resume.dump(is_private=False)}],
             "blank": self._stateless or self._stateless_optimizers(),
         }
         if stop:
@@ -80,12 +80,12 @@ class LightningCheckpointIO:
         return notes
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self, is_private: bool = False) -> Iterator[None]:
         """A block in which every rank makes a checkpoint, which gets each one's position."""
         if self._comm.world_size > 1:
-            own = self._comm.on_each_rank(self._own_rank)
-            own["own"] = own_parts.differing_buffers(self._trainer.lightning_module, self._comm)
-            self._ranks = self._comm.gather(own)
+            self._ranks = self._gather_ranks(is_private)
+        elif is_private:
+            self._ranks = [{"position": self._resume.dump(is_private)}]
         self._stateless = self._stateless_optimizers()
         try:
             yield
@@ -193,7 +193,10 @@ class LightningCheckpointIO:
             comm.warn("This resume may not be exact: the checkpoint has only rank 0's place.")
         elif own.get("loaders"):
             _compat.set_loader_states(checkpoint, own["loaders"])
-        self._resume.load((own or notes["ranks"][0])["position"], checkpoint, own is not None)
+        first = cast(Position, notes["ranks"][0]["position"])
+        position = cast(Position, own["position"]).copy() if own else first
+        position["gradients"] = first.get("gradients", {})
+        self._resume.load(position, checkpoint, own is not None)
         return notes
 
     def finish_loading(self, notes: LightningNotes) -> None:
@@ -251,7 +254,7 @@ class LightningCheckpointIO:
         device = self._trainer.strategy.root_device
         streams = rng.capture(device)
         try:
-            with self.saving():
+            with self.saving(is_private=True):
                 if not self._shards_key:
                     return self._comm.on_each_rank(self._internals.dump_checkpoint)
                 with setups.dumping_shards(self._trainer.strategy):
@@ -295,9 +298,21 @@ class LightningCheckpointIO:
     def _stateless_optimizers(self) -> list[int]:
         return [index for index, o in enumerate(self._trainer.optimizers) if not o.state]
 
-    def _own_rank(self) -> LightningRank:
-        loaders = [] if self._comm.is_rank_zero else self._resume.loader_states()
-        return {"position": self._resume.dump(), "loaders": loaders}
+    def _gather_ranks(self, is_private: bool) -> list[LightningRank]:
+        """Gradients are too large to gather. Rank 0's are everyone's, unless DDP has not synced."""
+        comm = self._comm
+        resume = self._resume
+        position, loaders = comm.on_each_rank(
+            lambda: (resume.dump(is_private), [] if comm.is_rank_zero else resume.loader_states())
+        )
+        gradients = position.pop("gradients", {})
+        buffers = own_parts.differing_buffers(self._trainer.lightning_module, comm)
+        own: LightningRank = {"position": position, "loaders": loaders, "own": buffers}
+        ranks = comm.gather(own)
+        if gradients and comm.is_rank_zero and not self._shards_key:
+            position["gradients"] = gradients
+            ranks[0] = own
+        return ranks
 
 
 @contextmanager

@@ -31,12 +31,14 @@ from lastgood.torch import digest, distributed
 from lastgood.torch.capture import entries
 from lastgood.torch.hyperparameters import Hyperparameters
 from lastgood.torch.results import ResultTemplate
-from lastgood.torch.step.attempt import StepPhase
+from lastgood.torch.step.attempt import Attempt, StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.torch.window import is_rerunning
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
+
+_MAX_WINDOW = 1024  # batches that manual optimization may accumulate in one step
 
 log = logging.getLogger("lastgood")
 
@@ -83,6 +85,8 @@ class GuardedFit(FrontEnd):
         self._is_resumed = False
         self._loaded_notes: LightningNotes | None = None
         self._loaded_attributes: list[str] = []  # of the module
+        self._first_global_step = 0  # of the open window
+        self._accumulates_by_hand = False
         self._ran_to_end = False
         self._saved_mid_epoch = False
         self._stopped_in_step = False
@@ -229,6 +233,7 @@ class GuardedFit(FrontEnd):
             self.run.saves.drop_reserve()
         resumable = resume.stage is not None
         if guard.attempt:
+            guard.attempt.reset_interrupted_step()
             resumable = guard.abort()
             resume.rewind()
             self._restore_logged()
@@ -309,10 +314,13 @@ class GuardedFit(FrontEnd):
             run_batch(fetcher)
             return
         guard = self.guard
-        if guard.phase is StepPhase.IDLE:
+        if guard.attempt:
+            self._resume.begin_batch(begins_window=False)
+        elif guard.phase is StepPhase.IDLE:
             guard.settle()
             self.run.saves.drop_reserve()
-            self._resume.begin_window()
+            self._resume.begin_batch(begins_window=True)
+            self._first_global_step = self.trainer.global_step
             self._restore_logged = logged_metrics.hold(self._internals)
             guard.begin(LightningWindow(guard.inventory, self._internals))
             self.run.signals.hold_handlers(True)
@@ -378,19 +386,41 @@ class GuardedFit(FrontEnd):
         """
         per_step = interval == "step" and self._active
         if per_step and self.guard.attempt and not update_plateau_schedulers:
-            if self._internals.accumulating:
+            if self._internals.accumulating or self._only_accumulated(self.guard.attempt):
                 self.guard.end_micro_batch()
+                self._resume.end_batch(rejected=False, stepped=())
             else:
                 self._judge(may_wait=not self.trainer.is_last_batch)
         if not (per_step and self._resume.rejected):
             step_schedulers(interval, update_plateau_schedulers=update_plateau_schedulers)
         if per_step and update_plateau_schedulers and self._resume.stage:
             self._resume.stage = "between"
+        elif interval == "epoch" and update_plateau_schedulers:  # behind the epoch's last hooks
+            self._resume.note_switches()
+
+    def _only_accumulated(self, attempt: Attempt) -> bool:
+        """Whether manual optimization has left this batch's gradients for a later one's update."""
+        # That counts an update which a loss scaler has left out, too.
+        has_stepped = self.trainer.global_step != self._first_global_step
+        if self.module.automatic_optimization or has_stepped or attempt.error:
+            return False
+        is_last = self._internals.ends_epoch or attempt.micro_batches_done >= _MAX_WINDOW
+        if is_last or not attempt.has_only_accumulated():
+            return False
+        if not self._accumulates_by_hand:
+            # A step may also leave out its own update when it sees NaN. Ranks must decide alike.
+            self._accumulates_by_hand = self._comm.world_size > 1 or not attempt.check_so_far()
+        return self._accumulates_by_hand
 
     def _judge(self, may_wait: bool = False) -> None:
-        self._resume.rejected = not self.guard.finish(may_wait)
-        self._resume.stage = "batch"
-        if self._resume.rejected:
+        attempt = self.guard.attempt
+        assert attempt is not None
+        rejected = not self.guard.finish(may_wait)
+        # Only manual optimization can leave gradients for the next window.
+        is_clear = rejected or self.module.automatic_optimization or attempt.bypassed
+        everyone = range(len(self.trainer.optimizers))
+        self._resume.end_batch(rejected, stepped=everyone if is_clear else attempt.called)
+        if rejected:
             self._after_rejection = self.guard.hold_side_state()
         self._log_counters()
 
@@ -403,6 +433,8 @@ class GuardedFit(FrontEnd):
         """Ends the step, if this batch was its last."""
         guard = self.guard
         self._stopped_in_step = self.trainer.should_stop
+        if guard.attempt and guard.attempt.called:  # from `on_train_batch_end`
+            self._judge()
         if guard.phase is not StepPhase.JUDGED:
             if not (guard.attempt and guard.attempt.micro_batches_done):
                 guard.discard()  # there was no batch after all
@@ -425,7 +457,8 @@ class GuardedFit(FrontEnd):
             self._weights_before_validation = self._digest_of_weights()
         if self._resume.stage == "batch":
             self._resume.hold()
-            self.run.rest(last_of_pass=not self.run.saves.is_current)
+            if not self.guard.attempt:
+                self.run.rest(last_of_pass=not self.run.saves.is_current)
 
     def _undo_hooks_after_rejection(self) -> None:
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""

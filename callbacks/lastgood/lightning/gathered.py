@@ -1,11 +1,13 @@
 """What a module has gathered in plain attributes, such as a list of its steps' outputs.
 
-It is saved only between an epoch's last batch and `on_train_epoch_end`. A resume from there has no
-batch left that would fill them, and that hook cannot take the mean of nothing.
+It is saved within an epoch, so that `on_train_epoch_end` covers all of the batches after a resume.
 """
 
 import copy
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,47 +19,40 @@ from lastgood.storage.schema import StoredGathered
 from lastgood.torch import tree
 from lastgood.torch.checkpoint import files, plain_classes
 
-_MAX_BYTES = 2**22  # beyond which each list keeps only its last item
+_MAX_BYTES = 2**22
 _BYTES_PER_ARRAY = 1024  # besides its values. Many small ones are slow to save
 _BYTES_PER_SCALAR = 32
-_LEAVES = (Tensor, np.ndarray, np.generic, int, float, str)
+_MAX_ITEMS = _MAX_BYTES // _BYTES_PER_ARRAY  # of a list whose every item is looked at
+_MAX_KEYS = 256  # of a dict that is marked at every step
+_ARRAYS = (Tensor, np.ndarray)
+_LEAVES = (*_ARRAYS, np.generic, int, float, str)
+_KINDS = (list, dict, *_ARRAYS, np.number, int, float)
 _ABSENT = object()
 
 
 class GatheredAttributes:
-    """Those that were empty, or something else, when this was made ahead of the first epoch."""
+    """Those that were blank, or something else, when this was made ahead of the first epoch."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._lightnings = _compat.module_attributes(module)
         self._replaced: dict[str, object] = {}  # by shortened values
         self._settings = {
-            name: value for name, value in vars(module).items() if not _is_empty(value)
+            name: value
+            for name, value in vars(module).items()
+            if name not in self._lightnings and not _is_blank(value)
         }
 
-    def dump(self) -> StoredGathered:
+    def mark(self) -> Callable[[], dict[str, Any]]:
+        """Returns a function that gives them without what is gathered from now on."""
         values = {
-            name: dict(value) if isinstance(value, dict) else value
+            name: value
             for name, value in vars(self._module).items()
-            if isinstance(value, list | dict | Tensor | int | float)
+            if name not in self._lightnings
+            and isinstance(value, _KINDS)
             and value is not self._settings.get(name)
-            and name not in self._lightnings
-            and not _is_empty(value)
-            and _can_be_saved(value)
         }
-        is_whole = _nbytes(values) <= _MAX_BYTES
-        saved: StoredGathered = {"values": {}, "on_device": {}, "is_whole": is_whole}
-        for name, value in values.items():
-            with suppress(Exception):  # it may hold any object
-                kept = tree.map_leaves(
-                    value if is_whole else _shortened(value), tree.is_tensor, _copy
-                )
-                content, classes = files.to_bytes(kept)
-                if not plain_classes.refused(classes):
-                    tensors = tree.leaves(kept, tree.is_tensor)
-                    saved["on_device"][name] = [not tensor.is_cpu for _, tensor in tensors]
-                    saved["values"][name] = content
-        return saved
+        return _marked(values)
 
     def load(self, saved: StoredGathered, device: torch.device) -> None:
         attributes = vars(self._module)
@@ -70,10 +65,8 @@ class GatheredAttributes:
             if not saved["is_whole"]:
                 self._replaced[name] = attributes.get(name, _ABSENT)
             if isinstance(value, dict) and isinstance(attributes.get(name), dict):
-                attributes[name] = copy.copy(attributes[name])  # which may be a `defaultdict`
-                attributes[name].update(value)
-            else:
-                attributes[name] = value
+                value = _with_items(attributes[name], value.items())
+            attributes[name] = value
 
     def drop_shortened(self) -> None:
         """Call as an epoch starts. They were only to get the last one through its end."""
@@ -84,16 +77,83 @@ class GatheredAttributes:
                 del attributes[name]
 
 
-def _is_empty(value: object) -> bool:
-    return isinstance(value, list | dict) and not value
+def dump(
+    marked: dict[str, Any], ends_epoch: bool, max_numbers: int | None
+) -> StoredGathered | None:
+    """All of them or none, since a sum is of no use without its count.
+
+    Args:
+        ends_epoch: No batch is left that would fill them, and a hook cannot take the mean of
+            nothing. So any are saved, and if they are too large each list keeps its last item.
+        max_numbers: For a checkpoint that may be passed on: how many single numbers a list may
+            have. Anything more may be training data.
+    """
+    values = {
+        name: dict(value) if isinstance(value, dict) else value
+        for name, value in marked.items()
+        if not _is_blank(value) and _can_be_saved(value)
+    }
+    is_whole = _nbytes(values) <= _MAX_BYTES
+    saved: StoredGathered = {"values": {}, "on_device": {}, "is_whole": is_whole}
+    if not ends_epoch and (not is_whole or _may_hold_data(values, max_numbers)):
+        return {**saved, "is_whole": False}
+    for name, value in values.items():
+        with suppress(Exception):  # it may hold any object
+            kept = tree.map_leaves(value if is_whole else _shortened(value), tree.is_tensor, _copy)
+            content, classes = files.to_bytes(kept)
+            if not plain_classes.refused(classes):
+                tensors = tree.leaves(kept, tree.is_tensor)
+                saved["on_device"][name] = [not tensor.is_cpu for _, tensor in tensors]
+                saved["values"][name] = content
+    return saved if saved["values"] else None
+
+
+def _marked(value: Any) -> Callable[[], Any]:
+    """It copies no list, since those only grow."""
+    if isinstance(value, list):
+        return partial(value.__getitem__, slice(len(value)))
+    if isinstance(value, dict) and len(value) <= _MAX_KEYS:
+        parts = {key: _marked(part) for key, part in value.items()}
+        return lambda: _with_items(value, ((key, get()) for key, get in parts.items()))
+    return lambda: value
+
+
+def _with_items(like: dict[Any, Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """`like` may be a `defaultdict`, or a `Counter` whose `update` adds."""
+    result = copy.copy(like)
+    for key in list(result):
+        del result[key]
+    for key, item in items:
+        result[key] = item
+    return result
+
+
+def _is_blank(value: object) -> bool:
+    """Whether it is a container or an array, with nothing but zeros in it."""
+    if isinstance(value, list | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return all(_is_blank(p) or (isinstance(p, int | float) and p == 0) for p in parts)
+    with suppress(Exception):  # such as for a tensor with no values
+        return isinstance(value, _ARRAYS) and not value.any()
+    return False
 
 
 def _can_be_saved(value: object) -> bool:
     """A list of the weights themselves would come back as one of copies."""
     with suppress(Exception):  # it may hold any object
-        has_weights = tree.leaves(value, lambda node: isinstance(node, nn.Parameter | nn.Module))
-        return not has_weights and _nbytes(_shortened(value)) <= _MAX_BYTES
+        last = _shortened(value)
+        has_weights = tree.leaves(last, lambda node: isinstance(node, nn.Parameter | nn.Module))
+        return not has_weights and _nbytes(last) <= _MAX_BYTES
     return False
+
+
+def _may_hold_data(values: dict[str, Any], max_numbers: int | None) -> bool:
+    def is_data(node: object) -> bool:
+        if isinstance(node, _ARRAYS):
+            return math.prod(node.shape) > 1
+        return isinstance(node, str) or (isinstance(node, list) and len(node) > (max_numbers or 0))
+
+    return max_numbers is not None and bool(tree.leaves(values, is_data))
 
 
 def _shortened(value: object) -> Any:
@@ -106,12 +166,19 @@ def _copy(path: tree.KeyPath, tensor: Tensor) -> Tensor:
 
 
 def _nbytes(value: object) -> int:
+    """A long list is judged by its last item."""
+
+    def is_leaf(node: object) -> bool:
+        return isinstance(node, _LEAVES) or (isinstance(node, list) and len(node) > _MAX_ITEMS)
+
     total = 0
-    for _, leaf in tree.leaves(value, lambda node: isinstance(node, _LEAVES)):
+    for _, leaf in tree.leaves(value, is_leaf):
         if isinstance(leaf, Tensor):
             total += _BYTES_PER_ARRAY + leaf.numel() * leaf.element_size()
         elif isinstance(leaf, np.ndarray):
             total += _BYTES_PER_ARRAY + leaf.nbytes
+        elif isinstance(leaf, list):
+            total += len(leaf) * _nbytes(leaf[-1])
         else:
             total += _BYTES_PER_SCALAR
     return total

@@ -85,7 +85,7 @@ def _plain(value: Any) -> object:
         return f"{len(value)} items"
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         value = value.tolist()  # its bytes are addresses
-    if isinstance(value, (Sequence, *_ARRAYS)):
+    if isinstance(value, Sequence | np.ndarray | torch.Tensor):
         return f"{len(value)} items with digest {digest.of_state(value):08x}"
     is_code = isinstance(value, type) or inspect.isroutine(value)
     return (value if is_code else type(value)).__name__

@@ -2,25 +2,34 @@
 
 import logging
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from lastgood.lightning import _compat, logged_metrics
+from lastgood.lightning import _compat, gathered, gradients, logged_metrics
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.gathered import GatheredAttributes
+from lastgood.lightning.gradients import PendingGradients
+from lastgood.lightning.switches import Switches
 from lastgood.runtime.patching import Patches
-from lastgood.storage.schema import ResumeStage, StoredEpoch, StoredPosition
+from lastgood.storage.schema import ResumeStage, StoredEpoch, StoredGathered, StoredPosition
 from lastgood.torch import rng, tree
 from lastgood.torch.checkpoint import files
 from lastgood.torch.rng import RngState
 
+_EPOCH_END = ("on_train_epoch_end",)
 _PERSISTENT_WORKERS = "random augmentation in persistent workers cannot be put back"
 
 log = logging.getLogger("lastgood")
+
+
+class Position(StoredPosition, total=False):
+    switches: dict[str, Any]  # what hooks have changed in the model, by attribute
+    pending: int  # a digest of the gradients that no update has used yet
+    gradients: dict[str, torch.Tensor]  # those, by optimizer and weight. Only rank 0 has them
 
 
 class DataState(NamedTuple):
@@ -29,6 +38,8 @@ class DataState(NamedTuple):
     rng: RngState
     loaders: list[Any]
     prefetched: list[Any]
+    pending: PendingGradients
+    gathered: Callable[[], dict[str, Any]] | None
 
 
 class ResumeState:
@@ -40,12 +51,13 @@ class ResumeState:
 
     Attributes:
         stage: Where a checkpoint taken now would resume.
-            - "batch": a window's last batch is done, and validation may be due;
+            - "batch": a batch is done, and validation may be due;
             - "validated": so is that validation;
             - "between": all of it is done, and the next batch or the end of the epoch follows;
             - "epoch": the epoch is done;
             - None: nowhere exactly.
         rejected: Whether the last step was.
+        waiting: The positions of the optimizers that have yet to use their gradients.
     """
 
     def __init__(
@@ -64,13 +76,15 @@ class ResumeState:
     def _reset(self) -> None:
         self.stage: ResumeStage | None = None
         self.rejected = False
+        self.waiting: Collection[int] = ()
         self._epoch: StoredEpoch = {}
         self._window_start: tuple[DataState, Callable[[], None]] | None = None
         self._rewound_to: DataState | None = None
-        self._held: StoredPosition | None = None
+        self._held: Position | None = None
+        self._switches: Switches | None = None
         self._gathered: GatheredAttributes | None = None
         # Of the checkpoint that is being resumed.
-        self._loaded: StoredPosition | None = None
+        self._loaded: Position | None = None
         self._loaded_loaders: list[Any] = []
         self._is_another_ranks = False
         self._loaders_started_as_before = False
@@ -78,6 +92,8 @@ class ResumeState:
     def attach(self, patches: Patches) -> None:
         """Begins to follow a `fit`."""
         self._reset()
+        owners = (self._trainer.lightning_module, *_compat.callbacks(self._trainer))
+        self._has_epoch_end_hook = any(_compat.overrides(o, _EPOCH_END) for o in owners)
         internals = self._internals
         internals.wrap(patches, _compat.EPOCH_START, self._around_epoch_start)
         internals.wrap(patches, _compat.EPOCH_RESET, self._around_epoch_reset)
@@ -89,10 +105,18 @@ class ResumeState:
             self._loaders_started_as_before = True
         self._epoch = {"started": rng.storable(self._rng()), "new_workers": True}
 
-    def begin_window(self) -> None:
+    def begin_batch(self, begins_window: bool) -> None:
         self.stage = None
         self._held = None
-        self._window_start = self._data_state(), self._internals.save_counters()
+        if begins_window:
+            data = self._data_state(with_gathered=self._has_epoch_end_hook)
+            self._window_start = data, self._internals.save_counters()
+
+    def end_batch(self, rejected: bool, stepped: Collection[int]) -> None:
+        """`stepped` has the positions of the optimizers that have used their gradients."""
+        self.stage = "batch"
+        self.rejected = rejected
+        self.waiting = {*range(len(self._trainer.optimizers))}.difference(stepped)
 
     def note_batch(self, batch: object) -> None:
         """Takes a training batch as it was loaded. An epoch's first is what verifies a resume."""
@@ -106,22 +130,32 @@ class ResumeState:
         restore_counters()
         self.stage = "between"
 
+    def note_switches(self) -> None:
+        if self._switches:
+            self._switches.note()
+
     def hold(self) -> None:
         """Call ahead of a validation, which draws random numbers and moves metrics."""
         self._held = None
-        self._held = self.dump()
+        self._held = self.dump(is_private=True)
 
-    def dump(self) -> StoredPosition:
+    def dump(self, is_private: bool) -> Position:
+        """`is_private` is set for the guard's own checkpoints, which people do not pass on."""
         if self.stage is None:
             return {"stage": None}
         if self._held and self._held["stage"] == self.stage == "batch":
-            return self._held
-        data = self._rewound_to or self._data_state()
-        ends_epoch = self.stage != "epoch" and self._internals.ends_epoch
+            return self._held.copy()
+        in_epoch = self.stage != "epoch"
+        ends_epoch = in_epoch and self._internals.ends_epoch
+        with_gathered = ends_epoch or (in_epoch and self._has_epoch_end_hook)
+        data = self._rewound_to or self._data_state(with_gathered)
         logged = logged_metrics.dump(self._internals, ends_epoch)
-        if ends_epoch and self._gathered and (gathered := self._gathered.dump())["values"]:
-            logged["gathered"] = gathered
-        return {
+        # One for each batch of this epoch, or for each epoch.
+        numbers = max(self._internals.batches_used, self._trainer.current_epoch + 1)
+        marked = data.gathered() if data.gathered else {}
+        if stored := gathered.dump(marked, ends_epoch, None if is_private else numbers):
+            logged["gathered"] = stored
+        position: Position = {
             "stage": self.stage,
             "rejected": self.rejected,
             "rng": rng.storable(data.rng),
@@ -132,6 +166,14 @@ class ResumeState:
             "prefetched": _safe_bytes(data.prefetched),
             "logged": _safe_bytes(logged),
         }
+        if self._trainer.training and not self._internals.epoch_complete:
+            self.note_switches()
+        if self._switches and self._switches.changed:
+            position["switches"] = self._switches.changed
+        if (pending := data.pending.digest()) is not None:
+            position["pending"] = pending
+            position["gradients"] = data.pending.dump()
+        return position
 
     def amend(self, checkpoint: dict[str, Any]) -> None:
         """After `rewind`, puts the loaders' earlier state in Lightning's part of a checkpoint."""
@@ -141,7 +183,7 @@ class ResumeState:
     def loader_states(self) -> list[Any]:
         return (self._rewound_to or self._data_state()).loaders
 
-    def load(self, saved: StoredPosition | None, checkpoint: dict[str, Any], own: bool) -> None:
+    def load(self, saved: Position | None, checkpoint: dict[str, Any], own: bool) -> None:
         """Call before Lightning restores its loops from `checkpoint`.
 
         Of a position that is not this rank's `own`, only the count of batches is taken.
@@ -159,13 +201,15 @@ class ResumeState:
         self._loaded_loaders = _compat.loader_states(checkpoint)
         _compat.complete_counters(checkpoint, stage)
 
-    def _data_state(self) -> DataState:
+    def _data_state(self, with_gathered: bool = False) -> DataState:
         loaders = self._internals.loaders
         try:
             states = [loader.state_dict() for loader in loaders] if _all_stateful(loaders) else []
         except Exception:
             states = []  # Lightning asks again for a checkpoint, and that failure is reported
-        return DataState(self._rng(), states, self._internals.prefetched)
+        pending = PendingGradients(self._trainer, self.waiting)
+        marked = self._gathered.mark() if self._gathered and with_gathered else None
+        return DataState(self._rng(), states, self._internals.prefetched, pending, marked)
 
     def _rng(self) -> RngState:
         generators = rng.generators_of(self._internals.loaders)
@@ -180,6 +224,7 @@ class ResumeState:
         self.stage = None
         self._gathered = self._gathered or GatheredAttributes(self._trainer.lightning_module)
         self._gathered.drop_shortened()
+        self._switches = self._switches or Switches(self._trainer)
         while self._logged_again:
             self._internals.results.pop(self._logged_again.pop(), None)
         saved = self._loaded
@@ -195,10 +240,29 @@ class ResumeState:
             self._restore_rng(saved["rng"])
             if _has_persistent_workers(self._internals.loaders):
                 _warn_inexact(_PERSISTENT_WORKERS)
-        if self._loaded:
-            self._start_epoch_again(start_epoch)
-        else:
+        if not saved:
             start_epoch()
+        elif saved["stage"] == "epoch":
+            self._set_up_model(saved, self._switches, start_epoch)
+        else:
+            self._start_epoch_again(start_epoch)
+            self._set_up_model(saved, self._switches, lambda: None)
+        if self._internals.skips_backward and self._window_start is None:
+            _warn_inexact("with no backward pass, this epoch's update takes earlier gradients")
+
+    def _set_up_model(self, saved: Position, switches: Switches, then: Callable[[], None]) -> None:
+        """Puts back what Lightning does not. `then` runs hooks, which may make what is lacking."""
+        self.waiting = gradients.load(self._trainer, saved.get("gradients", {}))
+        if PendingGradients(self._trainer, self.waiting).digest() != saved.get("pending"):
+            _warn_inexact("the gradients that were being accumulated are not all in the checkpoint")
+        changed = saved.get("switches", {})
+        switches.load(changed)
+        lacking = switches.lacks(changed)
+        then()
+        if lacking := lacking & switches.lacks(changed):
+            first, *rest = sorted(lacking)
+            more = f" and {len(rest)} more" if rest else ""
+            _warn_inexact(f"hooks had added {first}{more}, which Lightning does not bring back")
 
     def _start_epoch_again(self, start_epoch: Callable[[], None]) -> None:
         """Its hooks set up what no checkpoint holds, such as which layers are frozen."""
@@ -228,7 +292,7 @@ class ResumeState:
         # A sampler without workers draws its seed only when the first batch is asked for.
         self._epoch = {**self._epoch, "fetching": rng.storable(self._rng()), "first": None}
 
-    def _resume_mid_epoch(self, saved: StoredPosition, patches: Patches) -> None:
+    def _resume_mid_epoch(self, saved: Position, patches: Patches) -> None:
         internals = self._internals
         loaders = internals.loaders
         internals.forget_restart()
@@ -248,18 +312,27 @@ class ResumeState:
         logged = files.read(saved["logged"]) if saved["logged"] else None
         if logged:
             logged_metrics.load(logged, internals, patches)
-        # A checkpoint from the last of `max_steps` may be resumed with more.
-        if logged and "gathered" in logged and self._gathered and internals.ends_epoch:
-            self._gathered.load(logged["gathered"], self._trainer.strategy.root_device)
-            if not logged["gathered"]["is_whole"]:
-                _warn_inexact("of the long lists in the module, only the last items were saved")
+        if logged and "gathered" in logged:
+            self._load_gathered(logged["gathered"])
         self.stage = saved["stage"]
         self.rejected = saved["rejected"]
         if self.stage == "batch":
             self._before_batch_end()
             internals.finish_batch()
+        elif self.stage == "validated":
+            internals.count_batch_for_loggers()
         if logged and internals.ends_epoch:
             self._logged_again = logged_metrics.log_again(logged, internals)
+
+    def _load_gathered(self, saved: StoredGathered) -> None:
+        # A checkpoint from the last of `max_steps` may be resumed with more.
+        is_of_use = saved["is_whole"] or (saved["values"] and self._internals.ends_epoch)
+        if self._gathered and is_of_use:
+            self._gathered.load(saved, self._trainer.strategy.root_device)
+        if not is_of_use:
+            _warn_inexact("on_train_epoch_end will lack what the module had gathered so far")
+        elif not saved["is_whole"]:
+            _warn_inexact("of the long lists in the module, only the last items were saved")
 
     def _load_loaders(self, prefetched: bytes | None) -> str | None:
         """Loads stateful loaders, and returns what keeps the resume from being exact.

@@ -100,7 +100,9 @@ class SaveGate:
         if not notes or len(notes["ranks"]) != notes["processes"]:
             return False
         is_whole = os.path.isfile(filepath) and not _compat.saves_in_background(self._strategy)
-        is_exact = notes["ranks"][0]["position"]["stage"] is not None
+        position = notes["ranks"][0]["position"]
+        has_gradients = notes["processes"] == 1 and bool(position.get("gradients"))
+        is_exact = position["stage"] is not None and (has_gradients or "pending" not in position)
         return is_whole and is_exact and self._trainer_state.status != "interrupted"
 
     def _around_remove(self, remove: Callable[..., None], filepath: str | Path) -> None:

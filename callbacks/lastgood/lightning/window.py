@@ -32,7 +32,6 @@ _IN_STEP = (
     "on_before_optimizer_step",
 )
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-_NOT_THE_USERS = ("lightning", "pytorch_lightning", "lastgood")
 
 
 class _Loaded(NamedTuple):
@@ -99,8 +98,8 @@ class BatchSources:
         trainer = self._internals.trainer
         return (
             trainer.precision == "16-true"
-            or _overrides(trainer.lightning_module, _TRANSFER + _BATCH_START)
-            or _overrides(_compat.datamodule(trainer), _TRANSFER)
+            or _compat.overrides(trainer.lightning_module, _TRANSFER + _BATCH_START)
+            or _compat.overrides(_compat.datamodule(trainer), _TRANSFER)
             or bool(_callbacks_with(self._internals, _BATCH_START))
         )
 
@@ -188,13 +187,7 @@ class LightningWindow(TorchWindow):
 def _callbacks_with(internals: FitLoopInternals, hooks: tuple[str, ...]) -> list[int]:
     """Their places in the Trainer's list, where a rerun may find stand-ins."""
     callbacks = _compat.callbacks(internals.trainer)
-    return [place for place, callback in enumerate(callbacks) if _overrides(callback, hooks)]
-
-
-def _overrides(owner: object, hooks: tuple[str, ...]) -> bool:
-    methods = (getattr(owner, hook) for hook in hooks if hasattr(owner, hook))
-    packages = (str(getattr(method, "__module__", "")).partition(".")[0] for method in methods)
-    return any(package not in _NOT_THE_USERS for package in packages)
+    return [place for place, callback in enumerate(callbacks) if _compat.overrides(callback, hooks)]
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
-from lastgood.lightning import _compat, hparams, logged_metrics, setups
+from lastgood.lightning import _compat, copied_weights, hparams, logged_metrics, setups
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.checkpoint_io import LightningCheckpointIO
 from lastgood.lightning.resume import ResumeState
@@ -92,7 +92,7 @@ class GuardedFit(FrontEnd):
         self._stopped_in_step = False
         self._failed_save: SaveFailed | None = None
         self._restore_logged: Callable[[], None] = lambda: None
-        self._after_rejection: Callable[[], None] | None = None
+        self._after_rejection: list[Callable[[], None]] = []
         self._before_validation: Capture | None = None
         self._weights_before_validation: int | None = None  # a digest
         self._outputs = ResultTemplate({"loss": torch.tensor(math.nan)})
@@ -135,7 +135,7 @@ class GuardedFit(FrontEnd):
     def close(self, finished: bool = False) -> None:
         with self._signal_handlers:
             self._restore_logged = lambda: None
-            self._after_rejection = None
+            self._after_rejection = []
             self._before_validation = None
             self.guard.close(finished)
 
@@ -421,7 +421,8 @@ class GuardedFit(FrontEnd):
         everyone = range(len(self.trainer.optimizers))
         self._resume.end_batch(rejected, stepped=everyone if is_clear else attempt.called)
         if rejected:
-            self._after_rejection = self.guard.hold_side_state()
+            averages = copied_weights.hold_averages(self.trainer, self.guard.inventory)
+            self._after_rejection = [averages, self.guard.hold_side_state(), self._restore_logged]
         self._log_counters()
 
     def on_late_rejection(self) -> None:
@@ -462,10 +463,8 @@ class GuardedFit(FrontEnd):
 
     def _undo_hooks_after_rejection(self) -> None:
         """`on_train_batch_end` hooks run for a rejected step too, and move averages and metrics."""
-        if self._after_rejection:
-            self._after_rejection()
-            self._restore_logged()
-        self._after_rejection = None
+        while self._after_rejection:
+            self._after_rejection.pop(0)()
 
     def _log_counters(self) -> None:
         """They are logged at the start, whenever a count changes, and at the Trainer's interval."""

@@ -4,9 +4,11 @@ import copy
 
 import lightning.pytorch as L
 import pytest
+import torch
 
+import lastgood
 from lastgood.lightning import LastGood
-from tests.lightning.support import Module, fit
+from tests.lightning.support import At, Module, fit, state_of
 from tests.torch.support import assert_same, batches, without
 
 
@@ -45,3 +47,36 @@ def test_a_skip_holds_an_average_of_any_name_and_no_record(as_module, tmp_path):
     fit(Module(), without(batches(), [1, 4]), twin)
     assert_same(guarded.weights(), twin.weights())
     assert (len(records.history), records.seen) == (8, 8)
+
+
+def test_a_checkpoint_from_ahead_of_the_modules_hook_is_no_resume_point(tmp_path, said):
+    class Decays(Module):
+        def on_train_batch_end(self, *args):
+            self.net[0].bias.data *= 0.9
+
+    saver = L.callbacks.ModelCheckpoint(tmp_path / "own", every_n_train_steps=3)
+    found = []
+    look = At("on_train_batch_start", 4, lambda _: found.append(lastgood.latest(tmp_path)))
+    unbroken = fit(Decays(), batches(), LastGood(tmp_path), saver, look)
+    assert len(said("after a callback has saved it")) == 1
+    resumed = fit(Decays(), batches(), LastGood(tmp_path / "b"), ckpt_path=found[0])
+    assert_same(state_of(resumed), state_of(unbroken))
+
+
+def test_a_checkpoint_from_a_validation_steps_the_plateau_scheduler_behind_it(tmp_path):
+    class Plateau(Module):
+        def validation_step(self, batch, batch_idx):
+            self.log("val", self.loss(batch), batch_size=6)
+
+        def configure_optimizers(self):
+            optimizer = self.optimizer()
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            each_validation = {"interval": "step", "frequency": 2, "monitor": "val"}
+            return [optimizer], [{"scheduler": plateau, **each_validation}]
+
+    options = {"val": batches(1), "val_check_interval": 2}
+    saver = L.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    unbroken = fit(Plateau(), batches(4), LastGood(tmp_path), saver, **options)
+    options["ckpt_path"] = tmp_path / "step=2.ckpt"
+    resumed = fit(Plateau(), batches(4), LastGood(tmp_path / "b"), **options)
+    assert_same(state_of(resumed), state_of(unbroken))

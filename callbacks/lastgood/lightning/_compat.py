@@ -157,6 +157,11 @@ class FitLoopInternals:
         progress: Any = self._fit.epoch_progress.total
         return progress.processed > progress.completed
 
+    @property
+    def in_batch_end_hooks(self) -> bool:
+        progress: Any = self._epoch.batch_progress.total
+        return progress.processed > progress.completed
+
     def save_counters(self) -> Callable[[], None]:
         """Returns a function that puts the loop's counters back to where they are now."""
         saved = [*map(dict.copy, self._counters)]
@@ -206,13 +211,13 @@ class FitLoopInternals:
     def count_batch_as_processed(self) -> None:
         self._epoch.batch_progress.increment_processed()
 
-    def count_batch_for_loggers(self) -> None:
-        """Lightning does so behind the batch's validation."""
-        self._epoch._batches_that_stepped += not self._epoch._should_accumulate()
-
     def finish_batch(self) -> None:
         """Runs what follows a batch: validation if it is due, and plateau schedulers."""
         self._epoch.on_advance_end(self._fetcher)
+
+    def finish_validated_batch(self) -> None:
+        self._epoch.update_lr_schedulers("step", update_plateau_schedulers=True)
+        self._epoch._batches_that_stepped += not self._epoch._should_accumulate()
 
     def make_up_for_epoch_start(self) -> None:
         """Calls `on_train_epoch_start`, which a resumed epoch lacks since Lightning 2.5."""

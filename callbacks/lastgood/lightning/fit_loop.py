@@ -38,6 +38,7 @@ from lastgood.torch.window import is_rerunning
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
 
+_BATCH_END = ("on_train_batch_end",)
 _MAX_WINDOW = 1024  # batches that manual optimization may accumulate in one step
 
 log = logging.getLogger("lastgood")
@@ -95,6 +96,7 @@ class GuardedFit(FrontEnd):
         self._after_rejection: list[Callable[[], None]] = []
         self._before_validation: Capture | None = None
         self._weights_before_validation: int | None = None  # a digest
+        self._saved_in_hooks: int | None = None  # a digest of the state
         self._outputs = ResultTemplate({"loss": torch.tensor(math.nan)})
         self._logged_counters: dict[str, float] = {}
         self._logged_step = 0
@@ -136,7 +138,7 @@ class GuardedFit(FrontEnd):
         with self._signal_handlers:
             self._restore_logged = lambda: None
             self._after_rejection = []
-            self._before_validation = None
+            self._before_validation = self._saved_in_hooks = None
             self.guard.close(finished)
 
     def on_fit_start(self) -> None:
@@ -266,6 +268,24 @@ class GuardedFit(FrontEnd):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resume.amend(checkpoint)
+        # Lightning calls the module's hook behind those of all callbacks.
+        if self._internals.in_batch_end_hooks and _compat.overrides(self.module, _BATCH_END):
+            self._saved_in_hooks = self._digest_of_state()
+
+    def _was_saved_too_early(self) -> bool:
+        """Whether this batch's hooks have changed the state since the Trainer saved it."""
+        saved, self._saved_in_hooks = self._saved_in_hooks, None
+        if saved is None or saved == self._digest_of_state():
+            return False
+        self.guard.warn_once(
+            "The module's on_train_batch_end changes the state after a callback has saved it, so a "
+            "resume from such a checkpoint lacks that change. One from LastGood's own does not."
+        )
+        return True
+
+    def _digest_of_state(self) -> int:
+        inventory = self.guard.inventory
+        return digest.of_state([inventory.digest(), inventory.rate()])
 
     def _early_stop(self) -> EarlyStop | None:
         trainer = self.trainer
@@ -434,6 +454,8 @@ class GuardedFit(FrontEnd):
         """Ends the step, if this batch was its last."""
         guard = self.guard
         self._stopped_in_step = self.trainer.should_stop
+        # It would be the newest resume point. One of several ranks may have saved alone.
+        is_stale = self._was_saved_too_early() and self._comm.world_size == 1
         if guard.attempt and guard.attempt.called:  # from `on_train_batch_end`
             self._judge()
         if guard.phase is not StepPhase.JUDGED:
@@ -444,7 +466,8 @@ class GuardedFit(FrontEnd):
         # Lightning would count the epoch as done, and a longer run could not pick up from there.
         stopping = self._internals.stopping_mid_epoch
         terminated = self._comm.world_size == 1 and self.trainer.received_sigterm
-        guard.end_step("end" if stopping else "stop" if terminated else None)
+        reason = "end" if stopping else "stop" if terminated else None
+        guard.end_step(reason or ("periodic" if is_stale else None))
         self._saved_mid_epoch = stopping and self._comm.on_rank_zero(self.run.saves.is_saved)
 
     def _before_batch_end(self) -> None:

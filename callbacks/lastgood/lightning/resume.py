@@ -147,8 +147,7 @@ class ResumeState:
             return self._held.copy()
         in_epoch = self.stage != "epoch"
         ends_epoch = in_epoch and self._internals.ends_epoch
-        with_gathered = ends_epoch or (in_epoch and self._has_epoch_end_hook)
-        data = self._rewound_to or self._data_state(with_gathered)
+        data = self._rewound_to or self._data_state(in_epoch and self._keeps_gathered)
         logged = logged_metrics.dump(self._internals, ends_epoch)
         # One for each batch of this epoch, or for each epoch.
         numbers = max(self._internals.batches_used, self._trainer.current_epoch + 1)
@@ -200,6 +199,11 @@ class ResumeState:
             self._loaded["epoch"] = {**saved["epoch"], "first": None}
         self._loaded_loaders = _compat.loader_states(checkpoint)
         _compat.complete_counters(checkpoint, stage)
+
+    @property
+    def _keeps_gathered(self) -> bool:
+        """Whether a hook may read the module's attributes, and take them for the whole epoch's."""
+        return self._has_epoch_end_hook or self._internals.ends_epoch
 
     def _data_state(self, with_gathered: bool = False) -> DataState:
         loaders = self._internals.loaders
@@ -312,7 +316,8 @@ class ResumeState:
         logged = files.read(saved["logged"]) if saved["logged"] else None
         if logged:
             logged_metrics.load(logged, internals, patches)
-        if logged and "gathered" in logged:
+        # A checkpoint from the last of `max_steps` may be resumed with more.
+        if logged and "gathered" in logged and self._keeps_gathered:
             self._load_gathered(logged["gathered"])
         self.stage = saved["stage"]
         self.rejected = saved["rejected"]
@@ -320,12 +325,11 @@ class ResumeState:
             self._before_batch_end()
             internals.finish_batch()
         elif self.stage == "validated":
-            internals.count_batch_for_loggers()
+            internals.finish_validated_batch()
         if logged and internals.ends_epoch:
             self._logged_again = logged_metrics.log_again(logged, internals)
 
     def _load_gathered(self, saved: StoredGathered) -> None:
-        # A checkpoint from the last of `max_steps` may be resumed with more.
         is_of_use = saved["is_whole"] or (saved["values"] and self._internals.ends_epoch)
         if self._gathered and is_of_use:
             self._gathered.load(saved, self._trainer.strategy.root_device)

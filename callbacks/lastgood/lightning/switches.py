@@ -33,10 +33,10 @@ class Switches:
 
     def load(self, saved: dict[str, Any]) -> None:
         self.changed = saved
-        places = {f"{name}.{key}": (owner, key) for name, owner, key in self._places()}
-        for path in saved.keys() & places.keys():
-            if getattr(*places[path]) != saved[path]:
-                setattr(*places[path], saved[path])
+        for name, owner, key in self._places():
+            value = saved.get(f"{name}.{key}", getattr(owner, key))
+            if value != getattr(owner, key):
+                setattr(owner, key, value)
 
     def lacks(self, saved: dict[str, Any]) -> set[str]:
         """The names of the weights, layers and schedulers that the fit does not have now."""

@@ -1,6 +1,7 @@
 """What `on_train_batch_end` does to the state, behind the verdict and the Trainer's saves."""
 
 import copy
+from pathlib import Path
 
 import lightning.pytorch as L
 import pytest
@@ -80,3 +81,29 @@ def test_a_checkpoint_from_a_validation_steps_the_plateau_scheduler_behind_it(tm
     options["ckpt_path"] = tmp_path / "step=2.ckpt"
     resumed = fit(Plateau(), batches(4), LastGood(tmp_path / "b"), **options)
     assert_same(state_of(resumed), state_of(unbroken))
+
+
+def test_a_checkpoint_from_a_rejected_steps_hooks_has_nothing_of_that_step(tmp_path):
+    class Logs(Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = copy.deepcopy(self.net[0]).requires_grad_(False)
+
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("loss", loss, on_epoch=True, batch_size=6)
+            return loss
+
+    class Moves(L.Callback):
+        def on_train_batch_end(self, trainer, module, *args):
+            module.teacher.bias.data.lerp_(module.net[0].bias.data, 0.1)
+
+    data = batches(bad=[4])
+    saver = L.callbacks.ModelCheckpoint(tmp_path, "own", every_n_train_steps=5)
+    logger = L.loggers.CSVLogger(tmp_path)
+    options = {"logger": logger, "log_every_n_steps": 1}
+    unbroken = fit(Logs(), data, LastGood(tmp_path), Moves(), saver, **options)
+    resumed = fit(Logs(), data, LastGood(tmp_path / "b"), Moves(), ckpt_path=tmp_path / "own.ckpt")
+    assert_same(state_of(resumed), state_of(unbroken))
+    assert resumed.callback_metrics["loss_epoch"] == unbroken.callback_metrics["loss_epoch"]
+    assert "nan" in Path(logger.log_dir, "metrics.csv").read_text()

@@ -3,8 +3,8 @@
 import logging
 import math
 import signal
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -131,8 +131,8 @@ class GuardedFit(FrontEnd):
         self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        io = self._checkpoint_io
-        SaveGate(trainer, self.run, io.suspects, io.saving)  # which stays on the Trainer
+        # It stays on the Trainer.
+        SaveGate(trainer, self.run, self._checkpoint_io.suspects, self._callback_saving)
 
     def close(self, finished: bool = False) -> None:
         with self._signal_handlers:
@@ -265,6 +265,17 @@ class GuardedFit(FrontEnd):
         self.guard.settle()
         state = self.run.state_dict()
         return dict(self._checkpoint_io.callback_state(state, self._early_stop()))
+
+    @contextmanager
+    def _callback_saving(self) -> Iterator[None]:
+        """Among a rejected step's hooks, a save must not hold what is taken back behind them."""
+        with ExitStack() as stack:
+            if self._after_rejection:
+                stack.callback(logged_metrics.hold(self._internals))  # for the loggers
+            for undo in self._after_rejection:
+                undo()
+            stack.enter_context(self._checkpoint_io.saving())
+            yield
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resume.amend(checkpoint)

@@ -293,3 +293,10 @@ def test_a_longer_run_takes_the_last_epochs_switches_and_not_an_exports(tmp_path
 def test_a_resume_names_what_lightning_does_not_bring_back(make, count, lacking, tmp_path, said):
     resume(Module, tmp_path, "on_train_batch_start", count, lambda: [make()])
     assert any(lacking in message for message in said("may not be exact"))
+
+
+def test_a_crash_while_a_hook_samples_does_not_resume_in_evaluation_mode(tmp_path):
+    sample = At("on_train_epoch_end", 0, lambda trainer: crash(trainer.lightning_module.freeze()))
+    with pytest.raises(Crash):
+        run(Module, LastGood(tmp_path), sample)
+    assert_same(state_of(run(Module, LastGood(tmp_path, resume=True))), state_of(run(Module)))

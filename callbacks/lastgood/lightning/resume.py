@@ -165,7 +165,9 @@ class ResumeState:
             "prefetched": _safe_bytes(data.prefetched),
             "logged": _safe_bytes(logged),
         }
-        if self._trainer.training and not self._internals.epoch_complete:
+        # A hook that an exception has cut short may have left the model in evaluation mode.
+        is_cut_short = self._trainer.interrupted and not self._rewound_to
+        if self._trainer.training and not (self._internals.epoch_complete or is_cut_short):
             self.note_switches()
         if self._switches and self._switches.changed:
             position["switches"] = self._switches.changed
@@ -251,6 +253,7 @@ class ResumeState:
         else:
             self._start_epoch_again(start_epoch)
             self._set_up_model(saved, self._switches, lambda: None)
+        self._switches.note()
         if self._internals.skips_backward and self._window_start is None:
             _warn_inexact("with no backward pass, this epoch's update takes earlier gradients")
 

@@ -195,7 +195,13 @@ class FitLoopInternals:
         kwargs = self._epoch._build_kwargs(OrderedDict(), batch, index)
         if self.trainer.lightning_module.automatic_optimization:
             return self._epoch.automatic_optimization.run(self.trainer.optimizers[0], index, kwargs)
-        return self._epoch.manual_optimization.run(kwargs)
+        # Lightning turns DDP's sync on behind each call, also where a rerun has turned it off.
+        wrapper = vars(self.trainer.model)
+        sync = {key: wrapper[key] for key in wrapper.keys() & {"require_backward_grad_sync"}}
+        try:
+            return self._epoch.manual_optimization.run(kwargs)
+        finally:
+            wrapper.update(sync)
 
     def finish_optimization(self) -> None:
         """Does the bookkeeping that an error has cut short, so that the step counts as made."""

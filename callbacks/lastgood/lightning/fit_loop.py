@@ -285,7 +285,7 @@ class GuardedFit(FrontEnd):
 
     def _was_saved_too_early(self) -> bool:
         """Whether this batch's hooks have changed the state since the Trainer saved it."""
-        saved, self._saved_in_hooks = self._saved_in_hooks, None
+        saved = self._saved_in_hooks
         if saved is None or saved == self._digest_of_state():
             return False
         self.guard.warn_once(
@@ -344,6 +344,7 @@ class GuardedFit(FrontEnd):
         if not self._active:
             run_batch(fetcher)
             return
+        self._saved_in_hooks = None
         guard = self.guard
         if guard.attempt:
             self._resume.begin_batch(begins_window=False)

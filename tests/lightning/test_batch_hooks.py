@@ -36,8 +36,9 @@ class Records(L.Callback):
         self.history, self.seen = [], 0
 
     def on_train_batch_end(self, trainer, module, *args):
-        self.last = copy.deepcopy(module.state_dict())
-        self.history.append(self.last)
+        self.history.append(copy.deepcopy(module.state_dict()))
+        if self.seen in (0, 4):
+            self.target = self.history[-1]
         self.seen += 1
 
 
@@ -48,6 +49,7 @@ def test_a_skip_holds_an_average_of_any_name_and_no_record(as_module, tmp_path):
     fit(Module(), without(batches(), [1, 4]), twin)
     assert_same(guarded.weights(), twin.weights())
     assert (len(records.history), records.seen) == (8, 8)
+    assert records.target is records.history[4]
 
 
 def test_a_checkpoint_from_ahead_of_the_modules_hook_is_no_resume_point(tmp_path, said):

@@ -22,44 +22,46 @@ def hold_averages(trainer: "Trainer", inventory: TorchInventory) -> Callable[[],
     """Call once a step is rejected. Returns what takes back its hooks' updates of any average.
 
     The weights are as they were, so a copy of them that changes is an average, whatever its name.
-    One that merely records them stays the same or grows, and is left alone.
+    One that merely records them comes to equal them, or grows, and is left alone.
     """
+    live = _tensors(trainer.lightning_module)
     held = []
-    for owner, name in _copies(trainer, inventory):
-        tensors = _tensors(owner, name)
+    for owner, name in _copies(trainer, inventory, live):
+        tensors = _tensors(vars(owner)[name])
         capture = inventory.copy_or_not(partial(_entries, owner, name), "host")
-        held.append((owner, name, len(tensors), digest.of_tensors(tensors), capture))
+        held.append((owner, name, digest.of_each(tensors), capture))
 
     def undo() -> None:
-        for owner, name, count, before, capture in held:
-            now = _tensors(owner, name)
-            if len(now) == count and digest.of_tensors(now) != before:
+        for owner, name, before, capture in held:
+            now = digest.of_each(_tensors(vars(owner).get(name)))
+            if len(now) == len(before) and now != before and {*now} - {*digest.of_each(live)}:
                 capture.restore()
 
     return undo
 
 
-def _copies(trainer: "Trainer", inventory: TorchInventory) -> Iterator[tuple[object, str]]:
+def _copies(
+    trainer: "Trainer", inventory: TorchInventory, live: list[Tensor]
+) -> Iterator[tuple[object, str]]:
     """Each as its owner and its attribute. Those that the inventory has are left out."""
     module = trainer.lightning_module
-    live = [*module.parameters(), *module.buffers()]
     shapes = Counter(map(raw.shape_of, live))
     known = {(id(owner), name) for owner, name in inventory.index().state.ema}
     known |= {(id(module), name) for name in _compat.module_attributes(module)}
     for owner in (module, *_compat.callbacks(trainer)):
         for name in [name for name in vars(owner) if (id(owner), name) not in known]:
-            tensors = _tensors(owner, name)
+            tensors = _tensors(vars(owner)[name])
             alike = Counter(map(raw.shape_of, tensors)) & shapes
             is_copy = 2 * alike.total() > len(tensors) and any(len(shape) > 1 for shape in alike)
             if is_copy and not {*map(id, tensors)} <= {*map(id, live)}:
                 yield owner, name
 
 
-def _tensors(owner: object, name: str) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     found = []
-    for _, leaf in tree.leaves(vars(owner).get(name), lambda v: isinstance(v, Tensor | nn.Module)):
+    for _, leaf in tree.leaves(value, lambda node: isinstance(node, Tensor | nn.Module)):
         found += [leaf] if isinstance(leaf, Tensor) else [*leaf.parameters(), *leaf.buffers()]
-    return found
+    return [t for t in found if not (nn.parameter.is_lazy(t) or t.is_meta)]
 
 
 def _entries(owner: object, name: str, to: CopyTarget) -> list[Entry]:
@@ -67,4 +69,4 @@ def _entries(owner: object, name: str, to: CopyTarget) -> list[Entry]:
     attributes = {} if isinstance(owner, nn.Module) else vars(owner)
     numbers = [key for key, value in attributes.items() if type(value) in (int, float)]
     bound = (entries.attribute(owner, key, to) for key in (name, *numbers))
-    return [entries.Weights(_tensors(owner, name), to), *bound]
+    return [entries.Weights(_tensors(vars(owner)[name]), to), *bound]

@@ -287,7 +287,10 @@ def test_a_longer_run_takes_the_last_epochs_switches_and_not_an_exports(tmp_path
     ("make", "count", "lacking"),
     [
         (lambda: L.callbacks.ModelPruning("l1_unstructured"), 5, "net.0.bias_orig"),
-        (lambda: L.callbacks.StochasticWeightAveraging(0.01, 2), 13, "SWALR"),
+        pytest.param(
+            *(lambda: L.callbacks.StochasticWeightAveraging(0.01, 2), 13, "SWALR"),
+            marks=needs("torch>=2.10"),  # an older SWALR keeps a method in its state
+        ),
     ],
 )
 def test_a_resume_names_what_lightning_does_not_bring_back(make, count, lacking, tmp_path, said):

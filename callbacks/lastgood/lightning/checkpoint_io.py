@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import fsspec
 import torch
@@ -16,7 +16,7 @@ from lastgood.core import display, settings
 from lastgood.core.errors import check_format
 from lastgood.lightning import _compat, hparams, setups, stand_ins
 from lastgood.lightning._compat import FitLoopInternals
-from lastgood.lightning.resume import Position, ResumeState
+from lastgood.lightning.resume import ResumeState
 from lastgood.lightning.save_gate import notes_in
 from lastgood.lightning.suspects import CheckpointSuspects
 from lastgood.report import text
@@ -193,8 +193,8 @@ class LightningCheckpointIO:
             comm.warn("This resume may not be exact: the checkpoint has only rank 0's place.")
         elif own.get("loaders"):
             _compat.set_loader_states(checkpoint, own["loaders"])
-        first = cast(Position, notes["ranks"][0]["position"])
-        position = cast(Position, own["position"]).copy() if own else first
+        first = notes["ranks"][0]["position"]
+        position = own["position"].copy() if own else first
         position["gradients"] = first.get("gradients", {})
         self._resume.load(position, checkpoint, own is not None)
         return notes

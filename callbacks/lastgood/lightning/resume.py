@@ -26,12 +26,6 @@ _PERSISTENT_WORKERS = "random augmentation in persistent workers cannot be put b
 log = logging.getLogger("lastgood")
 
 
-class Position(StoredPosition, total=False):
-    switches: dict[str, Any]  # what hooks have changed in the model, by attribute
-    pending: int  # a digest of the gradients that no update has used yet
-    gradients: dict[str, torch.Tensor]  # those, by optimizer and weight. Only rank 0 has them
-
-
 class DataState(NamedTuple):
     """What moves on with every batch."""
 
@@ -80,11 +74,11 @@ class ResumeState:
         self._epoch: StoredEpoch = {}
         self._window_start: tuple[DataState, Callable[[], None]] | None = None
         self._rewound_to: DataState | None = None
-        self._held: Position | None = None
+        self._held: StoredPosition | None = None
         self._switches: Switches | None = None
         self._gathered: GatheredAttributes | None = None
         # Of the checkpoint that is being resumed.
-        self._loaded: Position | None = None
+        self._loaded: StoredPosition | None = None
         self._loaded_loaders: list[Any] = []
         self._is_another_ranks = False
         self._loaders_started_as_before = False
@@ -139,7 +133,7 @@ class ResumeState:
         self._held = None
         self._held = self.dump(is_private=True)
 
-    def dump(self, is_private: bool) -> Position:
+    def dump(self, is_private: bool) -> StoredPosition:
         """`is_private` is set for the guard's own checkpoints, which people do not pass on."""
         if self.stage is None:
             return {"stage": None}
@@ -154,7 +148,7 @@ class ResumeState:
         marked = data.gathered() if data.gathered else {}
         if stored := gathered.dump(marked, ends_epoch, None if is_private else numbers):
             logged["gathered"] = stored
-        position: Position = {
+        position: StoredPosition = {
             "stage": self.stage,
             "rejected": self.rejected,
             "rng": rng.storable(data.rng),
@@ -184,7 +178,7 @@ class ResumeState:
     def loader_states(self) -> list[Any]:
         return (self._rewound_to or self._data_state()).loaders
 
-    def load(self, saved: Position | None, checkpoint: dict[str, Any], own: bool) -> None:
+    def load(self, saved: StoredPosition | None, checkpoint: dict[str, Any], own: bool) -> None:
         """Call before Lightning restores its loops from `checkpoint`.
 
         Of a position that is not this rank's `own`, only the count of batches is taken.
@@ -257,7 +251,9 @@ class ResumeState:
         if self._internals.skips_backward and self._window_start is None:
             _warn_inexact("with no backward pass, this epoch's update takes earlier gradients")
 
-    def _set_up_model(self, saved: Position, switches: Switches, then: Callable[[], None]) -> None:
+    def _set_up_model(
+        self, saved: StoredPosition, switches: Switches, then: Callable[[], None]
+    ) -> None:
         """Puts back what Lightning does not. `then` runs hooks, which may make what is lacking."""
         self.waiting = gradients.load(self._trainer, saved.get("gradients", {}))
         if PendingGradients(self._trainer, self.waiting).digest() != saved.get("pending"):
@@ -299,7 +295,7 @@ class ResumeState:
         # A sampler without workers draws its seed only when the first batch is asked for.
         self._epoch = {**self._epoch, "fetching": rng.storable(self._rng()), "first": None}
 
-    def _resume_mid_epoch(self, saved: Position, patches: Patches) -> None:
+    def _resume_mid_epoch(self, saved: StoredPosition, patches: Patches) -> None:
         internals = self._internals
         loaders = internals.loaders
         internals.forget_restart()

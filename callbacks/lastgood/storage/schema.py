@@ -286,7 +286,7 @@ class StoredGathered(TypedDict):
 
 
 class StoredLogged(TypedDict):
-    """It has the optional keys only if the epoch has no batch left."""
+    """It has `calls` only if the epoch has no batch left."""
 
     monitored: dict[str, Any]  # `trainer.callback_metrics`
     sums: dict[str, dict[str, Any]]  # the epoch's running sums of `self.log`
@@ -306,6 +306,9 @@ class StoredPosition(TypedDict, total=False):
     reloaded: int  # the epoch in which the loaders were last made
     prefetched: bytes | None  # the batches fetched ahead, from `torch.save`
     logged: bytes | None  # a `StoredLogged`, from `torch.save`
+    switches: dict[str, Any]  # what hooks have changed in the model, by attribute
+    pending: int  # a digest of the gradients that no update has used yet
+    gradients: dict[str, Any]  # those, by optimizer and weight. Only rank 0 has them
 
 
 class LightningRank(TypedDict):

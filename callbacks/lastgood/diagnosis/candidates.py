@@ -1,35 +1,20 @@
 """Tells the candidates for a failure's cause apart, each by an experiment that changes it alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from lastgood.core.batch import Arrays, Batch
 from lastgood.core.incident import Blame, Origin
-from lastgood.diagnosis import experiments, faults, hints, searches
+from lastgood.diagnosis import experiments, faults, hints
 from lastgood.diagnosis.budget import Budget, OverBudget
-from lastgood.diagnosis.experiments import (
-    Change,
-    FillNaN,
-    FromSnapshot,
-    HalveWeights,
-    LiftRate,
-    LineSearch,
-    Nudge,
-    Outcomes,
-    Overshoot,
-    ResetWeights,
-    RunPast,
-    ShortenStep,
-    WeightPeak,
-    Widen,
-    ZeroMoments,
-)
-from lastgood.diagnosis.faults import Evidence
+from lastgood.diagnosis.experiments import Change, Outcomes, RunPast, WeightPeak
 from lastgood.diagnosis.layout import Substitutes
-from lastgood.diagnosis.provenance import HARMLESS, CallSite, Cause
+from lastgood.diagnosis.provenance import HARMLESS, Cause, OpLocation
 from lastgood.diagnosis.replay import Replay
-from lastgood.diagnosis.searches import FillZeroRows, Redraw
+from lastgood.diagnosis.trail import Trail
 
 MOST_REPLAYS = 2000
 
@@ -46,6 +31,8 @@ _MAX_LOST = 3  # NaNs that are tested for having acted through a comparison
 _LARGE_INPUT = 10
 _PASSES = 2  # other draws with which a step must pass, so that chance is to blame
 _DRAWS = 5
+
+C = TypeVar("C", experiments.Redraw, experiments.FillZeroRows)
 
 
 class Candidates:
@@ -87,42 +74,48 @@ class Candidates:
     def try_optimizer(self) -> None:
         """For a step that has moved its weights before it failed."""
         optimizer = self._replay.moved_by
-        if optimizer and self._cures(ShortenStep(0.0)):
-            cured = self._cures(LineSearch()), self._cures(ShortenStep(0.1))
-            self.outcomes.overshoot = Overshoot(optimizer, *cured)
+        if optimizer and self._cures(experiments.ShortenStep(0.0)):
+            self.outcomes.overshot = optimizer
+            self.outcomes.line_search = self._cures(experiments.LineSearch())
+            self.outcomes.shorter_step = self._cures(experiments.ShortenStep(0.1))
 
     def try_snapshot(self) -> None:
         if self._past.snapshot is not None:
             self.outcomes.snapshot_step = self._past.snapshot_step
-            self.outcomes.from_snapshot = self._cures(FromSnapshot(self._past.snapshot))
+            self.outcomes.from_snapshot = self._cures(experiments.FromSnapshot(self._past.snapshot))
 
-    def try_all(self, origin: Origin, seen: Evidence, call: CallSite) -> None:
+    def try_all(self, trail: Trail, at: OpLocation, has_rows: bool) -> None:
         """It stops at the first that explains the failure by itself."""
         outcomes = self.outcomes
-        kind = faults.explain(seen).kind
-        zeros = kind == "singular" and not self._past.updates and not origin.rows
-        outcomes.weight = self._suspect_weight(zeros)
+        kind = faults.explain(trail).kind
+        is_singular = kind == "singular"
+        outcomes.weight = self._suspect_weight(is_singular and not (self._past.updates or has_rows))
         if outcomes.weight:
             return
-        if kind == "overflow" and seen.phase != "forward":
-            self._try_zero_rows()
-        if seen.phase == "update" and not (origin.rows or outcomes.zero_row):
-            outcomes.lifted_rate = self._cures(LiftRate())
-            outcomes.zero_moments = self._cures(ZeroMoments())
+        filled = experiments.FillZeroRows()
+        if kind == "overflow" and trail.phase != "forward" and self._cures(filled):
+            outcomes.zero_row = self._least(filled, fails_at=0).last
+        if trail.phase == "update" and not (has_rows or outcomes.zero_row):
+            outcomes.lifted_rate = self._cures(experiments.LiftRate())
+            outcomes.zero_moments = self._cures(experiments.ZeroMoments())
             outcomes.idle_weight = self._replay.idle_weight
         if outcomes.zero_row or outcomes.blames_optimizer:
             return
-        self._try_precision(seen, kind == "singular")
-        if kind == "singular":
-            outcomes.nudged = self._cures(Nudge(call))
+        if self._replay.narrow:
+            outcomes.wider = self._cures(experiments.Widen("float32"))
+        elif is_singular and trail.culprit.dtype == "float32" and hints.has_margin(at.source):
+            outcomes.wide_dtype = "float64"
+            outcomes.wider = self._cures(experiments.Widen("float64"))
+        if is_singular:
+            outcomes.nudged = self._cures(experiments.Nudge(at.call))
         self.try_snapshot()
         if kind == "overflow" and not outcomes.wider:
             outcomes.scaled_inputs = self._passes(_scaled(self._batch.arrays()))
-            if seen.growth and not outcomes.scaled_inputs:
-                outcomes.halved_weights = self._cures(HalveWeights())
+            if trail.growth and not outcomes.scaled_inputs:
+                outcomes.halved_weights = self._cures(experiments.HalveWeights())
         # Where values are near a limit, any change of the dropout may tip them over it.
         if not (outcomes.from_snapshot or (kind == "overflow" and outcomes.wider)):
-            self._try_draws(has_rows=bool(origin.rows))
+            self._try_draws(has_rows)
 
     def _suspect_weight(self, zeros: bool) -> WeightPeak | None:
         """The one weight whose huge values, or with `zeros` whose being all zero, fail the step."""
@@ -131,7 +124,8 @@ class Candidates:
         suspects = huge or [weight for weight in weights if zeros and weight.value == 0]
 
         def cured_by(chosen: Sequence[WeightPeak]) -> bool:
-            return bool(chosen and self._cures(ResetWeights(tuple(own.name for own in chosen))))
+            names = tuple(weight.name for weight in chosen)
+            return bool(names and self._cures(experiments.ResetWeights(names)))
 
         if not cured_by(suspects):
             return None
@@ -142,24 +136,11 @@ class Candidates:
             suspects = next(filter(cured_by, halves), greatest)
         return suspects[0]
 
-    def _try_zero_rows(self) -> None:
-        change = FillZeroRows()
-        if self._cures(change):
-            self.outcomes.zero_row = searches.least_change(change, self._cures).last
-
-    def _try_precision(self, seen: Evidence, singular: bool) -> None:
-        outcomes = self.outcomes
-        if self._replay.narrow:
-            outcomes.wider = self._cures(Widen("float32"))
-        elif singular and seen.dtype == "float32" and hints.has_margin(seen.source):
-            outcomes.wide_dtype = "float64"
-            outcomes.wider = self._cures(Widen("float64"))
-
     def _try_draws(self, has_rows: bool) -> None:
         """With rows to blame, one failure settles that the draw is not."""
         passed = 0
         for seed in range(_DRAWS):
-            change = Redraw(seed=seed)
+            change = experiments.Redraw(seed=seed)
             cured = self._cures(change)
             if cured is None or (has_rows and not cured):
                 self.outcomes.redrawn = cured
@@ -167,13 +148,28 @@ class Candidates:
             passed += cured
             if passed == _PASSES:
                 self.outcomes.redrawn = True
-                self.outcomes.draw = searches.draw_at_fault(change, self._cures)
+                least = self.outcomes.draw = self._least(change, fails_at=-1)
+                if least.last:
+                    all_others = experiments.Redraw(seed=seed, kept=int(least.limit) - 1)
+                    self.outcomes.draw_is_alone = self._cures(all_others) is False
                 return
         self.outcomes.redrawn = False
 
+    def _least(self, whole: C, fails_at: int) -> C:
+        """Of a change that cures the step, the one with the lowest limit that still does."""
+        least, low, high = whole, fails_at, whole.met + 1
+        while high - low > 1:
+            limit = (low + high) // 2
+            change = replace(whole, limit=limit, met=0, last=None)
+            if self._cures(change):
+                least, high = change, limit
+            else:
+                low = limit
+        return least
+
     def _is_cured_by_filling(self, nan: Cause, value: float) -> bool | None:
         if nan.location:
-            return self._cures(FillNaN(nan.location.call, value))
+            return self._cures(experiments.FillNaN(nan.location.call, value))
         held = {name: v for name, v in self._batch.arrays().items() if name == nan.input}
         return self._passes({name: np.where(np.isnan(v), value, v) for name, v in held.items()})
 
@@ -186,10 +182,9 @@ class Candidates:
         """Whether the step is finite after a change. None if that could not be tried."""
         self._count_replay()
         try:
-            failed = self._replay.fails_with(change, self._budget.part(self._operations))
+            return self._replay.passes_with(change, self._budget.part(self._operations))
         except (Exception, OverBudget):
             return None
-        return None if failed is None else not failed
 
     def _count_replay(self) -> None:
         self._budget.check()

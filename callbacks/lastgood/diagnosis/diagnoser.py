@@ -10,12 +10,13 @@ from lastgood.core.batch import Batch
 from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import BadTensor, Origin
 from lastgood.core.stats import StepStats
-from lastgood.diagnosis import origin, samples
+from lastgood.diagnosis import samples
 from lastgood.diagnosis.budget import OverBudget
 from lastgood.diagnosis.examination import LIMITED, OVER_BUDGET, Examination, same_place
 from lastgood.diagnosis.experiments import Outcomes, RunPast
 from lastgood.diagnosis.replay import Diagnosis, NoReplay, Replay
 from lastgood.diagnosis.rows import Rows
+from lastgood.diagnosis.trail import describe_growth
 
 __all__ = ["Diagnoser", "Diagnosis", "NoReplay", "Replay"]
 
@@ -82,8 +83,9 @@ class Diagnoser:
             if isinstance(replay, NoReplay):
                 _make_do(diagnosis, replay, batch if bad_data else None)
             elif kind := self._worth_a_replay(diagnosis, tensors, batch, halting, replay):
+                agree = self._agree if replay.collective else bool
                 examination = Examination(
-                    diagnosis, replay, batch, past, healthy, growth, self._agree
+                    diagnosis, replay, batch, past, healthy, bool(growth), agree
                 )
                 examination.run(None if halting else kind.origin, kind.outcomes)
                 _remember(kind, step, diagnosis, examination.outcomes)
@@ -140,7 +142,7 @@ class Diagnoser:
         found = []
         for name in self._recent[-1] if self._recent else ():
             seen = [abs(stats[name]) for stats in self._recent if name in stats]
-            if grown := origin.growth(seen, least=1000):
+            if grown := describe_growth(seen, least=1000):
                 found.append(f"the {name} {grown} steps")
         return ", and ".join(found) or None
 

@@ -1,13 +1,15 @@
 """The changes with which a failed step is run again, to learn what cures it."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lastgood.diagnosis.provenance import Array, CallSite
-from lastgood.diagnosis.searches import DrawAtFault, FillZeroRows, Redraw, Sighting
+from lastgood.diagnosis.provenance import Array, CallSite, OpLocation
+
+Locate = Callable[[], OpLocation]
 
 NARROW = ("float16", "bfloat16")
 
@@ -15,6 +17,7 @@ _HUGE = {"float16": 1e4}  # no weight is initialised so large
 _HUGE_OTHERWISE = 1e6
 _MARGINS = {"float16": 1e-3, "bfloat16": 1e-2}
 _MARGIN_OTHERWISE = 1e-6
+_TYPICAL = 0.02  # the size of a value where all others are zero too
 
 # For a primitive, the operand that has a singular point, and where that may be.
 _AWAY_FROM_ZERO = {"div": 1, "reciprocal": 0, "integer_pow": 0, "addcdiv": 2, "atan2": 1}
@@ -77,6 +80,65 @@ class LineSearch:
     """Turns on the optimizer's line search."""
 
 
+class Sighting(NamedTuple):
+    """An element or a row among an operation's results."""
+
+    location: OpLocation
+    position: tuple[int, ...]
+    value: float = 0.0
+
+
+@dataclass
+class CountedChange:
+    """A change to the first `limit` items that a step makes. A replay fills in the other fields.
+
+    Attributes:
+        met: How many the step has made.
+        last: The last one within the limit.
+    """
+
+    limit: float = math.inf
+    met: int = 0
+    last: Sighting | None = None
+
+
+@dataclass
+class Redraw(CountedChange):
+    """Draws random numbers anew, but for the one at `kept`. Each `seed` gives other ones.
+
+    The generators of Python and NumPy are seeded anew whatever the limit is.
+    """
+
+    seed: int = 0
+    kept: int = -1
+
+    def choose(self, shape: Sequence[int], value_at: Callable[..., Any], locate: Locate) -> Array:
+        """Which elements of the step's next draw are to be replaced."""
+        first = self.met
+        self.met += math.prod(shape)
+        chosen = np.zeros(self.met - first, bool)
+        chosen[: int(max(0, min(self.limit, self.met) - first))] = True
+        if first <= self.kept < self.met:
+            chosen[self.kept - first] = False
+        if first < self.limit <= self.met:
+            at = tuple(map(int, np.unravel_index(int(self.limit) - 1 - first, shape)))
+            self.last = Sighting(locate(), at, float(value_at(at).real))
+        return chosen.reshape(shape)
+
+
+@dataclass
+class FillZeroRows(CountedChange):
+    """Puts ordinary values into the activations' vectors that are all zeros. It counts results."""
+
+    def filling(self, is_zero: Array, width: int, size: float, locate: Locate) -> Array | None:
+        """The vector for the next result that has such rows, and whose values have that `size`."""
+        self.met += 1
+        if self.met > self.limit:
+            return None
+        self.last = Sighting(locate(), tuple(np.argwhere(is_zero)[0].tolist()))
+        return (size or _TYPICAL) * np.random.default_rng(0).standard_normal(width)
+
+
 StateChange = FromSnapshot | ResetWeights | HalveWeights | ZeroMoments
 OptionChange = ShortenStep | LiftRate | LineSearch
 Change = StateChange | OptionChange | Widen | Nudge | FillNaN | Redraw | FillZeroRows
@@ -88,14 +150,6 @@ class WeightPeak(NamedTuple):
     name: str
     dtype: str
     value: float
-
-
-class Overshoot(NamedTuple):
-    """An optimizer whose updates within the step make it fail, and whether each change cures it."""
-
-    optimizer: str
-    with_line_search: bool | None
-    with_shorter_step: bool | None
 
 
 class RunPast(NamedTuple):
@@ -121,7 +175,9 @@ class Outcomes:
         weight: One whose values alone make the step fail.
         zero_row: Where the vector of zeros that does so is made.
         idle_weight: One that the update has spoilt, although its gradient is all zeros.
-        draw: Which one it is, if the step is finite when `redrawn`.
+        overshot: The optimizer whose updates within the step make it fail.
+        draw: The fewest new draws that cure it. It has no `last` if Python or NumPy makes them.
+        draw_is_alone: That last one fails the step, whatever else is drawn.
     """
 
     step: int | None = None
@@ -136,15 +192,18 @@ class Outcomes:
     zero_moments: bool | None = None
     lifted_rate: bool | None = None
     idle_weight: str | None = None
-    overshoot: Overshoot | None = None
+    overshot: str | None = None
+    line_search: bool | None = None
+    shorter_step: bool | None = None
     scaled_inputs: bool | None = None
     halved_weights: bool | None = None
     redrawn: bool | None = None
-    draw: DrawAtFault | None = None
+    draw: Redraw | None = None
+    draw_is_alone: bool = False
 
     @property
     def blames_optimizer(self) -> bool:
-        return bool(self.overshoot or self.lifted_rate or self.zero_moments)
+        return bool(self.overshot or self.lifted_rate or self.zero_moments)
 
 
 def huge_value(dtype: str) -> float:
@@ -153,7 +212,7 @@ def huge_value(dtype: str) -> float:
 
 def reset(values: Array, dtype: str) -> Array:
     """A weight's values, as `ResetWeights` leaves them."""
-    small = 0.02 * np.random.default_rng(0).standard_normal(values.shape)
+    small = _TYPICAL * np.random.default_rng(0).standard_normal(values.shape)
     return np.where(np.abs(values) >= huge_value(dtype) if values.any() else True, small, values)
 
 

@@ -5,12 +5,12 @@ A hint's first sentence is the one to act on. The list of the experiments is kep
 
 import math
 import re
-from dataclasses import replace
 
 from lastgood.diagnosis import experiments, faults
-from lastgood.diagnosis.experiments import Outcomes, Overshoot, WeightPeak
-from lastgood.diagnosis.faults import Evidence, Fault
-from lastgood.diagnosis.searches import DrawAtFault, Sighting
+from lastgood.diagnosis.experiments import Outcomes, Sighting, WeightPeak
+from lastgood.diagnosis.faults import Fault
+from lastgood.diagnosis.provenance import OpLocation
+from lastgood.diagnosis.trail import Trail
 
 _DIVERGED = "The run has diverged, as its values grew from step to step until they overflowed."
 _SLOWER = "Lower the learning rate, lengthen the warm-up, or clip the gradients."
@@ -23,32 +23,20 @@ def has_margin(source: str) -> bool:
     return bool(_MARGIN.search(_CAP.sub("", source.partition("#")[0])))
 
 
-def for_input(name: str, nan: bool, captured: bool) -> str:
-    data = "The data that the step closes over" if captured else "The batch"
-    return (
-        f"{data} already holds {'NaN' if nan else 'Inf'}, in {name}: mend or drop these rows. "
-        "If it marks missing values, replace it before any arithmetic, as 0 * NaN is still NaN."
-    )
-
-
-def for_lost_nan(symptom: str) -> str:
-    return (
-        f"That NaN is lost in a comparison, a mask or a loop's test, and {symptom} then fails, "
-        "which it does not with a number in the NaN's place."
-    )
-
-
-def for_operation(
-    seen: Evidence, outcomes: Outcomes, updates: int | None, diverged: bool, sequel: str = ""
+def hint(
+    trail: Trail, outcomes: Outcomes, updates: int | None = None, diverged: bool = False
 ) -> str:
-    """`updates` counts those made so far, if known. `sequel` says what the value has led to."""
+    """`updates` counts those made so far, if known."""
+    seen = trail.culprit
     # After an overshoot, what looks like a loop is the optimizer's iterations.
-    fault = faults.explain(replace(seen, growth=None) if outcomes.overshoot else seen)
+    fault = faults.explain(trail, may_have_grown=not outcomes.overshot)
     weight = outcomes.weight
-    if diverged:
+    if seen.location is None:
+        sentences = [fault.what]
+    elif diverged:
         sentences = [_advice(_DIVERGED, _SLOWER)]
-    elif outcomes.overshoot:
-        sentences = [_of_overshoot(outcomes.overshoot), fault.what]
+    elif outcomes.overshot:
+        sentences = [_of_overshoot(outcomes), fault.what]
     elif outcomes.zero_row:
         sentences = [_of_zero_row(outcomes.zero_row), fault.what]
     elif outcomes.lifted_rate:
@@ -62,20 +50,28 @@ def for_operation(
     elif weight:
         sentences = [_of_weight(weight, updates), *[fault.what] * (weight.value == 0)]
     else:
-        sentences = [_advice(fault.what, _fix(fault, seen, outcomes))]
+        sentences = [_advice(fault.what, _fix(fault, seen.location, seen.dtype, outcomes))]
         if outcomes.idle_weight:
             sentences.append(f"The gradient of {outcomes.idle_weight} is all zeros.")
-    if outcomes.draw and outcomes.without_rows:
-        sentences.append(f"It also takes {_draw(outcomes.draw)}.")
-    elif outcomes.draw:
-        sentences[0] = f"After {_draw(outcomes.draw)}, {_in_lower_case(sentences[0])}"
-    return " ".join(filter(None, [*sentences, fault.remark, sequel]))
+    if outcomes.draw:
+        draw = _draw(outcomes.draw.last, outcomes.draw_is_alone)
+        if outcomes.without_rows:
+            sentences.append(f"It also takes {draw}.")
+        else:
+            sentences[0] = f"After {draw}, {_in_lower_case(sentences[0])}"
+    sentences.append(fault.remark)
+    if trail.lost and (symptom := trail._replace(lost=None).culprit.location):
+        sentences.append(
+            f"That NaN is lost in a comparison, a mask or a loop's test, and {symptom.place} then "
+            "fails, which it does not with a number in the NaN's place."
+        )
+    return " ".join(filter(None, sentences))
 
 
-def tested(seen: Evidence, outcomes: Outcomes) -> str | None:
+def tested(trail: Trail, outcomes: Outcomes) -> str | None:
     """The experiments' results, as one sentence."""
+    seen = trail.culprit
     gap = experiments.margin(seen.dtype)
-    overshoot = outcomes.overshoot
     results = {
         "with a number in that memory": seen.unwritten or None,
         "with NaN in it": False if seen.unwritten else None,
@@ -83,9 +79,9 @@ def tested(seen: Evidence, outcomes: Outcomes) -> str | None:
         "with values in that vector": outcomes.zero_row and True,
         "with the optimizer's moments at zero": outcomes.zero_moments,
         "with a rate just above zero": outcomes.lifted_rate,
-        "with a line search": overshoot and overshoot.with_line_search,
-        "with a tenth of the step size": overshoot and overshoot.with_shorter_step,
-        "with a step size of zero": overshoot and True,
+        "with a line search": outcomes.line_search,
+        "with a tenth of the step size": outcomes.shorter_step,
+        "with a step size of zero": outcomes.overshot and True,
         "with other random numbers": outcomes.redrawn,
         f"in {outcomes.wide_dtype}": outcomes.wider,
         f"with the argument kept {gap:g} off that point": outcomes.nudged,
@@ -100,7 +96,7 @@ def tested(seen: Evidence, outcomes: Outcomes) -> str | None:
         if changes:
             clauses.append(f"{verb} {(', or ' if wanted else ', and ').join(changes)}")
     subject = "The step" if outcomes.step is None else f"At step {outcomes.step}, the step"
-    return f"{subject} {'; it '.join(clauses)}." if clauses else None
+    return f"{subject} {'; it '.join(clauses)}." if clauses and seen.location else None
 
 
 def _advice(what: str, fix: str) -> str:
@@ -115,20 +111,19 @@ def _in_lower_case(sentence: str) -> str:
     return re.sub(r"^(?!Inf)[A-Z](?=[a-z]* )", lambda letter: letter[0].lower(), sentence)
 
 
-def _draw(draw: DrawAtFault) -> str:
-    found = draw.sighting
+def _draw(found: Sighting | None, is_alone: bool) -> str:
     if found is None:
         return "a random draw from a generator of Python's or NumPy's"
-    value = f" of {found.value:.6g}" if draw.is_alone else ""
+    value = f" of {found.value:.6g}" if is_alone else ""
     return f"the random draw{value} by {found.location.place}"
 
 
-def _of_overshoot(overshoot: Overshoot) -> str:
+def _of_overshoot(outcomes: Outcomes) -> str:
     fixes = {
-        'pass line_search_fn="strong_wolfe" for a line search': overshoot.with_line_search,
-        "lower its learning rate": overshoot.with_shorter_step,
+        'pass line_search_fn="strong_wolfe" for a line search': outcomes.line_search,
+        "lower its learning rate": outcomes.shorter_step,
     }
-    what = f"The step began finite, and {overshoot.optimizer} overshot in its inner iterations."
+    what = f"The step began finite, and {outcomes.overshot} overshot in its inner iterations."
     fix = ", or ".join(fix for fix, cured in fixes.items() if cured)
     return _advice(what, fix and f"{fix}.")
 
@@ -156,13 +151,13 @@ def _of_weight(weight: WeightPeak, updates: int | None) -> str:
     return f"The weight {weight.name} {held}: initialise it, as memory left empty holds any number."
 
 
-def _fix(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
+def _fix(fault: Fault, at: OpLocation, dtype: str, outcomes: Outcomes) -> str:
     if fault.kind == "singular":
-        return _fix_singular(fault, seen, outcomes)
+        return _fix_singular(fault, at, dtype, outcomes)
     if fault.kind != "overflow":
         return fault.fix
     if outcomes.wider:
-        wider = "bfloat16 or float32" if seen.dtype == "float16" else outcomes.wide_dtype
+        wider = "bfloat16 or float32" if dtype == "float16" else outcomes.wide_dtype
         return f"Compute this part in {wider}."
     if outcomes.from_snapshot and not outcomes.without_rows:
         return "Lower the learning rate, or add decay, since training has made the values so large."
@@ -171,11 +166,11 @@ def _fix(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
     return "Start from smaller weights." if outcomes.halved_weights else fault.fix
 
 
-def _fix_singular(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
-    guarded = has_margin(seen.source)
+def _fix_singular(fault: Fault, at: OpLocation, dtype: str, outcomes: Outcomes) -> str:
+    guarded = has_margin(at.source)
     if outcomes.wider:
         lost = "the margin that this line keeps" if guarded else "small values and margins"
-        narrow = seen.dtype if seen.dtype != outcomes.wide_dtype else "a narrower dtype"
+        narrow = dtype if dtype != outcomes.wide_dtype else "a narrower dtype"
         return f"Compute this part in {outcomes.wide_dtype}. Rounding to {narrow} loses {lost}."
     if not fault.fix:
         return ""
@@ -183,9 +178,9 @@ def _fix_singular(fault: Fault, seen: Evidence, outcomes: Outcomes) -> str:
         return "Find out why the argument gets there, since a margin here is not enough."
     if guarded:
         return (
-            f"The margin that this line keeps must act on the argument of {seen.name} itself, and "
-            f"survive rounding to {seen.dtype}."
+            f"The margin that this line keeps must act on the argument of {at.name} itself, and "
+            f"survive rounding to {dtype}."
         )
-    if seen.dtype in experiments.NARROW:
-        return f"{fault.fix} In {seen.dtype} the margin must be large, or it rounds away."
+    if dtype in experiments.NARROW:
+        return f"{fault.fix} In {dtype} the margin must be large, or it rounds away."
     return fault.fix

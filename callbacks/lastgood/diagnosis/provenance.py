@@ -45,6 +45,7 @@ class OpLocation(NamedTuple):
         forward: For a derivative, the primitive that it is the derivative of, if that is known.
         history: The greatest magnitudes that this location gave earlier in the step.
         library: The innermost frame of a library that `frame` calls, other than a framework.
+        key: The same each time that a Python loop passes through it.
     """
 
     primitive: str
@@ -57,6 +58,7 @@ class OpLocation(NamedTuple):
     site: str | None = None
     history: tuple[float, ...] = ()
     library: Frame | None = None
+    key: Any = None
 
     @property
     def call(self) -> CallSite:
@@ -68,6 +70,20 @@ class OpLocation(NamedTuple):
         primitive = self.forward or self.primitive
         same = not function or function.lower().strip("_") == primitive.lower()
         return primitive if same else f"{function} ({primitive})"
+
+    @property
+    def name(self) -> str:
+        """The function that the user knows it by."""
+        return self.op.split()[0]
+
+    def named(self, *words: str) -> bool:
+        return bool(re.search(rf"(?<![a-z])({'|'.join(words)})(?![a-z])", self.op.lower()))
+
+    @property
+    def source(self) -> str:
+        """The text of its line, in the library if it is in one."""
+        frame = self.library or self.frame
+        return (frame and frame.source) or ""
 
     @property
     def place(self) -> str:
@@ -88,6 +104,9 @@ class Cause:
         unwritten: It is what a replay has put into memory that the operation only allocates.
         backward: It has passed through a backward operation.
         empty: It is the infinity that a maximum or a minimum starts from, with nothing to beat it.
+        operands: The operands' values at a bad element, where it works element by element.
+        largest: The greatest finite magnitude among the operands.
+        count: The size of the first operand.
         expected: The step tests for it, as for a missing label.
         earlier: For the cause of a failure, the other NaNs that the step had met by then.
     """

@@ -9,6 +9,7 @@ from lastgood.diagnosis.budget import Budget
 from lastgood.diagnosis.experiments import Change, WeightPeak
 from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import HARMLESS, Cause
+from lastgood.diagnosis.trail import Trail
 
 
 class CannotTrace(Exception):
@@ -75,14 +76,12 @@ class Replay(Protocol):
     def fails(self, substitutes: Substitutes) -> bool:
         """Runs the step as it ran before, but with these parts in the batch."""
 
-    def fails_with(self, change: Change, budget: Budget) -> bool | None:
-        """Runs the step with a change. None if that change cannot be made."""
-        return None
+    def passes_with(self, change: Change, budget: Budget) -> bool | None:
+        """Whether the step is finite with a change. None if that change cannot be made."""
 
-    def weight_peaks(self) -> Sequence[WeightPeak]:
-        return ()
+    def weight_peaks(self) -> Sequence[WeightPeak]: ...
 
-    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
+    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> Trail | None:
         """Runs it op by op, with that value in all new memory. None if it is clean that way."""
 
     def trace_compiled(self, budget: Budget) -> Cause | None:

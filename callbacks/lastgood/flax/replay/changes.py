@@ -1,7 +1,7 @@
 """The changes that a diagnosis tries on a JAX step: to its operations, or to its state."""
 
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from lastgood.diagnosis import experiments
 from lastgood.diagnosis.budget import Budget
-from lastgood.diagnosis.experiments import (
-    NARROW,
-    Change,
-    FillNaN,
-    FromSnapshot,
-    HalveWeights,
-    Nudge,
-    ShortenStep,
-    StateChange,
-    WeightPeak,
-    Widen,
-    ZeroMoments,
-)
-from lastgood.diagnosis.provenance import OpLocation
-from lastgood.diagnosis.searches import FillZeroRows, Redraw
+from lastgood.diagnosis.experiments import NARROW, Change, StateChange, WeightPeak
+from lastgood.diagnosis.provenance import CallSite, OpLocation
 from lastgood.flax import _compat
 from lastgood.flax.inventory import JaxInventory
 from lastgood.flax.leaves import (
@@ -44,10 +31,17 @@ from lastgood.flax.replay.locations import EquationLocator, Scope
 
 _TAKE_MARGINS = ("add", "sub", "max", "min", "clamp")
 
-C = TypeVar("C")
+
+def can_make(change: Change, step_draws: bool) -> bool:
+    """As far as is known without a rerun, for a change to the equations."""
+    if isinstance(change, experiments.Widen):
+        return change.dtype == "float32"  # tracing has rounded the constants to that
+    if isinstance(change, experiments.Redraw):
+        return step_draws
+    return not isinstance(change, experiments.LiftRate | experiments.LineSearch)
 
 
-class ChangedEquations(Evaluator, Generic[C]):
+class ChangedEquations(Evaluator):
     """Evaluates a step with some equations changed.
 
     Attributes:
@@ -55,43 +49,64 @@ class ChangedEquations(Evaluator, Generic[C]):
         inexact: The change could not be made in full, so a failure shows nothing.
     """
 
-    def __init__(self, change: C, budget: Budget, locator: EquationLocator) -> None:
+    def __init__(self, change: Change, budget: Budget, locator: EquationLocator) -> None:
         super().__init__(budget)
         self.applied = False
         self.inexact = False
         self._change = change
         self._locator = locator
 
+    def evaluate(
+        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
+    ) -> list[LabelledValue]:
+        """A draw may be a whole call. Those that another key gives replace its numbers."""
+        change = self._change
+        if not (isinstance(change, experiments.Redraw) and _compat.is_draw(equation)):
+            return super().evaluate(equation, inputs, scope)
+        unchanged = Evaluator(self.budget)
+        first, *rest = unchanged.evaluate(equation, inputs, scope)
+        drawn = first.array
+
+        def locate() -> OpLocation:
+            location = self._locator.locate(equation, scope)
+            return location._replace(primitive=location.name)  # in place of "jit"
+
+        chosen = change.choose(np.shape(drawn), lambda at: np.asarray(drawn)[at], locate)
+        if chosen.any():
+            self.applied = True
+            keys = [_with_other_key(value, change.seed) for value in inputs]
+            other = unchanged.evaluate(equation, keys, scope)[0]
+            first = LabelledValue(jnp.where(chosen, other.array, drawn))
+        return [first, *rest]
+
     def compute(
         self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope, bind: Bind
     ) -> list[LabelledValue]:
         arrays = [value.array for value in inputs]
-        return list(map(LabelledValue, self._run(equation, arrays, scope, bind)))
+        change = self._change
+        if isinstance(change, experiments.ShortenStep) and locations.applies_update(equation):
+            self.applied = True
+            arrays[1] = arrays[1] * change.factor
+        is_wide = isinstance(change, experiments.Widen)
+        results = self._run_wide(equation, arrays, bind) if is_wide else bind(arrays)
 
-    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
-        return bind(arrays)
+        def fails_in(site: CallSite) -> bool:
+            """Whether it is a bad operation of that call in the step, or of its derivative."""
+            bad = any(is_float(r) and not np.isfinite(host_values(r)).all() for r in results)
+            return bad and self._locator.locate(equation, scope).call == site
 
+        match change:
+            case experiments.Nudge(site) if fails_in(site):
+                results = bind(self._nudged(equation, arrays))
+            case experiments.FillNaN(site, value) if fails_in(site):
+                self.applied = True
+                results = [jnp.where(jnp.isnan(r), value, r) if is_float(r) else r for r in results]
+            case experiments.FillZeroRows() if any(map(_is_activation, arrays)):
+                results = [self._filled(results[0], change, equation, scope), *results[1:]]
+        return list(map(LabelledValue, results))
 
-def evaluator_for(
-    change: Change, budget: Budget, locator: EquationLocator
-) -> ChangedEquations[Any] | None:
-    if isinstance(change, Nudge | FillNaN):
-        return _ChangedCallEquations(change, budget, locator)
-    if isinstance(change, Redraw):
-        return _RedrawnEquations(change, budget, locator)
-    if isinstance(change, FillZeroRows):
-        return _FilledZeroRowEquations(change, budget, locator)
-    if isinstance(change, ShortenStep):
-        return _ShortenedEquations(change, budget, locator)
-    if isinstance(change, Widen) and change.dtype == "float32":
-        return _WidenedEquations(change, budget, locator)
-    return None  # as for float64, since tracing has rounded the constants to float32
-
-
-class _WidenedEquations(ChangedEquations[Widen]):
-    """Computes in float32 what the step computes in 16 bits."""
-
-    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
+    def _run_wide(self, equation: JaxprEqn, arrays: list[Any], bind: Bind) -> list[Any]:
+        """Computes in float32 what the step computes in 16 bits."""
         declared = [getattr(atom.aval, "dtype", None) for atom in equation.invars]
         dtypes = _compat.result_dtypes(equation)
         wide = {key: np.dtype("float32") for key, dtype in dtypes.items() if str(dtype) in NARROW}
@@ -110,22 +125,6 @@ class _WidenedEquations(ChangedEquations[Widen]):
             return _compat.bind_on_one_device(equation, operands, changed=wide)
         return bind(operands)
 
-
-class _ChangedCallEquations(ChangedEquations[Nudge | FillNaN]):
-    """Changes the equations of one call in the step, and those of its derivative."""
-
-    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
-        results = bind(arrays)
-        bad = any(is_float(r) and not np.isfinite(host_values(r)).all() for r in results)
-        if bad and self._locator.locate(equation, scope).call == self._change.call:
-            if isinstance(self._change, FillNaN):
-                value = self._change.value
-                results = [jnp.where(jnp.isnan(r), value, r) if is_float(r) else r for r in results]
-                self.applied = True
-            else:
-                results = bind(self._nudged(equation, arrays))
-        return results
-
     def _nudged(self, equation: JaxprEqn, arrays: list[Any]) -> list[Any]:
         name = equation.primitive.name
         position = experiments.SINGULAR_OPERAND.get(name)
@@ -134,66 +133,23 @@ class _ChangedCallEquations(ChangedEquations[Nudge | FillNaN]):
         dtype = getattr(equation.invars[position].aval, "dtype", dtype_of(arrays[position]))
         moved = experiments.nudged(name, host_values(arrays[position]), str(dtype))
         self.applied = True
-        return [*arrays[:position], moved.astype(dtype), *arrays[position + 1 :]]
+        return replaced(arrays, [position], [moved.astype(dtype)])
 
-
-class _RedrawnEquations(ChangedEquations[Redraw]):
-    """Replaces drawn numbers with those that another key gives."""
-
-    _is_drawing = False
-
-    def evaluate(
-        self, equation: JaxprEqn, inputs: list[LabelledValue], scope: Scope
-    ) -> list[LabelledValue]:
-        if self._is_drawing or not _compat.is_draw(equation):
-            return super().evaluate(equation, inputs, scope)
-        self._is_drawing = True
-        first, *rest = super().evaluate(equation, inputs, scope)
-        drawn = first.array
-
-        def locate() -> OpLocation:
-            location = self._locator.locate(equation, scope)
-            return location._replace(primitive=location.op.split()[0])  # in place of "jit"
-
-        chosen = self._change.choose(np.shape(drawn), lambda: np.asarray(drawn), locate)
-        if chosen.any():
-            self.applied = True
-            others = [self._other(value) if is_key(value.array) else value for value in inputs]
-            drawn = jnp.where(chosen, super().evaluate(equation, others, scope)[0].array, drawn)
-        self._is_drawing = False
-        return [LabelledValue(drawn), *rest]
-
-    def _other(self, key: LabelledValue) -> LabelledValue:
-        words = jax.random.key_data(key.array) ^ np.uint32(0x9E3779B9 + self._change.seed)
-        return LabelledValue(jax.random.wrap_key_data(words, impl=jax.random.key_impl(key.array)))
-
-
-class _FilledZeroRowEquations(ChangedEquations[FillZeroRows]):
-    """Fills the zero vectors among the results of a forward pass."""
-
-    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
-        rows, *rest = bind(arrays)
-        if _is_activation(rows) and any(map(_is_activation, arrays)):
-            values = host_values(rows)
-            is_zero = np.asarray(~values.any(-1))
+    def _filled(
+        self, rows: Leaf, change: experiments.FillZeroRows, equation: JaxprEqn, scope: Scope
+    ) -> Leaf:
+        """A result, with no zero vectors if it is one of a forward pass."""
+        if not (_is_activation(rows) and scope.is_in_forward_pass(equation)):
+            return rows
+        values = host_values(rows)
+        is_zero = np.asarray(~values.any(-1))
+        if is_zero.any():
+            size = float(np.sqrt(np.square(values, dtype=float).mean()))
             locate = partial(self._locator.locate, equation, scope)
-            if is_zero.any() and self._locator.is_in_forward_pass(equation, scope):
-                size = float(np.sqrt(np.square(values, dtype=float).mean()))
-                vector = self._change.filling(is_zero, values.shape[-1], size, locate)
-                if vector is not None:
-                    self.applied = True
-                    rows = jnp.where(is_zero[..., None], vector.astype(rows.dtype), rows)
-        return [rows, *rest]
-
-
-class _ShortenedEquations(ChangedEquations[ShortenStep]):
-    """Multiplies what `optax.apply_updates` adds to a weight."""
-
-    def _run(self, equation: JaxprEqn, arrays: list[Any], scope: Scope, bind: Bind) -> list[Any]:
-        if locations.applies_update(equation):
-            self.applied = True
-            arrays[1] = arrays[1] * self._change.factor
-        return bind(arrays)
+            if (vector := change.filling(is_zero, values.shape[-1], size, locate)) is not None:
+                self.applied = True
+                return jnp.where(is_zero[..., None], vector.astype(rows.dtype), rows)
+        return rows
 
 
 class FlaggedEquations(Evaluator):
@@ -243,13 +199,13 @@ def weight_peaks(state: JaxInventory) -> list[WeightPeak]:
 
 
 def changed_leaves(change: StateChange, state: JaxInventory) -> list[Leaf] | None:
-    if isinstance(change, FromSnapshot):
+    if isinstance(change, experiments.FromSnapshot):
         return state.floats_from(change.state)
     leaves = list(state.leaves)
     weights = state.stats_reader(state.layout).weight_positions
-    if isinstance(change, HalveWeights):
+    if isinstance(change, experiments.HalveWeights):
         return replaced(leaves, weights, [leaf / 2 for leaf in pick(leaves, weights)])
-    if isinstance(change, ZeroMoments):
+    if isinstance(change, experiments.ZeroMoments):
         shapes = {shape_of(leaves[i]) for i in weights}
         alike = (i for i, leaf in enumerate(leaves) if is_float(leaf) and shape_of(leaf) in shapes)
         moments = [i for i in alike if "opt" in state.layout.names[i] and i not in weights]
@@ -260,6 +216,13 @@ def changed_leaves(change: StateChange, state: JaxInventory) -> list[Leaf] | Non
         values = experiments.reset(host_values(leaf), str(dtype)).astype(dtype)
         leaves[position] = jax.device_put(values, sharding_of(leaf))
     return leaves
+
+
+def _with_other_key(value: LabelledValue, seed: int) -> LabelledValue:
+    if not is_key(value.array):
+        return value
+    words = jax.random.key_data(value.array) ^ np.uint32(0x9E3779B9 + seed)
+    return LabelledValue(jax.random.wrap_key_data(words, impl=jax.random.key_impl(value.array)))
 
 
 def _is_activation(array: Leaf) -> bool:

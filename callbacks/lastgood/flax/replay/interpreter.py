@@ -12,22 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from lastgood.diagnosis import frames
+from lastgood.diagnosis import frames, provenance
 from lastgood.diagnosis.budget import Budget
-from lastgood.diagnosis.frames import Frame
-from lastgood.diagnosis.provenance import (
-    HARMLESS,
-    Array,
-    CallSite,
-    Cause,
-    Operation,
-    OpLocation,
-    Provenance,
-)
+from lastgood.diagnosis.provenance import HARMLESS, Array, CallSite, Cause, OpLocation
 from lastgood.flax import _compat
 from lastgood.flax.leaves import Leaf, as_suspect, is_deleted, is_float
 from lastgood.flax.replay.evaluator import Bind, Evaluator, LabelledValue
-from lastgood.flax.replay.locations import EquationLocator, Scope, applies_update
+from lastgood.flax.replay.locations import EquationLocator, Scope, applies_update, frames_of
 
 _PASS = re.compile(r"(jvp|transpose)\(")
 
@@ -70,7 +61,7 @@ class Interpreter(Evaluator):
         self._losses: dict[Jaxpr, set[int]] | None = {} if finds_losses else None
         self.hidden_by_optimizer: Cause | None = None
         self.last_tested: Cause | None = None
-        self._provenance = Provenance()
+        self._provenance = provenance.Provenance()
         self._locator = locator
         self._peaks: dict[Any, list[float]] = defaultdict(list)
         self._tested: dict[Any, Cause | None] = {}
@@ -134,7 +125,7 @@ class Interpreter(Evaluator):
             return [LabelledValue(result) for result in results]
 
         positions = [i for i, atom in enumerate(equation.invars) if is_inexact(atom)]
-        operation = Operation(
+        operation = provenance.Operation(
             self._locator.locate(equation, scope)._replace(history=tuple(self._peaks[key])),
             operands=[host_values(arrays[i]) for i in positions],
             labels=[inputs[i].labels for i in positions],
@@ -238,13 +229,10 @@ def _differentiated_values(jaxpr: Jaxpr) -> set[int]:
 
 def _result_of_last_call(forward: list[JaxprEqn]) -> set[int]:
     """For a loss that its own derivative reads, as that of a square root or `exp` does."""
-    last = [equation for equation in forward if _caller(equation) == _caller(forward[-1])]
+    callers = [frames.users_frame(frames_of(equation)) for equation in forward]
+    last = [eqn for eqn, caller in zip(forward, callers, strict=True) if caller == callers[-1]]
     scalars = [id(var) for equation in last for var in equation.outvars if _is_scalar(var)]
     return set(scalars[:1])
-
-
-def _caller(equation: JaxprEqn) -> Frame | None:
-    return frames.users_frame([Frame(*frame) for frame in _compat.traced_frames(equation)])
 
 
 def _is_scalar(var: Var) -> bool:

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -33,9 +34,16 @@ class Scope(NamedTuple):
     iteration: int | None = None
 
     def inside(self, equation: JaxprEqn, iteration: int | None = None) -> "Scope":
-        return Scope(
-            (*self.equations, equation), self.iteration if iteration is None else iteration
-        )
+        innermost = self.iteration if iteration is None else iteration
+        return Scope((*self.equations, equation), innermost)
+
+    def names(self, equation: JaxprEqn) -> str:
+        """The named scopes and the transformations around an equation."""
+        return "/".join(map(_compat.name_stack, (*self.equations, equation)))
+
+    def is_in_forward_pass(self, equation: JaxprEqn) -> bool:
+        names = self.names(equation)
+        return "jvp(" in names and "transpose(" not in names
 
 
 class EquationLocator:
@@ -60,9 +68,8 @@ class EquationLocator:
         ]
 
     def locate(self, equation: JaxprEqn, scope: Scope) -> OpLocation:
-        nest = (*scope.equations, equation)
-        stack = [frame for outer in reversed(nest) for frame in self._frames(outer)]
-        names = "/".join(map(_compat.name_stack, nest))
+        stack = self._stack(equation, scope)
+        names = scope.names(equation)
         user = frames.user_index(stack)
         if self._hidden and user is not None:
             user = _outside_custom_rule(stack, user)
@@ -81,37 +88,30 @@ class EquationLocator:
             module=self._nnx_path(stack) or _linen_path(_SITE.sub("", names)),
             iteration=scope.iteration,
             site=site,
-            library=None if user is None else frames.library_frame(stack[:user]),
+            library=frames.library_frame(stack[:user]),
         )
 
     def is_in_optimizer(self, equation: JaxprEqn, scope: Scope) -> bool:
         """Whether it is part of the hook, or of an update by Optax."""
-        codes = [frame.code for e in (*scope.equations, equation) for frame in self._frames(e)]
-        return any(
-            code is check_update.__code__
-            or (
-                code.co_name.startswith("update") and frames.package_of(code.co_filename) == "optax"
-            )
-            for code in codes
-        )
-
-    def is_in_forward_pass(self, equation: JaxprEqn, scope: Scope) -> bool:
-        names = "/".join(map(_compat.name_stack, (*scope.equations, equation)))
-        return "jvp(" in names and "transpose(" not in names
+        stack = self._stack(equation, scope)
+        in_hook = any(frame.code is check_update.__code__ for frame in stack)
+        return in_hook or any(name.startswith("update") for name in _in_optax(stack))
 
     def key(self, equation: JaxprEqn, scope: Scope) -> int:
         """The same each time that a loop, compiled or unrolled, passes through one place."""
         outer = tuple(map(id, scope.equations))
         if (outer, id(equation)) not in self._keys:
-            nest = (*scope.equations, equation)
-            stack = tuple(frame for e in nest for frame in self._frames(e))
-            key = (equation.primitive, stack, tuple(map(_compat.name_stack, nest)))
-            self._keys[outer, id(equation)] = hash((*key, str(equation.outvars[0].aval)))
+            stack = tuple(self._stack(equation, scope))
+            key = equation.primitive, stack, scope.names(equation), str(equation.outvars[0].aval)
+            self._keys[outer, id(equation)] = hash(key)
         return self._keys[outer, id(equation)]
 
-    def _frames(self, equation: JaxprEqn) -> list[Frame]:
-        stack = [Frame(*frame) for frame in _compat.traced_frames(equation)]
-        return stack[: next((i for i, f in enumerate(stack) if f.code is self._entry), None)]
+    def _stack(self, equation: JaxprEqn, scope: Scope) -> list[Frame]:
+        """From the inside out, as far as the step's entry."""
+        stack: list[Frame] = []
+        for outer in (equation, *reversed(scope.equations)):
+            stack += takewhile(lambda frame: frame.code is not self._entry, frames_of(outer))
+        return stack
 
     def _nnx_path(self, stack: list[Frame]) -> str | None:
         """NNX names no scopes. The class narrows it down, and then the names that callers use."""
@@ -125,13 +125,18 @@ class EquationLocator:
         return paths[0] or None if len(paths) == 1 else None
 
 
+def frames_of(equation: JaxprEqn) -> list[Frame]:
+    return [Frame(*frame) for frame in _compat.traced_frames(equation)]
+
+
 def applies_update(equation: JaxprEqn) -> bool:
     """Whether it is the addition in `optax.apply_updates`."""
-    codes = (code for code, _ in _compat.traced_frames(equation))
-    return equation.primitive.name == "add" and any(
-        code.co_name == "apply_updates" and frames.package_of(code.co_filename) == "optax"
-        for code in codes
-    )
+    return equation.primitive.name == "add" and "apply_updates" in _in_optax(frames_of(equation))
+
+
+def _in_optax(stack: list[Frame]) -> list[str]:
+    """The names of its functions among these."""
+    return [f.code.co_name for f in stack if frames.package_of(f.code.co_filename) == "optax"]
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import HARMLESS, Cause
 from lastgood.diagnosis.raised import describe as describe_error
 from lastgood.diagnosis.replay import CannotTrace, Diagnosis, Replay
-from lastgood.diagnosis.searches import Redraw
+from lastgood.diagnosis.trail import Trail
 from lastgood.flax import _compat, pytree
 from lastgood.flax.capture import copy_at_risk, from_host, to_host
 from lastgood.flax.inventory import JaxInventory
@@ -39,7 +39,7 @@ from lastgood.flax.leaves import (
     shape_of,
 )
 from lastgood.flax.replay import changes, locations
-from lastgood.flax.replay.evaluator import LabelledValue, traced
+from lastgood.flax.replay.evaluator import Evaluator, LabelledValue, traced
 from lastgood.flax.replay.interpreter import Interpreter, host_values
 from lastgood.flax.replay.locations import EquationLocator, Scope
 from lastgood.flax.rerun import JaxAttempt, PureStep
@@ -103,22 +103,22 @@ class JaxReplay(Replay):
     def fails(self, substitutes: Substitutes) -> bool:
         return self._fails_from(self._state.leaves, substitutes)
 
-    def fails_with(self, change: Change, budget: Budget) -> bool | None:
+    def passes_with(self, change: Change, budget: Budget) -> bool | None:
         if isinstance(change, StateChange):
             leaves = changes.changed_leaves(change, self._state)
-            return None if leaves is None else self._fails_from(leaves, {})
-        evaluator = changes.evaluator_for(change, budget, self._locator())
-        if evaluator is None or (isinstance(change, Redraw) and not self._draws):
+            return None if leaves is None else not self._fails_from(leaves, {})
+        if not changes.can_make(change, self._draws):
             return None
+        evaluator = changes.ChangedEquations(change, budget, self._locator())
         loss_only = isinstance(change, FillNaN) and self._loss_is_bad
         with locations.naming_sample_sites() if self._saw_numpyro else nullcontext():
             failed = self._raises_or(partial(self._evaluate, evaluator, loss_only), traces=True)
-        return failed if evaluator.applied and not (failed and evaluator.inexact) else None
+        return not failed if evaluator.applied and not (failed and evaluator.inexact) else None
 
     def weight_peaks(self) -> list[WeightPeak]:
         return changes.weight_peaks(self._state)
 
-    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
+    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> Trail | None:
         cause = self._cause(budget, unwritten)
         if cause and self._saw_numpyro:
             with locations.naming_sample_sites():
@@ -128,7 +128,7 @@ class JaxReplay(Replay):
         if cause is None:
             return None
         is_backward = not self._known_phase and any(link.backward for link in cause.chain())
-        return cause, "backward" if is_backward else self.phase
+        return Trail(cause, "backward" if is_backward else self.phase)
 
     def trace_compiled(self, budget: Budget) -> Cause | None:
         """The first operation that is bad when compiled and not otherwise, if flags keep it so."""
@@ -223,9 +223,7 @@ class JaxReplay(Replay):
         skipped = layout.records and len(new) == len(old) and layout.records.read(old, new)
         return bool(self._state.checker.find_bad(lost + checked) or skipped)
 
-    def _evaluate(
-        self, evaluator: changes.ChangedEquations[Any], loss_only: bool, step: PureStep
-    ) -> bool:
+    def _evaluate(self, evaluator: Evaluator, loss_only: bool, step: PureStep) -> bool:
         """Whether the step fails under `evaluator`."""
 
         def outputs() -> tuple[list[Leaf], Leaf]:

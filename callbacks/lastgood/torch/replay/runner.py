@@ -21,6 +21,7 @@ from lastgood.diagnosis.layout import Substitutes
 from lastgood.diagnosis.provenance import HARMLESS, Cause
 from lastgood.diagnosis.raised import ErrorSite
 from lastgood.diagnosis.replay import Replay
+from lastgood.diagnosis.trail import Trail
 from lastgood.runtime.capture import Capture
 from lastgood.storage.schema import FORMAT, TorchFailedBatch
 from lastgood.torch import dtensor, ragged, rng, tree
@@ -293,17 +294,17 @@ class TorchReplay(Replay):
             self.inexact = f"the replay did not begin with `{moved[0]}` as the step had found it"
         return trial.has_failed
 
-    def fails_with(self, change: Change, budget: Budget) -> bool | None:
-        mode = changes.mode_for(change, budget, self._window, self.phase == "update")
-        if mode is None:
+    def passes_with(self, change: Change, budget: Budget) -> bool | None:
+        if not changes.can_make(change, self._window.inventory.index(), self.phase == "update"):
             return None
+        mode = changes.ChangedOps(change, budget, self._window)
         trial = self._try({}, mode)
-        return trial.has_failed if mode.applied else None
+        return not trial.has_failed if mode.applied else None
 
     def weight_peaks(self) -> list[WeightPeak]:
         return changes.weight_peaks(self._window.inventory.index())
 
-    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> tuple[Cause, Phase] | None:
+    def trace(self, budget: Budget, unwritten: float = HARMLESS) -> Trail | None:
         tracer = Tracer(OpLocator(self._window), budget, self.collective, unwritten)
         trial = self._try({}, tracer)
         self.narrow = tracer.narrow
@@ -313,10 +314,10 @@ class TorchReplay(Replay):
         if trial.has_failed and self.trace_only:
             self._note_failed_position(trial)
         if self.collective and self.phase != "forward" and tracer.escaped:
-            return tracer.escaped, "backward"
+            return Trail(tracer.escaped, "backward")
         if trial.has_failed and trial.cause is None and not self.collective:
             raise LookupError("the bad value was made outside of PyTorch's operations")
-        return (trial.cause, self.phase) if trial.has_failed and trial.cause else None
+        return Trail(trial.cause, self.phase) if trial.cause else None
 
     def save(self, file: BinaryIO) -> None:
         window = self._window

@@ -11,16 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lastgood.diagnosis import provenance
 from lastgood.diagnosis.budget import Budget
-from lastgood.diagnosis.provenance import (
-    HARMLESS,
-    Array,
-    Cause,
-    Labels,
-    Operation,
-    OpLocation,
-    Provenance,
-)
+from lastgood.diagnosis.provenance import HARMLESS, Array, Cause, Labels, OpLocation
 from lastgood.torch import _compat, dtensor
 from lastgood.torch.checks.exact import as_suspect
 from lastgood.torch.replay.locations import OpLocator
@@ -49,10 +42,10 @@ class Tracer(OpMode):
         self._collective = collective
         self.locator = locator
         self._budget = budget
-        self._provenance = Provenance()
+        self._provenance = provenance.Provenance()
         self._labels: dict[Any, Tensor | int] = {}  # by storage
         self._peaks: dict[Any, list[float]] = defaultdict(list)
-        self._keys: dict[int, tuple[Any, Any]] = {}
+        self._unsettled: dict[Cause, OpLocation] = {}  # since a cause may be found again
         self._inputs: list[tuple[str, bool]] = []
         self._paused = False
 
@@ -80,11 +73,11 @@ class Tracer(OpMode):
     def find_cause(self, sinks: Sequence[Tensor]) -> Cause | None:
         dense = map(_dense, sinks)
         cause = self._provenance.find_cause([(_host(sink), self._load(sink)) for sink in dense])
-        for link in cause.chain() if cause else ():
-            if link.location and not link.unwritten:
-                located = self._keys[id(link.location)]
-                link.location = self.locator.with_iteration(*located)
-                self._keys[id(link.location)] = located  # the cause may be found again
+        for found in [cause] if cause else ():
+            for link in found.chain():
+                if link.location:
+                    location = self._unsettled.setdefault(link, link.location)
+                    link.location = self.locator.with_iteration(location)
         return cause
 
     def handle(self, call: OpCall) -> Any:
@@ -109,30 +102,26 @@ class Tracer(OpMode):
             self.escaped = self.escaped or (cause if cause and not cause.constant else None)
             return None
         self._budget.check()
-        location, key = self.locator.locate(primitive)
+        location = self.locator.locate(primitive)
         if self._inputs and primitive in ("lift_fresh", "scalar_tensor"):
             return self._label_new_input
         if call.is_view:
             return None
         if _tests_for_nan(primitive, args) and _is_float(args[0]) and _peak(args[0]) == math.inf:
             self._provenance.note_test(_host(args[0]), self._load(_dense(args[0])))
-        return partial(self._label_results, call, call.spare(), location, key)
+        return partial(self._label_results, call, call.spare(), location)
 
-    def _label_results(
-        self, call: OpCall, before: OpCall, location: OpLocation, key: Any, result: Any
-    ) -> None:
+    def _label_results(self, call: OpCall, before: OpCall, at: OpLocation, result: Any) -> None:
         results = _results(call, result)
         self.narrow |= any(tensor.element_size() == 2 for tensor in results)
         self.elements += sum(tensor.numel() for tensor in results)
         peak = max(map(_peak, results), default=0.0)
+        history = self._peaks[at.key, at.primitive, at.forward is None]
         if peak < math.inf:
-            self._peaks[key].append(peak)
+            history.append(peak)
             return
-
-        location = location._replace(history=tuple(self._peaks[key]))
-        self._keys[id(location)] = location, key
-        operation = Operation(
-            location,
+        operation = provenance.Operation(
+            at._replace(history=tuple(history)),
             operands=[_host(tensor) for tensor in _floats(before.arguments())],
             labels=[self._load(_dense(tensor)) for tensor in _floats(call.arguments())],
             scalars=_scalars(call.name, call.arguments()),

@@ -1,21 +1,17 @@
-"""Turns the cause behind a bad step into an `Origin`."""
+"""Finds the culprit among the causes behind a bad step, and gives its `Origin`."""
 
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from lastgood.core.incident import Origin, Phase
-from lastgood.diagnosis import hints
-from lastgood.diagnosis.experiments import Outcomes
-from lastgood.diagnosis.faults import Evidence
 from lastgood.diagnosis.provenance import Cause
 
 _TAKES_MASKS = re.compile("softmax|logsumexp|attention|cross_entropy")
 
 
-@dataclass(frozen=True)
-class Trail:
+class Trail(NamedTuple):
     """The causes that lead to a bad step.
 
     Attributes:
@@ -33,48 +29,15 @@ class Trail:
         return chain[-1] if _is_mask(chain) else chain[0]
 
     @property
-    def evidence(self) -> Evidence | None:
-        """None if the bad value was in the batch."""
+    def growth(self) -> str | None:
+        """How the culprit's results grew in a loop, if they did so until they overflowed."""
         culprit = self.culprit
-        location = culprit.location
-        if location is None:
+        if culprit.constant or culprit.parent or 0 in culprit.operands:
             return None
-        grown = None if culprit.constant or culprit.parent else growth(location.history)
-        what = "Gradients" if location.derivative else "Values"
-        frame = location.library or location.frame
-        backward = any(link.backward for link in self.cause.chain())
-        return Evidence(
-            self.phase,
-            location.op,
-            location.primitive,
-            culprit.dtype,
-            culprit.nan,
-            culprit.operands or ((culprit.parent.value,) if culprit.parent else ()),
-            culprit.largest,
-            culprit.count,
-            location.derivative,
-            culprit.constant,
-            culprit.empty,
-            self.phase == "backward" and backward and not (location.derivative or self.lost),
-            None if not grown or 0 in culprit.operands else f"{what} here {grown} iterations",
-            (frame and frame.source) or "",
-            culprit.unwritten,
-            self.phase == "update" and location.function is not None,
-        )
+        return culprit.location and describe_growth(culprit.location.history)
 
-    def hint(self, outcomes: Outcomes, updates: int | None, diverged: bool = False) -> str:
-        culprit = self.culprit
-        symptom = Trail(self.cause, self.phase).culprit.location if self.lost else None
-        sequel = hints.for_lost_nan(symptom.place) if symptom else ""
-        if evidence := self.evidence:
-            return hints.for_operation(evidence, outcomes, updates, diverged, sequel)
-        found = hints.for_input(culprit.input or "", culprit.nan, culprit.captured)
-        return f"{found} {sequel}".rstrip()
-
-    def origin(self) -> Origin:
-        """With no rows, and a hint that no experiment has tested."""
+    def origin(self, hint: str | None = None) -> Origin:
         links = tuple(map(_link, [*(self.lost.chain() if self.lost else ()), *self.cause.chain()]))
-        hint = self.hint(Outcomes(), None)
         location = self.culprit.location
         if location is None:
             return Origin("input", hint=hint, chain=links)
@@ -98,7 +61,7 @@ class Trail:
         )
 
 
-def growth(sizes: Sequence[float], least: float = 30.0) -> str | None:
+def describe_growth(sizes: Sequence[float], least: float = 30.0) -> str | None:
     """How `sizes` grew, if they end at their peak after a rise by a factor of `least` or more."""
     if len(sizes) < 2 or not all(map(math.isfinite, sizes)) or sizes[-1] < max(sizes) / 10:
         return None

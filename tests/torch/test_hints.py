@@ -190,6 +190,7 @@ def test_a_nan_that_acts_through_a_comparison_is_the_origin(way, tmp_path):
     (incident,) = incidents(tmp_path, loss_fn, [column(1.0, 2, 3), column(1.0, -2, 3)])
     assert (incident.origin.op, incident.origin.rows) == ("sqrt", (1,))
     assert len(incident.origin.chain) == 2 and "lost in a comparison" in incident.origin.hint
+    assert incident.origin.iteration is None
 
 
 @pytest.mark.parametrize(

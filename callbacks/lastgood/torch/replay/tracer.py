@@ -73,7 +73,7 @@ class Tracer(OpMode):
     def find_cause(self, sinks: Sequence[Tensor]) -> Cause | None:
         dense = map(_dense, sinks)
         cause = self._provenance.find_cause([(_host(sink), self._load(sink)) for sink in dense])
-        for found in [cause] if cause else ():
+        for found in (cause, *cause.earlier) if cause else ():
             for link in found.chain():
                 if link.location:
                     location = self._unsettled.setdefault(link, link.location)

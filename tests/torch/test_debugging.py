@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -113,7 +114,9 @@ def test_diagnose_passes_on_an_error_that_it_cannot_test():
     weights = iter([1.0, 2.0])
 
     def loss_fn(x):
-        return torch.distributions.Normal(x.log(), 1).log_prob(x).sum() * next(weights)
+        # Any earlier `torch.compile` turns off the default of validating.
+        normal = torch.distributions.Normal(x.log(), 1, validate_args=True)
+        return normal.log_prob(x).sum() * next(weights)
 
     with pytest.raises(ValueError, match="Expected parameter loc"):
         diagnose(loss_fn, inputs(-1.0))
@@ -161,12 +164,25 @@ def test_rerun_loads_the_halts_weights_and_random_numbers(tmp_path):
         rerun(train_step, tmp_path / "empty")
 
 
-def test_rerun_says_that_it_cannot_load_a_checkpoint_that_is_a_folder(tmp_path):
+def test_rerun_refuses_a_folder_that_lacks_the_models_weights(tmp_path):
     (incident,), *_ = watched(tmp_path, [inputs(-1.0)], LOSSES["outside"])
     (tmp_path / "checkpoint-1").mkdir()
     halt = lastgood.TrainingHalted("halted", incident, str(tmp_path / "checkpoint-1"))
-    with pytest.raises(ValueError, match="is a folder"):
+    with pytest.raises(ValueError, match="does not fit `model=`"):
         rerun(Net(), halt, model=Net())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("key", ["model", "state_dict"])
+def test_rerun_loads_a_folder_of_shards(key, tmp_path):
+    (incident,), weights, _ = watched(tmp_path, [inputs(-1.0)], LOSSES["outside"])
+    weights = {name: tensor + 1 for name, tensor in weights.items()}
+    dcp.save({key: weights}, checkpoint_id=tmp_path / "shards")
+    torch.save({}, tmp_path / "shards" / "meta.pt")
+    model = Net()
+    halt = lastgood.TrainingHalted("halted", incident, str(tmp_path / "shards"))
+    rerun(lambda x: None, halt, model=model)
+    assert_same(dict(model.state_dict()), weights)
 
 
 def test_rerun_opens_a_batch_of_a_local_class_that_holds_a_local_function(tmp_path):

@@ -13,12 +13,12 @@ from lastgood.core.errors import CannotRerun
 from lastgood.core.incident import Origin, Phase
 from lastgood.detection.finite import FiniteChecker
 from lastgood.diagnosis import examination, raised
-from lastgood.storage import failed_batch, runs
+from lastgood.storage import failed_batch
 from lastgood.storage.failed_batch import FailureSource
 from lastgood.torch import _compat, rng, tree
 from lastgood.torch.inventory import TorchInventory
 from lastgood.torch.loop.wrapped import as_one_batch
-from lastgood.torch.replay import error_evidence, finite_values
+from lastgood.torch.replay import error_evidence, finite_values, halted
 from lastgood.torch.replay.runner import FailedStep, TorchReplay
 from lastgood.torch.replay.side_effects import UndoSideEffects
 from lastgood.torch.state import TrainingState
@@ -83,7 +83,7 @@ def rerun(fn: Callable[..., Any], failure: FailureSource, *, model: nn.Module | 
         What `fn`, or the module's `training_step`, returns.
 
     Raises:
-        ValueError: No batch was saved, or `model` is given and the halt left no single file.
+        ValueError: No batch was saved, or `model` is given and the halt left no checkpoint for it.
 
     Example:
         >>> import torch
@@ -102,8 +102,10 @@ def rerun(fn: Callable[..., Any], failure: FailureSource, *, model: nn.Module | 
     """
     content, checkpoint = failed_batch.read(failure)
     saved = torch.load(io.BytesIO(content), weights_only=False)
-    if model is not None:
-        _load_weights(model, checkpoint)
+    if model is not None and checkpoint is None:
+        raise ValueError("`model=` needs a halt that left a checkpoint, or that halt's `dirpath`.")
+    if model is not None and checkpoint:
+        halted.load_weights(_compat.unwrap_model(model), checkpoint)
     batch = saved["batch"]
     with ExitStack() as context:
         if "autocast" in saved:
@@ -210,20 +212,6 @@ def _is_number(value: object) -> bool:
 def _device_of(batch: object) -> torch.device:
     devices = (tensor.device for _, tensor in tree.leaves(batch, tree.is_tensor))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def _load_weights(model: nn.Module, checkpoint: str | None) -> None:
-    if checkpoint is None:
-        raise ValueError("`model=` needs a halt that left a checkpoint, or that halt's `dirpath`.")
-    parent, _, name = checkpoint.rpartition("/")
-    folder = runs.locate(parent)
-    if name in folder.subfolders():
-        raise ValueError(
-            f"`model=` loads a single file, but {checkpoint} is a folder, as a Hugging Face or a "
-            "sharded checkpoint is. Load the weights from it yourself, and leave `model=` out."
-        )
-    stored = torch.load(io.BytesIO(folder.read(name)), "cpu", weights_only=False)
-    _compat.unwrap_model(model).load_state_dict(stored.get("model") or stored["state_dict"])
 
 
 def _training_step(module: Any, batch: object, index: int) -> Any:

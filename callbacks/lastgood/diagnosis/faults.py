@@ -62,9 +62,8 @@ def explain(trail: Trail, may_have_grown: bool = True) -> Fault:
     # A value of the forward pass may reach only the gradients, through the backward pass.
     hidden = trail.phase == "backward" and not (at.derivative or trail.lost)
     hidden &= any(link.backward for link in trail.cause.chain())
-    if fault := (trail.phase == "update" and _in_update(seen, at)) or _in_derivative(
-        seen, at, hidden
-    ):
+    in_update = trail.phase == "update" and _in_update(seen, at)
+    if fault := in_update or _in_derivative(seen, at, hidden):
         return fault
     fault = _in_function(seen, at) or _in_arithmetic(seen, at)
     if hidden:

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,16 +39,17 @@ def _load_shards(model: nn.Module, folder: Path) -> None:
 def _load_pretrained(model: nn.Module, folder: Path) -> None:
     """Such files leave out tied weights, and all but the adapter of a model that has one."""
     adapter = next(iter(getattr(model, "peft_config", ())), None)
+    # An adapter that has a name of its own is in a folder of that name.
     saved = _tensors_in(folder) or _tensors_in(folder / (adapter or ""))
     if adapter:
         from peft import PeftModel, set_peft_model_state_dict
 
         prefix = "" if isinstance(model, PeftModel) else "base_model.model."
         saved = {name.removeprefix(prefix): tensor for name, tensor in saved.items()}
-        report = set_peft_model_state_dict(model, saved, adapter)
+        report: Any = set_peft_model_state_dict(model, saved, adapter)
     else:
         report = model.load_state_dict(saved, strict=False)
-    path = folder / layout.trainer_own(0)
+    path = folder / layout.trainer_own(0)  # what the guard has added to the Trainer's files
     own = files.read(path)["own"] if path.exists() else []
     own = [[[name], tensor] for (name,), tensor in own if isinstance(name, str)]
     own_parts.put_into_module(model, own)

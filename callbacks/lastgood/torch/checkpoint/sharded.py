@@ -1,5 +1,6 @@
 """Checkpoints as `torch.distributed.checkpoint` folders, which each rank writes its shards to."""
 
+import inspect
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,9 +36,12 @@ def read_into(targets: dict[str, Any], path: Path) -> None:
     """Each rank reads what it needs, whatever number of ranks wrote the folder."""
     import torch.distributed.checkpoint as dcp
 
+    # In torch 2.6, only the deprecated function can load with no collective.
+    takes_no_dist = "no_dist" in inspect.signature(dcp.load).parameters
+    load = dcp.load if takes_no_dist else dcp.load_state_dict
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            dcp.load(targets, storage_reader=dcp.FileSystemReader(path), no_dist=True)
+        with warnings.catch_warnings(action="ignore"):
+            load(targets, storage_reader=dcp.FileSystemReader(path), no_dist=True)
     except dcp.CheckpointException as error:
         raise ValueError(f"The checkpoint {path} cannot be loaded: {_causes(error)}") from error
 

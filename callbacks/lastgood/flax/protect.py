@@ -6,7 +6,6 @@ import inspect
 import logging
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import jax
@@ -153,8 +152,6 @@ class _SaveCheck:
         def state_bytes() -> int:
             return state.nbytes() if state.intact else 0
 
-        if hasattr(self._saver, "wait_until_finished"):
-            save = _settled_after_error(save, self._saver)
         return save_atomically(save, args, kwargs, comm, together=False, state_bytes=state_bytes)
 
     def _in_the_way(
@@ -241,21 +238,6 @@ def _unrankable(manager: ocp.CheckpointManager, metrics: PyTree) -> tuple[BadTen
     if not any(np.isnan(as_suspect("", score).values).any() for score in jax.tree.leaves(scores)):
         return ()
     return (BadTensor("metrics", (), "float", 1, 0),)
-
-
-def _settled_after_error(save: Callable[..., T], saver: Any) -> Callable[..., T]:
-    """If a failed save's folder went while Orbax still wrote to it, the next save would raise."""
-
-    @functools.wraps(save)
-    def settled(*args: Any, **kwargs: Any) -> T:
-        try:
-            return save(*args, **kwargs)
-        except Exception:
-            with suppress(Exception):
-                saver.wait_until_finished()
-            raise
-
-    return settled
 
 
 def _move_aside(path: epath.Path) -> epath.Path:

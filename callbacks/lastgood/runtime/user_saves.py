@@ -6,7 +6,7 @@ import secrets
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -22,6 +22,7 @@ _MAX_FILES = 10_000  # in a folder that a saver is given
 _COPIED_STATES = 4
 _COPIED_BYTES = 2**30
 _THREAD_TIMEOUT_S = 600.0  # after which a thread that a saver has started is taken for a service
+_FAILED_TIMEOUT_S = 2.0  # the same, once the saver has raised
 
 log = logging.getLogger("lastgood")
 
@@ -79,6 +80,8 @@ def save_atomically(
             if twins:
                 _await(result, set(threading.enumerate()) - threads)
         except BaseException:
+            if twins or made:
+                _await_failed(save, set(threading.enumerate()) - threads)
             for half_written in made:
                 # Another rank may be writing in the same new folder.
                 if is_alone or not half_written.path.is_dir():
@@ -136,13 +139,25 @@ def _like(original: str | PurePath, path: Path) -> str | PurePath:
 
 def _await(result: object, new_threads: set[threading.Thread]) -> None:
     """A saver that works in the background starts a thread, or has a future in its result."""
-    for thread in new_threads:
-        # One that is not yet alive is being started by some other thread, and cannot be joined.
-        if thread.is_alive() and not (thread.daemon or _compat.is_pool_worker(thread)):
-            thread.join(_THREAD_TIMEOUT_S)
+    _join(new_threads, _THREAD_TIMEOUT_S)
     for part in (result, *getattr(result, "__dict__", {}).values()):
         if isinstance(part, Future):
             part.result()
+
+
+def _await_failed(save: Callable[..., Any], new_threads: set[threading.Thread]) -> None:
+    """If a folder went while Orbax still wrote to it, the saver's next call would raise."""
+    _join(new_threads, _FAILED_TIMEOUT_S)
+    saver: Any = getattr(save, "__self__", None)
+    with suppress(Exception):  # most have no such method
+        saver.wait_until_finished()
+
+
+def _join(threads: set[threading.Thread], timeout_s: float) -> None:
+    for thread in threads:
+        # One that is not yet alive is being started by some other thread, and cannot be joined.
+        if thread.is_alive() and not (thread.daemon or _compat.is_pool_worker(thread)):
+            thread.join(timeout_s)
 
 
 def _with_real_path(result: Any, real: dict[str, str | Path]) -> Any:

@@ -42,6 +42,16 @@ class Plain(Noisy):
         return self.x[index], self.x[index, :1].sin()
 
 
+class OwnNoise(Plain):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + self.generator.random(), y
+
+
 class Stream(IterableDataset):
     def __init__(self):
         self.data, self.at = Noisy(), 0
@@ -66,6 +76,7 @@ def own_generator():
 LOADERS = {
     "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
     "own_generator": lambda: DataLoader(Noisy(), 4, shuffle=True, generator=own_generator()),
+    "own_noise": lambda: DataLoader(OwnNoise(), 4, shuffle=True),
     "workers": lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=2),
     "persistent": lambda: DataLoader(Plain(), 4, True, num_workers=1, persistent_workers=True),
     "iterable": lambda: DataLoader(Stream(), 4),

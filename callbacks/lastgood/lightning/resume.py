@@ -14,9 +14,10 @@ from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.gathered import GatheredAttributes
 from lastgood.lightning.gradients import PendingGradients
 from lastgood.lightning.switches import Switches
+from lastgood.runtime.capture import RandomStream
 from lastgood.runtime.patching import Patches
 from lastgood.storage.schema import ResumeStage, StoredEpoch, StoredGathered, StoredPosition
-from lastgood.torch import rng, tree
+from lastgood.torch import loader_parts, rng, tree
 from lastgood.torch.checkpoint import files
 from lastgood.torch.rng import RngState
 
@@ -75,6 +76,7 @@ class ResumeState:
         self._window_start: tuple[DataState, Callable[[], None]] | None = None
         self._rewound_to: DataState | None = None
         self._held: StoredPosition | None = None
+        self._parts: tuple[list[Any], list[RandomStream]] = [], []  # some loaders, and theirs
         self._switches: Switches | None = None
         self._gathered: GatheredAttributes | None = None
         # Of the checkpoint that is being resumed.
@@ -213,12 +215,19 @@ class ResumeState:
 
     def _rng(self) -> RngState:
         generators = rng.generators_of(self._internals.loaders)
-        return rng.capture(self._trainer.strategy.root_device, generators)
+        return rng.capture(self._trainer.strategy.root_device, generators, self._loader_parts())
 
     def _restore_rng(self, state: RngState) -> None:
         generators = rng.generators_of(self._internals.loaders)
         if not self._is_another_ranks:
-            rng.restore(state, self._trainer.strategy.root_device, generators)
+            rng.restore(state, self._trainer.strategy.root_device, generators, self._loader_parts())
+
+    def _loader_parts(self) -> list[RandomStream]:
+        loaders = self._internals.loaders
+        if [*map(id, loaders)] != [*map(id, self._parts[0])]:
+            found = (loader_parts.of(loader, f"{i}.") for i, loader in enumerate(loaders))
+            self._parts = [*loaders], [part for parts in found for part in parts]
+        return self._parts[1]
 
     def _around_epoch_start(self, start_epoch: Callable[[], None]) -> None:
         self.stage = None

@@ -40,7 +40,9 @@ class _SavedPart(RandomStream):
             super().write(copy.deepcopy(value))
 
 
-def of(loader: object, is_saved: Callable[[object], bool] = lambda _: False) -> list[RandomStream]:
+def of(
+    loader: object, prefix: str = "", is_saved: Callable[[object], bool] = lambda _: False
+) -> list[RandomStream]:
     """The parts that `is_saved` says a checkpoint has, and then all random generators."""
     loader = _compat.unwrap_loader(loader)
     if not isinstance(loader, DataLoader):
@@ -50,7 +52,7 @@ def of(loader: object, is_saved: Callable[[object], bool] = lambda _: False) -> 
     saved: list[RandomStream] = []
     streams = []
     for path, part in islice(_reach({name: getattr(loader, name) for name in names}), _MAX_OBJECTS):
-        name = f"{path}: {type(part).__name__}"
+        name = f"{prefix}{path}: {type(part).__name__}"
         if stream := rng.text_stream(name, part):
             streams.append(stream)
         elif isinstance(part, Iterable) and hasattr(type(part), "state_dict") and is_saved(part):

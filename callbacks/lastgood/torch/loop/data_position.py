@@ -148,7 +148,7 @@ class DataPosition:
         loader = _compat.without_progress_bar(data)
         generators = rng.generators_of([loader]) + self._generators
         resumes_itself = objects.has(loader)
-        parts = [] if resumes_itself else loader_parts.of(loader, objects.has)
+        parts = [] if resumes_itself else loader_parts.of(loader, is_saved=objects.has)
         resumed = self._rng_at_resume if start or self._resumes_at_draw else None
         self._rng_at_resume = None
         if not (resumed and self._pass):

@@ -123,7 +123,7 @@ class LastGood(TrainerCallback):
             earlier = training
             training = self._renew()
             training.open()
-            training.resumed = earlier.resumed
+            training.resumed_from = earlier.resumed_from
             training.path_was_given = earlier.path_was_given
             training.ignore_keys = earlier.ignore_keys
         training.start()

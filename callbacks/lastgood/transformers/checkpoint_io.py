@@ -159,7 +159,7 @@ class TrainerCheckpointIO:
         trainer = self._trainer
         assert trainer.optimizer is not None
         assert trainer.lr_scheduler is not None
-        notes = read_notes(entry)
+        notes = _read_notes(entry)
         assert notes is not None
         moves_on = not derived.has_scores(trainer.lr_scheduler)
         scheduler = Capture([entries.state_dict(trainer.lr_scheduler, "device")] * moves_on)
@@ -179,14 +179,17 @@ class TrainerCheckpointIO:
             self._hyperparameters.after_rollback(notes["guard"].get("settings"))
         return notes["guard"]
 
-    def load_for_resume(self, notes: TrainerNotes, run: Run) -> None:
-        """Takes the guard's part of a checkpoint. The Trainer loads the rest."""
-        run.load_state_dict(notes["guard"])
-        if notes["processes"] != self._comm.world_size:
-            self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
+    def load_for_resume(self, entry: Path, run: Run) -> TrainerNotes | None:
+        """Takes the guard's part of a checkpoint, if it has one. The Trainer loads the rest."""
+        if notes := _read_notes(entry):
+            run.load_state_dict(notes["guard"])
+            if not self._has_own_parts(notes):
+                self._comm.warn(text.OTHER_WORLD, notes["processes"], self._comm.world_size)
+        return notes
 
-    def finish_resume(self, entry: Path, notes: TrainerNotes | None, loader: object) -> None:
+    def finish_resume(self, entry: Path, loader: object) -> None:
         """Call once the callbacks have begun, since they may make their modules only then."""
+        notes = _read_notes(entry)
         self._side_modules.load(entry, self._rank_in(notes))
         if notes and "stopped" not in notes:  # or a run that is to go on would have no patience
             self._load_scores(self._trainer.state)
@@ -200,11 +203,12 @@ class TrainerCheckpointIO:
             load(checkpoint, *args, **kwargs)
 
     @contextmanager
-    def loading(self, checkpoint: Path, notes: TrainerNotes | None) -> Iterator[None]:
+    def loading(self, checkpoint: Path) -> Iterator[None]:
         """A block in which the Trainer can load the optimizer and the scheduler from there.
 
         It has loaded the model by then, so the block's end adds the weights that it leaves out.
         """
+        notes = _read_notes(checkpoint)
         names = []
         for name in (_compat.OPTIMIZER_FILE, _compat.SCHEDULER_FILE):
             with suppress(OSError, RuntimeError, ValueError):  # the Trainer reports such a file
@@ -325,7 +329,7 @@ class TrainerCheckpointIO:
         """Reads each file as the Trainer would. One that a subclass loads is left to that."""
         trainer = self._trainer
         TrainerState.load_from_json(str(entry / _compat.STATE_FILE))
-        read_notes(entry)
+        _read_notes(entry)
         owners: dict[str, Any] = {
             _compat.OPTIMIZER_FILE: trainer.optimizer,
             _compat.SCHEDULER_FILE: trainer.lr_scheduler,
@@ -369,7 +373,7 @@ class TrainerCheckpointIO:
             rng.restore(live, device)
 
 
-def read_notes(entry: Path) -> TrainerNotes | None:
+def _read_notes(entry: Path) -> TrainerNotes | None:
     path = entry / layout.TRAINER_NOTES
     if not path.exists():
         return None

@@ -39,7 +39,7 @@ class LoaderStreams:
         self._first: RngState | None = None
         self._by_step: dict[int, dict[str, RngState]] = {}  # for a checkpoint at that global step
         self._resume: tuple[Path, object] | None = None  # the checkpoint, and the Trainer's loader
-        self._redrawn = 0
+        self._redrawn = 0  # how many of the used batches a resume draws again
 
     def close(self) -> None:
         self._patches.remove()
@@ -118,7 +118,7 @@ class LoaderStreams:
         return rest
 
     def _count_to_redraw(self, loader: Any, used: int) -> int:
-        """A worker's random state can be reached only through all the batches that it has made."""
+        """All `used` batches if workers draw random numbers: nothing else leads to their state."""
         inner = torch_compat.unwrap_loader(loader)
         size = self._trainer.args.train_batch_size
         seconds = _time_of_random_batch(inner, size) if isinstance(inner, DataLoader) else None

@@ -10,7 +10,7 @@ from lastgood.torch import _compat as torch_compat
 from lastgood.torch import averages, unsupported
 from lastgood.torch.state import TrainingState
 from lastgood.transformers import _compat
-from lastgood.transformers.side_modules import SideModules
+from lastgood.transformers.side_modules import SideEntry, SideModules
 
 # In the names of optimizers that update each weight during the backward pass.
 _UPDATES_IN_BACKWARD = ("lomo", "layerwise")
@@ -51,7 +51,7 @@ def training_state(trainer: Trainer, started: bool, side: SideModules) -> Traini
         scalers=[scaler] if scaler is not None and scaler.is_enabled() else [],
         ema=[*averages.find(model, _compat.callbacks(trainer)), *side.carried.values()],
         helpers=[*_compat.callbacks(trainer), trainer.state],
-        rewound=[side.entry],
+        rewound=[lambda to: SideEntry(side, to)],
         wrappers=[model if trainer.model_wrapped is None else trainer.model_wrapped],
         # `global_step` ends the run and never goes back, so a rewound schedule would not finish.
         rewinds_schedule=False,

@@ -89,9 +89,6 @@ class SideModules:
 
     # Snapshots.
 
-    def entry(self, to: CopyTarget) -> StateEntry:
-        return _SideEntry(self, to)
-
     def copy(self, to: CopyTarget) -> dict[str, TensorCopy | int | None]:
         """A copy of each tensor that has changed and is not carried, and the others' digests."""
         found, digests = self._look()
@@ -173,7 +170,7 @@ class SideModules:
         return [dtensor.local(weight) for weight in optimized if weight.requires_grad]
 
 
-class _SideEntry(StateEntry):
+class SideEntry(StateEntry):
     __slots__ = ("_to",)
 
     def __init__(self, modules: SideModules, to: CopyTarget) -> None:

@@ -3,10 +3,10 @@
 import math
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from lastgood.runtime import early_stop
 from lastgood.runtime.run_state import RunStatus
 from lastgood.storage import twin
 from lastgood.storage.folder import Folder
-from lastgood.storage.schema import EarlyStop, TrainerNotes
+from lastgood.storage.schema import EarlyStop
 from lastgood.torch import _compat as torch_compat
 from lastgood.torch import distributed, rng
 from lastgood.torch.hyperparameters import Hyperparameters
@@ -29,19 +29,12 @@ from lastgood.torch.state import TrainingState
 from lastgood.torch.step.attempt import StepPhase
 from lastgood.torch.step.step_guard import FrontEnd, StepGuard
 from lastgood.transformers import _compat, hub, setups, shards
-from lastgood.transformers.checkpoint_io import TrainerCheckpointIO, read_notes
+from lastgood.transformers.checkpoint_io import TrainerCheckpointIO
 from lastgood.transformers.logged_lists import LoggedLists
 from lastgood.transformers.logged_loss import LoggedLoss
 from lastgood.transformers.save_gate import TrainerGate
 from lastgood.transformers.side_modules import SideModules
 from lastgood.transformers.window import TrainerWindow
-
-
-class _Resumed(NamedTuple):
-    """A checkpoint from without the guard has no notes."""
-
-    path: Path
-    notes: TrainerNotes | None
 
 
 class _LastListener(TrainerCallback):
@@ -62,7 +55,7 @@ class GuardedTraining(FrontEnd):
     it resume exactly.
 
     Attributes:
-        resumed: The checkpoint that the Trainer has loaded.
+        resumed_from: The checkpoint that the Trainer has loaded.
         path_was_given: The user has named that one.
         ignore_keys: The outputs that `train` was told to leave out of an evaluation.
         failed_save: The last one's error, which is raised once the Trainer's own work is done.
@@ -77,7 +70,7 @@ class GuardedTraining(FrontEnd):
         resume_lr: float | None,
     ) -> None:
         self.is_open = False
-        self.resumed: _Resumed | None = None
+        self.resumed_from: Path | None = None
         self.path_was_given = True
         self.ignore_keys: list[str] | None = None
         self.failed_save: SaveFailed | None = None
@@ -140,10 +133,8 @@ class GuardedTraining(FrontEnd):
         if not self._has_optimizer:
             self._has_optimizer = True
             self._hyperparameters.note_given()
-        if self.resumed:
-            notes = self.resumed.notes
-            if notes:
-                self._checkpoint_io.load_for_resume(notes, run)
+        if self.resumed_from:
+            notes = self._checkpoint_io.load_for_resume(self.resumed_from, run)
             stored = notes["guard"].get("settings") if notes else None
             self._hyperparameters.after_resume(stored, self._resume_lr)
             stop = notes.get("stopped") if notes else None
@@ -201,16 +192,11 @@ class GuardedTraining(FrontEnd):
             self.guard.close(finished)
 
     def _around_load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
-        if checkpoint is None:
-            load(checkpoint)
-            return
-        path = Path(checkpoint)
-        notes = read_notes(path)
-        if not self._has_optimizer:
-            self.resumed = _Resumed(path, notes)
+        if checkpoint is not None and not self._has_optimizer:
+            self.resumed_from = Path(checkpoint)
             self._has_optimizer = True
             self._hyperparameters.note_given()
-        with self._checkpoint_io.loading(path, notes):
+        with nullcontext() if checkpoint is None else self._checkpoint_io.loading(Path(checkpoint)):
             load(checkpoint)
 
     def _tidy_output_dir(self) -> None:
@@ -220,10 +206,10 @@ class GuardedTraining(FrontEnd):
 
     def _on_train_begin(self, *args: Any, train_dataloader: object, **kwargs: Any) -> None:
         self._side_modules.start()
-        if self.resumed:
-            self._checkpoint_io.finish_resume(*self.resumed, train_dataloader)
+        if self.resumed_from:
+            self._checkpoint_io.finish_resume(self.resumed_from, train_dataloader)
             if self._owes_evaluation:
-                self._evaluate_and_save(self.resumed.path)
+                self._evaluate_and_save(self.resumed_from)
 
     def _evaluate_and_save(self, checkpoint: Path) -> None:
         """Makes up for an evaluation that an error has cut short, and for the save behind it."""
@@ -330,9 +316,6 @@ class GuardedTraining(FrontEnd):
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def on_late_rejection(self) -> None:
-        self._leave_out_of_logs()
-
-    def _leave_out_of_logs(self) -> None:
         self._logged_loss.reject_step()
         self._logged_lists.reject_step()
 
@@ -354,7 +337,8 @@ class GuardedTraining(FrontEnd):
         self._checkpoint_io.rng_to_resume = None
         healthy = self.guard.finish(may_wait)
         if not healthy:
-            self._leave_out_of_logs()
+            self._logged_loss.reject_step()
+            self._logged_lists.reject_step()
             self._after_rejection = self.guard.hold_side_state()
         return healthy
 

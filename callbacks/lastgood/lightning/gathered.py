@@ -5,6 +5,7 @@ It is saved within an epoch, so that `on_train_epoch_end` covers all of the batc
 
 import copy
 import math
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -27,11 +28,12 @@ _MAX_KEYS = 256  # of a dict that is marked at every step
 _ARRAYS = (Tensor, np.ndarray)
 _LEAVES = (*_ARRAYS, np.generic, int, float, str)
 _KINDS = (list, dict, *_ARRAYS, np.number, int, float)
+_DICTS = (dict, defaultdict, Counter, OrderedDict)  # another kind may refuse to be changed
 _ABSENT = object()
 
 
 class GatheredAttributes:
-    """Those that were blank, or something else, when this was made ahead of the first epoch."""
+    """Those that were blank when this was made, ahead of the first epoch, or were set since."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -62,10 +64,14 @@ class GatheredAttributes:
             for (_, tensor), moves in zip(tensors, saved["on_device"][name], strict=True):
                 if moves:
                     tensor.data = tensor.to(device)
+            live: Any = attributes.get(name, _ABSENT)
             if not saved["is_whole"]:
-                self._replaced[name] = attributes.get(name, _ABSENT)
-            if isinstance(value, dict) and isinstance(attributes.get(name), dict):
-                value = _with_items(attributes[name], value.items())
+                self._replaced[name] = live
+            elif type(value) is type(live) is list and not live:
+                live += value  # a data set or a callback may have this list too
+                continue
+            if isinstance(value, dict) and type(live) in _DICTS:
+                value = _with_items(live, value.items())
             attributes[name] = value
 
     def drop_shortened(self) -> None:
@@ -112,7 +118,7 @@ def _marked(value: Any) -> Callable[[], Any]:
     """It copies no list, since those only grow."""
     if isinstance(value, list):
         return partial(value.__getitem__, slice(len(value)))
-    if isinstance(value, dict) and len(value) <= _MAX_KEYS:
+    if type(value) in _DICTS and len(value) <= _MAX_KEYS:
         parts = {key: _marked(part) for key, part in value.items()}
         return lambda: _with_items(value, ((key, get()) for key, get in parts.items()))
     return lambda: value
@@ -121,8 +127,7 @@ def _marked(value: Any) -> Callable[[], Any]:
 def _with_items(like: dict[Any, Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """`like` may be a `defaultdict`, or a `Counter` whose `update` adds."""
     result = copy.copy(like)
-    for key in list(result):
-        del result[key]
+    result.clear()
     for key, item in items:
         result[key] = item
     return result
@@ -139,11 +144,15 @@ def _is_blank(value: object) -> bool:
 
 
 def _can_be_saved(value: object) -> bool:
-    """A list of the weights themselves would come back as one of copies."""
+    """Anything that is trained would come back as a copy, which no optimizer has."""
+
+    def is_trained(node: object) -> bool:
+        is_leaf = isinstance(node, Tensor) and node.requires_grad and node.is_leaf
+        return is_leaf or isinstance(node, nn.Parameter | nn.Module)
+
     with suppress(Exception):  # it may hold any object
         last = _shortened(value)
-        has_weights = tree.leaves(last, lambda node: isinstance(node, nn.Parameter | nn.Module))
-        return not has_weights and _nbytes(last) <= _MAX_BYTES
+        return not tree.leaves(last, is_trained) and _nbytes(last) <= _MAX_BYTES
     return False
 
 

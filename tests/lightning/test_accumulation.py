@@ -103,3 +103,19 @@ def test_an_update_in_the_batchs_last_hook_is_guarded(tmp_path):
 
     guarded = fit(Afterwards(), batches(bad=[4]), LastGood(tmp_path))
     assert_same(state_of(guarded), state_of(fit(Afterwards(), without(batches(), [4]))))
+
+
+def test_gradients_that_an_update_has_used_are_not_pending(tmp_path, said):
+    class Adversarial(AtTwoPaces):
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers()[: 1 if batch_idx % 3 else 2]:
+                self.toggle_optimizer(optimizer)
+                optimizer.zero_grad(set_to_none=False)
+                self.manual_backward(self.loss(batch))
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+
+    with pytest.raises(Crash):
+        run(Adversarial, LastGood(tmp_path), At("on_after_backward", 5, crash))
+    assert_same(run(Adversarial, LastGood(tmp_path, resume=True)), run(Adversarial))
+    assert not said("may not be exact")

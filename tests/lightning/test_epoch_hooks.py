@@ -303,3 +303,84 @@ def test_a_crash_while_a_hook_samples_does_not_resume_in_evaluation_mode(tmp_pat
     with pytest.raises(Crash):
         run(Module, LastGood(tmp_path), sample)
     assert_same(state_of(run(Module, LastGood(tmp_path, resume=True))), state_of(run(Module)))
+
+
+def test_a_checkpoint_from_a_hook_that_samples_does_not_resume_in_evaluation_mode(tmp_path):
+    def sample(trainer):
+        trainer.lightning_module.eval()
+        trainer.save_checkpoint(tmp_path / "own.ckpt")
+        trainer.lightning_module.train()
+
+    unbroken = run(Module, LastGood(tmp_path / "a"), At("on_train_batch_end", 5, sample))
+    resumed = run(Module, LastGood(tmp_path / "b"), ckpt_path=tmp_path / "own.ckpt")
+    assert_same(state_of(resumed), state_of(unbroken))
+
+
+def test_an_option_that_the_program_has_changed_is_not_switched_back(tmp_path):
+    class Stronger(HasBackbone):
+        dropout = 0.5
+
+    fit(HasBackbone(), batches(4), LastGood(tmp_path), max_epochs=2)
+    resumed = run(Stronger, LastGood(tmp_path, resume=True))
+    assert resumed.lightning_module.net[3].p == pytest.approx(0.6)
+
+
+def test_a_group_that_a_callback_has_added_is_no_change_of_the_program(tmp_path, said):
+    def callbacks():
+        return [L.callbacks.BackboneFinetuning(1, train_bn=False)]
+
+    with pytest.raises(Crash):
+        run(HasBackbone, *callbacks(), LastGood(tmp_path), At("on_train_batch_start", 9, crash))
+    resume_again = LastGood(tmp_path, resume=True), At("on_train_batch_start", 1, crash)
+    with pytest.raises(Crash):
+        run(HasBackbone, *callbacks(), *resume_again)
+    run(HasBackbone, *callbacks(), LastGood(tmp_path, resume=True))
+    assert not said("replace the program's")
+
+
+def test_a_checkpoint_from_within_a_validation_gets_no_data(tmp_path):
+    class Keeps(Counts):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.labels = [torch.tensor([*b"private"], dtype=torch.uint8)]
+
+        def validation_step(self, batch, batch_idx):
+            self.trainer.save_checkpoint(tmp_path / f"{self.global_step}.ckpt")
+
+    fit(Keeps(), batches(4), LastGood(tmp_path / "a"), val=batches(1), val_check_interval=2)
+    (rank,) = torch.load(tmp_path / "2.ckpt")["callbacks"]["LastGood"]["ranks"]
+    assert b"private" not in rank["position"]["logged"]
+
+
+def test_a_resume_leaves_a_trained_tensor_and_a_shared_list_in_their_places(tmp_path):
+    class Shares(Counts):
+        def __init__(self):
+            super().__init__()
+            self.log_scale = torch.zeros((), device=DEVICE, requires_grad=True)
+            self.buffer = []
+            self.draw = self.buffer.copy
+
+        def loss(self, batch):
+            self.buffer.append(self.global_step)
+            return super().loss(batch) * self.log_scale.exp()
+
+        def optimizer(self):
+            return torch.optim.SGD([self.log_scale, *self.parameters()], lr=0.01)
+
+    module = resume(Shares, tmp_path, "on_train_batch_start", 6).lightning_module
+    assert module.log_scale is module.trainer.optimizers[0].param_groups[0]["params"][0]
+    assert module.draw() == [*range(12)]
+
+
+def test_a_dict_that_refuses_changes_costs_no_checkpoint(tmp_path):
+    class Output(dict):
+        def __delitem__(self, key):
+            raise TypeError("as a model's output does in transformers")
+
+    class KeepsOutput(Counts):
+        def loss(self, batch):
+            self.output = Output(loss=1.0)
+            return super().loss(batch)
+
+    saver = L.callbacks.ModelCheckpoint(tmp_path, "own", every_n_train_steps=2)
+    fit(KeepsOutput(), batches(3), LastGood(tmp_path / "a"), saver)
+    assert (tmp_path / "own.ckpt").exists()

@@ -15,6 +15,17 @@ CODE = """
     options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
     data = batches(6, bad=[1] * rank)
     fit(ByHand(), data, LastGood(folder + "/run"), use_distributed_sampler=False, **options)
+
+    class Wary(ByHand):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(batch))
+            if torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0).isfinite():
+                self.optimizers().step()
+
+    guard = LastGood(folder + "/wary")
+    trainer = fit(Wary(), data, guard, use_distributed_sampler=False, **options)
+    assert trainer.optimizers[0].state_dict()["state"][0]["step"] == 5, "a sound batch is lost"
 """
 
 

@@ -310,8 +310,7 @@ class LightningCheckpointIO:
         own: LightningRank = {"position": position, "loaders": loaders, "own": buffers}
         ranks = comm.gather(own)
         if gradients and comm.is_rank_zero and not self._shards_key:
-            position["gradients"] = gradients
-            ranks[0] = own
+            ranks[0]["position"]["gradients"] = gradients
         return ranks
 
 

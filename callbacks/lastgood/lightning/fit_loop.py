@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lastgood.core.errors import SaveFailed, ending_with
 from lastgood.core.options import GuardOptions
-from lastgood.lightning import _compat, copied_weights, hparams, logged_metrics, setups
+from lastgood.lightning import _compat, copied_weights, gradients, hparams, logged_metrics, setups
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.checkpoint_io import LightningCheckpointIO
 from lastgood.lightning.resume import ResumeState
@@ -88,6 +88,7 @@ class GuardedFit(FrontEnd):
         self._loaded_attributes: list[str] = []  # of the module
         self._first_global_step = 0  # of the open window
         self._accumulates_by_hand = False
+        self._used_gradients: dict[int, object] = {}  # their versions, by optimizer
         self._ran_to_end = False
         self._saved_mid_epoch = False
         self._stopped_in_step = False
@@ -131,14 +132,14 @@ class GuardedFit(FrontEnd):
         self._internals.wrap(patches, _compat.SCHEDULERS, self._around_schedulers)
         for point in (_compat.AUTOMATIC_STEP, _compat.MANUAL_STEP):
             self._internals.wrap(patches, point, self._around_optimization)
-        # It stays on the Trainer.
+        # The gate keeps itself on the Trainer.
         SaveGate(trainer, self.run, self._checkpoint_io.suspects, self._callback_saving)
 
     def close(self, finished: bool = False) -> None:
         with self._signal_handlers:
             self._restore_logged = lambda: None
             self._after_rejection = []
-            self._before_validation = self._saved_in_hooks = None
+            self._before_validation = None
             self.guard.close(finished)
 
     def on_fit_start(self) -> None:
@@ -149,7 +150,8 @@ class GuardedFit(FrontEnd):
             self._checkpoint_io.finish_loading(notes)
         if self._is_resumed:
             stored = notes["guard"].get("settings") if notes else None
-            self._hyperparameters.after_resume(stored, self._resume_lr)
+            given = self._hyperparameters.in_force  # with any group that fine-tuning has put back
+            self._hyperparameters.after_resume(stored and given | stored, self._resume_lr)
         saved_hparams = hparams.flatten(hparams.live(self.trainer))
         self.run.state.settings = self._hyperparameters.in_force | saved_hparams
         self.guard.start()
@@ -420,7 +422,7 @@ class GuardedFit(FrontEnd):
         if per_step and self.guard.attempt and not update_plateau_schedulers:
             if self._internals.accumulating or self._only_accumulated(self.guard.attempt):
                 self.guard.end_micro_batch()
-                self._resume.end_batch(rejected=False, stepped=())
+                self._resume.end_batch(rejected=False, waiting=range(len(self.trainer.optimizers)))
             else:
                 self._judge(may_wait=not self.trainer.is_last_batch)
         if not (per_step and self._resume.rejected):
@@ -428,11 +430,11 @@ class GuardedFit(FrontEnd):
         if per_step and update_plateau_schedulers and self._resume.stage:
             self._resume.stage = "between"
         elif interval == "epoch" and update_plateau_schedulers:  # behind the epoch's last hooks
-            self._resume.note_switches()
+            self._resume.switches.note()
 
     def _only_accumulated(self, attempt: Attempt) -> bool:
         """Whether manual optimization has left this batch's gradients for a later one's update."""
-        # That counts an update which a loss scaler has left out, too.
+        # `global_step` also counts an update that a loss scaler has left out.
         has_stepped = self.trainer.global_step != self._first_global_step
         if self.module.automatic_optimization or has_stepped or attempt.error:
             return False
@@ -440,8 +442,8 @@ class GuardedFit(FrontEnd):
         if is_last or not attempt.has_only_accumulated():
             return False
         if not self._accumulates_by_hand:
-            # A step may also leave out its own update when it sees NaN. Ranks must decide alike.
-            self._accumulates_by_hand = self._comm.world_size > 1 or not attempt.check_so_far()
+            # A step may also leave out its own update when it sees NaN.
+            self._accumulates_by_hand = not any(self._comm.all_gather(attempt.check_so_far()))
         return self._accumulates_by_hand
 
     def _judge(self, may_wait: bool = False) -> None:
@@ -450,12 +452,17 @@ class GuardedFit(FrontEnd):
         rejected = not self.guard.finish(may_wait)
         # Only manual optimization can leave gradients for the next window.
         is_clear = rejected or self.module.automatic_optimization or attempt.bypassed
-        everyone = range(len(self.trainer.optimizers))
-        self._resume.end_batch(rejected, stepped=everyone if is_clear else attempt.called)
+        self._resume.end_batch(rejected, () if is_clear else self._waiting(attempt.called))
         if rejected:
             averages = copied_weights.hold_averages(self.trainer, self.guard.inventory)
             self._after_rejection = [averages, self.guard.hold_side_state(), self._restore_logged]
         self._log_counters()
+
+    def _waiting(self, stepped: list[int]) -> list[int]:
+        """The optimizers whose gradients have changed since their last update, by position."""
+        now = [*map(gradients.versions, self.trainer.optimizers)]
+        self._used_gradients |= {position: now[position] for position in stepped}
+        return [p for p, versions in enumerate(now) if versions != self._used_gradients.get(p)]
 
     def on_late_rejection(self) -> None:
         self._resume.rejected = True
@@ -466,7 +473,7 @@ class GuardedFit(FrontEnd):
         """Ends the step, if this batch was its last."""
         guard = self.guard
         self._stopped_in_step = self.trainer.should_stop
-        # It would be the newest resume point. One of several ranks may have saved alone.
+        # The guard then saves a newer checkpoint, but not where one rank may have saved alone.
         is_stale = self._was_saved_too_early() and self._comm.world_size == 1
         if guard.attempt and guard.attempt.called:  # from `on_train_batch_end`
             self._judge()

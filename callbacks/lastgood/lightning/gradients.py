@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lastgood.detection.finite import FiniteChecker
 from lastgood.torch import _compat, digest, raw
-from lastgood.torch.optimizers import weights_of
+from lastgood.torch.optimizers import gradients_of, weights_of
 from lastgood.torch.protect import suspects_in
 
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ class PendingGradients:
 
     def _is_intact(self) -> bool:
         return _compat.versions([*self._gradients.values()]) == self._versions
+
+
+def versions(optimizer: Optimizer) -> list[int | None]:
+    """They change with each backward pass that reaches its weights, and keep no gradient alive."""
+    return _compat.versions(gradients_of(weights_of(optimizer)))
 
 
 def load(trainer: "Trainer", saved: Mapping[str, Tensor]) -> set[int]:

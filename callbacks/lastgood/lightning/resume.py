@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lastgood.core.incident import listed
 from lastgood.lightning import _compat, gathered, gradients, logged_metrics
 from lastgood.lightning._compat import FitLoopInternals
 from lastgood.lightning.gathered import GatheredAttributes
@@ -52,7 +53,7 @@ class ResumeState:
             - "epoch": the epoch is done;
             - None: nowhere exactly.
         rejected: Whether the last step was.
-        waiting: The positions of the optimizers that have yet to use their gradients.
+        switches: What hooks have changed in the model.
     """
 
     def __init__(
@@ -71,13 +72,13 @@ class ResumeState:
     def _reset(self) -> None:
         self.stage: ResumeStage | None = None
         self.rejected = False
-        self.waiting: Collection[int] = ()
+        self.switches = Switches(self._trainer)
+        self._waiting: Collection[int] = ()
         self._epoch: StoredEpoch = {}
         self._window_start: tuple[DataState, Callable[[], None]] | None = None
         self._rewound_to: DataState | None = None
-        self._held: StoredPosition | None = None
-        self._parts: tuple[list[Any], list[RandomStream]] = [], []  # some loaders, and theirs
-        self._switches: Switches | None = None
+        self._held: dict[bool, StoredPosition] = {}  # by `is_private`
+        self._loader_parts: list[RandomStream] = []
         self._gathered: GatheredAttributes | None = None
         # Of the checkpoint that is being resumed.
         self._loaded: StoredPosition | None = None
@@ -96,6 +97,8 @@ class ResumeState:
         internals.wrap(patches, _compat.FIRST_BATCH, partial(self._around_first_batch, patches))
 
     def before_new_loaders_start(self) -> None:
+        loaders = enumerate(self._internals.loaders)
+        self._loader_parts = [p for i, loader in loaders for p in loader_parts.of(loader, f"{i}.")]
         if self._loaded and self._loaded["stage"] != "epoch":
             self._restore_rng(self._loaded["epoch"]["started"])
             self._loaders_started_as_before = True
@@ -103,16 +106,16 @@ class ResumeState:
 
     def begin_batch(self, begins_window: bool) -> None:
         self.stage = None
-        self._held = None
+        self._held = {}
         if begins_window:
             data = self._data_state(with_gathered=self._has_epoch_end_hook)
             self._window_start = data, self._internals.save_counters()
 
-    def end_batch(self, rejected: bool, stepped: Collection[int]) -> None:
-        """`stepped` has the positions of the optimizers that have used their gradients."""
+    def end_batch(self, rejected: bool, waiting: Collection[int]) -> None:
+        """`waiting` has the positions of the optimizers that have yet to use their gradients."""
         self.stage = "batch"
         self.rejected = rejected
-        self.waiting = {*range(len(self._trainer.optimizers))}.difference(stepped)
+        self._waiting = waiting
 
     def note_batch(self, batch: object) -> None:
         """Takes a training batch as it was loaded. An epoch's first is what verifies a resume."""
@@ -126,26 +129,24 @@ class ResumeState:
         restore_counters()
         self.stage = "between"
 
-    def note_switches(self) -> None:
-        if self._switches:
-            self._switches.note()
-
     def hold(self) -> None:
         """Call ahead of a validation, which draws random numbers and moves metrics."""
-        self._held = None
-        self._held = self.dump(is_private=True)
+        self._held = {}
+        private = self.dump(is_private=True)
+        public = private if self._internals.ends_epoch else self.dump(is_private=False)
+        self._held = {True: private, False: public}
 
     def dump(self, is_private: bool) -> StoredPosition:
         """`is_private` is set for the guard's own checkpoints, which people do not pass on."""
         if self.stage is None:
             return {"stage": None}
-        if self._held and self._held["stage"] == self.stage == "batch":
-            return self._held.copy()
+        if self._held and self.stage == "batch":
+            return self._held[is_private].copy()
         in_epoch = self.stage != "epoch"
         ends_epoch = in_epoch and self._internals.ends_epoch
         data = self._rewound_to or self._data_state(in_epoch and self._keeps_gathered)
         logged = logged_metrics.dump(self._internals, ends_epoch)
-        # One for each batch of this epoch, or for each epoch.
+        # A list of scores has one number for each batch of this epoch, or for each epoch.
         numbers = max(self._internals.batches_used, self._trainer.current_epoch + 1)
         marked = data.gathered() if data.gathered else {}
         if stored := gathered.dump(marked, ends_epoch, None if is_private else numbers):
@@ -161,12 +162,13 @@ class ResumeState:
             "prefetched": _safe_bytes(data.prefetched),
             "logged": _safe_bytes(logged),
         }
-        # A hook that an exception has cut short may have left the model in evaluation mode.
+        # A hook may have the model in evaluation mode as it saves, or as an exception ends it.
+        is_training = self._trainer.training and self._trainer.lightning_module.training
         is_cut_short = self._trainer.interrupted and not self._rewound_to
-        if self._trainer.training and not (self._internals.epoch_complete or is_cut_short):
-            self.note_switches()
-        if self._switches and self._switches.changed:
-            position["switches"] = self._switches.changed
+        if is_training and not (self._internals.epoch_complete or is_cut_short):
+            self.switches.note()
+        if self.switches.changed:
+            position["switches"] = self.switches.changed
         if (pending := data.pending.digest()) is not None:
             position["pending"] = pending
             position["gradients"] = data.pending.dump()
@@ -209,31 +211,24 @@ class ResumeState:
             states = [loader.state_dict() for loader in loaders] if _all_stateful(loaders) else []
         except Exception:
             states = []  # Lightning asks again for a checkpoint, and that failure is reported
-        pending = PendingGradients(self._trainer, self.waiting)
+        pending = PendingGradients(self._trainer, self._waiting)
         marked = self._gathered.mark() if self._gathered and with_gathered else None
         return DataState(self._rng(), states, self._internals.prefetched, pending, marked)
 
     def _rng(self) -> RngState:
         generators = rng.generators_of(self._internals.loaders)
-        return rng.capture(self._trainer.strategy.root_device, generators, self._loader_parts())
+        return rng.capture(self._trainer.strategy.root_device, generators, self._loader_parts)
 
     def _restore_rng(self, state: RngState) -> None:
         generators = rng.generators_of(self._internals.loaders)
         if not self._is_another_ranks:
-            rng.restore(state, self._trainer.strategy.root_device, generators, self._loader_parts())
-
-    def _loader_parts(self) -> list[RandomStream]:
-        loaders = self._internals.loaders
-        if [*map(id, loaders)] != [*map(id, self._parts[0])]:
-            found = (loader_parts.of(loader, f"{i}.") for i, loader in enumerate(loaders))
-            self._parts = [*loaders], [part for parts in found for part in parts]
-        return self._parts[1]
+            rng.restore(state, self._trainer.strategy.root_device, generators, self._loader_parts)
 
     def _around_epoch_start(self, start_epoch: Callable[[], None]) -> None:
         self.stage = None
         self._gathered = self._gathered or GatheredAttributes(self._trainer.lightning_module)
         self._gathered.drop_shortened()
-        self._switches = self._switches or Switches(self._trainer)
+        self.switches.note()
         while self._logged_again:
             self._internals.results.pop(self._logged_again.pop(), None)
         saved = self._loaded
@@ -252,29 +247,26 @@ class ResumeState:
         if not saved:
             start_epoch()
         elif saved["stage"] == "epoch":
-            self._set_up_model(saved, self._switches, start_epoch)
+            self._set_up_model(saved, start_epoch)
         else:
             self._start_epoch_again(start_epoch)
-            self._set_up_model(saved, self._switches, lambda: None)
-        self._switches.note()
+            self._set_up_model(saved, lambda: None)
+        self.switches.note()
         if self._internals.skips_backward and self._window_start is None:
             _warn_inexact("with no backward pass, this epoch's update takes earlier gradients")
 
-    def _set_up_model(
-        self, saved: StoredPosition, switches: Switches, then: Callable[[], None]
-    ) -> None:
+    def _set_up_model(self, saved: StoredPosition, then: Callable[[], None]) -> None:
         """Puts back what Lightning does not. `then` runs hooks, which may make what is lacking."""
-        self.waiting = gradients.load(self._trainer, saved.get("gradients", {}))
-        if PendingGradients(self._trainer, self.waiting).digest() != saved.get("pending"):
+        self._waiting = gradients.load(self._trainer, saved.get("gradients", {}))
+        if PendingGradients(self._trainer, self._waiting).digest() != saved.get("pending"):
             _warn_inexact("the gradients that were being accumulated are not all in the checkpoint")
         changed = saved.get("switches", {})
-        switches.load(changed)
-        lacking = switches.lacks(changed)
+        self.switches.load(changed)
+        lacking = self.switches.lacks(changed)
         then()
-        if lacking := lacking & switches.lacks(changed):
-            first, *rest = sorted(lacking)
-            more = f" and {len(rest)} more" if rest else ""
-            _warn_inexact(f"hooks had added {first}{more}, which Lightning does not bring back")
+        if lacking := lacking & self.switches.lacks(changed):
+            names = listed(sorted(lacking))
+            _warn_inexact(f"hooks had added {names}, which Lightning does not bring back")
 
     def _start_epoch_again(self, start_epoch: Callable[[], None]) -> None:
         """Its hooks set up what no checkpoint holds, such as which layers are frozen."""

@@ -15,45 +15,44 @@ _VALUES = (bool, int, float, type(None))
 class Switches:
     """Which weights train, each layer's mode and options, and which weights and schedulers exist.
 
-    Only what differs from when this was made, ahead of the first epoch, is saved. So a program
-    that is resumed with other settings keeps them.
+    Only what differs from the first call to `note`, ahead of the first epoch, is saved. It is
+    loaded only where the program starts as it did then, so one with other settings keeps them.
 
     Attributes:
-        changed: Those that differed at the last call to `note`.
+        changed: The first and the latest value of each that differed at the last `note`.
     """
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
-        self._at_start = self._read().items()
+        self._first: dict[str, Any] = {}
         self.changed: dict[str, Any] = {}
 
     def note(self) -> None:
         """Call while the model is set up for training, and not for validation or an export."""
-        self.changed = dict(self._read().items() - self._at_start)
+        now = {path: getattr(owner, key) for path, owner, key in self._places()}
+        first = self._first = self._first or now
+        self.changed = {path: (first.get(path), v) for path, v in now.items() - first.items()}
 
     def load(self, saved: dict[str, Any]) -> None:
-        self.changed = saved
-        for name, owner, key in self._places():
-            value = saved.get(f"{name}.{key}", getattr(owner, key))
-            if value != getattr(owner, key):
-                setattr(owner, key, value)
+        for path, owner, key in self._places():
+            if path in saved and saved[path][0] == self._first.get(path):
+                setattr(owner, key, saved[path][1])
 
     def lacks(self, saved: dict[str, Any]) -> set[str]:
         """The names of the weights, layers and schedulers that the fit does not have now."""
-        return {path.rpartition(".")[0] for path in saved.keys() - self._read().keys()}
-
-    def _read(self) -> dict[str, Any]:
-        return {f"{name}.{key}": getattr(owner, key) for name, owner, key in self._places()}
+        present = {path for path, _, _ in self._places()}
+        return {path.rpartition(".")[0] for path in saved.keys() - present}
 
     def _places(self) -> Iterator[tuple[str, object, str]]:
-        """Each switch, as its owner's name, that owner and the attribute."""
+        """Each switch, as its dotted name, its owner and the attribute."""
         module = self._trainer.lightning_module
         for name, weight in module.named_parameters():
-            yield name, weight, "requires_grad"
+            yield f"{name}.requires_grad", weight, "requires_grad"
         for name, layer in module.named_modules():
             # A layer declares its options, such as a dropout's rate, for TorchScript.
             for key in ("training", *getattr(type(layer), "__constants__", ())):
                 if type(vars(layer).get(key, ...)) in _VALUES:
-                    yield name, layer, key
+                    yield f"{name}.{key}", layer, key
         for place, config in enumerate(self._trainer.lr_scheduler_configs):
-            yield f"scheduler {place} ({type(config.scheduler).__name__})", config, "frequency"
+            name = f"scheduler {place} ({type(config.scheduler).__name__})"
+            yield f"{name}.frequency", config, "frequency"

@@ -384,3 +384,13 @@ def test_a_dict_that_refuses_changes_costs_no_checkpoint(tmp_path):
     saver = L.callbacks.ModelCheckpoint(tmp_path, "own", every_n_train_steps=2)
     fit(KeepsOutput(), batches(3), LastGood(tmp_path / "a"), saver)
     assert (tmp_path / "own.ckpt").exists()
+
+
+def test_a_resume_says_what_it_freezes_for_a_hook_that_may_be_gone(tmp_path, said):
+    freeze = At(
+        "on_train_epoch_start", 0, lambda t: t.lightning_module.net[0].requires_grad_(False)
+    )
+    fit(Module(), batches(4), LastGood(tmp_path), freeze, max_epochs=1)
+    run(Module, LastGood(tmp_path, resume=True))
+    (message,) = said("The resume freezes")
+    assert "net.0.weight" in message

@@ -3,13 +3,18 @@
 A callback may thaw a backbone in one epoch. A resume in a later one would leave that frozen.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from lastgood.core.incident import listed
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _VALUES = (bool, int, float, type(None))
+
+log = logging.getLogger("lastgood")
 
 
 class Switches:
@@ -34,9 +39,16 @@ class Switches:
         self.changed = {path: (first.get(path), v) for path, v in now.items() - first.items()}
 
     def load(self, saved: dict[str, Any]) -> None:
+        frozen = []
         for path, owner, key in self._places():
             if path in saved and saved[path][0] == self._first.get(path):
+                if key == "requires_grad" and getattr(owner, key) and not saved[path][1]:
+                    frozen.append(path.rpartition(".")[0])
                 setattr(owner, key, saved[path][1])
+        if frozen:  # the user may have removed that hook, for the weights to train
+            log.warning(
+                "The resume freezes what a hook had frozen in the checkpoint: %s.", listed(frozen)
+            )
 
     def lacks(self, saved: dict[str, Any]) -> set[str]:
         """The names of the weights, layers and schedulers that the fit does not have now."""

@@ -278,3 +278,23 @@ def test_a_model_that_is_saved_whole_under_watch_loads_without_lastgood(tmp_path
     assert b"lastgood" not in file.getvalue() and not model._forward_pre_hooks
     file.seek(0)
     assert torch.equal(torch.load(file, weights_only=False)(inputs()), model(inputs()))
+
+
+@pytest.mark.parametrize("form", ["bin", "named adapter"])
+def test_rerun_loads_the_other_files_that_a_trainer_may_leave(form, tmp_path):
+    import peft
+
+    def build():
+        plain = nn.Sequential(nn.Linear(2, 2))
+        config = peft.LoraConfig(r=1, target_modules=["0"], init_lora_weights=False)
+        return plain if form == "bin" else peft.get_peft_model(plain, config, "own")
+
+    (incident,), *_ = watched(tmp_path, [inputs(-1.0)], LOSSES["outside"])
+    saved, model, folder = build(), build(), tmp_path / "checkpoint-1"
+    folder.mkdir()
+    if form == "bin":
+        torch.save(saved.state_dict(), folder / "pytorch_model.bin")
+    else:
+        saved.save_pretrained(folder)
+    rerun(lambda x: None, lastgood.TrainingHalted("halted", incident, str(folder)), model=model)
+    assert_same(*([w for w in each.parameters() if w.requires_grad] for each in (model, saved)))

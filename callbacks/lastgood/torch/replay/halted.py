@@ -49,7 +49,7 @@ def _load_pretrained(model: nn.Module, folder: Path) -> None:
         report: Any = set_peft_model_state_dict(model, saved, adapter)
     else:
         report = model.load_state_dict(saved, strict=False)
-    path = folder / layout.trainer_own(0, "rank")  # what the guard has added to the Trainer's files
+    path = folder / layout.trainer_own(0, "rank")  # the guard adds it to the Trainer's files
     own = files.read(path)["own"] if path.exists() else []
     own = [[[name], tensor] for (name,), tensor in own if isinstance(name, str)]
     own_parts.put_into_module(model, own)

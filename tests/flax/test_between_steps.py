@@ -107,7 +107,10 @@ def test_so_it_is_with_late_verdicts(work, tmp_path, said):
     assert not said("may not be exact")
 
 
-def test_a_step_that_the_hook_covers_is_left_to_the_resume_too(tmp_path):
+@pytest.mark.parametrize("edits_all", [True, False])
+def test_a_step_that_the_hook_covers_is_left_to_the_resume_if_that_needs_no_copy(
+    edits_all, tmp_path, said
+):
     def hooked_step(state, push):
         return state.apply_gradients(grads={"w": state.params["w"] * push}), 1.0
 
@@ -123,13 +126,16 @@ def test_a_step_that_the_hook_covers_is_left_to_the_resume_too(tmp_path):
             for index, push in guard.steps([1.0] * 8):
                 state, _ = step(state, push)
                 state = state.replace(params={"w": state.params["w"] + 1})
+                state = jax.tree.map(jnp.copy, state) if edits_all else state
                 counts["steps"] += 1
                 if index == stop_at:
                     crash()
         return values(state), counts
 
     run(tmp_path / "cut", stop_at=5)
-    assert run(tmp_path / "cut") == run(tmp_path / "whole")
+    resumed = run(tmp_path / "cut")
+    assert bool(said("may not be exact")) != edits_all
+    assert not edits_all or resumed == run(tmp_path / "whole")
 
 
 def test_work_that_the_loops_own_exit_cuts_off_is_named(tmp_path, said):

@@ -1,5 +1,8 @@
 """The forms that an NNX step takes besides `step(model, optimizer, batch)`."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -186,3 +189,14 @@ def test_a_variable_that_the_loop_binds_anew_is_the_one_that_is_guarded(tmp_path
         model.layers[0].bias = nnx.Param(jnp.full(1, 2.0))
         step(model, jnp.nan)
         assert (guard.last_incident.action, model.layers[0].bias[0]) == ("skip", 2)
+
+
+def test_a_layer_that_is_replaced_after_the_run_is_freed(tmp_path):
+    model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    with Guard(tmp_path) as guard:
+        guard.restore(model)
+    kernel = weakref.ref(jax.tree.leaves(model.layers[0].kernel)[0])
+    model.layers[0] = nnx.Linear(1, 1, rngs=nnx.Rngs(1))
+    del guard
+    gc.collect()
+    assert kernel() is None

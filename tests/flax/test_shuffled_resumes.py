@@ -51,3 +51,29 @@ def test_a_resume_has_the_order_of_an_unbroken_run(make_pass, make_generator, st
     before = train(tmp_path / "stopped", make_pass, make_generator, stop)
     after = train(tmp_path / "stopped", make_pass, make_generator)
     assert before + after == train(tmp_path / "unbroken", make_pass, make_generator)
+
+
+class Numbers:
+    count = 0
+
+    def __iter__(self):
+        while True:
+            self.count += 1
+            yield jnp.full(1, self.count, jnp.float32)
+
+    def get_state(self):
+        return self.count
+
+    def set_state(self, count):
+        self.count = count
+
+
+def test_an_iterator_that_is_moved_on_after_restore_stays_there(tmp_path):
+    for left_out in (0, 100):
+        numbers = Numbers()
+        with Guard(tmp_path, extra={"numbers": numbers}) as guard:
+            weight = guard.restore(jnp.zeros(()))
+            numbers.count += left_out
+            _, batch = next(guard.steps(numbers))
+            guard.wrap(train_step)(weight, batch)
+    assert batch[0] == 102

@@ -1,7 +1,7 @@
 """The iterators, host generators and counters that a JAX loop has saved with its state."""
 
 import copy
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 from lastgood.core.options import check_extra
@@ -83,11 +83,10 @@ class Extra:
         """The states of the iterators and generators now."""
         return {entry.name: entry.read() for entry in self.entries}
 
-    def rewind(self, generators: bool = True) -> None:
-        """Puts the iterators back to `sources`, and by default the generators."""
-        left_out = [] if generators else [stream.name for stream in self.generators]
+    def rewind(self, but: Sequence[object]) -> None:
+        """Puts the iterators and generators back to `sources`, except for these."""
         for entry in self.entries:
-            if entry.name not in left_out:
+            if not any(entry.owner is other for other in but):
                 entry.write(self.sources[entry.name])
 
     def dump(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jax
 from lastgood.core.loss_argument import Default, Loss
 from lastgood.core.options import OnIncident, validate_options
 from lastgood.core.policy import Policy
-from lastgood.flax import pytree
+from lastgood.flax import nnx_state, pytree
 from lastgood.flax.arguments import StepSignature
 from lastgood.flax.extra import Extra
 from lastgood.flax.growth import add_variables
@@ -261,13 +261,13 @@ class Guard(LoopGuard):
         extra = self._judge.extra
         if not extra.has(data):
             super()._skip_pass(data, count)
-            extra.rewind(generators=False)
+            extra.rewind(but=[stream.owner for stream in extra.generators])
 
     def _batches(self, data: Iterable[T], start: int) -> Iterator[T]:
         extra = self._judge.extra
         drawn_again = None if extra.has(data) else super()._batches(data, start)
         if start:
-            extra.rewind()  # the passes and batches that were drawn again may have used them
+            extra.rewind(but=[data])  # drawing passes and batches again may have used them
         return iter(data) if drawn_again is None else drawn_again
 
     def _follow(self, data: Iterable[T], batches: Iterator[T], start: int) -> Iterator[T]:
@@ -277,6 +277,7 @@ class Guard(LoopGuard):
     @jax.transfer_guard("allow")
     def _close(self, error: BaseException | None) -> None:
         super()._close(error)
+        nnx_state.forget()
 
     def _end_open_step(self, error: BaseException | None) -> bool:
         self._judge.catch_up()

@@ -62,11 +62,12 @@ class _Rest(NamedTuple):
 class LoopWork:
     """Defers saves to the next wrapped call, if the loop changes the state or has dicts in `extra`.
 
-    If the run is interrupted before that call, it is saved as it was at the last one. A loop that
-    works ahead of its first step would do so twice in a resume, and is saved as each step ends.
+    If the run is interrupted before that call, it is saved as it was at the last one, if that state
+    is still at hand. A loop that works ahead of its first step would do so twice in a resume, and
+    is saved as each step ends.
 
     Attributes:
-        works_ahead: The loop is one of those.
+        works_ahead: The loop has worked ahead of its first step.
     """
 
     def __init__(
@@ -85,11 +86,6 @@ class LoopWork:
         return self._changes_state and self._rested_at != self._run.state.step
 
     @property
-    def is_worth_a_copy(self) -> bool:
-        """Of the state at this rest, though the hook needs none: the loop changes it every step."""
-        return self._edits_in_a_row > 1 and self._is_at_rest
-
-    @property
     def awaits_verdict(self) -> bool:
         """Whether a save may follow this step, and would be inexact if the verdict came late."""
         run = self._run
@@ -101,7 +97,7 @@ class LoopWork:
 
     def start(self) -> None:
         """Call when the run starts or resumes."""
-        self._steps = self._edits_in_a_row = 0
+        self._steps = 0
         self.works_ahead = False
         self._rested_at: int | None = None
         self._dicts_at_start = self._extra.dump()
@@ -123,7 +119,6 @@ class LoopWork:
         """
         state, cursor, comm = self._state, self._cursor, self._comm
         self._rest = self._rested_at = None
-        self._edits_in_a_row = self._edits_in_a_row + 1 if state.edited else 0
         may_learn = bool(state.edited) if comm.world_size == 1 else self._steps < _AGREED_STEPS
         if self._steps == 0:
             counted = not cursor.passes and self._extra.dump() != self._dicts_at_start
@@ -141,11 +136,16 @@ class LoopWork:
                 self._run.rest(changed=not deferred)
         self._steps += 1
 
-    def keep_rest(self, has_room: bool) -> None:
-        """Call once the live leaves are safe from the step, as far as they will be."""
+    def keep_rest(self, spared: list[int], has_room: bool) -> None:
+        """Holds the live leaves for `_go_back`, if they outlast the step. It makes no copy itself.
+
+        Args:
+            spared: The positions that the step may donate. Only the edited ones have been copied.
+        """
         state, run = self._state, self._run.state
+        is_needed = self._changes_state and not self.is_unfinished and self._comm.world_size == 1
         self._rest = None
-        if has_room and self._is_at_rest:
+        if is_needed and has_room and state.edited.issuperset(spared):
             loop = self._cursor.used, self._extra.hold()
             self._rest = _Rest(run.step, run.escalation, state.layout, state.leaves, *loop)
 
@@ -163,11 +163,6 @@ class LoopWork:
         if finished:
             self._extra.release_dicts()
         return finished and self._defers and bool(self._extra.dicts or self._state.edited)
-
-    @property
-    def _is_at_rest(self) -> bool:
-        """Whether an interruption after the coming step could go back to here."""
-        return self._changes_state and not self.is_unfinished and self._comm.world_size == 1
 
     def _go_back(self) -> None:
         """Leaves the last step to the resume, unless an incident or a save has come of it."""

@@ -43,6 +43,11 @@ def state_of(node: nnx.Pytree) -> Any:
     return state
 
 
+def forget() -> None:
+    """Call as a run ends, or a layer that is replaced after it would stay on the device."""
+    _known.clear()
+
+
 def _bindings(root: nnx.Pytree) -> list[Hashable]:
     """The form of each object's attributes, and the id of each object and Variable in them."""
     found: list[Hashable] = []

@@ -189,18 +189,16 @@ class WrappedStep:
     def _prepare(self, inputs: CallInputs, plan: StepPlan) -> Call:
         """Sees to it that the live leaves and the batch outlast the call."""
         state = self._state
-        undo = self._judge.undo
+        judge = self._judge
         given = state.leaves
         batch = inputs.batch
         if donated := [name for name in self._donated_batch if name in batch]:
             batch = batch | dict(zip(donated, copy_of([batch[n] for n in donated]), strict=True))
         roles, covers = self._find_roles()
-        loop_work = self._judge.loop_work
-        needs_copy = self._obstacle or (loop_work.is_worth_a_copy and undo.has_room)
-        cover = covers.none if needs_copy else covers.for_call(batch)
+        cover = covers.none if self._obstacle else covers.for_call(batch)
         may_donate = self._donates or self._calls < _CALLS_IN_DOUBT
-        spared = undo.keep(cover, roles, may_donate, plan.lr_scale != 1)
-        loop_work.keep_rest(undo.has_room and not spared)
+        spared = judge.undo.keep(cover, roles, may_donate, plan.lr_scale != 1)
+        judge.loop_work.keep_rest(spared, judge.undo.has_room)
         if self._signature.has_nnx:
             self._objects = inputs.states
         again = partial(self._step_again, self._signature.without_states(inputs))
@@ -215,9 +213,9 @@ class WrappedStep:
             checked=cover.checked,
             has_returned=self._calls > 0,
         )
-        attempt.window.care = self._judge.run.deaths.care()
+        attempt.window.care = judge.run.deaths.care()
         totals = self._loss.totals(inputs.changed)
-        return Call(inputs, attempt, plan, given, cover, spared, totals, self._judge.run.state.step)
+        return Call(inputs, attempt, plan, given, cover, spared, totals, judge.run.state.step)
 
     def _note_donation(self, call: Call) -> None:
         window = call.attempt.window

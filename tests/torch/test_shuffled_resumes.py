@@ -2,6 +2,7 @@
 
 import os
 import random
+import weakref
 from contextlib import suppress
 
 import numpy as np
@@ -338,6 +339,34 @@ def test_a_resume_says_so_if_the_loop_draws_its_order_in_another_way(tmp_path, c
     runs = []
     resumed_and_unbroken(tmp_path, set_up, (2, 2))
     assert "this pass has another order" in caplog.text
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: tqdm(loader, disable=True)])
+def test_other_draws_ahead_of_a_loader_are_no_reason_to_warn(wrap, tmp_path, caplog):
+    def set_up():
+        def make_pass():
+            torch.rand(len(runs))
+            return wrap(loader)
+
+        runs.append(None)
+        loader = DataLoader(SAMPLES, 3, True)
+        return {}, make_pass
+
+    runs = []
+    resumed_and_unbroken(tmp_path, set_up, (2, 2))
+    assert "another order" not in caplog.text
+
+
+def test_a_data_set_may_hold_a_dead_proxy_and_a_module_that_is_saved_once(tmp_path):
+    def set_up():
+        samples = Augmented()
+        samples.owner = weakref.proxy(Noise())
+        samples.encoder = torch.nn.Sequential(torch.nn.Linear(512, 512))  # 1 MiB
+        return {"encoder": samples.encoder}, lambda: DataLoader(samples, 3)
+
+    resumed, unbroken = resumed_and_unbroken(tmp_path, set_up, (2, 2))
+    assert resumed == unbroken
+    assert os.path.getsize(lastgood.latest(tmp_path / "stopped")) < 2**21
 
 
 @pytest.mark.parametrize("stop", [(0, 2), (1, 4), (2, 0), (2, 2)])

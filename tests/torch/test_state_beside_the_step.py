@@ -1,7 +1,9 @@
 """What a loop keeps or edits beside its step comes through a skip as it should."""
 
 import copy
+from collections import Counter
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -217,3 +219,46 @@ def test_an_epochs_metrics_and_sums_resume_with_what_they_have_gathered(stop, tm
     train(tmp_path / "stopped")
     train(tmp_path / "unbroken")
     assert_same(scores[:8], scores[8:])
+
+
+def count_through(folder, extra, count, length=4, stop=None, after_restore=lambda: None):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with suppress(KeyboardInterrupt), Guard(folder, model, optimizer, extra=extra) as guard:
+        guard.restore()
+        after_restore()
+        for index, batch in guard.steps(batches(length)):
+            if index == stop:
+                raise KeyboardInterrupt
+            optimizer.zero_grad()
+            guard.watch(loss_of(model, batch)).backward()
+            optimizer.step()
+            count()
+
+
+def test_a_count_that_is_reset_to_go_on_with_an_ended_run_stays_reset(tmp_path):
+    def train(length):
+        waited = Counter(steps=0)
+        count, reset = partial(waited.update, ["steps"]), partial(waited.__setitem__, "steps", 0)
+        count_through(tmp_path, {"waited": waited}, count, length, after_restore=reset)
+        return waited["steps"]
+
+    assert [train(4), train(5)] == [4, 1]
+
+
+def test_a_resume_needs_not_have_each_metric_that_was_saved(tmp_path):
+    from torchmetrics import MaxMetric, MetricCollection, SumMetric
+
+    for kinds, stop in [([SumMetric, MaxMetric], 2), ([SumMetric], None)]:
+        metrics = MetricCollection([kind() for kind in kinds])
+        count_through(tmp_path, {"metrics": metrics}, partial(metrics.update, 1.0), stop=stop)
+    assert metrics.compute() == {"SumMetric": 4}
+
+
+def test_a_metric_that_holds_nan_does_not_spoil_a_checkpoint(tmp_path):
+    from torchmetrics import MeanSquaredError
+
+    error = MeanSquaredError()
+    count = partial(error.update, torch.full([1], torch.nan), torch.ones(1))
+    count_through(tmp_path, {"error": error}, count)
+    assert main(["scan", lastgood.latest(tmp_path)]) == 0

@@ -32,7 +32,7 @@ class DataCursor:
         resume_at: The `used` of the checkpoint that was resumed.
     """
 
-    def __init__(self, streams: Sequence[RandomStream] = ()) -> None:
+    def __init__(self, streams: Sequence[RandomStream]) -> None:
         self.order = OwnOrder(streams)
         self.passes = 0
         self.drawn = 0

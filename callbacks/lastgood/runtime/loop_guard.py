@@ -91,7 +91,7 @@ class LoopGuard(ABC):
         self._left_at = None
         self._begin_pass()
         if this_pass <= resumed_pass and cursor.used:
-            cursor.order.repeat_pass(this_pass, is_used=this_pass == resumed_pass)
+            cursor.order.repeat_pass(this_pass, data, is_used=this_pass == resumed_pass)
         else:
             cursor.order.begin_pass(this_pass, data, cursor.used_pass)
         if this_pass < resumed_pass:

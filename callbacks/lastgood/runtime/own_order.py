@@ -16,7 +16,9 @@ log = logging.getLogger("lastgood")
 
 
 class OwnOrder:
-    """The streams' states ahead of the passes over the data, by the index of the pass.
+    """The streams' states by the index of the pass, at two points that a resume puts them back to.
+
+    "Ahead" is where the loop's work for a pass begins, and "start" where it calls `steps`.
 
     Args:
         streams: Those that a checkpoint resumes. Their states are text.
@@ -26,6 +28,12 @@ class OwnOrder:
         self._streams = streams
         self.load([])
 
+    def load(self, stored: Sequence[StoredPassDraws]) -> None:
+        """Call once the streams have the checkpoint's states, and those are noted elsewhere."""
+        self._ahead = {each["index"]: each["ahead"] for each in stored}
+        self._starts = {each["index"]: each["start"] for each in stored}
+        self.await_pass(0)
+
     def await_pass(self, index: int) -> None:
         """Call where the loop's work for that pass begins: at the start, or after the last one."""
         self._write(self._ahead.get(index, {}))
@@ -33,31 +41,28 @@ class OwnOrder:
 
     def begin_pass(self, index: int, data: object, used: int) -> None:
         """For a new pass over `data`. A checkpoint would now be resumed in the pass `used`."""
-        is_loader = hasattr(data, "dataset")  # whose order builds on no earlier one
-        may_shuffle = not (is_loader or hasattr(data, "__getitem__"))
         now = self._read()
-        drawn = {name: state for name, state in self._waiting_from.items() if state != now[name]}
-        self._waiting_from = {}
-        self._starts[index] = now if may_shuffle else {name: now[name] for name in drawn}
+        drawn = self._drawn_ahead(now)
+        is_lazy = not (_is_loader(data) or hasattr(data, "__getitem__"))  # it may shuffle yet
+        self._starts[index] = now if is_lazy else {name: now[name] for name in drawn}
         if drawn:
             self._ahead[index] = drawn
+        needed = {0, used, index - 1, index}
+        self._starts = {i: states for i, states in self._starts.items() if i in needed}
         size = sum(len(state) for states in self._ahead.values() for state in states.values())
-        pruned = [self._starts, self._ahead] if is_loader or size > _MAX_KEPT else [self._starts]
-        for record in pruned:
-            for spare in record.keys() - {0, used, index - 1, index}:
-                del record[spare]
+        if _is_loader(data) or size > _MAX_KEPT:
+            self._ahead = {i: states for i, states in self._ahead.items() if i in needed}
 
-    def repeat_pass(self, index: int, is_used: bool) -> None:
+    def repeat_pass(self, index: int, data: object, is_used: bool) -> None:
         """For a pass that had begun before the resume. `is_used`: it is the one that goes on."""
         start, now = self._starts.get(index, {}), self._read()
-        drawn = [name for name, state in self._waiting_from.items() if state != now[name]]
-        if is_used and any(start.get(name, now[name]) != now[name] for name in drawn):
+        differs = any(start[name] != now[name] for name in start.keys() & self._drawn_ahead(now))
+        if differs and is_used and not _is_loader(data):
             log.warning(
                 "Ahead of the resumed pass, the loop has drawn other random numbers than it did "
                 "before. If it shuffles there, this pass has another order. Do the same work "
                 "between all passes, or seed the order by the epoch."
             )
-        self._waiting_from = {}
         self._write(start)
 
     def dump(self, used: int) -> list[StoredPassDraws]:
@@ -69,11 +74,10 @@ class OwnOrder:
             if index <= used
         ]
 
-    def load(self, stored: Sequence[StoredPassDraws]) -> None:
-        """Call once the streams have the checkpoint's states, and those are noted elsewhere."""
-        self._ahead = {each["index"]: each["ahead"] for each in stored}
-        self._starts = {each["index"]: each["start"] for each in stored}
-        self.await_pass(0)
+    def _drawn_ahead(self, now: dict[str, str]) -> dict[str, str]:
+        """Ends the wait for a pass. Gives the earlier states of the streams that moved in it."""
+        before, self._waiting_from = self._waiting_from, {}
+        return {name: state for name, state in before.items() if state != now[name]}
 
     def _read(self) -> dict[str, str]:
         return {stream.name: stream.read() for stream in self._streams}
@@ -82,3 +86,8 @@ class OwnOrder:
         for stream in self._streams:
             if stream.name in states:
                 stream.write(states[stream.name])
+
+
+def _is_loader(data: object) -> bool:
+    """Also within a progress bar. A loader draws its own order, which builds on no earlier one."""
+    return hasattr(getattr(data, "iterable", data), "dataset")

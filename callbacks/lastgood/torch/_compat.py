@@ -250,8 +250,8 @@ def map_scheduler_rates(scheduler: object, change: Callable[[Any], Any]) -> None
 
 # Data loaders.
 
-_FINISHED = "_iterator_finished"  # in the state of torchdata's
-_STARTS_ONCE = ("persistent_workers", "_initial_iter_for_state_dict")
+_FINISHED = "_iterator_finished"  # a key in the state of torchdata's loader
+_STARTS_ONCE = ("persistent_workers", "_initial_iter_for_state_dict")  # such loaders draw one seed
 
 
 def unwrap_loader(loader: object) -> object:

@@ -67,6 +67,7 @@ def averaged_keys(name: str, items: dict[Any, Any], weights: Sequence[Tensor]) -
 
 
 def _mirrors(state: object, weights: Sequence[Tensor]) -> bool:
+    """Whether it has a tensor of the same shape for most of the weights."""
     held = Counter(tensor.shape for _, tensor in tree.leaves(state, tree.is_tensor))
     return 2 * (held & Counter(weight.shape for weight in weights)).total() > len(weights)
 

@@ -5,7 +5,7 @@ A resume loads no finished pass, so these are saved as each pass begins.
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from types import ModuleType
@@ -19,7 +19,7 @@ from lastgood.runtime.walk import ATOMS, attributes_of
 from lastgood.torch import _compat, digest, rng
 
 _MAX_ITEMS = 32  # of a container. A longer one holds samples
-_MAX_OBJECTS = 256
+_MAX_OBJECTS = 256  # that are looked at for one loader
 
 
 class _SavedPart(RandomStream):
@@ -34,30 +34,28 @@ class _SavedPart(RandomStream):
         return copy.deepcopy(super().read())
 
     def write(self, value: Any) -> None:
-        """One that keeps its place still has the end of the pass before, and must run out first."""
+        """The state may be at the end of the pass before. Then one empty draw begins the next."""
         super().write(copy.deepcopy(value))
         if list(islice(self.owner, 1)):
             super().write(copy.deepcopy(value))
 
 
-def of(
-    loader: object, prefix: str = "", is_saved: Callable[[object], bool] = lambda _: False
-) -> list[RandomStream]:
-    """The parts that `is_saved` says a checkpoint has, and then all random generators."""
+def of(loader: object, prefix: str = "", saved: Collection[object] = ()) -> list[RandomStream]:
+    """Those of its parts that are among the `saved` in checkpoints, and then all its generators."""
     loader = _compat.unwrap_loader(loader)
     if not isinstance(loader, DataLoader):
         return []
     # Workers have their own copies of the last two.
     names = ["sampler", "batch_sampler", *([] if loader.num_workers else ["dataset", "collate_fn"])]
-    saved: list[RandomStream] = []
+    stateful: list[RandomStream] = []
     streams = []
     for path, part in islice(_reach({name: getattr(loader, name) for name in names}), _MAX_OBJECTS):
         name = f"{prefix}{path}: {type(part).__name__}"
         if stream := rng.text_stream(name, part):
             streams.append(stream)
-        elif isinstance(part, Iterable) and hasattr(type(part), "state_dict") and is_saved(part):
-            saved.append(_SavedPart(name, part))
-    return saved + streams
+        elif any(part is own for own in saved):
+            stateful.append(_SavedPart(name, part))
+    return stateful + streams
 
 
 @contextmanager
@@ -76,15 +74,12 @@ def _reach(roots: dict[str, object]) -> Iterator[tuple[str, object]]:
     seen = set()
     while pending:
         path, value = pending.popleft()
-        if (
-            type(value) in ATOMS
-            or id(value) in seen
-            or isinstance(value, ModuleType | type | Tensor)
-        ):
+        kind = type(value)  # `isinstance` would run a proxy's code
+        if kind in ATOMS or id(value) in seen or issubclass(kind, ModuleType | type | Tensor):
             continue
         seen.add(id(value))
         yield path, value
         members: Any = attributes_of(value)
-        if type(value) in (dict, list, tuple) and len(value) <= _MAX_ITEMS:
-            members = value if isinstance(value, dict) else dict(enumerate(value))
+        if kind in (dict, list, tuple) and len(value) <= _MAX_ITEMS:
+            members = value if kind is dict else dict(enumerate(value))
         pending += ((f"{path}.{key}", member) for key, member in members.items())

@@ -37,9 +37,9 @@ def generators_of(loaders: Iterable[object]) -> list[torch.Generator]:
     return found
 
 
-def text_stream(name: str, value: object) -> RandomStream | None:
+def text_stream(name: str, value: Any) -> RandomStream | None:
     """The entry for a generator of any library, with text for its states. Otherwise None."""
-    if isinstance(value, torch.Generator):
+    if issubclass(type(value), torch.Generator):
         return _as_text(name, value.get_state, value.set_state)
     stream = streams.of(name, value)
     return stream and streams.as_text(stream)

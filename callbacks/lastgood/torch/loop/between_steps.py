@@ -68,9 +68,7 @@ class BetweenSteps:
 
     def resume(self, saved: TorchRank) -> None:
         """Call once a checkpoint with this position is loaded, ahead of `start`."""
-        ended = saved.get("loop") == "ended"
-        at_pass = saved.get("extra_at_pass", {})
-        self._repeated = RepeatedWork(self._objects, ended, at_pass) if saved["used"] else None
+        self._repeated = RepeatedWork(self._objects, saved) if saved["used"] else None
 
     def start(self) -> None:
         """Call when the run starts or resumes."""

@@ -25,6 +25,7 @@ from lastgood.torch.rng import RngState
 T = TypeVar("T")
 
 _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
+_INEXACT_WORKERS = "The resume is not exact for random augmentation in persistent workers."
 
 log = logging.getLogger("lastgood")
 
@@ -143,32 +144,33 @@ class DataPosition:
     def begin_pass(
         self, data: Iterable[T], start: int, skip_to_start: Callable[[], Iterator[T]]
     ) -> Iterator[T]:
-        """The batches from `start` on. After a resume, they are shuffled as they were before."""
+        """The batches from `start` on. A resumed pass is shuffled from the streams that it had."""
         objects = self._objects
         loader = _compat.without_progress_bar(data)
-        generators = rng.generators_of([loader]) + self._generators
         resumes_itself = objects.has(loader)
-        parts = [] if resumes_itself else loader_parts.of(loader, is_saved=objects.has)
+        generators = rng.generators_of([loader]) + self._generators
+        sources = objects.data_sources.values()
+        parts = [] if resumes_itself else loader_parts.of(loader, saved=sources)
         resumed = self._rng_at_resume if start or self._resumes_at_draw else None
         self._rng_at_resume = None
-        if not (resumed and self._pass):
-            digests = repeated_work.digests_of_sums(objects)
-            self._latest_pass = _PassStart(rng.capture(objects.device, generators, parts), digests)
+        began = self._pass if resumed else None  # how this pass began before the resume
+        if began is None:
+            now = rng.capture(objects.device, generators, parts)
+            self._latest_pass = _PassStart(now, repeated_work.digests_of_sums(objects))
         if resumes_itself and start:
             _compat.stay_in_pass(loader)
-        if resumed and self._pass and not (resumes_itself and _saves_its_order(loader)):
+
+        if resumes_itself and (began is None or _saves_its_order(loader)):
+            batches = iter(data)
+        elif began is None:
+            return skip_to_start()
+        else:
             if getattr(loader, "persistent_workers", False):
-                log.warning(
-                    "The resume is not exact for random augmentation in persistent workers."
-                )
+                log.warning(_INEXACT_WORKERS)
             _compat.start_as_before(loader, is_first_pass=self.cursor.passes == 1)
             with loader_parts.keeping_saved(parts):
-                rng.restore(self._pass.rng, objects.device, generators, parts)
+                rng.restore(began.rng, objects.device, generators, parts)
                 batches = _shuffled_now(data, start) if resumes_itself else skip_to_start()
-        elif resumes_itself:
-            batches = iter(data)
-        else:
-            return skip_to_start()
         if resumed:
             rng.restore(resumed, objects.device, self._generators)
         return batches

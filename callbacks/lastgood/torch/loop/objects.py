@@ -35,6 +35,7 @@ class LoopObjects:
 
     Attributes:
         state: Those of them that a step changes, and a rollback rewinds.
+        data_sources: The loaders, samplers, streams and generators in `extra`.
         loop_state: What the loop itself may bring up to date in `extra`, between two steps.
         dicts: Those of that which are dicts, of any class that has no `state_dict` of its own.
         sums: The names of those that may hold a pass's sums: dicts, metrics and small objects.
@@ -89,11 +90,11 @@ class LoopObjects:
             helpers=helpers,
         )
         self._first_weight = next(self.model.parameters(), torch.empty(0))
-        self._data_sources = {name: v for name, v in self.extra.items() if _is_data_source(v)}
+        self.data_sources = {name: v for name, v in self.extra.items() if _is_data_source(v)}
         self.loop_state = {
             name: value
             for name, value in self.extra.items()
-            if name not in self._data_sources and not isinstance(value, GradScaler)
+            if name not in self.data_sources and not isinstance(value, GradScaler)
         }
         self.dicts = {
             name: value
@@ -116,7 +117,7 @@ class LoopObjects:
 
     def data_source_states(self) -> dict[str, Any]:
         """The state of the loaders and generators in `extra`."""
-        return {name: stateful.state_of(value) for name, value in self._data_sources.items()}
+        return {name: stateful.state_of(value) for name, value in self.data_sources.items()}
 
     def states_of(self, names: Iterable[str]) -> dict[str, Any]:
         """For a look that no save depends on, so a state that cannot be read now is left out."""
@@ -129,9 +130,6 @@ class LoopObjects:
     def extra_states(self, names: Iterable[str], given: Mapping[str, Any]) -> dict[str, Any]:
         """For a save: the states that are `given`, and the live ones of the rest."""
         return {n: given[n] if n in given else stateful.state_of(self.extra[n]) for n in names}
-
-    def load_extra(self, name: str, state: Any) -> None:
-        stateful.load(self.extra[name], state)
 
     def state_dict(self, source_states: dict[str, Any]) -> TorchCheckpoint:
         """The live state, but with `source_states` for the loaders and generators.
@@ -167,7 +165,7 @@ class LoopObjects:
             if not is_shared(self.optimizers[index]):
                 parts[("optimizer", index) if self._given_as_list else ("optimizer",)] = state
         for name, value in self.extra.items():
-            if not (name in self.state.modules or name in self._data_sources or is_shared(value)):
+            if not (name in self.state.modules or name in self.data_sources or is_shared(value)):
                 parts["extra", name] = checkpoint["extra"][name]
         return parts
 
@@ -196,7 +194,7 @@ class LoopObjects:
         found = []
         for name, state in checkpoint["extra"].items():
             value = self.extra[name]
-            if name not in self._data_sources and not isinstance(value, nn.Module | Optimizer):
+            if name not in self.data_sources and not isinstance(value, nn.Module | Optimizer):
                 found += nan_suspects({name: state}, scalars=not isinstance(value, dict))
         model = {
             key: v for key, v in checkpoint["model"].items() if key.endswith(_compat.EXTRA_STATE)
@@ -212,7 +210,7 @@ class LoopObjects:
         for prefix, module in self.state.modules.items():
             state = _of_module(saved, prefix)
             now = _of_module(live, prefix) if live else module.state_dict()
-            differing = sorted((state.keys() ^ now.keys()) - stateful.sums_in(module).keys())
+            differing = sorted((state.keys() ^ now.keys()) - {stateful.SUMS})
             if differing:
                 return f"only one of the two has {differing[0]}"
             for name, weight in module.named_parameters():
@@ -232,10 +230,10 @@ class LoopObjects:
             for group, stored in zip(optimizer.param_groups, state["param_groups"], strict=True):
                 group.update(stored | {"params": group["params"]})
         for name in saved["extra"].keys() & self.extra.keys():
-            self.load_extra(name, saved["extra"][name])
+            stateful.load(self.extra[name], saved["extra"][name])
 
     def load_state_dict(self, saved: TorchCheckpoint, rolling_back: bool) -> None:
-        """A rollback leaves loaders, generators and counters where they are."""
+        """A rollback leaves loaders, generators, counters and metrics where they are."""
         self.model.load_state_dict(saved["model"])
         for optimizer, state in zip(self.optimizers, _as_list(saved["optimizer"]), strict=True):
             optimizer.load_state_dict(state)
@@ -246,15 +244,14 @@ class LoopObjects:
             if name not in saved["extra"]:
                 continue
             state = saved["extra"][name]
-            rewinds = isinstance(value, Optimizer | GradScaler) or stateful.is_scheduler(value)
-            if rewinds or not rolling_back:
+            if rolling_back and isinstance(value, nn.Module):
+                state.pop(stateful.SUMS, None)
+            rewinds = isinstance(value, nn.Module | Optimizer | GradScaler)
+            if rewinds or stateful.is_scheduler(value) or not rolling_back:
                 stateful.load(value, state)
-            elif isinstance(value, nn.Module):
-                value.load_state_dict(stateful.without_sums(value, state))
             elif name in self.dicts:
-                stateful.load(
-                    value, {k: state[k] for k in derived.averaged_keys(name, state, weights)}
-                )
+                keys = derived.averaged_keys(name, state, weights)
+                stateful.load(value, {key: state[key] for key in keys})
             elif any(value is helper for helper in self.state.helpers):
                 derived.take_back(value, partial(stateful.load, value, state), weights)
 
@@ -287,9 +284,7 @@ def _is_plain_state(value: object) -> bool:
 
 
 def _may_be_a_sum(value: object) -> bool:
-    if isinstance(value, nn.Module):
-        return bool(stateful.sums_in(value)) and not any(True for _ in value.parameters())
-    return _is_plain_state(value) and _is_small_and_apart(value)
+    return stateful.is_metric(value) or (_is_plain_state(value) and _is_small_and_apart(value))
 
 
 def _is_small_and_apart(value: object) -> bool:

@@ -4,15 +4,17 @@ import copy
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from lastgood.storage.schema import TorchRank
 from lastgood.torch import digest
 from lastgood.torch.checkpoint.host_copy import HostCopy
+from lastgood.torch.loop import stateful
 from lastgood.torch.loop.objects import LoopObjects
 
 T = TypeVar("T")
@@ -29,16 +31,14 @@ class RepeatedWork:
     """Holds `extra` and the rates as they were resumed, until the loop is back where it was saved.
 
     What changes after the first pass has begun is put back. An earlier change is deliberate, unless
-    it resets a sum for that pass.
-
-    Args:
-        at_pass: What `digests_of_sums` gave for the resumed pass.
+    it resets a sum to what that was as the resumed pass began. A run that had ended has used its
+    sums, so there a reset stands, such as that of a count that has stopped it early.
     """
 
-    def __init__(self, objects: LoopObjects, run_had_ended: bool, at_pass: dict[str, int]) -> None:
+    def __init__(self, objects: LoopObjects, saved: TorchRank) -> None:
         self._objects = objects
-        self._at_pass = at_pass
-        self._run_had_ended = run_had_ended
+        self._run_had_ended = saved.get("loop") == "ended"
+        self._at_pass = {} if self._run_had_ended else saved.get("extra_at_pass", {})
         self._resumed = {part: HostCopy(state).get() for part, state in self._parts().items()}
         self._groups = [
             (group, {key: copy.deepcopy(value) for key, value in group.items() if key != "params"})
@@ -70,7 +70,7 @@ class RepeatedWork:
         changed = [p for p in changed if now.get(p) != digest.of_state(self._resumed[p])]
         for name, key in changed:
             state = copy.deepcopy(self._resumed[name, key])
-            objects.load_extra(name, state if key is _WHOLE else {key: state})
+            stateful.load(objects.extra[name], state if key is _WHOLE else {key: state})
             log.info("Took back what the loop did to extra[%r] in finished passes.", name)
         schedulers = set(map(id, objects.state.schedulers))
         rates_moved = self._rates_at_first_pass not in (None, self._rates())
@@ -91,20 +91,16 @@ class RepeatedWork:
         return digest.of_state([group.get("lr") for group, _ in self._groups])
 
     def _parts(self) -> dict[_Part, Any]:
-        return _parts_of(self._objects, self._objects.states_of(self._objects.loop_state))
+        return _parts_of(self._objects, self._objects.loop_state)
 
     def _digests(self) -> dict[_Part, int]:
         return {part: digest.of_state(state) for part, state in self._parts().items()}
 
 
 def digests_of_sums(objects: LoopObjects) -> dict[str, int]:
-    """Call as a pass begins. They are the short states in `extra`, which a loop may reset."""
-    states = {
-        name: state
-        for name, state in objects.states_of(objects.sums).items()
-        if not isinstance(state, dict) or len(state) <= _MAX_SUMS
-    }
-    parts = _parts_of(objects, states).items()
+    """Call as a pass begins. A sum is any short state in `extra`, since a loop may reset that."""
+    names = [name for name in objects.sums if len(objects.dicts.get(name, ())) <= _MAX_SUMS]
+    parts = _parts_of(objects, names).items()
     return {_label(part): digest.of_state(state) for part, state in parts if _is_short(state)}
 
 
@@ -115,9 +111,9 @@ def _is_short(state: object) -> bool:
     return not isinstance(state, Tensor | np.ndarray) or math.prod(state.shape) <= _MAX_ELEMENTS
 
 
-def _parts_of(objects: LoopObjects, states: dict[str, Any]) -> dict[_Part, Any]:
+def _parts_of(objects: LoopObjects, names: Iterable[str]) -> dict[_Part, Any]:
     parts: dict[_Part, Any] = {}
-    for name, state in states.items():
+    for name, state in objects.states_of(names).items():
         if name in objects.dicts:
             parts |= {(name, key): value for key, value in state.items()}
         else:

@@ -1,6 +1,5 @@
 """Reads and loads the state of one of a loop's objects, whatever its kind."""
 
-import copy
 from typing import Any
 
 import torch
@@ -10,7 +9,10 @@ from torch.optim import Optimizer
 from lastgood.torch import _compat, tree
 from lastgood.torch.checkpoint import files, plain_classes
 from lastgood.torch.optimizers import shards_its_state
+from lastgood.torch.protect import nan_suspects
 from lastgood.torch.tree import KeyPath
+
+SUMS = "metric_sums"  # in the state of a module of torchmetrics, whose state dict leaves them out
 
 
 def is_scheduler(value: object) -> bool:
@@ -26,41 +28,42 @@ def state_of(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         return value.get_state()
     state = value.state_dict() if hasattr(value, "state_dict") else dict(value)
-    if isinstance(value, nn.Module):
-        sums = {key: getattr(metric, name) for key, (metric, name) in sums_in(value).items()}
-        state.update(tree.map_leaves(sums, tree.is_tensor, lambda _, tensor: tensor.detach()))
+    if is_metric(value):
+        state[SUMS] = {path: _gathered(metric) for path, metric in _metrics_in(value).items()}
     return state
 
 
-def sums_in(module: nn.Module) -> dict[str, tuple[Any, str]]:
-    """What its torchmetrics have gathered, by the keys that a state dict may have for it."""
-    return {
-        f"{path}.{name}" if path else name: (metric, name)
-        for path, metric in module.named_modules(remove_duplicate=False)
-        for name in _compat.metric_states(metric) or ()
-    }
-
-
-def without_sums(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-    rest = copy.copy(state)  # with its `_metadata`
-    for key in sums_in(module):
-        rest.pop(key, None)
-    return rest
+def is_metric(value: object) -> bool:
+    """Whether it is one of torchmetrics, or a module that holds some and has no weights."""
+    return isinstance(value, nn.Module) and not [*value.parameters()] and bool(_metrics_in(value))
 
 
 def load(value: Any, state: Any) -> None:
+    """The sums of a metric that `value` does not have, or not yet, are left out."""
     if isinstance(value, torch.Generator):
         value.set_state(state)
-    elif isinstance(value, nn.Module):
-        value.load_state_dict(without_sums(value, state))
-        for key, (metric, name) in sums_in(value).items():
-            if key in state:
-                setattr(metric, name, _copied_to(metric.device, state[key]))
+    elif isinstance(value, nn.Module) and SUMS in state:
+        value.load_state_dict(state, strict=False)
+        for path, metric in _metrics_in(value).items():
+            for name, saved in state[SUMS].get(path, {}).items():
+                setattr(metric, name, _copied_to(metric.device, saved))
                 _compat.mark_updated(metric)
     elif hasattr(value, "load_state_dict"):
         value.load_state_dict(state)
     else:
         _load_dict(value, state)
+
+
+def _metrics_in(module: nn.Module) -> dict[str, Any]:
+    return {path: own for path, own in module.named_modules() if _compat.metric_states(own)}
+
+
+def _gathered(metric: Any) -> dict[str, Any]:
+    """Nothing if it holds NaN, which no checkpoint may, or would be loaded onto another device."""
+    sums = {name: getattr(metric, name) for name in _compat.metric_states(metric) or ()}
+    sums = tree.map_leaves(sums, tree.is_tensor, lambda _, tensor: tensor.detach())
+    is_elsewhere = any(tensor.device != metric.device for _, tensor in tree.named_tensors(sums))
+    return {} if is_elsewhere or nan_suspects(sums, scalars=True) else sums
 
 
 def _copied_to(device: torch.device, state: Any) -> Any:
@@ -85,8 +88,8 @@ def _load_dict(live: dict[Any, Any], state: dict[Any, Any]) -> None:
 
 
 def require_storable(name: str, value: object) -> None:
-    stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    if not (stateful or isinstance(value, dict | torch.Generator)):
+    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    if not (has_state or isinstance(value, dict | torch.Generator)):
         raise TypeError(
             f"`extra[{name!r}]` is a {type(value).__name__}, which cannot be resumed in place. It "
             "needs `state_dict` and `load_state_dict`; keep plain values in a dict."

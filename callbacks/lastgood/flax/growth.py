@@ -35,8 +35,9 @@ def note_growth(notes: FlaxNotes, start: Outline, tree: PyTree, codec: Codec) ->
 
 def grown(tree: PyTree, notes: FlaxNotes, codec: Codec) -> PyTree:
     """What has become of `tree`, with blank new leaves. It stays if it is not the run's start."""
-    start = [[name, list(shape)] for name, shape in pytree.outline(tree)]
-    if "grown" not in notes or notes["grown"]["start"] != start:
+    if "grown" not in notes:
+        return tree
+    if notes["grown"]["start"] != [[name, list(shape)] for name, shape in pytree.outline(tree)]:
         return tree
     form = codec.decode(notes["grown"]["form"], tree)
     given = dict(pytree.named(tree))

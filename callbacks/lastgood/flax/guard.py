@@ -283,8 +283,7 @@ class Guard(LoopGuard):
         self._judge.catch_up()
         self._judge.unseen.finish()
         # A loop that exits by itself would do so again, at the same step, in every resume.
-        is_asked = isinstance(error, SystemExit) and not self._run.signals.has_delivered
-        self._judge.loop_work.end(is_interrupted=error is not None and not is_asked)
+        self._judge.loop_work.end(is_interrupted=error is not None and not self._is_own_exit(error))
         return self._judge.state.intact
 
     def _save_last(self, reason: str, intact: bool) -> None:

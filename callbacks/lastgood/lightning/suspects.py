@@ -15,6 +15,7 @@ from lastgood.lightning import hparams
 from lastgood.runtime.run_state import RunState
 from lastgood.storage.schema import LIGHTNING_STATE_KEY
 from lastgood.torch import tree
+from lastgood.torch._compat import EXTRA_STATE
 from lastgood.torch.protect import nan_suspects, suspects_in
 
 # Keys of a checkpoint.
@@ -52,8 +53,9 @@ class CheckpointSuspects:
 
     def in_additions(self, checkpoint: Mapping[str, Any], after_bad_step: bool) -> list[Suspect]:
         arrays = dict(tree.leaves(_additions(checkpoint), _has_shape))
-        shapes = {tree.dotted(path): tuple(array.shape) for path, array in arrays.items()}
-        with_nan = nan_suspects({tree.dotted(p): array for p, array in arrays.items()}, False)
+        named = {tree.dotted(path): array for path, array in arrays.items()}
+        shapes = {name: tuple(array.shape) for name, array in named.items()}
+        with_nan = nan_suspects(named, scalars=False)
         counts = {suspect.name: int(np.isnan(suspect.values).sum()) for suspect in with_nan}
         corrupt = _copies_of_weights(arrays, checkpoint.get("state_dict")) if with_nan else set()
         for name, count in counts.items() if after_bad_step else ():
@@ -75,7 +77,7 @@ def _additions(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_extra_state(model: Mapping[str, Any]) -> dict[str, Any]:
     """That is whatever a module's `get_extra_state` has returned."""
-    return {name: value for name, value in model.items() if not name.endswith("_extra_state")}
+    return {name: value for name, value in model.items() if not name.endswith(EXTRA_STATE)}
 
 
 def _copies_of_weights(arrays: Mapping[tree.KeyPath, Any], model: Any) -> set[str]:

@@ -209,8 +209,13 @@ class LoopGuard(ABC):
         """A loop that breaks off its pass to end the run wants the rest of that pass later."""
         if self._left_at is None:
             return False
-        is_asked = isinstance(error, SystemExit) and not self._run.signals.has_delivered
-        return error is None or is_asked or _compat.came_through(error, self._left_at)
+        return (
+            error is None or self._is_own_exit(error) or _compat.came_through(error, self._left_at)
+        )
+
+    def _is_own_exit(self, error: BaseException) -> bool:
+        """Whether the loop has asked for the exit, and not a signal."""
+        return isinstance(error, SystemExit) and not self._run.signals.has_delivered
 
     def _require_open(self) -> None:
         if self._closed:

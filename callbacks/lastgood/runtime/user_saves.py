@@ -50,6 +50,7 @@ def save_atomically(
     paths = {k: Path(given[k]) for k in only_writes or given if _is_local_path(given.get(k))}
     destinations = Destinations(save, paths)
     token, written = savers.on_rank_zero(lambda: (secrets.token_hex(8), destinations.choose()))
+    learns = savers.is_rank_zero and not only_writes
     twins: dict[Any, Twin] = {}
     made: list[Owned] = []
 
@@ -72,9 +73,8 @@ def save_atomically(
     def call() -> Any:
         sent = given | {key: _like(given[key], staged.path) for key, staged in twins.items()}
         threads = set(threading.enumerate())
-        destinations.watch(
-            key for key, path in paths.items() if key not in written or not path.exists()
-        )
+        if learns:
+            destinations.watch(k for k, p in paths.items() if k not in written or not p.exists())
         try:
             result = save(*(sent[i] for i in range(len(args))), **{k: sent[k] for k in kwargs})
             if twins:
@@ -91,7 +91,7 @@ def save_atomically(
         return _with_real_path(result, real)
 
     def publish() -> None:
-        if savers.is_rank_zero and not only_writes:
+        if learns:
             destinations.learn(twins)
         for staged in twins.values():
             if staged.is_mine:

@@ -102,9 +102,11 @@ def rerun(fn: Callable[..., Any], failure: FailureSource, *, model: nn.Module | 
     """
     content, checkpoint = failed_batch.read(failure)
     saved = torch.load(io.BytesIO(content), weights_only=False)
-    if model is not None and checkpoint is None:
-        raise ValueError("`model=` needs a halt that left a checkpoint, or that halt's `dirpath`.")
-    if model is not None and checkpoint:
+    if model is not None:
+        if checkpoint is None:
+            raise ValueError(
+                "`model=` needs a halt that left a checkpoint, or that halt's `dirpath`."
+            )
         halted.load_weights(_compat.unwrap_model(model), checkpoint)
     batch = saved["batch"]
     with ExitStack() as context:
